@@ -1,0 +1,125 @@
+//! The state of the fake host's one sequence, and its step.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::panic::{self, AssertUnwindSafe};
+
+use super::model::END;
+use super::{Failure, FakeHost, Run};
+use crate::{Message, Tick, Token};
+
+thread_local! {
+    static TURN: RefCell<Option<Turn>> = const { RefCell::new(None) };
+}
+
+/// Which kind of guest is running. Each has the imports of those before it, and more.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum World {
+    MemoryPolicy,
+    Gate,
+    Controller,
+}
+
+pub struct Turn {
+    pub host: FakeHost,
+    pub world: World,
+    pub run: Run,
+    pub started: bool,
+    /// During a tick, the logprob of every token.
+    pub logprobs: Option<Vec<f32>>,
+    /// How many tokens the client has been sent.
+    pub released: usize,
+    pub withheld: usize,
+    pub bias: Vec<(Token, f32)>,
+    pub mask: Option<Vec<u32>>,
+    pub forced: VecDeque<Token>,
+}
+
+pub fn with_turn<R>(call: impl FnOnce(&mut Turn) -> R) -> R {
+    TURN.with_borrow_mut(|turn| {
+        call(turn.as_mut().expect("outside WebAssembly, the host exists only in a `FakeHost` run"))
+    })
+}
+
+/// Unwinds out of the guest, as a trap would.
+pub fn fault(message: String) -> ! {
+    panic::resume_unwind(Box::new(Failure::Fault(message)))
+}
+
+impl Turn {
+    /// Runs `body` with a new turn as this thread's host.
+    pub fn enter<R>(
+        host: &FakeHost,
+        world: World,
+        body: impl FnOnce() -> Result<R, String>,
+    ) -> Result<R, Failure> {
+        let outer = TURN.replace(Some(Self {
+            host: host.clone(),
+            world,
+            run: Run::default(),
+            started: false,
+            logprobs: None,
+            released: 0,
+            withheld: 0,
+            bias: Vec::new(),
+            mask: None,
+            forced: VecDeque::new(),
+        }));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+        TURN.set(outer);
+        match outcome {
+            Ok(result) => result.map_err(Failure::Refused),
+            Err(payload) => match payload.downcast::<Failure>() {
+                Ok(failure) => Err(*failure),
+                Err(payload) => panic::resume_unwind(payload),
+            },
+        }
+    }
+
+    /// Closes the last tick, and takes the next step unless the turn is over.
+    pub fn advance(&mut self) -> Option<Tick> {
+        self.started = true;
+        self.logprobs = None;
+        let step = self.run.tokens.len();
+        self.released = self.released.max(step.saturating_sub(self.withheld));
+        let ended = self.run.halted.is_some() || self.run.asked.is_some();
+        let stopped = ended || self.run.tokens.last() == Some(&END);
+        if stopped || step >= self.host.max_tokens {
+            self.close(if stopped { "stop" } else { "length" });
+            return None;
+        }
+
+        let logprobs = self.host.model.logprobs(&self.run.tokens);
+        let token = self.forced.pop_front().unwrap_or_else(|| self.choose(&logprobs));
+        let entropy = match self.host.entropies.get(step).or(self.host.entropies.last()) {
+            Some(&entropy) => entropy,
+            None => logprobs.iter().map(|logprob| -logprob * logprob.exp()).sum(),
+        };
+        let now = Tick { step: step as u32, token, logprob: logprobs[token as usize], entropy };
+        self.run.tokens.push(token);
+        self.logprobs = Some(logprobs);
+        Some(now)
+    }
+
+    fn choose(&self, logprobs: &[f32]) -> Token {
+        let mut scores = logprobs.to_vec();
+        for &(token, offset) in &self.bias {
+            scores[token as usize] += offset;
+        }
+        let allowed = |token: &usize| {
+            self.mask.as_ref().is_none_or(|mask| (mask[token / 32] >> (token % 32)) & 1 == 1)
+        };
+        let best =
+            (0..scores.len()).filter(allowed).min_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        best.expect("`allow` accepts no empty mask") as Token
+    }
+
+    fn close(&mut self, reason: &str) {
+        let tokens = self.run.tokens.as_slice();
+        let bytes = self.host.model.spell(tokens.strip_suffix(&[END]).unwrap_or(tokens));
+        self.run.text = String::from_utf8_lossy(&bytes).into_owned();
+        self.run.finish_reason = reason.into();
+        let text = self.run.text.clone();
+        self.host.messages.push(Message { role: "assistant".into(), text, ..Message::default() });
+    }
+}
