@@ -1,0 +1,204 @@
+//! Calls between host and guest, as data. This is the seam between the generated bindings on one
+//! side, and live requests, recording and replay on the other.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use ws_engine::{Fault, Message, Tick};
+use ws_model::Token;
+
+use crate::exact::{Float, Hex, float};
+use crate::{Admission, Episode, Hit};
+
+/// Whatever answers a guest's imports.
+pub(crate) trait Imports: Send {
+    /// `room` is the size in bytes past which an answer would be refused, so need not be built.
+    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault>;
+}
+
+/// An import with its arguments. Those that only read [`Facts`](crate::state::Facts) are not here.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Call {
+    Encode(String),
+    Special(String),
+    Spell(Vec<Token>),
+    Asset(String),
+    Note(String, String),
+    Tokens(u32),
+    Top(u8),
+    Signal(String),
+    Residual(u32),
+    Bias(Vec<(Token, Float)>),
+    Allow(Option<Vec<u32>>),
+    Temperature(Float),
+    Force(Vec<Token>),
+    Withhold(u32),
+    Rewind(u32),
+    Ask(String),
+    Halt(String),
+    Steer(u32, Option<Vec<Float>>),
+}
+
+impl Call {
+    /// Whether its answer is the same throughout a run.
+    pub fn is_constant(&self) -> bool {
+        matches!(self, Self::Encode(_) | Self::Special(_) | Self::Spell(_) | Self::Asset(_))
+    }
+
+    /// Whether it changes the reply.
+    pub fn is_decision(&self) -> bool {
+        use Call::{Note, Residual, Signal, Tokens, Top};
+        !self.is_constant()
+            && !matches!(self, Note(..) | Tokens(_) | Top(_) | Signal(_) | Residual(_))
+    }
+
+    /// What it takes from the budget for host data: the size of its arguments, or more where the
+    /// host does more than copy them.
+    pub fn cost(&self) -> usize {
+        match self {
+            Self::Encode(text) => 1024 + 256 * text.len(),
+            Self::Note(key, json) => key.len() + 16 * json.len(),
+            // A pass over the logits.
+            Self::Top(_) => 256 << 10,
+            // A trip to the device, or a whole mask however few words were given.
+            Self::Residual(_) => 32 << 10,
+            Self::Allow(mask) => mask.as_deref().map_or(0, |mask| size_of_val(mask).max(32 << 10)),
+            Self::Spell(tokens) | Self::Force(tokens) => 4 * size_of_val(tokens.as_slice()),
+            Self::Bias(offsets) => size_of_val(offsets.as_slice()),
+            Self::Steer(_, direction) => direction.as_deref().map_or(0, size_of_val),
+            Self::Special(text) | Self::Asset(text) | Self::Signal(text) => text.len(),
+            // The text goes into the reply.
+            Self::Ask(text) | Self::Halt(text) => 256 * text.len(),
+            Self::Tokens(_) | Self::Temperature(_) | Self::Withhold(_) | Self::Rewind(_) => 0,
+        }
+    }
+}
+
+/// An import's result.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Value {
+    Nothing,
+    Count(u32),
+    Token(Option<Token>),
+    Tokens(Vec<Token>),
+    Bytes(Hex),
+    Asset(Option<Hex>),
+    Top(Vec<(Token, Float)>),
+    Scalar(Option<Float>),
+    Floats(Vec<Float>),
+}
+
+impl Value {
+    /// Bytes to copy into the guest.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Tokens(tokens) => size_of_val(tokens.as_slice()),
+            Self::Bytes(bytes) | Self::Asset(Some(bytes)) => bytes.0.len(),
+            Self::Top(top) => size_of_val(top.as_slice()),
+            Self::Floats(floats) => size_of_val(floats.as_slice()),
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Tick")]
+struct ExactTick {
+    step: u32,
+    token: Token,
+    #[serde(with = "float")]
+    logprob: f32,
+    #[serde(with = "float")]
+    entropy: f32,
+}
+
+/// An export with its arguments.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Export {
+    Start { options: String },
+    Step(#[serde(with = "ExactTick")] Tick),
+    Finish { reason: String, reply: Message },
+    Open(#[serde(with = "ExactTick")] Tick),
+    Admit { proposed: Episode, nearest: Vec<Hit> },
+    Weigh(Hit),
+    Worth(Episode),
+}
+
+impl Export {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Start { .. } => "start",
+            Self::Step(_) => "step",
+            Self::Finish { .. } => "finish",
+            Self::Open(_) => "open",
+            Self::Admit { .. } => "admit",
+            Self::Weigh(_) => "weigh",
+            Self::Worth(_) => "worth",
+        }
+    }
+
+    pub fn tick(&self) -> Option<Tick> {
+        match self {
+            Self::Step(tick) | Self::Open(tick) => Some(*tick),
+            _ => None,
+        }
+    }
+}
+
+/// How an export ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Outcome {
+    Done,
+    Refused(String),
+    Strength { kv: Float, residual: Float },
+    Admission(Option<Admission>),
+    Score(Float),
+    Fault(String),
+}
+
+impl Outcome {
+    /// For an export that returns nothing.
+    pub fn done(self) -> Result<(), Fault> {
+        if self == Self::Done { Ok(()) } else { Err(self.into_fault()) }
+    }
+
+    pub fn into_fault(self) -> Fault {
+        match self {
+            Self::Fault(cause) => Fault(cause),
+            other => Fault(format!("unexpected result: {other}")),
+        }
+    }
+
+    /// Any two faults agree, because their wording is the host's.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self == other || matches!((self, other), (Self::Fault(_), Self::Fault(_)))
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Done => formatter.write_str("no further decision"),
+            other => formatter.write_str(&brief(other)),
+        }
+    }
+}
+
+/// A call or an outcome in one line, such as `halt "enough"`.
+pub(crate) fn brief(value: &impl Serialize) -> String {
+    let json = serde_json::to_value(value).unwrap_or_default();
+    let tagged = json.as_object().and_then(|object| object.iter().next());
+    clip(tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}")), 240)
+}
+
+/// Cuts a guest's text down to about `limit` bytes.
+pub(crate) fn clip(text: String, limit: usize) -> String {
+    if text.len() <= limit {
+        return text;
+    }
+    format!("{}…", &text[..text.floor_char_boundary(limit)])
+}

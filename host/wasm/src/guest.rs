@@ -1,0 +1,126 @@
+//! One version of a guest, and its instances as the engine sees them.
+
+use std::sync::Arc;
+
+use ws_engine::{Controller, Fault, Gate, Message, Strength, Tick, Turn};
+use ws_model::Tokenizer;
+
+use crate::call::{Export, Outcome};
+use crate::folder::Assets;
+use crate::instance::Instance;
+use crate::live::Live;
+use crate::program::Program;
+use crate::state::Facts;
+use crate::{Error, Kind, Limits, MemoryPolicy, Recorder};
+
+/// The sequence that a guest is started on. Its guests may share clones of one context.
+#[derive(Clone)]
+pub struct Context {
+    /// What the guest reads and changes.
+    pub turn: Turn,
+    /// For `encode`, `special` and `spell`.
+    pub tokenizer: Arc<Tokenizer>,
+    /// The conversation.
+    pub messages: Arc<[Message]>,
+    /// Where to record the run, if anywhere.
+    pub recorder: Option<Recorder>,
+}
+
+/// A guest's code, assets and limits as they were at one moment. Reloads do not change it.
+pub struct Guest {
+    pub(crate) name: Arc<str>,
+    pub(crate) program: Arc<Program>,
+    pub(crate) assets: Arc<Assets>,
+    pub(crate) limits: Limits,
+}
+
+impl Guest {
+    /// The name that requests use.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its world.
+    pub fn kind(&self) -> Kind {
+        self.program.kind
+    }
+
+    /// The SHA-256 of its file, in hex.
+    pub fn sha256(&self) -> &str {
+        &self.program.sha256
+    }
+
+    /// Makes an instance and runs its `start` on `options`, a JSON object. It blocks.
+    pub fn start_controller(
+        &self,
+        context: Context,
+        options: &str,
+    ) -> Result<Box<dyn Controller>, Error> {
+        Ok(Box::new(self.start(Kind::Controller, context, options)?))
+    }
+
+    /// The same for a gate.
+    pub fn start_gate(&self, context: Context, options: &str) -> Result<Box<dyn Gate>, Error> {
+        Ok(Box::new(self.start(Kind::Gate, context, options)?))
+    }
+
+    /// The same for a memory policy.
+    pub fn start_memory_policy(
+        &self,
+        context: Context,
+        options: &str,
+    ) -> Result<MemoryPolicy, Error> {
+        self.start(Kind::MemoryPolicy, context, options).map(MemoryPolicy)
+    }
+
+    fn start(&self, kind: Kind, context: Context, options: &str) -> Result<Instance, Error> {
+        let (name, found) = (self.name(), self.kind());
+        if found != kind {
+            return Err(Error::Invalid(format!("expected a {kind}, but `{name}` is a {found}")));
+        }
+        let Context { turn, tokenizer, messages, recorder } = context;
+        let facts = Facts {
+            seed: turn.seed(),
+            vocab_size: turn.vocab_size(),
+            hidden_size: turn.hidden_size(),
+            hooked_layers: turn.hooked_layers(),
+            messages,
+        };
+        let tape = recorder.map(|recorder| recorder.tape(self, &facts, tokenizer.clone()));
+        let mut instance =
+            Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
+        instance.connect(Box::new(Live { turn, tokenizer, assets: self.assets.clone() }), tape);
+        match instance.invoke(&Export::Start { options: options.into() }) {
+            Outcome::Refused(message) => Err(Error::Refused { name: name.into(), message }),
+            Outcome::Fault(cause) => Err(Error::Failed { name: name.into(), cause }),
+            _ => Ok(instance),
+        }
+    }
+}
+
+impl Controller for Instance {
+    fn name(&self) -> &str {
+        self.guest_name()
+    }
+
+    fn step(&mut self, now: Tick) -> Result<(), Fault> {
+        self.invoke(&Export::Step(now)).done()
+    }
+
+    fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault> {
+        self.invoke(&Export::Finish { reason: reason.into(), reply: reply.clone() }).done()
+    }
+}
+
+impl Gate for Instance {
+    fn name(&self) -> &str {
+        self.guest_name()
+    }
+
+    fn open(&mut self, now: Tick) -> Result<Strength, Fault> {
+        match self.invoke(&Export::Open(now)) {
+            Outcome::Strength { kv, residual } => Ok(Strength { kv: kv.0, residual: residual.0 }),
+            other => Err(other.into_fault()),
+        }
+    }
+}

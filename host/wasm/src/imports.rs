@@ -1,0 +1,216 @@
+//! The imports of controllers and gates, turned into [`Call`]s.
+
+use wasmtime::component::Resource;
+use wasmtime::{Result, bail, format_err};
+use ws_engine::Message;
+use ws_model::Token;
+
+use crate::bindings::ws::host::{decode, memory, observe, request, types, workspace};
+use crate::call::{Call, Value};
+use crate::exact::Float;
+use crate::state::{MessageIndex, State};
+
+/// What making a handle, or copying one more string, costs in bytes of host data.
+const ITEM_COST: usize = 64;
+
+/// Makes a call, and unwraps the variant of [`Value`] that answers it.
+macro_rules! fetch {
+    ($state:expr, $call:expr, $variant:ident) => {
+        match $state.import($call)? {
+            Value::$variant(value) => value,
+            _ => bail!("the recording holds an answer of the wrong type"),
+        }
+    };
+}
+
+fn absent<T>(import: &str, feature: &str) -> Result<T> {
+    bail!("{import}: this version of ws-host has no {feature}")
+}
+
+impl State {
+    fn tell(&mut self, call: Call) -> Result<()> {
+        self.import(call).map(|_| ())
+    }
+
+    fn message(&self, handle: &Resource<MessageIndex>) -> Result<&Message> {
+        let index = self.table.get(handle)?.0;
+        let message = self.facts.messages.get(index).or(self.reply.as_ref());
+        message.ok_or_else(|| format_err!("there is no message {index}"))
+    }
+}
+
+impl types::Host for State {}
+
+impl request::HostMessage for State {
+    fn role(&mut self, handle: Resource<MessageIndex>) -> Result<String> {
+        let role = self.message(&handle)?.role.clone();
+        self.give(role)
+    }
+
+    fn text(&mut self, handle: Resource<MessageIndex>) -> Result<String> {
+        let text = self.message(&handle)?.text.clone();
+        self.give(text)
+    }
+
+    fn reasoning(&mut self, handle: Resource<MessageIndex>) -> Result<Option<String>> {
+        let reasoning = self.message(&handle)?.reasoning.clone();
+        self.meter.call(reasoning.as_ref().map_or(0, String::len))?;
+        Ok(reasoning)
+    }
+
+    fn calls(&mut self, handle: Resource<MessageIndex>) -> Result<Vec<(String, String)>> {
+        let calls = self.message(&handle)?.calls.clone();
+        let sizes = calls.iter().map(|(name, arguments)| ITEM_COST + name.len() + arguments.len());
+        self.meter.call(sizes.sum())?;
+        Ok(calls)
+    }
+
+    fn drop(&mut self, handle: Resource<MessageIndex>) -> Result<()> {
+        self.table.delete(handle)?;
+        Ok(())
+    }
+}
+
+impl request::Host for State {
+    fn messages(&mut self) -> Result<Vec<Resource<MessageIndex>>> {
+        let count = self.facts.messages.len() + usize::from(self.reply.is_some());
+        self.meter.call(ITEM_COST * count)?;
+        (0..count).map(|index| Ok(self.table.push(MessageIndex(index))?)).collect()
+    }
+
+    fn vocab_size(&mut self) -> Result<u32> {
+        self.meter.call(0).map(|()| self.facts.vocab_size)
+    }
+
+    fn encode(&mut self, text: String) -> Result<Vec<Token>> {
+        Ok(fetch!(self, Call::Encode(text), Tokens))
+    }
+
+    fn special(&mut self, name: String) -> Result<Option<Token>> {
+        Ok(fetch!(self, Call::Special(name), Token))
+    }
+
+    fn spell(&mut self, tokens: Vec<Token>) -> Result<Vec<u8>> {
+        Ok(fetch!(self, Call::Spell(tokens), Bytes).0.to_vec())
+    }
+
+    fn seed(&mut self) -> Result<u64> {
+        self.meter.call(0).map(|()| self.facts.seed)
+    }
+
+    fn asset(&mut self, name: String) -> Result<Option<Vec<u8>>> {
+        Ok(fetch!(self, Call::Asset(name), Asset).map(|bytes| bytes.0.to_vec()))
+    }
+
+    fn note(&mut self, key: String, json: String) -> Result<()> {
+        self.tell(Call::Note(key, json))
+    }
+}
+
+impl observe::Host for State {
+    fn tokens(&mut self, first: u32) -> Result<Vec<Token>> {
+        Ok(fetch!(self, Call::Tokens(first), Tokens))
+    }
+
+    fn top(&mut self, count: u8) -> Result<Vec<(Token, f32)>> {
+        let top = fetch!(self, Call::Top(count), Top);
+        Ok(top.into_iter().map(|(token, logprob)| (token, logprob.0)).collect())
+    }
+
+    fn signal(&mut self, name: String) -> Result<Option<f32>> {
+        Ok(fetch!(self, Call::Signal(name), Scalar).map(|value| value.0))
+    }
+
+    fn hooked_layers(&mut self) -> Result<Vec<u32>> {
+        self.meter.call(0).map(|()| self.facts.hooked_layers.clone())
+    }
+
+    fn hidden_size(&mut self) -> Result<u32> {
+        self.meter.call(0).map(|()| self.facts.hidden_size)
+    }
+
+    fn residual(&mut self, layer: u32) -> Result<Vec<f32>> {
+        Ok(fetch!(self, Call::Residual(layer), Floats).into_iter().map(|value| value.0).collect())
+    }
+
+    fn probe(&mut self, _layer: u32) -> Result<Vec<f32>> {
+        absent("probe", "probes")
+    }
+
+    fn slots(&mut self) -> Result<Vec<Vec<f32>>> {
+        absent("slots", "slot attention")
+    }
+}
+
+impl decode::Host for State {
+    fn bias(&mut self, offsets: Vec<(Token, f32)>) -> Result<()> {
+        let offsets = offsets.into_iter().map(|(token, offset)| (token, Float(offset)));
+        self.tell(Call::Bias(offsets.collect()))
+    }
+
+    fn allow(&mut self, mask: Option<Vec<u32>>) -> Result<()> {
+        self.tell(Call::Allow(mask))
+    }
+
+    fn temperature(&mut self, value: f32) -> Result<()> {
+        self.tell(Call::Temperature(Float(value)))
+    }
+
+    fn force(&mut self, tokens: Vec<Token>) -> Result<()> {
+        self.tell(Call::Force(tokens))
+    }
+
+    fn withhold(&mut self, count: u32) -> Result<()> {
+        self.tell(Call::Withhold(count))
+    }
+
+    fn rewind(&mut self, count: u32) -> Result<u32> {
+        Ok(fetch!(self, Call::Rewind(count), Count))
+    }
+
+    fn ask(&mut self, question: String) -> Result<()> {
+        self.tell(Call::Ask(question))
+    }
+
+    fn halt(&mut self, reason: String) -> Result<()> {
+        self.tell(Call::Halt(reason))
+    }
+}
+
+impl workspace::Host for State {
+    fn offer(&mut self, _features: Vec<f32>) -> Result<()> {
+        absent("offer", "slot attention")
+    }
+
+    fn gain(&mut self, _layer: u32, _value: f32) -> Result<()> {
+        absent("gain", "adapter")
+    }
+
+    fn steer(&mut self, layer: u32, direction: Option<Vec<f32>>) -> Result<()> {
+        self.tell(Call::Steer(layer, direction.map(|all| all.into_iter().map(Float).collect())))
+    }
+
+    fn broadcast(&mut self, _text: String) -> Result<()> {
+        absent("broadcast", "virtual KV")
+    }
+
+    fn retain(&mut self, _steps: u32) -> Result<()> {
+        absent("retain", "virtual KV")
+    }
+}
+
+impl memory::Host for State {
+    fn recall(&mut self, _cue: String) -> Result<()> {
+        absent("recall", "memory")
+    }
+
+    fn remember(
+        &mut self,
+        _goal: String,
+        _decision: String,
+        _outcome: String,
+        _tags: Vec<String>,
+    ) -> Result<()> {
+        absent("remember", "memory")
+    }
+}

@@ -1,0 +1,195 @@
+//! Imports answered from a recording.
+//!
+//! Decisions must be the recorded ones, in order. Reads may differ, as far as their answers follow
+//! from what was recorded.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use ws_engine::Fault;
+use ws_model::Token;
+
+use crate::Recording;
+use crate::call::{Call, Imports, Value};
+use crate::exact::Hex;
+use crate::recording::{Entry, Exchange};
+use crate::registry::lock;
+
+/// Why a call to the guest did not go as recorded.
+pub(crate) enum Stop {
+    /// The recorded decision, and the one made in its place.
+    Changed(Call, Call),
+    Missing(Call),
+    Extra(Call),
+    Unanswered(Call),
+}
+
+type Answer = Result<Value, String>;
+
+#[derive(Default)]
+pub(crate) struct Player {
+    /// Answers that hold for the whole run, by their call's JSON.
+    constants: HashMap<String, Answer>,
+    spellings: BTreeMap<Token, Hex>,
+    /// The reply so far, rebuilt from ticks and rewinds.
+    tokens: Vec<Token>,
+    /// The rest concerns the call in progress.
+    imports: Vec<Exchange>,
+    /// The index after the last decision that matched.
+    next: usize,
+    rewinds: usize,
+    stop: Option<Stop>,
+}
+
+fn key(call: &Call) -> String {
+    serde_json::to_string(call).unwrap_or_default()
+}
+
+impl Player {
+    pub fn new(recording: &Recording) -> Self {
+        let exchanges = recording.calls.iter().flat_map(|entry| &entry.imports);
+        let constants = exchanges
+            .filter(|exchange| exchange.call.is_constant())
+            .map(|exchange| (key(&exchange.call), exchange.result.clone()))
+            .collect();
+        Self { constants, spellings: recording.spellings.clone(), ..Self::default() }
+    }
+
+    pub fn begin(&mut self, entry: &Entry) {
+        if let Some(tick) = entry.export.tick() {
+            self.tokens.truncate(tick.step as usize);
+            self.tokens.push(tick.token);
+        }
+        self.imports.clone_from(&entry.imports);
+        (self.next, self.rewinds) = (0, 0);
+    }
+
+    pub fn end(&mut self) -> Option<Stop> {
+        self.stop.take().or_else(|| self.next_decision().map(|missed| Stop::Missing(missed.call)))
+    }
+
+    fn next_decision(&mut self) -> Option<Exchange> {
+        let rest = &self.imports[self.next..];
+        self.next += 1 + rest.iter().position(|exchange| exchange.call.is_decision())?;
+        Some(self.imports[self.next - 1].clone())
+    }
+
+    fn decide(&mut self, call: Call) -> Result<Answer, Stop> {
+        let Some(recorded) = self.next_decision() else { return Err(Stop::Extra(call)) };
+        if recorded.call != call {
+            return Err(Stop::Changed(recorded.call, call));
+        }
+        if let (Call::Rewind(_), Ok(Value::Count(undone))) = (&call, &recorded.result) {
+            self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));
+            self.rewinds += 1;
+        }
+        Ok(recorded.result)
+    }
+
+    fn read(&self, call: &Call, room: usize) -> Option<Answer> {
+        let recorded = match call {
+            _ if call.is_constant() => self.constants.get(&key(call)),
+            // A rewind changes these two.
+            Call::Tokens(_) | Call::Signal(_) => {
+                let mut spans = self.imports.split(|past| matches!(past.call, Call::Rewind(_)));
+                spans.nth(self.rewinds).and_then(|span| find(span, call))
+            }
+            _ => find(&self.imports, call),
+        };
+        recorded.cloned().or_else(|| self.infer(call, room).map(Ok))
+    }
+
+    fn infer(&self, call: &Call, room: usize) -> Option<Value> {
+        match call {
+            Call::Note(..) => Some(Value::Nothing),
+            Call::Tokens(first) => {
+                Some(Value::Tokens(self.tokens.get(*first as usize..).unwrap_or_default().to_vec()))
+            }
+            Call::Spell(tokens) => {
+                let mut bytes = Vec::new();
+                for token in tokens {
+                    bytes.extend_from_slice(&self.spellings.get(token)?.0);
+                    if bytes.len() > room {
+                        return None;
+                    }
+                }
+                Some(Value::Bytes(Hex(bytes.into())))
+            }
+            Call::Top(count) => self.imports.iter().find_map(|exchange| match exchange {
+                Exchange { call: Call::Top(asked), result: Ok(Value::Top(top)) }
+                    if asked >= count =>
+                {
+                    Some(Value::Top(top.iter().take(usize::from(*count)).copied().collect()))
+                }
+                _ => None,
+            }),
+            _ => None,
+        }
+    }
+}
+
+fn find<'a>(exchanges: &'a [Exchange], call: &Call) -> Option<&'a Answer> {
+    exchanges.iter().find(|exchange| exchange.call == *call).map(|exchange| &exchange.result)
+}
+
+impl Imports for Arc<Mutex<Player>> {
+    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault> {
+        let mut player = lock(self);
+        let answer = if call.is_decision() {
+            player.decide(call)
+        } else {
+            player.read(&call, room).ok_or(Stop::Unanswered(call))
+        };
+        match answer {
+            Ok(answer) => answer.map_err(Fault),
+            Err(stop) => {
+                player.stop = Some(stop);
+                Err(Fault("the replay left the recording".into()))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ws_engine::Tick;
+
+    use super::*;
+    use crate::call::{Export, Outcome};
+    use crate::exact::Float;
+
+    fn at_step(player: &Mutex<Player>, step: u32, imports: Vec<(Call, Value)>) {
+        let tick = Tick { step, token: 10 + step, logprob: -1.0, entropy: 1.0 };
+        let imports = imports.into_iter().map(|(call, value)| Exchange { call, result: Ok(value) });
+        let export = Export::Step(tick);
+        lock(player).begin(&Entry { export, imports: imports.collect(), outcome: Outcome::Done });
+    }
+
+    #[test]
+    fn tokens_that_were_never_asked_for_follow_from_ticks_and_rewinds() {
+        let mut player = Arc::new(Mutex::new(Player::default()));
+        at_step(&player, 0, vec![]);
+        at_step(&player, 1, vec![(Call::Rewind(1), Value::Count(1))]);
+        assert_eq!(player.answer(Call::Tokens(0), 99), Ok(Value::Tokens(vec![10, 11])));
+        assert_eq!(player.answer(Call::Rewind(1), 99), Ok(Value::Count(1)));
+        assert_eq!(player.answer(Call::Tokens(0), 99), Ok(Value::Tokens(vec![10])));
+        assert!(lock(&player).end().is_none());
+    }
+
+    #[test]
+    fn a_shorter_top_is_answered_and_a_longer_one_is_not() {
+        let mut player = Arc::new(Mutex::new(Player::default()));
+        let top = vec![(4, Float(-0.5)), (2, Float(-1.5))];
+        at_step(&player, 0, vec![(Call::Top(2), Value::Top(top.clone()))]);
+        assert_eq!(player.answer(Call::Top(1), 99), Ok(Value::Top(top[..1].to_vec())));
+        assert!(player.answer(Call::Top(3), 99).is_err());
+        assert!(matches!(lock(&player).end(), Some(Stop::Unanswered(Call::Top(3)))));
+    }
+
+    #[test]
+    fn a_decision_that_is_left_out_is_reported() {
+        let player = Mutex::new(Player::default());
+        at_step(&player, 0, vec![(Call::Halt("enough".into()), Value::Nothing)]);
+        assert!(matches!(lock(&player).end(), Some(Stop::Missing(Call::Halt(_)))));
+    }
+}

@@ -1,0 +1,167 @@
+//! What a guest saw and decided in one run.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use ws_model::{Token, Tokenizer};
+
+use crate::call::{Call, Export, Outcome, Value};
+use crate::exact::Hex;
+use crate::limits::mib;
+use crate::registry::lock;
+use crate::state::Facts;
+use crate::{Error, Guest, Kind};
+
+const VERSION: u32 = 1;
+
+/// One guest's run, with all that [`replay`](crate::replay) needs apart from the guest's code.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recording {
+    /// Of this format.
+    pub version: u32,
+    /// The guest's name.
+    pub guest: String,
+    /// Its world.
+    pub kind: Kind,
+    /// Of its file, in hex.
+    pub sha256: String,
+    /// Whether the run went on after the recording reached its size limit.
+    pub truncated: bool,
+    pub(crate) facts: Facts,
+    /// The bytes of each ticked token, so that a changed guest can `spell` them.
+    pub(crate) spellings: BTreeMap<Token, Hex>,
+    pub(crate) calls: Vec<Entry>,
+}
+
+/// One call to the guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub export: Export,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub imports: Vec<Exchange>,
+    pub outcome: Outcome,
+}
+
+/// One call to the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Exchange {
+    pub call: Call,
+    pub result: Result<Value, String>,
+}
+
+impl Recording {
+    /// Reads one recording, or all of those in a saved reply's `extra.recordings`.
+    pub fn parse(json: &str) -> Result<Vec<Self>, Error> {
+        let invalid = |error| Error::Invalid(format!("expected a recording: {error}"));
+        let mut document: serde_json::Value = serde_json::from_str(json).map_err(invalid)?;
+        let found = document.pointer_mut("/extra/recordings").map(serde_json::Value::take);
+        let recordings = match found.unwrap_or(document) {
+            serde_json::Value::Array(recordings) => recordings,
+            recording => vec![recording],
+        };
+        let read = |recording: serde_json::Value| {
+            check_version(recording["version"].as_u64())?;
+            serde_json::from_value(recording).map_err(invalid)
+        };
+        recordings.into_iter().map(read).collect()
+    }
+}
+
+pub(crate) fn check_version(found: Option<u64>) -> Result<(), Error> {
+    let found = match found {
+        Some(version) if version == u64::from(VERSION) => return Ok(()),
+        Some(version) => format!("version {version}"),
+        None => "none; a request asks for one with `\"extra\": {\"record\": true}`".into(),
+    };
+    Err(Error::Invalid(format!("expected a recording of version {VERSION}, found {found}")))
+}
+
+/// Collects a recording from each guest that is started with it or with a clone of it.
+#[derive(Clone, Debug, Default)]
+pub struct Recorder(Arc<Mutex<Vec<Recording>>>);
+
+impl Recorder {
+    /// A recorder that holds nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The recordings so far, in the order in which their guests started.
+    pub fn recordings(&self) -> Vec<Recording> {
+        lock(&self.0).clone()
+    }
+
+    pub(crate) fn tape(self, guest: &Guest, facts: &Facts, tokenizer: Arc<Tokenizer>) -> Tape {
+        let mut room = Room(Some(mib(guest.limits.recording_mib)));
+        let fits = room.take(facts);
+        let mut recordings = lock(&self.0);
+        let index = recordings.len();
+        recordings.push(Recording {
+            version: VERSION,
+            guest: guest.name().into(),
+            kind: guest.kind(),
+            sha256: guest.sha256().into(),
+            truncated: !fits,
+            facts: if fits { facts.clone() } else { Facts::default() },
+            spellings: BTreeMap::new(),
+            calls: Vec::new(),
+        });
+        drop(recordings);
+        Tape { recorder: self, index, tokenizer, room, imports: Vec::new() }
+    }
+}
+
+/// Bytes of JSON that may still be added; none once something did not fit.
+struct Room(Option<usize>);
+
+impl Room {
+    fn take(&mut self, value: &impl Serialize) -> bool {
+        self.0.is_some() && serde_json::to_writer(self, value).is_ok()
+    }
+}
+
+impl std::io::Write for Room {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0 = self.0.and_then(|room| room.checked_sub(bytes.len()));
+        self.0.map(|_| bytes.len()).ok_or_else(|| std::io::ErrorKind::StorageFull.into())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// An instance's end of a [`Recorder`]. It keeps whole calls only.
+pub(crate) struct Tape {
+    recorder: Recorder,
+    index: usize,
+    tokenizer: Arc<Tokenizer>,
+    room: Room,
+    /// Of the call in progress.
+    imports: Vec<Exchange>,
+}
+
+impl Tape {
+    pub fn import(&mut self, exchange: Exchange) {
+        if self.room.take(&exchange) {
+            self.imports.push(exchange);
+        }
+    }
+
+    pub fn export(&mut self, export: &Export, outcome: &Outcome) {
+        let imports = std::mem::take(&mut self.imports);
+        let entry = Entry { export: export.clone(), imports: Vec::new(), outcome: outcome.clone() };
+        let spelling =
+            export.tick().map(|tick| (tick.token, Hex(self.tokenizer.bytes(tick.token).into())));
+        let fits = self.room.take(&(&entry, &spelling));
+        let mut recordings = lock(&self.recorder.0);
+        let recording = &mut recordings[self.index];
+        if fits {
+            recording.spellings.extend(spelling);
+            recording.calls.push(Entry { imports, ..entry });
+        } else {
+            recording.truncated = true;
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The guests that requests can name: the folder's files over the built-ins.
+
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+
+use crate::files::check_name;
+use crate::folder::Folder;
+use crate::program::Program;
+use crate::{Error, Guest, Kind, Limits, builtin};
+
+/// Where a guest comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    /// The binary.
+    BuiltIn,
+    /// The guests folder.
+    File,
+}
+
+/// One row of `/v1/guests`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct GuestStatus {
+    /// The name that requests use.
+    pub name: String,
+    /// None if no version of the file has loaded.
+    pub kind: Option<Kind>,
+    /// Of the version that new requests get; none if there is none.
+    pub sha256: Option<String>,
+    /// Where it comes from.
+    pub source: Source,
+    /// Why the file or the assets now in the folder are not the ones in use.
+    pub error: Option<String>,
+}
+
+/// Finds guests by name, and takes in new versions of them.
+pub struct Registry {
+    /// Held only to clone or replace the pointer, so that no request waits for a compilation.
+    current: Mutex<Arc<Folder>>,
+    /// Held for the whole of a change.
+    changing: Mutex<()>,
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Registry {
+    /// Loads the guests in `dir`, which need not exist. Files that fail show in [`Self::list`].
+    pub fn open(dir: impl Into<PathBuf>, limits: Limits) -> Arc<Self> {
+        builtin::warm_up();
+        let mut folder = Folder::new(dir.into(), limits);
+        folder.scan();
+        Arc::new(Self { current: Mutex::new(Arc::new(folder)), changing: Mutex::new(()) })
+    }
+
+    fn folder(&self) -> Arc<Folder> {
+        lock(&self.current).clone()
+    }
+
+    /// Applies `edit` to a copy, scans it, and swaps it in.
+    fn change<T>(&self, edit: impl FnOnce(&mut Folder) -> T) -> T {
+        let _changing = lock(&self.changing);
+        let before = self.folder();
+        let mut folder = Folder::clone(&before);
+        let result = edit(&mut folder);
+        folder.scan();
+        *lock(&self.current) = Arc::new(folder);
+        result
+    }
+
+    /// The guests folder.
+    pub fn dir(&self) -> PathBuf {
+        self.folder().dir.clone()
+    }
+
+    /// The limits that new requests get.
+    pub fn limits(&self) -> Limits {
+        self.folder().limits
+    }
+
+    /// Takes in what has changed in the folder. It blocks while it compiles.
+    pub fn rescan(&self) {
+        self.change(|_| ());
+    }
+
+    /// Moves to another folder or other limits, and rescans. It blocks while it compiles.
+    pub fn reconfigure(&self, dir: impl Into<PathBuf>, limits: Limits) {
+        self.change(|folder| folder.reconfigure(dir.into(), limits));
+    }
+
+    /// Every guest that can be named and every file that failed, by kind and name.
+    pub fn list(&self) -> Vec<GuestStatus> {
+        let folder = self.folder();
+        let built_in = builtin::all()
+            .filter(|(name, program)| folder.program(program.kind, name).is_none())
+            .map(|(name, program)| status(&folder, name, Some(program.as_ref()), Source::BuiltIn));
+        let files = folder.programs();
+        let files = files.map(|(name, program)| status(&folder, name, program, Source::File));
+        let mut list: Vec<_> = built_in.chain(files).collect();
+        list.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
+        list
+    }
+
+    /// The current version of a guest. It does not block.
+    pub fn get(&self, kind: Kind, name: &str) -> Result<Arc<Guest>, Error> {
+        check_name(name)?;
+        let folder = self.folder();
+        if let Some(program) = folder.program(kind, name).or_else(|| builtin::find(kind, name)) {
+            let (program, assets, limits) = (program.clone(), folder.assets(name), folder.limits);
+            return Ok(Arc::new(Guest { name: name.into(), program, assets, limits }));
+        }
+        if let Some(error) = folder.file_error(name) {
+            return Err(Error::Invalid(format!("guest `{name}` did not load: {error}")));
+        }
+        let known = self.list().into_iter().filter(|guest| guest.kind == Some(kind));
+        let known = known.map(|guest| guest.name).collect();
+        Err(Error::Unknown { kind, name: name.into(), known })
+    }
+
+    /// Validates a guest, writes it to the folder, and makes it live. It blocks while it compiles.
+    pub fn put(&self, name: &str, bytes: &[u8]) -> Result<GuestStatus, Error> {
+        check_name(name)?;
+        let program = Arc::new(Program::load(name, bytes, self.limits())?);
+        self.change(|folder| {
+            let path = folder.path(name);
+            write_atomically(&folder.dir, &path, bytes)
+                .map_err(|error| Error::io(&path, &error))?;
+            folder.adopt(name, program.clone());
+            Ok::<_, Error>(())
+        })?;
+        Ok(status(&self.folder(), name, Some(program.as_ref()), Source::File))
+    }
+
+    /// Removes a guest's file, which uncovers any built-in of that name. Its assets stay.
+    pub fn delete(&self, name: &str) -> Result<(), Error> {
+        check_name(name)?;
+        self.change(|folder| {
+            let path = folder.path(name);
+            std::fs::remove_file(&path).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Error::NoFile(name.into()),
+                _ => Error::io(&path, &error),
+            })
+        })
+    }
+}
+
+fn status(folder: &Folder, name: &str, program: Option<&Program>, source: Source) -> GuestStatus {
+    let file_error = folder.file_error(name).filter(|_| source == Source::File);
+    GuestStatus {
+        name: name.into(),
+        kind: program.map(|program| program.kind),
+        sha256: program.map(|program| program.sha256.clone()),
+        source,
+        error: file_error.or(folder.assets_error(name)).map(String::from),
+    }
+}
+
+fn write_atomically(dir: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    std::fs::create_dir_all(dir)?;
+    let mut file = tempfile::Builder::new()
+        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))
+        .tempfile_in(dir)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
