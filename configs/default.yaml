@@ -1,0 +1,126 @@
+# Every setting, at its built-in value. A config of your own needs only the keys that it changes.
+# Paths are relative to this file. docs/configuration.md says which keys reload without a restart.
+
+model:
+  # A GGUF file, a Hugging Face folder or a hub id.
+  # null: HuggingFaceTB/SmolLM2-360M-Instruct, quantised to Q8_0.
+  source: null
+  # The name that clients see. null: the checkpoint's.
+  name: null
+  # auto, cpu, cuda or cuda:N.
+  device: auto
+  # A type to convert the matrices to at load, such as Q8_0 or Q4_0. null: as stored.
+  quantize: null
+  # fast, or f32 for exact arithmetic on the CPU.
+  precision: fast
+  # The most tokens in a prompt and its reply. null: the length that the model was trained for.
+  context_length: null
+  # Threads of the CPU backend. null: one for each core.
+  threads: null
+  # The size of each copy of weights to a GPU.
+  copy_chunk_kib: 1024
+  # The most GPU memory to use. null: what is free.
+  vram_limit_mib: null
+  # The date that prompts state, as YYYY-MM-DD. null: today's. "": none.
+  harmony_date: null
+
+hooks:
+  # false serves the plain model: no layer is hooked and no guest runs.
+  enabled: true
+  # The layers that guests can read and steer. null: the full-attention ones among 1, 5, 9, ...
+  layers: null
+  # Whether `layers` may name sliding-window layers.
+  allow_sliding: false
+  # What is written to a residual is clipped to this share of its norm.
+  max_write_ratio: 0.5
+
+kv:
+  # Memory for KV pages. null: the backend decides.
+  pool_mib: null
+  # Whether requests under one API key reuse each other's prompts.
+  prefix_cache: true
+
+server:
+  # Off loopback with no API key, one is generated and printed.
+  host: 127.0.0.1
+  # 0 takes any free port.
+  port: 8000
+  # The most sequences in a batch.
+  max_concurrency: 64
+  # The most tokens in a step; never under max_concurrency. null: 2048 on a GPU, 256 on the CPU.
+  max_step_tokens: null
+  # The most prompt tokens in a step that other sequences decode in. It bounds their pause.
+  max_mixed_tokens: 512
+  # Sequences that may wait for a place in the batch. Further requests get a 429.
+  max_queue: 1024
+  # From a request's arrival to its last token.
+  request_timeout_s: 600
+  # For a request's headers to arrive. An idle connection closes after as long.
+  header_timeout_s: 75
+  # For its body to arrive.
+  body_timeout_s: 30
+  # For running requests to finish after SIGTERM.
+  drain_timeout_s: 30
+  # The largest JSON body.
+  max_body_bytes: 8388608
+  # The most choices in one request.
+  max_n: 16
+  # The largest JSON schema.
+  max_schema_bytes: 131072
+  # Bearer tokens for the API; WS_HOST_API_KEY adds one. With none, the API is open.
+  api_keys: []
+  # The bearer token that uploads and deletes guests; WS_HOST_ADMIN_KEY replaces it. null: off.
+  admin_key: null
+  # Origins whose pages may call the API, such as https://app.example, or "*".
+  cors_origins: []
+  # Host names that a loopback listener accepts besides its own, such as a proxy's.
+  allowed_hosts: []
+  # json or text. null: text on a terminal, and json elsewhere.
+  log_format: null
+
+guests:
+  # The guests folder. null: `guests` in the data folder.
+  dir: null
+  # Budgets of one guest instance. start_* cover its start, which holds up one request;
+  # step_* cover each later call, which holds up the batch.
+  limits:
+    # Computation, in units of about one instruction.
+    start_fuel: 5000000000
+    step_fuel: 50000000
+    # Calls to the host.
+    start_host_calls: 1000000
+    step_host_calls: 10000
+    # Data passed to and from the host.
+    start_host_mib: 256
+    step_host_mib: 16
+    # Time, as a backstop for work that fuel underrates.
+    start_timeout_ms: 20000
+    step_timeout_ms: 1000
+    # The instance's memories and tables.
+    memory_mib: 128
+    # The guest's file.
+    module_mib: 64
+    # All of its assets together.
+    assets_mib: 64
+    # Handles that it holds at once, such as messages.
+    resources: 65536
+    # What it may write to the log.
+    log_kib: 16
+    # The recording of its run.
+    recording_mib: 16
+  # The most tokens that a controller may keep from the client.
+  max_withheld: 256
+  # The most tokens that it may undo in one turn.
+  max_rewound: 4096
+  # The most forced tokens that it may queue.
+  max_forced: 4096
+  # Options for the guests called `default`, as in `gate: {threshold: 2.5}`.
+  default_options:
+    controller: {}
+    gate: {}
+    memory_policy: {}
+
+# Named `extra` objects, which a client picks with the model name MODEL:PROFILE. For example:
+#   profiles:
+#     plain: {hooks: false}
+profiles: {}

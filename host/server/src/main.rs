@@ -1,0 +1,39 @@
+//! `ws-host`: an OpenAI-compatible LLM server steered by WebAssembly guests.
+
+mod api;
+mod cli;
+mod commands;
+mod config;
+mod logging;
+mod runtime;
+mod state;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+use crate::config::LogFormat;
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // `serve` takes the log's format from its settings.
+    if !matches!(command, Command::Serve(_)) {
+        logging::start(LogFormat::Text);
+    }
+    let outcome = match command {
+        Command::Serve(args) => commands::serve::run(args),
+        Command::Bench(args) => commands::bench::run(args),
+        Command::Selftest(args) => commands::selftest::run(args),
+        Command::Guest(args) => commands::guest::run(args),
+        Command::Direction(args) => commands::direction::run(args),
+        Command::Completions(args) => commands::completions::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
