@@ -1,0 +1,246 @@
+//! What a chat request says, apart from sampling.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use crate::Error;
+
+const MAX_NAME_BYTES: usize = 128;
+
+/// Who wrote a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// Instructions.
+    System,
+    /// Instructions, under their newer name.
+    Developer,
+    /// The person.
+    #[default]
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a call.
+    Tool,
+}
+
+impl Role {
+    /// OpenAI's name for the role.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::Developer => "developer",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+/// A call that the assistant made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    /// What the result refers to. Empty in a [`Reply`](crate::Reply), whose reader assigns it.
+    pub id: String,
+    /// The function.
+    pub name: String,
+    /// Usually a JSON object, though a model may write anything.
+    pub arguments: String,
+}
+
+/// One message of a conversation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    /// Who wrote it.
+    pub role: Role,
+    /// Its text parts, joined. Null and absent content are empty.
+    pub content: String,
+    /// The writer's name; for a result with no `tool_call_id`, the function's.
+    pub name: Option<String>,
+    /// The assistant's reasoning.
+    pub reasoning: Option<String>,
+    /// The assistant's calls.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a result answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    /// A message with text alone.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), ..Self::default() }
+    }
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tool {
+    /// Letters, digits, `_`, `-` and `.`.
+    pub name: String,
+    /// What it does.
+    pub description: Option<String>,
+    /// The JSON schema of its arguments.
+    pub parameters: Option<Value>,
+    /// Whether the arguments must fit the schema even when the call is optional.
+    pub strict: bool,
+}
+
+/// Whether the model must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It decides.
+    #[default]
+    Auto,
+    /// It must not; the tools are left out of the prompt.
+    None,
+    /// It must call at least one.
+    Required,
+    /// It must call this one, once.
+    Function(String),
+}
+
+/// The shape of the answer.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ResponseFormat {
+    /// Any text.
+    #[default]
+    Text,
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that fits a schema.
+    JsonSchema {
+        /// The schema's name.
+        name: String,
+        /// What the answer is for.
+        description: Option<String>,
+        /// The schema.
+        schema: Value,
+    },
+}
+
+/// How long a Harmony model thinks. Other models ignore it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReasoningEffort {
+    /// Briefly.
+    Low,
+    /// The model's default.
+    #[default]
+    Medium,
+    /// At length.
+    High,
+}
+
+/// Everything in a chat request that shapes the prompt or the reply's format.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conversation {
+    /// Oldest first.
+    pub messages: Vec<Message>,
+    /// The functions on offer.
+    pub tools: Vec<Tool>,
+    /// Whether one must be called.
+    pub tool_choice: ToolChoice,
+    /// Whether a reply may hold several calls, where the model's format has them. True by default.
+    pub parallel_tool_calls: bool,
+    /// The shape of the answer.
+    pub response_format: ResponseFormat,
+    /// How long the model thinks.
+    pub reasoning_effort: ReasoningEffort,
+}
+
+impl Default for Conversation {
+    fn default() -> Self {
+        Self {
+            messages: Vec::new(),
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_tool_calls: true,
+            response_format: ResponseFormat::Text,
+            reasoning_effort: ReasoningEffort::Medium,
+        }
+    }
+}
+
+impl Conversation {
+    /// The messages as guests see them, each result joined to the call that it answers.
+    pub fn engine_messages(&self) -> Vec<ws_engine::Message> {
+        let pair = |call: &ToolCall| (call.name.clone(), call.arguments.clone());
+        self.with_answered_calls()
+            .map(|(message, answered)| ws_engine::Message {
+                role: message.role.name().to_owned(),
+                text: message.content.clone(),
+                reasoning: message.reasoning.clone(),
+                calls: message.tool_calls.iter().chain(answered).map(pair).collect(),
+            })
+            .collect()
+    }
+
+    /// Each message, with the latest earlier call that has its `tool_call_id`.
+    pub(crate) fn with_answered_calls(
+        &self,
+    ) -> impl Iterator<Item = (&Message, Option<&ToolCall>)> {
+        let mut calls: HashMap<&str, &ToolCall> = HashMap::new();
+        self.messages.iter().map(move |message| {
+            calls.extend(message.tool_calls.iter().map(|call| (call.id.as_str(), call)));
+            (message, message.tool_call_id.as_deref().and_then(|id| calls.get(id).copied()))
+        })
+    }
+
+    /// The tools that the prompt describes.
+    pub(crate) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+
+    pub(crate) fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Function(_))
+    }
+
+    pub(crate) fn may_call_several(&self) -> bool {
+        self.parallel_tool_calls && !matches!(self.tool_choice, ToolChoice::Function(_))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        if self.messages.is_empty() {
+            return Err(Error::new("messages", "expected at least one message, found none"));
+        }
+        for (index, (message, answered)) in self.with_answered_calls().enumerate() {
+            if message.role == Role::Tool && answered.is_none() && message.name.is_none() {
+                let found = message.tool_call_id.as_deref().unwrap_or_default();
+                return Err(Error::new(
+                    format!("messages[{index}].tool_call_id"),
+                    format!("expected the id of an earlier tool call, found {found:?}"),
+                ));
+            }
+        }
+        let mut names = HashSet::new();
+        for (index, tool) in self.tools.iter().enumerate() {
+            let field = |leaf: &str| format!("tools[{index}].function.{leaf}");
+            let name = tool.name.as_str();
+            if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_char) {
+                let expected = format!("1 to {MAX_NAME_BYTES} letters, digits, `_`, `-` or `.`");
+                let message = format!("expected a name of {expected}, found {name:?}");
+                return Err(Error::new(field("name"), message));
+            }
+            if !names.insert(name) {
+                return Err(Error::new(field("name"), format!("two tools are named {name:?}")));
+            }
+            if tool.parameters.as_ref().is_some_and(|schema| !schema.is_object()) {
+                return Err(Error::new(field("parameters"), "expected a JSON schema object"));
+            }
+        }
+        match &self.tool_choice {
+            ToolChoice::Required if names.is_empty() => {
+                Err(Error::new("tool_choice", "a call is required, but there are no tools"))
+            }
+            ToolChoice::Function(name) if !names.contains(name.as_str()) => Err(Error::new(
+                "tool_choice",
+                format!("expected the name of one of the tools, found {name:?}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether a function's name may hold this character.
+pub(crate) fn is_name_char(character: char) -> bool {
+    character.is_ascii_alphanumeric() || matches!(character, '_' | '-' | '.')
+}

@@ -1,0 +1,74 @@
+//! One model's way of writing prompts and replies.
+
+use std::sync::Arc;
+
+use ws_model::{Family, Token, Tokenizer};
+
+use crate::grammar::Grammars;
+use crate::harmony::Harmony;
+use crate::reply::Syntax;
+use crate::template::Template;
+use crate::{Conversation, Error, Prepared, ReplyParser};
+
+/// Settings of a [`ChatFormat`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FormatOptions {
+    /// The date that prompts state, as `YYYY-MM-DD`. None is today's, so cached prefixes that hold
+    /// it last a day. An empty string leaves the date out of Harmony's system message.
+    pub date: Option<String>,
+}
+
+enum Dialect {
+    Harmony(Harmony),
+    Template(Box<Template>),
+}
+
+/// Prepares requests for one model. It is `Send` and `Sync`.
+pub struct ChatFormat {
+    tokenizer: Arc<Tokenizer>,
+    /// A model that cannot chat can still complete text, so the error waits for a chat request.
+    dialect: Result<Dialect, Error>,
+    grammars: Grammars,
+}
+
+impl ChatFormat {
+    /// Harmony for gpt-oss, and the tokenizer's chat template for other families.
+    pub fn new(tokenizer: Arc<Tokenizer>, family: Family, options: FormatOptions) -> Self {
+        let dialect = match family {
+            Family::GptOss => Harmony::new(tokenizer.clone(), options.date).map(Dialect::Harmony),
+            _ => Template::new(tokenizer.clone(), options.date)
+                .map(|template| Dialect::Template(Box::new(template))),
+        };
+        Self { grammars: Grammars::new(tokenizer.clone()), tokenizer, dialect }
+    }
+
+    /// Prepares a chat request. This tokenises and may compile a grammar, so it can block.
+    pub fn prepare(
+        &self,
+        conversation: &Conversation,
+        stops: &[String],
+    ) -> Result<Prepared, Error> {
+        conversation.validate()?;
+        let (prompt, syntax) = match self.dialect.as_ref().map_err(Error::clone)? {
+            Dialect::Harmony(harmony) => (harmony.render(conversation)?, harmony.syntax()),
+            Dialect::Template(template) => {
+                (template.render(conversation)?, template.syntax(conversation))
+            }
+        };
+        let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true)?;
+        let constraint = self.grammars.constraint(conversation, syntax)?;
+        Ok(Prepared { prompt, parser, constraint })
+    }
+
+    /// Prepares a plain completion of these tokens, whose reply is content alone.
+    pub fn prepare_completion(
+        &self,
+        prompt: Vec<Token>,
+        stops: &[String],
+    ) -> Result<Prepared, Error> {
+        // SentencePiece's space belongs to the text unless the text begins here.
+        let begins = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
+        let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, begins)?;
+        Ok(Prepared { prompt, parser, constraint: None })
+    }
+}

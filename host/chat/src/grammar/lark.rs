@@ -1,0 +1,113 @@
+//! The grammar around the schemas, in llguidance's Lark. `@NAME` is a schema and `<[ID]>` a token.
+
+use serde_json::Value;
+use ws_model::Tokenizer;
+
+use crate::harmony::Markers;
+use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax};
+
+/// The name of the answer's schema.
+pub(super) const ANSWER: &str = "answer_schema";
+
+/// The name of the schema for the function at this place in [`Outline::functions`].
+pub(super) fn arguments_name(place: usize) -> String {
+    format!("arguments_{place}")
+}
+
+/// What a reply may consist of.
+pub(super) struct Outline<'a> {
+    /// Those that may be called.
+    pub functions: Vec<&'a str>,
+    pub must_call: bool,
+    /// Whether an answer is any text, rather than JSON.
+    pub free_answer: bool,
+}
+
+impl Outline<'_> {
+    pub fn lark(&self, syntax: Syntax, tokenizer: &Tokenizer) -> String {
+        let mut rules = match syntax {
+            Syntax::Harmony(markers) => self.harmony(markers),
+            Syntax::Tagged(rules) => self.tagged(rules.several, tokenizer),
+            Syntax::Plain => vec![format!("start: {} @{ANSWER}", added_space(tokenizer))],
+        };
+        rules.push("TEXT: /(?s:.*)/\n".to_owned());
+        rules.join("\n")
+    }
+
+    /// Reasoning is free; then comes the answer or one call.
+    fn harmony(&self, markers: Markers) -> Vec<String> {
+        let [start, channel, constrain, message, end] =
+            [markers.start, markers.channel, markers.constrain, markers.message, markers.end]
+                .map(|token| format!("<[{token}]>"));
+        let aside = |name: &str| {
+            format!(r#"({channel} "{name}" {message} TEXT {end} {start} "assistant")?"#)
+        };
+        let mut endings = Vec::new();
+        let mut rules = vec![format!(r#"as_json: (" " {constrain}? | {constrain}) "json""#)];
+        if !self.must_call {
+            endings.push(if self.free_answer {
+                format!(r#"{channel} "final" {message} TEXT"#)
+            } else {
+                format!(r#"{channel} "final" as_json? {message} @{ANSWER}"#)
+            });
+        }
+        if !self.functions.is_empty() {
+            // A preamble is content, so it can only stand where content is free.
+            let has_preamble = self.free_answer && !self.must_call;
+            endings.push(if has_preamble {
+                aside("commentary") + " call"
+            } else {
+                "call".to_owned()
+            });
+            rules.push(self.call_rule(|name, arguments| {
+                let to = format!("to=functions.{name}");
+                let first = format!(r#"" {to}" {channel} "commentary""#);
+                let last = format!(r#"{channel} "commentary {to}""#);
+                format!("({first} | {last}) as_json? {message} @{arguments}")
+            }));
+        }
+        rules.push(format!("start: {} ({})", aside("analysis"), endings.join(" | ")));
+        rules
+    }
+
+    /// Calls in tags, or else the answer.
+    fn tagged(&self, several: bool, tokenizer: &Tokenizer) -> Vec<String> {
+        let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| {
+            tokenizer.special(tag).map_or_else(|| literal(tag), |token| format!("<[{token}]>"))
+        });
+        let more = if several { format!(r#"("\n" {open} call)*"#) } else { String::new() };
+        let space = added_space(tokenizer);
+        let mut rules = vec![self.call_rule(|name, arguments| {
+            let head = literal(&format!("\n{{\"name\": \"{name}\", \"arguments\": "));
+            format!(r#"{head} @{arguments} "}}\n" {close}"#)
+        })];
+        if self.must_call {
+            rules.push(format!("start: {space} {open} call {more}"));
+        } else if self.free_answer {
+            // A lazy rule ends at the first tag, where a greedy one would take it for more text.
+            let lazy = if tokenizer.special(CALL_OPEN).is_some() { "" } else { "[lazy]" };
+            rules.push(format!("opening{lazy}: TEXT {open}"));
+            rules.push(format!("start: TEXT | opening call {more}"));
+        } else {
+            rules.push(format!("start: {space} (@{ANSWER} | {open} call {more})"));
+        }
+        rules
+    }
+
+    /// One alternative for each function, written from its name and its schema's.
+    fn call_rule(&self, write: impl Fn(&str, &str) -> String) -> String {
+        let functions = self.functions.iter().enumerate();
+        let calls: Vec<String> =
+            functions.map(|(place, name)| write(name, &arguments_name(place))).collect();
+        format!("call: {}", calls.join(" | "))
+    }
+}
+
+/// SentencePiece starts a text with a space, which the reply does not show.
+fn added_space(tokenizer: &Tokenizer) -> &'static str {
+    if tokenizer.adds_leading_space() { r#"" "?"# } else { "" }
+}
+
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}

@@ -1,0 +1,75 @@
+//! The client's schemas, made ready for the grammar compiler.
+
+use llguidance::api::GrammarWithLexer;
+use serde_json::{Map, Value, json};
+
+use crate::{Error, ResponseFormat, Tool};
+
+const MAX_SCHEMA_BYTES: usize = 256 * 1024;
+/// One space, or one indented line break. With no bound, a small model may never leave a gap.
+const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
+/// Keywords by which an object can need properties that it does not list.
+const WIDENING: [&str; 6] =
+    ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
+
+pub(super) struct Schema {
+    /// Where the request has it.
+    pub field: String,
+    pub grammar: GrammarWithLexer,
+}
+
+impl Schema {
+    /// None if the answer is free text.
+    pub fn answer(name: &str, format: &ResponseFormat) -> Result<Option<Self>, Error> {
+        let field = "response_format.json_schema.schema";
+        let schema = match format {
+            ResponseFormat::Text => return Ok(None),
+            ResponseFormat::JsonObject => Map::from_iter([("type".to_owned(), json!("object"))]),
+            ResponseFormat::JsonSchema { schema: Value::Bool(true), .. } => Map::new(),
+            ResponseFormat::JsonSchema { schema, .. } => schema
+                .as_object()
+                .cloned()
+                .ok_or_else(|| Error::new(field, "expected a JSON schema object"))?,
+        };
+        Self::new(name.to_owned(), field.to_owned(), schema, true).map(Some)
+    }
+
+    /// The arguments of the request's tool at `index`: an object, with only the listed properties
+    /// unless the schema provides for others.
+    pub fn arguments(name: String, index: usize, tool: &Tool) -> Result<Self, Error> {
+        let given = tool.parameters.as_ref().unwrap_or(&Value::Null);
+        let mut schema = given.as_object().cloned().unwrap_or_default();
+        let mut required =
+            given["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let lists_all = (schema.is_empty() || schema.contains_key("properties"))
+            && required.all(|key| given["properties"].get(key).is_some())
+            && !WIDENING.iter().any(|keyword| schema.contains_key(*keyword));
+        if lists_all {
+            schema.entry("additionalProperties").or_insert(Value::Bool(false));
+        }
+        schema.entry("type").or_insert_with(|| json!("object"));
+        Self::new(name, format!("tools[{index}].function.parameters"), schema, tool.strict)
+    }
+
+    /// Unless `strict`, a keyword that cannot be enforced is ignored.
+    fn new(
+        name: String,
+        field: String,
+        mut schema: Map<String, Value>,
+        strict: bool,
+    ) -> Result<Self, Error> {
+        // The compiler's options travel in the schema; this replaces any that the client sent.
+        let options = json!({"whitespace_pattern": WHITESPACE, "lenient": !strict});
+        schema.insert("x-guidance".to_owned(), options);
+        let schema = Value::Object(schema);
+        let bytes = schema.to_string().len();
+        if bytes > MAX_SCHEMA_BYTES {
+            let message =
+                format!("expected a schema of at most {MAX_SCHEMA_BYTES} bytes, found {bytes}");
+            return Err(Error::new(field, message));
+        }
+        let grammar =
+            GrammarWithLexer { name: Some(name), json_schema: Some(schema), lark_grammar: None };
+        Ok(Self { field, grammar })
+    }
+}

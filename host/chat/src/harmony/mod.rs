@@ -1,0 +1,60 @@
+//! Harmony, the format of gpt-oss.
+
+mod header;
+mod parser;
+mod render;
+mod typescript;
+
+use std::sync::Arc;
+
+pub(crate) use parser::HarmonyParser;
+use ws_model::{Token, Tokenizer};
+
+use crate::Error;
+use crate::reply::Syntax;
+
+/// The control tokens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Markers {
+    pub start: Token,
+    pub channel: Token,
+    pub constrain: Token,
+    pub message: Token,
+    pub end: Token,
+    pub call: Token,
+    /// `<|return|>`.
+    pub done: Token,
+}
+
+pub(crate) struct Harmony {
+    tokenizer: Arc<Tokenizer>,
+    markers: Markers,
+    /// See [`FormatOptions::date`](crate::FormatOptions::date).
+    date: Option<String>,
+}
+
+impl Harmony {
+    pub fn new(tokenizer: Arc<Tokenizer>, date: Option<String>) -> Result<Self, Error> {
+        let find = |name: &str| {
+            tokenizer.special(name).ok_or_else(|| {
+                let message =
+                    format!("this model cannot chat: its tokenizer lacks Harmony's {name}");
+                Error::new("model", message)
+            })
+        };
+        let markers = Markers {
+            start: find("<|start|>")?,
+            channel: find("<|channel|>")?,
+            constrain: find("<|constrain|>")?,
+            message: find("<|message|>")?,
+            end: find("<|end|>")?,
+            call: find("<|call|>")?,
+            done: find("<|return|>")?,
+        };
+        Ok(Self { tokenizer, markers, date })
+    }
+
+    pub fn syntax(&self) -> Syntax {
+        Syntax::Harmony(self.markers)
+    }
+}

@@ -1,0 +1,198 @@
+//! Writes a conversation as Harmony tokens. Markers are placed by id, so no text can become one.
+
+use ws_model::Token;
+
+use super::{Harmony, typescript};
+use crate::conversation::is_name_char;
+use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role};
+
+/// A header's parts, each of which is tokenised alone.
+#[derive(Default)]
+struct Heading<'a> {
+    author: &'a str,
+    /// After the author, with its colon.
+    name: &'a str,
+    recipient: Option<&'a str>,
+    channel: Option<&'a str>,
+}
+
+impl<'a> Heading<'a> {
+    fn by(author: &'a str) -> Self {
+        Self { author, ..Self::default() }
+    }
+
+    fn on(channel: &'a str) -> Self {
+        Self { channel: Some(channel), ..Self::by("assistant") }
+    }
+}
+
+impl Harmony {
+    pub fn render(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+        let messages = &conversation.messages;
+        let is_instruction =
+            |message: &&Message| matches!(message.role, Role::System | Role::Developer);
+        let leading = messages.iter().take_while(is_instruction).count();
+        let last_answer = messages
+            .iter()
+            .rposition(|message| message.role == Role::Assistant && message.tool_calls.is_empty());
+
+        let mut prompt = Prompt { harmony: self, tokens: Vec::new() };
+        prompt.message(Heading::by("system"), &self.system_text(conversation))?;
+        let developer = developer_text(conversation, &messages[..leading]);
+        if !developer.is_empty() {
+            prompt.message(Heading::by("developer"), &developer)?;
+        }
+        for (index, (message, call)) in conversation.with_answered_calls().enumerate().skip(leading)
+        {
+            match message.role {
+                Role::System | Role::Developer => {
+                    prompt.message(Heading::by("developer"), &instructions(&message.content))?;
+                }
+                Role::User => {
+                    let name = message.name.as_deref().map(|name| format!(":{}", word(name)));
+                    let name = name.as_deref().unwrap_or_default();
+                    prompt.message(Heading { name, ..Heading::by("user") }, &message.content)?;
+                }
+                Role::Assistant => {
+                    prompt.assistant(message, last_answer.is_none_or(|answer| index > answer))?;
+                }
+                Role::Tool => {
+                    let name = call.map(|call| call.name.as_str()).or(message.name.as_deref());
+                    let author = function(name.unwrap_or_default());
+                    let heading = Heading {
+                        author: &author,
+                        recipient: Some("assistant"),
+                        ..Heading::on("commentary")
+                    };
+                    prompt.message(heading, &message.content)?;
+                }
+            }
+        }
+        prompt.heading(Heading::by("assistant"))?;
+        Ok(prompt.tokens)
+    }
+
+    fn system_text(&self, conversation: &Conversation) -> String {
+        let mut text = "You are ChatGPT, a large language model trained by OpenAI.\n\
+                        Knowledge cutoff: 2024-06"
+            .to_owned();
+        let date =
+            self.date.clone().unwrap_or_else(|| chrono::Local::now().date_naive().to_string());
+        if !date.is_empty() {
+            text += &format!("\nCurrent date: {date}");
+        }
+        let effort = match conversation.reasoning_effort {
+            ReasoningEffort::Low => "low",
+            ReasoningEffort::Medium => "medium",
+            ReasoningEffort::High => "high",
+        };
+        text += &format!(
+            "\n\nReasoning: {effort}\n\n# Valid channels: analysis, commentary, final. \
+             Channel must be included for every message."
+        );
+        if !conversation.offered_tools().is_empty() {
+            text += "\nCalls to these tools must go to the commentary channel: 'functions'.";
+        }
+        text
+    }
+}
+
+fn developer_text(conversation: &Conversation, leading: &[Message]) -> String {
+    let mut sections = Vec::new();
+    let texts: Vec<&str> = leading
+        .iter()
+        .map(|message| message.content.as_str())
+        .filter(|text| !text.is_empty())
+        .collect();
+    if !texts.is_empty() {
+        sections.push(instructions(&texts.join("\n\n")));
+    }
+    if !conversation.offered_tools().is_empty() {
+        let namespace = typescript::namespace(conversation.offered_tools());
+        sections.push(format!("# Tools\n\n## functions\n\n{namespace}"));
+    }
+    if let ResponseFormat::JsonSchema { name, description, schema } = &conversation.response_format
+    {
+        let comment = typescript::comment(description.as_deref().unwrap_or_default());
+        sections.push(format!("# Response Formats\n\n## {name}\n\n{comment}{schema}"));
+    }
+    sections.join("\n\n")
+}
+
+fn instructions(text: &str) -> String {
+    format!("# Instructions\n\n{text}")
+}
+
+fn function(name: &str) -> String {
+    format!("functions.{}", word(name))
+}
+
+/// A name as one word, so that it cannot add a recipient to its header.
+fn word(name: &str) -> String {
+    name.replace(|character: char| !is_name_char(character) && !character.is_alphanumeric(), "_")
+}
+
+struct Prompt<'a> {
+    harmony: &'a Harmony,
+    tokens: Vec<Token>,
+}
+
+impl Prompt<'_> {
+    /// `unfinished` is true if no final answer stands at or after this message.
+    fn assistant(&mut self, message: &Message, unfinished: bool) -> Result<(), Error> {
+        let reasoning = message.reasoning.as_deref().unwrap_or_default();
+        if unfinished && !reasoning.is_empty() {
+            self.message(Heading::on("analysis"), reasoning)?;
+        }
+        if message.tool_calls.is_empty() {
+            return self.message(Heading::on("final"), &message.content);
+        }
+        if !message.content.is_empty() {
+            self.message(Heading::on("commentary"), &message.content)?;
+        }
+        let markers = self.harmony.markers;
+        for call in &message.tool_calls {
+            let recipient = function(&call.name);
+            self.heading(Heading { recipient: Some(&recipient), ..Heading::on("commentary") })?;
+            self.text(" ")?;
+            self.tokens.push(markers.constrain);
+            self.text("json")?;
+            self.body(&call.arguments, markers.call)?;
+        }
+        Ok(())
+    }
+
+    fn message(&mut self, heading: Heading<'_>, text: &str) -> Result<(), Error> {
+        self.heading(heading)?;
+        self.body(text, self.harmony.markers.end)
+    }
+
+    fn heading(&mut self, heading: Heading<'_>) -> Result<(), Error> {
+        self.tokens.push(self.harmony.markers.start);
+        self.text(heading.author)?;
+        self.text(heading.name)?;
+        if let Some(recipient) = heading.recipient {
+            self.text(&format!(" to={recipient}"))?;
+        }
+        if let Some(channel) = heading.channel {
+            self.tokens.push(self.harmony.markers.channel);
+            self.text(channel)?;
+        }
+        Ok(())
+    }
+
+    fn body(&mut self, text: &str, end: Token) -> Result<(), Error> {
+        self.tokens.push(self.harmony.markers.message);
+        self.text(text)?;
+        self.tokens.push(end);
+        Ok(())
+    }
+
+    fn text(&mut self, text: &str) -> Result<(), Error> {
+        if !text.is_empty() {
+            let tokens = self.harmony.tokenizer.encode(text);
+            self.tokens.extend(tokens.map_err(|error| Error::new("messages", error))?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! Turns a conversation into a prompt, and a model's tokens back into a reply.
+//!
+//! Make one [`ChatFormat`] for a model. For each request, [`ChatFormat::prepare`] (or
+//! [`ChatFormat::prepare_completion`]) gives a [`Prepared`]: the prompt, and for each choice a
+//! [`ReplyParser`], a transcript and perhaps a constraint.
+
+mod conversation;
+mod error;
+mod format;
+mod grammar;
+mod harmony;
+mod prepared;
+mod reply;
+mod template;
+
+pub use conversation::{
+    Conversation, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice,
+};
+pub use error::Error;
+pub use format::{ChatFormat, FormatOptions};
+pub use prepared::Prepared;
+pub use reply::{Delta, Reply, ReplyParser};

@@ -1,0 +1,44 @@
+//! A request that is ready for the engine.
+
+use ws_engine::{Constraint, Transcript};
+use ws_model::Token;
+
+use crate::ReplyParser;
+use crate::grammar::ReplyConstraint;
+use crate::reply::ReplyTranscript;
+
+/// A prompt, and the means to read any number of replies to it.
+pub struct Prepared {
+    pub(crate) prompt: Vec<Token>,
+    /// Has read nothing; each choice gets a copy.
+    pub(crate) parser: ReplyParser,
+    /// Likewise.
+    pub(crate) constraint: Option<ReplyConstraint>,
+}
+
+impl Prepared {
+    /// The tokens for the model to read.
+    pub fn prompt(&self) -> &[Token] {
+        &self.prompt
+    }
+
+    /// The tokens that end the turn.
+    pub fn stop_tokens(&self) -> &[Token] {
+        self.parser.stop_tokens()
+    }
+
+    /// A fresh parser for one choice.
+    pub fn parser(&self) -> ReplyParser {
+        self.parser.clone()
+    }
+
+    /// A fresh transcript for one choice. It ends the turn where [`ReplyParser::stopped`] would.
+    pub fn transcript(&self) -> Box<dyn Transcript> {
+        Box::new(ReplyTranscript::new(self.parser()))
+    }
+
+    /// A fresh constraint for one choice, if the reply has a required format.
+    pub fn constraint(&self) -> Option<Box<dyn Constraint>> {
+        Some(Box::new(self.constraint.clone()?))
+    }
+}

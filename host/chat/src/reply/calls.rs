@@ -1,0 +1,237 @@
+//! Finds `<tool_call>{"name": ..., "arguments": ...}</tool_call>` in text, as it streams.
+
+use std::mem::take;
+
+use super::{Deltas, Section};
+
+pub(crate) const CALL_OPEN: &str = "<tool_call>";
+pub(crate) const CALL_CLOSE: &str = "</tool_call>";
+
+/// Where calls may stand in a reply.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CallRules {
+    /// If false, the turn ends where a second call opens.
+    pub several: bool,
+    /// False when the answer is JSON, whose strings may hold anything.
+    pub after_text: bool,
+}
+
+/// Splits text into content and calls. Whitespace around a call belongs to neither.
+#[derive(Clone)]
+pub(super) struct CallParser {
+    rules: CallRules,
+    /// Whitespace that a call may follow.
+    space: String,
+    /// What may be the start of a tag.
+    tag: String,
+    open: Option<OpenCall>,
+    calls: usize,
+    wrote_text: bool,
+    /// Whether only whitespace and closing tags have come since a call.
+    behind_call: bool,
+    stopped: bool,
+}
+
+impl CallParser {
+    pub fn new(rules: CallRules) -> Self {
+        Self {
+            rules,
+            space: String::new(),
+            tag: String::new(),
+            open: None,
+            calls: 0,
+            wrote_text: false,
+            behind_call: false,
+            stopped: false,
+        }
+    }
+
+    pub fn text(&mut self, text: &str, out: &mut Deltas) {
+        for character in text.chars() {
+            if !self.stopped {
+                self.character(character, out);
+            }
+        }
+    }
+
+    /// `ended` is false if the reply was cut short; a call with no name yet is then dropped.
+    pub fn finish(&mut self, ended: bool, out: &mut Deltas) {
+        if self.open.is_some() && ended {
+            self.close(out);
+        }
+        if self.open.is_none() && !self.behind_call {
+            self.release(out);
+        }
+    }
+
+    pub fn in_content(&self) -> bool {
+        self.open.is_none() && self.tag.is_empty() && !self.behind_call
+    }
+
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+
+    fn character(&mut self, character: char, out: &mut Deltas) {
+        if let Some(call) = &mut self.open {
+            match call.push(character, out) {
+                Progress::Open => return,
+                Progress::Closed => return self.close(out),
+                Progress::Foreign => self.close(out),
+            }
+        }
+        if self.tag.is_empty() && character.is_whitespace() {
+            return self.space.push(character);
+        }
+        self.tag.push(character);
+        let may_open = self.rules.after_text || !self.wrote_text;
+        if may_open && self.tag == CALL_OPEN {
+            self.tag.clear();
+            self.stopped = self.calls > 0 && !self.rules.several;
+            self.open = (!self.stopped).then(|| OpenCall::new(self.calls));
+        } else if self.behind_call && self.tag == CALL_CLOSE {
+            self.tag.clear();
+        } else if !((may_open && CALL_OPEN.starts_with(&self.tag))
+            || (self.behind_call && CALL_CLOSE.starts_with(&self.tag)))
+        {
+            if self.tag.len() == character.len_utf8() {
+                return self.release(out);
+            }
+            // The character that broke this tag may begin another.
+            self.tag.pop();
+            self.release(out);
+            self.character(character, out);
+        }
+    }
+
+    /// What was held turns out to be content.
+    fn release(&mut self, out: &mut Deltas) {
+        let space = take(&mut self.space);
+        if self.wrote_text || !self.behind_call {
+            out.text(Section::Content, &space);
+        }
+        out.text(Section::Content, &take(&mut self.tag));
+        self.wrote_text = true;
+        self.behind_call = false;
+    }
+
+    fn close(&mut self, out: &mut Deltas) {
+        let Some(call) = self.open.take() else { return };
+        if call.named {
+            if !call.sent_arguments {
+                out.text(Section::Call(call.index), "{}");
+            }
+            self.calls += 1;
+            self.space.clear();
+            self.behind_call = true;
+        } else {
+            self.tag = format!("{CALL_OPEN}{}", call.raw);
+            self.release(out);
+        }
+    }
+}
+
+enum Progress {
+    Open,
+    /// The character ended the object.
+    Closed,
+    /// The character cannot be part of the object, and was not taken.
+    Foreign,
+}
+
+/// The JSON object of one call, scanned just enough to find its members.
+#[derive(Clone, Default)]
+struct OpenCall {
+    index: usize,
+    raw: String,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// Where in `raw` the current key or value begins.
+    item: usize,
+    /// The member whose value is being read.
+    key: Option<String>,
+    named: bool,
+    /// Arguments that could not be streamed: they came before the name, or as a string.
+    waiting: Option<String>,
+    streaming: bool,
+    sent_arguments: bool,
+}
+
+impl OpenCall {
+    fn new(index: usize) -> Self {
+        Self { index, ..Self::default() }
+    }
+
+    fn push(&mut self, character: char, out: &mut Deltas) -> Progress {
+        let mut progress = Progress::Open;
+        let next = self.raw.len() + character.len_utf8();
+        if self.in_string {
+            self.in_string = self.escaped || character != '"';
+            self.escaped = !self.escaped && character == '\\';
+        } else {
+            match (self.depth, character) {
+                (0, '{') => (self.depth, self.item) = (1, next),
+                (0, _) if character.is_whitespace() => {}
+                (0, _) => return Progress::Foreign,
+                (_, '<') => {
+                    self.end_member(out);
+                    return Progress::Foreign;
+                }
+                (_, '"') => self.in_string = true,
+                (1, ':') => {
+                    self.key = serde_json::from_str(&self.raw[self.item..]).ok();
+                    self.item = next;
+                }
+                (1, ',') => {
+                    self.end_member(out);
+                    self.item = next;
+                }
+                (1, '}') => {
+                    self.end_member(out);
+                    progress = Progress::Closed;
+                }
+                (_, '{' | '[') => {
+                    if self.depth == 1 && self.named && self.at_arguments() {
+                        (self.streaming, self.sent_arguments) = (true, true);
+                    }
+                    self.depth += 1;
+                }
+                (2.., '}' | ']') => self.depth -= 1,
+                _ => {}
+            }
+        }
+        self.raw.push(character);
+        if self.streaming {
+            out.text(Section::Call(self.index), character.encode_utf8(&mut [0; 4]));
+            self.streaming = self.depth > 1;
+        }
+        progress
+    }
+
+    fn at_arguments(&self) -> bool {
+        !self.sent_arguments && matches!(self.key.as_deref(), Some("arguments" | "parameters"))
+    }
+
+    fn end_member(&mut self, out: &mut Deltas) {
+        let value = self.raw[self.item..].trim();
+        let string = serde_json::from_str::<String>(value).ok();
+        if self.at_arguments() {
+            let arguments = string.unwrap_or_else(|| value.to_owned());
+            self.waiting = Some(arguments).filter(|text| !text.is_empty() && text != "null");
+        } else if !self.named
+            && self.key.as_deref() == Some("name")
+            && let Some(name) = string.filter(|name| !name.is_empty())
+        {
+            self.named = true;
+            out.call(self.index, name);
+        }
+        self.key = None;
+        if self.named
+            && let Some(arguments) = self.waiting.take()
+        {
+            self.sent_arguments = true;
+            out.text(Section::Call(self.index), &arguments);
+        }
+    }
+}

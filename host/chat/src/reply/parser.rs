@@ -1,0 +1,202 @@
+//! Joins the stages that a token passes: UTF-8, the model's format, stop strings.
+
+use std::sync::Arc;
+
+use ws_model::{Token, Tokenizer};
+
+use super::calls::CallParser;
+use super::stops::StopMatcher;
+use super::utf8::Utf8Decoder;
+use super::{CALL_CLOSE, CALL_OPEN, CallRules, Delta, Deltas, Reply, Section};
+use crate::Error;
+use crate::harmony::{HarmonyParser, Markers};
+
+/// How a reply is written.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Syntax {
+    /// All of it is content.
+    Plain,
+    /// Content, and calls in tags.
+    Tagged(CallRules),
+    /// Messages on channels.
+    Harmony(Markers),
+}
+
+impl Syntax {
+    pub fn stop_tokens(self, tokenizer: &Tokenizer) -> Vec<Token> {
+        let mut tokens = tokenizer.stop_tokens().to_vec();
+        if let Self::Harmony(markers) = self {
+            // `<|end|>` closes one message of several.
+            tokens.retain(|token| ![markers.end, markers.call, markers.done].contains(token));
+            tokens.extend([markers.done, markers.call]);
+        }
+        tokens
+    }
+}
+
+#[derive(Clone)]
+enum Splitter {
+    Plain,
+    Tagged(Box<CallParser>),
+    Harmony(HarmonyParser),
+}
+
+impl Splitter {
+    fn text(&mut self, text: &str, out: &mut Deltas) {
+        match self {
+            Self::Plain => out.text(Section::Content, text),
+            Self::Tagged(parser) => parser.text(text, out),
+            Self::Harmony(parser) => parser.text(text, out),
+        }
+    }
+
+    fn section(&self) -> Option<Section> {
+        match self {
+            Self::Plain => Some(Section::Content),
+            Self::Tagged(parser) => parser.in_content().then_some(Section::Content),
+            Self::Harmony(parser) => parser.section(),
+        }
+    }
+}
+
+/// Reads one choice's tokens. No sequence of tokens is an error, and no control token is shown.
+#[derive(Clone)]
+pub struct ReplyParser {
+    tokenizer: Arc<Tokenizer>,
+    stop_tokens: Vec<Token>,
+    utf8: Utf8Decoder,
+    splitter: Splitter,
+    stops: StopMatcher,
+    /// Whether the next text may start with the space that SentencePiece adds.
+    at_added_space: bool,
+    last: Option<Section>,
+    reply: Reply,
+}
+
+impl ReplyParser {
+    /// `begins` is false if the reply continues text.
+    pub(crate) fn new(
+        tokenizer: Arc<Tokenizer>,
+        syntax: Syntax,
+        stops: &[String],
+        begins: bool,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            stop_tokens: syntax.stop_tokens(&tokenizer),
+            at_added_space: begins && tokenizer.adds_leading_space(),
+            tokenizer,
+            utf8: Utf8Decoder::default(),
+            splitter: match syntax {
+                Syntax::Plain => Splitter::Plain,
+                Syntax::Tagged(rules) => Splitter::Tagged(Box::new(CallParser::new(rules))),
+                Syntax::Harmony(markers) => Splitter::Harmony(HarmonyParser::new(markers)),
+            },
+            stops: StopMatcher::new(stops)?,
+            last: None,
+            reply: Reply::default(),
+        })
+    }
+
+    /// Takes the next token, one that ends the turn included. If the turn goes on past such a
+    /// token, so does the reply. Tokens are ignored once [`Self::stopped`] is true.
+    pub fn push(&mut self, token: Token) -> Vec<Delta> {
+        self.last = None;
+        if self.stopped() {
+            return Vec::new();
+        }
+        if self.stop_tokens.contains(&token) {
+            return self.close(true);
+        }
+        let mut out = Deltas::default();
+        let mut bytes = self.tokenizer.bytes(token);
+        let is_tag = matches!(self.splitter, Splitter::Tagged(_))
+            && [CALL_OPEN.as_bytes(), CALL_CLOSE.as_bytes()].contains(&bytes);
+        if is_tag || !self.tokenizer.is_special(token) {
+            if !bytes.is_empty() && std::mem::take(&mut self.at_added_space) {
+                bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+            }
+            if let Splitter::Harmony(parser) = &mut self.splitter
+                && !bytes.is_ascii()
+            {
+                parser.doubt_header(&mut out);
+            }
+            self.splitter.text(&self.utf8.push(bytes), &mut out);
+            // A token such as `.<` is content, though it ends in what may be a tag.
+            let wrote = matches!(out.0.last(), Some(Delta::Content(_)));
+            self.last = self.splitter.section().or(wrote.then_some(Section::Content));
+        } else if let Splitter::Harmony(parser) = &mut self.splitter {
+            parser.text(&self.utf8.flush(), &mut out);
+            parser.marker(token, &mut out);
+        }
+        self.publish(out, false)
+    }
+
+    /// Gives what was held back. Call it once the turn has ended, for whatever reason.
+    pub fn finish(&mut self) -> Vec<Delta> {
+        self.close(false)
+    }
+
+    /// Whether the reply's text has ended the turn: a stop string matched, or a second call opened
+    /// where only one is allowed.
+    pub fn stopped(&self) -> bool {
+        self.stops.matched()
+            || matches!(&self.splitter, Splitter::Tagged(parser) if parser.stopped())
+    }
+
+    /// Whether the last token pushed was visible text, even if that text is still held back.
+    pub fn last_was_content(&self) -> bool {
+        self.last == Some(Section::Content)
+    }
+
+    /// Whether the last token pushed was reasoning.
+    pub fn last_was_reasoning(&self) -> bool {
+        self.last == Some(Section::Reasoning)
+    }
+
+    /// The sum of the deltas so far.
+    pub fn reply(&self) -> &Reply {
+        &self.reply
+    }
+
+    pub(crate) fn stop_tokens(&self) -> &[Token] {
+        &self.stop_tokens
+    }
+
+    /// `ended` is true if the model chose to stop.
+    fn close(&mut self, ended: bool) -> Vec<Delta> {
+        if self.stops.matched() {
+            return Vec::new();
+        }
+        let mut out = Deltas::default();
+        self.splitter.text(&self.utf8.flush(), &mut out);
+        match &mut self.splitter {
+            Splitter::Plain => {}
+            Splitter::Tagged(parser) => parser.finish(ended, &mut out),
+            Splitter::Harmony(parser) => parser.finish(ended, &mut out),
+        }
+        self.publish(out, true)
+    }
+
+    /// Passes content through the stop strings, and records the rest.
+    fn publish(&mut self, deltas: Deltas, last: bool) -> Vec<Delta> {
+        let mut out = Deltas::default();
+        for delta in deltas.0 {
+            match delta {
+                _ if self.stops.matched() => break,
+                Delta::Content(text) => out.text(Section::Content, &self.stops.push(&text)),
+                Delta::CallStart { index, name } => {
+                    out.text(Section::Content, &self.stops.flush());
+                    out.call(index, name);
+                }
+                other => out.0.push(other),
+            }
+        }
+        if last {
+            out.text(Section::Content, &self.stops.flush());
+        }
+        for delta in &out.0 {
+            self.reply.apply(delta);
+        }
+        out.0
+    }
+}

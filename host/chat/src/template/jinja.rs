@@ -1,0 +1,97 @@
+//! A Jinja environment that behaves as the one in transformers does.
+
+use std::fmt::Write;
+
+use chrono::{Local, NaiveDate, NaiveTime};
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde_json::json;
+use ws_model::Tokenizer;
+
+use super::pyjson::Style;
+
+const NAME: &str = "chat";
+/// Instructions for one render, so that a template cannot loop for ever.
+const FUEL: u64 = 20_000_000;
+const MAX_INDENT: usize = 64;
+
+pub(super) struct Jinja(Environment<'static>);
+
+impl Jinja {
+    pub fn new(source: &str, tokenizer: &Tokenizer, date: Option<&str>) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        environment.set_trim_blocks(true);
+        environment.set_lstrip_blocks(true);
+        environment.set_fuel(Some(FUEL));
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        let date = date.and_then(|date| date.parse::<NaiveDate>().ok());
+        environment.add_function("strftime_now", move |format: String| strftime(date, &format));
+        for (name, token) in [("bos_token", tokenizer.bos()), ("eos_token", tokenizer.eos())] {
+            if let Some(token) = token {
+                let text = String::from_utf8_lossy(tokenizer.bytes(token));
+                environment.add_global(name, text.into_owned());
+            }
+        }
+        environment.add_template_owned(NAME, without_generation_tags(source))?;
+        Ok(Self(environment))
+    }
+
+    /// `tools` is null if there are none.
+    pub fn render(
+        &self,
+        messages: serde_json::Value,
+        tools: serde_json::Value,
+    ) -> Result<String, Error> {
+        let mut context = json!({"documents": null, "add_generation_prompt": true});
+        context["messages"] = messages;
+        context["tools"] = tools;
+        self.0.get_template(NAME)?.render(context)
+    }
+}
+
+/// transformers adds a `generation` block, which marks text for training and changes none.
+fn without_generation_tags(source: &str) -> String {
+    let mut source = source.to_owned();
+    for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
+        for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
+            source = source
+                .replace(&format!("{open} {tag} {close}"), &format!("{open} {plain} {close}"));
+        }
+    }
+    source
+}
+
+fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn raise_exception(message: String) -> Result<String, Error> {
+    Err(failure(message))
+}
+
+fn strftime(date: Option<NaiveDate>, format: &str) -> Result<String, Error> {
+    let now = date.map_or_else(|| Local::now().naive_local(), |date| date.and_time(NaiveTime::MIN));
+    let mut text = String::new();
+    write!(text, "{}", now.format(format))
+        .map_err(|_| failure(format!("{format:?} is not a time format")))?;
+    Ok(text)
+}
+
+fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
+    let mut style = Style {
+        indent,
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
+        separators: None,
+    };
+    if let Some(pair) = options.get::<Option<Value>>("separators")? {
+        let part = |index| pair.get_item_by_index(index).map(|part| part.to_string());
+        style.separators = Some((part(0)?, part(1)?));
+    }
+    options.assert_all_used()?;
+    Ok(style.dump(&serde_json::to_value(&value).map_err(failure)?))
+}

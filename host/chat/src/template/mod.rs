@@ -1,0 +1,125 @@
+//! Prompts from the model's own Jinja template.
+
+mod generic;
+mod jinja;
+mod markup;
+mod pyjson;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use ws_model::{Token, Tokenizer};
+
+use self::jinja::Jinja;
+use self::markup::Markup;
+use crate::reply::{CALL_OPEN, CallRules, Syntax};
+use crate::{Conversation, Error, Message, ResponseFormat, Role, Tool, ToolCall};
+
+pub(crate) struct Template {
+    tokenizer: Arc<Tokenizer>,
+    jinja: Jinja,
+    markup: Markup,
+    /// Whether the template itself writes tools, and calls as JSON in tags.
+    knows_tools: bool,
+    /// Some templates drop or refuse a system message.
+    shows_system: bool,
+}
+
+impl Template {
+    pub fn new(tokenizer: Arc<Tokenizer>, date: Option<String>) -> Result<Self, Error> {
+        let source = tokenizer.chat_template().ok_or_else(|| {
+            Error::new("model", "this model has no chat template; use /v1/completions")
+        })?;
+        let knows_tools = source.contains("tools")
+            && source.contains(CALL_OPEN)
+            && !source.contains("<function=");
+        let jinja = Jinja::new(source, &tokenizer, date.as_deref()).map_err(|error| {
+            Error::new("model", format!("this model's chat template does not compile: {error}"))
+        })?;
+        let probe =
+            json!([{"role": "system", "content": "PROBE"}, {"role": "user", "content": "?"}]);
+        let shows_system =
+            jinja.render(probe, Value::Null).is_ok_and(|text| text.contains("PROBE"));
+        let markup = Markup::new(tokenizer.specials());
+        Ok(Self { tokenizer, jinja, markup, knows_tools, shows_system })
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+        let offered = conversation.offered_tools();
+        let rewritten;
+        let (messages, tools) = if self.knows_tools {
+            let tools = (!offered.is_empty()).then(|| offered.iter().map(tool_json).collect());
+            (&conversation.messages, tools.unwrap_or(Value::Null))
+        } else {
+            rewritten = generic::rewrite(conversation, self.shows_system);
+            (&rewritten, Value::Null)
+        };
+        let messages = messages.iter().map(|message| self.message_json(message)).collect();
+        let text =
+            self.jinja.render(messages, self.markup.escape_json(tools)).map_err(|error| {
+                let cause = markup::unescape(&error.to_string());
+                Error::new("messages", format!("the model's chat template refused them: {cause}"))
+            })?;
+        let tokens = self.markup.encode(&text, &self.tokenizer)?;
+        if tokens.is_empty() {
+            return Err(Error::new("messages", "the model's chat template made nothing of them"));
+        }
+        Ok(tokens)
+    }
+
+    pub fn syntax(&self, conversation: &Conversation) -> Syntax {
+        if conversation.offered_tools().is_empty() {
+            return Syntax::Plain;
+        }
+        Syntax::Tagged(CallRules {
+            several: conversation.may_call_several(),
+            after_text: conversation.response_format == ResponseFormat::Text,
+        })
+    }
+
+    /// A message as transformers takes it, with all of the client's text escaped.
+    fn message_json(&self, message: &Message) -> Value {
+        let role = if message.role == Role::Developer { Role::System } else { message.role };
+        let mut object = json!({"role": role.name(), "content": message.content});
+        for (key, text) in [
+            ("name", &message.name),
+            ("reasoning_content", &message.reasoning),
+            ("tool_call_id", &message.tool_call_id),
+        ] {
+            if let Some(text) = text {
+                object[key] = json!(text);
+            }
+        }
+        if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter();
+            object["tool_calls"] = calls
+                .map(|call| json!({"id": call.id, "type": "function", "function": call_json(call)}))
+                .collect();
+        }
+        self.markup.escape_json(object)
+    }
+}
+
+fn tool_json(tool: &Tool) -> Value {
+    json!({"type": "function", "function": function_json(tool)})
+}
+
+fn function_json(tool: &Tool) -> Value {
+    let mut function = json!({"name": tool.name});
+    if let Some(description) = &tool.description {
+        function["description"] = json!(description);
+    }
+    if let Some(parameters) = &tool.parameters {
+        function["parameters"] = parameters.clone();
+    }
+    function
+}
+
+/// Templates expect arguments as an object. Those that are not JSON stay a string.
+fn call_json(call: &ToolCall) -> Value {
+    let arguments: Value = match call.arguments.trim() {
+        "" => json!({}),
+        text => serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+    };
+    json!({"name": call.name, "arguments": arguments})
+}

@@ -1,0 +1,146 @@
+use serde_json::{Value, json};
+use ws_chat::{Conversation, ResponseFormat, Tool, ToolChoice};
+use ws_engine::Constraint;
+use ws_model::Token;
+
+use crate::support::{CHATML, Model, OBAN, ask, ask_tide, tagged, tide_loop};
+
+const THOUGHT: &str = "<|channel|>analysis<|message|>Any text, é.<|end|><|start|>assistant";
+const CALL: &str = "<|channel|>commentary to=functions.tide <|constrain|>json<|message|>";
+const FINAL: &str = "<|channel|>final<|message|>";
+
+fn allowed(constraint: &mut dyn Constraint, model: &Model) -> Vec<Token> {
+    let (mask, size) = (constraint.mask().unwrap().unwrap(), model.tokenizer.vocab_size());
+    assert_eq!(mask.len(), size.div_ceil(32));
+    (0..size as Token)
+        .filter(|&token| (mask[token as usize / 32] >> (token % 32)) & 1 == 1)
+        .collect()
+}
+
+/// Whether the masks let the model write this and then end its turn.
+fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool {
+    let prepared = model.prepare(conversation);
+    let mut constraint = prepared.constraint().expect("a constraint");
+    for token in model.tokens(output) {
+        if !allowed(constraint.as_mut(), model).contains(&token) {
+            return false;
+        }
+        constraint.push(token).unwrap();
+    }
+    let last = allowed(constraint.as_mut(), model);
+    prepared.stop_tokens().iter().all(|token| last.contains(token))
+}
+
+fn with_schema(schema: Value, conversation: Conversation) -> Conversation {
+    let format =
+        ResponseFormat::JsonSchema { name: "answer".to_owned(), description: None, schema };
+    Conversation { response_format: format, ..conversation }
+}
+
+fn counted(conversation: Conversation) -> Conversation {
+    let schema =
+        json!({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]});
+    with_schema(schema, conversation)
+}
+
+#[test]
+fn free_text_and_optional_calls_need_no_constraint() {
+    for model in [Model::with_template(CHATML), Model::harmony()] {
+        assert!(model.prepare(&ask_tide()).constraint().is_none());
+    }
+}
+
+#[test]
+fn json_object_admits_one_object_with_little_whitespace() {
+    let model = Model::with_template(CHATML);
+    let conversation = Conversation { response_format: ResponseFormat::JsonObject, ..ask("?") };
+    assert!(accepts(&model, &conversation, "{\n  \"a\": [1, {}]\n}"));
+    for output in ["[]", "{", "{} ", "{\n\n\n}", "{\"a\": \"<|im_start|>\"}"] {
+        assert!(!accepts(&model, &conversation, output), "{output}");
+    }
+}
+
+#[test]
+fn harmony_reasons_freely_and_answers_to_the_schema() {
+    let (model, conversation) = (Model::harmony(), counted(ask("?")));
+    assert!(accepts(&model, &conversation, &format!("{THOUGHT}{FINAL}{{\"n\": 4}}")));
+    assert!(accepts(&model, &conversation, &format!("{FINAL}{{\"n\":4}}")));
+    assert!(!accepts(&model, &conversation, &format!("{THOUGHT}{FINAL}{{\"n\": \"4\"}}")));
+    assert!(!accepts(&model, &conversation, THOUGHT));
+}
+
+#[test]
+fn a_schema_with_optional_tools_admits_a_call_or_the_answer() {
+    let conversation = counted(ask_tide());
+    for (model, call, lead) in [
+        (Model::harmony(), format!("{CALL}{OBAN}"), FINAL),
+        (Model::with_template(CHATML), tagged("tide", OBAN), ""),
+    ] {
+        assert!(accepts(&model, &conversation, &call));
+        assert!(accepts(&model, &conversation, &format!("{lead}{{\"n\":4}}")));
+        assert!(!accepts(&model, &conversation, &format!("{lead}Four.")));
+    }
+}
+
+#[test]
+fn a_forced_call_fits_its_function() {
+    let (model, mut conversation) = (Model::with_template(CHATML), ask_tide());
+    conversation.tools.insert(0, Tool { name: "ping".to_owned(), ..Tool::default() });
+    let both = format!("{}\n{}", tagged("tide", OBAN), tagged("ping", "{}"));
+    conversation.tool_choice = ToolChoice::Required;
+    assert!(accepts(&model, &conversation, &both));
+    assert!(!accepts(&model, &conversation, "No."));
+    conversation.tool_choice = ToolChoice::Function("tide".to_owned());
+    assert!(accepts(&model, &conversation, &tagged("tide", OBAN)));
+    for output in [both, tagged("ping", "{}"), tagged("tide", "{}")] {
+        assert!(!accepts(&model, &conversation, &output), "{output}");
+    }
+}
+
+#[test]
+fn a_strict_tool_binds_its_arguments_and_leaves_text_free() {
+    let (model, mut conversation) = (Model::with_template(CHATML), ask_tide());
+    conversation.tools[0].strict = true;
+    assert!(accepts(&model, &conversation, "High at six."));
+    assert!(accepts(&model, &conversation, &format!("Checking.\n{}", tagged("tide", OBAN))));
+    assert!(!accepts(&model, &conversation, &tagged("tide", r#"{"port":1}"#)));
+}
+
+#[test]
+fn harmony_cannot_repeat_a_call_under_tool_choice_none() {
+    let conversation = Conversation { tool_choice: ToolChoice::None, ..tide_loop("2.1 m") };
+    assert!(accepts(&Model::harmony(), &conversation, &format!("{THOUGHT}{FINAL}2.1 m.")));
+    assert!(!accepts(&Model::harmony(), &conversation, &format!("{CALL}{OBAN}")));
+}
+
+#[test]
+fn truncating_restores_each_earlier_mask() {
+    let model = Model::harmony();
+    let conversation = Conversation { tool_choice: ToolChoice::Required, ..ask_tide() };
+    let prepared = model.prepare(&conversation);
+    let mut constraint = prepared.constraint().unwrap();
+    let mut masks = Vec::new();
+    for token in model.tokens(&format!("{THOUGHT}{CALL}{OBAN}")) {
+        masks.push(allowed(constraint.as_mut(), &model));
+        constraint.push(token).unwrap();
+    }
+    assert_eq!(allowed(constraint.as_mut(), &model), model.tokens("<|call|><|return|>"));
+    for (length, mask) in masks.iter().enumerate().rev() {
+        constraint.truncate(length).unwrap();
+        assert_eq!(&allowed(constraint.as_mut(), &model), mask, "after {length} tokens");
+    }
+}
+
+#[test]
+fn a_bad_schema_is_refused_by_its_field() {
+    let model = Model::with_template(CHATML);
+    let huge = json!({"description": "x".repeat(300_000)});
+    for schema in [json!({"type": "moose"}), json!({"$ref": "#/nowhere"}), json!(7), huge] {
+        let field = model.refusal(&with_schema(schema, ask_tide()));
+        assert_eq!(field, "response_format.json_schema.schema");
+    }
+    let mut conversation = Conversation { tool_choice: ToolChoice::Required, ..ask_tide() };
+    let parameters = Some(json!({"properties": {"a": {"type": "moose"}}}));
+    conversation.tools.push(Tool { name: "bad".to_owned(), parameters, ..Tool::default() });
+    assert_eq!(model.refusal(&conversation), "tools[1].function.parameters");
+}

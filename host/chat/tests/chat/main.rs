@@ -1,0 +1,8 @@
+//! The crate through its public interface, on a tokenizer with one token for each byte.
+
+mod calls;
+mod grammar;
+mod harmony;
+mod properties;
+mod support;
+mod template;
