@@ -10,7 +10,7 @@ use ws_guest::{
 type Hooks = (fn(), fn(Tick));
 
 thread_local! {
-    static HOOKS: Cell<Hooks> = const { Cell::new((|| {}, |_| {})) };
+    static HOOKS: Cell<Option<Hooks>> = const { Cell::new(None) };
 }
 
 /// Runs the functions in `HOOKS`.
@@ -20,12 +20,12 @@ impl Controller for Scripted {
     type Options = NoOptions;
 
     fn start(_: NoOptions) -> Result<Self> {
-        HOOKS.get().0();
+        (HOOKS.get().unwrap().0)();
         Ok(Self)
     }
 
     fn step(&mut self, now: Tick) {
-        HOOKS.get().1(now);
+        (HOOKS.get().unwrap().1)(now);
     }
 
     fn finish(&mut self, reason: &str) {
@@ -34,7 +34,7 @@ impl Controller for Scripted {
 }
 
 fn run(start: fn(), step: fn(Tick)) -> Result<Run, Failure> {
-    HOOKS.set((start, step));
+    HOOKS.set(Some((start, step)));
     FakeHost::saying(&["abcdef", "xyz"]).max_tokens(5).run::<Scripted>(json!({}))
 }
 

@@ -37,7 +37,7 @@ fn a_banned_token_is_free_at_other_positions() {
 fn a_ban_is_lifted_when_the_text_before_it_changes() {
     // `x` is ruled out after `a`; then `a` is undone, and `x` is wanted after `b`.
     let host = FakeHost::saying(&["axq", "ay", "bzz", "bx"]);
-    assert_eq!(reply(host, &["ay", "xq", "zz"]), "bx");
+    assert_eq!(reply(host, &["ay", "xq", "zz", "long enough to withhold it all"]), "bx");
 }
 
 #[test]

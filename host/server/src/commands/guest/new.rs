@@ -51,7 +51,7 @@ const VENDORED: &[(&str, &str)] = embed![
     "guests/sdk/src/workspace.rs",
 ];
 
-/// The dependency versions that the SDK is tested with. Cargo drops the entries that it has no use for.
+/// The dependency versions that the SDK is tested with. Cargo drops the entries that are not used.
 const LOCK: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../guests/Cargo.lock"));
 
 /// Makes the crate, and says what to do next.
