@@ -1,0 +1,125 @@
+//! Attention over paged KV, with windows, sinks and virtual pages.
+
+mod kernel;
+#[cfg(test)]
+mod tests;
+
+use half::f16;
+use ws_model::{CacheKind, ModelSpec, Row};
+
+use self::kernel::Attend;
+use crate::cache::{Element, Pool};
+use crate::machine::{Machine, Precision};
+use crate::team::strips;
+
+/// Tokens of one row, for one KV head, in a task.
+const TASK_TOKENS: usize = 16;
+
+/// One layer's attention inputs for all the tokens of a step, after RoPE.
+pub(crate) struct Heads<'a> {
+    pub layer: usize,
+    /// `[tokens, heads, head_dim]`.
+    pub queries: Vec<f32>,
+    /// `[tokens, kv_heads, head_dim]`.
+    pub keys: Vec<f32>,
+    /// `[tokens, kv_heads, head_dim]`.
+    pub values: Vec<f32>,
+    /// `[heads]`.
+    pub sinks: Option<&'a [f32]>,
+}
+
+/// The KV of every layer, whatever type it is kept in.
+pub(crate) trait Attention: Send {
+    /// Bytes in one stored number.
+    fn value_bytes(&self) -> usize;
+
+    /// Readies the pages that a step's rows use.
+    fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]);
+
+    /// Stores the keys and values, then answers the queries: `[tokens, heads, head_dim]`.
+    fn attend(
+        &mut self,
+        machine: &Machine,
+        spec: &ModelSpec,
+        rows: &[Row<'_>],
+        heads: Heads<'_>,
+    ) -> Vec<f32>;
+}
+
+pub(crate) fn empty(spec: &ModelSpec, precision: Precision) -> Box<dyn Attention> {
+    match precision {
+        Precision::Fast => Box::new(Pools::<f16>::new(spec)),
+        Precision::F32 => Box::new(Pools::<f32>::new(spec)),
+    }
+}
+
+struct Pools<E> {
+    full: Pool<E>,
+    window: Pool<E>,
+}
+
+impl<E: Element> Pools<E> {
+    fn new(spec: &ModelSpec) -> Self {
+        Self { full: Pool::new(spec, CacheKind::Full), window: Pool::new(spec, CacheKind::Window) }
+    }
+}
+
+impl<E: Element> Attention for Pools<E> {
+    fn value_bytes(&self) -> usize {
+        size_of::<E>()
+    }
+
+    fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {
+        for row in rows {
+            self.full.commit(spec, row);
+            self.window.commit(spec, row);
+        }
+    }
+
+    fn attend(
+        &mut self,
+        machine: &Machine,
+        spec: &ModelSpec,
+        rows: &[Row<'_>],
+        heads: Heads<'_>,
+    ) -> Vec<f32> {
+        let Heads { layer, queries, keys, values, sinks } = heads;
+        let pool = match spec.layers[layer] {
+            CacheKind::Full => &mut self.full,
+            CacheKind::Window => &mut self.window,
+        };
+        pool.write(spec.cache_index(layer), rows, &E::narrow(keys), &E::narrow(values));
+        let pool = &*pool;
+
+        let width = spec.heads * spec.head_dim;
+        let mut output = vec![0.0; queries.len()];
+        let (mut queries_left, mut output_left) = (queries.as_slice(), output.as_mut_slice());
+        let mut tasks = Vec::new();
+        for row in rows {
+            for first in (0..row.tokens.len()).step_by(TASK_TOKENS) {
+                let len = TASK_TOKENS.min(row.tokens.len() - first) * width;
+                let (queries, later_queries) = queries_left.split_at(len);
+                let (out, later_output) = output_left.split_at_mut(len);
+                (queries_left, output_left) = (later_queries, later_output);
+                let place = row.place + first;
+                let groups = strips(out, width, width / spec.kv_heads);
+                for (kv_head, out) in groups.into_iter().enumerate() {
+                    tasks.push(Attend {
+                        spec,
+                        pool,
+                        layer,
+                        row,
+                        place,
+                        kv_head,
+                        queries,
+                        sinks,
+                        out,
+                    });
+                }
+            }
+        }
+        // Later tokens see more keys, and the longest tasks should start first.
+        machine.team.for_each(tasks.into_iter().rev(), |task| machine.isa.run(task));
+        output
+    }
+}

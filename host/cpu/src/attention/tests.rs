@@ -1,0 +1,122 @@
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use ws_model::{CacheKind, ModelSpec, Row, VirtualPage, synth};
+
+use super::{Heads, empty};
+use crate::Precision;
+use crate::machine::Machine;
+
+const HEADS: usize = 6;
+const KV_HEADS: usize = 2;
+/// More than a line, and not whole vectors.
+const HEAD_DIM: usize = 40;
+const WINDOW: usize = 21;
+const TOKENS: usize = 75;
+const SINKS: [f32; HEADS] = [0.0, 1.0, -2.0, 4.0, 2.5, -0.5];
+
+fn spec() -> ModelSpec {
+    ModelSpec {
+        heads: HEADS,
+        kv_heads: KV_HEADS,
+        head_dim: HEAD_DIM,
+        layers: vec![CacheKind::Window, CacheKind::Full, CacheKind::Full],
+        window: WINDOW,
+        ..synth::tiny_gpt_oss()
+    }
+}
+
+fn random_heads(layer: usize, tokens: usize, seed: u64) -> Heads<'static> {
+    let mut source = StdRng::seed_from_u64(seed);
+    let mut random = |heads: usize| -> Vec<f32> {
+        (0..tokens * heads * HEAD_DIM).map(|_| source.random_range(-2.0..2.0)).collect()
+    };
+    let (queries, keys, values) = (random(HEADS), random(KV_HEADS), random(KV_HEADS));
+    Heads { layer, queries, keys, values, sinks: Some(SINKS.as_slice()) }
+}
+
+/// One token's answer in F64, over entries given as their source, token and bias.
+fn formula(queries: &[f32], entries: &[(&Heads<'_>, usize, f64)]) -> Vec<f64> {
+    let mut answer = Vec::new();
+    for (head, query) in queries.chunks(HEAD_DIM).enumerate() {
+        let mut total = f64::from(SINKS[head]).exp();
+        let mut sums = [0.0f64; HEAD_DIM];
+        for &(source, token, bias) in entries {
+            let start = (token * KV_HEADS + head / (HEADS / KV_HEADS)) * HEAD_DIM;
+            let pairs = query.iter().zip(&source.keys[start..]);
+            let dot: f64 = pairs.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum();
+            let weight = (dot / (HEAD_DIM as f64).sqrt() + bias).exp();
+            total += weight;
+            for (sum, &value) in sums.iter_mut().zip(&source.values[start..]) {
+                *sum += weight * f64::from(value);
+            }
+        }
+        answer.extend(sums.map(|sum| sum / total));
+    }
+    answer
+}
+
+fn assert_close(machine: &Machine, found: &[f32], expected: &[f64]) {
+    let limit = if machine.precision == Precision::Fast { 5e-3 } else { 1e-5 };
+    assert_eq!(found.len(), expected.len());
+    for (&found, &expected) in found.iter().zip(expected) {
+        let error = (f64::from(found) - expected).abs();
+        assert!(error < limit, "{found} is not {expected} on {:?}", machine.isa);
+    }
+}
+
+fn machines() -> impl Iterator<Item = Machine> {
+    Machine::each(Precision::Fast).chain(Machine::each(Precision::F32))
+}
+
+fn row(tokens: &[u32]) -> Row<'_> {
+    Row { tokens, full_pages: &[4, 0, 2], window_pages: &[1, 3, 0], ..Row::default() }
+}
+
+#[test]
+fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
+    let (spec, rows) = (spec(), [row(&[0; TOKENS])]);
+    for machine in machines() {
+        for (layer, reach) in [(0, WINDOW), (2, TOKENS)] {
+            let mut attention = empty(&spec, machine.precision);
+            attention.commit(&spec, &rows);
+            let found = attention.attend(&machine, &spec, &rows, random_heads(layer, TOKENS, 1));
+
+            let heads = random_heads(layer, TOKENS, 1);
+            let mut expected = Vec::new();
+            for (token, queries) in heads.queries.chunks(HEADS * HEAD_DIM).enumerate() {
+                let seen = (token + 1).saturating_sub(reach)..=token;
+                let entries: Vec<_> = seen.map(|seen| (&heads, seen, 0.0)).collect();
+                expected.extend(formula(queries, &entries));
+            }
+            assert_close(&machine, &found, &expected);
+        }
+    }
+}
+
+#[test]
+fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
+    let spec = spec();
+    let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, bias: 0.75 }];
+    let writer = [row(&[0; 32])];
+    let reader = [Row { full_pages: &[1], virtual_pages: &shown, ..row(&[0]) }];
+    for machine in machines() {
+        let mut attention = empty(&spec, machine.precision);
+        attention.commit(&spec, &writer);
+        attention.commit(&spec, &reader);
+        for layer in 0..3 {
+            // Entry 1 is hidden, so not even a NaN there may matter.
+            let mut spoilt = random_heads(layer, 32, 2);
+            spoilt.keys[KV_HEADS * HEAD_DIM] = f32::NAN;
+            spoilt.values[KV_HEADS * HEAD_DIM] = f32::NAN;
+            attention.attend(&machine, &spec, &writer, spoilt);
+            let found = attention.attend(&machine, &spec, &reader, random_heads(layer, 1, 3));
+
+            let (stored, own) = (random_heads(layer, 32, 2), random_heads(layer, 1, 3));
+            let mut entries = vec![(&own, 0, 0.0)];
+            if layer == 1 {
+                entries.extend([0, 2, 3, 31].map(|token| (&stored, token, 0.75)));
+            }
+            assert_close(&machine, &found, &formula(&own.queries, &entries));
+        }
+    }
+}

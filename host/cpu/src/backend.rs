@@ -1,0 +1,111 @@
+//! The [`Backend`] itself: check a step, run the pass, and read its outputs.
+
+use ws_model::{
+    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, Draw, Output, PoolSizes, Row,
+    Token, Weights,
+};
+
+use crate::forward::{Decoder, Pass};
+use crate::logits::{self, Softmax};
+use crate::machine::{CpuOptions, Machine};
+use crate::simd::Isa;
+use crate::{check, sample};
+
+const DEFAULT_KV_BYTES: u64 = 4 << 30;
+
+/// Runs a model on the CPU, reading its weights where they lie.
+pub struct CpuBackend {
+    info: BackendInfo,
+    decoder: Decoder,
+    /// The last step's.
+    pass: Pass,
+    /// For each of the last step's outputs.
+    softmaxes: Vec<Softmax>,
+}
+
+/// Where an output's token comes from.
+enum Choice<'a> {
+    Given(Token),
+    Drawn(&'a Draw),
+}
+
+impl CpuBackend {
+    /// Starts the threads and plans the KV pools, 4 GiB unless `options` say otherwise. A page
+    /// takes memory only once it is used.
+    pub fn new(
+        weights: Weights,
+        options: BackendOptions,
+        cpu: CpuOptions,
+    ) -> Result<Self, BackendError> {
+        let spec = weights.spec.clone();
+        check::options(&spec, &options)?;
+        let decoder = Decoder::new(weights, Machine::new(cpu, Isa::best())?);
+
+        let budget = options.kv_bytes.unwrap_or(DEFAULT_KV_BYTES);
+        let pools = PoolSizes::plan(&spec, &options, budget, decoder.attention.value_bytes());
+        for (kind, pages) in [(CacheKind::Full, pools.full), (CacheKind::Window, pools.window)] {
+            if pages == 0 && spec.count_layers(kind) > 0 {
+                return Err(BackendError::Unsupported(format!(
+                    "a KV budget of {budget} bytes leaves no page for this model's {kind:?} layers"
+                )));
+            }
+        }
+
+        let device = format!("cpu ({})", decoder.machine.isa.name());
+        let threads = decoder.machine.team.threads();
+        tracing::debug!(%device, threads, ?pools, "the CPU backend is ready");
+        let info = BackendInfo { spec, options, pools, device, gpu: None };
+        Ok(Self { info, decoder, pass: Pass::default(), softmaxes: Vec::new() })
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    fn step(&mut self, rows: &[Row<'_>]) -> Result<Vec<Output>, BackendError> {
+        self.pass = Pass::default();
+        self.softmaxes.clear();
+        check::step(&self.info, rows)?;
+        self.pass = self.decoder.forward(rows, &self.info.options)?;
+
+        let mut choices = Vec::new();
+        for row in rows {
+            choices.extend(row.targets.iter().copied().map(Choice::Given));
+            if let Some(draw) = &row.draw {
+                choices.push(draw.forced.map_or(Choice::Drawn(draw), Choice::Given));
+            }
+        }
+        let mut results = vec![(Output::default(), Softmax::default()); choices.len()];
+        let logits = self.pass.logits.chunks_exact(self.info.spec.vocab_size);
+        let tasks = choices.into_iter().zip(logits).zip(&mut results);
+        let isa = self.decoder.machine.isa;
+        self.decoder.machine.team.for_each(tasks, |((choice, logits), result)| {
+            let softmax = Softmax::of(isa, logits);
+            let token = match choice {
+                Choice::Given(token) => token,
+                Choice::Drawn(draw) if softmax.is_finite() => sample::pick(isa, logits, draw),
+                Choice::Drawn(_) => 0,
+            };
+            *result = (softmax.output(logits, token), softmax);
+        });
+        let (outputs, softmaxes): (Vec<Output>, Vec<Softmax>) = results.into_iter().unzip();
+        self.softmaxes = softmaxes;
+        Ok(outputs)
+    }
+
+    fn top(&mut self, output: usize, count: usize) -> Result<Vec<(Token, f32)>, BackendError> {
+        check::index("an output", output, self.softmaxes.len())?;
+        let (vocab, softmax) = (self.info.spec.vocab_size, self.softmaxes[output]);
+        let best = logits::top(&self.pass.logits[output * vocab..][..vocab], count);
+        Ok(best.into_iter().map(|(token, logit)| (token, softmax.logprob(logit))).collect())
+    }
+
+    fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError> {
+        check::index("an output", output, self.softmaxes.len())?;
+        check::index("a hook", hook, self.pass.residuals.len())?;
+        let width = self.info.spec.hidden_size;
+        Ok(self.pass.residuals[hook][output * width..][..width].to_vec())
+    }
+}

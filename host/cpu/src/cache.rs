@@ -1,0 +1,148 @@
+//! The two pools of KV pages. A page takes memory only once it is used.
+
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
+
+use crate::simd::{LANES, Simd};
+
+/// Numbers in a [`Line`].
+pub(crate) const LINE: usize = 2 * LANES;
+const _: () = assert!(LINE == PAGE_TOKENS, "a line of keys spans a page");
+
+/// A type that KV is kept in.
+pub(crate) trait Element: Copy + Default + Send + Sync + 'static {
+    fn narrow(values: Vec<f32>) -> Vec<Self>;
+
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
+}
+
+impl Element for f32 {
+    fn narrow(values: Vec<f32>) -> Vec<Self> {
+        values
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load(values)
+    }
+}
+
+impl Element for f16 {
+    fn narrow(values: Vec<f32>) -> Vec<Self> {
+        let mut narrow = vec![f16::ZERO; values.len()];
+        narrow.convert_from_f32_slice(&values);
+        narrow
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load_f16(bytemuck::cast_ref::<[f16; LANES], [u8; 32]>(values))
+    }
+}
+
+/// Two vectors' worth of a page.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(crate) struct Line<E>(pub [[E; LANES]; 2]);
+
+/// The places that the token at `place` attends to.
+pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, place: usize) -> Range<usize> {
+    match kind {
+        CacheKind::Full => 0..place + 1,
+        CacheKind::Window => (place + 1).saturating_sub(spec.window)..place + 1,
+    }
+}
+
+/// A row's page table for one pool.
+pub(crate) fn page_table<'a>(row: &Row<'a>, kind: CacheKind) -> &'a [PageId] {
+    match kind {
+        CacheKind::Full => row.full_pages,
+        CacheKind::Window => row.window_pages,
+    }
+}
+
+/// The entries of a row's page table that its tokens read or write.
+pub(crate) fn live_entries(spec: &ModelSpec, row: &Row<'_>, kind: CacheKind) -> Range<usize> {
+    let end = row.place + row.tokens.len();
+    visible(spec, kind, row.place).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
+}
+
+/// The pages of one kind of layer.
+///
+/// A page is `[layers, kv_heads]` of heads. A head has a line of keys for each dimension, holding
+/// that dimension of every entry, and then, for each 32 dimensions, a line of values for each
+/// entry. So scores and outputs are both weighted sums of lines.
+pub(crate) struct Pool<E> {
+    kind: CacheKind,
+    layers: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    /// Empty until used.
+    pages: Vec<Vec<Line<E>>>,
+}
+
+impl<E: Element> Pool<E> {
+    pub fn new(spec: &ModelSpec, kind: CacheKind) -> Self {
+        let layers = spec.count_layers(kind);
+        Self { kind, layers, kv_heads: spec.kv_heads, head_dim: spec.head_dim, pages: Vec::new() }
+    }
+
+    fn head_lines(&self) -> usize {
+        self.head_dim + self.head_dim.next_multiple_of(LINE)
+    }
+
+    /// Where a head lies in a page. `rank` is the layer's [`ModelSpec::cache_index`].
+    fn head_range(&self, rank: usize, kv_head: usize) -> Range<usize> {
+        let start = (rank * self.kv_heads + kv_head) * self.head_lines();
+        start..start + self.head_lines()
+    }
+
+    /// Gives memory to every page of this pool that the row uses.
+    pub fn commit(&mut self, spec: &ModelSpec, row: &Row<'_>) {
+        if self.layers == 0 {
+            return;
+        }
+        let lines = self.layers * self.kv_heads * self.head_lines();
+        let own = &page_table(row, self.kind)[live_entries(spec, row, self.kind)];
+        let full = self.kind == CacheKind::Full;
+        let shown = row.virtual_pages.iter().filter(|_| full).map(|shown| &shown.page);
+        for &page in own.iter().chain(shown) {
+            let page = page as usize;
+            if self.pages.len() <= page {
+                self.pages.resize_with(page + 1, Vec::new);
+            }
+            self.pages[page].resize(lines, Line::default());
+        }
+    }
+
+    /// One head of a committed page: its keys' lines, then its values'.
+    pub fn head(&self, page: PageId, rank: usize, kv_head: usize) -> &[Line<E>] {
+        &self.pages[page as usize][self.head_range(rank, kv_head)]
+    }
+
+    /// Stores the rows' keys and values, each `[tokens, kv_heads, head_dim]`.
+    pub fn write(&mut self, rank: usize, rows: &[Row<'_>], keys: &[E], values: &[E]) {
+        let head_dim = self.head_dim;
+        let mut heads = keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim));
+        for row in rows {
+            for place in row.place..row.place + row.tokens.len() {
+                let page = page_table(row, self.kind)[place / PAGE_TOKENS] as usize;
+                let entry = place % PAGE_TOKENS;
+                for (kv_head, (key, value)) in heads.by_ref().take(self.kv_heads).enumerate() {
+                    let range = self.head_range(rank, kv_head);
+                    let (key_lines, value_lines) = self.pages[page][range].split_at_mut(head_dim);
+                    for (line, &number) in key_lines.iter_mut().zip(key) {
+                        line.0.as_flattened_mut()[entry] = number;
+                    }
+                    for (part, numbers) in value.chunks(LINE).enumerate() {
+                        let line = value_lines[part * PAGE_TOKENS + entry].0.as_flattened_mut();
+                        line[..numbers.len()].copy_from_slice(numbers);
+                    }
+                }
+            }
+        }
+    }
+}

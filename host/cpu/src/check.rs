@@ -1,0 +1,111 @@
+//! Holds callers to the [`ws_model::Backend`] contract, so that a mistake is an error that names
+//! it, and not a panic or a quietly wrong answer.
+
+use std::collections::HashSet;
+
+use ws_model::{BackendError, BackendInfo, BackendOptions, CacheKind, Draw, ModelSpec, Row, Token};
+
+use crate::cache::{live_entries, page_table};
+
+/// Returns an error with the message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(BackendError::Unsupported(format!($($message)+)));
+        }
+    };
+}
+
+pub(crate) fn options(spec: &ModelSpec, options: &BackendOptions) -> Result<(), BackendError> {
+    let (sequences, tokens) = (options.max_sequences, options.max_step_tokens);
+    require!(
+        (1..=tokens).contains(&sequences),
+        "expected 1 to {tokens} sequences in a step of {tokens} tokens, found {sequences}"
+    );
+    let (hooked, layers) = (&options.hooked_layers, spec.layers.len());
+    require!(
+        hooked.is_sorted_by(|a, b| a < b) && hooked.iter().all(|&layer| layer < layers),
+        "expected ascending hooked layers below {layers}, found {hooked:?}"
+    );
+    let ratio = options.max_write_ratio;
+    require!(ratio >= 0.0, "expected a write ratio of at least 0, found {ratio}");
+    Ok(())
+}
+
+pub(crate) fn step(info: &BackendInfo, rows: &[Row<'_>]) -> Result<(), BackendError> {
+    let tokens: usize = rows.iter().map(|row| row.tokens.len()).sum();
+    let limit = info.options.max_step_tokens;
+    require!(tokens <= limit, "expected at most {limit} tokens in a step, found {tokens}");
+    let outputs: usize = rows.iter().map(count_outputs).sum();
+    let limit = info.options.max_outputs();
+    require!(outputs <= limit, "expected at most {limit} outputs in a step, found {outputs}");
+    let mut slots = HashSet::new();
+    for row in rows {
+        index("slot", row.slot, info.options.max_sequences)?;
+        require!(slots.insert(row.slot), "two rows have slot {}", row.slot);
+        contents(&info.spec, row)?;
+        pages(info, row)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), BackendError> {
+    require!(found < count, "expected {what} to be below {count}, found {found}");
+    Ok(())
+}
+
+fn count_outputs(row: &Row<'_>) -> usize {
+    row.targets.len() + usize::from(row.draw.is_some())
+}
+
+fn token(spec: &ModelSpec, token: Token) -> Result<(), BackendError> {
+    index("a token id", token as usize, spec.vocab_size)
+}
+
+fn contents(spec: &ModelSpec, row: &Row<'_>) -> Result<(), BackendError> {
+    let (tokens, outputs) = (row.tokens.len(), count_outputs(row));
+    require!(tokens > 0, "a row has no tokens");
+    require!(outputs <= tokens, "expected at most {tokens} outputs of a row, found {outputs}");
+    index("a place or position", row.place.max(row.position), u32::MAX as usize)?;
+    row.tokens.iter().chain(row.targets).try_for_each(|&id| token(spec, id))?;
+    for direction in row.steering.iter().flatten() {
+        let (width, found) = (spec.hidden_size, direction.len());
+        require!(found == width, "expected a direction of {width} numbers, found {found}");
+    }
+    row.draw.as_ref().map_or(Ok(()), |wanted| draw(spec, wanted))
+}
+
+fn draw(spec: &ModelSpec, draw: &Draw) -> Result<(), BackendError> {
+    let offsets = draw.offsets.as_deref().unwrap_or_default();
+    let mut named = offsets.iter().map(|&(id, _)| id).chain(draw.forced);
+    named.try_for_each(|id| token(spec, id))?;
+    if let Some(mask) = &draw.mask {
+        let (words, found) = (spec.mask_words(), mask.len());
+        require!(found == words, "expected a mask of {words} words, found {found}");
+    }
+    Ok(())
+}
+
+fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
+    let pools = [
+        (CacheKind::Full, "a full-attention page", info.pools.full),
+        (CacheKind::Window, "a window page", info.pools.window),
+    ];
+    for (kind, what, size) in pools {
+        if info.spec.count_layers(kind) == 0 {
+            continue;
+        }
+        let (table, live) = (page_table(row, kind), live_entries(&info.spec, row, kind));
+        let (needed, found) = (live.end, table.len());
+        require!(
+            found >= needed,
+            "expected {needed} entries in a {kind:?} page table, found {found}"
+        );
+        table[live].iter().try_for_each(|&page| index(what, page as usize, size))?;
+    }
+    for shown in row.virtual_pages {
+        index("a virtual page", shown.page as usize, info.pools.full)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The forward pass: one for every family, over all the tokens of a step at once.
+
+use ws_model::{BackendError, BackendOptions, Expert, Layer, Linear, Row, Weights};
+
+use crate::attention::{self, Attention, Heads};
+use crate::machine::Machine;
+use crate::ops::{Rotation, add_scaled, gather, norm};
+
+/// A model, its KV, and what it runs on.
+pub(crate) struct Decoder {
+    pub machine: Machine,
+    pub attention: Box<dyn Attention>,
+    weights: Weights,
+    head: Linear,
+}
+
+/// What a pass leaves for each of a step's outputs.
+#[derive(Default)]
+pub(crate) struct Pass {
+    /// `[outputs, vocab]`.
+    pub logits: Vec<f32>,
+    /// For each hooked layer, `[outputs, hidden]`.
+    pub residuals: Vec<Vec<f32>>,
+}
+
+/// Token `index` of a row.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    row: &'a Row<'a>,
+    index: usize,
+}
+
+impl Site<'_> {
+    fn has_output(&self) -> bool {
+        let last = self.index + 1 == self.row.tokens.len();
+        self.index < self.row.targets.len() || (last && self.row.draw.is_some())
+    }
+}
+
+impl Decoder {
+    pub fn new(weights: Weights, machine: Machine) -> Self {
+        let attention = attention::empty(&weights.spec, machine.precision);
+        let weight = weights.head.as_ref().unwrap_or(&weights.embedding).clone();
+        Self { machine, attention, weights, head: Linear { weight, bias: None } }
+    }
+
+    /// Runs rows that have passed [`crate::check::step`].
+    pub fn forward(
+        &mut self,
+        rows: &[Row<'_>],
+        options: &BackendOptions,
+    ) -> Result<Pass, BackendError> {
+        let (machine, weights) = (&self.machine, &self.weights);
+        let (spec, width) = (&weights.spec, weights.spec.hidden_size);
+        let mut sites: Vec<Site<'_>> = rows
+            .iter()
+            .flat_map(|row| (0..row.tokens.len()).map(move |index| Site { row, index }))
+            .collect();
+        let positions = sites.iter().map(|site| site.row.position + site.index);
+        let rotation = Rotation::new(&spec.rope, positions);
+        self.attention.commit(spec, rows);
+
+        let mut hidden = vec![0.0; sites.len() * width];
+        for (site, out) in sites.iter().zip(hidden.chunks_exact_mut(width)) {
+            weights.embedding.dequantize_row(site.row.tokens[site.index] as usize, out);
+        }
+
+        let mut residuals = Vec::new();
+        for (index, layer) in weights.layers.iter().enumerate() {
+            let input = machine.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);
+            let [mut queries, mut keys, values] =
+                machine.project(&input, [&layer.query, &layer.key, &layer.value])?;
+            machine.rotate(&mut queries, spec.heads, &rotation);
+            machine.rotate(&mut keys, spec.kv_heads, &rotation);
+            let heads =
+                Heads { layer: index, queries, keys, values, sinks: layer.sinks.as_deref() };
+            let mut attended = self.attention.attend(machine, spec, rows, heads);
+
+            // Once the last layer has its KV, only the tokens with an output matter.
+            if index + 1 == weights.layers.len() {
+                attended = outputs_of(&sites, &attended, spec.heads * spec.head_dim);
+                hidden = outputs_of(&sites, &hidden, width);
+                sites.retain(Site::has_output);
+            }
+            let [update] = machine.project(&attended, [&layer.output])?;
+            add_scaled(&mut hidden, &update, 1.0);
+
+            if let Some(hook) = options.hooked_layers.iter().position(|&hooked| hooked == index) {
+                residuals.push(outputs_of(&sites, &hidden, width));
+                for (site, residual) in sites.iter().zip(hidden.chunks_exact_mut(width)) {
+                    steer(residual, site, hook, options.max_write_ratio);
+                }
+            }
+            self.feed_forward(layer, &mut hidden)?;
+        }
+
+        let input = machine.rms_norm(&hidden, &weights.output_norm, spec.norm_eps);
+        let [logits] = machine.project(&input, [&self.head])?;
+        Ok(Pass { logits, residuals })
+    }
+
+    /// Adds a layer's experts to the residual. Each expert runs once, on the tokens that chose it.
+    fn feed_forward(&self, layer: &Layer, hidden: &mut [f32]) -> Result<(), BackendError> {
+        let spec = &self.weights.spec;
+        let width = spec.hidden_size;
+        let input = self.machine.rms_norm(hidden, &layer.expert_norm, spec.norm_eps);
+        let Some(router) = &layer.router else {
+            add_scaled(hidden, &self.expert(&layer.experts[0], &input)?, 1.0);
+            return Ok(());
+        };
+
+        let [logits] = self.machine.project(&input, [router])?;
+        let mut visitors: Vec<Vec<(usize, f32)>> = vec![Vec::new(); spec.experts];
+        for (token, logits) in logits.chunks_exact(spec.experts).enumerate() {
+            for (expert, share) in route(logits, spec.active_experts) {
+                visitors[expert].push((token, share));
+            }
+        }
+        for (expert, visitors) in layer.experts.iter().zip(&visitors) {
+            let tokens = visitors.iter().map(|&(token, _)| token);
+            let updates = self.expert(expert, &gather(&input, width, tokens))?;
+            for (&(token, share), update) in visitors.iter().zip(updates.chunks_exact(width)) {
+                add_scaled(&mut hidden[token * width..][..width], update, share);
+            }
+        }
+        Ok(())
+    }
+
+    fn expert(&self, expert: &Expert, input: &[f32]) -> Result<Vec<f32>, BackendError> {
+        let [mut gate, up] = self.machine.project(input, [&expert.gate, &expert.up])?;
+        self.machine.activate(self.weights.spec.activation, &mut gate, &up);
+        let [output] = self.machine.project(&gate, [&expert.down])?;
+        Ok(output)
+    }
+}
+
+/// The part of `[sites, width]` that belongs to sites with an output.
+fn outputs_of(sites: &[Site<'_>], values: &[f32], width: usize) -> Vec<f32> {
+    gather(values, width, (0..sites.len()).filter(|&token| sites[token].has_output()))
+}
+
+/// Adds the site's direction for this hook, if it has one, at no more than `max_ratio` of the
+/// residual's norm.
+fn steer(residual: &mut [f32], site: &Site<'_>, hook: usize, max_ratio: f32) {
+    if site.index >= site.row.steered_from
+        && let Some(Some(direction)) = site.row.steering.get(hook)
+    {
+        let (length, limit) = (norm(direction), f64::from(max_ratio) * norm(residual));
+        add_scaled(residual, direction, if length > limit { (limit / length) as f32 } else { 1.0 });
+    }
+}
+
+/// The `count` best experts, the lowest first among equals, with their softmax.
+fn route(logits: &[f32], count: usize) -> Vec<(usize, f32)> {
+    let mut chosen: Vec<(usize, f32)> = logits.iter().copied().enumerate().collect();
+    chosen.sort_by(|a, b| b.1.total_cmp(&a.1));
+    chosen.truncate(count);
+    let peak = chosen.first().map_or(0.0, |best| best.1);
+    let total: f32 = chosen.iter().map(|&(_, logit)| (logit - peak).exp()).sum();
+    chosen.into_iter().map(|(expert, logit)| (expert, (logit - peak).exp() / total)).collect()
+}

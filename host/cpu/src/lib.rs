@@ -1,0 +1,23 @@
+//! The CPU backend: the reference that other backends are checked against, and the default
+//! without a GPU.
+//!
+//! `forward.rs` is the model. All else serves it: matrix products, attention over KV pages,
+//! sampling, and the vector instructions and threads that those run on.
+
+#![allow(clippy::needless_range_loop, reason = "kernels index several register tiles in step")]
+
+mod attention;
+mod backend;
+mod cache;
+mod check;
+mod forward;
+mod logits;
+mod machine;
+mod ops;
+mod product;
+mod sample;
+mod simd;
+mod team;
+
+pub use backend::CpuBackend;
+pub use machine::{CpuOptions, Precision};

@@ -1,0 +1,228 @@
+//! Unpacks each quantised type, in registers, to one common form.
+
+use crate::simd::{Simd, array_at};
+
+/// 64 weights, each `code * scale + offset`. A lane of `scales` and `offsets` serves four codes.
+pub(super) struct Unpacked<S: Simd> {
+    pub codes: S::Ints,
+    pub scales: S::Floats,
+    pub offsets: S::Floats,
+}
+
+impl<S: Simd> Unpacked<S> {
+    /// Weights that are `(code - zero) * scale`.
+    #[inline(always)]
+    fn centred(simd: S, codes: S::Ints, scales: S::Floats, zero: f32) -> Self {
+        Self { codes, scales, offsets: simd.mul(scales, simd.splat(-zero)) }
+    }
+}
+
+/// A row or a block as it is stored.
+#[derive(Clone, Copy)]
+pub(super) struct Stored<'a> {
+    pub bytes: &'a [u8],
+    /// Empty unless the type keeps them apart.
+    pub exponents: &'a [u8],
+}
+
+impl Stored<'_> {
+    #[inline(always)]
+    pub fn block<F: Format>(self, index: usize) -> Self {
+        Self {
+            bytes: &self.bytes[index * F::BYTES..(index + 1) * F::BYTES],
+            exponents: &self.exponents[index * F::EXPONENTS..(index + 1) * F::EXPONENTS],
+        }
+    }
+
+    #[inline(always)]
+    fn word(self, start: usize) -> u16 {
+        u16::from_le_bytes(*array_at(self.bytes, start))
+    }
+
+    #[inline(always)]
+    fn long(self, start: usize) -> u32 {
+        u32::from_le_bytes(*array_at(self.bytes, start))
+    }
+}
+
+/// A quantised type. Here a *block* is a K-quant's 256 weights, or two of the others' 32.
+pub(super) trait Format {
+    /// Bytes in a block.
+    const BYTES: usize;
+    /// Bytes of a block that are stored apart.
+    const EXPONENTS: usize = 0;
+    /// Units of 64 weights in a block.
+    const UNITS: usize = 1;
+    /// Scales in a unit: 2 or 4.
+    const GROUPS: usize = 2;
+
+    /// What the units of a block share, worked out once.
+    #[inline(always)]
+    fn factors<S: Simd>(_simd: S, _block: Stored<'_>) -> [f32; 16] {
+        [0.0; 16]
+    }
+
+    fn unpack<S: Simd>(simd: S, block: Stored<'_>, factors: &[f32; 16], unit: usize)
+    -> Unpacked<S>;
+
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, sums: S::Ints, codes: S::Ints, signed: S::Ints) -> S::Ints {
+        simd.dot_codes(sums, codes, signed)
+    }
+}
+
+/// Q8_0: an F16 scale and 32 signed bytes.
+pub(super) struct Q8;
+
+impl Format for Q8 {
+    const BYTES: usize = 68;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+        let codes = simd.join(array_at(block.bytes, 2), array_at(block.bytes, 36));
+        let scales = simd.f16_halves(block.word(0), block.word(34));
+        Unpacked::centred(simd, simd.bias_bytes(codes), scales, S::BYTE_BIAS)
+    }
+
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, sums: S::Ints, codes: S::Ints, signed: S::Ints) -> S::Ints {
+        simd.dot_bytes(sums, codes, signed)
+    }
+}
+
+/// Q4_0, Q4_1, Q5_0 and Q5_1: an F16 scale, perhaps an F16 offset, perhaps 32 fifth bits, and 32
+/// nibbles.
+pub(super) struct Small<const FIFTH_BIT: bool, const OFFSET: bool>;
+
+impl<const FIFTH_BIT: bool, const OFFSET: bool> Format for Small<FIFTH_BIT, OFFSET> {
+    const BYTES: usize = 2 * (18 + 4 * FIFTH_BIT as usize + 2 * OFFSET as usize);
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+        let (middle, end) = (Self::BYTES / 2, Self::BYTES);
+        let mut codes =
+            simd.split_nibbles(array_at(block.bytes, middle - 16), array_at(block.bytes, end - 16));
+        if FIFTH_BIT {
+            let (low, high) = (block.long(middle.saturating_sub(20)), block.long(end - 20));
+            codes = simd.stack_bits(codes, u64::from(low) | (u64::from(high) << 32));
+        }
+        let scales = simd.f16_halves(block.word(0), block.word(middle));
+        if OFFSET {
+            let offsets = simd.f16_halves(block.word(2), block.word(middle + 2));
+            Unpacked { codes, scales, offsets }
+        } else {
+            Unpacked::centred(simd, codes, scales, if FIFTH_BIT { 16.0 } else { 8.0 })
+        }
+    }
+}
+
+/// Q4_K and Q5_K: two F16s, which multiply eight 6-bit scales and eight 6-bit minimums; perhaps 256
+/// fifth bits; and 256 nibbles.
+pub(super) struct KQuant<const FIFTH_BIT: bool>;
+
+impl<const FIFTH_BIT: bool> Format for KQuant<FIFTH_BIT> {
+    const BYTES: usize = 144 + 32 * FIFTH_BIT as usize;
+    const UNITS: usize = 4;
+
+    /// The eight scales, then the eight offsets.
+    #[inline(always)]
+    fn factors<S: Simd>(simd: S, block: Stored<'_>) -> [f32; 16] {
+        // The first four of each kind have a byte's low six bits. The others have a nibble of the
+        // last word, below those bytes' spare two bits.
+        let (scales, minimums, rest) = (block.long(4), block.long(8), block.long(12));
+        let small: [u32; 4] = [
+            scales & 0x3f3f_3f3f,
+            (rest & 0x0f0f_0f0f) | ((scales >> 2) & 0x3030_3030),
+            minimums & 0x3f3f_3f3f,
+            ((rest >> 4) & 0x0f0f_0f0f) | ((minimums >> 2) & 0x3030_3030),
+        ];
+        let small = simd.load_i8(&bytemuck::cast::<[u32; 4], [u8; 16]>(small));
+        // Minimums are subtracted, hence the flipped sign bit.
+        simd.store(simd.mul(small, simd.f16_halves(block.word(0), block.word(2) ^ 0x8000)))
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(
+        simd: S,
+        block: Stored<'_>,
+        factors: &[f32; 16],
+        unit: usize,
+    ) -> Unpacked<S> {
+        let nibbles: &[u8; 32] = array_at(block.bytes, Self::BYTES - 128 + 32 * unit);
+        let mut codes = simd.field(simd.join(nibbles, nibbles), [0, 4], 15);
+        let (low, high) = (2 * unit, 2 * unit + 1);
+        if FIFTH_BIT {
+            let bits: &[u8; 32] = array_at(block.bytes, 16);
+            codes = simd.stack(codes, simd.field(simd.join(bits, bits), [low, high], 1));
+        }
+        Unpacked {
+            codes,
+            scales: simd.halves(factors[low], factors[high]),
+            offsets: simd.halves(factors[8 + low], factors[8 + high]),
+        }
+    }
+}
+
+/// Q6_K: 256 nibbles, 256 pairs of high bits, 16 signed scales, and an F16 that multiplies them.
+pub(super) struct Q6;
+
+impl Format for Q6 {
+    const BYTES: usize = 210;
+    const UNITS: usize = 4;
+    const GROUPS: usize = 4;
+
+    #[inline(always)]
+    fn factors<S: Simd>(simd: S, block: Stored<'_>) -> [f32; 16] {
+        let scale = simd.f16_halves(block.word(208), block.word(208));
+        simd.store(simd.mul(simd.load_i8(array_at(block.bytes, 192)), scale))
+    }
+
+    #[inline(always)]
+    fn unpack<S: Simd>(
+        simd: S,
+        block: Stored<'_>,
+        factors: &[f32; 16],
+        unit: usize,
+    ) -> Unpacked<S> {
+        let (half, shift) = (unit / 2, 4 * (unit % 2));
+        let low = simd.field(simd.load_bytes(array_at(block.bytes, 64 * half)), [shift; 2], 15);
+        let pairs: &[u8; 32] = array_at(block.bytes, 128 + 32 * half);
+        let high = simd.field(simd.join(pairs, pairs), [shift, shift + 2], 3);
+        let scales = simd.quarters(array_at(factors.as_slice(), 4 * unit));
+        Unpacked::centred(simd, simd.stack(low, high), scales, 32.0)
+    }
+}
+
+/// MXFP4, in GGUF's layout (an exponent, then 32 nibbles) or with the exponents apart.
+pub(super) struct Mxfp4<const APART: bool>;
+
+/// Twice each E2M1 value, plus 12.
+const E2M1_CODES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+
+/// Half of each E8M0 scale; zero where that is subnormal.
+static HALF_SCALES: [f32; 256] = {
+    let mut scales = [0.0; 256];
+    let mut exponent = 1;
+    while exponent < 256 {
+        scales[exponent] = f32::from_bits((exponent as u32 - 1) << 23);
+        exponent += 1;
+    }
+    scales
+};
+
+impl<const APART: bool> Format for Mxfp4<APART> {
+    const BYTES: usize = if APART { 32 } else { 34 };
+    const EXPONENTS: usize = if APART { 2 } else { 0 };
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+        let Stored { bytes, exponents } = block;
+        let (nibbles, low, high) = if APART {
+            (simd.adjacent_nibbles(array_at(bytes, 0)), exponents[0], exponents[1])
+        } else {
+            (simd.split_nibbles(array_at(bytes, 1), array_at(bytes, 18)), bytes[0], bytes[17])
+        };
+        let scales = simd.halves(HALF_SCALES[usize::from(low)], HALF_SCALES[usize::from(high)]);
+        Unpacked::centred(simd, simd.look_up(&E2M1_CODES, nibbles), scales, 12.0)
+    }
+}

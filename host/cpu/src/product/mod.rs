@@ -1,0 +1,133 @@
+//! Products of activations with weight matrices, which are read where they lie in the file.
+
+mod exact;
+mod float;
+mod formats;
+mod integer;
+mod quantize;
+#[cfg(test)]
+mod tests;
+
+use ws_model::{BackendError, DType, Linear, Matrix};
+
+use self::quantize::UNIT;
+use crate::machine::{Machine, Precision};
+use crate::simd::LANES;
+use crate::team::strips;
+
+/// Strips of outputs are a multiple of this wide, which every kernel's tile divides.
+const STRIP_STEP: usize = 32;
+/// Multiplications that make a further task for each thread worthwhile.
+const TASK_WORK: usize = 1 << 19;
+const MAX_TASKS_PER_THREAD: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Exact,
+    Float,
+    Integer,
+}
+
+/// One task's share of a product. Kernels add to `out`.
+struct Strip<'a> {
+    matrix: &'a Matrix,
+    /// The matrix row behind the first column of `out`.
+    first_row: usize,
+    /// `[tokens, width]`.
+    out: Vec<&'a mut [f32]>,
+}
+
+impl Strip<'_> {
+    fn width(&self) -> usize {
+        self.out[0].len()
+    }
+
+    /// The matrix row behind a column. A tile that overhangs the strip repeats the last one.
+    fn row(&self, column: usize) -> usize {
+        self.first_row + column.min(self.width() - 1)
+    }
+
+    /// Adds a tile's results for one token, less those that overhang.
+    #[inline(always)]
+    fn add(&mut self, token: usize, column: usize, results: &[f32]) {
+        if let Some(out) = self.out.get_mut(token).and_then(|out| out.get_mut(column..)) {
+            for (out, result) in out.iter_mut().zip(results) {
+                *out += result;
+            }
+        }
+    }
+
+    /// How many bytes ahead to prefetch when reading `tile_rows` rows side by side: whole tiles,
+    /// and enough of them to cover the memory's latency.
+    fn lookahead(&self, tile_rows: usize) -> usize {
+        let (first, second) = (self.matrix.row(self.row(0)), self.matrix.row(self.row(1)));
+        let stride = second.as_ptr().addr().saturating_sub(first.as_ptr().addr());
+        stride * 4096usize.div_ceil(first.len()).next_multiple_of(tile_rows)
+    }
+}
+
+impl Machine {
+    /// Applies each of `linears` to the same `[tokens, inputs]`, giving `[tokens, outputs]` each.
+    pub fn project<const N: usize>(
+        &self,
+        input: &[f32],
+        linears: [&Linear; N],
+    ) -> Result<[Vec<f32>; N], BackendError> {
+        let tokens = input.len() / linears[0].weight.cols();
+        let mut outputs = linears.map(|linear| match &linear.bias {
+            Some(bias) => bias.repeat(tokens),
+            None => vec![0.0; tokens * linear.weight.rows()],
+        });
+        if tokens == 0 {
+            return Ok(outputs);
+        }
+        let mut tasks = Vec::new();
+        for (linear, output) in linears.into_iter().zip(&mut outputs) {
+            let matrix = &linear.weight;
+            let method = self.method(matrix);
+            if method == Method::Exact {
+                self.candle_pool
+                    .install(|| exact::multiply(matrix, input, output))
+                    .map_err(|error| BackendError::Device(error.to_string()))?;
+                continue;
+            }
+            let width = self.strip_width(matrix, tokens);
+            for (index, out) in strips(output, matrix.rows(), width).into_iter().enumerate() {
+                tasks.push((method, Strip { matrix, first_row: index * width, out }));
+            }
+        }
+        let rounded = if tasks.iter().any(|task| task.0 == Method::Integer) {
+            quantize::quantize(self, input)
+        } else {
+            Vec::new()
+        };
+        self.team.for_each(tasks.into_iter(), |(method, strip)| {
+            if method == Method::Integer {
+                integer::multiply(self.isa, strip, &rounded);
+            } else {
+                float::multiply(self.isa, strip, input);
+            }
+        });
+        Ok(outputs)
+    }
+
+    /// The fast kernels need rows of whole vectors; other widths take the exact path.
+    fn method(&self, matrix: &Matrix) -> Method {
+        let (method, step) = match matrix.dtype() {
+            DType::F32 | DType::F16 | DType::BF16 => (Method::Float, LANES),
+            _ => (Method::Integer, UNIT),
+        };
+        if self.precision == Precision::Fast && matrix.cols().is_multiple_of(step) {
+            method
+        } else {
+            Method::Exact
+        }
+    }
+
+    fn strip_width(&self, matrix: &Matrix, tokens: usize) -> usize {
+        let threads = self.team.threads();
+        let work = matrix.rows() * matrix.cols() * tokens;
+        let tasks = threads * (work / threads / TASK_WORK).clamp(1, MAX_TASKS_PER_THREAD);
+        matrix.rows().div_ceil(tasks).next_multiple_of(STRIP_STEP)
+    }
+}

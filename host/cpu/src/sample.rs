@@ -1,0 +1,180 @@
+//! Picks a token as a [`Draw`] describes.
+//!
+//! Each cut keeps the tokens above some score, but that score is never computed. The race is run
+//! without it; if its winner turns out to be cut, so is everything below, and the race is run again
+//! among the tokens above. The noise is fixed, so the last winner is the best of the survivors.
+
+use std::f32::consts::LN_2;
+
+use ws_model::{Draw, Token, gumbel};
+
+use crate::logits::peak;
+use crate::simd::{Isa, Kernel, LANES, Simd};
+
+/// Samples from finite logits. [`Draw::forced`] is left to the caller.
+pub(crate) fn pick(isa: Isa, logits: &[f32], draw: &Draw) -> Token {
+    let mut scores = logits.to_vec();
+    for &(token, offset) in draw.offsets.as_deref().unwrap_or_default() {
+        scores[token as usize] = (scores[token as usize] + offset).clamp(f32::MIN, f32::MAX);
+    }
+    for (scores, word) in scores.chunks_mut(32).zip(draw.mask.as_deref().unwrap_or_default()) {
+        for (bit, score) in scores.iter_mut().enumerate() {
+            *score = if (word >> bit) & 1 == 1 { *score } else { f32::NEG_INFINITY };
+        }
+    }
+    let peak = peak(isa, &scores);
+    let best = scores.iter().position(|&score| score == peak).unwrap_or(0);
+    if draw.temperature <= 0.0 {
+        return best as Token;
+    }
+    for score in &mut scores {
+        *score = (*score - peak) / draw.temperature;
+    }
+
+    let weights = if draw.top_p < 1.0 { isa.run(Weigh(&scores)) } else { Vec::new() };
+    let mass_above = |floor: f32| -> f64 {
+        let above = weights.iter().zip(&scores).filter(|&(_, &score)| score > floor);
+        above.map(|(&weight, _)| f64::from(weight)).sum()
+    };
+    let nucleus = f64::from(draw.top_p) * mass_above(f32::NEG_INFINITY);
+    let count_above = |floor: f32| scores.iter().filter(|&&score| score > floor).count();
+    let is_cut = |score: f32| {
+        (draw.top_k > 0 && count_above(score) >= draw.top_k as usize)
+            || (draw.top_p < 1.0 && mass_above(score) >= nucleus)
+    };
+
+    let mut floor = draw.min_p.max(0.0).ln();
+    loop {
+        let winner = race(&scores, best, floor, draw.noise);
+        if winner == best || !is_cut(scores[winner]) {
+            return winner as Token;
+        }
+        floor = scores[winner].next_up();
+    }
+}
+
+/// The highest score plus noise, among `best` and the tokens that score at least `floor`.
+fn race(scores: &[f32], best: usize, floor: f32, noise: u64) -> usize {
+    let (mut winner, mut lead) = (best, scores[best] + gumbel(noise, best as Token));
+    for (token, &score) in scores.iter().enumerate() {
+        if score + noise_ceiling(noise, token as Token) > lead && score >= floor {
+            let noisy = score + gumbel(noise, token as Token);
+            if noisy > lead {
+                (winner, lead) = (token, noisy);
+            }
+        }
+    }
+    winner
+}
+
+/// A bound on [`gumbel`] from the same random bits, without its two logarithms: the noise is below
+/// `-ln(uniform)`, and each leading zero halves the uniform.
+fn noise_ceiling(noise: u64, token: Token) -> f32 {
+    fn mix(mut bits: u32) -> u32 {
+        bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
+        bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
+        bits ^ (bits >> 16)
+    }
+    let bits = mix(mix(token.wrapping_add(noise as u32)) ^ (noise >> 32) as u32);
+    (bits.leading_zeros() + 1) as f32 * LN_2 + 1e-3
+}
+
+/// The exponential of each score.
+struct Weigh<'a>(&'a [f32]);
+
+impl Kernel for Weigh<'_> {
+    type Output = Vec<f32>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> Vec<f32> {
+        let mut weights = self.0.to_vec();
+        for part in weights.chunks_mut(LANES) {
+            let exponentials = simd.exp(simd.load_part(part, 0.0));
+            simd.store_part(exponentials, part);
+        }
+        weights
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    const CHANCES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
+
+    fn warm() -> Draw {
+        Draw { temperature: 1.0, ..Draw::default() }
+    }
+
+    /// Checks that tokens are picked in these proportions, and those with none never.
+    fn assert_proportions(draw: Draw, proportions: [f32; 5]) {
+        const DRAWS: usize = 20_000;
+        let (isa, logits) = (Isa::best(), CHANCES.map(f32::ln));
+        let mut random = StdRng::seed_from_u64(1);
+        let mut counts = [0usize; 5];
+        for _ in 0..DRAWS {
+            let draw = Draw { noise: random.random(), ..draw.clone() };
+            counts[pick(isa, &logits, &draw) as usize] += 1;
+        }
+        let total: f32 = proportions.iter().sum();
+        for (count, proportion) in counts.into_iter().zip(proportions) {
+            let error = (count as f32 / DRAWS as f32 - proportion / total).abs();
+            assert!(error < 0.015 && (count == 0) == (proportion == 0.0), "{counts:?}, {draw:?}");
+        }
+    }
+
+    #[test]
+    fn tokens_are_picked_as_often_as_the_tempered_distribution_says() {
+        assert_proportions(warm(), CHANCES);
+        assert_proportions(Draw { temperature: 0.5, ..warm() }, CHANCES.map(|p| p * p));
+    }
+
+    #[test]
+    fn each_cut_is_judged_on_the_whole_distribution() {
+        assert_proportions(Draw { top_k: 2, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_proportions(Draw { top_p: 0.75, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        assert_proportions(Draw { top_p: 0.0, ..warm() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_proportions(Draw { min_p: 0.2, ..warm() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+        assert_proportions(Draw { top_k: 2, top_p: 0.5, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    }
+
+    #[test]
+    fn offsets_and_the_mask_come_before_the_cuts() {
+        let offsets = Some(Arc::from(vec![(2, 4.0f32.ln())]));
+        let draw = Draw { offsets, mask: Some(Arc::from(vec![0b11101])), top_k: 2, ..warm() };
+        assert_proportions(draw, [0.0, 0.0, 0.2, 0.3, 0.0]);
+    }
+
+    #[test]
+    fn a_cold_draw_picks_the_lowest_id_among_the_best() {
+        assert_eq!(pick(Isa::best(), &[0.0, 2.0, 1.0, 2.0], &Draw::default()), 1);
+    }
+
+    #[test]
+    fn the_pick_is_the_survivor_with_the_highest_noisy_score() {
+        let mut random = StdRng::seed_from_u64(2);
+        let logits: Vec<f32> = (0..3000).map(|_| random.random_range(-4.0..4.0)).collect();
+        let survivors = crate::logits::top(&logits, 40);
+        for _ in 0..100 {
+            let noise: u64 = random.random();
+            let noisy = |&(token, logit): &(Token, f32)| logit + gumbel(noise, token);
+            let expected = survivors.iter().max_by(|a, b| noisy(a).total_cmp(&noisy(b))).unwrap();
+            assert_eq!(
+                pick(Isa::best(), &logits, &Draw { top_k: 40, noise, ..warm() }),
+                expected.0
+            );
+        }
+    }
+
+    #[test]
+    fn no_noise_is_above_its_ceiling() {
+        for noise in [0, 0x0123_4567_89ab_cdef, u64::MAX] {
+            assert!((0..200_000).all(|token| gumbel(noise, token) < noise_ceiling(noise, token)));
+        }
+    }
+}

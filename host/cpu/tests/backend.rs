@@ -1,0 +1,211 @@
+//! The backend's contract, on tiny random models.
+
+use std::sync::Arc;
+
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_model::synth::{self, Recipe};
+use ws_model::{
+    Backend, BackendOptions, CacheKind, DType, Draw, ModelSpec, Output, PageId, Row, Token,
+    VirtualPage,
+};
+
+const PAGES: &[PageId] = &[3, 1, 0, 2];
+const WINDOW: usize = 24;
+const WRITE_RATIO: f32 = 0.25;
+
+fn gpt_oss() -> ModelSpec {
+    let layers = vec![CacheKind::Window, CacheKind::Full, CacheKind::Window, CacheKind::Full];
+    ModelSpec { layers, window: WINDOW, ..synth::tiny_gpt_oss() }
+}
+
+/// Hooks the first and the last layer.
+fn start(spec: &ModelSpec, precision: Precision, threads: usize) -> CpuBackend {
+    let weights = synth::weights(spec, &Recipe::uniform(DType::Q8_0));
+    let options = BackendOptions {
+        hooked_layers: vec![0, spec.layers.len() - 1],
+        max_write_ratio: WRITE_RATIO,
+        ..BackendOptions::default()
+    };
+    CpuBackend::new(weights, options, CpuOptions { precision, threads: Some(threads) }).unwrap()
+}
+
+fn exact(spec: &ModelSpec) -> CpuBackend {
+    start(spec, Precision::F32, 2)
+}
+
+fn prompt(len: u32, seed: u32) -> Vec<Token> {
+    (0..len).map(|i| (i * i + 31 * i + seed) % 200).collect()
+}
+
+/// A greedy row that starts at `place`.
+fn row(tokens: &[Token], place: usize) -> Row<'_> {
+    Row {
+        tokens,
+        place,
+        position: place,
+        full_pages: PAGES,
+        window_pages: PAGES,
+        draw: Some(Draw::default()),
+        ..Row::default()
+    }
+}
+
+fn assert_same(found: &[Output], expected: &[Output]) {
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        let close = (found.logprob - expected.logprob).abs() < 1e-3
+            && (found.entropy - expected.entropy).abs() < 1e-3;
+        assert!(close && found.token == expected.token, "{found:?} is not {expected:?}");
+    }
+}
+
+fn norm(values: &[f32]) -> f32 {
+    values.iter().map(|value| value * value).sum::<f32>().sqrt()
+}
+
+#[test]
+fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
+    let tokens = prompt(61, 0);
+    for spec in [gpt_oss(), synth::tiny_llama()] {
+        let scoring = |start: usize, end: usize| Row {
+            targets: &tokens[start + 1..=end],
+            draw: None,
+            ..row(&tokens[start..end], start)
+        };
+        let whole = exact(&spec).step(&[scoring(0, 60)]).unwrap();
+        let (mut backend, mut chunked) = (exact(&spec), Vec::new());
+        for edges in [0, 7, WINDOW, WINDOW + 1, 33, 59, 60].windows(2) {
+            chunked.extend(backend.step(&[scoring(edges[0], edges[1])]).unwrap());
+        }
+        assert_same(&chunked, &whole);
+    }
+}
+
+#[test]
+fn window_pages_behind_the_window_are_never_read() {
+    let (spec, tokens) = (gpt_oss(), prompt(100, 1));
+    let expected = exact(&spec).step(&[row(&tokens, 0)]).unwrap();
+    let mut backend = exact(&spec);
+    assert!(backend.step(&[Row { draw: None, ..row(&tokens[..99], 0) }]).unwrap().is_empty());
+    let window_pages = &[PageId::MAX, PageId::MAX, PAGES[2], PAGES[3]];
+    assert_same(
+        &backend.step(&[Row { window_pages, ..row(&tokens[99..], 99) }]).unwrap(),
+        &expected,
+    );
+}
+
+#[test]
+fn rows_in_a_batch_answer_as_they_do_alone() {
+    let (spec, long, short) = (gpt_oss(), prompt(40, 2), prompt(3, 3));
+    let rows = [
+        Row { targets: &long[1..3], ..row(&long, 0) },
+        Row { slot: 1, full_pages: &[5], window_pages: &[6], ..row(&short, 0) },
+    ];
+    let alone: Vec<Output> =
+        rows.chunks(1).flat_map(|row| exact(&spec).step(row).unwrap()).collect();
+    assert_eq!(alone.len(), 4);
+    assert_same(&exact(&spec).step(&rows).unwrap(), &alone);
+}
+
+#[test]
+fn pages_given_as_virtual_read_as_the_rows_own() {
+    let (mut backend, tokens) = (exact(&synth::tiny_llama()), prompt(45, 4));
+    let own = backend.step(&[row(&tokens, 0)]).unwrap();
+    let shown = [(PAGES[0], u32::MAX), (PAGES[1], 0xff)].map(|(page, entries)| VirtualPage {
+        page,
+        entries,
+        layers: u128::MAX,
+        bias: 0.0,
+    });
+    let rest =
+        Row { position: 40, full_pages: &[7], virtual_pages: &shown, ..row(&tokens[40..], 0) };
+    assert_same(&backend.step(&[rest]).unwrap(), &own);
+}
+
+#[test]
+fn fast_stays_near_exact_on_any_number_of_threads() {
+    let (spec, tokens) = (synth::tiny_llama(), prompt(41, 5));
+    let rows = [Row { targets: &tokens[1..], draw: None, ..row(&tokens[..40], 0) }];
+    let expected = exact(&spec).step(&rows).unwrap();
+    let found = start(&spec, Precision::Fast, 1).step(&rows).unwrap();
+    assert_eq!(start(&spec, Precision::Fast, 3).step(&rows).unwrap(), found);
+    let errors = found.iter().zip(&expected).map(|(a, b)| (a.logprob - b.logprob).abs());
+    let mean_error = errors.sum::<f32>() / 40.0;
+    assert!(mean_error < 0.2, "{mean_error}");
+}
+
+#[test]
+fn a_long_direction_is_clipped_to_its_share_of_the_residual() {
+    let (spec, tokens) = (gpt_oss(), prompt(5, 6));
+    let mut backend = exact(&spec);
+    let mut steered = |length: f32| {
+        let mut direction = vec![0.0f32; spec.hidden_size];
+        direction[3] = length;
+        let steering: [Option<Arc<[f32]>>; 1] = [Some(direction.into())];
+        backend.step(&[Row { steering: &steering, steered_from: 4, ..row(&tokens, 0) }]).unwrap();
+        (backend.residual(0, 0).unwrap(), backend.residual(0, 1).unwrap())
+    };
+    let (before, plain) = steered(0.0);
+    let limit = WRITE_RATIO * norm(&before);
+    let (captured, clipped) = steered(1000.0 * limit);
+    assert_eq!(captured, before, "the residual is read before it is steered");
+
+    let distance = |other: &[f32]| {
+        let gaps: Vec<f32> = clipped.iter().zip(other).map(|(a, b)| a - b).collect();
+        norm(&gaps) / norm(&clipped)
+    };
+    assert!(distance(&steered(limit).1) < 1e-4);
+    assert!(distance(&steered(limit / 2.0).1) > 1e-3);
+    assert!(distance(&plain) > 1e-3);
+}
+
+#[test]
+fn steering_starts_at_the_token_that_it_names() {
+    let (spec, tokens) = (gpt_oss(), prompt(6, 7));
+    let steering: [Option<Arc<[f32]>>; 2] = [None, Some(vec![1.0f32; spec.hidden_size].into())];
+    let scoring = Row { targets: &tokens[1..], ..row(&tokens, 0) };
+    let steered = Row { steering: &steering, steered_from: 4, ..scoring.clone() };
+    let plain = exact(&spec).step(&[scoring]).unwrap();
+    let steered = exact(&spec).step(&[steered]).unwrap();
+    assert_eq!(steered[..4], plain[..4]);
+    assert_ne!(steered[4], plain[4]);
+}
+
+#[test]
+fn outputs_and_top_give_the_models_own_logprobs() {
+    let (spec, tokens) = (synth::tiny_llama(), prompt(4, 8));
+    let mut backend = exact(&spec);
+    let greedy = backend.step(&[row(&tokens, 0)]).unwrap()[0];
+    let all = backend.top(0, usize::MAX).unwrap();
+    assert_eq!(all[0], (greedy.token, greedy.logprob));
+    assert!((all.iter().map(|entry| entry.1.exp()).sum::<f32>() - 1.0).abs() < 1e-4);
+
+    let (token, logprob) = all[9];
+    let offsets: Arc<[(Token, f32)]> = vec![(token, 1000.0)].into();
+    let pushed = Draw { offsets: Some(offsets), temperature: 0.5, ..Draw::default() };
+    for draw in [pushed, Draw { forced: Some(token), ..Draw::default() }] {
+        let found = backend.step(&[Row { draw: Some(draw), ..row(&tokens, 0) }]).unwrap();
+        assert_same(&found, &[Output { token, logprob, entropy: greedy.entropy }]);
+    }
+}
+
+#[test]
+fn a_row_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
+    let (mut backend, tokens) = (exact(&gpt_oss()), prompt(40, 9));
+    let short_mask = Draw { mask: Some(vec![1u32].into()), ..Draw::default() };
+    let cases = [
+        (row(&[], 0), "no tokens"),
+        (row(&[Token::MAX], 0), "token id"),
+        (Row { slot: 16, ..row(&tokens, 0) }, "slot"),
+        (Row { full_pages: &[0], ..row(&tokens, 0) }, "page table"),
+        (Row { window_pages: &[0, PageId::MAX], ..row(&tokens, 0) }, "window page"),
+        (Row { targets: &tokens, ..row(&tokens, 0) }, "outputs"),
+        (Row { draw: Some(short_mask), ..row(&tokens, 0) }, "mask"),
+    ];
+    for (row, cause) in cases {
+        let message = backend.step(&[row]).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+    assert!(backend.top(0, 1).is_err());
+    assert!(backend.residual(0, 0).is_err());
+}
