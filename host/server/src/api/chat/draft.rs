@@ -1,0 +1,153 @@
+//! The sum of some of a choice's pieces: one for a chunk, or all for a whole reply.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use ws_chat::Delta;
+use ws_model::{Token, Tokenizer};
+
+use super::request::Options;
+use crate::api::logprobs::TokenLogprob;
+use crate::api::pipeline::{FinishReason, Piece};
+use crate::api::random_id;
+
+/// Part or all of a choice.
+#[derive(Default)]
+pub struct Draft {
+    /// What the assistant said.
+    pub parts: Parts,
+    /// Of the content's tokens, if they are wanted.
+    pub logprobs: Vec<TokenLogprob>,
+    /// Every generated token, if they are wanted.
+    pub token_ids: Vec<Token>,
+    /// Why the choice ended, if it has.
+    pub finish: Option<FinishReason>,
+}
+
+/// Serialises as a chunk's `delta`.
+#[derive(Default, Serialize)]
+pub struct Parts {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    content: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call>,
+}
+
+/// Only the part in which a call begins has its id, type and name.
+#[derive(Default, Serialize)]
+struct Call {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    kind: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Default, Serialize)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+impl Draft {
+    /// Adds the choice's next piece.
+    pub fn add(&mut self, piece: Piece, options: Options, tokenizer: &Tokenizer) {
+        if let Some(scored) = &piece.token {
+            if options.logprobs && piece.visible {
+                self.logprobs.push(TokenLogprob::new(tokenizer, scored));
+            }
+            if options.token_ids {
+                self.token_ids.push(scored.token);
+            }
+        }
+        piece.deltas.into_iter().for_each(|delta| self.parts.add(delta));
+        self.finish = piece.finish;
+    }
+
+    /// Whether there is nothing to send, apart from the finish.
+    pub fn is_empty(&self) -> bool {
+        self.parts.content.is_empty()
+            && !self.parts.has_more_than_content()
+            && self.logprobs.is_empty()
+            && self.token_ids.is_empty()
+    }
+}
+
+impl Parts {
+    fn add(&mut self, delta: Delta) {
+        match delta {
+            Delta::Content(text) => self.content.push_str(&text),
+            Delta::Reasoning(text) => self.reasoning_content.push_str(&text),
+            Delta::CallStart { index, name } => self.tool_calls.push(Call {
+                index,
+                id: Some(format!("call_{}", random_id())),
+                kind: Some("function"),
+                function: Function { name: Some(name), arguments: String::new() },
+            }),
+            Delta::CallArguments { index, text } => {
+                match self.tool_calls.iter_mut().rfind(|call| call.index == index) {
+                    Some(call) => call.function.arguments.push_str(&text),
+                    None => {
+                        let function = Function { name: None, arguments: text };
+                        self.tool_calls.push(Call { index, function, ..Call::default() });
+                    }
+                }
+            }
+        }
+    }
+
+    fn has_more_than_content(&self) -> bool {
+        !self.reasoning_content.is_empty() || !self.tool_calls.is_empty()
+    }
+
+    /// A whole reply's `message`.
+    pub fn message(&self) -> Value {
+        let content =
+            Some(&self.content).filter(|text| !text.is_empty() || !self.has_more_than_content());
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if !self.reasoning_content.is_empty() {
+            message["reasoning_content"] = json!(self.reasoning_content);
+        }
+        if !self.tool_calls.is_empty() {
+            message["tool_calls"] = (self.tool_calls.iter())
+                .map(|call| json!({"id": call.id, "type": call.kind, "function": call.function}))
+                .collect();
+        }
+        message
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parts(deltas: Vec<Delta>) -> Parts {
+        let mut parts = Parts::default();
+        deltas.into_iter().for_each(|delta| parts.add(delta));
+        parts
+    }
+
+    fn arguments(text: &str) -> Delta {
+        Delta::CallArguments { index: 0, text: text.into() }
+    }
+
+    #[test]
+    fn a_later_part_of_a_call_has_only_its_index_and_arguments() {
+        let expected = json!({"tool_calls": [{"index": 0, "function": {"arguments": "}"}}]});
+        assert_eq!(json!(parts(vec![arguments("}")])), expected);
+    }
+
+    #[test]
+    fn a_message_of_calls_alone_has_null_content() {
+        let start = Delta::CallStart { index: 0, name: "tide".into() };
+        let message = parts(vec![start, arguments("{"), arguments("}")]).message();
+        assert_eq!(message["content"], Value::Null);
+        assert_eq!(
+            message["tool_calls"][0]["function"],
+            json!({"name": "tide", "arguments": "{}"})
+        );
+    }
+}

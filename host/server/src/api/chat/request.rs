@@ -1,0 +1,98 @@
+//! Reads a chat completion request.
+
+use ws_chat::{Conversation, Message, Role, ToolCall};
+
+use crate::api::conversation::{self, Layout};
+use crate::api::error::ApiError;
+use crate::api::fields::Fields;
+use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, include_usage, token_limit};
+use crate::config::ServerConfig;
+
+/// What the reply holds besides its messages.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// The logprobs of the content's tokens.
+    pub logprobs: bool,
+    /// The ids of the prompt's and the choices' tokens.
+    pub token_ids: bool,
+    /// In a stream, a chunk with the usage.
+    pub include_usage: bool,
+}
+
+/// Takes the route's fields from `body`.
+pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
+    let input = Input::Chat(Box::new(read_conversation(body, limits.max_schema_bytes)?));
+    let options = Options {
+        logprobs: body.flag("logprobs")?,
+        token_ids: body.flag("return_token_ids")?,
+        include_usage: include_usage(body)?,
+    };
+    let top_logprobs = body.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    if top_logprobs > 0 && !options.logprobs {
+        return Err(body.invalid("top_logprobs", "it needs `logprobs: true`"));
+    }
+    let older_limit = token_limit(body, "max_tokens", 1)?;
+    let job = Job {
+        n: body.within("n", 1..=limits.max_n)?.unwrap_or(1),
+        max_tokens: token_limit(body, "max_completion_tokens", 1)?.or(older_limit),
+        top_logprobs,
+        ..Job::read(input, body)?
+    };
+    Ok((job, options))
+}
+
+fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conversation, ApiError> {
+    if body.peek("messages").is_none() {
+        return Err(body.missing("messages"));
+    }
+    let messages =
+        body.objects("messages")?.into_iter().map(message).collect::<Result<Vec<_>, _>>()?;
+    let mut tools = conversation::tools(body, Layout::Nested, max_schema_bytes)?;
+    let tool_choice = conversation::tool_choice(body, Layout::Nested, &mut tools)?;
+    let format = body.object("response_format")?;
+    let effort = conversation::effort(body, "reasoning_effort")?;
+    Ok(Conversation {
+        messages,
+        tools,
+        tool_choice,
+        parallel_tool_calls: body.take("parallel_tool_calls")?.unwrap_or(true),
+        response_format: conversation::response_format(format, Layout::Nested, max_schema_bytes)?,
+        reasoning_effort: effort.or(conversation::nested_effort(body)?).unwrap_or_default(),
+    })
+}
+
+fn message(mut fields: Fields) -> Result<Message, ApiError> {
+    let role = conversation::role(&mut fields)?;
+    let content = conversation::text(&mut fields, "content")?;
+    let mut message = Message { role, name: fields.take("name")?, ..Message::default() };
+    match role {
+        Role::Assistant => {
+            if let Some(name) =
+                ["function_call", "audio"].into_iter().find(|name| fields.peek(name).is_some())
+            {
+                let problem = "an assistant's message can hold text, reasoning and `tool_calls`";
+                return Err(ApiError::unsupported(fields.path(name), problem));
+            }
+            let reasoning: Option<String> = fields.take("reasoning_content")?;
+            message.reasoning =
+                reasoning.or(fields.take("reasoning")?).filter(|text| !text.is_empty());
+            message.tool_calls =
+                fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<_, _>>()?;
+        }
+        Role::Tool => message.tool_call_id = fields.take("tool_call_id")?,
+        _ if content.is_none() => return Err(fields.missing("content")),
+        _ => {}
+    }
+    message.content = content.or(fields.take("refusal")?).unwrap_or_default();
+    Ok(message)
+}
+
+fn call(mut fields: Fields) -> Result<ToolCall, ApiError> {
+    let id: String = fields.take("id")?.unwrap_or_default();
+    let mut function = Layout::Nested.function(fields)?;
+    Ok(ToolCall {
+        id,
+        name: function.require("name")?,
+        arguments: conversation::arguments(&mut function),
+    })
+}

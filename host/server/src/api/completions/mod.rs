@@ -1,0 +1,133 @@
+//! `POST /v1/completions`.
+
+mod logprobs;
+mod request;
+
+use serde::Serialize;
+use serde_json::Value;
+use ws_chat::Delta;
+use ws_model::Token;
+
+use self::logprobs::{Logprobs, Speller};
+use self::request::Options;
+use super::envelope::Envelope;
+use super::error::ApiError;
+use super::fields::Fields;
+use super::pipeline::{
+    Events, FinishReason, Format, Header, Job, Piece, Prompt, Summary, decode_prompt,
+};
+use crate::config::ServerConfig;
+
+const OBJECT: &str = "text_completion";
+
+/// A text completion on its way out.
+pub struct Completions {
+    options: Options,
+    header: Header,
+    envelope: Envelope,
+    /// What each choice has gained since its last chunk.
+    choices: Vec<Choice>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    text: String,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<FinishReason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<Token>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<Token>>,
+    /// The characters of text before the next token; none before the first piece.
+    #[serde(skip)]
+    offset: Option<usize>,
+}
+
+impl Choice {
+    fn new(index: usize, options: &Options) -> Self {
+        Self {
+            index,
+            text: String::new(),
+            logprobs: options.logprobs.then(Logprobs::default),
+            finish_reason: None,
+            prompt_token_ids: None,
+            token_ids: options.token_ids.then(Vec::new),
+            offset: None,
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.text.is_empty()
+            && self.finish_reason.is_none()
+            && self.logprobs.is_none()
+            && self.token_ids.is_none()
+    }
+}
+
+impl Format for Completions {
+    const INPUT: &'static str = "prompt";
+    type Options = Options;
+
+    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
+        request::read(body, limits)
+    }
+
+    fn new(options: Options, header: Header) -> Self {
+        let envelope = Envelope::new(&header, "cmpl", OBJECT, options.include_usage);
+        let choices = (0..header.prompts.len() * header.n)
+            .map(|index| Choice::new(index, &options))
+            .collect();
+        Self { options, header, envelope, choices }
+    }
+
+    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events) {
+        let index = piece.choice;
+        self.fold(piece);
+        let choice = &mut self.choices[index];
+        if !choice.is_empty() {
+            self.envelope.send(&*choice, summary, out);
+            *choice = Choice { offset: choice.offset, ..Choice::new(index, &self.options) };
+        }
+    }
+
+    fn fold(&mut self, piece: Piece) {
+        let Self { options, header, choices, .. } = self;
+        let speller = Speller { tokenizer: &header.tokenizer, as_ids: options.tokens_as_ids };
+        let choice = &mut choices[piece.choice];
+        if choice.offset.is_none() {
+            let prompt = piece.choice / header.n;
+            let tokens = &header.prompts[prompt];
+            choice.prompt_token_ids = options.token_ids.then(|| tokens.clone());
+            if let Some(echoed) = options.echoed.get(prompt) {
+                choice.text = match echoed {
+                    Prompt::Text(text) => text.clone(),
+                    Prompt::Tokens(tokens) => decode_prompt(&header.tokenizer, tokens),
+                };
+                if let Some(logprobs) = &mut choice.logprobs {
+                    logprobs.add_prompt(speller, tokens, &piece.prompt, &choice.text);
+                }
+            }
+        }
+        let offset = choice.offset.get_or_insert_with(|| choice.text.chars().count());
+        if let Some(scored) = &piece.token {
+            if let Some(logprobs) = &mut choice.logprobs {
+                logprobs.add(speller, scored.token, Some(scored), *offset);
+                *offset += speller.width(scored.token);
+            }
+            if let Some(token_ids) = &mut choice.token_ids {
+                token_ids.push(scored.token);
+            }
+        }
+        for delta in piece.deltas {
+            if let Delta::Content(text) = delta {
+                choice.text.push_str(&text);
+            }
+        }
+        choice.finish_reason = piece.finish;
+    }
+
+    fn whole(self, summary: Summary) -> Value {
+        self.envelope.whole(OBJECT, &self.choices, None, summary)
+    }
+}

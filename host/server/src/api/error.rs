@@ -1,0 +1,188 @@
+//! Errors in OpenAI's shape, and the status that each cause gets.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use ws_model::BackendError;
+
+/// The most bytes of a message or a `param`, either of which may quote the request.
+const MAX_TEXT_BYTES: usize = 2048;
+
+/// A refused or failed request.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    param: Option<String>,
+}
+
+/// Marks a response as an error for the access log, which must not see the message.
+#[derive(Clone, Copy)]
+pub struct ErrorCode(pub &'static str);
+
+fn clipped(mut text: String) -> String {
+    if text.len() > MAX_TEXT_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        text.push('…');
+    }
+    text
+}
+
+impl ApiError {
+    /// An error that is about no field.
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: clipped(message.into()), param: None }
+    }
+
+    /// A field has a bad value.
+    pub fn invalid(param: impl Into<String>, problem: impl Display) -> Self {
+        let param = clipped(param.into());
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param}: {problem}"))
+            .with_param(param)
+    }
+
+    /// A field asks for something that this server does not do.
+    pub fn unsupported(param: impl Into<String>, problem: impl Display) -> Self {
+        Self::invalid(param, problem).with_code("unsupported_parameter")
+    }
+
+    /// The body cannot be read.
+    pub fn malformed(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_body", message)
+    }
+
+    /// The body is over a limit.
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    }
+
+    /// The server has no room now.
+    pub fn overloaded(message: impl Display) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message.to_string())
+    }
+
+    /// The server cannot generate.
+    pub fn unavailable(code: &'static str, message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message.to_string())
+    }
+
+    /// The server is at fault.
+    pub fn internal(cause: impl Display) -> Self {
+        tracing::error!(%cause, "a request failed");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause.to_string())
+    }
+
+    /// An engine's error. `input` is the route's name for the field that holds the prompt.
+    pub fn from_engine(error: ws_engine::Error, input: &str) -> Self {
+        use ws_engine::Error;
+        let with = |status, code| Self::new(status, code, error.to_string());
+        match &error {
+            Error::Invalid { field, .. } => with(StatusCode::BAD_REQUEST, "invalid_value")
+                .with_param(if *field == "prompt" { input } else { *field }),
+            Error::ContextLength { .. } => {
+                with(StatusCode::BAD_REQUEST, "context_length_exceeded").with_param(input)
+            }
+            Error::KvExhausted { .. } | Error::Backend(BackendError::OutOfMemory { .. }) => {
+                Self::unavailable("VRAM_OOM", &error)
+            }
+            Error::Overloaded(_) => Self::overloaded(&error),
+            // Not 5xx, which clients retry: the same request would fail in the same way.
+            Error::Guest { .. } => with(StatusCode::UNPROCESSABLE_ENTITY, "guest_error"),
+            Error::Constraint(_) => with(StatusCode::UNPROCESSABLE_ENTITY, "format_error"),
+            Error::Stalled(_) => with(StatusCode::REQUEST_TIMEOUT, "client_stalled"),
+            Error::Stopped => Self::unavailable("engine_stopped", &error),
+            Error::NotFinite | Error::Backend(_) => Self::internal(&error),
+        }
+    }
+
+    /// A guest's error. `param` is the field that named the guest.
+    pub fn from_guest(error: ws_wasm::Error, param: &str) -> Self {
+        use ws_wasm::Error;
+        let with = |status, code| Self::new(status, code, error.to_string()).with_param(param);
+        match &error {
+            Error::Unknown { .. } => with(StatusCode::BAD_REQUEST, "guest_not_found"),
+            Error::NoFile(_) => with(StatusCode::NOT_FOUND, "guest_not_found"),
+            Error::BadName(_) | Error::Invalid(_) => with(StatusCode::BAD_REQUEST, "invalid_guest"),
+            Error::Refused { .. } => with(StatusCode::BAD_REQUEST, "guest_refused"),
+            Error::Failed { .. } => with(StatusCode::UNPROCESSABLE_ENTITY, "guest_error"),
+            Error::Overloaded(_) => Self::overloaded(&error),
+            Error::Host(_) => Self::internal(&error),
+        }
+    }
+
+    /// Replaces the code.
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code, ..self }
+    }
+
+    /// Names the field at fault.
+    pub fn with_param(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    /// The name of the cause, for programs.
+    pub fn code(&self) -> &'static str {
+        self.code
+    }
+
+    /// The cause, for people.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The field at fault.
+    pub fn param(&self) -> Option<&str> {
+        self.param.as_deref()
+    }
+
+    /// The object that goes under `error`.
+    pub fn to_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"message": self.message, "type": kind, "param": self.param, "code": self.code})
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(json!({"error": self.to_json()}))).into_response();
+        let hint = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            _ => None,
+        };
+        if let Some((name, value)) = hint {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response.extensions_mut().insert(ErrorCode(self.code));
+        response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_says_when_to_retry() {
+        let response =
+            ApiError::from_engine(ws_engine::Error::Overloaded(3), "prompt").into_response();
+        assert_eq!(response.status(), StatusCode::TOO_MANY_REQUESTS);
+        assert_eq!(response.headers()[header::RETRY_AFTER], "1");
+    }
+
+    #[test]
+    fn a_message_that_quotes_a_long_value_is_cut_between_characters() {
+        let error = ApiError::invalid("model", "鰯".repeat(MAX_TEXT_BYTES));
+        assert!(error.message().len() <= MAX_TEXT_BYTES + '…'.len_utf8());
+    }
+}

@@ -1,0 +1,49 @@
+//! `/v1/guests`. The middleware has checked the admin key before a change gets here.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use serde_json::{Value, json};
+use ws_wasm::GuestStatus;
+
+use super::error::ApiError;
+use super::{Api, blocking, body};
+
+const NAME: &str = "name";
+
+/// `GET /v1/guests`.
+pub(super) async fn list(State(api): State<Api>) -> Result<Json<Value>, ApiError> {
+    let guests = blocking(move || Ok(api.app.guests.list())).await?;
+    Ok(Json(json!({"object": "list", "data": guests})))
+}
+
+/// `PUT /v1/guests/NAME`, whose body is the guest's file.
+pub(super) async fn put(
+    State(api): State<Api>,
+    name: Result<Path<String>, PathRejection>,
+    file: Body,
+) -> Result<Json<GuestStatus>, ApiError> {
+    let Path(name) = name.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
+    let (limit, patience) =
+        (api.app.guests.limits().module_bytes(), api.app.config().server.body_timeout);
+    let bytes = body::read(file, limit, patience).await?;
+    let status = blocking(move || api.app.guests.put(&name, &bytes).map_err(refusal)).await?;
+    Ok(Json(status))
+}
+
+/// `DELETE /v1/guests/NAME`.
+pub(super) async fn delete(
+    State(api): State<Api>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path(name) = name.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
+    let reply = json!({"name": name, "deleted": true});
+    blocking(move || api.app.guests.delete(&name).map_err(refusal)).await?;
+    Ok(Json(reply))
+}
+
+fn refusal(error: ws_wasm::Error) -> ApiError {
+    let about_name = matches!(error, ws_wasm::Error::BadName(_) | ws_wasm::Error::NoFile(_));
+    ApiError::from_guest(error, if about_name { NAME } else { "body" })
+}

@@ -1,0 +1,61 @@
+//! Tokens with their logprobs, as chat completions and responses report them.
+
+use serde::Serialize;
+use ws_engine::Scored;
+use ws_model::{Token, Tokenizer};
+
+/// What OpenAI reports for a token of no probability, since JSON has no infinity.
+const LOWEST_LOGPROB: f32 = -9999.0;
+
+/// A logprob that JSON can hold. As an F64 it is printed alike in streams and in whole replies.
+pub fn finite(logprob: f32) -> f64 {
+    f64::from(logprob.max(LOWEST_LOGPROB))
+}
+
+/// A token's text; if it is not whole characters, its bytes, as in `bytes:\xf0\x9f`.
+pub fn spell(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => text.to_owned(),
+        Err(_) => format!("bytes:{}", bytes.escape_ascii()),
+    }
+}
+
+#[derive(Clone, Serialize)]
+struct Candidate {
+    token: String,
+    logprob: f64,
+    bytes: Vec<u8>,
+}
+
+/// A generated token and its alternatives.
+#[derive(Clone, Serialize)]
+pub struct TokenLogprob {
+    #[serde(flatten)]
+    chosen: Candidate,
+    top_logprobs: Vec<Candidate>,
+}
+
+impl TokenLogprob {
+    /// Spells out a scored token.
+    pub fn new(tokenizer: &Tokenizer, scored: &Scored) -> Self {
+        let candidate = |(token, logprob): (Token, f32)| {
+            let bytes = tokenizer.bytes(token);
+            Candidate { token: spell(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }
+        };
+        Self {
+            chosen: candidate((scored.token, scored.logprob)),
+            top_logprobs: scored.top.iter().copied().map(candidate).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn part_of_a_character_is_spelt_as_its_bytes() {
+        assert_eq!(spell(&"🦀".as_bytes()[..2]), r"bytes:\xf0\x9f");
+        assert_eq!(spell("🦀".as_bytes()), "🦀");
+    }
+}

@@ -1,0 +1,108 @@
+//! `/metrics`, for Prometheus.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use ws_engine::Stats;
+
+use super::Api;
+use super::error::ApiError;
+use crate::state::ModelState;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// What the routes count. The engine keeps its own counts, which are read at each scrape.
+pub struct Metrics {
+    requests: Family<[(&'static str, String); 2], Counter>,
+    generations: Family<[(&'static str, &'static str); 1], Counter>,
+    first_token: Histogram,
+    duration: Histogram,
+}
+
+impl Metrics {
+    /// Everything at zero.
+    pub(super) fn new() -> Self {
+        let seconds = || Histogram::new(exponential_buckets(0.005, 2.0, 18));
+        Self {
+            requests: Family::default(),
+            generations: Family::default(),
+            first_token: seconds(),
+            duration: seconds(),
+        }
+    }
+
+    /// Counts a response. `route` is a pattern, so clients cannot make up new series.
+    pub fn request(&self, route: &str, status: u16) {
+        let labels = [("route", route.to_owned()), ("status", status.to_string())];
+        self.requests.get_or_create(&labels).inc();
+    }
+
+    /// Times a request's first token.
+    pub fn first_token(&self, elapsed: Duration) {
+        self.first_token.observe(elapsed.as_secs_f64());
+    }
+
+    /// Counts and times a request that the engine accepted.
+    pub fn generation(&self, outcome: &'static str, elapsed: Duration) {
+        self.generations.get_or_create(&[("outcome", outcome)]).inc();
+        self.duration.observe(elapsed.as_secs_f64());
+    }
+
+    fn register(&self, registry: &mut Registry) {
+        registry.register("http_requests", "Responses by route and status", self.requests.clone());
+        registry.register(
+            "generations",
+            "Generation requests by outcome",
+            self.generations.clone(),
+        );
+        registry.register(
+            "first_token_seconds",
+            "From arrival to the first token",
+            self.first_token.clone(),
+        );
+        registry.register("generation_seconds", "From arrival to the end", self.duration.clone());
+    }
+}
+
+fn register_engine(stats: Stats, registry: &mut Registry) {
+    for (name, help, value) in [
+        ("running_sequences", "Sequences in the batch", stats.running as f64),
+        ("queued_sequences", "Sequences waiting for a place", stats.queued as f64),
+        ("kv_pages_used", "KV pages held by running sequences", stats.pages_used as f64),
+        ("kv_pages", "KV pages in the pools", stats.pages_total as f64),
+        ("kv_pressure", "The share of the fuller pool that is held", f64::from(stats.kv_pressure)),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    for (name, help, value) in [
+        ("steps", "Steps run", stats.steps),
+        ("preemptions", "Times that a sequence gave up its pages", stats.preemptions),
+        ("prompt_tokens", "Prompt tokens of admitted sequences", stats.prompt_tokens),
+        ("cached_tokens", "Prompt tokens that came from the prefix cache", stats.cached_tokens),
+        ("generated_tokens", "Tokens drawn, the rewound ones included", stats.generated_tokens),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+}
+
+/// `GET /metrics`.
+pub(super) async fn scrape(State(api): State<Api>) -> Result<Response, ApiError> {
+    let mut registry = Registry::with_prefix("ws_host");
+    let ready = ConstGauge::new(i64::from(api.runtime().is_ok()));
+    registry.register("ready", "1 while the server takes generation requests", ready);
+    api.metrics.register(&mut registry);
+    if let ModelState::Ready(runtime) = api.app.model() {
+        register_engine(runtime.engine.stats(), &mut registry);
+    }
+    let mut text = String::new();
+    encode(&mut text, &registry).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response())
+}

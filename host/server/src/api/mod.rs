@@ -1,0 +1,106 @@
+//! The HTTP API. `docs/api.md` describes it, and `openapi.json` specifies it.
+
+mod body;
+mod chat;
+mod completions;
+mod conversation;
+mod envelope;
+mod error;
+mod extra;
+mod fields;
+mod guests;
+mod health;
+mod logprobs;
+mod metrics;
+mod middleware;
+mod models;
+mod pipeline;
+mod responses;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::from_fn_with_state;
+use axum::response::IntoResponse;
+use axum::routing::{get, post, put};
+
+use self::error::ApiError;
+pub use self::extra::Extra;
+use self::metrics::Metrics;
+use crate::runtime::Runtime;
+use crate::state::{AppState, ModelState};
+
+/// What the routes share.
+#[derive(Clone)]
+struct Api {
+    app: Arc<AppState>,
+    metrics: Arc<Metrics>,
+}
+
+impl Api {
+    /// The model, or why it cannot take a request.
+    fn runtime(&self) -> Result<Arc<Runtime>, ApiError> {
+        match self.app.model() {
+            _ if self.app.is_draining() => {
+                Err(ApiError::unavailable("draining", "the server is stopping"))
+            }
+            ModelState::Ready(runtime) => Ok(runtime),
+            ModelState::Loading => {
+                Err(ApiError::unavailable("model_loading", "the model is still loading"))
+            }
+            ModelState::OutOfMemory(message) => Err(ApiError::unavailable("VRAM_OOM", message)),
+        }
+    }
+}
+
+/// Every route, behind the middleware.
+pub fn router(state: Arc<AppState>) -> Router {
+    let api = Api { app: state, metrics: Arc::new(Metrics::new()) };
+    Router::new()
+        .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
+        .route("/v1/completions", post(pipeline::generate::<completions::Completions>))
+        .route("/v1/responses", post(pipeline::generate::<responses::Responses>))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::retrieve))
+        .route("/v1/guests", get(guests::list))
+        .route("/v1/guests/{name}", put(guests::put).delete(guests::delete))
+        .route("/health", get(health::report))
+        .route("/healthz", get(health::report))
+        .route("/metrics", get(metrics::scrape))
+        .route("/openapi.json", get(openapi))
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_method)
+        // The last layer sees a request first.
+        .layer(from_fn_with_state(api.clone(), middleware::authenticate))
+        .layer(from_fn_with_state(api.clone(), middleware::check_origin))
+        .layer(from_fn_with_state(api.clone(), middleware::observe))
+        .with_state(api)
+}
+
+async fn openapi() -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    let message = format!("there is no route {}; /openapi.json lists them", uri.path());
+    ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
+}
+
+async fn no_method(method: Method, uri: Uri) -> ApiError {
+    let message = format!("{} does not take {method}", uri.path());
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+}
+
+/// Runs work that may block, in the request's log span.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let span = tracing::Span::current();
+    tokio::task::spawn_blocking(move || span.in_scope(work)).await.map_err(ApiError::internal)?
+}
+
+/// 24 random hexadecimal digits.
+fn random_id() -> String {
+    format!("{:024x}", rand::random::<u128>() >> 32)
+}

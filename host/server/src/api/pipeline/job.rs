@@ -1,0 +1,175 @@
+//! A generation request, whichever route it came by.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Number, Value};
+use ws_chat::Conversation;
+use ws_engine::Sampling;
+use ws_model::Token;
+
+use crate::api::Extra;
+use crate::api::error::ApiError;
+use crate::api::fields::{Fields, at_most, decode};
+
+/// The most alternatives reported with a token.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_STOPS: usize = 16;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_LOGIT_BIASES: usize = 4096;
+
+/// What the model reads.
+pub enum Input {
+    /// Messages, for the model's chat format.
+    Chat(Box<Conversation>),
+    /// Raw prompts, each with its own choices.
+    Prompts(Vec<Prompt>),
+}
+
+/// A raw prompt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Prompt {
+    /// Text, in which special-token markup is recognised.
+    Text(String),
+    /// Token ids.
+    Tokens(Vec<Token>),
+}
+
+/// What to generate.
+pub struct Job {
+    /// What the model reads.
+    pub input: Input,
+    /// The model's name, perhaps with a profile.
+    pub model: Option<String>,
+    /// Whether the reply is a stream.
+    pub stream: bool,
+    /// Choices for each prompt.
+    pub n: usize,
+    /// None runs until the model stops or the context is full.
+    pub max_tokens: Option<usize>,
+    /// How tokens are picked.
+    pub sampling: Sampling,
+    /// None is random.
+    pub seed: Option<u64>,
+    /// Strings that end the reply.
+    pub stops: Vec<String>,
+    /// Whether to carry on past end-of-turn tokens.
+    pub ignore_eos: bool,
+    /// Alternatives to report with each token.
+    pub top_logprobs: usize,
+    /// Whether the prompt's logprobs are wanted.
+    pub score_prompt: bool,
+    /// The request's own `extra`.
+    pub extra: Extra,
+}
+
+impl Job {
+    /// Reads the fields that all routes share. The others start as one choice with no limit.
+    pub fn read(input: Input, body: &mut Fields) -> Result<Self, ApiError> {
+        Ok(Self {
+            input,
+            model: body.take("model")?,
+            stream: body.flag("stream")?,
+            n: 1,
+            max_tokens: None,
+            sampling: sampling(body)?,
+            seed: seed(body)?,
+            stops: stops(body)?,
+            ignore_eos: body.flag("ignore_eos")?,
+            top_logprobs: 0,
+            score_prompt: false,
+            extra: body.object_as("extra")?.unwrap_or_default(),
+        })
+    }
+}
+
+/// Reads a limit on generated tokens, which must be at least `least`.
+pub fn token_limit(body: &mut Fields, name: &str, least: usize) -> Result<Option<usize>, ApiError> {
+    match body.take::<usize>(name)? {
+        Some(found) if found < least => {
+            Err(body.invalid(name, format!("expected at least {least}, found {found}")))
+        }
+        limit => Ok(limit),
+    }
+}
+
+/// Reads `stream_options.include_usage`.
+pub fn include_usage(body: &mut Fields) -> Result<bool, ApiError> {
+    body.object("stream_options")?.map_or(Ok(false), |mut options| options.flag("include_usage"))
+}
+
+fn sampling(body: &mut Fields) -> Result<Sampling, ApiError> {
+    // Other servers write "no limit" as -1.
+    let top_k = body.within("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(0);
+    Ok(Sampling {
+        temperature: body.within("temperature", 0.0..=2.0_f32)?.unwrap_or(1.0),
+        top_p: body.within("top_p", 0.0..=1.0_f32)?.unwrap_or(1.0),
+        top_k: u32::try_from(top_k).unwrap_or(0),
+        min_p: body.within("min_p", 0.0..=1.0_f32)?.unwrap_or(0.0),
+        presence_penalty: body.within("presence_penalty", -2.0..=2.0_f32)?.unwrap_or(0.0),
+        frequency_penalty: body.within("frequency_penalty", -2.0..=2.0_f32)?.unwrap_or(0.0),
+        logit_bias: logit_bias(body)?,
+    })
+}
+
+fn logit_bias(body: &mut Fields) -> Result<Vec<(Token, f32)>, ApiError> {
+    let entries: BTreeMap<String, f32> = body.take("logit_bias")?.unwrap_or_default();
+    at_most("logit_bias", entries.len(), MAX_LOGIT_BIASES, "entries")?;
+    let read = |(key, bias): (String, f32)| match key.parse::<Token>() {
+        Ok(token) if bias.abs() <= 100.0 => Ok((token, bias)),
+        Ok(_) => Err(body.invalid("logit_bias", format!("expected -100 to 100, found {bias}"))),
+        Err(_) => Err(body.invalid("logit_bias", format!("expected a token id, found {key:?}"))),
+    };
+    entries.into_iter().map(read).collect()
+}
+
+fn seed(body: &mut Fields) -> Result<Option<u64>, ApiError> {
+    let Some(number) = body.take::<Number>("seed")? else { return Ok(None) };
+    match number.as_u64().or(number.as_i64().map(i64::cast_unsigned)) {
+        None => Err(body.invalid("seed", format!("expected a 64-bit integer, found {number}"))),
+        seed => Ok(seed),
+    }
+}
+
+fn stops(body: &mut Fields) -> Result<Vec<String>, ApiError> {
+    let mut stops: Vec<String> = match body.value("stop") {
+        None => Vec::new(),
+        Some(Value::String(stop)) => vec![stop],
+        Some(other) => decode("stop", other)?,
+    };
+    at_most("stop", stops.len(), MAX_STOPS, "strings")?;
+    stops
+        .iter()
+        .try_for_each(|stop| at_most("stop", stop.len(), MAX_STOP_BYTES, "bytes in a string"))?;
+    stops.retain(|stop| !stop.is_empty());
+    Ok(stops)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(body: &str) -> Result<Job, ApiError> {
+        Job::read(Input::Prompts(Vec::new()), &mut Fields::parse(body.as_bytes())?)
+    }
+
+    #[test]
+    fn other_servers_ways_of_asking_for_nothing_are_accepted() {
+        let job = read(r#"{"top_k": -1, "stop": "", "logit_bias": {}, "extra": null}"#).unwrap();
+        assert_eq!(job.sampling, Sampling::default());
+        assert!(job.stops.is_empty());
+    }
+
+    #[test]
+    fn a_bad_setting_is_refused_by_name() {
+        for (body, param) in [
+            (r#"{"top_p": -3}"#, "top_p"),
+            (r#"{"temperature": 1e300}"#, "temperature"),
+            (r#"{"seed": 1.5}"#, "seed"),
+            (r#"{"stop": ["a", 1]}"#, "stop[1]"),
+            (r#"{"logit_bias": {"word": 1}}"#, "logit_bias"),
+            (r#"{"extra": []}"#, "extra"),
+        ] {
+            assert_eq!(read(body).err().unwrap().param(), Some(param));
+        }
+    }
+}

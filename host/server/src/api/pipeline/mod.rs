@@ -1,0 +1,175 @@
+//! The path that every generation request takes.
+//!
+//! A route's [`Format`] reads the body into a [`Job`]. Off the async threads, the job is rendered,
+//! given its guests and queued. Its [`Piece`]s then go back through the format, either as events
+//! or folded into one reply.
+
+mod endless;
+mod job;
+mod launch;
+mod leftovers;
+mod policies;
+mod report;
+mod run;
+mod sse;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use futures_util::{FutureExt, stream};
+use serde_json::Value;
+use tokio::time::timeout;
+use ws_model::{Token, Tokenizer};
+
+pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
+pub use self::launch::decode as decode_prompt;
+pub use self::report::{Summary, Usage};
+use self::run::Run;
+pub use self::run::{FinishReason, Piece};
+pub use self::sse::Events;
+use super::error::ApiError;
+use super::fields::Fields;
+use super::middleware::Caller;
+use super::{Api, blocking, body};
+use crate::config::ServerConfig;
+
+/// The longest silence in a stream.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// Events that are ready together go out in one write, up to about this size.
+const WRITE_BYTES: usize = 32 << 10;
+
+/// What is known about a reply before its first token.
+pub struct Header {
+    /// Random, for the route to put its prefix on.
+    pub id: String,
+    /// Unix time.
+    pub created: i64,
+    /// The loaded model's name, with the profile if one was picked.
+    pub model: String,
+    /// Spells tokens.
+    pub tokenizer: Arc<Tokenizer>,
+    /// Choice `i` answers prompt `i / n`.
+    pub prompts: Vec<Vec<Token>>,
+    /// Choices for each prompt.
+    pub n: usize,
+}
+
+/// One route's way of reading a request and writing its reply.
+pub trait Format: Sized + Send + 'static {
+    /// The field that holds the prompt.
+    const INPUT: &'static str;
+    /// What a request says about the form of its reply.
+    type Options;
+
+    /// Takes the fields that the route knows from `body`.
+    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Self::Options), ApiError>;
+
+    /// The route's name for a field of a chat completion request.
+    fn param(chat_field: String) -> String {
+        chat_field
+    }
+
+    /// A reply with nothing in it yet.
+    fn new(options: Self::Options, header: Header) -> Self;
+
+    /// Begins a stream.
+    fn open(&mut self, _out: &mut Events) {}
+
+    /// Streams a piece. The last one comes with the summary.
+    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events);
+
+    /// Ends a stream early.
+    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+        out.error(error);
+    }
+
+    /// Adds a piece to a reply that is not streamed.
+    fn fold(&mut self, piece: Piece);
+
+    /// The sum of the folded pieces.
+    fn whole(self, summary: Summary) -> Value;
+}
+
+/// Handles a generation route. Dropping this future, or the stream's body, cancels the request.
+pub(super) async fn generate<F: Format>(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+    request_body: Body,
+) -> Result<Response, ApiError> {
+    let arrived = Instant::now();
+    let config = api.app.config();
+    let ServerConfig { max_body_bytes, body_timeout, request_timeout, .. } = config.server;
+    let bytes = body::read(request_body, max_body_bytes, body_timeout).await?;
+    let (runtime, registry) = (api.runtime()?, api.app.guests.clone());
+    let (format, launched, streamed) = blocking(move || {
+        let mut fields = Fields::parse(&bytes)?;
+        let (job, options) = F::read(&mut fields, &config.server)?;
+        let ignored = leftovers::ignored(fields)?;
+        let streamed = job.stream;
+        let (header, launched) =
+            launch::launch::<F>(job, ignored, &runtime, &registry, &config, &caller)?;
+        Ok((F::new(options, header), launched, streamed))
+    })
+    .await?;
+    let run = Run::new(launched, F::INPUT, arrived, request_timeout, api.metrics);
+    if streamed { Ok(stream_reply(format, run)) } else { fold_reply(format, run).await }
+}
+
+async fn fold_reply<F: Format>(mut format: F, mut run: Run) -> Result<Response, ApiError> {
+    loop {
+        let (piece, summary) = run.next().await?;
+        format.fold(piece);
+        if let Some(summary) = summary {
+            return Ok(Json(format.whole(summary)).into_response());
+        }
+    }
+}
+
+fn stream_reply<F: Format>(mut format: F, run: Run) -> Response {
+    let mut out = Events::default();
+    format.open(&mut out);
+    let writes = stream::unfold(Some((format, run, out)), |state| async move {
+        let (mut format, mut run, mut out) = state?;
+        let goes_on = fill(&mut format, &mut run, &mut out).await;
+        let bytes = out.take();
+        Some((Ok::<_, Infallible>(bytes), goes_on.then_some((format, run, out))))
+    });
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    (headers, Body::from_stream(writes)).into_response()
+}
+
+/// Waits until there is something to send, and adds all else that is ready. False ends the stream.
+async fn fill<F: Format>(format: &mut F, run: &mut Run, out: &mut Events) -> bool {
+    while out.size() < WRITE_BYTES {
+        let next = match out.size() {
+            0 => timeout(KEEP_ALIVE, run.next()).await.ok(),
+            _ => run.next().now_or_never(),
+        };
+        match next {
+            Some(Ok((piece, None))) => format.write(piece, None, out),
+            Some(Ok((piece, summary))) => {
+                format.write(piece, summary, out);
+                return false;
+            }
+            Some(Err(error)) => {
+                format.fail(&error, out);
+                return false;
+            }
+            None => break,
+        }
+    }
+    if out.size() == 0 {
+        out.keep_alive();
+    }
+    true
+}

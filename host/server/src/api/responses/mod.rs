@@ -1,0 +1,140 @@
+//! `POST /v1/responses`, with nothing stored between requests.
+
+mod item;
+mod output;
+mod request;
+
+use serde_json::{Value, json};
+
+use self::output::{Output, Sink};
+use self::request::Options;
+use super::error::ApiError;
+use super::fields::Fields;
+use super::logprobs::TokenLogprob;
+use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
+use crate::config::ServerConfig;
+
+/// A response on its way out.
+pub struct Responses {
+    options: Options,
+    header: Header,
+    output: Output,
+    cut_short: bool,
+}
+
+impl Responses {
+    fn add(&mut self, piece: Piece, sink: &mut Sink<'_>) {
+        if let Some(scored) = piece.token.filter(|_| self.options.logprobs && piece.visible) {
+            self.output.pending_logprobs.push(TokenLogprob::new(&self.header.tokenizer, &scored));
+        }
+        for delta in piece.deltas {
+            self.output.add(delta, sink);
+        }
+        if let Some(reason) = piece.finish {
+            self.cut_short = reason == FinishReason::Length;
+            let status = self.final_status();
+            self.output.finish(status, sink);
+        }
+    }
+
+    fn final_status(&self) -> &'static str {
+        if self.cut_short { "incomplete" } else { "completed" }
+    }
+
+    /// The response as it stands.
+    fn snapshot(&self, status: &str) -> Value {
+        let mut response = json!({
+            "id": format!("resp_{}", self.header.id),
+            "object": "response",
+            "created_at": self.header.created,
+            "model": self.header.model,
+            "status": status,
+            "error": null,
+            "incomplete_details": self.cut_short.then(|| json!({"reason": "max_output_tokens"})),
+            "output": self.output.items,
+            "usage": null,
+            "previous_response_id": null,
+            "store": false,
+            "truncation": "disabled",
+        });
+        for (name, value) in &self.options.settings {
+            response[name] = value.clone();
+        }
+        response
+    }
+
+    fn finished(&self, Summary { usage, extra }: Summary) -> Value {
+        let mut response = self.snapshot(self.final_status());
+        response["usage"] = json!({
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        });
+        response["extra"] = extra;
+        response
+    }
+
+    fn announce(&mut self, name: &'static str, response: Value, out: &mut Events) {
+        self.output.emit(name, Value::from_iter([("response", response)]), &mut Some(out));
+    }
+}
+
+impl Format for Responses {
+    const INPUT: &'static str = "input";
+    type Options = Options;
+
+    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
+        request::read(body, limits)
+    }
+
+    fn param(chat_field: String) -> String {
+        // Items are merged into messages, so a message's index says nothing about `input`.
+        if chat_field.starts_with("messages") {
+            return Self::INPUT.into();
+        }
+        let flat = chat_field.replace(".function", "").replace(".json_schema", "");
+        flat.replace("response_format", "text.format")
+    }
+
+    fn new(options: Options, header: Header) -> Self {
+        Self { options, header, output: Output::default(), cut_short: false }
+    }
+
+    fn open(&mut self, out: &mut Events) {
+        let response = self.snapshot("in_progress");
+        self.announce("response.created", response.clone(), out);
+        self.announce("response.in_progress", response, out);
+    }
+
+    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events) {
+        self.add(piece, &mut Some(&mut *out));
+        if let Some(summary) = summary {
+            let name = if self.cut_short { "response.incomplete" } else { "response.completed" };
+            let response = self.finished(summary);
+            self.announce(name, response, out);
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+        self.output.close("incomplete", &mut None);
+        // The schema has these fields at the top; the SDKs raise when they find an `error`.
+        let fields = json!({
+            "code": error.code(), "message": error.message(), "param": error.param(),
+            "error": error.to_json(),
+        });
+        self.output.emit("error", fields, &mut Some(&mut *out));
+        let mut response = self.snapshot("failed");
+        response["error"] = json!({"code": error.code(), "message": error.message()});
+        self.announce("response.failed", response, out);
+    }
+
+    fn fold(&mut self, piece: Piece) {
+        self.add(piece, &mut None);
+    }
+
+    fn whole(self, summary: Summary) -> Value {
+        self.finished(summary)
+    }
+}
