@@ -103,6 +103,9 @@ impl request::Host for State {
     }
 
     fn note(&mut self, key: String, json: String) -> Result<()> {
+        if key == "panic" {
+            self.panic = serde_json::from_str(&json).ok();
+        }
         self.tell(Call::Note(key, json))
     }
 }

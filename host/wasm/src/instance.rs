@@ -52,7 +52,7 @@ impl Instance {
                 Err(Error::Overloaded(name.to_string()))
             }
             Err(error) => {
-                let cause = explain(&error, &store.data().meter, &limits);
+                let cause = explain(&error, store.data(), &limits);
                 let cause = format!("it cannot be instantiated as a {}: {cause}", linked.kind);
                 Err(Error::Failed { name: name.to_string(), cause })
             }
@@ -72,7 +72,7 @@ impl Instance {
     pub fn invoke(&mut self, export: &Export) -> Outcome {
         let outcome = self.call(export).unwrap_or_else(|error| {
             tracing::debug!(guest = &*self.name, "{error:?}");
-            let cause = explain(&error, &self.store.data().meter, &self.limits);
+            let cause = explain(&error, self.store.data(), &self.limits);
             Outcome::Fault(format!("in `{}`: {cause}", export.name()))
         });
         if let Some(tape) = &mut self.store.data_mut().tape {
@@ -192,19 +192,22 @@ fn lend<T: Send + 'static, R>(
 }
 
 /// What went wrong, in the guest author's terms, with the key of any limit that it met.
-fn explain(error: &wasmtime::Error, meter: &Meter, limits: &Limits) -> String {
-    let Budget { phase, fuel, .. } = meter.budget;
+fn explain(error: &wasmtime::Error, state: &State, limits: &Limits) -> String {
+    let Budget { phase, fuel, .. } = state.meter.budget;
     match error.downcast_ref::<Trap>() {
         Some(Trap::OutOfFuel) => {
             format!("it used more than {fuel} units of fuel (guests.limits.{phase}_fuel)")
         }
-        Some(Trap::UnreachableCodeReached) => "it panicked or trapped (`unreachable`)".into(),
+        Some(Trap::UnreachableCodeReached) => match &state.panic {
+            Some(message) => clip(format!("it panicked: {message}"), MAX_MESSAGE_BYTES),
+            None => "it panicked or trapped (`unreachable`)".into(),
+        },
         Some(trap) => trap.to_string(),
         None => {
             // wasmtime has no public types for these two errors.
             let cause = error.root_cause().to_string();
             if cause.contains("fuel allocated for hostcalls") {
-                meter.too_much_data()
+                state.meter.too_much_data()
             } else if cause.contains("store handle limit") {
                 format!("it held more than {} handles (guests.limits.resources)", limits.resources)
             } else {

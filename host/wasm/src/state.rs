@@ -30,6 +30,8 @@ pub(crate) struct State {
     pub facts: Facts,
     /// Set for `finish`.
     pub reply: Option<Message>,
+    /// The last note named `panic`, which is how the SDK says why it is about to trap.
+    pub panic: Option<String>,
     /// None during instantiation.
     pub imports: Option<Box<dyn Imports>>,
     pub tape: Option<Tape>,
@@ -45,6 +47,7 @@ impl State {
             wasi: Wasi::new(name, facts.seed, limits.log_kib.saturating_mul(1024)),
             facts,
             reply: None,
+            panic: None,
             imports: None,
             tape: None,
             meter: Meter::new(Budget::start(limits)),

@@ -1,0 +1,46 @@
+use std::sync::Arc;
+
+use ws_wasm::{
+    Episode, Error, Guest, Hit, Kind, Limits, Recorder, Registry, Verdict, built_in_bytes, check,
+};
+
+use crate::support::context;
+
+fn registry() -> Arc<Registry> {
+    Registry::open(tempfile::tempdir().unwrap().path(), Limits::default())
+}
+
+fn default(kind: Kind) -> Arc<Guest> {
+    registry().get(kind, "default").unwrap()
+}
+
+#[test]
+fn every_built_in_is_a_valid_guest_of_its_kind() {
+    for guest in registry().list() {
+        let bytes = built_in_bytes(guest.kind.unwrap(), &guest.name).unwrap();
+        let checked = check(bytes, Limits::default()).unwrap();
+        assert_eq!((Some(checked.kind), Some(checked.sha256)), (guest.kind, guest.sha256));
+    }
+}
+
+#[test]
+fn bad_options_are_a_refusal_and_not_a_fault() {
+    let error = default(Kind::Gate).start_gate(context(0, None), r#"{"threshold": "high"}"#).err();
+    assert!(matches!(error, Some(Error::Refused { .. })), "{error:?}");
+}
+
+#[test]
+fn a_memory_policy_judges_the_episodes_that_it_is_lent() {
+    let (guest, recorder) = (default(Kind::MemoryPolicy), Recorder::new());
+    let mut policy = guest.start_memory_policy(context(0, Some(recorder.clone())), "{}").unwrap();
+    let episode = Episode { goal: "find the port".into(), importance: 0.75, ..Episode::default() };
+    let hit = |similarity| Hit { similarity, ..Hit::default() };
+
+    let admission = policy.admit(episode.clone(), vec![hit(0.1), hit(1.0)]).unwrap();
+    assert_eq!(admission.unwrap().supersedes, [1]);
+    assert!(policy.weigh(hit(0.9)).unwrap() > policy.weigh(hit(0.1)).unwrap());
+    assert!(policy.worth(episode).unwrap() > 0.0);
+
+    let replay = guest.replay(&recorder.recordings()[0]).unwrap();
+    assert_eq!((replay.verdict, replay.matched), (Verdict::Same, 5));
+}

@@ -1,0 +1,64 @@
+"""Requests under the controllers of `probe-guest`, and what their replies hold."""
+
+from hashlib import sha256
+
+from support.server import eventually, read_events
+
+PROMPT = "Once upon a time"
+# A mask of the first 64 tokens: printable characters, none of which ends a turn.
+PRINTABLE = {"allow": [2**32 - 1] * 2}
+
+
+def scripted(**script) -> dict:
+    return {"controller": {"name": "probe", "options": script}, "trace": True}
+
+
+def run_script(server, max_tokens=8, prompt=PROMPT, **script) -> dict:
+    return server.complete(prompt, max_tokens=max_tokens, extra=scripted(**script))
+
+
+def notes(reply) -> dict:
+    """The last value noted under each key."""
+    return {note["key"]: note["value"] for note in reply["extra"]["trace"]["notes"]}
+
+
+def kept(reply, field="token") -> list:
+    """A field of each step that was not rewound."""
+    return [step[field] for step in reply["extra"]["trace"]["steps"] if not step["rewound"]]
+
+
+def text_of(events) -> str:
+    return "".join(choice["text"] for event in events if event != "[DONE]" for choice in event["choices"])
+
+
+def stamped(repeats=1, name="stamp") -> dict:
+    """The fields of a request under `stamp`."""
+    controller = {"name": name, "options": {"repeats": repeats}}
+    return {"prompt": PROMPT, "max_tokens": 4000, "extra": {"controller": controller}}
+
+
+def said(server) -> str | None:
+    """What `stamp` says now; None if the request is refused."""
+    response = server.post("/v1/completions", **stamped())
+    return response.json()["choices"][0]["text"] if response.status_code == 200 else None
+
+
+def listed(server, name="stamp") -> dict:
+    """The row of /v1/guests for a file, or an empty one."""
+    rows = server.get("/v1/guests")["data"]
+    return next((row for row in rows if row["name"] == name and row["source"] == "file"), {})
+
+
+def await_version(server, content: bytes):
+    digest = sha256(content).hexdigest()
+    eventually(lambda: listed(server).get("sha256") == digest, "the new version to be live")
+
+
+def stream_around(server, action, **fields) -> list:
+    """The events of a completion, with `action` run once the first has arrived."""
+    with server.open_stream("/v1/completions", **fields) as response:
+        assert response.status_code == 200, response.read()
+        events = read_events(response)
+        first = next(events)
+        action()
+        return [first, *events]
