@@ -1,0 +1,64 @@
+# `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, and `make guests`
+# rebuilds the built-in guests. Each installs what it needs into TOOLS, which is safe to delete.
+#
+#   make serve ARGS='--config configs/server.yaml'
+#   make test-e2e ARGS='tests/api -k stream'
+
+TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ws-host-dev
+PYTHON := $(TOOLS)/python/bin/python
+# What the Python guest imports, generated so that it can be type-checked.
+BINDINGS := $(TOOLS)/python-bindings
+
+export CARGO_TARGET_DIR ?= $(TOOLS)/target
+export WS_GUEST_TARGET_DIR ?= $(TOOLS)/guest-target
+export WS_HOST_BIN ?= $(abspath $(CARGO_TARGET_DIR))/release/ws-host
+
+# One profile and one set of features throughout, so that each dependency is compiled once.
+WHOLE := --release --locked --workspace
+GUESTS := --manifest-path guests/Cargo.toml
+# Empty when the wasm target comes from rustup.
+WITH_WASM = WS_WASM_TOOLCHAIN="$${WS_WASM_TOOLCHAIN:-$$(ls -d "$(TOOLS)/rust-wasm/bin" 2>/dev/null)}"
+
+.PHONY: build serve guests test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
+.NOTPARALLEL:
+
+build: setup-build
+	cargo build $(WHOLE)
+
+serve: build
+	"$(WS_HOST_BIN)" serve $(ARGS)
+
+guests: setup-wasm
+	$(WITH_WASM) guests/build.sh
+
+test: setup lint test-rust test-guests test-e2e
+
+lint: setup-build setup-python
+	cargo fmt --all --check
+	cargo fmt --all --check $(GUESTS)
+	"$(PYTHON)" -m ruff check
+	"$(PYTHON)" -m ruff format --check
+	rm -rf "$(BINDINGS)"
+	"$(TOOLS)/python/bin/componentize-py" --quiet --wit-path wit --world controller bindings "$(BINDINGS)"
+	MYPYPATH="$(BINDINGS)" "$(PYTHON)" -m mypy
+	cargo clippy $(WHOLE) --all-targets -- -D warnings
+	cargo clippy $(WHOLE) $(GUESTS) --all-targets -- -D warnings
+
+test-rust: setup-build setup-python
+	scripts/with-nvrtc.sh cargo test $(WHOLE)
+
+test-guests: setup-wasm
+	cargo test $(WHOLE) $(GUESTS)
+	$(WITH_WASM) guests/build.sh --check
+
+test-e2e: setup
+	cargo build $(WHOLE) --all-targets
+	$(WITH_WASM) "$(PYTHON)" -m pytest $(ARGS)
+
+setup: setup-build setup-wasm setup-python
+	@scripts/setup-peers.sh
+
+setup-wasm: setup-build
+
+setup-build setup-wasm setup-python:
+	@scripts/$@.sh

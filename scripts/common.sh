@@ -1,0 +1,21 @@
+# shellcheck shell=bash
+# Shared by the set-up scripts, which run from the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/ws-host-dev
+mkdir -p "$TOOLS"
+
+say() { echo "set-up: $*" >&2; }
+fail() { say "$*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# conda_create FOLDER PACKAGE...: a failed install leaves nothing that a rerun would take for a finished one.
+conda_create() {
+  local folder=$1
+  shift
+  say "installing $* from conda-forge into $folder"
+  rm -rf "$folder"
+  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" ||
+    { rm -rf "$folder"; return 1; }
+}
