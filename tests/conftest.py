@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from guests.conftest import built, probe  # noqa: F401 (the scripted controller, for every folder)
 from support import Server
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,3 +71,15 @@ def smollm2_server(smollm2):
     """Shared, and quantised to Q8_0 as the default model is."""
     with Server(smollm2, {"model.quantize": "Q8_0"}) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def harmony_encoding():
+    """OpenAI's own renderer and tokenizer, on the local copy of its vocabulary."""
+    from openai_harmony import HarmonyEncodingName, load_harmony_encoding
+
+    from support.vocabulary import O200K_FOLDER
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(O200K_FOLDER))
+        return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
