@@ -1,0 +1,156 @@
+//! Builds [`Weights`] from named tensors, for every family and both formats.
+
+use crate::error::Result;
+use crate::names::{Names, Stacks};
+use crate::tensors::Tensors;
+use crate::{Expert, Family, Layer, Linear, ModelSpec, Weights};
+
+/// A checked description, and the optional tensors that it calls for. Optional tensors that it
+/// does not call for are used if they are there.
+pub(crate) struct Blueprint {
+    pub(crate) spec: ModelSpec,
+    pub(crate) needs_head: bool,
+    /// On the query, key and value projections.
+    pub(crate) needs_attention_bias: bool,
+}
+
+/// Takes every tensor, or says which one is missing, misshapen or left over.
+pub(crate) fn assemble(
+    blueprint: Blueprint,
+    names: &Names,
+    mut tensors: Tensors,
+) -> Result<Weights> {
+    let spec = &blueprint.spec;
+    let table = [spec.vocab_size, spec.hidden_size];
+    let embedding = tensors.matrix(names.embedding, &table)?;
+    let has_head = blueprint.needs_head || tensors.contains(names.head);
+    let head = has_head.then(|| tensors.matrix(names.head, &table)).transpose()?;
+    let output_norm = tensors.vector(names.output_norm, &[spec.hidden_size])?;
+    let mut layers = Vec::new();
+    for index in 0..spec.layers.len() {
+        let mut reader = LayerReader { spec, names, tensors: &mut tensors, index };
+        layers.push(reader.layer(blueprint.needs_attention_bias)?);
+    }
+    tensors.finish()?;
+    Ok(Weights { spec: blueprint.spec, embedding, layers, output_norm, head })
+}
+
+/// A view of `count` outputs: `first`, `first + step` and so on.
+fn select(linear: &Linear, first: usize, count: usize, step: usize) -> Linear {
+    let bias = linear.bias.as_ref();
+    Linear {
+        weight: linear.weight.select(first, count, step),
+        bias: bias.map(|bias| bias[first..].iter().step_by(step).take(count).copied().collect()),
+    }
+}
+
+struct LayerReader<'a> {
+    spec: &'a ModelSpec,
+    names: &'a Names,
+    tensors: &'a mut Tensors,
+    index: usize,
+}
+
+impl LayerReader<'_> {
+    fn layer(&mut self, needs_attention_bias: bool) -> Result<Layer> {
+        let (spec, names) = (self.spec, self.names);
+        let hidden = spec.hidden_size;
+        let attention_norm = self.vector(names.attention_norm, hidden)?;
+        let [query, key, value] = self.query_key_value(needs_attention_bias)?;
+        let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
+        let (sinks, expert_norm, router, experts) = if spec.family == Family::GptOss {
+            (
+                Some(self.vector(names.sinks, spec.heads)?),
+                self.vector(names.routed_norm, hidden)?,
+                Some(self.linear(names.router, &[spec.experts, hidden], true)?),
+                self.routed_experts()?,
+            )
+        } else {
+            (None, self.vector(names.dense_norm, hidden)?, None, vec![self.dense_expert()?])
+        };
+        Ok(Layer { attention_norm, query, key, value, output, sinks, expert_norm, router, experts })
+    }
+
+    fn query_key_value(&mut self, needs_bias: bool) -> Result<[Linear; 3]> {
+        let (spec, names) = (self.spec, self.names);
+        let hidden = spec.hidden_size;
+        let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        if self.tensors.contains(&self.name(names.fused_query_key_value, ".weight")) {
+            let fused =
+                self.linear(names.fused_query_key_value, &[wide + 2 * narrow, hidden], needs_bias)?;
+            let parts = [(0, wide), (wide, narrow), (wide + narrow, narrow)];
+            return Ok(parts.map(|(first, count)| select(&fused, first, count, 1)));
+        }
+        let [query, key, value] = names.query_key_value;
+        Ok([
+            self.linear(query, &[wide, hidden], needs_bias)?,
+            self.linear(key, &[narrow, hidden], needs_bias)?,
+            self.linear(value, &[narrow, hidden], needs_bias)?,
+        ])
+    }
+
+    fn dense_expert(&mut self) -> Result<Expert> {
+        let (names, hidden, inner) =
+            (self.names, self.spec.hidden_size, self.spec.intermediate_size);
+        let (gate, up) = if self.spec.family == Family::Phi3 {
+            let fused = self.linear(names.fused_gate_up, &[2 * inner, hidden], false)?;
+            (select(&fused, 0, inner, 1), select(&fused, inner, inner, 1))
+        } else {
+            let shape = [inner, hidden];
+            (self.linear(names.gate, &shape, false)?, self.linear(names.up, &shape, false)?)
+        };
+        Ok(Expert { gate, up, down: self.linear(names.down, &[hidden, inner], false)? })
+    }
+
+    fn routed_experts(&mut self) -> Result<Vec<Expert>> {
+        let (spec, names) = (self.spec, self.names);
+        let (count, hidden, inner) = (spec.experts, spec.hidden_size, spec.intermediate_size);
+        let (gates, ups, downs) = match names.stacks {
+            Stacks::Separate { gate, up, down } => (
+                self.linear(gate, &[count, inner, hidden], true)?,
+                self.linear(up, &[count, inner, hidden], true)?,
+                self.linear(down, &[count, hidden, inner], true)?,
+            ),
+            Stacks::Interleaved { gate_up, down } => {
+                let both = self.packed_or_transposed(gate_up, [count, 2 * inner, hidden])?;
+                let downs = self.packed_or_transposed(down, [count, hidden, inner])?;
+                (select(&both, 0, count * inner, 2), select(&both, 1, count * inner, 2), downs)
+            }
+        };
+        let expert = |index: usize| Expert {
+            gate: select(&gates, index * inner, inner, 1),
+            up: select(&ups, index * inner, inner, 1),
+            down: select(&downs, index * hidden, hidden, 1),
+        };
+        Ok((0..count).map(expert).collect())
+    }
+
+    /// One of [`Stacks::Interleaved`], as `[experts * outputs, inputs]`.
+    fn packed_or_transposed(&mut self, stem: &str, shape: [usize; 3]) -> Result<Linear> {
+        let (name, bias) = (self.name(stem, ""), self.name(stem, "_bias"));
+        let weight = if self.tensors.contains(&name) {
+            self.tensors.transposed_stack(&name, shape)?
+        } else {
+            self.tensors.mxfp4_stack(&name, shape)?
+        };
+        Ok(Linear { weight, bias: Some(self.tensors.vector(&bias, &shape[..2])?) })
+    }
+
+    /// The last axis of `shape` is the inputs.
+    fn linear(&mut self, stem: &str, shape: &[usize], needs_bias: bool) -> Result<Linear> {
+        let (weight, bias) = (self.name(stem, ".weight"), self.name(stem, ".bias"));
+        let weight = self.tensors.matrix(&weight, shape)?;
+        let has_bias = needs_bias || self.tensors.contains(&bias);
+        let bias = has_bias.then(|| self.tensors.vector(&bias, &shape[..shape.len() - 1]));
+        Ok(Linear { weight, bias: bias.transpose()? })
+    }
+
+    fn vector(&mut self, stem: &str, len: usize) -> Result<Vec<f32>> {
+        let name = self.name(stem, "");
+        self.tensors.vector(&name, &[len])
+    }
+
+    fn name(&self, stem: &str, suffix: &str) -> String {
+        format!("{}.{}.{stem}{suffix}", self.names.layer, self.index)
+    }
+}

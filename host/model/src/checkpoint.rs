@@ -1,0 +1,75 @@
+//! From a path or a hub id to weights and a tokenizer.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::blocks::Encoder;
+use crate::error::{Error, Result};
+use crate::inventory::Label;
+use crate::{DType, Tokenizer, Weights, gguf, hf};
+
+/// How to load a checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LoadOptions {
+    /// Converts float matrices to this type: F32, F16, BF16, Q8_0, Q4_0 or MXFP4. Routers, and
+    /// matrices whose rows do not divide into its blocks, stay as they are.
+    pub quantize: Option<DType>,
+}
+
+/// A model that is ready for a backend.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// The hub id, the folder's name, or the file's name without `.gguf`.
+    pub name: String,
+    /// Views of the mapped files, unless they were converted at load.
+    pub weights: Weights,
+    /// The vocabulary.
+    pub tokenizer: Arc<Tokenizer>,
+    /// What was really loaded, as in `BF16`, `Q4_K_M` or `MXFP4`.
+    pub quant_kind: String,
+}
+
+/// What a format's reader yields.
+pub(crate) struct Loaded {
+    pub(crate) weights: Weights,
+    pub(crate) tokenizer: Tokenizer,
+    /// What the file claims to hold.
+    pub(crate) label: Option<Label>,
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file or a Hugging Face folder. A `source` that does not exist on disk, and
+    /// looks like `owner/name`, is a hub id: it is taken from the cache or downloaded.
+    pub fn open(source: &str, options: &LoadOptions) -> Result<Self> {
+        let encoder = options.quantize.map(Encoder::new).transpose()?;
+        let (name, Loaded { mut weights, tokenizer, mut label }) = load(source)?;
+        if let Some(encoder) = encoder
+            && weights.quantize(encoder) > 0
+        {
+            label = Some(Label::uniform(encoder.dtype()));
+        }
+        let quant_kind = weights.quant_kind(label).to_owned();
+        Ok(Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind })
+    }
+}
+
+fn load(source: &str) -> Result<(String, Loaded)> {
+    let path = Path::new(source);
+    match path.metadata() {
+        Ok(metadata) if metadata.is_dir() => Ok((local_name(path), hf::load(path)?)),
+        Ok(_) => Ok((local_name(path), gguf::load(path)?)),
+        Err(_) if hf::is_hub_id(source) => Ok((source.to_owned(), hf::load(&hf::fetch(source)?)?)),
+        Err(cause) => {
+            let expected = "a GGUF file, a Hugging Face folder or a hub id such as owner/name";
+            Err(Error::not_found(source, format!("{cause}; expected {expected}")))
+        }
+    }
+}
+
+fn local_name(path: &Path) -> String {
+    // Links are followed only for `.` and `..`: in the hub's cache they lead to a hash.
+    let resolved = path.canonicalize().unwrap_or_default();
+    let name = path.file_name().or(resolved.file_name()).unwrap_or(path.as_os_str());
+    let name = name.to_string_lossy();
+    name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
+}

@@ -1,0 +1,57 @@
+//! Reading a GGUF file.
+
+mod container;
+mod cursor;
+mod describe;
+
+use std::path::Path;
+
+use crate::assemble::assemble;
+use crate::checkpoint::Loaded;
+use crate::error::{Error, Result};
+use crate::inventory::Label;
+use crate::{DType, Matrix, Tokenizer, names};
+
+pub(crate) fn load(path: &Path) -> Result<Loaded> {
+    let (metadata, mut tensors) = container::read(path)?;
+    if let Some(parts) = metadata.get::<usize>("split.count")?.filter(|&parts| parts > 1) {
+        let feature =
+            format!("split GGUF of {parts} parts; join them with `llama-gguf-split --merge`");
+        return Err(Error::unsupported(path.display(), feature));
+    }
+    tensors.check_types()?;
+    let blueprint = describe::blueprint(&metadata, &mut tensors)?;
+    let weights = assemble(blueprint, &names::GGUF, tensors)?;
+    let tokenizer = Tokenizer::from_gguf(&metadata, &weights.spec)?;
+    let label =
+        metadata.value("general.file_type").and_then(|file_type| label(file_type.as_u64()?));
+    Ok(Loaded { weights, tokenizer, label })
+}
+
+/// One tensor of any GGUF file, whatever its architecture. The fastest axis gives the columns, and
+/// the others the rows.
+pub fn read_gguf_tensor(path: impl AsRef<Path>, name: &str) -> Result<Matrix> {
+    let (_, tensors) = container::read(path.as_ref())?;
+    tensors.get(name)?.matrix()
+}
+
+/// What llama.cpp means by a `general.file_type`.
+fn label(file_type: u64) -> Option<Label> {
+    let mix = |name, base, fallback| Label { name, base, fallback };
+    Some(match file_type {
+        0 => Label::uniform(DType::F32),
+        1 => Label::uniform(DType::F16),
+        2 => Label::uniform(DType::Q4_0),
+        3 => Label::uniform(DType::Q4_1),
+        7 => Label::uniform(DType::Q8_0),
+        8 => Label::uniform(DType::Q5_0),
+        9 => Label::uniform(DType::Q5_1),
+        14 => mix("Q4_K_S", DType::Q4K, DType::Q5_0),
+        15 => mix("Q4_K_M", DType::Q4K, DType::Q5_0),
+        16 => mix("Q5_K_S", DType::Q5K, DType::Q5_1),
+        17 => mix("Q5_K_M", DType::Q5K, DType::Q5_1),
+        18 => mix("Q6_K", DType::Q6K, DType::Q8_0),
+        32 => Label::uniform(DType::BF16),
+        _ => return None,
+    })
+}

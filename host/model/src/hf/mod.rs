@@ -1,0 +1,42 @@
+//! Reading a Hugging Face folder, and filling one from the hub.
+
+mod describe;
+mod hub;
+mod rope;
+mod shards;
+
+use std::path::Path;
+
+pub(crate) use self::hub::{fetch, is_hub_id};
+use crate::assemble::assemble;
+use crate::checkpoint::Loaded;
+use crate::error::{Error, Result};
+use crate::fields::Fields;
+use crate::{Tokenizer, names};
+
+const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) fn load(folder: &Path) -> Result<Loaded> {
+    if !folder.join(CONFIG).exists() {
+        let cause =
+            format!("expected a Hugging Face folder, found no {CONFIG} (for GGUF, name the file)");
+        return Err(Error::invalid(folder.display(), cause));
+    }
+    let config = Fields::from_json(&folder.join(CONFIG))?;
+    let blueprint = describe::blueprint(&config)?;
+    let weights = assemble(blueprint, &names::HF, shards::read(folder)?)?;
+    let tokenizer = Tokenizer::from_folder(folder, &config, weights.spec.vocab_size)?;
+    Ok(Loaded { weights, tokenizer, label: None })
+}
+
+/// Whether a name is safe as one step of both a path and a URL.
+fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}

@@ -1,0 +1,95 @@
+//! The safetensors files of a folder.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde_json::{Map, Value};
+
+use super::{INDEX, WEIGHTS};
+use crate::DType;
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::fields::Fields;
+use crate::tensors::{Encoding, Tensor, Tensors};
+
+/// The files that should hold a folder's weights.
+pub(super) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(WEIGHTS).exists() {
+        Ok(BTreeSet::from([WEIGHTS.to_owned()]))
+    } else if folder.join(INDEX).exists() {
+        indexed_names(&folder.join(INDEX))
+    } else {
+        Err(Error::invalid(
+            folder.display(),
+            format!("expected {WEIGHTS} or {INDEX}, found neither"),
+        ))
+    }
+}
+
+/// The files that an index names. It may not lead out of its folder.
+pub(super) fn indexed_names(path: &Path) -> Result<BTreeSet<String>> {
+    let index = Fields::from_json(path)?;
+    let plain = |name: &&str| name.ends_with(".safetensors") && super::is_plain_name(name);
+    let shards = index.require::<&Map<String, Value>>("weight_map")?.values();
+    shards
+        .map(|shard| match shard.as_str().filter(plain) {
+            Some(name) => Ok(name.to_owned()),
+            None => {
+                let complaint =
+                    format!("should name .safetensors files in its own folder, found {shard}");
+                Err(index.invalid("weight_map", complaint))
+            }
+        })
+        .collect()
+}
+
+pub(super) fn read(folder: &Path) -> Result<Tensors> {
+    let mut tensors = Tensors::new(folder.display());
+    for name in file_names(folder)? {
+        read_file(&folder.join(name), &mut tensors)?;
+    }
+    Ok(tensors)
+}
+
+fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
+    let bytes = Bytes::map(path)?;
+    let file: Arc<str> = path.display().to_string().into();
+    let (header_len, metadata) = SafeTensors::read_metadata(&bytes)
+        .map_err(|cause| Error::invalid(&file, explain(&cause, &bytes)))?;
+    for (name, info) in metadata.tensors() {
+        let (start, end) = info.data_offsets;
+        let data = start.checked_add(size_of::<u64>() + header_len);
+        let data = data.and_then(|first| bytes.slice(first, end - start)).ok_or_else(|| {
+            Error::invalid(&file, format!("tensor `{name}` lies past the end of the file"))
+        })?;
+        let encoding = match info.dtype {
+            Dtype::F32 => Encoding::Weights(DType::F32),
+            Dtype::F16 => Encoding::Weights(DType::F16),
+            Dtype::BF16 => Encoding::Weights(DType::BF16),
+            Dtype::U8 | Dtype::F8_E8M0 => Encoding::Raw,
+            other => Encoding::Unknown(format!("{other:?}; expected F32, F16 or BF16")),
+        };
+        let shape = info.shape.clone();
+        tensors.insert(Tensor { file: Arc::clone(&file), name, encoding, shape, bytes: data })?;
+    }
+    Ok(())
+}
+
+fn explain(cause: &SafeTensorError, file: &[u8]) -> String {
+    match cause {
+        _ if file.starts_with(b"version https://git-lfs") => {
+            "expected weights, found a Git LFS pointer; run `git lfs pull`".to_owned()
+        }
+        SafeTensorError::HeaderTooSmall
+        | SafeTensorError::InvalidHeaderLength
+        | SafeTensorError::MetadataIncompleteBuffer => {
+            format!(
+                "truncated or damaged: its {} bytes are not the size that its header gives",
+                file.len()
+            )
+        }
+        _ => format!("damaged safetensors header: {cause}"),
+    }
+}

@@ -1,0 +1,96 @@
+//! What is true of all of a model's matrices together: their size and their type.
+
+use crate::blocks::Encoder;
+use crate::{DType, Layer, Linear, Matrix, Weights};
+
+/// A claim about a checkpoint's types, to be held against its tensors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label {
+    pub(crate) name: &'static str,
+    /// The type that the name promises.
+    pub(crate) base: DType,
+    /// What stands in for it where rows do not divide into its blocks.
+    pub(crate) fallback: DType,
+}
+
+impl Label {
+    pub(crate) fn uniform(dtype: DType) -> Self {
+        Self { name: dtype.name(), base: dtype, fallback: dtype }
+    }
+}
+
+/// Every projection but the router.
+fn projections(layer: &Layer) -> impl Iterator<Item = &Linear> {
+    let experts = layer.experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+    [&layer.query, &layer.key, &layer.value, &layer.output].into_iter().chain(experts)
+}
+
+/// The type with the greatest total `measure`.
+fn dominant(matrices: &[&Matrix], measure: fn(&Matrix) -> usize) -> DType {
+    let total = |dtype: &DType| -> usize {
+        matrices
+            .iter()
+            .filter(|matrix| matrix.dtype() == *dtype)
+            .map(|&matrix| measure(matrix))
+            .sum()
+    };
+    DType::ALL.into_iter().max_by_key(total).unwrap_or(DType::F32)
+}
+
+impl Weights {
+    /// Bytes in all matrices, as stored, and in all vectors.
+    pub fn size_bytes(&self) -> u64 {
+        let mut bytes =
+            self.embedding.size_bytes() + self.head.as_ref().map_or(0, Matrix::size_bytes);
+        let mut floats = self.output_norm.len();
+        for layer in &self.layers {
+            floats += layer.attention_norm.len() + layer.expert_norm.len();
+            floats += layer.sinks.as_ref().map_or(0, Vec::len);
+            for linear in projections(layer).chain(&layer.router) {
+                bytes += linear.weight.size_bytes();
+                floats += linear.bias.as_ref().map_or(0, Vec::len);
+            }
+        }
+        (bytes + floats * size_of::<f32>()) as u64
+    }
+
+    /// Converts the matrices that the encoder applies to, and counts them.
+    pub(crate) fn quantize(&mut self, encoder: Encoder) -> usize {
+        let mut matrices = vec![&mut self.embedding];
+        matrices.extend(self.head.as_mut());
+        for layer in &mut self.layers {
+            let attention = [&mut layer.query, &mut layer.key, &mut layer.value, &mut layer.output];
+            let experts = layer.experts.iter_mut();
+            let experts =
+                experts.flat_map(|expert| [&mut expert.gate, &mut expert.up, &mut expert.down]);
+            matrices.extend(attention.into_iter().chain(experts).map(|linear| &mut linear.weight));
+        }
+        matrices.retain(|matrix| encoder.applies_to(matrix));
+        let count = matrices.len();
+        for matrix in matrices {
+            *matrix = encoder.convert(matrix);
+        }
+        count
+    }
+
+    /// MXFP4 if the experts are; else the label, if the layers bear it out; else the type that
+    /// holds the most bytes.
+    pub(crate) fn quant_kind(&self, label: Option<Label>) -> &'static str {
+        let mut experts = self.layers.iter().flat_map(|layer| &layer.experts);
+        if experts.all(|expert| expert.up.weight.dtype().is_mxfp4()) {
+            return DType::Mxfp4.name();
+        }
+        let mut matrices: Vec<&Matrix> =
+            self.layers.iter().flat_map(projections).map(|linear| &linear.weight).collect();
+        let usual = dominant(&matrices, |matrix| matrix.rows() * matrix.cols());
+        if let Some(label) = label
+            && (usual == label.base || usual == label.fallback)
+            && matrices.iter().any(|matrix| matrix.dtype() == label.base)
+        {
+            return label.name;
+        }
+        matrices.push(&self.embedding);
+        matrices.extend(&self.head);
+        dominant(&matrices, Matrix::size_bytes).name()
+    }
+}

@@ -1,0 +1,38 @@
+//! Checkpoints, tokenizers, the decoder description and the backend contract.
+//!
+//! [`Checkpoint::open`] turns a GGUF file, a Hugging Face folder or a hub id into [`Weights`] and a
+//! [`Tokenizer`]. A [`Backend`] runs those weights. [`synth`] makes random ones for tests.
+
+mod assemble;
+mod backend;
+mod blocks;
+mod bytes;
+mod checkpoint;
+mod dtype;
+mod error;
+mod family;
+mod fields;
+mod gguf;
+mod hf;
+mod inventory;
+mod limits;
+mod matrix;
+mod names;
+mod spec;
+pub mod synth;
+mod tensors;
+mod tokenizer;
+mod weights;
+
+pub use backend::*;
+pub use checkpoint::{Checkpoint, LoadOptions};
+pub use dtype::DType;
+pub use error::Error;
+pub use gguf::read_gguf_tensor;
+pub use matrix::Matrix;
+pub use spec::*;
+pub use tokenizer::{Part, Tokenizer};
+pub use weights::*;
+
+/// An index into the vocabulary.
+pub type Token = u32;

@@ -1,0 +1,53 @@
+//! The bounds on a model's description. Sizes are read through these before anything is built from
+//! them, so no later product overflows.
+
+use crate::error::{Error, Result};
+use crate::fields::Fields;
+use crate::{CacheKind, ModelSpec};
+
+/// [`crate::VirtualPage::layers`] has one bit for each.
+pub(crate) const LAYERS: usize = 128;
+pub(crate) const VOCAB: usize = 1 << 22;
+pub(crate) const WIDTH: usize = 1 << 18;
+pub(crate) const HEADS: usize = 1 << 10;
+pub(crate) const HEAD_DIM: usize = 1 << 10;
+pub(crate) const EXPERTS: usize = 1 << 10;
+pub(crate) const CONTEXT: usize = 1 << 24;
+
+/// A count from 1 to `limit`. Without a default, it is required.
+pub(crate) fn size(
+    fields: &Fields,
+    key: &str,
+    limit: usize,
+    default: Option<usize>,
+) -> Result<usize> {
+    match fields.get::<usize>(key)?.or(default) {
+        Some(size) if (1..=limit).contains(&size) => Ok(size),
+        Some(size) => {
+            Err(fields.invalid(key, format!("should be from 1 to {limit}, found {size}")))
+        }
+        None => Err(fields.invalid(key, "is missing")),
+    }
+}
+
+/// Checks the sizes against each other, and the arithmetic for overflow.
+pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
+    let ModelSpec { heads, kv_heads, head_dim, experts, active_experts, norm_eps, .. } = *spec;
+    let rope = &spec.rope;
+    let cause = if !heads.is_multiple_of(kv_heads) {
+        format!("{heads} attention heads do not divide among {kv_heads} KV heads")
+    } else if !head_dim.is_multiple_of(2) {
+        format!("RoPE needs an even head size, found {head_dim}")
+    } else if active_experts > experts {
+        format!("each token is to visit {active_experts} experts, but there are only {experts}")
+    } else if spec.window == 0 && spec.layers.contains(&CacheKind::Window) {
+        "there are sliding-window layers, but no size for the sliding window".to_owned()
+    } else if !(norm_eps > 0.0 && norm_eps < 1.0) {
+        format!("expected an RMSNorm epsilon between 0 and 1, found {norm_eps}")
+    } else if !rope.frequencies.iter().chain([&rope.scale]).all(|number| number.is_finite()) {
+        "the RoPE settings give frequencies that are not finite".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(file, cause))
+}

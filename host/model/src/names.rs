@@ -1,0 +1,77 @@
+//! What each format calls a decoder's tensors.
+
+/// Tensor names. Those after `layer` follow it and the layer's number. A projection's name takes
+/// `.weight` and `.bias`.
+pub(crate) struct Names {
+    pub(crate) embedding: &'static str,
+    pub(crate) output_norm: &'static str,
+    pub(crate) head: &'static str,
+    pub(crate) layer: &'static str,
+    pub(crate) attention_norm: &'static str,
+    pub(crate) query_key_value: [&'static str; 3],
+    /// All query rows, then the key rows, then the value rows.
+    pub(crate) fused_query_key_value: &'static str,
+    pub(crate) output: &'static str,
+    pub(crate) sinks: &'static str,
+    pub(crate) dense_norm: &'static str,
+    pub(crate) gate: &'static str,
+    pub(crate) up: &'static str,
+    /// All gate rows, then the up rows.
+    pub(crate) fused_gate_up: &'static str,
+    pub(crate) down: &'static str,
+    pub(crate) routed_norm: &'static str,
+    pub(crate) router: &'static str,
+    pub(crate) stacks: Stacks,
+}
+
+/// The tensors that hold one projection of all of a layer's experts.
+pub(crate) enum Stacks {
+    /// Each is a projection of shape `[experts, outputs, inputs]`.
+    Separate { gate: &'static str, up: &'static str, down: &'static str },
+    /// Gate and up rows alternate. Each name takes `_bias`, and either `_blocks` and `_scales` for
+    /// MXFP4, or nothing for floats, which are transposed: `[experts, inputs, outputs]`.
+    Interleaved { gate_up: &'static str, down: &'static str },
+}
+
+pub(crate) const GGUF: Names = Names {
+    embedding: "token_embd.weight",
+    output_norm: "output_norm.weight",
+    head: "output.weight",
+    layer: "blk",
+    attention_norm: "attn_norm.weight",
+    query_key_value: ["attn_q", "attn_k", "attn_v"],
+    fused_query_key_value: "attn_qkv",
+    output: "attn_output",
+    sinks: "attn_sinks.weight",
+    dense_norm: "ffn_norm.weight",
+    gate: "ffn_gate",
+    up: "ffn_up",
+    fused_gate_up: "ffn_up",
+    down: "ffn_down",
+    routed_norm: "post_attention_norm.weight",
+    router: "ffn_gate_inp",
+    stacks: Stacks::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" },
+};
+
+pub(crate) const HF: Names = Names {
+    embedding: "model.embed_tokens.weight",
+    output_norm: "model.norm.weight",
+    head: "lm_head.weight",
+    layer: "model.layers",
+    attention_norm: "input_layernorm.weight",
+    query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    fused_query_key_value: "self_attn.qkv_proj",
+    output: "self_attn.o_proj",
+    sinks: "self_attn.sinks",
+    dense_norm: "post_attention_layernorm.weight",
+    gate: "mlp.gate_proj",
+    up: "mlp.up_proj",
+    fused_gate_up: "mlp.gate_up_proj",
+    down: "mlp.down_proj",
+    routed_norm: "post_attention_layernorm.weight",
+    router: "mlp.router",
+    stacks: Stacks::Interleaved {
+        gate_up: "mlp.experts.gate_up_proj",
+        down: "mlp.experts.down_proj",
+    },
+};

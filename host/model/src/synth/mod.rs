@@ -1,0 +1,153 @@
+//! Random models, for checking one backend against another and for timing them.
+//!
+//! Activations stay near unit size and logits have a standard deviation of about 2, so that faults
+//! show and nothing overflows. One seed gives the same weights whatever the number of threads.
+
+mod matrix;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+pub use self::matrix::matrix;
+use crate::family::SWIGLU_LIMIT;
+use crate::{
+    DType, Expert, Family, Layer, Linear, Matrix, ModelSpec, Pairing, Rope, Weights, Yarn,
+};
+
+/// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
+/// the blocks of its type gets Q8_0, or failing that F32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recipe {
+    /// The embedding.
+    pub embedding: DType,
+    /// The query, key, value and output projections.
+    pub attention: DType,
+    /// The gate, up and down projections.
+    pub experts: DType,
+    /// None ties the head to the embedding.
+    pub head: Option<DType>,
+    /// Decides every number.
+    pub seed: u64,
+}
+
+impl Recipe {
+    /// One type throughout, with a head of its own.
+    pub fn uniform(dtype: DType) -> Self {
+        Self { embedding: dtype, attention: dtype, experts: dtype, head: Some(dtype), seed: 0 }
+    }
+}
+
+/// gpt-oss-20b's shape, with any number of layers and experts. The real one has 24 and 32.
+pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
+    let family = Family::GptOss;
+    ModelSpec {
+        family,
+        vocab_size: 201_088,
+        hidden_size: 2880,
+        intermediate_size: 2880,
+        heads: 64,
+        kv_heads: 8,
+        head_dim: 64,
+        layers: family.caches(layers, None),
+        window: 128,
+        experts,
+        active_experts: experts.min(4),
+        activation: family.activation(SWIGLU_LIMIT),
+        norm_eps: 1e-5,
+        rope: Rope::yarn(64, family.default_rope_theta(), Pairing::Halves, Yarn::GPT_OSS),
+        context_length: 131_072,
+    }
+}
+
+/// A gpt-oss of 4 layers and 8 experts. Its widths differ, and every block type fits them.
+pub fn tiny_gpt_oss() -> ModelSpec {
+    ModelSpec {
+        vocab_size: 1000,
+        hidden_size: 256,
+        intermediate_size: 768,
+        heads: 8,
+        kv_heads: 2,
+        context_length: 4096,
+        ..gpt_oss_20b(4, 8)
+    }
+}
+
+/// A Llama of 4 layers, with GGUF's pairing and three query heads to a KV head. Its widths differ,
+/// and every block type fits them.
+pub fn tiny_llama() -> ModelSpec {
+    let family = Family::Llama;
+    ModelSpec {
+        family,
+        intermediate_size: 512,
+        heads: 12,
+        kv_heads: 4,
+        layers: family.caches(4, None),
+        window: 0,
+        experts: 1,
+        active_experts: 1,
+        activation: family.activation(SWIGLU_LIMIT),
+        rope: Rope::plain(64, family.default_rope_theta(), Pairing::Adjacent),
+        ..tiny_gpt_oss()
+    }
+}
+
+/// Random weights for a description, with the biases, sinks and routers of its family.
+pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
+    let mut maker = Maker(SmallRng::seed_from_u64(recipe.seed));
+    let (vocab, hidden) = (spec.vocab_size, spec.hidden_size);
+    let head_std = 2.0 / (hidden as f32).sqrt();
+    // A tied head is as large as the embedding, so the last norm scales the logits down.
+    let last_gain = if recipe.head.is_some() { 1.0 } else { head_std };
+    Weights {
+        spec: spec.clone(),
+        embedding: maker.matrix(recipe.embedding, vocab, hidden, 1.0),
+        layers: spec.layers.iter().map(|_| maker.layer(spec, recipe)).collect(),
+        output_norm: maker.vector(hidden, last_gain, 0.2 * last_gain),
+        head: recipe.head.map(|dtype| maker.matrix(dtype, vocab, hidden, head_std)),
+    }
+}
+
+struct Maker(SmallRng);
+
+impl Maker {
+    fn layer(&mut self, spec: &ModelSpec, recipe: &Recipe) -> Layer {
+        let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
+        let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let gpt_oss = spec.family == Family::GptOss;
+        let attention_bias = gpt_oss || spec.family == Family::Qwen2;
+        Layer {
+            attention_norm: self.vector(hidden, 1.0, 0.2),
+            query: self.linear(recipe.attention, wide, hidden, attention_bias),
+            key: self.linear(recipe.attention, narrow, hidden, attention_bias),
+            value: self.linear(recipe.attention, narrow, hidden, attention_bias),
+            output: self.linear(recipe.attention, hidden, wide, gpt_oss),
+            sinks: gpt_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
+            expert_norm: self.vector(hidden, 1.0, 0.2),
+            router: (gpt_oss || spec.experts > 1)
+                .then(|| self.linear(DType::F32, spec.experts, hidden, gpt_oss)),
+            experts: (0..spec.experts)
+                .map(|_| Expert {
+                    gate: self.linear(recipe.experts, inner, hidden, gpt_oss),
+                    up: self.linear(recipe.experts, inner, hidden, gpt_oss),
+                    down: self.linear(recipe.experts, hidden, inner, gpt_oss),
+                })
+                .collect(),
+        }
+    }
+
+    fn linear(&mut self, dtype: DType, rows: usize, cols: usize, biased: bool) -> Linear {
+        let weight = self.matrix(dtype, rows, cols, (cols as f32).sqrt().recip());
+        Linear { weight, bias: biased.then(|| self.vector(rows, 0.0, 0.3)) }
+    }
+
+    fn matrix(&mut self, dtype: DType, rows: usize, cols: usize, std: f32) -> Matrix {
+        let fitting =
+            [dtype, DType::Q8_0].into_iter().find(|dtype| dtype.row_bytes(cols).is_some());
+        matrix(fitting.unwrap_or(DType::F32), rows, cols, std, self.0.random())
+    }
+
+    /// Uniform within `reach` of `centre`.
+    fn vector(&mut self, len: usize, centre: f32, reach: f32) -> Vec<f32> {
+        (0..len).map(|_| centre + reach * (2.0 * self.0.random::<f32>() - 1.0)).collect()
+    }
+}

@@ -1,0 +1,6 @@
+//! Opening small checkpoints, sound and damaged.
+
+mod files;
+mod folders;
+mod gguf;
+mod tokenizers;
