@@ -106,7 +106,16 @@ pub struct Draw {
 
 impl Default for Draw {
     fn default() -> Self {
-        Self { forced: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: 0, offsets: None, mask: None }
+        Self {
+            forced: None,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            noise: 0,
+            offsets: None,
+            mask: None,
+        }
     }
 }
 
@@ -152,7 +161,13 @@ pub struct BackendOptions {
 
 impl Default for BackendOptions {
     fn default() -> Self {
-        Self { max_sequences: 16, max_step_tokens: 512, kv_bytes: None, hooked_layers: Vec::new(), max_write_ratio: 0.5 }
+        Self {
+            max_sequences: 16,
+            max_step_tokens: 512,
+            kv_bytes: None,
+            hooked_layers: Vec::new(),
+            max_write_ratio: 0.5,
+        }
     }
 }
 
@@ -175,7 +190,8 @@ pub struct PoolSizes {
 impl PoolSizes {
     /// Bytes in one page of a pool, at `value_bytes` for each number.
     pub fn page_bytes(spec: &ModelSpec, kind: CacheKind, value_bytes: usize) -> u64 {
-        (spec.count_layers(kind) * 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * value_bytes) as u64
+        (spec.count_layers(kind) * 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * value_bytes)
+            as u64
     }
 
     /// Splits `budget` bytes between the pools.
@@ -183,14 +199,20 @@ impl PoolSizes {
     /// The window pool gets twice what the running sequences can hold, the spare half serving the
     /// prefix cache, but beside a full pool never over half of the budget. Neither pool is larger
     /// than every sequence at its full context, twice over, could fill.
-    pub fn plan(spec: &ModelSpec, options: &BackendOptions, budget: u64, value_bytes: usize) -> Self {
+    pub fn plan(
+        spec: &ModelSpec,
+        options: &BackendOptions,
+        budget: u64,
+        value_bytes: usize,
+    ) -> Self {
         let full_bytes = Self::page_bytes(spec, CacheKind::Full, value_bytes);
         let window_bytes = Self::page_bytes(spec, CacheKind::Window, value_bytes);
         let ceiling = 2 * options.max_sequences * spec.context_length.div_ceil(PAGE_TOKENS);
         let held = options.max_sequences * (spec.window.div_ceil(PAGE_TOKENS) + 2)
             + options.max_step_tokens.div_ceil(PAGE_TOKENS);
         let window_budget = if full_bytes == 0 { budget } else { budget / 2 };
-        let window = window_budget.checked_div(window_bytes).map_or(0, |fit| (fit as usize).min(2 * held));
+        let window =
+            window_budget.checked_div(window_bytes).map_or(0, |fit| (fit as usize).min(2 * held));
         let rest = budget - window as u64 * window_bytes;
         let full = rest.checked_div(full_bytes).map_or(0, |fit| (fit as usize).min(ceiling));
         Self { full, window }

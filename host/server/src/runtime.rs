@@ -79,6 +79,7 @@ pub fn make_backend(weights: &Weights, config: &Config) -> Result<Box<dyn Backen
             ordinal,
             copy_chunk_bytes: model.copy_chunk_kib << 10,
             vram_limit_bytes: model.vram_limit_mib.map(|mib| mib << 20),
+            ..CudaOptions::default()
         };
         return Ok(Box::new(CudaBackend::new(weights, options, cuda)?));
     }

@@ -1,0 +1,171 @@
+// Attention of 16 * QUERY_TILES queries over pages, by one warp, with a running softmax in base 2.
+// A query is one (token, head) among the GROUP heads that share a KV head.
+
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int DIM_PIECES = HEAD_DIM / 32, DIM_GROUPS = HEAD_DIM / 8;
+// Finite, so that a query that has seen nothing yet never computes infinity minus infinity.
+constexpr float NO_SCORE = -1e30f;
+
+// The queries that one block takes from one row.
+struct alignas(16) Span {
+    u32 first_token;  // The row's, within the step.
+    u32 first_query, query_end;
+    u32 place;     // The row's first token's.
+    int pages[2];  // Where each pool's table would have its entry 0 in `lists`.
+    u32 virtual_first, virtual_count;
+};
+
+struct VirtualPage {
+    u32 page, entries;
+    float bias;
+    u32 layers[4];
+};
+
+struct AttentionArgs {
+    const Span* spans;
+    const u32* lists;    // Page tables and virtual pages.
+    const f16* queries;  // [tokens][HEADS][HEAD_DIM]
+    const f16* cache;
+    const float* sinks;
+    f16* output;
+    float* partials;
+    u32* finished;
+    u32 layer, pool;
+    u32 window;  // Huge in a full-attention layer.
+    u32 pages_per_split;
+};
+
+// The pages that some queries read: the virtual ones, then their own.
+struct Keys {
+    int virtual_count, first_page, count;
+
+    DEVICE Keys(const AttentionArgs& args, const Span& span, u32 first_query, u32 query_end) {
+        virtual_count = args.pool == 0 ? span.virtual_count : 0;
+        first_page = max((int)(span.place + first_query / GROUP + 1) - (int)args.window, 0) / PAGE_TOKENS;
+        count = virtual_count + (span.place + (query_end - 1) / GROUP) / PAGE_TOKENS + 1 - first_page;
+    }
+};
+
+struct Page {
+    const f16* data;
+    int place;    // Of its first entry; -1 for a virtual page.
+    u32 entries;  // Of a virtual page: those that this layer sees.
+    float bias;
+};
+
+DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& keys, int index, u32 kv_head) {
+    Page page = {args.cache, -1, 0, 0.f};
+    u32 id;
+    if (index < keys.virtual_count) {
+        const VirtualPage* own = (const VirtualPage*)(args.lists + span.virtual_first) + index;
+        id = own->page;
+        page.entries = own->layers[args.layer / 32] >> args.layer % 32 & 1 ? own->entries : 0;
+        page.bias = own->bias * LOG2_E;
+    } else {
+        int number = keys.first_page + index - keys.virtual_count;
+        id = args.lists[(args.pool ? span.pages[1] : span.pages[0]) + number];
+        page.place = number * PAGE_TOKENS;
+        page.entries = ALL_LANES;
+    }
+    page.data += (u64)(id * KV_HEADS + kv_head) * HEAD_PAGE;
+    return page;
+}
+
+DEVICE u32 query_head(u32 kv_head, u32 query) { return kv_head * GROUP + query % GROUP; }
+
+DEVICE f16* query_output(const AttentionArgs& args, const Span& span, u32 kv_head, u32 query) {
+    return args.output + (span.first_token + query / GROUP) * padded(HEADS * HEAD_DIM) + query_head(kv_head, query) * HEAD_DIM;
+}
+
+// What turns a query's sums into its output. The sink joins the denominator here, exactly once.
+DEVICE float normaliser(float sink, float peak, float total) { return 1.f / (total + fast_exp2(sink - peak)); }
+
+DEVICE float query_sink(const AttentionArgs& args, u32 kv_head, u32 query) {
+    return args.sinks ? args.sinks[query_head(kv_head, query)] * LOG2_E : NEG_INF;
+}
+
+// A lane holds queries 16 * tile + 8 * half + lane / 4, and of the results dims 8 * group + 2 * (lane % 4) and the next.
+struct Attender {
+    u32 q[QUERY_TILES][2 * DIM_PIECES][4];
+    int place[QUERY_TILES][2];
+    float peak[QUERY_TILES][2], total[QUERY_TILES][2];
+    float sums[QUERY_TILES][DIM_GROUPS][4];
+
+    // Queries past the span's end repeat its last one.
+    DEVICE void begin(const AttentionArgs& args, const Span& span, u32 kv_head, u32 first_query, int lane) {
+        UNROLL for (int tile = 0; tile < QUERY_TILES; tile++)
+            UNROLL for (int half = 0; half < 2; half++) {
+                u32 query = min(first_query + 16 * tile + 8 * half + lane / 4, span.query_end - 1);
+                place[tile][half] = span.place + query / GROUP;
+                peak[tile][half] = NO_SCORE;
+                total[tile][half] = 0.f;
+                // Dims are taken in the order in which 16-byte loads deliver them, for keys too.
+                const f16* row = args.queries + ((span.first_token + query / GROUP) * HEADS + query_head(kv_head, query)) * HEAD_DIM;
+                UNROLL for (int piece = 0; piece < DIM_PIECES; piece++) {
+                    uint4 dims = ((const uint4*)row)[4 * piece + lane % 4];
+                    q[tile][2 * piece][half] = dims.x, q[tile][2 * piece][half + 2] = dims.y;
+                    q[tile][2 * piece + 1][half] = dims.z, q[tile][2 * piece + 1][half + 2] = dims.w;
+                }
+                UNROLL for (int group = 0; group < DIM_GROUPS; group++) sums[tile][group][2 * half] = sums[tile][group][2 * half + 1] = 0.f;
+            }
+    }
+
+    // Bit i: whether a query at `at` sees entry i. Real entries must be neither in its future nor
+    // behind its window. Virtual ones have no place, and are shown to the whole row.
+    static DEVICE u32 visible(const Page& page, int at, int window) {
+        if (page.place < 0) return page.entries;
+        auto first_bits = [](int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); };
+        return first_bits(at - page.place + 1) & ~first_bits(at - page.place + 1 - window);
+    }
+
+    DEVICE void attend(const Page& page, int window, int lane) {
+        if (page.entries == 0) return;
+        uint4 keys[4 * DIM_PIECES], values[DIM_GROUPS];
+        UNROLL for (int i = 0; i < 4 * DIM_PIECES; i++) keys[i] = ((const uint4*)page.data)[32 * i + lane];
+        UNROLL for (int i = 0; i < DIM_GROUPS; i++) values[i] = ((const uint4*)page.data)[32 * (4 * DIM_PIECES + i) + lane];
+
+        UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
+            float scores[4][4] = {};  // [eight entries][as `mma` lays them out]
+            UNROLL for (int piece = 0; piece < DIM_PIECES; piece++)
+                UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+                    uint4 key = keys[4 * piece + eighth];
+                    mma(scores[eighth], q[tile][2 * piece], key.x, key.y);
+                    mma(scores[eighth], q[tile][2 * piece + 1], key.z, key.w);
+                }
+            u32 weights[2][4] = {};
+            UNROLL for (int half = 0; half < USED_HALVES; half++) {
+                u32 seen = visible(page, place[tile][half], window);
+                if (seen != ALL_LANES) {
+                    seen >>= lane % 4 * 2;
+                    UNROLL for (int i = 0; i < 8; i++)
+                        if (!(seen >> (i / 2 * 8 + i % 2) & 1)) scores[i / 2][2 * half + i % 2] = NEG_INF;
+                }
+                float best = NEG_INF;
+                UNROLL for (int i = 0; i < 8; i++) best = fmaxf(best, scores[i / 2][2 * half + i % 2]);
+                best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
+                best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
+                best = fmaxf(peak[tile][half], best * (SCORE_SCALE * LOG2_E) + page.bias);
+                float fade = fast_exp2(peak[tile][half] - best), shift = page.bias - best;
+                peak[tile][half] = best;
+                total[tile][half] *= fade;
+                UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+                    float a = fast_exp2(scores[eighth][2 * half] * (SCORE_SCALE * LOG2_E) + shift);
+                    float b = fast_exp2(scores[eighth][2 * half + 1] * (SCORE_SCALE * LOG2_E) + shift);
+                    total[tile][half] += a + b;
+                    weights[eighth / 2][eighth % 2 * 2 + half] = pack_f16(a, b);
+                }
+                UNROLL for (int group = 0; group < DIM_GROUPS; group++) sums[tile][group][2 * half] *= fade, sums[tile][group][2 * half + 1] *= fade;
+            }
+            UNROLL for (int group = 0; group < DIM_GROUPS; group++) {
+                mma(sums[tile][group], weights[0], values[group].x, values[group].y);
+                mma(sums[tile][group], weights[1], values[group].z, values[group].w);
+            }
+        }
+    }
+
+    // The denominator, which until now is spread over four lanes.
+    DEVICE float whole_total(int tile, int half) const {
+        float sum = total[tile][half] + __shfl_xor_sync(ALL_LANES, total[tile][half], 1);
+        return sum + __shfl_xor_sync(ALL_LANES, sum, 2);
+    }
+};

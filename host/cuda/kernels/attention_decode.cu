@@ -1,0 +1,98 @@
+// Attention for rows of one token. The pages are dealt out to the warps of up to SPLITS blocks, and
+// the last block to finish merges the results. The grid, (KV_HEADS, spans, SPLITS), is fixed; a
+// short row leaves most of its splits idle.
+
+constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = HEAD_DIM / 2;
+constexpr int PARTIAL = DIM_PAIRS + 1;  // For each query: pairs of sums, then its peak and total.
+
+struct Merged {
+    float2 sums;
+    float peak, total;
+};
+
+// Joins `count` partial results, `stride` apart, for one query and pair of dims.
+template <int MOST> DEVICE Merged merge(const float2* partial, int pair, int count, int stride) {
+    float2 sums[MOST], softmax[MOST];
+    Merged merged = {{0.f, 0.f}, NO_SCORE, 0.f};
+    UNROLL for (int i = 0; i < MOST; i++) {
+        const float2* own = partial + min(i, count - 1) * stride;
+        sums[i] = own[pair], softmax[i] = own[DIM_PAIRS];
+    }
+    UNROLL for (int i = 0; i < MOST; i++) merged.peak = fmaxf(merged.peak, softmax[i].x);
+    UNROLL for (int i = 0; i < MOST; i++) {
+        float share = i < count ? fast_exp2(softmax[i].x - merged.peak) : 0.f;
+        merged.sums.x += sums[i].x * share, merged.sums.y += sums[i].y * share;
+        merged.total += softmax[i].y * share;
+    }
+    return merged;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs args, u64* stamp) {
+    extern __shared__ float2 of_warps[];  // [WARPS][QUERIES][PARTIAL]
+    __shared__ float sinks[QUERIES];
+    __shared__ bool is_last;
+    release_successor();
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = blockIdx.z;
+    u32 kv_head = blockIdx.x;
+    Span span = args.spans[blockIdx.y];
+    if (span.query_end == 0) return;  // Padding.
+    Keys keys(args, span, span.first_query, span.query_end);
+    int splits = min(ceil_div(keys.count, args.pages_per_split), (int)gridDim.z);
+    if (split >= splits) return;
+
+    int index = split * WARPS + warp, stride = splits * WARPS;
+    Page page = find_page(args, span, keys, min(index, keys.count - 1), kv_head);
+    // L2 is coherent, so a page can be fetched there before its newest entry is written.
+    for (int at = lane * 64; at < HEAD_PAGE; at += 32 * 64) prefetch(page.data + at);
+    if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
+    await_inputs(stamp);
+
+    Attender attender;
+    attender.begin(args, span, kv_head, span.first_query, lane);
+    for (; index < keys.count; index += stride) {
+        Page next = find_page(args, span, keys, min(index + stride, keys.count - 1), kv_head);
+        attender.attend(page, args.window, lane);
+        page = next;
+    }
+    UNROLL for (int half = 0; half < USED_HALVES; half++) {
+        float2* own = of_warps + (warp * QUERIES + 8 * half + lane / 4) * PARTIAL;
+        UNROLL for (int group = 0; group < DIM_GROUPS; group++)
+            own[4 * group + lane % 4] = {attender.sums[0][group][2 * half], attender.sums[0][group][2 * half + 1]};
+        float total = attender.whole_total(0, half);
+        if (lane % 4 == 0) own[DIM_PAIRS] = {attender.peak[0][half], total};
+    }
+    __syncthreads();
+
+    int cells = min(span.query_end - span.first_query, QUERIES) * DIM_PAIRS;
+    auto write = [&](int query, int pair, const Merged& merged) {
+        float scale = normaliser(sinks[query], merged.peak, merged.total);
+        ((u32*)query_output(args, span, kv_head, span.first_query + query))[pair] = pack_f16(merged.sums.x * scale, merged.sums.y * scale);
+    };
+    u32 unit = blockIdx.y * KV_HEADS + kv_head;
+    float2* of_splits = (float2*)args.partials + (u64)unit * gridDim.z * QUERIES * PARTIAL;
+    for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
+        int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
+        Merged merged = merge<WARPS>(of_warps + query * PARTIAL, pair, WARPS, QUERIES * PARTIAL);
+        if (splits == 1) {
+            write(query, pair, merged);
+        } else {
+            float2* own = of_splits + (split * QUERIES + query) * PARTIAL;
+            own[pair] = merged.sums;
+            if (pair == 0) own[DIM_PAIRS] = {merged.peak, merged.total};
+        }
+    }
+    if (splits == 1) return;
+
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicInc(args.finished + unit, splits - 1) == splits - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    if (!is_last) return;
+    for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
+        int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
+        write(query, pair, merge<SPLITS>(of_splits + query * PARTIAL, pair, splits, QUERIES * PARTIAL));
+    }
+}

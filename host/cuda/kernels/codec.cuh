@@ -1,0 +1,100 @@
+// Decodes packed weights into `mma` operands. `pack.rs` writes this layout.
+//
+// A matrix is cut into tiles of 16 rows, and a tile into chunks of 64 inputs. A chunk is PLANES
+// planes of 16 bytes for each lane, then any high bits, then scales for each group of four lanes.
+// Rows 2g and 2g + 1 of a tile are the operand's rows g and g + 8, so that one lane ends up with a
+// rotary pair, or with a gate and its up.
+
+#define CODEC_F16 0
+#define CODEC_Q8 1
+#define CODEC_MXFP4 2
+#define CODEC_Q4 4
+#define CODEC_Q5 5
+#define CODEC_Q6 6
+
+constexpr int PLANES = CODEC == CODEC_F16 ? 4 : CODEC == CODEC_Q8 ? 2 : 1;
+constexpr int HIGH_WORDS = CODEC >= CODEC_Q4 ? CODEC - CODEC_Q4 : 0;
+constexpr int SCALE_WORDS = CODEC == CODEC_F16 ? 0 : CODEC == CODEC_MXFP4 ? 1 : CODEC == CODEC_Q8 ? 2 : 4;
+constexpr int CHUNK_BYTES = PLANES * 512 + HIGH_WORDS * 128 + SCALE_WORDS * 32;
+
+// One lane's share of a chunk.
+struct alignas(16) Packed {
+    u32 low[PLANES * 4], scales[4], high[2];
+};
+
+// Weights are read once, so they bypass L1. Being volatile keeps the loads ahead of `await_inputs`.
+struct FromGlobal {
+    template <int WORDS> static DEVICE void read(u32* to, const u8* from) {
+        if constexpr (WORDS == 4)
+            asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+        if constexpr (WORDS == 2)
+            asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+        if constexpr (WORDS == 1) asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
+    }
+};
+
+struct FromShared {
+    template <int WORDS> static DEVICE void read(u32* to, const u8* from) {
+        if constexpr (WORDS == 4) *(uint4*)to = *(const uint4*)from;
+        if constexpr (WORDS == 2) *(uint2*)to = *(const uint2*)from;
+        if constexpr (WORDS == 1) *to = *(const u32*)from;
+    }
+};
+
+template <class Source> DEVICE void load_chunk(Packed& packed, const u8* chunk, int lane) {
+    UNROLL for (int plane = 0; plane < PLANES; plane++)
+        Source::template read<4>(packed.low + 4 * plane, chunk + plane * 512 + lane * 16);
+    Source::template read<HIGH_WORDS>(packed.high, chunk + PLANES * 512 + lane * HIGH_WORDS * 4);
+    Source::template read<SCALE_WORDS>(packed.scales, chunk + PLANES * 512 + HIGH_WORDS * 128 + lane / 4 * SCALE_WORDS * 4);
+}
+
+DEVICE u32 mul_f16(u32 a, u32 b) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 sub_f16(u32 a, u32 b) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 fma_f16(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+DEVICE u32 both_halves(u32 word, int half) { return __byte_perm(word, 0, half ? 0x3232 : 0x1010); }
+
+// The operand for inputs 16 * step to 16 * step + 15 of a chunk. Register r belongs to row r % 2.
+DEVICE void decode(u32 (&a)[4], const Packed& packed, int step) {
+    constexpr u32 F16_1024 = 0x64006400;  // An integer below 1024 in its low bits adds itself.
+    int block = step / 2;
+#if CODEC == CODEC_F16
+    UNROLL for (int r = 0; r < 4; r++) a[r] = packed.low[4 * step + r];
+#elif CODEC == CODEC_Q8
+    UNROLL for (int r = 0; r < 4; r++) {
+        u32 biased = __byte_perm(packed.low[2 * step + r / 2], F16_1024, r % 2 ? 0x5352 : 0x5150);
+        a[r] = mul_f16(sub_f16(biased, F16_1024 + 0x00800080), both_halves(packed.scales[block], r % 2));
+    }
+#elif CODEC == CODEC_MXFP4
+    // A code's sign at bit 15 and its magnitude at bits 11 to 9 make the F16 of its value times
+    // 2^-14, subnormals included. Each byte holds one code in that shape and one in the gaps.
+    constexpr u32 CODE = 0x8e008e00, SIGNS = 0x80808080;
+    u32 word = packed.low[step], gaps;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(gaps) : "r"(word << 7), "r"(word >> 3), "n"(SIGNS));
+    u32 codes[4] = {word, word << 8, gaps, gaps << 8};
+    UNROLL for (int r = 0; r < 4; r++) {
+        // A scale is the high byte of an F16 power of two.
+        u32 scale = __byte_perm(packed.scales[0], 0, 0x0404 + 0x1010 * (2 * block + r % 2));
+        a[r] = mul_f16(codes[r] & CODE, scale);
+    }
+#else
+    UNROLL for (int r = 0; r < 4; r++) {
+        u32 bits = (packed.low[step] >> 4 * r & 0x000f000f) | F16_1024;
+        if (CODEC == CODEC_Q5) bits |= (packed.high[0] >> (4 * step + r) & 0x00010001) << 4;
+        if (CODEC == CODEC_Q6) bits |= (packed.high[block] >> 2 * (step % 2 * 4 + r) & 0x00030003) << 4;
+        u32 centred = sub_f16(bits, F16_1024 + (0x00080008 << HIGH_WORDS));
+        u32 affine = packed.scales[2 * block + r % 2];
+        a[r] = CODEC == CODEC_Q6 ? mul_f16(centred, both_halves(packed.scales[step], r % 2))
+                                 : fma_f16(centred, both_halves(affine, 0), both_halves(affine, 1));
+    }
+#endif
+}

@@ -1,0 +1,117 @@
+// What the two matrix-product kernels share: which columns a block takes, and what becomes of a
+// finished pair of rows. The matrix has TILES tiles of CHUNKS chunks for each expert.
+
+#define ROUTING_NONE 0    // Every token, in order.
+#define ROUTING_LISTED 1  // As `route.cu` sorted them.
+#define ROUTING_SINGLE 2  // One token: block y finds that token's y-th expert by itself.
+
+#define EPILOGUE_STORE 0  // F32 rows of OUTPUT_STRIDE, times the routing weight.
+#define EPILOGUE_QKV 1    // Rotates, then writes queries and the KV cache.
+#define EPILOGUE_GLU 2    // F16 rows of activation(gate, up).
+
+struct MatmulArgs {
+    const u8* weights;
+    const float4* rows;  // For each pair of rows: two scales, then two biases.
+    const f16* input;    // [columns][CHUNKS * CHUNK]
+    void* output;
+    const Item* items;
+    const Visit* visits;
+    const float* router_logits;
+    const TokenInfo* tokens;
+    const float2* rotations;  // [tokens][HEAD_DIM / 2]: cos and sin.
+    f16* cache;               // This layer's pages.
+    u32 column_count, pool;
+};
+
+// A gate/up product learns its expert from its predecessor. The down product that follows can know
+// its own early, because the gate/up product releases it only after that point.
+constexpr bool LATE_EXPERT = ROUTING != ROUTING_NONE && EPILOGUE == EPILOGUE_GLU;
+
+struct Work {
+    Item item;
+    float weight;  // ROUTING_SINGLE only.
+};
+
+// Starts the kernel. The weights may be read after this, the input only after `await_input`.
+DEVICE Work begin_work(const MatmulArgs& args, u32 index, u32 columns, u64* stamp) {
+    if (LATE_EXPERT) await_inputs(stamp);
+    release_successor();
+#if ROUTING == ROUTING_NONE
+    return {{0, index * columns, min(args.column_count - index * columns, columns), 0}, 1.f};
+#elif ROUTING == ROUTING_LISTED
+    uint4 item = __ldcg((const uint4*)args.items + index);
+    return {{item.x, item.y, item.z, 0}, 1.f};
+#else
+    Choice choice = choose_experts(args.router_logits, threadIdx.x % 32);
+    return {{__shfl_sync(ALL_LANES, choice.expert, index), index, 1, 0}, __shfl_sync(ALL_LANES, choice.weight, index)};
+#endif
+}
+
+DEVICE void await_input(u64* stamp) {
+    if (!LATE_EXPERT) await_inputs(stamp);
+}
+
+DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {
+    return args.weights + (u64)(expert * TILES + tile) * (CHUNKS * CHUNK_BYTES);
+}
+
+DEVICE const f16* column_input(const MatmulArgs& args, u32 column) {
+    if (LATE_EXPERT) column = ROUTING == ROUTING_LISTED ? __ldcg(&args.visits[column].token) : 0;
+    return args.input + (u64)column * (CHUNKS * CHUNK);
+}
+
+// What the epilogue reads about a column, kept apart so that it can be fetched early.
+struct Target {
+    u32 row;
+    float weight;
+    int entry;
+    float2 rotation;
+};
+
+DEVICE Target find_target(const MatmulArgs& args, const Work& work, u32 column, u32 pair) {
+    Target target = {column, work.weight, -1, {1.f, 0.f}};
+    if (EPILOGUE == EPILOGUE_STORE && ROUTING == ROUTING_LISTED) {
+        Visit visit = args.visits[column];
+        target.row = visit.part;
+        target.weight = visit.weight;
+    }
+    if (EPILOGUE == EPILOGUE_QKV) {
+        target.entry = args.tokens[column].entry[args.pool];
+        target.rotation = args.rotations[column * (HEAD_DIM / 2) + (FIRST_PAIR + pair) % (HEAD_DIM / 2)];
+    }
+    return target;
+}
+
+// The cache holds only finite values: masked entries are multiplied by zero, and pages are reused.
+DEVICE u32 pack_finite(float a, float b) { return pack_f16(fmaxf(a, -F16_MAX), fmaxf(b, -F16_MAX)); }
+
+// Takes the sums of rows 2 * pair and 2 * pair + 1. With SPLITS > 1 they cover one split's inputs,
+// and the next kernel adds the splits up.
+DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, float4 rows, float a, float b, u32 split) {
+    a = a * rows.x + (split ? 0.f : rows.z);
+    b = b * rows.y + (split ? 0.f : rows.w);
+#if EPILOGUE == EPILOGUE_STORE
+    float2* row = (float2*)args.output + (u64)(target.row * SPLITS + split) * (OUTPUT_STRIDE / 2);
+    row[pair] = make_float2(a * target.weight, b * target.weight);
+#elif EPILOGUE == EPILOGUE_GLU
+    float gate = fminf(a, GLU_LIMIT), up = fminf(fmaxf(b, -GLU_LIMIT), GLU_LIMIT) + GLU_SHIFT;
+    float value = __fdividef(gate, 1.f + fast_exp2(fminf(-GLU_ALPHA * LOG2_E * gate, 120.f))) * up;
+    ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = pack_f16(value, 0.f);
+#else
+    u32 head = (FIRST_PAIR + pair) / (HEAD_DIM / 2), dim = (FIRST_PAIR + pair) % (HEAD_DIM / 2) * 2;
+    float2 turn = target.rotation;
+    u32 bits = head < HEADS + KV_HEADS ? pack_finite(a * turn.x - b * turn.y, b * turn.x + a * turn.y) : pack_finite(a, b);
+    if (head < HEADS) {
+        ((u32*)args.output)[target.row * (HEADS * HEAD_DIM / 2) + FIRST_PAIR + pair] = bits;
+    } else if (target.entry >= 0) {
+        u32 entry = (u32)target.entry % PAGE_TOKENS;
+        f16* page = args.cache + (u64)((u32)target.entry / PAGE_TOKENS * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_PAGE;
+        if (head < HEADS + KV_HEADS) {
+            *(u32*)(page + key_index(entry, dim)) = bits;
+        } else {
+            page[value_index(entry, dim)] = bits;
+            page[value_index(entry, dim + 1)] = bits >> 16;
+        }
+    }
+#endif
+}

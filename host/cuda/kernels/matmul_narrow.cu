@@ -1,0 +1,74 @@
+// A product with at most 8 columns a block, which is bound by reading the weights.
+//
+// Weights go straight from memory to registers, DEPTH chunks ahead. A block is ROW_WARPS tiles,
+// each shared by INPUT_WARPS warps that take its chunks in turn. Grid: (row blocks, items).
+
+constexpr int THREADS = 32 * ROW_WARPS * INPUT_WARPS;
+constexpr int ROUNDS = ceil_div(CHUNKS, INPUT_WARPS);
+constexpr int COLUMN_BYTES = CHUNKS * CHUNK * 2 + 16;  // The padding spreads columns over the banks.
+
+extern "C" __global__ void __launch_bounds__(THREADS) kernel(MatmulArgs args, u64* stamp) {
+    extern __shared__ uint4 columns[];  // [COLUMNS][COLUMN_BYTES]
+    __shared__ float4 partial[INPUT_WARPS > 1 ? THREADS : 1];
+    int lane = threadIdx.x % 32, share = threadIdx.x / 32 % INPUT_WARPS;
+    u32 wanted_tile = blockIdx.x * ROW_WARPS + threadIdx.x / 32 / INPUT_WARPS;
+    u32 tile = min(wanted_tile, TILES - 1), pair = tile * 8 + lane / 4;
+
+    Work work = begin_work(args, blockIdx.y, COLUMNS, stamp);
+    u32 count = COLUMNS == 1 && ROUTING != ROUTING_LISTED ? 1 : work.item.count;
+    if (count == 0) return;
+    const u8* weights = tile_weights(args, work.item.expert, tile) + share * CHUNK_BYTES;
+    auto exists = [&](int round) { return round * INPUT_WARPS + share < CHUNKS; };
+    Packed ahead[DEPTH];
+    UNROLL for (int round = 0; round < DEPTH; round++)
+        if (exists(round)) load_chunk<FromGlobal>(ahead[round], weights + round * INPUT_WARPS * CHUNK_BYTES, lane);
+    float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);
+
+    await_input(stamp);
+    const f16* inputs[COLUMNS];
+    UNROLL for (int column = 0; column < COLUMNS; column++)
+        inputs[column] = column_input(args, work.item.first + min(column, count - 1));
+    for (int piece = threadIdx.x; piece < CHUNKS * 8; piece += THREADS)
+        UNROLL for (int column = 0; column < COLUMNS; column++)
+            if (column < count) copy_async(shared_address(columns) + column * COLUMN_BYTES + piece * 16, inputs[column] + piece * 8);
+    commit_copies();
+    constexpr int OWN_COLUMNS = COLUMNS > 1 ? 2 : 1;
+    Target targets[OWN_COLUMNS];
+    UNROLL for (int i = 0; i < OWN_COLUMNS; i++)
+        targets[i] = find_target(args, work, work.item.first + min(lane % 4 * 2 + i, count - 1), pair);
+    await_copies<0>();
+    __syncthreads();
+
+    u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + share * CHUNK * 2;
+    float sums[2][4] = {};
+    _Pragma("unroll 1") for (int base = 0; base < ROUNDS; base += DEPTH) {
+        UNROLL for (int i = 0; i < DEPTH; i++) {
+            int round = base + i;
+            if (!exists(round)) break;
+            UNROLL for (int half = 0; half < 2; half++) {
+                uint4 b = load_columns(address + round * INPUT_WARPS * CHUNK * 2 + half * CHUNK);
+                u32 a[4];
+                decode(a, ahead[i], 2 * half);
+                mma(sums[0], a, b.x, b.y);
+                decode(a, ahead[i], 2 * half + 1);
+                mma(sums[1], a, b.z, b.w);
+            }
+            if (DEPTH < ROUNDS && exists(round + DEPTH))
+                load_chunk<FromGlobal>(ahead[i], weights + (round + DEPTH) * INPUT_WARPS * CHUNK_BYTES, lane);
+        }
+    }
+
+    float4 sum = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+    if (INPUT_WARPS > 1) {
+        partial[threadIdx.x] = sum;
+        __syncthreads();
+        if (share) return;
+        UNROLL for (int other = 1; other < INPUT_WARPS; other++) {
+            float4 more = partial[threadIdx.x + 32 * other];
+            sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+        }
+    }
+    if (wanted_tile >= TILES || pair >= PAIRS) return;
+    UNROLL for (int i = 0; i < OWN_COLUMNS; i++)
+        if (lane % 4 * 2 + i < count) finish_pair(args, targets[i], pair, rows, i ? sum.y : sum.x, i ? sum.w : sum.z, 0);
+}

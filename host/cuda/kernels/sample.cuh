@@ -1,0 +1,58 @@
+// What the sampling kernels share. `ws_model::Draw` defines the rules.
+
+struct Offset {
+    u32 token;
+    float value;
+};
+
+struct DrawInfo {
+    const Offset* offsets;
+    const u32* mask;
+    u64 noise;
+    u32 offset_count;
+    int forced;  // -1 to sample.
+    float temperature, top_p, min_p;
+    u32 top_k;
+
+    DEVICE bool cuts() const { return forced < 0 && temperature > 0.f && (top_k || top_p < 1.f || min_p > 0.f); }
+};
+
+// One segment of the vocabulary, summed up.
+struct Segment {
+    u64 winner;
+    float peak;      // Of the model's own logits.
+    float total;     // Sum of exp(logit - peak).
+    float weighted;  // Sum of exp(logit - peak) * (logit - peak).
+    float tempered_peak;
+};
+
+struct Drawn {
+    u32 token;
+    float logprob, entropy, log_total;
+};
+
+struct SampleArgs {
+    const DrawInfo* draws;
+    const float* logits;  // [outputs][LOGIT_STRIDE]
+    float* tempered;      // The same shape; written only for draws with cuts.
+    Segment* segments;
+    Drawn* drawn;  // In host memory.
+};
+
+constexpr int SEGMENTS = ceil_div(VOCAB, SEGMENT_TOKENS);
+
+DEVICE u32 mix(u32 bits) {
+    bits = (bits ^ bits >> 16) * 0x7feb352du;
+    bits = (bits ^ bits >> 15) * 0x846ca68bu;
+    return bits ^ bits >> 16;
+}
+
+DEVICE float gumbel(u64 noise, u32 token) {
+    u32 bits = mix(mix(token + (u32)noise) ^ (u32)(noise >> 32));
+    float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 0.99999994f);
+    return -__logf(-log1pf(-uniform));
+}
+
+// Orders candidates by score, then by lowest id. 0 is below every candidate.
+DEVICE u64 candidate(float score, u32 token) { return (u64)ordered_bits(score) << 32 | ~token; }
+DEVICE u32 candidate_token(u64 key) { return min(~(u32)key, VOCAB - 1); }

@@ -1,0 +1,67 @@
+//! The owner of all long-lived device memory, which can also just add up what would be needed.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::driver::{Address, Buffer, Gpu, Result};
+
+/// The driver hands out memory in units of this, and packs smaller requests together.
+const GRANULE: usize = 2 << 20;
+
+pub struct Arena {
+    /// None in a dry run, where addresses mean nothing.
+    gpu: Option<Arc<Gpu>>,
+    copy_chunk_bytes: usize,
+    buffers: Vec<Buffer>,
+    bytes: u64,
+}
+
+impl Arena {
+    pub fn new(gpu: &Arc<Gpu>, copy_chunk_bytes: usize) -> Self {
+        Self {
+            gpu: Some(gpu.clone()),
+            copy_chunk_bytes: copy_chunk_bytes.max(1),
+            ..Self::dry_run()
+        }
+    }
+
+    pub fn dry_run() -> Self {
+        Self { gpu: None, copy_chunk_bytes: 1, buffers: Vec::new(), bytes: 0 }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.gpu.is_none()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Each gets an allocation of its own, so that compute-sanitizer sees overruns.
+    pub fn zeroed(&mut self, bytes: usize) -> Result<Address> {
+        self.bytes +=
+            bytes.next_multiple_of(if bytes > GRANULE / 2 { GRANULE } else { 512 }) as u64;
+        let Some(gpu) = &self.gpu else { return Ok(256) };
+        let buffer = Buffer::new(gpu, bytes)?;
+        let address = buffer.address;
+        self.buffers.push(buffer);
+        Ok(address)
+    }
+
+    pub fn write<T: Pod>(&self, to: Address, values: &[T]) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        // Packing runs on a thread pool, which may have lent this thread to another context.
+        gpu.bind()?;
+        let chunks = bytemuck::cast_slice::<T, u8>(values).chunks(self.copy_chunk_bytes);
+        chunks.enumerate().try_for_each(|(index, chunk)| {
+            gpu.upload(to + (index * self.copy_chunk_bytes) as u64, chunk)
+        })
+    }
+
+    pub fn copy_of(&mut self, values: &[f32]) -> Result<Address> {
+        let address = self.zeroed(size_of_val(values))?;
+        self.write(address, values)?;
+        Ok(address)
+    }
+}

@@ -1,0 +1,82 @@
+//! Working memory, sized once for the largest step.
+
+use ws_model::{BackendOptions, CacheKind, ModelSpec, PoolSizes};
+
+use crate::arena::Arena;
+use crate::driver::{Address, Result};
+use crate::pack::CHUNK;
+use crate::pass::{MAX_INPUT_SPLITS, attention_partials, decode_spans};
+use crate::source::{SEGMENT_TOKENS, output_stride};
+
+/// Bytes in a number of the KV cache.
+pub const KV_VALUE_BYTES: usize = 2;
+
+/// The kernels' files give each one's shape. The F16 inputs of products are padded to whole
+/// chunks, and that padding is never written.
+pub struct Buffers {
+    pub residual: Address,
+    pub parts: Address,
+    pub normed: Address,
+    pub rotations: Address,
+    pub queries: Address,
+    pub attended: Address,
+    pub attention_partials: Address,
+    /// Counters that the last block to finish resets.
+    pub finished: Address,
+    pub router_logits: Address,
+    pub choices: Address,
+    pub visits: Address,
+    pub items: Address,
+    pub activations: Address,
+    pub logits: Address,
+    pub tempered: Address,
+    pub segments: Address,
+    /// `[hooks][outputs][hidden]`.
+    pub captured: Address,
+}
+
+impl Buffers {
+    pub fn new(arena: &mut Arena, spec: &ModelSpec, options: &BackendOptions) -> Result<Self> {
+        let (tokens, outputs) = (options.max_step_tokens, options.max_outputs());
+        let visits = tokens * spec.active_experts;
+        let inputs = |rows: usize, width: usize| rows * width.next_multiple_of(CHUNK) * 2;
+        let attention_units = options.max_sequences * decode_spans(spec) * spec.kv_heads;
+        let logits = outputs * output_stride(spec.vocab_size) * 4;
+        Ok(Self {
+            residual: arena.zeroed(tokens * spec.hidden_size * 4)?,
+            parts: arena.zeroed(
+                tokens * spec.active_experts.max(MAX_INPUT_SPLITS) * spec.hidden_size * 4,
+            )?,
+            normed: arena.zeroed(inputs(tokens, spec.hidden_size))?,
+            rotations: arena.zeroed(tokens * spec.head_dim * 4)?,
+            queries: arena.zeroed(tokens * spec.heads * spec.head_dim * 2)?,
+            attended: arena.zeroed(inputs(tokens, spec.heads * spec.head_dim))?,
+            attention_partials: arena
+                .zeroed(attention_partials(attention_units) * 16 * (spec.head_dim + 2) * 4)?,
+            finished: arena.zeroed(attention_units * 4)?,
+            router_logits: arena.zeroed(tokens * output_stride(spec.experts) * 4)?,
+            choices: arena.zeroed(visits * 8)?,
+            visits: arena.zeroed(visits * 16)?,
+            items: arena.zeroed(visits * 16)?,
+            activations: arena.zeroed(inputs(visits, spec.intermediate_size))?,
+            logits: arena.zeroed(logits)?,
+            tempered: arena.zeroed(logits)?,
+            segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,
+            captured: arena.zeroed(options.hooked_layers.len() * outputs * spec.hidden_size * 4)?,
+        })
+    }
+}
+
+/// Makes both pools, and returns where each layer's pages start. A pool is `[layers][pages]`.
+pub fn place_caches(arena: &mut Arena, spec: &ModelSpec, pools: PoolSizes) -> Result<Vec<Address>> {
+    let mut caches = vec![0; spec.layers.len()];
+    for (kind, pages) in [(CacheKind::Full, pools.full), (CacheKind::Window, pools.window)] {
+        let bytes = PoolSizes::page_bytes(spec, kind, KV_VALUE_BYTES) * pages as u64;
+        let pool = arena.zeroed(bytes as usize)?;
+        for layer in (0..caches.len()).filter(|&layer| spec.layers[layer] == kind) {
+            caches[layer] =
+                pool + bytes / spec.count_layers(kind) as u64 * spec.cache_index(layer) as u64;
+        }
+    }
+    Ok(caches)
+}

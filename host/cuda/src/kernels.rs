@@ -1,0 +1,82 @@
+//! Compiled kernels: in memory, on disk, or made now.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
+
+use crate::driver::{Address, Function, Gpu, Result};
+use crate::nvrtc::Nvrtc;
+use crate::pass::Launch;
+use crate::source::{Kernel, Target};
+
+pub struct Kernels {
+    gpu: Arc<Gpu>,
+    target: Target,
+    loaded: HashMap<Kernel, Function>,
+}
+
+impl Kernels {
+    pub fn new(gpu: &Arc<Gpu>, target: Target) -> Self {
+        Self { gpu: gpu.clone(), target, loaded: HashMap::new() }
+    }
+
+    /// Makes sure that the launches' kernels are loaded, compiling the missing ones in parallel.
+    pub fn prepare(&mut self, launches: &[Launch]) -> Result<()> {
+        let missing: HashSet<_> = launches
+            .iter()
+            .map(|launch| &launch.kernel)
+            .filter(|kernel| !self.loaded.contains_key(kernel))
+            .collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let target = &self.target;
+        let cubins = missing
+            .into_par_iter()
+            .map(|kernel| Ok((kernel, cubin(target, kernel)?)))
+            .collect::<Result<Vec<_>>>()?;
+        self.gpu.bind()?;
+        for (kernel, cubin) in cubins {
+            let function = Function::load(&self.gpu, &cubin, kernel.shared_bytes, kernel.carveout)?;
+            self.loaded.insert(kernel.clone(), function);
+        }
+        Ok(())
+    }
+
+    /// Queues prepared launches. With `stamps`, launch `i` writes its start to that array.
+    pub fn queue(&self, launches: &[Launch], stamps: Option<Address>) -> Result<()> {
+        launches.iter().enumerate().try_for_each(|(index, launch)| {
+            let stamp = stamps.map_or(0, |stamps| stamps + 8 * index as u64);
+            // The first must wait for the step's description to arrive.
+            self.gpu.launch(&self.loaded[&launch.kernel], launch, index > 0, stamp)
+        })
+    }
+}
+
+/// A cache file is the machine code behind its own digest, so a torn write is never loaded.
+fn cubin(target: &Target, kernel: &Kernel) -> Result<Vec<u8>> {
+    let (nvrtc, source) = (Nvrtc::get()?, target.source(kernel));
+    let key = Sha256::digest(format!("{:?} {:?} {source}", nvrtc.version, target.options));
+    let path: Option<PathBuf> =
+        dirs::cache_dir().map(|cache| cache.join(format!("ws-host/kernels/{key:x}")));
+    if let Some(stored) = path.as_ref().and_then(|path| std::fs::read(path).ok())
+        && let Some((digest, cubin)) = stored.split_at_checked(32)
+        && Sha256::digest(cubin)[..] == *digest
+    {
+        return Ok(cubin.to_vec());
+    }
+    let (cubin, report) = nvrtc.compile(&source, &target.options)?;
+    tracing::debug!(?kernel, report, "compiled a kernel");
+    if let Some(path) = path {
+        let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+        if let Err(error) = folder
+            .and_then(|()| std::fs::write(&path, [&Sha256::digest(&cubin)[..], &cubin].concat()))
+        {
+            tracing::debug!(%error, "a compiled kernel could not be cached");
+        }
+    }
+    Ok(cubin)
+}

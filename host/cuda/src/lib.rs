@@ -1,0 +1,25 @@
+//! A [`ws_model::Backend`] for NVIDIA GPUs of compute capability 8.0 and later.
+//!
+//! The driver and NVRTC are loaded at run time, so this builds without CUDA. Kernels are compiled
+//! for the model's exact shape at first start and cached on disk. A step is a list of launches
+//! (`pass`) that depends only on its size; all else, a guest's decisions included, is data
+//! (`batch`). Steps that only decode are replayed as graphs.
+
+mod arena;
+mod backend;
+mod batch;
+mod buffers;
+mod driver;
+mod kernels;
+mod model;
+mod nvrtc;
+mod pack;
+mod pass;
+mod profile;
+mod readback;
+mod slots;
+mod source;
+
+pub use backend::{CudaBackend, CudaOptions, device_count};
+pub use pass::Overrides;
+pub use profile::StageTime;

@@ -1,0 +1,181 @@
+//! A model's weights on the device, fused and ordered for the kernels' epilogues.
+
+use rayon::prelude::*;
+use ws_model::{BackendError, Layer, Linear, Matrix, ModelSpec, Pairing, Weights};
+
+use crate::arena::Arena;
+use crate::driver::{Address, Result};
+use crate::pack::{CHUNK, Codec, Packer, TILE};
+
+/// Bytes that are packed on the host before they are sent.
+const BATCH_BYTES: usize = 32 << 20;
+
+/// A packed matrix, or one for each expert.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceMatrix {
+    pub codec: Codec,
+    /// Of one expert.
+    pub rows: usize,
+    pub chunks: usize,
+    pub weights: Address,
+    /// For each pair of rows: two scales, then two biases.
+    pub row_info: Address,
+}
+
+impl DeviceMatrix {
+    pub fn tiles(&self) -> usize {
+        self.rows.div_ceil(TILE)
+    }
+}
+
+pub struct DeviceLayer {
+    pub attention_norm: Address,
+    /// Query, key and value rows in that order, rotary pairs adjacent; split where the type changes.
+    pub qkv: Vec<DeviceMatrix>,
+    pub output: DeviceMatrix,
+    pub sinks: Address,
+    pub expert_norm: Address,
+    pub router: Option<DeviceMatrix>,
+    /// Each gate row, then its up row.
+    pub gate_up: DeviceMatrix,
+    pub down: DeviceMatrix,
+}
+
+pub struct DeviceModel {
+    pub embedding: DeviceMatrix,
+    pub frequencies: Address,
+    pub layers: Vec<DeviceLayer>,
+    pub output_norm: Address,
+    pub head: DeviceMatrix,
+}
+
+/// Where a packed row comes from: a matrix, a row of it, and that row's bias.
+type RowSource<'a> = (&'a Matrix, usize, f32);
+
+fn row_of(linear: &Linear, row: usize) -> RowSource<'_> {
+    (&linear.weight, row, linear.bias.as_ref().map_or(0.0, |bias| bias[row]))
+}
+
+fn codec_of(linear: &Linear) -> Codec {
+    Codec::of(linear.weight.dtype())
+}
+
+/// Packs and uploads `experts` matrices of `rows` rows, where `source(expert, row)` finds each row.
+fn place<'a>(
+    arena: &mut Arena,
+    experts: usize,
+    rows: usize,
+    source: impl Fn(usize, usize) -> RowSource<'a> + Sync,
+) -> Result<DeviceMatrix> {
+    let first = source(0, 0).0;
+    // A gate and its up share a tile. If their types differ, F16 holds both.
+    let codec = Some(Codec::of(first.dtype()))
+        .filter(|&codec| codec == Codec::of(source(0, 1 % rows).0.dtype()))
+        .unwrap_or(Codec::F16);
+    let (tiles, chunks) = (rows.div_ceil(TILE), first.cols().div_ceil(CHUNK));
+    let (all_tiles, tile_bytes) = (experts * tiles, chunks * codec.chunk_bytes());
+    let (weights, row_info) =
+        (arena.zeroed(all_tiles * tile_bytes)?, arena.zeroed(all_tiles * TILE * 8)?);
+    let matrix = DeviceMatrix { codec, rows, chunks, weights, row_info };
+    if arena.is_dry_run() {
+        return Ok(matrix);
+    }
+
+    let batch = BATCH_BYTES.div_ceil(tile_bytes).min(all_tiles);
+    let mut packed = vec![0u8; batch * tile_bytes];
+    let mut info = vec![[0f32; 2 * TILE]; all_tiles];
+    for (number, info) in info.chunks_mut(batch).enumerate() {
+        let packed = &mut packed[..info.len() * tile_bytes];
+        packed.par_chunks_mut(tile_bytes).zip(info).enumerate().for_each_init(
+            || Packer::new(codec, first.cols()),
+            |packer, (index, (tile, info))| {
+                tile.fill(0);
+                let index = number * batch + index;
+                for (place, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
+                    let (matrix, row, bias) = source(index / tiles, row);
+                    let at = place / 2 * 4 + place % 2;
+                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, place), bias);
+                }
+            },
+        );
+        arena.write(weights + (number * batch * tile_bytes) as u64, packed)?;
+    }
+    arena.write(row_info, &info)?;
+    Ok(matrix)
+}
+
+fn place_linear(arena: &mut Arena, linear: &Linear) -> Result<DeviceMatrix> {
+    place(arena, 1, linear.weight.rows(), |_, row| row_of(linear, row))
+}
+
+fn place_qkv(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Vec<DeviceMatrix>> {
+    // Scores do not change if queries and keys are permuted alike, so the pairs stay adjacent.
+    let (width, reorder) = (spec.head_dim, spec.rope.pairing == Pairing::Halves);
+    let stored_row = |row: usize| row / width * width + row % width / 2 + row % 2 * width / 2;
+    let parts = [(&layer.query, reorder), (&layer.key, reorder), (&layer.value, false)];
+    let runs = parts.chunk_by(|a, b| codec_of(a.0) == codec_of(b.0));
+    runs.map(|run| {
+        let rows: Vec<_> = run
+            .iter()
+            .flat_map(|&(linear, reorder)| {
+                (0..linear.weight.rows())
+                    .map(move |row| row_of(linear, if reorder { stored_row(row) } else { row }))
+            })
+            .collect();
+        place(arena, 1, rows.len(), |_, row| rows[row])
+    })
+    .collect()
+}
+
+impl DeviceLayer {
+    fn place(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
+        let experts = &layer.experts;
+        Ok(Self {
+            attention_norm: arena.copy_of(&layer.attention_norm)?,
+            qkv: place_qkv(arena, spec, layer)?,
+            output: place_linear(arena, &layer.output)?,
+            sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
+            expert_norm: arena.copy_of(&layer.expert_norm)?,
+            router: layer.router.as_ref().map(|router| place_linear(arena, router)).transpose()?,
+            gate_up: place(arena, experts.len(), 2 * spec.intermediate_size, |expert, row| {
+                row_of(
+                    if row % 2 == 0 { &experts[expert].gate } else { &experts[expert].up },
+                    row / 2,
+                )
+            })?,
+            down: place(arena, experts.len(), spec.hidden_size, |expert, row| {
+                row_of(&experts[expert].down, row)
+            })?,
+        })
+    }
+}
+
+impl DeviceModel {
+    pub fn place(arena: &mut Arena, weights: &Weights) -> Result<Self> {
+        let spec = &weights.spec;
+        let supported = spec.head_dim.is_multiple_of(32)
+            && spec.head_dim <= 128
+            && spec.hidden_size.is_multiple_of(4)
+            && spec.active_experts <= 32;
+        if !supported {
+            return Err(BackendError::Unsupported(format!(
+                "the CUDA backend expects heads of 32, 64, 96 or 128, a width divisible by 4 and at most 32 active experts, found {}, {} and {}; use --device cpu",
+                spec.head_dim, spec.hidden_size, spec.active_experts
+            )));
+        }
+        let mut place_matrix =
+            |matrix: &Matrix| place(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
+        let embedding = place_matrix(&weights.embedding)?;
+        Ok(Self {
+            embedding,
+            head: weights.head.as_ref().map_or(Ok(embedding), place_matrix)?,
+            frequencies: arena.copy_of(&spec.rope.frequencies)?,
+            layers: weights
+                .layers
+                .iter()
+                .map(|layer| DeviceLayer::place(arena, spec, layer))
+                .collect::<Result<_>>()?,
+            output_norm: arena.copy_of(&weights.output_norm)?,
+        })
+    }
+}

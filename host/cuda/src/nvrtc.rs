@@ -1,0 +1,128 @@
+//! NVIDIA's run-time compiler. cudarc's loader is fixed to one major version and takes no path, so
+//! the library is opened here.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use libloading::Library;
+use ws_model::BackendError;
+
+use crate::driver::Result;
+
+type Program = *mut c_void;
+type Texts = *const *const c_char;
+type SizeFn = unsafe extern "C" fn(Program, *mut usize) -> c_int;
+type CopyFn = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+
+pub struct Nvrtc {
+    pub version: (c_int, c_int),
+    create: unsafe extern "C" fn(
+        *mut Program,
+        *const c_char,
+        *const c_char,
+        c_int,
+        Texts,
+        Texts,
+    ) -> c_int,
+    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    log: (SizeFn, CopyFn),
+    cubin: (SizeFn, CopyFn),
+    _library: Library,
+}
+
+fn candidates() -> Vec<PathBuf> {
+    if let Some(path) = std::env::var_os("WS_NVRTC") {
+        return vec![path.into()];
+    }
+    let toolkit = std::env::var_os("CUDA_HOME").unwrap_or_else(|| "/usr/local/cuda".into());
+    let folders = [PathBuf::new(), PathBuf::from(toolkit).join("lib64")];
+    let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
+    folders.iter().flat_map(|folder| names.map(|name| folder.join(name))).collect()
+}
+
+impl Nvrtc {
+    pub fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Option<Nvrtc>> = OnceLock::new();
+        LOADED.get_or_init(|| candidates().into_iter().find_map(Self::open)).as_ref().ok_or_else(|| {
+            BackendError::Unavailable(format!(
+                "NVRTC was not found (tried {:?}); install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, and name its libnvrtc.so in WS_NVRTC",
+                candidates()
+            ))
+        })
+    }
+
+    fn open(path: PathBuf) -> Option<Self> {
+        // SAFETY: the library is NVIDIA's, the signatures are those of nvrtc.h, and the function
+        // pointers are stored beside the library that they point into.
+        unsafe {
+            let library = Library::new(path.as_os_str()).ok()?;
+            let mut version = (0, 0);
+            library
+                .get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")
+                .ok()?(&mut version.0, &mut version.1);
+            Some(Self {
+                version,
+                create: *library.get("nvrtcCreateProgram").ok()?,
+                compile: *library.get("nvrtcCompileProgram").ok()?,
+                destroy: *library.get("nvrtcDestroyProgram").ok()?,
+                log: (
+                    *library.get("nvrtcGetProgramLogSize").ok()?,
+                    *library.get("nvrtcGetProgramLog").ok()?,
+                ),
+                cubin: (
+                    *library.get("nvrtcGetCUBINSize").ok()?,
+                    *library.get("nvrtcGetCUBIN").ok()?,
+                ),
+                _library: library,
+            })
+        }
+    }
+
+    /// Returns machine code and the compiler's report on it.
+    pub fn compile(&self, source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
+        let failure = |cause: String| {
+            BackendError::Device(format!("NVRTC could not compile a kernel: {cause}"))
+        };
+        let text = |text: &str| CString::new(text).map_err(|error| failure(error.to_string()));
+        let source = text(source)?;
+        let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?;
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let mut program = null_mut();
+        // SAFETY: the strings outlive the calls, each output is as large as NVRTC says it must be,
+        // and the program is destroyed once, after its last use.
+        unsafe {
+            let status = (self.create)(
+                &mut program,
+                source.as_ptr(),
+                c"kernel.cu".as_ptr(),
+                0,
+                null(),
+                null(),
+            );
+            if status != 0 {
+                return Err(failure(format!("status {status}")));
+            }
+            let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
+            let read = |(size_of, copy): (SizeFn, CopyFn)| {
+                let mut size = 0;
+                size_of(program, &mut size);
+                let mut bytes = vec![0; size];
+                if size > 0 {
+                    copy(program, bytes.as_mut_ptr());
+                }
+                bytes
+            };
+            let log = String::from_utf8_lossy(&read(self.log)).trim_end_matches('\0').to_owned();
+            let result = if status == 0 {
+                Ok((read(self.cubin), log))
+            } else {
+                Err(failure(format!("status {status}\n{log}")))
+            };
+            (self.destroy)(&mut program);
+            result
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Launches of the two attention kernels.
+
+use ws_model::{CacheKind, ModelSpec};
+
+use super::{Pass, Planner, pair};
+use crate::source::{File, Kernel};
+
+const PREFILL_WARPS: usize = 4;
+const PREFILL_QUERY_TILES: usize = 2;
+/// Queries that one block of the prefill kernel takes.
+pub const PREFILL_SPAN_QUERIES: usize = PREFILL_WARPS * PREFILL_QUERY_TILES * 16;
+
+/// Up to this many (span, KV head) units, a step is too small to fill the chip unless its pages
+/// are spread thin.
+const FEW_UNITS: usize = 16;
+const FEW_SPLITS: usize = 16;
+const MANY_SPLITS: usize = 4;
+
+/// Spans that a one-token row needs.
+pub fn decode_spans(spec: &ModelSpec) -> usize {
+    (spec.heads / spec.kv_heads).div_ceil(16)
+}
+
+/// The most partial results that a step of up to `units` units leaves.
+pub fn attention_partials(units: usize) -> usize {
+    (units * MANY_SPLITS).max(FEW_UNITS * FEW_SPLITS)
+}
+
+impl Pass<'_> {
+    pub(super) fn attention(&mut self, layer: usize) {
+        let Planner { info, model, buffers, caches, .. } = self.planner;
+        let spec = &info.spec;
+        let windowed = spec.layers[layer] == CacheKind::Window;
+        let window = if windowed { spec.window.min(1 << 30) } else { 1 << 30 };
+        let lists = self.layout.lists;
+        let args = |spans, pages_per_split| {
+            let inputs = [spans, lists, buffers.queries, caches[layer], model.layers[layer].sinks];
+            let outputs = [buffers.attended, buffers.attention_partials, buffers.finished];
+            [&inputs[..], &outputs, &[pair(layer, windowed.into()), pair(window, pages_per_split)]]
+                .concat()
+        };
+
+        if self.shape.decode_spans > 0 {
+            let stage = if windowed { "decode_window" } else { "decode_attention" };
+            let few = self.shape.decode_spans.next_power_of_two() * spec.kv_heads <= FEW_UNITS;
+            let warps = self.tuned(stage, "attention_warps", if few { 8 } else { 4 });
+            let splits = if few { FEW_SPLITS } else { MANY_SPLITS };
+            let pages_per_split = warps * self.tuned(stage, "warp_pages", if few { 1 } else { 5 });
+            let halves = if spec.heads / spec.kv_heads > 8 { 2 } else { 1 };
+            let defines =
+                [("WARPS", warps), ("SPLITS", splits), ("QUERY_TILES", 1), ("USED_HALVES", halves)];
+            let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps, &defines);
+            kernel.shared_bytes = warps * 8 * halves * (spec.head_dim + 2) * 4;
+            let splits = splits.min((window / 32 + 1).div_ceil(pages_per_split));
+            let grid = [spec.kv_heads, self.shape.decode_spans, splits];
+            self.push(stage, kernel, grid, args(self.layout.decode_spans, pages_per_split));
+        }
+        if self.shape.prefill_spans > 0 {
+            let stage = if windowed { "prefill_window" } else { "prefill_attention" };
+            // Wider heads leave registers for only one tile of queries.
+            let tiles = self.tuned(
+                stage,
+                "query_tiles",
+                if spec.head_dim > 64 { 1 } else { PREFILL_QUERY_TILES },
+            );
+            let warps = PREFILL_SPAN_QUERIES / 16 / tiles;
+            let defines = [("WARPS", warps), ("QUERY_TILES", tiles), ("USED_HALVES", 2)];
+            let grid = [spec.kv_heads, self.shape.prefill_spans, 1];
+            self.push(
+                stage,
+                Kernel::new(File::AttentionPrefill, 32 * warps, &defines),
+                grid,
+                args(self.layout.prefill_spans, 0),
+            );
+        }
+    }
+}

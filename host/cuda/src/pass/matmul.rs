@@ -1,0 +1,239 @@
+//! Launches of the matrix products, and the choice of their block shapes.
+
+use ws_model::CacheKind;
+
+use super::{Pass, Planner, pair};
+use crate::model::{DeviceLayer, DeviceMatrix};
+use crate::pack::CHUNK;
+use crate::source::{File, Kernel, output_stride};
+
+/// The most blocks that share one tile's inputs.
+pub const MAX_INPUT_SPLITS: usize = 4;
+
+/// What a product is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Qkv { layer: usize, first_row: usize },
+    Output,
+    Router,
+    GateUp,
+    Down,
+    Head,
+}
+
+impl Role {
+    fn stage(self) -> &'static str {
+        match self {
+            Self::Qkv { .. } => "qkv",
+            Self::Output => "output",
+            Self::Router => "router",
+            Self::GateUp => "gate_up",
+            Self::Down => "down",
+            Self::Head => "head",
+        }
+    }
+}
+
+/// The numbers are those of `matmul.cuh`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Routing {
+    None = 0,
+    Listed = 1,
+    Single = 2,
+}
+
+/// How a product's columns are shared out among blocks.
+#[derive(Clone, Copy)]
+struct Items {
+    routing: Routing,
+    /// The most in one item.
+    columns: usize,
+    /// A bound on the items.
+    count: usize,
+    /// About how many items there are at most in this class of sizes. Block shapes follow this
+    /// instead of `count`, so that a class needs one kernel.
+    expected: usize,
+}
+
+impl Pass<'_> {
+    /// The feed-forward block. Returns how many parts it leaves for each token.
+    pub(super) fn experts(&mut self, layer: &DeviceLayer) -> usize {
+        if let Some(router) = &layer.router {
+            self.matmul(Role::Router, router);
+            let items = self.items(Role::GateUp);
+            if items.routing == Routing::Listed {
+                let (buffers, tokens) = (&self.planner.buffers, self.shape.tokens);
+                let lists = [buffers.choices, buffers.visits, buffers.items, buffers.finished];
+                let args = [
+                    &[self.layout.tokens, buffers.router_logits],
+                    &lists[..],
+                    &[pair(tokens, items.count)],
+                ]
+                .concat();
+                let kernel = Kernel::new(File::Route, 1024, &[("ITEM_COLUMNS", items.columns)]);
+                self.push("route", kernel, [tokens.div_ceil(32), 1, 1], args);
+            }
+        }
+        self.matmul(Role::GateUp, &layer.gate_up);
+        self.matmul(Role::Down, &layer.down)
+    }
+
+    fn items(&self, role: Role) -> Items {
+        let Planner { info, chip, model, .. } = self.planner;
+        let spec = &info.spec;
+        let tokens = if role == Role::Head { self.shape.outputs } else { self.shape.tokens };
+        let class = tokens.next_power_of_two();
+        // The narrow kernel keeps whole columns in shared memory.
+        let widest = spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim);
+        let narrow = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
+
+        if !matches!(role, Role::GateUp | Role::Down) || model.layers[0].router.is_none() {
+            let columns = self.tuned(
+                role.stage(),
+                "columns",
+                if class <= narrow { class } else { class.clamp(16, 128) },
+            );
+            return Items {
+                routing: Routing::None,
+                columns,
+                count: tokens.div_ceil(columns),
+                expected: class.div_ceil(columns),
+            };
+        }
+        if tokens == 1 {
+            return Items {
+                routing: Routing::Single,
+                columns: 1,
+                count: spec.active_experts,
+                expected: spec.active_experts,
+            };
+        }
+        // Room for twice the mean load lets most experts be read once.
+        let room = (2 * class * spec.active_experts).div_ceil(spec.experts).next_power_of_two();
+        let columns = if room <= narrow {
+            (2 * room).clamp(2, 8).min(narrow).min(class)
+        } else {
+            room.clamp(16, 128)
+        };
+        let columns = self.tuned("experts", "expert_columns", columns);
+        let bound = |tokens: usize| {
+            let visits = tokens * spec.active_experts;
+            visits.min((visits + spec.experts * (columns - 1)) / columns)
+        };
+        Items { routing: Routing::Listed, columns, count: bound(tokens), expected: bound(class) }
+    }
+
+    /// Returns how many rows of output it leaves for each token.
+    pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
+        let Planner { info, buffers, caches, .. } = self.planner;
+        let spec = &info.spec;
+        let (input, output, epilogue, stride) = match role {
+            Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
+            Role::Output => (buffers.attended, buffers.parts, 0, spec.hidden_size),
+            Role::Router => (buffers.normed, buffers.router_logits, 0, output_stride(spec.experts)),
+            Role::GateUp => (
+                buffers.normed,
+                buffers.activations,
+                2,
+                spec.intermediate_size.next_multiple_of(CHUNK),
+            ),
+            Role::Down => (buffers.activations, buffers.parts, 0, spec.hidden_size),
+            Role::Head => (buffers.normed, buffers.logits, 0, output_stride(spec.vocab_size)),
+        };
+        let (cache, windowed, first_row) = match role {
+            Role::Qkv { layer, first_row } => {
+                (caches[layer], spec.layers[layer] == CacheKind::Window, first_row)
+            }
+            _ => (0, false, 0),
+        };
+        let items = self.items(role);
+        let (mut kernel, grid) = if items.columns <= 8 {
+            self.narrow(role, matrix, items)
+        } else {
+            self.wide(role, matrix, items)
+        };
+        kernel.defines.extend([
+            ("CODEC", matrix.codec as usize),
+            ("TILES", matrix.tiles()),
+            ("CHUNKS", matrix.chunks),
+            ("PAIRS", matrix.rows.div_ceil(2)),
+            ("FIRST_PAIR", first_row / 2),
+            ("ROUTING", items.routing as usize),
+            ("EPILOGUE", epilogue),
+            ("OUTPUT_STRIDE", stride),
+            ("COLUMNS", items.columns),
+            ("SPLITS", grid[2]),
+        ]);
+        let tokens = if role == Role::Head { self.shape.outputs } else { self.shape.tokens };
+        let operands = [matrix.weights, matrix.row_info, input, output];
+        let routes = [buffers.items, buffers.visits, buffers.router_logits];
+        let attention =
+            [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
+        self.push(role.stage(), kernel, grid, [&operands[..], &routes, &attention].concat());
+        if items.routing == Routing::None { grid[2] } else { spec.active_experts }
+    }
+
+    fn narrow(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
+        let stage = role.stage();
+        // The fewer tiles there are, the more warps must share each to keep memory busy.
+        let warps_wanted = 32 * self.planner.chip.multiprocessors;
+        let sharing = (warps_wanted / (matrix.tiles() * items.expected)).max(1);
+        let input_warps =
+            self.tuned(stage, "input_warps", (1 << sharing.ilog2()).clamp(2, 8).min(matrix.chunks));
+        let row_warps = self.tuned(stage, "row_warps", (8 / input_warps).max(1));
+        let rounds = matrix.chunks.div_ceil(input_warps);
+        let in_flight = if input_warps >= 8 { 9000 } else { 4400 } / matrix.codec.chunk_bytes();
+        let depth = self.tuned(stage, "depth", in_flight.clamp(2, 6)).min(rounds);
+        let defines = [("ROW_WARPS", row_warps), ("INPUT_WARPS", input_warps), ("DEPTH", depth)];
+        let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
+        kernel.shared_bytes = items.columns * (matrix.chunks * CHUNK * 2 + 16);
+        (kernel, [matrix.tiles().div_ceil(row_warps), items.count, 1])
+    }
+
+    fn wide(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
+        let (stage, chip) = (role.stage(), self.planner.chip);
+        let blocks = |warps: usize| matrix.tiles().div_ceil(warps) * items.expected;
+        let stage_bytes =
+            |warps: usize| items.columns * CHUNK * 2 + warps * matrix.codec.chunk_bytes();
+        // Tall blocks read each column less often, if there are enough of them to go round.
+        let tallest = if items.columns >= 64 && chip.hopper { 16 } else { 8 };
+        let suits = |&warps: &usize| {
+            warps <= tallest
+                && blocks(warps) >= chip.multiprocessors
+                && 3 * stage_bytes(warps) + 2048 <= chip.shared_bytes
+        };
+        let warps = self.tuned(stage, "warps", [16, 8].into_iter().find(suits).unwrap_or(4));
+        let splits = match (role, items.routing) {
+            (Role::Output | Role::Down, Routing::None) => self.tuned(
+                stage,
+                "splits",
+                chip.multiprocessors
+                    .div_ceil(blocks(warps))
+                    .min(MAX_INPUT_SPLITS)
+                    .min(matrix.chunks),
+            ),
+            _ => 1,
+        };
+        let resident = match chip.hopper {
+            true => (blocks(warps) * splits)
+                .div_ceil(chip.multiprocessors)
+                .min(if items.columns >= 64 { 16 } else { 24 } / warps),
+            false => 1,
+        };
+        let resident = self.tuned(
+            stage,
+            "resident",
+            resident.min(chip.shared_bytes / (3 * stage_bytes(warps) + 2048)).max(1),
+        );
+        let fit = (chip.shared_bytes / resident - 2048) / stage_bytes(warps);
+        let stages = self.tuned(stage, "stages", 10).min(fit).max(3);
+        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
+        let mut kernel = Kernel::new(File::MatmulWide, 32 * warps, &defines);
+        kernel.shared_bytes = stages * stage_bytes(warps) + 1024;
+        let row_blocks = matrix.tiles().div_ceil(warps);
+        match items.routing {
+            Routing::None => (kernel, [items.count, row_blocks, splits]),
+            _ => (kernel, [row_blocks, items.count, splits]),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The forward pass, as a list of launches. Planning needs no device.
+
+mod attention;
+mod matmul;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use ws_model::BackendInfo;
+
+pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
+pub use self::matmul::MAX_INPUT_SPLITS;
+use self::matmul::Role;
+use crate::batch::{Layout, Shape};
+use crate::buffers::Buffers;
+use crate::driver::{Address, Chip};
+use crate::model::DeviceModel;
+use crate::source::{File, Kernel, SEGMENT_TOKENS};
+
+/// Replacements for the planner's choices, for tuning. A key is `STAGE.SETTING`, as in
+/// `gate_up.depth`, or `*.SETTING`; the settings are the names passed to `tuned` in `pass/`.
+pub type Overrides = HashMap<String, usize>;
+
+pub struct Launch {
+    /// The name that profiles and overrides use.
+    pub stage: &'static str,
+    pub kernel: Kernel,
+    pub grid: [usize; 3],
+    /// The kernel's argument struct.
+    pub args: Vec<u64>,
+}
+
+/// Two 32-bit fields of an argument struct.
+fn pair(first: usize, second: usize) -> u64 {
+    u64::from(first as u32) | u64::from(second as u32) << 32
+}
+
+/// Everything that launches refer to.
+pub struct Planner {
+    pub info: BackendInfo,
+    pub chip: Chip,
+    pub model: DeviceModel,
+    pub buffers: Buffers,
+    /// Where each layer's pages start.
+    pub caches: Vec<Address>,
+    /// Where the step's description is put.
+    pub description: Address,
+    /// Where the draws' results go.
+    pub drawn: Address,
+    pub overrides: Overrides,
+}
+
+impl Planner {
+    pub fn plan(&self, shape: Shape) -> Vec<Launch> {
+        let mut pass = Pass {
+            planner: self,
+            shape,
+            layout: shape.layout(self.description),
+            launches: Vec::new(),
+        };
+        pass.forward();
+        pass.launches
+    }
+
+    /// Shapes that between them use every kernel. Choices depend on sizes only through the next
+    /// power of two.
+    pub fn every_shape(&self) -> Vec<Shape> {
+        let largest = Shape::largest(&self.info);
+        let sizes = (0..=largest.tokens.next_power_of_two().ilog2()).map(|power| 1 << power);
+        let shape = |size: usize| Shape {
+            tokens: size.min(largest.tokens),
+            decode_spans: size.min(largest.decode_spans),
+            prefill_spans: usize::from(size > 1),
+            outputs: size.min(largest.outputs),
+        };
+        // A one-token step configures its kernels differently from a lone row or output in a larger one.
+        let lone = Shape { decode_spans: decode_spans(&self.info.spec), outputs: 1, ..shape(2) };
+        sizes.map(shape).chain([lone]).collect()
+    }
+
+    /// Lists the `count` largest logits of each output.
+    pub fn top(&self, outputs: usize, count: usize, lists: Address) -> Launch {
+        let args = vec![self.buffers.logits, lists, pair(count, 0)];
+        Launch {
+            stage: "top",
+            kernel: Kernel::new(File::Top, 1024, &[]),
+            grid: [outputs, 1, 1],
+            args,
+        }
+    }
+}
+
+struct Pass<'a> {
+    planner: &'a Planner,
+    shape: Shape,
+    layout: Layout,
+    launches: Vec<Launch>,
+}
+
+impl Pass<'_> {
+    fn forward(&mut self) {
+        let Planner { model, info, .. } = self.planner;
+        self.embed();
+        // How many rows of `parts` each token has yet to add to its residual.
+        let mut parts = 0;
+        for (index, layer) in model.layers.iter().enumerate() {
+            self.norm("attention_norm", layer.attention_norm, parts, None);
+            let mut first_row = 0;
+            for matrix in &layer.qkv {
+                self.matmul(Role::Qkv { layer: index, first_row }, matrix);
+                first_row += matrix.rows;
+            }
+            self.attention(index);
+            parts = self.matmul(Role::Output, &layer.output);
+
+            let hook = info.options.hooked_layers.iter().position(|&hooked| hooked == index);
+            self.norm("expert_norm", layer.expert_norm, parts, hook);
+            parts = self.experts(layer);
+        }
+        if self.shape.outputs > 0 {
+            self.norm(OUTPUT_NORM, model.output_norm, parts, None);
+            self.matmul(Role::Head, &model.head);
+            self.sample();
+        }
+    }
+
+    fn tuned(&self, stage: &str, setting: &str, default: usize) -> usize {
+        let overrides = &self.planner.overrides;
+        if overrides.is_empty() {
+            return default;
+        }
+        [stage, "*"]
+            .iter()
+            .find_map(|scope| overrides.get(&format!("{scope}.{setting}")))
+            .copied()
+            .unwrap_or(default)
+    }
+
+    fn push(&mut self, stage: &'static str, mut kernel: Kernel, grid: [usize; 3], args: Vec<u64>) {
+        // Kernels share a multiprocessor, and so overlap, only if they split its L1 alike.
+        let carveout = self.tuned(stage, "carveout", if self.shape.tokens == 1 { 40 } else { 0 });
+        kernel.carveout = Some(carveout).filter(|&percent| percent > 0);
+        self.launches.push(Launch { stage, kernel, grid, args });
+    }
+
+    fn embed(&mut self) {
+        let Planner { model, buffers, .. } = self.planner;
+        let table = model.embedding;
+        let args = vec![
+            table.weights,
+            table.row_info,
+            self.layout.tokens,
+            model.frequencies,
+            buffers.rotations,
+            buffers.residual,
+        ];
+        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", table.codec as usize)]);
+        self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
+    }
+
+    fn norm(&mut self, stage: &'static str, gain: Address, parts: usize, hook: Option<usize>) {
+        let Planner { info, buffers, .. } = self.planner;
+        let (hidden, options) = (info.spec.hidden_size, &info.options);
+        let (blocks, sources) = match stage {
+            OUTPUT_NORM => (self.shape.outputs, self.layout.sources),
+            _ => (self.shape.tokens, 0),
+        };
+        let captured = hook.map_or(0, |hook| {
+            buffers.captured + (hook * options.max_outputs() * hidden * 4) as u64
+        });
+        let limit = pair(hook.unwrap_or(0), options.max_write_ratio.to_bits() as usize);
+        let args = vec![
+            buffers.residual,
+            buffers.parts,
+            gain,
+            buffers.normed,
+            self.layout.tokens,
+            sources,
+            captured,
+            limit,
+        ];
+        let threads = self.tuned(stage, "threads", (hidden / 4).next_multiple_of(32).min(256));
+        let kernel = Kernel::new(File::Norm, threads, &[("THREADS", threads), ("PARTS", parts)]);
+        self.push(stage, kernel, [blocks, 1, 1], args);
+    }
+
+    fn sample(&mut self) {
+        let Planner { info, buffers, drawn, .. } = self.planner;
+        let args =
+            vec![self.layout.draws, buffers.logits, buffers.tempered, buffers.segments, *drawn];
+        let (segments, outputs) =
+            (info.spec.vocab_size.div_ceil(SEGMENT_TOKENS), self.shape.outputs);
+        self.push(
+            "sample_scan",
+            Kernel::new(File::SampleScan, 256, &[]),
+            [segments, outputs, 1],
+            args.clone(),
+        );
+        self.push("sample_pick", Kernel::new(File::SamplePick, 1024, &[]), [outputs, 1, 1], args);
+    }
+}
+
+/// The one norm that runs for each output instead of each token.
+const OUTPUT_NORM: &str = "output_norm";

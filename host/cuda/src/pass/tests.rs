@@ -1,0 +1,102 @@
+use std::collections::HashSet;
+
+use rayon::prelude::*;
+use ws_model::synth::{self, Recipe};
+use ws_model::{BackendOptions, DType, PoolSizes, Weights};
+
+use super::*;
+use crate::arena::Arena;
+use crate::nvrtc::Nvrtc;
+use crate::source::Target;
+
+const H100: Chip = Chip { sm: 90, multiprocessors: 132, shared_bytes: 227 << 10, hopper: true };
+const RTX_3090: Chip = Chip { sm: 86, multiprocessors: 82, shared_bytes: 99 << 10, hopper: false };
+const A100: Chip = Chip { sm: 80, multiprocessors: 108, shared_bytes: 163 << 10, hopper: false };
+
+fn planner(weights: &Weights, chip: Chip) -> Planner {
+    let (spec, arena) = (weights.spec.clone(), &mut Arena::dry_run());
+    let options = BackendOptions {
+        max_sequences: 100,
+        max_step_tokens: 2000,
+        hooked_layers: vec![1],
+        ..Default::default()
+    };
+    Planner {
+        chip,
+        model: DeviceModel::place(arena, weights).unwrap(),
+        buffers: Buffers::new(arena, &spec, &options).unwrap(),
+        caches: vec![0; spec.layers.len()],
+        description: 0,
+        drawn: 0,
+        overrides: Overrides::new(),
+        info: BackendInfo {
+            spec,
+            options,
+            pools: PoolSizes::default(),
+            device: String::new(),
+            gpu: None,
+        },
+    }
+}
+
+fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSet<Kernel> {
+    shapes.into_iter().flat_map(|shape| planner.plan(shape)).map(|launch| launch.kernel).collect()
+}
+
+#[test]
+fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
+    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama()] {
+        let weights = synth::weights(&spec, &Recipe::uniform(DType::F16));
+        for chip in [H100, A100, RTX_3090] {
+            let planner = planner(&weights, chip);
+            let known = kernels(&planner, planner.every_shape());
+            assert!(
+                known.iter().all(
+                    |kernel| kernel.shared_bytes <= chip.shared_bytes && kernel.threads <= 1024
+                )
+            );
+            let decode = (1..=100).map(|rows| Shape::decode(&planner.info, rows));
+            let mixed = (2..=2000).step_by(37).map(|tokens| Shape {
+                tokens,
+                decode_spans: tokens % 50,
+                prefill_spans: 1,
+                outputs: tokens.min(tokens % 64),
+            });
+            let unknown: Vec<_> = kernels(&planner, decode.chain(mixed))
+                .into_iter()
+                .filter(|kernel| !known.contains(kernel))
+                .collect();
+            assert!(unknown.is_empty(), "{unknown:?}");
+        }
+    }
+}
+
+/// `make test` installs NVRTC, which needs no GPU. `ws-host selftest` checks the results.
+#[test]
+fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
+    let nvrtc = Nvrtc::get().unwrap();
+    let recipes = [
+        Recipe {
+            embedding: DType::Q4K,
+            attention: DType::Q8_0,
+            experts: DType::Mxfp4,
+            head: Some(DType::Q6K),
+            seed: 0,
+        },
+        Recipe::uniform(DType::Q5_0),
+    ];
+    for (recipe, chip) in recipes.iter().zip([H100, A100]) {
+        let planner = planner(&synth::weights(&synth::tiny_gpt_oss(), recipe), chip);
+        let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
+        let mut kernels = kernels(&planner, shapes);
+        kernels.insert(planner.top(1, 1, 0).kernel);
+        let target = Target::new(&planner.info.spec, chip);
+        kernels.par_iter().for_each(|kernel| {
+            let (cubin, report) = nvrtc
+                .compile(&target.source(kernel), &target.options)
+                .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
+            assert!(cubin.starts_with(b"\x7fELF"));
+            assert!(!report.contains("serialized"), "{kernel:?}: {report}");
+        });
+    }
+}

@@ -1,0 +1,71 @@
+//! Where a step's time goes.
+
+use ws_model::Row;
+
+use crate::CudaBackend;
+use crate::driver::{Buffer, Result};
+use crate::pass::Overrides;
+
+/// One stage's share of a step.
+#[derive(Clone, Debug)]
+pub struct StageTime {
+    /// Its name.
+    pub stage: &'static str,
+    /// How many times a step launches it.
+    pub launches: usize,
+    /// Over all of them.
+    pub microseconds: f64,
+}
+
+impl CudaBackend {
+    /// Compiles the kernels that the rows need under each set of overrides, all at once.
+    pub fn prepare(&mut self, rows: &[Row<'_>], variants: &[Overrides]) -> Result<()> {
+        let shape = self.describe(rows)?;
+        let mut launches = Vec::new();
+        for overrides in variants {
+            self.planner.overrides = overrides.clone();
+            launches.extend(self.planner.plan(shape));
+        }
+        self.planner.overrides.clear();
+        self.gpu.synchronize()?;
+        self.kernels.prepare(&launches)
+    }
+
+    /// Runs a step `repeats` times, and returns the stages' times in the median run.
+    ///
+    /// Kernels overlap, so a launch is charged from when its inputs are ready until its successor's
+    /// are. Those spans add up to the step; only the last launch's is unknown, and left out.
+    pub fn profile(
+        &mut self,
+        rows: &[Row<'_>],
+        overrides: &Overrides,
+        repeats: usize,
+    ) -> Result<Vec<StageTime>> {
+        let shape = self.describe(rows)?;
+        self.planner.overrides = overrides.clone();
+        let launches = self.planner.plan(shape);
+        self.planner.overrides.clear();
+        self.kernels.prepare(&launches)?;
+        let buffer = Buffer::new(&self.gpu, 8 * launches.len())?;
+        let graph = self.gpu.capture(|| self.kernels.queue(&launches, Some(buffer.address)))?;
+        let mut runs = vec![vec![0u64; launches.len()]; repeats.max(1)];
+        for stamps in &mut runs {
+            graph.launch()?;
+            self.gpu.download(buffer.address, stamps)?;
+        }
+        runs.sort_by_key(|stamps| stamps[stamps.len() - 1].saturating_sub(stamps[0]));
+
+        let mut stages: Vec<StageTime> = Vec::new();
+        for (launch, span) in launches.iter().zip(runs[runs.len() / 2].windows(2)) {
+            let microseconds = span[1].saturating_sub(span[0]) as f64 / 1e3;
+            match stages.iter_mut().find(|known| known.stage == launch.stage) {
+                Some(known) => {
+                    (known.launches, known.microseconds) =
+                        (known.launches + 1, known.microseconds + microseconds)
+                }
+                None => stages.push(StageTime { stage: launch.stage, launches: 1, microseconds }),
+            }
+        }
+        Ok(stages)
+    }
+}

@@ -1,0 +1,151 @@
+//! Turns a kernel's description into the text that NVRTC compiles.
+
+use std::fmt::Write;
+
+use ws_model::{Activation, ModelSpec};
+
+use crate::driver::Chip;
+use crate::readback::LIST_LENGTH;
+
+/// Logits that one block of `sample_scan.cu` takes.
+pub const SEGMENT_TOKENS: usize = 2048;
+
+/// A file in `kernels/` that defines a function `kernel`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum File {
+    Embed,
+    Norm,
+    Route,
+    MatmulNarrow,
+    MatmulWide,
+    AttentionDecode,
+    AttentionPrefill,
+    SampleScan,
+    SamplePick,
+    Top,
+}
+
+macro_rules! texts {
+    ($($name:literal),+) => { concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../kernels/", $name))),+) };
+}
+
+impl File {
+    /// The file behind the headers that it needs, other than `common.cuh`.
+    fn text(self) -> &'static str {
+        match self {
+            Self::Embed => texts!("codec.cuh", "embed.cu"),
+            Self::Norm => texts!("norm.cu"),
+            Self::Route => texts!("routing.cuh", "route.cu"),
+            Self::MatmulNarrow => {
+                texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_narrow.cu")
+            }
+            Self::MatmulWide => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_wide.cu"),
+            Self::AttentionDecode => texts!("attention.cuh", "attention_decode.cu"),
+            Self::AttentionPrefill => texts!("attention.cuh", "attention_prefill.cu"),
+            Self::SampleScan => texts!("sample.cuh", "sample_scan.cu"),
+            Self::SamplePick => texts!("sample.cuh", "sample_pick.cu"),
+            Self::Top => texts!("top.cu"),
+        }
+    }
+}
+
+/// One specialisation of a file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub file: File,
+    pub defines: Vec<(&'static str, usize)>,
+    pub threads: usize,
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+    /// The percentage of L1 to use as shared memory; none leaves it to the driver.
+    pub carveout: Option<usize>,
+}
+
+impl Kernel {
+    pub fn new(file: File, threads: usize, defines: &[(&'static str, usize)]) -> Self {
+        Self { file, defines: defines.to_vec(), threads, shared_bytes: 0, carveout: None }
+    }
+}
+
+/// Rows of F32 outputs are written in pairs, and read in aligned runs.
+pub fn output_stride(outputs: usize) -> usize {
+    outputs.next_multiple_of(32)
+}
+
+/// What all kernels of one model on one chip have in common.
+pub struct Target {
+    pub options: Vec<String>,
+    prelude: String,
+    hopper: bool,
+}
+
+impl Target {
+    pub fn new(spec: &ModelSpec, chip: Chip) -> Self {
+        let hopper = chip.hopper;
+        let (alpha, limit, shift) = match spec.activation {
+            Activation::SwiGlu => (1.0, f32::MAX, 0.0),
+            Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
+        };
+        let mut prelude = defines(&[
+            ("HOPPER", hopper.into()),
+            ("VOCAB", spec.vocab_size),
+            ("LOGIT_STRIDE", output_stride(spec.vocab_size)),
+            ("HIDDEN", spec.hidden_size),
+            ("HEADS", spec.heads),
+            ("KV_HEADS", spec.kv_heads),
+            ("HEAD_DIM", spec.head_dim),
+            ("EXPERTS", spec.experts),
+            ("ACTIVE_EXPERTS", spec.active_experts),
+            ("ROUTER_STRIDE", output_stride(spec.experts)),
+            ("SEGMENT_TOKENS", SEGMENT_TOKENS),
+            ("LIST_LENGTH", LIST_LENGTH),
+        ]);
+        for (name, value) in [
+            ("NORM_EPS", spec.norm_eps),
+            ("ROPE_SCALE", spec.rope.scale),
+            ("SCORE_SCALE", (spec.head_dim as f32).sqrt().recip()),
+            ("GLU_ALPHA", alpha),
+            ("GLU_LIMIT", limit),
+            ("GLU_SHIFT", shift),
+        ] {
+            let _ = writeln!(prelude, "#define {name} ({value:e}f)");
+        }
+        prelude += texts!("common.cuh");
+        let architecture =
+            format!("--gpu-architecture=sm_{}{}", chip.sm, if hopper { "a" } else { "" });
+        let options = [&architecture, "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177"];
+        Self { options: options.map(String::from).into(), prelude, hopper }
+    }
+
+    pub fn source(&self, kernel: &Kernel) -> String {
+        let mut source = defines(&kernel.defines) + &self.prelude;
+        if self.hopper && kernel.file == File::MatmulWide {
+            source.extend([16, 32, 64, 128].map(wgmma));
+        }
+        source + kernel.file.text()
+    }
+}
+
+fn defines(values: &[(&str, usize)]) -> String {
+    values.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect()
+}
+
+/// `sums[64 x width] += a[64 x 16] * b`, for one warpgroup. Inline PTX has to list each accumulator.
+fn wgmma(width: usize) -> String {
+    let count = width / 2;
+    let list = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| {
+        range.map(item).collect::<Vec<_>>().join(",")
+    };
+    let operand = |index| format!("%{index}");
+    format!(
+        r#"DEVICE void wgmma(float (&sums)[{count}], const u32 (&a)[4], u64 b) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 {{{}}}, {{{}}}, %{}, 1, 1, 1, 0;"
+                 : {} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+"#,
+        list(0..count, &operand),
+        list(count..count + 4, &operand),
+        count + 4,
+        list(0..count, &|index| format!(r#""+f"(sums[{index}])"#)),
+    )
+}

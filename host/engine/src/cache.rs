@@ -1,0 +1,166 @@
+//! Page tables over the two pools, and the prefix cache.
+
+use sha2::{Digest, Sha256};
+use ws_model::{BackendInfo, PAGE_TOKENS, PageId, Token};
+
+use crate::pool::{PageKey, Pool};
+
+/// One sequence's pages.
+pub(crate) struct PageTable {
+    pub full: Vec<PageId>,
+    /// Entries before `window_start` have been given back.
+    pub window: Vec<PageId>,
+    window_start: usize,
+    /// The scope's digest, then the key of each page that has been hashed.
+    chain: Vec<PageKey>,
+    published: usize,
+}
+
+impl PageTable {
+    pub fn new(scope: &str) -> Self {
+        let chain = vec![Sha256::digest(scope).into()];
+        Self { full: Vec::new(), window: Vec::new(), window_start: 0, chain, published: 0 }
+    }
+
+    /// The keys of the whole pages of `tokens`, which must never be rewound.
+    fn keys(&mut self, tokens: &[Token]) -> &[PageKey] {
+        for page in tokens.chunks_exact(PAGE_TOKENS).skip(self.chain.len() - 1) {
+            let mut hasher = Sha256::new_with_prefix(self.chain[self.chain.len() - 1]);
+            page.iter().for_each(|token| hasher.update(token.to_le_bytes()));
+            self.chain.push(hasher.finalize().into());
+        }
+        &self.chain[1..=tokens.len() / PAGE_TOKENS]
+    }
+}
+
+/// Both pools. One that no layer uses is absent.
+pub(crate) struct KvCache {
+    full: Option<Pool>,
+    window: Option<Pool>,
+    window_tokens: usize,
+    share_prefixes: bool,
+}
+
+impl KvCache {
+    pub fn new(info: &BackendInfo, share_prefixes: bool) -> Self {
+        use ws_model::CacheKind::{Full, Window};
+        let pool = |kind, size| (info.spec.count_layers(kind) > 0).then(|| Pool::new(size));
+        Self {
+            full: pool(Full, info.pools.full),
+            window: pool(Window, info.pools.window),
+            window_tokens: info.spec.window,
+            share_prefixes,
+        }
+    }
+
+    /// Pages held and pages in all, for each pool.
+    pub fn usage(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.full
+            .iter()
+            .chain(&self.window)
+            .map(|pool| (pool.size() - pool.available(), pool.size()))
+    }
+
+    /// The first window page that a query at `place` reads.
+    fn first_window_page(&self, place: usize) -> usize {
+        (place + 1).saturating_sub(self.window_tokens) / PAGE_TOKENS
+    }
+
+    /// Fills an empty table with the longest cached prefix of `tokens`, and returns its length.
+    /// A prefix counts only if the window that ends there is still held too.
+    pub fn attach(&mut self, table: &mut PageTable, tokens: &[Token]) -> usize {
+        if !self.share_prefixes {
+            return 0;
+        }
+        let keys = table.keys(tokens).to_vec();
+        let held = |pool: &Option<Pool>, key| pool.as_ref().is_none_or(|pool| pool.contains(key));
+        let longest = keys.iter().take_while(|key| held(&self.full, key)).count();
+        let window_of =
+            |pages: usize| self.first_window_page(pages * PAGE_TOKENS).min(pages)..pages;
+        let pages = (1..=longest)
+            .rfind(|&pages| keys[window_of(pages)].iter().all(|key| held(&self.window, key)))
+            .unwrap_or(0);
+        let window = window_of(pages);
+        if let Some(pool) = &mut self.full {
+            table.full.extend(keys[..pages].iter().filter_map(|key| pool.share(key)));
+        }
+        if let Some(pool) = &mut self.window {
+            table.window_start = window.start;
+            table.window.resize(window.start, 0);
+            table.window.extend(keys[window].iter().filter_map(|key| pool.share(key)));
+        }
+        table.published = pages;
+        pages * PAGE_TOKENS
+    }
+
+    /// Takes full-attention pages for `length` tokens at once, if that leaves `spare` pages in
+    /// each pool. Window pages are taken chunk by chunk instead.
+    pub fn reserve_prompt(&mut self, table: &mut PageTable, length: usize, spare: usize) -> bool {
+        let pages = length.div_ceil(PAGE_TOKENS);
+        let leaves = |pool: &Option<Pool>, needed: usize| {
+            pool.as_ref().is_none_or(|pool| pool.available() >= needed + spare)
+        };
+        let window = pages.min(self.window_tokens.div_ceil(PAGE_TOKENS) + 1);
+        let window = window.saturating_sub(table.window.len() - table.window_start);
+        let fits = leaves(&self.full, pages - table.full.len()) && leaves(&self.window, window);
+        if fits {
+            grow(&mut self.full, &mut table.full, pages);
+        }
+        fits
+    }
+
+    /// Takes pages toward `length` tokens, and returns the length that the table now covers.
+    pub fn extend(&mut self, table: &mut PageTable, length: usize) -> usize {
+        let pages = grow(&mut self.full, &mut table.full, length.div_ceil(PAGE_TOKENS));
+        length.min(grow(&mut self.window, &mut table.window, pages) * PAGE_TOKENS)
+    }
+
+    /// Offers other requests the pages of `tokens`, which are written, final and untouched by hooks.
+    pub fn publish(&mut self, table: &mut PageTable, tokens: &[Token]) {
+        if !self.share_prefixes {
+            return;
+        }
+        for page in table.published..table.keys(tokens).len() {
+            let key = table.chain[page + 1];
+            if let Some(pool) = &mut self.full {
+                pool.publish(table.full[page], key);
+            }
+            if let Some(pool) = self.window.as_mut().filter(|_| page >= table.window_start) {
+                pool.publish(table.window[page], key);
+            }
+            table.published = page + 1;
+        }
+    }
+
+    /// Gives back the window pages that no query at `place` or later can read.
+    pub fn slide_window(&mut self, table: &mut PageTable, place: usize) {
+        let keep = self.first_window_page(place).min(table.window.len());
+        if let Some(pool) = &mut self.window {
+            (table.window_start..keep).for_each(|page| pool.release(table.window[page]));
+            table.window_start = table.window_start.max(keep);
+        }
+    }
+
+    /// Gives back every page, the last first, so that a prefix outlives what follows it.
+    pub fn release(&mut self, table: &mut PageTable) {
+        for (pool, pages) in [
+            (&mut self.full, &table.full[..]),
+            (&mut self.window, &table.window[table.window_start..]),
+        ] {
+            if let Some(pool) = pool {
+                pages.iter().rev().for_each(|&page| pool.release(page));
+            }
+        }
+        table.full.clear();
+        table.window.clear();
+        (table.window_start, table.published) = (0, 0);
+    }
+}
+
+/// Grows a list toward `wanted` pages, and returns how many of those it has.
+fn grow(pool: &mut Option<Pool>, pages: &mut Vec<PageId>, wanted: usize) -> usize {
+    let Some(pool) = pool else { return wanted };
+    let missing = wanted.saturating_sub(pages.len());
+    pages.extend(std::iter::from_fn(|| pool.allocate()).take(missing));
+    pages.len().min(wanted)
+}

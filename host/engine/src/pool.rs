@@ -1,0 +1,92 @@
+//! One pool of KV pages: who holds each, and which finished ones can be found again by content.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ws_model::PageId;
+
+/// A digest of a scope and of every token up to a page's end.
+pub(crate) type PageKey = [u8; 32];
+
+#[derive(Clone, Default)]
+struct Page {
+    holders: u32,
+    key: Option<PageKey>,
+    /// Its key in `idle`, while it is there.
+    idle_since: u64,
+}
+
+/// A page is held, idle (unheld but findable) or free.
+pub(crate) struct Pool {
+    pages: Vec<Page>,
+    free: Vec<PageId>,
+    idle: BTreeMap<u64, PageId>,
+    published: HashMap<PageKey, PageId>,
+    clock: u64,
+}
+
+impl Pool {
+    pub fn new(size: usize) -> Self {
+        Self {
+            pages: vec![Page::default(); size],
+            free: (0..size as PageId).rev().collect(),
+            idle: BTreeMap::new(),
+            published: HashMap::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.free.len() + self.idle.len()
+    }
+
+    /// Takes a free page, or else the one that has been idle longest.
+    pub fn allocate(&mut self) -> Option<PageId> {
+        let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
+        let page = &mut self.pages[id as usize];
+        if let Some(key) = page.key.take() {
+            self.published.remove(&key);
+        }
+        page.holders = 1;
+        Some(id)
+    }
+
+    pub fn contains(&self, key: &PageKey) -> bool {
+        self.published.contains_key(key)
+    }
+
+    /// Becomes one more holder of a published page.
+    pub fn share(&mut self, key: &PageKey) -> Option<PageId> {
+        let id = *self.published.get(key)?;
+        let page = &mut self.pages[id as usize];
+        if page.holders == 0 {
+            self.idle.remove(&page.idle_since);
+        }
+        page.holders += 1;
+        Some(id)
+    }
+
+    /// Makes a held page findable, unless it has a twin that is. It must never be written again.
+    pub fn publish(&mut self, id: PageId, key: PageKey) {
+        if *self.published.entry(key).or_insert(id) == id {
+            self.pages[id as usize].key = Some(key);
+        }
+    }
+
+    pub fn release(&mut self, id: PageId) {
+        let page = &mut self.pages[id as usize];
+        page.holders -= 1;
+        match (page.holders, page.key) {
+            (0, None) => self.free.push(id),
+            (0, Some(_)) => {
+                self.clock += 1;
+                page.idle_since = self.clock;
+                self.idle.insert(self.clock, id);
+            }
+            _ => {}
+        }
+    }
+}

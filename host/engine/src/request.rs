@@ -1,0 +1,171 @@
+//! What goes into the engine and what comes back.
+
+use serde::Serialize;
+use ws_model::Token;
+
+use crate::{Constraint, Controller, Gate, Strength, Transcript, Turn};
+
+/// The request's own sampling settings. [`ws_model::Draw`] defines how they combine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 1 keeps all.
+    pub top_p: f32,
+    /// 0 keeps all.
+    pub top_k: u32,
+    /// 0 keeps all.
+    pub min_p: f32,
+    /// Taken once from the logit of each token already generated.
+    pub presence_penalty: f32,
+    /// Taken from it once for each time that it was generated.
+    pub frequency_penalty: f32,
+    /// Added to logits.
+    pub logit_bias: Vec<(Token, f32)>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+        }
+    }
+}
+
+/// One sequence to generate. Start from [`Request::new`].
+pub struct Request {
+    /// At least one token.
+    pub prompt: Vec<Token>,
+    /// The state that this request's guests were started on.
+    pub turn: Turn,
+    /// None runs until the model stops or the context is full. 0 only reads the prompt.
+    pub max_tokens: Option<usize>,
+    /// How tokens are picked.
+    pub sampling: Sampling,
+    /// Tokens that end the turn. They are delivered like any other.
+    pub stop_tokens: Vec<Token>,
+    /// Alternatives to report with each token.
+    pub top_logprobs: usize,
+    /// Whether to send [`Event::Prompt`].
+    pub score_prompt: bool,
+    /// Requests share cached prefixes only within one scope, such as an API key's name.
+    pub cache_scope: String,
+    /// None continues at every step.
+    pub controller: Option<Box<dyn Controller>>,
+    /// None leaves the strength as configured.
+    pub gate: Option<Box<dyn Gate>>,
+    /// A grammar for the reply.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Finds stop strings, and gives the controller the reply.
+    pub transcript: Option<Box<dyn Transcript>>,
+}
+
+impl Request {
+    /// A request with default sampling, no limit and no guests.
+    pub fn new(prompt: Vec<Token>, turn: Turn) -> Self {
+        Self {
+            prompt,
+            turn,
+            max_tokens: None,
+            sampling: Sampling::default(),
+            stop_tokens: Vec::new(),
+            top_logprobs: 0,
+            score_prompt: false,
+            cache_scope: String::new(),
+            controller: None,
+            gate: None,
+            constraint: None,
+            transcript: None,
+        }
+    }
+}
+
+/// A token with the model's own view of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scored {
+    /// The token.
+    pub token: Token,
+    /// In nats.
+    pub logprob: f32,
+    /// In nats.
+    pub entropy: f32,
+    /// [`Request::top_logprobs`] alternatives, best first.
+    pub top: Vec<(Token, f32)>,
+}
+
+/// A generation is an optional `Prompt`, any number of `Token`s, then `Finished` or `Failed`.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Every prompt token but the first.
+    Prompt(Vec<Scored>),
+    /// A token that can no longer be rewound.
+    Token(Scored),
+    /// The turn ended well.
+    Finished(Box<Outcome>),
+    /// It did not.
+    Failed(crate::Error),
+}
+
+/// Why a turn ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// A stop token or a stop string.
+    Stop,
+    /// `max_tokens`, or the end of the context.
+    Length,
+    /// The controller halted, for this reason.
+    Halted(String),
+    /// The controller asks the user this; it belongs at the end of the reply's content.
+    Asked(String),
+}
+
+/// The end of a turn.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// Why it ended.
+    pub finish: Finish,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Empty unless the turn was traced.
+    pub trace: Trace,
+}
+
+/// What happened in a turn.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Trace {
+    /// Every step in order, the rewound ones included.
+    pub steps: Vec<TraceStep>,
+    /// What guests noted.
+    pub notes: Vec<Note>,
+}
+
+/// One traced step.
+#[derive(Clone, Debug, Serialize)]
+pub struct TraceStep {
+    /// The tick's fields.
+    #[serde(flatten)]
+    pub tick: crate::Tick,
+    /// Whether a controller forced the token.
+    pub forced: bool,
+    /// Whether it was undone later.
+    pub rewound: bool,
+    /// The gate's answer.
+    pub gate: Option<Strength>,
+}
+
+/// A value that a guest added to the trace.
+#[derive(Clone, Debug, Serialize)]
+pub struct Note {
+    /// The step being handled; none outside a step.
+    pub step: Option<u32>,
+    /// The guest's name for it.
+    pub key: String,
+    /// The value.
+    pub value: serde_json::Value,
+}

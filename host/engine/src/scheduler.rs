@@ -1,0 +1,213 @@
+//! The step loop: admit, plan, run, tick, retire.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use ws_model::BackendError;
+
+use crate::cache::KvCache;
+use crate::device::{Device, lock};
+use crate::handle::{Arrival, Board};
+use crate::sequence::Sequence;
+use crate::{EngineOptions, Error, Stats};
+
+pub(crate) struct Scheduler {
+    device: Device,
+    options: EngineOptions,
+    board: Arc<Board>,
+    stats: Stats,
+    cache: KvCache,
+    waiting: VecDeque<Sequence>,
+    /// Oldest first. Under pressure, the young give way to the old.
+    running: Vec<Sequence>,
+    free_slots: Vec<usize>,
+}
+
+impl Scheduler {
+    pub fn new(device: Device, options: EngineOptions, board: Arc<Board>) -> Self {
+        let mut scheduler = Self {
+            cache: KvCache::new(device.info(), options.prefix_cache),
+            free_slots: (0..device.info().options.max_sequences).rev().collect(),
+            device,
+            options,
+            board,
+            stats: Stats::default(),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+        };
+        scheduler.retire();
+        scheduler
+    }
+
+    /// Steps until the [`Engine`](crate::Engine) is dropped, and sleeps while there is no work.
+    pub fn run(mut self, inbox: &Receiver<Arrival>) {
+        let context = self.options.context_length.unwrap_or(self.device.info().spec.context_length);
+        loop {
+            let arrival = match self.running.is_empty() && self.waiting.is_empty() {
+                true => inbox.recv().map_err(|_| TryRecvError::Disconnected),
+                false => inbox.try_recv(),
+            };
+            match arrival {
+                Ok(arrival) => {
+                    let all = arrival.into_iter().chain(inbox.try_iter().flatten());
+                    self.waiting.extend(
+                        all.map(|(request, client)| Sequence::new(request, client, context)),
+                    );
+                }
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Disconnected) => return,
+            }
+            if catch_unwind(AssertUnwindSafe(|| self.step())).is_err() {
+                self.fail_running(
+                    &BackendError::Device("a step panicked; see the log".into()).into(),
+                );
+                self.retire();
+            }
+        }
+    }
+
+    fn step(&mut self) {
+        self.retire();
+        self.admit();
+        self.plan();
+        let rows: Vec<_> = self.running.iter().filter_map(Sequence::row).collect();
+        if !rows.is_empty() {
+            let outputs = self.device.backend().step(&rows);
+            self.stats.steps += 1;
+            match outputs {
+                Ok(outputs) => {
+                    let mut outputs = outputs.into_iter().enumerate();
+                    for sequence in &mut self.running {
+                        let drew = sequence.advance(&mut outputs, &self.device, &mut self.cache);
+                        self.stats.generated_tokens += u64::from(drew);
+                    }
+                }
+                Err(error) => {
+                    tracing::error!(%error, "a step failed");
+                    self.fail_running(&error.into());
+                }
+            }
+        }
+        self.retire();
+    }
+
+    fn fail_running(&mut self, error: &Error) {
+        self.running.iter_mut().for_each(|sequence| sequence.end = Some(Err(error.clone())));
+    }
+
+    /// Tokens of this step that are left for prompts once each decoding sequence has its one.
+    fn prefill_budget(&self) -> usize {
+        let step_tokens = self.device.info().options.max_step_tokens;
+        match self.running.iter().filter(|sequence| sequence.pending() == 1).count() {
+            0 => step_tokens,
+            decoding => (step_tokens - decoding).min(self.options.max_mixed_tokens.max(1)),
+        }
+    }
+
+    /// Starts waiting sequences, in order, while this step has room to work on them. Starting no
+    /// more than that lets the next in line find their prefixes in the cache.
+    fn admit(&mut self) {
+        while let Some(&slot) = self.free_slots.last() {
+            let backlog: usize =
+                self.running.iter().map(Sequence::pending).filter(|&count| count > 1).sum();
+            if self.waiting.is_empty() || backlog >= self.prefill_budget() {
+                return;
+            }
+            let next = &mut self.waiting[0];
+            // A page for each running sequence to grow into keeps a newcomer from being preempted at once.
+            if !next.claim_pages(&mut self.cache, self.running.len()) {
+                if self.running.is_empty() {
+                    next.end = Some(Err(Error::KvExhausted { tokens: next.len() }));
+                }
+                return;
+            }
+            if next.cached_tokens.is_none() {
+                let cached = next.len() - next.pending();
+                next.cached_tokens = Some(cached);
+                self.stats.prompt_tokens += next.prompt_length as u64;
+                self.stats.cached_tokens += cached as u64;
+            }
+            next.slot = slot;
+            self.free_slots.pop();
+            self.running.extend(self.waiting.pop_front());
+            if self.waiting.front().is_some_and(|next| next.end.is_some()) {
+                return;
+            }
+        }
+    }
+
+    /// Gives each running sequence a chunk, if there are tokens and pages for it.
+    fn plan(&mut self) {
+        let mut tokens = self.prefill_budget();
+        let mut spare_outputs = self.device.info().options.max_outputs() - self.running.len();
+        let mut planned = false;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            let decoding = sequence.pending() == 1;
+            let allowed = if decoding { 1 } else { tokens };
+            if allowed > 0 {
+                match sequence.plan(&mut self.cache, allowed, 1 + spare_outputs) {
+                    Some((length, outputs)) => {
+                        tokens -= if decoding { 0 } else { length };
+                        spare_outputs -= outputs.saturating_sub(1);
+                        planned = true;
+                    }
+                    None if self.preempt_after(index) => continue,
+                    // It keeps its pages and sits this step out.
+                    None => {}
+                }
+            }
+            index += 1;
+        }
+        if let Some(youngest) = self.running.last_mut().filter(|_| !planned) {
+            youngest.end = Some(Err(Error::KvExhausted { tokens: youngest.len() }));
+        }
+    }
+
+    /// Sends the youngest sequence after `index` back to the queue, to be recomputed later.
+    fn preempt_after(&mut self, index: usize) -> bool {
+        let victim = self.running.iter().rposition(Sequence::can_be_preempted);
+        let Some(victim) = victim.filter(|&victim| victim > index) else { return false };
+        let mut sequence = self.running.remove(victim);
+        sequence.release_pages(&mut self.cache);
+        self.free_slots.push(sequence.slot);
+        self.waiting.push_front(sequence);
+        self.stats.preemptions += 1;
+        true
+    }
+
+    /// Removes the sequences that are over or abandoned, and publishes the load.
+    fn retire(&mut self) {
+        let max_backlog = self.options.max_backlog;
+        let is_over = |sequence: &mut Sequence| {
+            if sequence.end.is_none() && sequence.client.backlog() > max_backlog {
+                sequence.end = Some(Err(Error::Stalled(max_backlog)));
+            }
+            sequence.end.is_some() || sequence.client.is_gone()
+        };
+        let mut over: Vec<_> = self.running.extract_if(.., is_over).collect();
+        for sequence in &mut over {
+            sequence.release_pages(&mut self.cache);
+            self.free_slots.push(sequence.slot);
+        }
+        while let Some(index) = self.waiting.iter_mut().position(is_over) {
+            over.extend(self.waiting.remove(index));
+        }
+
+        let stats = &mut self.stats;
+        (stats.running, stats.pages_used, stats.pages_total, stats.kv_pressure) =
+            (self.running.len(), 0, 0, 0.0);
+        for (used, total) in self.cache.usage() {
+            stats.pages_used += used;
+            stats.pages_total += total;
+            stats.kv_pressure = stats.kv_pressure.max(used as f32 / total.max(1) as f32);
+        }
+        // Before the clients hear, so that one who asks next sees its own request gone.
+        *lock(&self.board.stats) = self.stats;
+        self.board.live.fetch_sub(over.len(), Ordering::Relaxed);
+        over.into_iter().for_each(Sequence::close);
+    }
+}

@@ -1,0 +1,295 @@
+//! The part of a sequence that its guests can read and change.
+//!
+//! Each method here is the import of the same name in `wit/ws-host.wit`, and checks its arguments.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ws_model::{Steering, Token};
+
+use crate::device::{Device, lock};
+use crate::{Fault, Note, Trace};
+
+/// Bytes of notes that one turn's trace holds.
+const MAX_NOTE_BYTES: usize = 4 << 20;
+/// The largest magnitude of a logit offset or of a direction's component. Sums and squares of
+/// such values stay finite in F32.
+const MAX_MAGNITUDE: f32 = 1e15;
+
+/// How a turn starts.
+#[derive(Clone, Copy, Debug)]
+pub struct TurnOptions {
+    /// Seeds sampling, and is shown to guests.
+    pub seed: u64,
+    /// Whether to keep a [`Trace`].
+    pub trace: bool,
+    /// The most tokens that a controller may withhold.
+    pub max_withheld: u32,
+    /// The most tokens that it may undo in all. Past that, `rewind` undoes none.
+    pub max_rewound: u32,
+    /// The most forced tokens that may be queued.
+    pub max_forced: u32,
+}
+
+impl Default for TurnOptions {
+    fn default() -> Self {
+        Self { seed: 0, trace: false, max_withheld: 256, max_rewound: 4096, max_forced: 4096 }
+    }
+}
+
+/// A handle on one sequence, shared by the engine and that sequence's guests.
+#[derive(Clone)]
+pub struct Turn {
+    device: Device,
+    options: TurnOptions,
+    state: Arc<Mutex<TurnState>>,
+}
+
+/// How a controller ended the turn.
+pub(crate) enum Ending {
+    Halt(String),
+    Ask(String),
+}
+
+#[derive(Default)]
+pub(crate) struct TurnState {
+    pub started: bool,
+    /// During a tick, its step and its index among the backend's outputs.
+    pub current: Option<(u32, usize)>,
+    pub tokens: Vec<Token>,
+    /// How many of `tokens` the client has been sent.
+    pub released: usize,
+    pub withheld: usize,
+    pub rewound: u32,
+    /// Set when `bias` is replaced, and taken by the engine.
+    pub new_bias: Option<Vec<(Token, f32)>>,
+    pub mask: Option<Arc<[u32]>>,
+    pub temperature: Option<f32>,
+    pub forced: VecDeque<Token>,
+    /// Set when a direction is replaced, and cleared by the engine.
+    pub steering_changed: bool,
+    pub steering: Steering,
+    pub ending: Option<Ending>,
+    pub trace: Trace,
+    note_bytes: usize,
+}
+
+fn fault<T>(message: String) -> Result<T, Fault> {
+    Err(Fault(message))
+}
+
+fn check_magnitude(import: &str, value: f32) -> Result<(), Fault> {
+    if value.abs() <= MAX_MAGNITUDE {
+        return Ok(());
+    }
+    fault(format!("{import}: expected finite values within ±{MAX_MAGNITUDE:e}, found {value}"))
+}
+
+impl Turn {
+    pub(crate) fn new(device: Device, options: TurnOptions) -> Self {
+        Self { device, options, state: Arc::default() }
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, TurnState> {
+        lock(&self.state)
+    }
+
+    pub(crate) fn is_traced(&self) -> bool {
+        self.options.trace
+    }
+
+    fn check_token(&self, import: &str, token: Token) -> Result<(), Fault> {
+        let vocab = self.vocab_size();
+        if token < vocab {
+            return Ok(());
+        }
+        fault(format!("{import}: expected a token below {vocab}, found {token}"))
+    }
+
+    fn hook_of(&self, import: &str, layer: u32) -> Result<usize, Fault> {
+        let hooked = &self.device.info().options.hooked_layers;
+        hooked.iter().position(|&hook| hook == layer as usize).ok_or_else(|| {
+            Fault(format!("{import}: expected one of the hooked layers {hooked:?}, found {layer}"))
+        })
+    }
+
+    /// Rows of the model's head.
+    pub fn vocab_size(&self) -> u32 {
+        self.device.info().spec.vocab_size as u32
+    }
+
+    /// The request's seed.
+    pub fn seed(&self) -> u64 {
+        self.options.seed
+    }
+
+    /// Adds a JSON value to the trace, if there is one.
+    pub fn note(&self, key: String, json: &str) -> Result<(), Fault> {
+        let value = serde_json::from_str(json)
+            .map_err(|error| Fault(format!("note: the value is not JSON: {error}")))?;
+        let mut state = self.state();
+        state.note_bytes += key.len() + json.len() + size_of::<Note>();
+        if self.options.trace && state.note_bytes <= MAX_NOTE_BYTES {
+            let step = state.current.map(|(step, _)| step);
+            state.trace.notes.push(Note { step, key, value });
+        }
+        Ok(())
+    }
+
+    /// Generated tokens from step `first` on, the one being handled included.
+    pub fn tokens(&self, first: u32) -> Vec<Token> {
+        self.state().tokens.get(first as usize..).unwrap_or_default().to_vec()
+    }
+
+    /// The likeliest tokens of this step; empty outside one.
+    pub fn top(&self, count: u8) -> Result<Vec<(Token, f32)>, Fault> {
+        let Some((_, output)) = self.state().current else { return Ok(Vec::new()) };
+        self.device
+            .backend()
+            .top(output, count.into())
+            .map_err(|error| Fault(format!("top: {error}")))
+    }
+
+    /// A scalar by name: `withheld` (tokens that can be rewound now) or `rewound` (tokens undone).
+    pub fn signal(&self, name: &str) -> Option<f32> {
+        let state = self.state();
+        match name {
+            "withheld" => Some(self.rewindable(&state) as f32),
+            "rewound" => Some(state.rewound as f32),
+            _ => None,
+        }
+    }
+
+    /// The layers that can be read and steered.
+    pub fn hooked_layers(&self) -> Vec<u32> {
+        self.device.info().options.hooked_layers.iter().map(|&layer| layer as u32).collect()
+    }
+
+    /// Width of the residual stream.
+    pub fn hidden_size(&self) -> u32 {
+        self.device.info().spec.hidden_size as u32
+    }
+
+    /// A hooked layer's post-attention residual in this step; empty outside one.
+    pub fn residual(&self, layer: u32) -> Result<Vec<f32>, Fault> {
+        let hook = self.hook_of("residual", layer)?;
+        let Some((_, output)) = self.state().current else { return Ok(Vec::new()) };
+        self.device
+            .backend()
+            .residual(output, hook)
+            .map_err(|error| Fault(format!("residual: {error}")))
+    }
+
+    /// Replaces the controller's logit offsets. Those of a repeated token add up.
+    pub fn bias(&self, offsets: Vec<(Token, f32)>) -> Result<(), Fault> {
+        for &(token, offset) in &offsets {
+            self.check_token("bias", token)?;
+            check_magnitude("bias", offset)?;
+        }
+        self.state().new_bias = Some(offsets);
+        Ok(())
+    }
+
+    /// Replaces the controller's mask. Words missing at the end allow nothing.
+    pub fn allow(&self, mask: Option<Vec<u32>>) -> Result<(), Fault> {
+        let Some(mut mask) = mask else {
+            self.state().mask = None;
+            return Ok(());
+        };
+        let spec = &self.device.info().spec;
+        let words = spec.mask_words();
+        if mask.len() > words {
+            return fault(format!("allow: expected at most {words} words, found {}", mask.len()));
+        }
+        mask.resize(words, 0);
+        mask[words - 1] &= u32::MAX >> (words * 32 - spec.vocab_size);
+        if mask.iter().all(|&word| word == 0) {
+            return fault("allow: the mask forbids every token".into());
+        }
+        self.state().mask = Some(mask.into());
+        Ok(())
+    }
+
+    /// Replaces the request's temperature.
+    pub fn temperature(&self, value: f32) -> Result<(), Fault> {
+        if !(0.0..=100.0).contains(&value) {
+            return fault(format!("temperature: expected 0 to 100, found {value}"));
+        }
+        self.state().temperature = Some(value);
+        Ok(())
+    }
+
+    /// Queues tokens behind any that are already forced.
+    pub fn force(&self, tokens: Vec<Token>) -> Result<(), Fault> {
+        tokens.iter().try_for_each(|&token| self.check_token("force", token))?;
+        let mut state = self.state();
+        let (queued, limit) = (state.forced.len() + tokens.len(), self.options.max_forced);
+        if queued > limit as usize {
+            return fault(format!("force: expected at most {limit} queued tokens, found {queued}"));
+        }
+        state.forced.extend(tokens);
+        Ok(())
+    }
+
+    /// Keeps the newest `count` tokens from the client. The one being handled is always held, so
+    /// `count + 1` can be rewound during a step.
+    pub fn withhold(&self, count: u32) -> Result<(), Fault> {
+        let mut state = self.state();
+        let limit = self.options.max_withheld;
+        if state.started {
+            return fault("withhold: it can only be called in `start`".into());
+        }
+        if count > limit {
+            return fault(format!("withhold: expected at most {limit} tokens, found {count}"));
+        }
+        state.withheld = count as usize;
+        Ok(())
+    }
+
+    fn rewindable(&self, state: &TurnState) -> u32 {
+        if state.current.is_none() {
+            return 0;
+        }
+        ((state.tokens.len() - state.released) as u32).min(self.options.max_rewound - state.rewound)
+    }
+
+    /// Undoes up to `count` tokens that the client has not seen, and returns how many.
+    pub fn rewind(&self, count: u32) -> u32 {
+        let mut state = self.state();
+        let undone = count.min(self.rewindable(&state));
+        if undone > 0 {
+            let kept = state.tokens.len() - undone as usize;
+            state.tokens.truncate(kept);
+            state.rewound += undone;
+            state.forced.clear();
+        }
+        undone
+    }
+
+    /// Ends the turn with a question for the user.
+    pub fn ask(&self, question: String) {
+        self.state().ending = Some(Ending::Ask(question));
+    }
+
+    /// Ends the turn.
+    pub fn halt(&self, reason: String) {
+        self.state().ending = Some(Ending::Halt(reason));
+    }
+
+    /// Replaces the direction that is added to a hooked layer's residual.
+    pub fn steer(&self, layer: u32, direction: Option<Vec<f32>>) -> Result<(), Fault> {
+        let hook = self.hook_of("steer", layer)?;
+        if let Some(direction) = &direction {
+            let (expected, found) = (self.hidden_size() as usize, direction.len());
+            if found != expected {
+                return fault(format!("steer: expected {expected} values, found {found}"));
+            }
+            direction.iter().try_for_each(|&value| check_magnitude("steer", value))?;
+        }
+        let mut state = self.state();
+        state.steering.resize(self.device.info().options.hooked_layers.len(), None);
+        state.steering[hook] = direction.map(Arc::from);
+        state.steering_changed = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_engine::*;
+use ws_model::synth::{self, Recipe};
+use ws_model::{BackendOptions, CacheKind, DType, ModelSpec, PoolSizes, Token};
+
+pub fn spec() -> ModelSpec {
+    ModelSpec { hidden_size: 64, intermediate_size: 32, heads: 2, kv_heads: 1, ..synth::tiny_gpt_oss() }
+}
+
+pub fn start(backend: BackendOptions, options: EngineOptions) -> Engine {
+    let weights = synth::weights(&spec(), &Recipe::uniform(DType::F32));
+    let backend = BackendOptions { hooked_layers: vec![1], ..backend };
+    let cpu = CpuOptions { precision: Precision::F32, threads: Some(1) };
+    Engine::start(Box::new(CpuBackend::new(weights, backend, cpu).unwrap()), options).unwrap()
+}
+
+pub fn engine() -> Engine {
+    start(BackendOptions::default(), EngineOptions::default())
+}
+
+pub fn cold_engine() -> Engine {
+    start(BackendOptions::default(), EngineOptions { prefix_cache: false, ..Default::default() })
+}
+
+/// An engine with this many pages in each pool.
+pub fn cramped_engine(pages: u64) -> Engine {
+    let kv_bytes = Some(2 * pages * PoolSizes::page_bytes(&spec(), CacheKind::Full, 4));
+    start(BackendOptions { kv_bytes, ..Default::default() }, EngineOptions::default())
+}
+
+pub fn prompt(seed: u32, length: u32) -> Vec<Token> {
+    (0..length).map(|index| (index * index * 31 + index * 7 + seed * 101) % 1000).collect()
+}
+
+pub fn request(engine: &Engine, prompt: Vec<Token>, max_tokens: usize) -> Request {
+    let turn = engine.turn(TurnOptions { seed: 7, trace: true, ..Default::default() });
+    Request { max_tokens: Some(max_tokens), ..Request::new(prompt, turn) }
+}
+
+struct Scripted<F>(Turn, F);
+
+impl<F: FnMut(&Turn, Tick) -> Result<(), Fault> + Send> Controller for Scripted<F> {
+    fn name(&self) -> &str {
+        "scripted"
+    }
+
+    fn step(&mut self, now: Tick) -> Result<(), Fault> {
+        (self.1)(&self.0, now)
+    }
+
+    fn finish(&mut self, _: &str, _: &Message) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+pub fn controlled(request: Request, step: impl FnMut(&Turn, Tick) -> Result<(), Fault> + Send + 'static) -> Request {
+    Request { controller: Some(Box::new(Scripted(request.turn.clone(), step))), ..request }
+}
+
+pub fn direction(seed: u32) -> Option<Vec<f32>> {
+    Some(prompt(seed, 64).iter().map(|&value| value as f32 / 1000.0 - 0.5).collect())
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub prompt: Vec<Scored>,
+    pub reply: Vec<Scored>,
+    pub outcome: Outcome,
+}
+
+impl Run {
+    pub fn tokens(&self) -> Vec<Token> {
+        self.reply.iter().map(|scored| scored.token).collect()
+    }
+}
+
+pub fn collect(mut generation: Generation) -> Result<Run, Error> {
+    let (mut prompt, mut reply) = (Vec::new(), Vec::new());
+    loop {
+        match generation.blocking_next() {
+            Event::Prompt(scores) => prompt = scores,
+            Event::Token(token) => reply.push(token),
+            Event::Finished(outcome) => return Ok(Run { prompt, reply, outcome: *outcome }),
+            Event::Failed(error) => return Err(error),
+        }
+    }
+}
+
+pub fn run(engine: &Engine, request: Request) -> Run {
+    collect(engine.submit(request).unwrap()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_same(found: &[Scored], expected: &[Scored]) {
+    assert_eq!(found.len(), expected.len());
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert_eq!(found.token, expected.token, "token {index}");
+        assert!((found.logprob - expected.logprob).abs() < 1e-3, "token {index}: {found:?} against {expected:?}");
+    }
+}

@@ -1,0 +1,97 @@
+//! The generated models.
+
+use ws_model::synth::{self, Recipe};
+use ws_model::{DType, ModelSpec, Pairing, Rope, Weights};
+
+pub struct Case {
+    pub name: String,
+    spec: ModelSpec,
+    recipe: Recipe,
+    /// Gives value and up matrices another type than their neighbours, as K-quant mixes do.
+    mixed: bool,
+    pub portable_kernels: bool,
+}
+
+impl Case {
+    fn new(name: &str, spec: ModelSpec, recipe: Recipe) -> Self {
+        Self { name: name.into(), spec, recipe, mixed: false, portable_kernels: false }
+    }
+
+    /// Rounding can tip a close routing decision, which would change every later token. So before
+    /// the last layer a bias settles which experts win, though not their weights. In the last, where
+    /// a tie touches one output only, routing is free.
+    pub fn weights(&self) -> Weights {
+        let (spec, mut weights) = (&self.spec, synth::weights(&self.spec, &self.recipe));
+        for (index, layer) in weights.layers.iter_mut().enumerate() {
+            let bias = layer.router.as_mut().and_then(|router| router.bias.as_mut());
+            if let Some(bias) = bias.filter(|_| index + 1 < spec.layers.len()) {
+                (0..spec.active_experts)
+                    .for_each(|rank| bias[(index + 3 * rank) % spec.experts] += 20.0);
+            }
+            if self.mixed {
+                for linear in [&mut layer.value, &mut layer.experts[0].up] {
+                    let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
+                    linear.weight = synth::matrix(
+                        DType::Q8_0,
+                        rows,
+                        cols,
+                        (cols as f32).sqrt().recip(),
+                        index as u64,
+                    );
+                }
+            }
+        }
+        weights
+    }
+}
+
+fn llama(hidden_size: usize, heads: usize, kv_heads: usize, head_dim: usize) -> ModelSpec {
+    let rope = Rope::plain(head_dim, 10_000.0, Pairing::Adjacent);
+    ModelSpec {
+        hidden_size,
+        heads,
+        kv_heads,
+        head_dim,
+        rope,
+        vocab_size: 4099,
+        intermediate_size: 352,
+        ..synth::tiny_llama()
+    }
+}
+
+pub fn all() -> Vec<Case> {
+    let published = |dense, experts| Recipe { experts, ..Recipe::uniform(dense) };
+    let (gguf, real) = (published(DType::Q8_0, DType::Mxfp4), || synth::gpt_oss_20b(2, 32));
+    let tied = |dtype| Recipe { head: None, ..Recipe::uniform(dtype) };
+    let tiny = DType::ALL.map(|dtype| {
+        Case::new(
+            &format!("tiny gpt-oss, {dtype:?}"),
+            synth::tiny_gpt_oss(),
+            Recipe::uniform(dtype),
+        )
+    });
+    let others = [
+        Case {
+            mixed: true,
+            ..Case::new("tiny llama, mixed types", llama(160, 9, 3, 64), tied(DType::Q5_0))
+        },
+        Case::new("tiny llama, heads of 96", llama(192, 2, 2, 96), tied(DType::F16)),
+        Case {
+            portable_kernels: true,
+            ..Case::new(
+                "tiny llama, portable kernels",
+                llama(256, 4, 2, 128),
+                Recipe::uniform(DType::Q4K),
+            )
+        },
+        Case::new(
+            "tiny llama, 20 heads of 128 a group",
+            llama(256, 20, 1, 128),
+            Recipe::uniform(DType::Q4_0),
+        ),
+        Case::new("20b widths, GGUF types", real(), gguf),
+        Case::new("20b widths, Hugging Face types", real(), published(DType::BF16, DType::Mxfp4Hf)),
+        Case { portable_kernels: true, ..Case::new("20b widths, portable kernels", real(), gguf) },
+    ];
+    tiny.into_iter().chain(others).collect()
+}

@@ -1,0 +1,94 @@
+//! `ws-host selftest`: runs generated models on this machine's device and on the exact CPU
+//! reference, and compares them.
+
+mod cases;
+mod compare;
+mod oracle;
+mod script;
+
+use anyhow::{Result, ensure};
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_cuda::{CudaBackend, CudaOptions};
+use ws_model::{Backend, BackendOptions, Weights};
+
+use self::compare::Tolerance;
+use crate::cli::ModelArgs;
+use crate::runtime;
+
+/// The flags of `ws-host selftest`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// auto, cpu, cuda or cuda:N [default: auto]
+    #[arg(long)]
+    device: Option<String>,
+    /// Run only the cases whose names contain one of these
+    #[arg(long, value_name = "TEXT", value_delimiter = ',')]
+    only: Vec<String>,
+}
+
+fn options(weights: &Weights) -> BackendOptions {
+    BackendOptions {
+        max_sequences: script::MAX_ROWS,
+        max_step_tokens: script::MAX_TOKENS,
+        kv_bytes: Some(2 << 30),
+        hooked_layers: vec![0, weights.layers.len() - 1],
+        ..BackendOptions::default()
+    }
+}
+
+fn cpu(weights: &Weights, precision: Precision) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(CpuBackend::new(
+        weights.clone(),
+        options(weights),
+        CpuOptions { precision, threads: None },
+    )?))
+}
+
+/// Fails if any case is out of tolerance.
+pub fn run(args: Args) -> Result<()> {
+    let config = ModelArgs { device: args.device, ..ModelArgs::default() }.config()?;
+    let gpu = runtime::choose_gpu(&config.model)?;
+    let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };
+    let mut cases = cases::all();
+    cases.retain(|case| gpu.is_some() || !case.portable_kernels);
+    cases.retain(|case| {
+        args.only.is_empty() || args.only.iter().any(|text| case.name.contains(text))
+    });
+    ensure!(!cases.is_empty(), "--only: no case's name contains any of {:?}", args.only);
+
+    println!(
+        "Largest errors allowed: {} nats in a logprob, {} of a residual's norm",
+        tolerance.logprob, tolerance.residual
+    );
+    let mut failed = 0;
+    for case in &cases {
+        let weights = case.weights();
+        let mut device = match gpu {
+            Some(ordinal) => {
+                let cuda = CudaOptions {
+                    ordinal,
+                    portable_kernels: case.portable_kernels,
+                    ..CudaOptions::default()
+                };
+                Box::new(CudaBackend::new(&weights, options(&weights), cuda)?)
+            }
+            None => cpu(&weights, Precision::Fast)?,
+        };
+        let report = compare::compare(
+            &weights,
+            device.as_mut(),
+            cpu(&weights, Precision::F32)?.as_mut(),
+            tolerance,
+        )?;
+        let verdict = if report.faults.is_empty() { "ok" } else { "FAILED" };
+        println!(
+            "{verdict:<6} {:<34} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",
+            case.name, report.logprob, report.residual, report.outputs, report.ties, report.draws
+        );
+        report.faults.iter().take(4).for_each(|fault| println!("         {fault}"));
+        failed += usize::from(!report.faults.is_empty());
+    }
+    println!("selftest: {} passed, {failed} failed", cases.len() - failed);
+    ensure!(failed == 0, "this device disagrees with the reference");
+    Ok(())
+}
