@@ -29,6 +29,14 @@ template <int WIDTH> DEVICE void multiply(float (&sums)[WIDTH / 2], const u32 (&
 #endif
 }
 
+// Waits for the tensor cores. ptxas serialises every `wgmma` unless this follows the main loop directly.
+template <int COUNT> DEVICE void drain(float (&sums)[COUNT]) {
+#if HOPPER
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+#endif
+}
+
 template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u32 row_block, u64* stamp) {
     extern __shared__ uint4 memory[];
     u32 columns = (shared_address(memory) + 1023) & ~1023u;
@@ -69,7 +77,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     auto advance = [&](int chunk, u32 (&a)[4][4]) {
         await_copies<AHEAD - 1>();
 #if HOPPER
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
         __syncthreads();
         Packed packed;
@@ -95,11 +103,11 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
         advance(chunk, even);
         advance(chunk + 1, odd);
     }
-    if (chunks > 0 && chunks % 2) advance(chunks - 1, even);
-#if HOPPER
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    UNROLL for (int i = 0; i < WIDTH / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
-#endif
+    drain(sums);
+    if (chunks > 0 && chunks % 2) {
+        advance(chunks - 1, even);
+        drain(sums);
+    }
 
     u32 pair = (row_block * WARPS + warp) * 8 + lane / 4;
     if (pair >= PAIRS) return;

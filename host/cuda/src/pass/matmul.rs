@@ -227,7 +227,7 @@ impl Pass<'_> {
         );
         let fit = (chip.shared_bytes / resident - 2048) / stage_bytes(warps);
         let stages = self.tuned(stage, "stages", 10).min(fit).max(3);
-        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
+        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident), ("FENCE", self.tuned(stage, "fence", 1))];
         let mut kernel = Kernel::new(File::MatmulWide, 32 * warps, &defines);
         kernel.shared_bytes = stages * stage_bytes(warps) + 1024;
         let row_blocks = matrix.tiles().div_ceil(warps);
