@@ -174,6 +174,11 @@ impl Conversation {
             .collect()
     }
 
+    /// The index of the last user message or tool result, at whose start recalled text is read.
+    pub fn last_turn(&self) -> Option<usize> {
+        self.messages.iter().rposition(|message| matches!(message.role, Role::User | Role::Tool))
+    }
+
     /// Each message, with the latest earlier call that has its `tool_call_id`.
     pub(crate) fn with_answered_calls(
         &self,

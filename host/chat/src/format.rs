@@ -49,7 +49,7 @@ impl ChatFormat {
         stops: &[String],
     ) -> Result<Prepared, Error> {
         conversation.validate()?;
-        let (prompt, syntax) = match self.dialect.as_ref().map_err(Error::clone)? {
+        let ((prompt, turn_at), syntax) = match self.dialect.as_ref().map_err(Error::clone)? {
             Dialect::Harmony(harmony) => (harmony.render(conversation)?, harmony.syntax()),
             Dialect::Template(template) => {
                 (template.render(conversation)?, template.syntax(conversation))
@@ -57,7 +57,8 @@ impl ChatFormat {
         };
         let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true)?;
         let constraint = self.grammars.constraint(conversation, syntax)?;
-        Ok(Prepared { prompt, parser, constraint })
+        let recall_at = self.recall_at(&prompt, turn_at);
+        Ok(Prepared { prompt, recall_at, parser, constraint })
     }
 
     /// Prepares a plain completion of these tokens, whose reply is content alone.
@@ -69,6 +70,12 @@ impl ChatFormat {
         // SentencePiece's space belongs to the text unless the text begins here.
         let begins = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
         let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, begins)?;
-        Ok(Prepared { prompt, parser, constraint: None })
+        let recall_at = self.recall_at(&prompt, None);
+        Ok(Prepared { prompt, recall_at, parser, constraint: None })
+    }
+
+    fn recall_at(&self, prompt: &[Token], turn_at: Option<usize>) -> usize {
+        let after_bos = usize::from(prompt.first().copied() == self.tokenizer.bos());
+        turn_at.unwrap_or(after_bos).min(prompt.len().saturating_sub(1))
     }
 }

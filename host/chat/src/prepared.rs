@@ -10,6 +10,7 @@ use crate::reply::ReplyTranscript;
 /// A prompt, and the means to read any number of replies to it.
 pub struct Prepared {
     pub(crate) prompt: Vec<Token>,
+    pub(crate) recall_at: usize,
     /// Has read nothing; each choice gets a copy.
     pub(crate) parser: ReplyParser,
     /// Likewise.
@@ -20,6 +21,14 @@ impl Prepared {
     /// The tokens for the model to read.
     pub fn prompt(&self) -> &[Token] {
         &self.prompt
+    }
+
+    /// The index of the prompt token before which recalled text is read: where the content of
+    /// [`Conversation::last_turn`](crate::Conversation::last_turn) begins. With no such turn, and
+    /// in a plain completion, it is just after any BOS. At least one token follows it, unless the
+    /// prompt is empty.
+    pub fn recall_at(&self) -> usize {
+        self.recall_at
     }
 
     /// The tokens that end the turn.

@@ -27,7 +27,11 @@ impl<'a> Heading<'a> {
 }
 
 impl Harmony {
-    pub fn render(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+    /// The prompt, and the index in it of the last turn's content.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let messages = &conversation.messages;
         let is_instruction =
             |message: &&Message| matches!(message.role, Role::System | Role::Developer);
@@ -36,7 +40,8 @@ impl Harmony {
             .iter()
             .rposition(|message| message.role == Role::Assistant && message.tool_calls.is_empty());
 
-        let mut prompt = Prompt { harmony: self, tokens: Vec::new() };
+        let mut prompt = Prompt { harmony: self, tokens: Vec::new(), body_at: 0 };
+        let mut turn_at = None;
         prompt.message(Heading::by("system"), &self.system_text(conversation))?;
         let developer = developer_text(conversation, &messages[..leading]);
         if !developer.is_empty() {
@@ -67,9 +72,12 @@ impl Harmony {
                     prompt.message(heading, &message.content)?;
                 }
             }
+            if matches!(message.role, Role::User | Role::Tool) {
+                turn_at = Some(prompt.body_at);
+            }
         }
         prompt.heading(Heading::by("assistant"))?;
-        Ok(prompt.tokens)
+        Ok((prompt.tokens, turn_at))
     }
 
     fn system_text(&self, conversation: &Conversation) -> String {
@@ -135,6 +143,8 @@ fn word(name: &str) -> String {
 struct Prompt<'a> {
     harmony: &'a Harmony,
     tokens: Vec<Token>,
+    /// Where the latest message's text begins.
+    body_at: usize,
 }
 
 impl Prompt<'_> {
@@ -183,6 +193,7 @@ impl Prompt<'_> {
 
     fn body(&mut self, text: &str, end: Token) -> Result<(), Error> {
         self.tokens.push(self.harmony.markers.message);
+        self.body_at = self.tokens.len();
         self.text(text)?;
         self.tokens.push(end);
         Ok(())

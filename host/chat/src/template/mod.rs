@@ -44,7 +44,24 @@ impl Template {
         Ok(Self { tokenizer, jinja, markup, knows_tools, shows_system })
     }
 
-    pub fn render(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+    /// The prompt, and the index in it of the last turn's content.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<(Vec<Token>, Option<usize>), Error> {
+        let text = self.text(conversation)?;
+        let tokens = self.markup.encode(&text, &self.tokenizer)?;
+        if tokens.is_empty() {
+            return Err(Error::new("messages", "the model's chat template made nothing of them"));
+        }
+        let turn_at = self
+            .text_from_last_turn(conversation, &text)
+            .map(|tail| start_of_tail(&tokens, &markup::unescape(tail), &self.tokenizer));
+        Ok((tokens, turn_at))
+    }
+
+    /// The template's output, with the client's text still escaped.
+    fn text(&self, conversation: &Conversation) -> Result<String, Error> {
         let offered = conversation.offered_tools();
         let rewritten;
         let (messages, tools) = if self.knows_tools {
@@ -55,16 +72,26 @@ impl Template {
             (&rewritten, Value::Null)
         };
         let messages = messages.iter().map(|message| self.message_json(message)).collect();
-        let text =
-            self.jinja.render(messages, self.markup.escape_json(tools)).map_err(|error| {
-                let cause = markup::unescape(&error.to_string());
-                Error::new("messages", format!("the model's chat template refused them: {cause}"))
-            })?;
-        let tokens = self.markup.encode(&text, &self.tokenizer)?;
-        if tokens.is_empty() {
-            return Err(Error::new("messages", "the model's chat template made nothing of them"));
-        }
-        Ok(tokens)
+        self.jinja.render(messages, self.markup.escape_json(tools)).map_err(|error| {
+            let cause = markup::unescape(&error.to_string());
+            Error::new("messages", format!("the model's chat template refused them: {cause}"))
+        })
+    }
+
+    /// A template may trim, quote or wrap content, so the place is found by trying it: the output
+    /// first changes where a letter was put before the content.
+    fn text_from_last_turn<'a>(
+        &self,
+        conversation: &Conversation,
+        text: &'a str,
+    ) -> Option<&'a str> {
+        let mut marked = conversation.clone();
+        let content = &mut marked.messages[conversation.last_turn()?].content;
+        let letter = if content.trim_start().starts_with('X') { 'Y' } else { 'X' };
+        content.insert(0, letter);
+        let changed = self.text(&marked).ok()?;
+        let mut pairs = text.char_indices().zip(changed.chars());
+        pairs.find(|((_, was), is)| was != is).map(|((at, _), _)| &text[at..])
     }
 
     pub fn syntax(&self, conversation: &Conversation) -> Syntax {
@@ -98,6 +125,18 @@ impl Template {
         }
         self.markup.escape_json(object)
     }
+}
+
+/// The index of the first of the tokens that spell `tail`, the end of their text. White space is
+/// not counted, because tokenizers add and drop it.
+fn start_of_tail(tokens: &[Token], tail: &str, tokenizer: &Tokenizer) -> usize {
+    let weight = |bytes: &[u8]| bytes.iter().filter(|byte| !byte.is_ascii_whitespace()).count();
+    let (mut left, mut at) = (weight(tail.as_bytes()), tokens.len());
+    while left > 0 && at > 0 {
+        at -= 1;
+        left = left.saturating_sub(weight(tokenizer.bytes(tokens[at])));
+    }
+    at
 }
 
 fn tool_json(tool: &Tool) -> Value {

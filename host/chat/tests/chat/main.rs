@@ -4,5 +4,6 @@ mod calls;
 mod grammar;
 mod harmony;
 mod properties;
+mod recall;
 mod support;
 mod template;
