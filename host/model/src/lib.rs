@@ -3,6 +3,7 @@
 //! [`Checkpoint::open`] turns a GGUF file, a Hugging Face folder or a hub id into [`Weights`] and a
 //! [`Tokenizer`]. A [`Backend`] runs those weights. [`synth`] makes random ones for tests.
 
+mod adapter_file;
 mod assemble;
 mod backend;
 mod blocks;
@@ -18,21 +19,25 @@ mod inventory;
 mod limits;
 mod matrix;
 mod names;
+mod seeded;
 mod spec;
 pub mod synth;
 mod tensors;
 mod tokenizer;
 mod weights;
+mod workspace;
 
 pub use backend::*;
 pub use checkpoint::{Checkpoint, LoadOptions};
 pub use dtype::DType;
 pub use error::Error;
 pub use gguf::read_gguf_tensor;
+pub use hf::fetch_files;
 pub use matrix::Matrix;
 pub use spec::*;
 pub use tokenizer::{Part, Tokenizer};
 pub use weights::*;
+pub use workspace::*;
 
 /// An index into the vocabulary.
 pub type Token = u32;

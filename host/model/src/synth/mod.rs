@@ -3,11 +3,13 @@
 //! Activations stay near unit size and logits have a standard deviation of about 2, so that faults
 //! show and nothing overflows. One seed gives the same weights whatever the number of threads.
 
+mod adapter;
 mod matrix;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+pub use self::adapter::adapter;
 pub use self::matrix::matrix;
 use crate::family::SWIGLU_LIMIT;
 use crate::{
