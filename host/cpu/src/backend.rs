@@ -1,13 +1,14 @@
 //! The [`Backend`] itself: check a step, run the pass, and read its outputs.
 
 use ws_model::{
-    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, Draw, Output, PoolSizes, Row,
-    Token, Weights,
+    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, Draw, Output, PageId, PoolSizes,
+    Reading, Row, SpilledPage, Token, Weights,
 };
 
 use crate::forward::{Decoder, Pass};
 use crate::logits::{self, Softmax};
 use crate::machine::{CpuOptions, Machine};
+use crate::ops::Rotation;
 use crate::simd::Isa;
 use crate::{check, sample};
 
@@ -107,5 +108,41 @@ impl Backend for CpuBackend {
         check::index("a hook", hook, self.pass.residuals.len())?;
         let width = self.info.spec.hidden_size;
         Ok(self.pass.residuals[hook][output * width..][..width].to_vec())
+    }
+
+    fn reading(&mut self, output: usize) -> Result<Reading, BackendError> {
+        check::index("an output", output, self.pass.readings.len())?;
+        self.pass.readings[output].clone().ok_or_else(|| {
+            BackendError::Unsupported(format!("the workspace did not run for output {output}"))
+        })
+    }
+
+    fn move_pages(
+        &mut self,
+        pool: CacheKind,
+        moves: &[(PageId, PageId)],
+        shift: i32,
+    ) -> Result<(), BackendError> {
+        check::moves(&self.info, pool, moves)?;
+        let pages = self.decoder.attention.pages(pool);
+        for &(source, target) in moves {
+            pages.copy(source, target);
+        }
+        if shift != 0 {
+            let targets: Vec<PageId> = moves.iter().map(|&(_, target)| target).collect();
+            let rotation = Rotation::shift(&self.info.spec.rope, shift);
+            pages.turn_keys(&self.decoder.machine.team, &targets, &rotation);
+        }
+        Ok(())
+    }
+
+    fn spill(&mut self, pool: CacheKind, page: PageId) -> Result<SpilledPage, BackendError> {
+        check::page(&self.info, pool, page)?;
+        Ok(self.decoder.attention.pages(pool).spill(page))
+    }
+
+    fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError> {
+        check::page(&self.info, spilled.pool, page)?;
+        self.decoder.attention.pages(spilled.pool).restore(spilled, page)
     }
 }

@@ -1,10 +1,14 @@
 //! The forward pass: one for every family, over all the tokens of a step at once.
 
-use ws_model::{BackendError, BackendOptions, Expert, Layer, Linear, Row, Weights};
+use ws_model::{
+    BackendError, BackendOptions, CacheKind, Expert, Layer, Linear, Reading, Row, Weights,
+};
 
 use crate::attention::{self, Attention, Heads};
+use crate::hooks::Hooks;
 use crate::machine::Machine;
-use crate::ops::{Rotation, add_scaled, gather, norm};
+use crate::ops::{Rotation, add_scaled, gather};
+use crate::site::{Site, outputs_of};
 
 /// A model, its KV, and what it runs on.
 pub(crate) struct Decoder {
@@ -21,20 +25,8 @@ pub(crate) struct Pass {
     pub logits: Vec<f32>,
     /// For each hooked layer, `[outputs, hidden]`.
     pub residuals: Vec<Vec<f32>>,
-}
-
-/// Token `index` of a row.
-#[derive(Clone, Copy)]
-struct Site<'a> {
-    row: &'a Row<'a>,
-    index: usize,
-}
-
-impl Site<'_> {
-    fn has_output(&self) -> bool {
-        let last = self.index + 1 == self.row.tokens.len();
-        self.index < self.row.targets.len() || (last && self.row.draw.is_some())
-    }
+    /// None where the workspace did not run.
+    pub readings: Vec<Option<Reading>>,
 }
 
 impl Decoder {
@@ -52,20 +44,18 @@ impl Decoder {
     ) -> Result<Pass, BackendError> {
         let (machine, weights) = (&self.machine, &self.weights);
         let (spec, width) = (&weights.spec, weights.spec.hidden_size);
-        let mut sites: Vec<Site<'_>> = rows
-            .iter()
-            .flat_map(|row| (0..row.tokens.len()).map(move |index| Site { row, index }))
-            .collect();
+        let mut sites = Site::all(rows);
         let positions = sites.iter().map(|site| site.row.position + site.index);
         let rotation = Rotation::new(&spec.rope, positions);
         self.attention.commit(spec, rows);
+        let mut hooks = Hooks::new(machine, spec, options);
+        hooks.synthesise(rows, self.attention.pages(CacheKind::Full));
 
         let mut hidden = vec![0.0; sites.len() * width];
         for (site, out) in sites.iter().zip(hidden.chunks_exact_mut(width)) {
             weights.embedding.dequantize_row(site.row.tokens[site.index] as usize, out);
         }
 
-        let mut residuals = Vec::new();
         for (index, layer) in weights.layers.iter().enumerate() {
             let input = machine.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);
             let [mut queries, mut keys, values] =
@@ -84,19 +74,14 @@ impl Decoder {
             }
             let [update] = machine.project(&attended, [&layer.output])?;
             add_scaled(&mut hidden, &update, 1.0);
-
-            if let Some(hook) = options.hooked_layers.iter().position(|&hooked| hooked == index) {
-                residuals.push(outputs_of(&sites, &hidden, width));
-                for (site, residual) in sites.iter().zip(hidden.chunks_exact_mut(width)) {
-                    steer(residual, site, hook, options.max_write_ratio);
-                }
-            }
+            hooks.read_and_write(index, &sites, &mut hidden);
             self.feed_forward(layer, &mut hidden)?;
         }
 
         let input = machine.rms_norm(&hidden, &weights.output_norm, spec.norm_eps);
         let [logits] = machine.project(&input, [&self.head])?;
-        Ok(Pass { logits, residuals })
+        let readings = hooks.readings(&sites);
+        Ok(Pass { logits, residuals: hooks.residuals, readings })
     }
 
     /// Adds a layer's experts to the residual. Each expert runs once, on the tokens that chose it.
@@ -131,22 +116,6 @@ impl Decoder {
         self.machine.activate(self.weights.spec.activation, &mut gate, &up);
         let [output] = self.machine.project(&gate, [&expert.down])?;
         Ok(output)
-    }
-}
-
-/// The part of `[sites, width]` that belongs to sites with an output.
-fn outputs_of(sites: &[Site<'_>], values: &[f32], width: usize) -> Vec<f32> {
-    gather(values, width, (0..sites.len()).filter(|&token| sites[token].has_output()))
-}
-
-/// Adds the site's direction for this hook, if it has one, at no more than `max_ratio` of the
-/// residual's norm.
-fn steer(residual: &mut [f32], site: &Site<'_>, hook: usize, max_ratio: f32) {
-    if site.index >= site.row.steered_from
-        && let Some(Some(direction)) = site.row.steering.get(hook)
-    {
-        let (length, limit) = (norm(direction), f64::from(max_ratio) * norm(residual));
-        add_scaled(residual, direction, if length > limit { (limit / length) as f32 } else { 1.0 });
     }
 }
 

@@ -2,7 +2,7 @@
 //! without a GPU.
 //!
 //! `forward.rs` is the model. All else serves it: matrix products, attention over KV pages,
-//! sampling, and the vector instructions and threads that those run on.
+//! hooks, sampling, and the vector instructions and threads that those run on.
 
 #![allow(clippy::needless_range_loop, reason = "kernels index several register tiles in step")]
 
@@ -11,12 +11,14 @@ mod backend;
 mod cache;
 mod check;
 mod forward;
+mod hooks;
 mod logits;
 mod machine;
 mod ops;
 mod product;
 mod sample;
 mod simd;
+mod site;
 mod team;
 
 pub use backend::CpuBackend;

@@ -38,6 +38,12 @@ pub(crate) fn gather(
     tokens.map(|token| &values[token * width..][..width]).collect::<Vec<_>>().concat()
 }
 
+/// A pair of dimensions, turned by a sine and a cosine.
+#[inline]
+pub(crate) fn turn(x: f32, y: f32, (sin, cos): (f32, f32)) -> (f32, f32) {
+    (x * cos - y * sin, y * cos + x * sin)
+}
+
 /// The turn of each pair of dimensions, for each token of a step.
 pub(crate) struct Rotation {
     /// `[tokens, pairs]` of scaled sine and cosine.
@@ -48,30 +54,44 @@ pub(crate) struct Rotation {
 
 impl Rotation {
     pub fn new(rope: &Rope, positions: impl Iterator<Item = usize>) -> Self {
+        Self::scaled(rope, rope.scale, positions.map(|position| position as f32))
+    }
+
+    /// What moves keys by `shift` positions. They already carry the scale.
+    pub fn shift(rope: &Rope, shift: i32) -> Self {
+        Self::scaled(rope, 1.0, [shift as f32].into_iter())
+    }
+
+    fn scaled(rope: &Rope, scale: f32, positions: impl Iterator<Item = f32>) -> Self {
         let mut turns = Vec::new();
         for position in positions {
             turns.extend(rope.frequencies.iter().map(|frequency| {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
-                (sin * rope.scale, cos * rope.scale)
+                let (sin, cos) = (position * frequency).sin_cos();
+                (sin * scale, cos * scale)
             }));
         }
         Self { turns, pairs: rope.frequencies.len(), pairing: rope.pairing }
     }
 
+    /// Each pair's two dimensions in this checkpoint's heads, and its turn for the first token.
+    pub fn first_turns(&self) -> impl Iterator<Item = ([usize; 2], (f32, f32))> {
+        (0..self.pairs).map(move |pair| match self.pairing {
+            Pairing::Halves => ([pair, self.pairs + pair], self.turns[pair]),
+            Pairing::Adjacent => ([2 * pair, 2 * pair + 1], self.turns[pair]),
+        })
+    }
+
     fn turn_head(&self, head: &mut [f32], turns: &[(f32, f32)]) {
-        let turn = |x: &mut f32, y: &mut f32, (sin, cos): (f32, f32)| {
-            (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
-        };
         match self.pairing {
             Pairing::Halves => {
                 let (first, second) = head.split_at_mut(self.pairs);
                 for ((x, y), &by) in first.iter_mut().zip(second).zip(turns) {
-                    turn(x, y, by);
+                    (*x, *y) = turn(*x, *y, by);
                 }
             }
             Pairing::Adjacent => {
                 for ([x, y], &by) in head.as_chunks_mut::<2>().0.iter_mut().zip(turns) {
-                    turn(x, y, by);
+                    (*x, *y) = turn(*x, *y, by);
                 }
             }
         }

@@ -6,7 +6,7 @@
 
 use std::f32::consts::LN_2;
 
-use ws_model::{Draw, Token, gumbel};
+use ws_model::{Draw, Token, gumbel, noise_bits};
 
 use crate::logits::peak;
 use crate::simd::{Isa, Kernel, LANES, Simd};
@@ -70,13 +70,7 @@ fn race(scores: &[f32], best: usize, floor: f32, noise: u64) -> usize {
 /// A bound on [`gumbel`] from the same random bits, without its two logarithms: the noise is below
 /// `-ln(uniform)`, and each leading zero halves the uniform.
 fn noise_ceiling(noise: u64, token: Token) -> f32 {
-    fn mix(mut bits: u32) -> u32 {
-        bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
-        bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
-        bits ^ (bits >> 16)
-    }
-    let bits = mix(mix(token.wrapping_add(noise as u32)) ^ (noise >> 32) as u32);
-    (bits.leading_zeros() + 1) as f32 * LN_2 + 1e-3
+    (noise_bits(noise, token).leading_zeros() + 1) as f32 * LN_2 + 1e-3
 }
 
 /// The exponential of each score.

@@ -31,11 +31,19 @@ struct Span<'a, E> {
     entries: Range<usize>,
     /// The place of the page's entry 0; none in a virtual page, which every token sees.
     start: Option<usize>,
-    bias: f32,
+    biases: &'a Scores,
 }
 
 /// A score, and later a weight, for each entry of a page.
 type Scores = [[f32; LANES]; 2];
+
+const NO_BIASES: &Scores = &[[0.0; LANES]; 2];
+
+/// A bit for each entry that its bias does not shut out.
+fn open_entries(biases: &Scores) -> u32 {
+    let open = biases.as_flattened().iter().map(|&bias| u32::from(bias != f32::NEG_INFINITY));
+    open.enumerate().fold(0, |bits, (entry, bit)| bits | (bit << entry))
+}
 
 /// The entries of the page at `start` that hold these places.
 fn entries_of(places: &Range<usize>, start: usize) -> Range<usize> {
@@ -66,7 +74,7 @@ impl<'a, E: Element> Attend<'a, E> {
             let head = pool.head(page_table(self.row, kind)[index], rank, self.kv_head);
             let start = index * PAGE_TOKENS;
             let entries = entries_of(&places, start);
-            spans.push(Span { head, entries, start: Some(start), bias: 0.0 });
+            spans.push(Span { head, entries, start: Some(start), biases: NO_BIASES });
         }
         if kind != CacheKind::Full {
             return;
@@ -74,11 +82,17 @@ impl<'a, E: Element> Attend<'a, E> {
         let layer_bit = 1u128.checked_shl(self.layer as u32).unwrap_or(0);
         for shown in self.row.virtual_pages.iter().filter(|shown| shown.layers & layer_bit != 0) {
             let head = pool.head(shown.page, rank, self.kv_head);
-            let mut bits = u64::from(shown.entries);
+            let (biases, open) = if shown.synthesised {
+                let biases = &pool.biases(shown.page, rank).0;
+                (biases, open_entries(biases))
+            } else {
+                (NO_BIASES, u32::MAX)
+            };
+            let mut bits = u64::from(shown.entries & open);
             while bits != 0 {
                 let first = bits.trailing_zeros() as usize;
                 let end = first + (bits >> first).trailing_ones() as usize;
-                spans.push(Span { head, entries: first..end, start: None, bias: shown.bias });
+                spans.push(Span { head, entries: first..end, start: None, biases });
                 bits &= u64::MAX << end;
             }
         }
@@ -151,7 +165,8 @@ fn score<S: Simd, E: Element, const TILE: usize>(
     let mut scores = [[[0.0; LANES]; 2]; TILE];
     for q in 0..TILE {
         for half in 0..2 {
-            scores[q][half] = simd.store(simd.mul_add(dots[q][half], scale, simd.splat(span.bias)));
+            let biases = simd.load(&span.biases[half]);
+            scores[q][half] = simd.store(simd.mul_add(dots[q][half], scale, biases));
         }
     }
     for q in 0..TILE {

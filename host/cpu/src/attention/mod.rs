@@ -8,7 +8,7 @@ use half::f16;
 use ws_model::{CacheKind, ModelSpec, Row};
 
 use self::kernel::Attend;
-use crate::cache::{Element, Pool};
+use crate::cache::{Element, Pages, Pool};
 use crate::machine::{Machine, Precision};
 use crate::team::strips;
 
@@ -32,6 +32,9 @@ pub(crate) struct Heads<'a> {
 pub(crate) trait Attention: Send {
     /// Bytes in one stored number.
     fn value_bytes(&self) -> usize;
+
+    /// One of the two pools.
+    fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages;
 
     /// Readies the pages that a step's rows use.
     fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]);
@@ -62,11 +65,22 @@ impl<E: Element> Pools<E> {
     fn new(spec: &ModelSpec) -> Self {
         Self { full: Pool::new(spec, CacheKind::Full), window: Pool::new(spec, CacheKind::Window) }
     }
+
+    fn pool(&mut self, kind: CacheKind) -> &mut Pool<E> {
+        match kind {
+            CacheKind::Full => &mut self.full,
+            CacheKind::Window => &mut self.window,
+        }
+    }
 }
 
 impl<E: Element> Attention for Pools<E> {
     fn value_bytes(&self) -> usize {
         size_of::<E>()
+    }
+
+    fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages {
+        self.pool(kind)
     }
 
     fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {
@@ -84,10 +98,7 @@ impl<E: Element> Attention for Pools<E> {
         heads: Heads<'_>,
     ) -> Vec<f32> {
         let Heads { layer, queries, keys, values, sinks } = heads;
-        let pool = match spec.layers[layer] {
-            CacheKind::Full => &mut self.full,
-            CacheKind::Window => &mut self.window,
-        };
+        let pool = self.pool(spec.layers[layer]);
         pool.write(spec.cache_index(layer), rows, &E::narrow(keys), &E::narrow(values));
         let pool = &*pool;
 

@@ -4,6 +4,7 @@ use ws_model::{CacheKind, ModelSpec, Row, VirtualPage, synth};
 
 use super::{Heads, empty};
 use crate::Precision;
+use crate::cache::Synthesised;
 use crate::machine::Machine;
 
 const HEADS: usize = 6;
@@ -96,7 +97,7 @@ fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
 #[test]
 fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
     let spec = spec();
-    let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, bias: 0.75 }];
+    let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, synthesised: false }];
     let writer = [row(&[0; 32])];
     let reader = [Row { full_pages: &[1], virtual_pages: &shown, ..row(&[0]) }];
     for machine in machines() {
@@ -114,9 +115,36 @@ fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
             let (stored, own) = (random_heads(layer, 32, 2), random_heads(layer, 1, 3));
             let mut entries = vec![(&own, 0, 0.0)];
             if layer == 1 {
-                entries.extend([0, 2, 3, 31].map(|token| (&stored, token, 0.75)));
+                entries.extend([0, 2, 3, 31].map(|token| (&stored, token, 0.0)));
             }
             assert_close(&machine, &found, &formula(&own.queries, &entries));
+        }
+    }
+}
+
+#[test]
+fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_read() {
+    const WIDTH: usize = KV_HEADS * HEAD_DIM;
+    let (spec, own, mut stored) = (spec(), random_heads(2, 1, 4), random_heads(2, 3, 5));
+    stored.values[2 * WIDTH] = f32::NAN;
+    let biases = [(0, 1.5), (17, -0.5), (18, f32::NEG_INFINITY)];
+    for machine in machines() {
+        let mut attention = empty(&spec, machine.precision);
+        for (token, (entry, bias)) in biases.into_iter().enumerate() {
+            let part = |all: &[f32]| all[token * WIDTH..][..WIDTH].to_vec();
+            let (keys, values) = (part(&stored.keys), part(&stored.values));
+            let made = Synthesised { page: 3, entry, rank: 1, keys, values, bias };
+            attention.pages(CacheKind::Full).insert(made);
+        }
+        for (synthesised, entries, added) in
+            [(true, 0x6_0001, [1.5, -0.5]), (false, 0x2_0001, [0.0, 0.0])]
+        {
+            let shown = [VirtualPage { page: 3, entries, layers: 0b100, synthesised }];
+            let rows = [Row { virtual_pages: &shown, ..row(&[0]) }];
+            attention.commit(&spec, &rows);
+            let found = attention.attend(&machine, &spec, &rows, random_heads(2, 1, 4));
+            let seen = [(&own, 0, 0.0), (&stored, 0, added[0]), (&stored, 1, added[1])];
+            assert_close(&machine, &found, &formula(&own.queries, &seen));
         }
     }
 }

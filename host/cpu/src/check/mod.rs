@@ -3,7 +3,9 @@
 
 use std::collections::HashSet;
 
-use ws_model::{BackendError, BackendInfo, BackendOptions, CacheKind, Draw, ModelSpec, Row, Token};
+use ws_model::{
+    BackendError, BackendInfo, BackendOptions, CacheKind, Draw, ModelSpec, PageId, Row, Token,
+};
 
 use crate::cache::{live_entries, page_table};
 
@@ -16,6 +18,9 @@ macro_rules! require {
         }
     };
 }
+
+// Declared after the macro, which it uses.
+mod workspace;
 
 pub(crate) fn options(spec: &ModelSpec, options: &BackendOptions) -> Result<(), BackendError> {
     let (sequences, tokens) = (options.max_sequences, options.max_step_tokens);
@@ -30,7 +35,7 @@ pub(crate) fn options(spec: &ModelSpec, options: &BackendOptions) -> Result<(), 
     );
     let ratio = options.max_write_ratio;
     require!(ratio >= 0.0, "expected a write ratio of at least 0, found {ratio}");
-    Ok(())
+    options.workspace.as_deref().map_or(Ok(()), |given| workspace::parameters(spec, hooked, given))
 }
 
 pub(crate) fn step(info: &BackendInfo, rows: &[Row<'_>]) -> Result<(), BackendError> {
@@ -46,8 +51,36 @@ pub(crate) fn step(info: &BackendInfo, rows: &[Row<'_>]) -> Result<(), BackendEr
         require!(slots.insert(row.slot), "two rows have slot {}", row.slot);
         contents(&info.spec, row)?;
         pages(info, row)?;
+        workspace::row(info, row)?;
     }
     Ok(())
+}
+
+pub(crate) fn moves(
+    info: &BackendInfo,
+    kind: CacheKind,
+    moves: &[(PageId, PageId)],
+) -> Result<(), BackendError> {
+    let mut targets = HashSet::new();
+    for &(source, target) in moves {
+        page(info, kind, source)?;
+        page(info, kind, target)?;
+        require!(targets.insert(target), "page {target} is the target of two moves");
+    }
+    for &(source, target) in moves {
+        require!(
+            source == target || !targets.contains(&source),
+            "page {source} is both a source and another move's target"
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn page(info: &BackendInfo, kind: CacheKind, page: PageId) -> Result<(), BackendError> {
+    match kind {
+        CacheKind::Full => index("a full-attention page", page as usize, info.pools.full),
+        CacheKind::Window => index("a window page", page as usize, info.pools.window),
+    }
 }
 
 pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), BackendError> {
@@ -88,11 +121,7 @@ fn draw(spec: &ModelSpec, draw: &Draw) -> Result<(), BackendError> {
 }
 
 fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
-    let pools = [
-        (CacheKind::Full, "a full-attention page", info.pools.full),
-        (CacheKind::Window, "a window page", info.pools.window),
-    ];
-    for (kind, what, size) in pools {
+    for kind in [CacheKind::Full, CacheKind::Window] {
         if info.spec.count_layers(kind) == 0 {
             continue;
         }
@@ -102,10 +131,17 @@ fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
             found >= needed,
             "expected {needed} entries in a {kind:?} page table, found {found}"
         );
-        table[live].iter().try_for_each(|&page| index(what, page as usize, size))?;
+        table[live].iter().try_for_each(|&id| page(info, kind, id))?;
     }
+    let hooked = info.options.hooked_layers.iter();
+    let hooked = hooked.fold(0, |bits, &layer| bits | 1u128.checked_shl(layer as u32).unwrap_or(0));
     for shown in row.virtual_pages {
         index("a virtual page", shown.page as usize, info.pools.full)?;
+        require!(
+            !shown.synthesised || shown.layers & !hooked == 0,
+            "expected a synthesised page within the hooked layers {hooked:#b}, found {:#b}",
+            shown.layers
+        );
     }
     Ok(())
 }

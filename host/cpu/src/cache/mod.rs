@@ -1,11 +1,14 @@
 //! The two pools of KV pages. A page takes memory only once it is used.
 
+mod pages;
+
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
 
+pub(crate) use self::pages::{Pages, Synthesised};
 use crate::simd::{LANES, Simd};
 
 /// Numbers in a [`Line`].
@@ -16,12 +19,24 @@ const _: () = assert!(LINE == PAGE_TOKENS, "a line of keys spans a page");
 pub(crate) trait Element: Copy + Default + Send + Sync + 'static {
     fn narrow(values: Vec<f32>) -> Vec<Self>;
 
+    fn narrow_line(values: &[f32; LINE], line: &mut Line<Self>);
+
+    fn widen_line(line: &Line<Self>) -> [f32; LINE];
+
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
 }
 
 impl Element for f32 {
     fn narrow(values: Vec<f32>) -> Vec<Self> {
         values
+    }
+
+    fn narrow_line(values: &[f32; LINE], line: &mut Line<Self>) {
+        line.0.as_flattened_mut().copy_from_slice(values);
+    }
+
+    fn widen_line(line: &Line<Self>) -> [f32; LINE] {
+        bytemuck::cast(line.0)
     }
 
     #[inline(always)]
@@ -35,6 +50,16 @@ impl Element for f16 {
         let mut narrow = vec![f16::ZERO; values.len()];
         narrow.convert_from_f32_slice(&values);
         narrow
+    }
+
+    fn narrow_line(values: &[f32; LINE], line: &mut Line<Self>) {
+        line.0.as_flattened_mut().convert_from_f32_slice(values);
+    }
+
+    fn widen_line(line: &Line<Self>) -> [f32; LINE] {
+        let mut values = [0.0; LINE];
+        line.0.as_flattened().convert_to_f32_slice(&mut values);
+        values
     }
 
     #[inline(always)]
@@ -70,18 +95,25 @@ pub(crate) fn live_entries(spec: &ModelSpec, row: &Row<'_>, kind: CacheKind) -> 
     visible(spec, kind, row.place).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
 }
 
+/// The KV of [`PAGE_TOKENS`] entries in every layer of one kind.
+#[derive(Clone, Default)]
+struct Page<E> {
+    /// `[layers, kv_heads]` of heads. A head has a line of keys for each dimension, holding that
+    /// dimension of every entry, and then, for each 32 dimensions, a line of values for each entry.
+    /// So scores and outputs are both weighted sums of lines.
+    lines: Vec<Line<E>>,
+    /// For each layer, what is added to the scores of synthesised entries.
+    biases: Vec<Line<f32>>,
+}
+
 /// The pages of one kind of layer.
-///
-/// A page is `[layers, kv_heads]` of heads. A head has a line of keys for each dimension, holding
-/// that dimension of every entry, and then, for each 32 dimensions, a line of values for each
-/// entry. So scores and outputs are both weighted sums of lines.
 pub(crate) struct Pool<E> {
     kind: CacheKind,
     layers: usize,
     kv_heads: usize,
     head_dim: usize,
     /// Empty until used.
-    pages: Vec<Vec<Line<E>>>,
+    pages: Vec<Page<E>>,
 }
 
 impl<E: Element> Pool<E> {
@@ -105,43 +137,62 @@ impl<E: Element> Pool<E> {
         if self.layers == 0 {
             return;
         }
-        let lines = self.layers * self.kv_heads * self.head_lines();
         let own = &page_table(row, self.kind)[live_entries(spec, row, self.kind)];
         let full = self.kind == CacheKind::Full;
         let shown = row.virtual_pages.iter().filter(|_| full).map(|shown| &shown.page);
         for &page in own.iter().chain(shown) {
-            let page = page as usize;
-            if self.pages.len() <= page {
-                self.pages.resize_with(page + 1, Vec::new);
-            }
-            self.pages[page].resize(lines, Line::default());
+            self.commit_page(page);
         }
+    }
+
+    fn commit_page(&mut self, page: PageId) -> &mut Page<E> {
+        let (index, lines) = (page as usize, self.layers * self.kv_heads * self.head_lines());
+        if self.pages.len() <= index {
+            self.pages.resize_with(index + 1, Page::default);
+        }
+        let page = &mut self.pages[index];
+        page.lines.resize(lines, Line::default());
+        page.biases.resize(self.layers, Line::default());
+        page
     }
 
     /// One head of a committed page: its keys' lines, then its values'.
     pub fn head(&self, page: PageId, rank: usize, kv_head: usize) -> &[Line<E>] {
-        &self.pages[page as usize][self.head_range(rank, kv_head)]
+        &self.pages[page as usize].lines[self.head_range(rank, kv_head)]
+    }
+
+    /// The biases that a committed page's entries were synthesised with.
+    pub fn biases(&self, page: PageId, rank: usize) -> &Line<f32> {
+        &self.pages[page as usize].biases[rank]
     }
 
     /// Stores the rows' keys and values, each `[tokens, kv_heads, head_dim]`.
     pub fn write(&mut self, rank: usize, rows: &[Row<'_>], keys: &[E], values: &[E]) {
-        let head_dim = self.head_dim;
-        let mut heads = keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim));
+        let width = self.kv_heads * self.head_dim;
+        let mut tokens = keys.chunks_exact(width).zip(values.chunks_exact(width));
         for row in rows {
-            for place in row.place..row.place + row.tokens.len() {
-                let page = page_table(row, self.kind)[place / PAGE_TOKENS] as usize;
-                let entry = place % PAGE_TOKENS;
-                for (kv_head, (key, value)) in heads.by_ref().take(self.kv_heads).enumerate() {
-                    let range = self.head_range(rank, kv_head);
-                    let (key_lines, value_lines) = self.pages[page][range].split_at_mut(head_dim);
-                    for (line, &number) in key_lines.iter_mut().zip(key) {
-                        line.0.as_flattened_mut()[entry] = number;
-                    }
-                    for (part, numbers) in value.chunks(LINE).enumerate() {
-                        let line = value_lines[part * PAGE_TOKENS + entry].0.as_flattened_mut();
-                        line[..numbers.len()].copy_from_slice(numbers);
-                    }
-                }
+            let places = row.place..row.place + row.tokens.len();
+            for (place, (keys, values)) in places.zip(tokens.by_ref()) {
+                let page = page_table(row, self.kind)[place / PAGE_TOKENS];
+                self.write_entry(page, place % PAGE_TOKENS, rank, keys, values);
+            }
+        }
+    }
+
+    /// Stores keys and values, each `[kv_heads, head_dim]`, in a committed page.
+    fn write_entry(&mut self, page: PageId, entry: usize, rank: usize, keys: &[E], values: &[E]) {
+        let head_dim = self.head_dim;
+        let heads = keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim));
+        for (kv_head, (key, value)) in heads.enumerate() {
+            let range = self.head_range(rank, kv_head);
+            let head = &mut self.pages[page as usize].lines[range];
+            let (key_lines, value_lines) = head.split_at_mut(head_dim);
+            for (line, &number) in key_lines.iter_mut().zip(key) {
+                line.0.as_flattened_mut()[entry] = number;
+            }
+            for (part, numbers) in value.chunks(LINE).enumerate() {
+                let line = value_lines[part * PAGE_TOKENS + entry].0.as_flattened_mut();
+                line[..numbers.len()].copy_from_slice(numbers);
             }
         }
     }

@@ -1,67 +1,13 @@
-//! The backend's contract, on tiny random models.
+//! Plain steps: chunks, batches, steering and outputs.
 
 use std::sync::Arc;
 
-use ws_cpu::{CpuBackend, CpuOptions, Precision};
-use ws_model::synth::{self, Recipe};
-use ws_model::{
-    Backend, BackendOptions, CacheKind, DType, Draw, ModelSpec, Output, PageId, Row, Token,
-    VirtualPage,
+use ws_cpu::Precision;
+use ws_model::{Backend, Draw, Output, PageId, Row, Token, VirtualPage, synth};
+
+use crate::support::{
+    PAGES, WINDOW, WRITE_RATIO, assert_same, exact, gpt_oss, norm, prompt, row, start,
 };
-
-const PAGES: &[PageId] = &[3, 1, 0, 2];
-const WINDOW: usize = 24;
-const WRITE_RATIO: f32 = 0.25;
-
-fn gpt_oss() -> ModelSpec {
-    let layers = vec![CacheKind::Window, CacheKind::Full, CacheKind::Window, CacheKind::Full];
-    ModelSpec { layers, window: WINDOW, ..synth::tiny_gpt_oss() }
-}
-
-/// Hooks the first and the last layer.
-fn start(spec: &ModelSpec, precision: Precision, threads: usize) -> CpuBackend {
-    let weights = synth::weights(spec, &Recipe::uniform(DType::Q8_0));
-    let options = BackendOptions {
-        hooked_layers: vec![0, spec.layers.len() - 1],
-        max_write_ratio: WRITE_RATIO,
-        ..BackendOptions::default()
-    };
-    CpuBackend::new(weights, options, CpuOptions { precision, threads: Some(threads) }).unwrap()
-}
-
-fn exact(spec: &ModelSpec) -> CpuBackend {
-    start(spec, Precision::F32, 2)
-}
-
-fn prompt(len: u32, seed: u32) -> Vec<Token> {
-    (0..len).map(|i| (i * i + 31 * i + seed) % 200).collect()
-}
-
-/// A greedy row that starts at `place`.
-fn row(tokens: &[Token], place: usize) -> Row<'_> {
-    Row {
-        tokens,
-        place,
-        position: place,
-        full_pages: PAGES,
-        window_pages: PAGES,
-        draw: Some(Draw::default()),
-        ..Row::default()
-    }
-}
-
-fn assert_same(found: &[Output], expected: &[Output]) {
-    assert_eq!(found.len(), expected.len());
-    for (found, expected) in found.iter().zip(expected) {
-        let close = (found.logprob - expected.logprob).abs() < 1e-3
-            && (found.entropy - expected.entropy).abs() < 1e-3;
-        assert!(close && found.token == expected.token, "{found:?} is not {expected:?}");
-    }
-}
-
-fn norm(values: &[f32]) -> f32 {
-    values.iter().map(|value| value * value).sum::<f32>().sqrt()
-}
 
 #[test]
 fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
@@ -115,7 +61,7 @@ fn pages_given_as_virtual_read_as_the_rows_own() {
         page,
         entries,
         layers: u128::MAX,
-        bias: 0.0,
+        synthesised: false,
     });
     let rest =
         Row { position: 40, full_pages: &[7], virtual_pages: &shown, ..row(&tokens[40..], 0) };
