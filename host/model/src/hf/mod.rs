@@ -7,6 +7,7 @@ mod shards;
 
 use std::path::Path;
 
+pub use self::hub::fetch_files;
 pub(crate) use self::hub::{fetch, is_hub_id};
 use crate::assemble::assemble;
 use crate::checkpoint::Loaded;

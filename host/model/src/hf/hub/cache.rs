@@ -1,0 +1,97 @@
+//! One repository's part of the shared cache.
+//!
+//! `blobs/ETAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, and `refs/main` names
+//! a commit. Each appears whole or not at all.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::is_hash;
+
+pub(super) struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// The folder of what `main` was when it was last fetched.
+    pub fn main_snapshot(&self) -> Option<PathBuf> {
+        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
+        is_hash(commit.trim(), 40).then(|| self.snapshot(commit.trim()))
+    }
+
+    pub fn set_main(&self, commit: &str) -> io::Result<()> {
+        let _lock = self.lock("refs")?;
+        let partial = self.folder.join("main.incomplete");
+        fs::create_dir_all(self.folder.join("refs"))?;
+        fs::write(&partial, commit)?;
+        fs::rename(partial, self.folder.join("refs/main"))
+    }
+
+    /// Puts a file in a snapshot. Unless its blob is there already, `fill` completes it, and is
+    /// given whatever an interrupted download left, open for reading and appending.
+    pub fn add(
+        &self,
+        commit: &str,
+        name: &str,
+        etag: &str,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let _lock = self.lock(etag)?;
+        let blobs = self.folder.join("blobs");
+        let blob = blobs.join(etag);
+        if !blob.exists() {
+            fs::create_dir_all(&blobs)?;
+            let partial = blobs.join(format!("{etag}.incomplete"));
+            let mut file = File::options().read(true).append(true).create(true).open(&partial)?;
+            fill(&mut file)?;
+            file.sync_all()?;
+            fs::rename(partial, &blob)?;
+        }
+
+        let link = self.snapshot(commit).join(name);
+        link.parent().map_or(Ok(()), fs::create_dir_all)?;
+        // A relative link survives a move of the cache.
+        #[cfg(unix)]
+        let linked = std::os::unix::fs::symlink(
+            format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1)),
+            link,
+        );
+        #[cfg(not(unix))]
+        let linked = fs::hard_link(blob, link);
+        match linked {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Shuts out other threads and processes, the Python client's too, until the file is dropped.
+    fn lock(&self, name: &str) -> io::Result<File> {
+        fs::create_dir_all(&self.locks)?;
+        let path = self.locks.join(format!("{name}.lock"));
+        let file = File::create(&path)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                tracing::info!(lock = %path.display(), "waiting for another download");
+                file.lock()?;
+            }
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+        Ok(file)
+    }
+}

@@ -1,0 +1,159 @@
+//! The two requests that the hub is sent.
+
+use std::io::Read;
+use std::time::Duration;
+
+use ureq::{Agent, AgentBuilder, Response};
+
+use super::settings::Settings;
+use super::{is_hash, is_plain_name};
+
+const MAX_REDIRECTS: usize = 8;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Why a request failed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error("status {0}; check the id, and set HF_TOKEN for a gated model")]
+    Denied(u16),
+    #[error("status {0}")]
+    Status(u16),
+    #[error("{0}")]
+    Transport(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Failure {
+    /// Whether asking again may help.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Status(408 | 429 | 500..) | Self::Transport(_))
+    }
+}
+
+impl From<ureq::Error> for Failure {
+    fn from(error: ureq::Error) -> Self {
+        match error {
+            ureq::Error::Status(status @ (401 | 403), _) => Self::Denied(status),
+            ureq::Error::Status(status, _) => Self::Status(status),
+            ureq::Error::Transport(cause) => Self::Transport(cause.to_string()),
+        }
+    }
+}
+
+/// What the hub says of a file. Both names are safe in a path.
+pub(super) struct Metadata {
+    pub commit: String,
+    /// For a large file, its SHA-256.
+    pub etag: String,
+    pub size: u64,
+}
+
+/// A file's bytes from `start` on.
+pub(super) struct Body {
+    pub start: u64,
+    pub bytes: Box<dyn Read + Send + Sync>,
+}
+
+/// Asks about one repository's files.
+pub(super) struct Client<'a> {
+    agent: Agent,
+    settings: &'a Settings,
+    id: &'a str,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(settings: &'a Settings, id: &'a str) -> Self {
+        let agent = AgentBuilder::new()
+            .redirects(0)
+            .https_only(settings.endpoint.starts_with("https:"))
+            .try_proxy_from_env(settings.proxy_from_env)
+            .timeout_connect(CONNECT_TIMEOUT)
+            .timeout_read(settings.timeout)
+            // ureq clears the timeouts of a connection that it keeps.
+            .max_idle_connections(0)
+            .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")))
+            .build();
+        Self { agent, settings, id }
+    }
+
+    /// None if the revision has no such file.
+    pub fn head(&self, revision: &str, name: &str) -> Result<Option<Metadata>, Failure> {
+        let reply = match self.send("HEAD", revision, name, 0) {
+            Err(Failure::Status(404)) => return Ok(None),
+            reply => reply?,
+        };
+        let commit = reply.header("X-Repo-Commit");
+        let etag = reply.header("X-Linked-Etag").or(reply.header("ETag"));
+        let size = reply.header("X-Linked-Size").or(reply.header("Content-Length"));
+        let bare = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        match (commit, bare, size.and_then(|size| size.parse::<u64>().ok())) {
+            (Some(commit), Some(etag), Some(size))
+                if is_hash(commit, 40) && is_plain_name(etag) =>
+            {
+                Ok(Some(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size }))
+            }
+            _ => Err(Failure::Invalid(format!(
+                "expected a commit, an ETag and a size in the reply to HEAD, \
+                 found {commit:?}, {etag:?} and {size:?}"
+            ))),
+        }
+    }
+
+    /// Asks for the bytes from `start` on. A server may send them all instead.
+    pub fn get(&self, revision: &str, name: &str, start: u64) -> Result<Body, Failure> {
+        let reply = self.send("GET", revision, name, start)?;
+        let range = reply.header("Content-Range").unwrap_or_default();
+        let start = match reply.status() {
+            200 => 0,
+            206 if range.starts_with(&format!("bytes {start}-")) => start,
+            status => {
+                return Err(Failure::Invalid(format!(
+                    "expected the bytes from {start} on, found status {status} and range {range:?}"
+                )));
+            }
+        };
+        Ok(Body { start, bytes: reply.into_reader() })
+    }
+
+    /// Follows redirects itself, so that the token goes to the endpoint's scheme, host and port and
+    /// nowhere else.
+    fn send(
+        &self,
+        method: &str,
+        revision: &str,
+        name: &str,
+        start: u64,
+    ) -> Result<Response, Failure> {
+        let Settings { endpoint, token, .. } = self.settings;
+        // ureq would quote a malformed header in its error.
+        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Failure::Invalid(
+                "the token has a character that cannot be sent".to_owned(),
+            ));
+        }
+        let first = format!("{endpoint}/{}/resolve/{revision}/{name}", self.id);
+        let mut url = self.agent.request(method, &first).request_url()?.as_url().clone();
+        let home = url.origin();
+        for _ in 0..=MAX_REDIRECTS {
+            // Sizes and ranges must count the file's own bytes.
+            let mut request =
+                self.agent.request_url(method, &url).set("Accept-Encoding", "identity");
+            if start > 0 {
+                request = request.set("Range", &format!("bytes={start}-"));
+            }
+            if let Some(token) = token.as_ref().filter(|_| url.origin() == home) {
+                request = request.set("Authorization", &format!("Bearer {token}"));
+            }
+            let reply = request.call()?;
+            // A large file is described by the redirect to its store, not by the store.
+            let described = method == "HEAD" && reply.has("X-Linked-Size");
+            if described || !(300..400).contains(&reply.status()) {
+                return Ok(reply);
+            }
+            let next = reply.header("Location").and_then(|location| url.join(location).ok());
+            url = next.ok_or_else(|| Failure::Invalid("a redirect leads nowhere".to_owned()))?;
+        }
+        Err(Failure::Invalid(format!("there are over {MAX_REDIRECTS} redirects")))
+    }
+}
