@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use wasmtime::component::{Component, InstancePre};
+use wasmtime::{Engine, Module};
 
 use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle};
 use crate::instance::Instance;
@@ -96,7 +97,7 @@ pub(crate) enum WorldIndices {
 impl Linked {
     fn new(bytes: &[u8]) -> Result<Self, Error> {
         let Runtime { engine, linker } = Runtime::get()?;
-        let component = Component::from_binary(engine, &as_component(bytes)?)
+        let component = Component::from_binary(engine, &as_component(engine, bytes)?)
             .map_err(|error| Error::Invalid(format!("it does not compile: {error:#}")))?;
         let shape = component.component_type();
         let imports: Vec<&str> = shape.imports(engine).map(|(name, _)| name).collect();
@@ -121,7 +122,7 @@ impl Linked {
 }
 
 /// Wraps a plain module in a component, by the world that its bindings embedded in it.
-fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
+fn as_component<'a>(engine: &Engine, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
     if !bytes.starts_with(&MODULE_HEADER[..4]) {
         let start = bytes[..bytes.len().min(8)].escape_ascii();
         return Err(Error::Invalid(format!(
@@ -136,9 +137,12 @@ fn as_component(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Error> {
         let encoder = wit_component::ComponentEncoder::default().module(bytes);
         encoder.and_then(|mut encoder| encoder.encode()).map_err(|error| format!("{error:#}"))
     };
-    // The encoder asserts much about its input, which is anyone's file.
-    let encoded = std::panic::catch_unwind(encode);
-    let encoded = encoded.unwrap_or_else(|_| Err("it cannot be made a component".into()));
+    // The encoder panics on a file that is cut short, and asserts much about a whole one.
+    let encoded = match Module::validate(engine, bytes) {
+        Ok(()) => std::panic::catch_unwind(encode)
+            .unwrap_or_else(|_| Err("it cannot be made a component".into())),
+        Err(error) => Err(format!("{error:#}")),
+    };
     encoded.map(Cow::Owned).map_err(|cause| {
         Error::Invalid(format!(
             "expected a whole module, built for wasm32-unknown-unknown with bindings to \

@@ -12,7 +12,9 @@ use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime_wasi::p2::bindings::cli::{stderr, stdout};
 use wasmtime_wasi::p2::bindings::clocks::{monotonic_clock, wall_clock};
 use wasmtime_wasi::p2::bindings::random::{insecure, insecure_seed, random};
-use wasmtime_wasi::p2::{DynOutputStream, DynPollable, OutputStream, Pollable, StreamResult};
+use wasmtime_wasi::p2::{
+    DynOutputStream, DynPollable, OutputStream, Pollable, StreamError, StreamResult,
+};
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView, async_trait};
 
 use crate::registry::lock;
@@ -21,6 +23,8 @@ use crate::state::State;
 /// Nanoseconds that pass at each reading of a clock.
 const RESOLUTION: u32 = 1000;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
+/// The most bytes in one write. With the count of host calls, it bounds what the host copies.
+const WRITE_BYTES: usize = 4096;
 
 pub(crate) fn add_to_linker(linker: &mut Linker<State>) -> Result<()> {
     wasmtime_wasi::p2::add_to_linker_sync(linker)?;
@@ -208,6 +212,9 @@ impl Pollable for Log {
 #[async_trait]
 impl OutputStream for Log {
     fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
+        if bytes.len() > WRITE_BYTES {
+            return Err(StreamError::trap("it wrote more at once than `check-write` permits"));
+        }
         lock(&self.0).push(&bytes);
         Ok(())
     }
@@ -217,6 +224,6 @@ impl OutputStream for Log {
     }
 
     fn check_write(&mut self) -> StreamResult<usize> {
-        Ok(4096)
+        Ok(WRITE_BYTES)
     }
 }

@@ -30,6 +30,7 @@ const WORLDS: &str = "
             use error.{error};
             variant stream-error { last-operation-failed(error), closed }
             resource output-stream {
+                write: func(contents: list<u8>) -> result<_, stream-error>;
                 blocking-write-and-flush: func(contents: list<u8>) -> result<_, stream-error>;
             }
         }

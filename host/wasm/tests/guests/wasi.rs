@@ -55,3 +55,14 @@ fn writing_past_the_logs_limit_still_succeeds() {
                  (call $report (i32.load8_u (i32.const 16)))";
     assert_eq!(run(head, &write.repeat(8), 0), [0; 8]);
 }
+
+#[test]
+fn a_write_larger_than_the_stream_permits_is_a_fault() {
+    let head = r#"
+        (import "wasi:cli/stderr@0.2.0" "get-stderr" (func $stderr (result i32)))
+        (import "wasi:io/streams@0.2.0" "[method]output-stream.write"
+            (func $write (param i32 i32 i32 i32)))"#;
+    let step = "(call $write (call $stderr) (i32.const 8192) (i32.const 500000) (i32.const 16))";
+    let fault = start(&controller(head, step), Limits::default()).step(tick(0)).unwrap_err();
+    assert!(fault.0.contains("`check-write` permits"), "{fault}");
+}
