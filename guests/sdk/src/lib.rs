@@ -30,11 +30,13 @@
 //! assert_eq!(run.text, "He");
 //! ```
 //!
-//! Built for `wasm32-unknown-unknown`, the functions of [`request`], [`observe`], [`decode`] and
-//! [`workspace`] call the real host. Built natively, they call the fake one in `testing`.
+//! Built for `wasm32-unknown-unknown`, the functions of [`request`], [`observe`], [`decode`],
+//! [`workspace`] and [`memory`] call the real host. Built natively, they call the fake one in
+//! `testing`.
 
 pub mod decode;
 mod guest;
+pub mod memory;
 pub mod observe;
 pub mod request;
 #[cfg(not(target_arch = "wasm32"))]

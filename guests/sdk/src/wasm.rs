@@ -27,6 +27,7 @@ pub mod base {
                 import ws:host/observe@1.0.0;
                 import ws:host/decode@1.0.0;
                 import ws:host/workspace@1.0.0;
+                import ws:host/memory@1.0.0;
                 export ws:host/lifecycle@1.0.0;
             }",
         generate_all,
@@ -65,14 +66,15 @@ pub(crate) mod imports {
     pub use super::base::ws::host::decode::{
         allow, ask, bias, force, halt, rewind, temperature, withhold,
     };
+    pub use super::base::ws::host::memory::{recall, remember};
     pub use super::base::ws::host::observe::{
-        hidden_size, hooked_layers, residual, signal, tokens, top,
+        hidden_size, hooked_layers, probe, residual, signal, slots, tokens, top,
     };
     use super::base::ws::host::request;
     pub use super::base::ws::host::request::{
         asset, encode, note, seed, special, spell, vocab_size,
     };
-    pub use super::base::ws::host::workspace::steer;
+    pub use super::base::ws::host::workspace::{broadcast, gain, offer, retain, steer};
     use crate::Message;
 
     pub fn messages() -> Vec<Message> {

@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use ws_guest::testing::{Failure, FakeHost, Run};
 use ws_guest::{
-    Controller, Gate, NoOptions, Result, Strength, Tick, decode, json, observe, request,
+    Controller, Gate, NoOptions, Result, Strength, Tick, decode, json, memory, observe, request,
+    workspace,
 };
 
 type Hooks = (fn(), fn(Tick));
@@ -35,7 +36,8 @@ impl Controller for Scripted {
 
 fn run(start: fn(), step: fn(Tick)) -> Result<Run, Failure> {
     HOOKS.set(Some((start, step)));
-    FakeHost::saying(&["abcdef", "xyz"]).max_tokens(5).run::<Scripted>(json!({}))
+    let host = FakeHost::saying(&["abcdef", "xyz"]).residual(1, &[0.0; 4]).probe(1, &[1.0, 2.0]);
+    host.max_tokens(5).run::<Scripted>(json!({}))
 }
 
 #[test]
@@ -90,6 +92,27 @@ fn bad_arguments_are_faults_that_name_the_import() {
     assert_eq!(fault(|_| decode::allow_only(&[])), "allow: the mask forbids every token");
     assert_eq!(fault(|_| decode::withhold(1)), "withhold: it can only be called in `start`");
     assert!(fault(|_| drop(observe::residual(3))).starts_with("residual: expected one of"));
+    assert!(fault(|_| drop(observe::probe(3))).starts_with("probe: expected one of"));
+    assert_eq!(fault(|_| workspace::offer(&[1.0])), "offer: expected 2 values, found 1");
+    assert!(fault(|_| workspace::gain(1, -1.0)).starts_with("gain: expected 0 to"));
+}
+
+#[test]
+fn a_run_holds_what_was_done_to_the_workspace_and_the_memory() {
+    let start = || {
+        assert!(observe::probe(1).is_empty());
+        workspace::retain(3);
+        workspace::gain(1, 0.5);
+        workspace::broadcast("The door is red.");
+        memory::recall("the door");
+        memory::remember("paint it", "", "It is red.", &["door"]);
+    };
+    let run = run(start, |_| workspace::offer(&observe::probe(1))).unwrap();
+    assert_eq!((run.retention, run.gains[&1]), (Some(3), 0.5));
+    assert_eq!(run.broadcasts, ["The door is red."]);
+    assert_eq!(run.recalls, ["the door"]);
+    assert_eq!(run.remembered[0].tags, ["door"]);
+    assert_eq!(run.offers, [[1.0, 2.0]; 5]);
 }
 
 struct Meddler;

@@ -10,6 +10,11 @@ use ws_model::Token;
 use crate::exact::{Float, Hex, float};
 use crate::{Admission, Episode, Hit};
 
+/// What making a handle, or copying one more string, costs in bytes of host data.
+pub(crate) const ITEM_COST: usize = 64;
+/// What it costs to have a text embedded and searched for or stored.
+const MEMORY_COST: usize = 1 << 20;
+
 /// Whatever answers a guest's imports.
 pub(crate) trait Imports: Send {
     /// `room` is the size in bytes past which an answer would be refused, so need not be built.
@@ -29,6 +34,8 @@ pub(crate) enum Call {
     Top(u8),
     Signal(String),
     Residual(u32),
+    Probe(u32),
+    Slots,
     Bias(Vec<(Token, Float)>),
     Allow(Option<Vec<u32>>),
     Temperature(Float),
@@ -38,6 +45,12 @@ pub(crate) enum Call {
     Ask(String),
     Halt(String),
     Steer(u32, Option<Vec<Float>>),
+    Offer(Vec<Float>),
+    Gain(u32, Float),
+    Broadcast(String),
+    Retain(u32),
+    Recall(String),
+    Remember { goal: String, decision: String, outcome: String, tags: Vec<String> },
 }
 
 impl Call {
@@ -46,18 +59,19 @@ impl Call {
         matches!(self, Self::Encode(_) | Self::Special(_) | Self::Spell(_) | Self::Asset(_))
     }
 
-    /// Whether it changes the reply.
+    /// Whether it changes the reply or the memory.
     pub fn is_decision(&self) -> bool {
-        use Call::{Note, Residual, Signal, Tokens, Top};
-        !self.is_constant()
-            && !matches!(self, Note(..) | Tokens(_) | Top(_) | Signal(_) | Residual(_))
+        use Call::{Note, Probe, Residual, Signal, Slots, Tokens, Top};
+        let observes =
+            matches!(self, Tokens(_) | Top(_) | Signal(_) | Residual(_) | Probe(_) | Slots);
+        !(observes || self.is_constant() || matches!(self, Note(..)))
     }
 
     /// What it takes from the budget for host data: the size of its arguments, or more where the
     /// host does more than copy them.
     pub fn cost(&self) -> usize {
         match self {
-            Self::Encode(text) => 1024 + 256 * text.len(),
+            Self::Encode(text) | Self::Broadcast(text) => 1024 + 256 * text.len(),
             Self::Note(key, json) => key.len() + 16 * json.len(),
             // A pass over the logits.
             Self::Top(_) => 256 << 10,
@@ -67,10 +81,17 @@ impl Call {
             Self::Spell(tokens) | Self::Force(tokens) => 4 * size_of_val(tokens.as_slice()),
             Self::Bias(offsets) => size_of_val(offsets.as_slice()),
             Self::Steer(_, direction) => direction.as_deref().map_or(0, size_of_val),
+            Self::Offer(features) => size_of_val(features.as_slice()),
+            Self::Recall(cue) => MEMORY_COST + 16 * cue.len(),
+            Self::Remember { goal, decision, outcome, tags } => {
+                let texts = [goal, decision, outcome].into_iter().chain(tags);
+                MEMORY_COST + 16 * texts.map(|text| ITEM_COST + text.len()).sum::<usize>()
+            }
             Self::Special(text) | Self::Asset(text) | Self::Signal(text) => text.len(),
             // The text goes into the reply.
             Self::Ask(text) | Self::Halt(text) => 256 * text.len(),
             Self::Tokens(_) | Self::Temperature(_) | Self::Withhold(_) | Self::Rewind(_) => 0,
+            Self::Probe(_) | Self::Slots | Self::Gain(..) | Self::Retain(_) => 0,
         }
     }
 }
@@ -88,6 +109,7 @@ pub(crate) enum Value {
     Top(Vec<(Token, Float)>),
     Scalar(Option<Float>),
     Floats(Vec<Float>),
+    Rows(Vec<Vec<Float>>),
 }
 
 impl Value {
@@ -98,6 +120,7 @@ impl Value {
             Self::Bytes(bytes) | Self::Asset(Some(bytes)) => bytes.0.len(),
             Self::Top(top) => size_of_val(top.as_slice()),
             Self::Floats(floats) => size_of_val(floats.as_slice()),
+            Self::Rows(rows) => rows.iter().map(|row| size_of_val(row.as_slice())).sum(),
             _ => 0,
         }
     }

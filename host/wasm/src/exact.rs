@@ -15,6 +15,16 @@ impl PartialEq for Float {
     }
 }
 
+impl Float {
+    pub fn wrap(values: Vec<f32>) -> Vec<Self> {
+        values.into_iter().map(Self).collect()
+    }
+
+    pub fn peel(values: Vec<Self>) -> Vec<f32> {
+        values.into_iter().map(|value| value.0).collect()
+    }
+}
+
 /// A finite `f32` is written as the `f64` that it equals, which survives a parser that is off in
 /// the last place. The others, which JSON lacks, are strings.
 pub(crate) mod float {

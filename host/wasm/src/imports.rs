@@ -6,12 +6,9 @@ use ws_engine::Message;
 use ws_model::Token;
 
 use crate::bindings::ws::host::{decode, memory, observe, request, types, workspace};
-use crate::call::{Call, Value};
+use crate::call::{Call, ITEM_COST, Value};
 use crate::exact::Float;
 use crate::state::{MessageIndex, State};
-
-/// What making a handle, or copying one more string, costs in bytes of host data.
-const ITEM_COST: usize = 64;
 
 /// Makes a call, and unwraps the variant of [`Value`] that answers it.
 macro_rules! fetch {
@@ -21,10 +18,6 @@ macro_rules! fetch {
             _ => bail!("the recording holds an answer of the wrong type"),
         }
     };
-}
-
-fn absent<T>(import: &str, feature: &str) -> Result<T> {
-    bail!("{import}: this version of ws-host has no {feature}")
 }
 
 impl State {
@@ -133,15 +126,15 @@ impl observe::Host for State {
     }
 
     fn residual(&mut self, layer: u32) -> Result<Vec<f32>> {
-        Ok(fetch!(self, Call::Residual(layer), Floats).into_iter().map(|value| value.0).collect())
+        Ok(Float::peel(fetch!(self, Call::Residual(layer), Floats)))
     }
 
-    fn probe(&mut self, _layer: u32) -> Result<Vec<f32>> {
-        absent("probe", "probes")
+    fn probe(&mut self, layer: u32) -> Result<Vec<f32>> {
+        Ok(Float::peel(fetch!(self, Call::Probe(layer), Floats)))
     }
 
     fn slots(&mut self) -> Result<Vec<Vec<f32>>> {
-        absent("slots", "slot attention")
+        Ok(fetch!(self, Call::Slots, Rows).into_iter().map(Float::peel).collect())
     }
 }
 
@@ -181,39 +174,39 @@ impl decode::Host for State {
 }
 
 impl workspace::Host for State {
-    fn offer(&mut self, _features: Vec<f32>) -> Result<()> {
-        absent("offer", "slot attention")
+    fn offer(&mut self, features: Vec<f32>) -> Result<()> {
+        self.tell(Call::Offer(Float::wrap(features)))
     }
 
-    fn gain(&mut self, _layer: u32, _value: f32) -> Result<()> {
-        absent("gain", "adapter")
+    fn gain(&mut self, layer: u32, value: f32) -> Result<()> {
+        self.tell(Call::Gain(layer, Float(value)))
     }
 
     fn steer(&mut self, layer: u32, direction: Option<Vec<f32>>) -> Result<()> {
-        self.tell(Call::Steer(layer, direction.map(|all| all.into_iter().map(Float).collect())))
+        self.tell(Call::Steer(layer, direction.map(Float::wrap)))
     }
 
-    fn broadcast(&mut self, _text: String) -> Result<()> {
-        absent("broadcast", "virtual KV")
+    fn broadcast(&mut self, text: String) -> Result<()> {
+        self.tell(Call::Broadcast(text))
     }
 
-    fn retain(&mut self, _steps: u32) -> Result<()> {
-        absent("retain", "virtual KV")
+    fn retain(&mut self, steps: u32) -> Result<()> {
+        self.tell(Call::Retain(steps))
     }
 }
 
 impl memory::Host for State {
-    fn recall(&mut self, _cue: String) -> Result<()> {
-        absent("recall", "memory")
+    fn recall(&mut self, cue: String) -> Result<()> {
+        self.tell(Call::Recall(cue))
     }
 
     fn remember(
         &mut self,
-        _goal: String,
-        _decision: String,
-        _outcome: String,
-        _tags: Vec<String>,
+        goal: String,
+        decision: String,
+        outcome: String,
+        tags: Vec<String>,
     ) -> Result<()> {
-        absent("remember", "memory")
+        self.tell(Call::Remember { goal, decision, outcome, tags })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ws_engine::{Fault, Turn};
+use ws_engine::{Fault, Recalled, Turn};
 use ws_model::{Token, Tokenizer};
 
 use crate::call::{Call, Imports, Value};
@@ -16,6 +16,11 @@ pub(crate) struct Live {
 }
 
 impl Live {
+    /// Markup stays text, so no guest can forge a turn.
+    fn encode(&self, import: &str, text: &str) -> Result<Vec<Token>, Fault> {
+        self.tokenizer.encode(text).map_err(|error| Fault(format!("{import}: {error}")))
+    }
+
     fn spell(&self, tokens: &[Token], room: usize) -> Result<Hex, Fault> {
         let vocab = self.turn.vocab_size();
         let mut bytes = Vec::new();
@@ -37,10 +42,7 @@ impl Imports for Live {
         let turn = &self.turn;
         let nothing = |()| Value::Nothing;
         match call {
-            Call::Encode(text) => {
-                let tokens = self.tokenizer.encode(&text);
-                tokens.map(Value::Tokens).map_err(|error| Fault(format!("encode: {error}")))
-            }
+            Call::Encode(text) => self.encode("encode", &text).map(Value::Tokens),
             Call::Special(name) => Ok(Value::Token(self.tokenizer.special(&name))),
             Call::Spell(tokens) => self.spell(&tokens, room).map(Value::Bytes),
             Call::Asset(name) => Ok(Value::Asset(self.assets.get(&name).cloned().map(Hex))),
@@ -51,9 +53,9 @@ impl Imports for Live {
                 Ok(Value::Top(top.map(|(token, logprob)| (token, Float(logprob))).collect()))
             }
             Call::Signal(name) => Ok(Value::Scalar(turn.signal(&name).map(Float))),
-            Call::Residual(layer) => {
-                Ok(Value::Floats(turn.residual(layer)?.into_iter().map(Float).collect()))
-            }
+            Call::Residual(layer) => Ok(Value::Floats(Float::wrap(turn.residual(layer)?))),
+            Call::Probe(layer) => Ok(Value::Floats(Float::wrap(turn.probe(layer)?))),
+            Call::Slots => Ok(Value::Rows(turn.slots().into_iter().map(Float::wrap).collect())),
             Call::Bias(offsets) => {
                 let offsets = offsets.into_iter().map(|(token, offset)| (token, offset.0));
                 turn.bias(offsets.collect()).map(nothing)
@@ -72,8 +74,21 @@ impl Imports for Live {
                 Ok(Value::Nothing)
             }
             Call::Steer(layer, direction) => {
-                let direction = direction.map(|all| all.into_iter().map(|value| value.0).collect());
-                turn.steer(layer, direction).map(nothing)
+                turn.steer(layer, direction.map(Float::peel)).map(nothing)
+            }
+            Call::Offer(features) => turn.offer(Float::peel(features)).map(nothing),
+            Call::Gain(layer, value) => turn.gain(layer, value.0).map(nothing),
+            Call::Broadcast(text) => {
+                let tokens = self.encode("broadcast", &text)?;
+                turn.broadcast(Recalled { tokens, features: Vec::new() }).map(nothing)
+            }
+            Call::Retain(steps) => {
+                turn.retain(steps);
+                Ok(Value::Nothing)
+            }
+            Call::Recall(cue) => turn.recall(cue).map(nothing),
+            Call::Remember { goal, decision, outcome, tags } => {
+                turn.remember(goal, decision, outcome, tags).map(nothing)
             }
         }
     }

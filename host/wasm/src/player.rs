@@ -89,8 +89,8 @@ impl Player {
     fn read(&self, call: &Call, room: usize) -> Option<Answer> {
         let recorded = match call {
             _ if call.is_constant() => self.constants.get(&key(call)),
-            // A rewind changes these two.
-            Call::Tokens(_) | Call::Signal(_) => {
+            // A rewind changes these.
+            Call::Tokens(_) | Call::Signal(_) | Call::Slots => {
                 let mut spans = self.imports.split(|past| matches!(past.call, Call::Rewind(_)));
                 spans.nth(self.rewinds).and_then(|span| find(span, call))
             }

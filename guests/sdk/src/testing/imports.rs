@@ -1,5 +1,6 @@
 //! The fake host's imports, with the real host's checks, messages and default limits.
 
+pub use super::latent::{broadcast, gain, offer, probe, recall, remember, retain, slots, steer};
 use super::turn::{Turn, World, fault, with_turn};
 use crate::{Message, Token};
 
@@ -9,7 +10,11 @@ const MAX_FORCED: usize = 4096;
 const MAX_MAGNITUDE: f32 = 1e15;
 
 /// Runs an import that only `world` and richer ones have.
-fn import<R>(name: &str, world: World, call: impl FnOnce(&mut Turn) -> Result<R, String>) -> R {
+pub(super) fn import<R>(
+    name: &str,
+    world: World,
+    call: impl FnOnce(&mut Turn) -> Result<R, String>,
+) -> R {
     let result = with_turn(|turn| {
         if turn.world < world {
             return Err(format!("a {:?} cannot import it", turn.world));
@@ -27,14 +32,14 @@ fn check_tokens(turn: &Turn, tokens: &[Token]) -> Result<(), String> {
     }
 }
 
-fn check_magnitude(value: f32) -> Result<(), String> {
+pub(super) fn check_magnitude(value: f32) -> Result<(), String> {
     if value.abs() <= MAX_MAGNITUDE {
         return Ok(());
     }
     Err(format!("expected finite values within ±{MAX_MAGNITUDE:e}, found {value}"))
 }
 
-fn hooked(turn: &Turn, layer: u32) -> Result<&Vec<f32>, String> {
+pub(super) fn hooked(turn: &Turn, layer: u32) -> Result<&Vec<f32>, String> {
     turn.host.residuals.get(&layer).ok_or_else(|| {
         format!("expected one of the hooked layers {:?}, found {layer}", turn.host.residuals.keys())
     })
@@ -107,7 +112,7 @@ pub fn signal(name: &str) -> Option<f32> {
         Ok(match name {
             "withheld" => Some(rewindable(turn) as f32),
             "rewound" => Some(turn.run.rewound as f32),
-            _ => None,
+            _ => turn.host.signals.get(name).copied(),
         })
     })
 }
@@ -216,22 +221,6 @@ pub fn ask(question: &str) {
 pub fn halt(reason: &str) {
     import("halt", World::Controller, |turn| {
         (turn.run.halted, turn.run.asked) = (Some(reason.into()), None);
-        Ok(())
-    });
-}
-
-pub fn steer(layer: u32, direction: Option<&[f32]>) {
-    import("steer", World::Controller, |turn| {
-        let expected = hooked(turn, layer)?.len();
-        let Some(direction) = direction else {
-            turn.run.steering.remove(&layer);
-            return Ok(());
-        };
-        if direction.len() != expected {
-            return Err(format!("expected {expected} values, found {}", direction.len()));
-        }
-        direction.iter().try_for_each(|&value| check_magnitude(value))?;
-        turn.run.steering.insert(layer, direction.to_vec());
         Ok(())
     });
 }

@@ -2,6 +2,7 @@
 //! arguments, with a scripted model in place of a real one.
 
 pub(crate) mod imports;
+mod latent;
 mod model;
 mod turn;
 
@@ -12,7 +13,7 @@ use serde_json::Value;
 
 use self::model::Model;
 use self::turn::{Turn, World, fault, with_turn};
-use crate::{Controller, Gate, MemoryPolicy, Message, Strength, Tick, Token, guest};
+use crate::{Controller, Episode, Gate, MemoryPolicy, Message, Strength, Tick, Token, guest};
 
 /// A request to a scripted model.
 ///
@@ -26,6 +27,9 @@ pub struct FakeHost {
     assets: BTreeMap<String, Vec<u8>>,
     entropies: Vec<f32>,
     residuals: BTreeMap<u32, Vec<f32>>,
+    probes: BTreeMap<u32, Vec<f32>>,
+    slots: Vec<Vec<f32>>,
+    signals: BTreeMap<String, f32>,
     seed: u64,
     max_tokens: usize,
 }
@@ -49,6 +53,18 @@ pub struct Run {
     pub temperature: Option<f32>,
     /// The direction on each steered layer at the end.
     pub steering: BTreeMap<u32, Vec<f32>>,
+    /// The last gain set on each layer.
+    pub gains: BTreeMap<u32, f32>,
+    /// Every candidate offered to slot attention.
+    pub offers: Vec<Vec<f32>>,
+    /// Every text broadcast.
+    pub broadcasts: Vec<String>,
+    /// The last number of steps given to `retain`.
+    pub retention: Option<u32>,
+    /// The cue of each recall.
+    pub recalls: Vec<String>,
+    /// Every episode proposed.
+    pub remembered: Vec<Episode>,
     /// A gate's answer at each step.
     pub strengths: Vec<Strength>,
     /// The key and value of each note.
@@ -83,6 +99,12 @@ impl FakeHost {
             assets: BTreeMap::new(),
             entropies: Vec::new(),
             residuals: BTreeMap::new(),
+            probes: BTreeMap::new(),
+            slots: vec![vec![0.0; 256]; 6],
+            signals: ["memory-hits", "slot-drift", "virtual-entries", "evicted"]
+                .into_iter()
+                .map(|name| (name.to_owned(), 0.0))
+                .collect(),
             seed: 0,
             max_tokens: 256,
         }
@@ -121,6 +143,25 @@ impl FakeHost {
     /// Hooks a layer, and sets its residual at every step. Its length is the hidden size.
     pub fn residual(mut self, layer: u32, values: &[f32]) -> Self {
         self.residuals.insert(layer, values.to_vec());
+        self
+    }
+
+    /// Sets the probe features of a layer that [`residual`](Self::residual) has hooked. They are
+    /// 128 zeros otherwise.
+    pub fn probe(mut self, layer: u32, features: &[f32]) -> Self {
+        self.probes.insert(layer, features.to_vec());
+        self
+    }
+
+    /// Sets the slots at every step. They are 6 times 256 zeros otherwise.
+    pub fn slots(mut self, slots: &[&[f32]]) -> Self {
+        self.slots = slots.iter().map(|slot| slot.to_vec()).collect();
+        self
+    }
+
+    /// Sets a signal of the workspace or the memory, which is 0 otherwise.
+    pub fn signal(mut self, name: &str, value: f32) -> Self {
+        self.signals.insert(name.into(), value);
         self
     }
 

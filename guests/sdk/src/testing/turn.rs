@@ -33,6 +33,9 @@ pub struct Turn {
     pub bias: Vec<(Token, f32)>,
     pub mask: Option<Vec<u32>>,
     pub forced: VecDeque<Token>,
+    /// Calls of `offer` and of `recall` since the last step.
+    pub offered: usize,
+    pub cued: usize,
 }
 
 pub fn with_turn<R>(call: impl FnOnce(&mut Turn) -> R) -> R {
@@ -64,6 +67,8 @@ impl Turn {
             bias: Vec::new(),
             mask: None,
             forced: VecDeque::new(),
+            offered: 0,
+            cued: 0,
         }));
         let outcome = panic::catch_unwind(AssertUnwindSafe(body));
         TURN.set(outer);
@@ -80,6 +85,7 @@ impl Turn {
     pub fn advance(&mut self) -> Option<Tick> {
         self.started = true;
         self.logprobs = None;
+        (self.offered, self.cued) = (0, 0);
         let step = self.run.tokens.len();
         self.released = self.released.max(step.saturating_sub(self.withheld));
         let ended = self.run.halted.is_some() || self.run.asked.is_some();

@@ -14,6 +14,14 @@ fn default(kind: Kind) -> Arc<Guest> {
     registry().get(kind, "default").unwrap()
 }
 
+fn stated(text: &str) -> Episode {
+    Episode { outcome: text.into(), importance: 0.75, ..Episode::default() }
+}
+
+fn hit(text: &str, similarity: f32) -> Hit {
+    Hit { episode: Arc::new(stated(text)), similarity, ..Hit::default() }
+}
+
 #[test]
 fn every_built_in_is_a_valid_guest_of_its_kind() {
     for guest in registry().list() {
@@ -33,14 +41,26 @@ fn bad_options_are_a_refusal_and_not_a_fault() {
 fn a_memory_policy_judges_the_episodes_that_it_is_lent() {
     let (guest, recorder) = (default(Kind::MemoryPolicy), Recorder::new());
     let mut policy = guest.start_memory_policy(context(0, Some(recorder.clone())), "{}").unwrap();
-    let episode = Episode { goal: "find the port".into(), importance: 0.75, ..Episode::default() };
-    let hit = |similarity| Hit { similarity, ..Hit::default() };
+    let episode = stated("The code for vault K7 is now 9020");
+    let (other, stale) = ("The code for vault M2 is 4411", "The code for vault K7 is 4411");
 
-    let admission = policy.admit(episode.clone(), vec![hit(0.1), hit(1.0)]).unwrap();
+    let admission = policy.admit(episode.clone(), vec![hit(other, 0.9), hit(stale, 0.9)]).unwrap();
     assert_eq!(admission.unwrap().supersedes, [1]);
-    assert!(policy.weigh(hit(0.9)).unwrap() > policy.weigh(hit(0.1)).unwrap());
+    assert!(policy.weigh(hit(stale, 0.9)).unwrap() > policy.weigh(hit(stale, 0.1)).unwrap());
     assert!(policy.worth(episode).unwrap() > 0.0);
 
     let replay = guest.replay(&recorder.recordings()[0]).unwrap();
     assert_eq!((replay.verdict, replay.matched), (Verdict::Same, 5));
+}
+
+#[test]
+fn the_default_memory_policy_judges_wordy_episodes_within_a_steps_fuel() {
+    let guest = default(Kind::MemoryPolicy);
+    let mut policy = guest.start_memory_policy(context(0, None), "{}").unwrap();
+    for repeats in [50, 1500] {
+        let (new, old) = ("x1 is y2. ".repeat(repeats), "x3 is y4. ".repeat(repeats));
+        let found = Hit { cue: new.clone(), ..hit(&old, 0.9) };
+        assert!(policy.admit(stated(&new), vec![found.clone(); 16]).unwrap().is_some());
+        assert!(policy.weigh(found).is_ok());
+    }
 }

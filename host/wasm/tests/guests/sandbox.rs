@@ -1,4 +1,4 @@
-use ws_wasm::{Error, Kind, Limits, check};
+use ws_wasm::{Error, Kind, Limits, built_in_bytes, check};
 
 use crate::support::{context, controller, gate, import, install, reporting, start, tick};
 
@@ -76,22 +76,14 @@ fn handles_that_are_never_dropped_run_out() {
 }
 
 #[test]
-fn imports_that_this_version_lacks_link_and_say_so_when_called() {
-    let absent = [
-        ("observe", "probe", "i32 i32"),
-        ("observe", "slots", "i32"),
-        ("workspace", "offer", "i32 i32"),
-        ("workspace", "gain", "i32 f32"),
-        ("workspace", "broadcast", "i32 i32"),
-        ("workspace", "retain", "i32"),
-        ("memory", "recall", "i32 i32"),
-        ("memory", "remember", "i32 i32 i32 i32 i32 i32 i32 i32"),
+fn imports_that_run_a_model_or_a_search_cost_more_than_their_size() {
+    let costly = [
+        ("workspace", "broadcast", "(param i32 i32)", "(i32.const 8192) (i32.const 500000)"),
+        ("memory", "recall", "(param i32 i32)", "(i32.const 64) (i32.const 7)"),
     ];
-    for (interface, name, params) in absent {
-        let zeros: Vec<_> = params.split(' ').map(|param| format!("({param}.const 0)")).collect();
-        let head = import(interface, name, &format!("(param {params})"));
-        let step = format!("(call $call {})", zeros.join(" "));
-        assert_fault(patient(), &head, &step, &format!("{name}: this version of ws-host has no"));
+    for (interface, name, params, arguments) in costly {
+        let (head, step) = (import(interface, name, params), format!("(call $call {arguments})"));
+        assert_fault(Limits { step_host_mib: 1, ..patient() }, &head, &step, "step_host_mib");
     }
 }
 
@@ -120,9 +112,12 @@ fn a_component_and_a_plain_module_both_load() {
 #[test]
 fn a_file_that_is_no_guest_is_told_what_was_expected() {
     let whole = reporting(1);
+    // Its middle is inside the code section.
+    let gate_file = built_in_bytes(Kind::Gate, "default").unwrap();
     let cases = [
         (b"#!/bin/sh".to_vec(), "expected a WebAssembly component or module"),
         (whole[..whole.len() / 2].to_vec(), "expected a whole module"),
+        (gate_file[..gate_file.len() / 2].to_vec(), "unexpected end"),
         (wat::parse_str("(component)").unwrap(), "expected a controller, gate or memory-policy"),
         (vec![0; 2 << 20], "module_mib"),
         (controller("(memory 64)", ""), "memory_mib"),
