@@ -5,7 +5,7 @@ use super::Mlp;
 
 fn run(host: FakeHost, features: &str, layers: &str, actions: &str) -> Result<Run, Failure> {
     let fields = format!(r#""features": {features}, "layers": {layers}, "actions": {actions}"#);
-    host.asset("weights.json", format!(r#"{{"version": 1, {fields}}}"#)).run::<Mlp>(json!({}))
+    host.asset("weights.json", format!(r#"{{"version": 2, {fields}}}"#)).run::<Mlp>(json!({}))
 }
 
 #[test]
@@ -42,4 +42,31 @@ fn weights_of_the_wrong_shape_are_refused_at_the_start() {
     let failure = run(FakeHost::saying(&[]), r#"["step"]"#, layers, r#"["continue"]"#);
     let message = "asset `weights.json`: layer 0: expected 1 rows of 1 weights";
     assert_eq!(failure, Err(Failure::Refused(message.into())));
+}
+
+#[test]
+fn it_recalls_the_reply_so_far_and_not_at_every_step() {
+    let layers = r#"[{"weights": [[0], [1]], "bias": [1, 0]}]"#;
+    let host = FakeHost::saying(&[&"abcd".repeat(10)]);
+    let run = run(host, r#"["step"]"#, layers, r#"["continue", "recall"]"#).unwrap();
+    assert_eq!(run.recalls, ["abc".to_owned(), "dabc".repeat(8)]);
+}
+
+#[test]
+fn it_reads_the_mean_slot_a_signal_and_the_mean_entropy() {
+    // The inputs are 2, 3, 0.5 and then 0, 2 or 4; their sum passes 9 at the third step.
+    let features = r#"[{"mean_slot": 2}, {"signal": "slot-drift"}, "mean_entropy"]"#;
+    let layers = r#"[{"weights": [[0, 0, 0, 0], [1, 1, 1, 1]], "bias": [9, 0]}]"#;
+    let host = FakeHost::saying(&["abcdef"])
+        .slots(&[&[1.0, 2.0], &[3.0, 4.0]])
+        .signal("slot-drift", 0.5)
+        .entropies(&[0.0, 4.0, 8.0]);
+    let run = run(host, features, layers, r#"["continue", {"halt": "lost"}]"#).unwrap();
+    assert_eq!(run.text, "abc");
+}
+
+#[test]
+fn a_signal_that_the_host_lacks_is_refused_at_the_start() {
+    let failure = run(FakeHost::saying(&[]), r#"[{"signal": "mood"}]"#, "[]", r#"["continue"]"#);
+    assert_eq!(failure, Err(Failure::Refused("this host has no signal `mood`".into())));
 }

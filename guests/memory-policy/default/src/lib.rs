@@ -1,26 +1,41 @@
-//! The memory policy of a request that names none. A new episode replaces its near twins, hits
-//! rank by meaning and by exact terms, and what is old and never recalled is worth least.
+//! The memory policy of a request that names none. It stores statements once, lets a newer fact
+//! supersede a stale one, and ranks hits by meaning and above all by exact identifiers.
+
+mod stale;
+mod text;
 
 use serde::Deserialize;
 use ws_guest::{Admission, Episode, Hit, MemoryPolicy, Result};
 
+use crate::stale::Report;
+use crate::text::{is_identifier, listed, only_asks, terms};
+
 const IMPORTANCE: f32 = 0.5;
 const SECONDS_A_DAY: f32 = 86_400.0;
+/// Identifiers are looked for in this much of a text's start, which bounds the work.
+const SCANNED_BYTES: usize = 4000;
+/// Words before a number that do not say what it names.
+const GLUE: &[&str] = &[
+    "id", "is", "are", "was", "were", "now", "and", "or", "to", "in", "on", "at", "by", "with",
+    "from", "about",
+];
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Curator {
-    /// A stored episode at least this similar to a new one is superseded.
-    duplicate: f32,
-    /// A hit whose similarity and overlap add up to less is left out.
+    /// The least similarity at which one name replaces another, with no word of a change.
+    same_topic: f32,
+    /// A hit that weighs less is left out.
     floor: f32,
+    /// What it adds to a hit to hold all of the cue's identifiers.
+    identifier_weight: f32,
     /// The age at which an episode is worth half as much.
     half_life_days: f32,
 }
 
 impl Default for Curator {
     fn default() -> Self {
-        Self { duplicate: 0.95, floor: 0.3, half_life_days: 30.0 }
+        Self { same_topic: 0.75, floor: 0.3, identifier_weight: 1.0, half_life_days: 30.0 }
     }
 }
 
@@ -35,17 +50,37 @@ impl MemoryPolicy for Curator {
     }
 
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Option<Admission> {
-        let parts = [&proposed.goal, &proposed.decision, &proposed.outcome];
-        if parts.iter().all(|part| part.trim().is_empty()) {
+        let new = Report::of(proposed);
+        if new.source.is_empty() && only_asks(new.body) {
             return None;
         }
-        let twins = (0..).zip(nearest).filter(|(_, hit)| hit.similarity >= self.duplicate);
-        let supersedes = twins.map(|(index, _)| index).collect();
-        Some(Admission { importance: IMPORTANCE, supersedes })
+        let (mut supersedes, mut is_known) = (Vec::new(), false);
+        for (index, hit) in (0..).zip(nearest) {
+            let old = Report::of(&hit.episode);
+            let repeats = new.repeats(&old);
+            is_known |= repeats;
+            if repeats || new.replaces(&old, hit.similarity >= self.same_topic) {
+                supersedes.push(index);
+            }
+        }
+        // A repeat is stored only if it retires more than its own twin.
+        (!is_known || supersedes.len() > 1)
+            .then_some(Admission { importance: IMPORTANCE, supersedes })
     }
 
     fn weigh(&mut self, found: &Hit) -> f32 {
-        let score = found.similarity + found.overlap;
+        let Episode { goal, decision, outcome, .. } = &found.episode;
+        let wanted = identifiers(&found.cue);
+        let held = identifiers(&format!("{decision}\n{outcome}\n{goal}"));
+        let shared = wanted.iter().filter(|(_, id)| held.iter().any(|(_, own)| own == id)).count();
+        // Asked about vault M2, a model that is told of vault K7 gives K7's answer.
+        let is_rival =
+            |noun: &String| !listed(GLUE, noun) && held.iter().any(|(own, _)| own == noun);
+        if shared == 0 && wanted.iter().any(|(noun, _)| is_rival(noun)) {
+            return 0.0;
+        }
+        let exact = shared as f32 / wanted.len().max(1) as f32;
+        let score = found.similarity + found.overlap + self.identifier_weight * exact;
         if score < self.floor { 0.0 } else { score.max(0.0) }
     }
 
@@ -55,49 +90,15 @@ impl MemoryPolicy for Curator {
     }
 }
 
+/// Each identifier of two or more characters, after the word before it.
+fn identifiers(text: &str) -> Vec<(String, String)> {
+    let mut before = String::from("is");
+    let terms = terms(&text[..text.floor_char_boundary(SCANNED_BYTES)]).into_iter();
+    let pairs = terms.map(|term| (std::mem::replace(&mut before, term.clone()), term));
+    pairs.filter(|(_, term)| term.len() > 1 && is_identifier(term)).take(64).collect()
+}
+
 ws_guest::export!(memory_policy: Curator);
 
 #[cfg(test)]
-mod tests {
-    use ws_guest::json;
-    use ws_guest::testing::FakeHost;
-
-    use super::*;
-
-    fn judge<R>(test: impl FnOnce(&mut Curator) -> R) -> R {
-        FakeHost::saying(&[]).with_policy(json!({}), test).unwrap()
-    }
-
-    fn hit(similarity: f32, overlap: f32) -> Hit {
-        Hit { similarity, overlap, ..Hit::default() }
-    }
-
-    #[test]
-    fn a_new_episode_supersedes_only_its_near_twins() {
-        let proposed = Episode { goal: "find the port".into(), ..Episode::default() };
-        let admission = judge(|policy| policy.admit(&proposed, &[hit(0.5, 1.0), hit(0.99, 0.0)]));
-        assert_eq!(admission.unwrap().supersedes, [1]);
-    }
-
-    #[test]
-    fn an_empty_episode_is_dropped() {
-        assert_eq!(judge(|policy| policy.admit(&Episode::default(), &[])), None);
-    }
-
-    #[test]
-    fn exact_terms_rescue_a_hit_that_is_far_in_meaning() {
-        assert_eq!(judge(|policy| policy.weigh(&hit(0.125, 0.0))), 0.0);
-        assert_eq!(judge(|policy| policy.weigh(&hit(0.125, 0.5))), 0.625);
-    }
-
-    #[test]
-    fn worth_falls_with_age_and_rises_with_use() {
-        let worth = |days: u64, recalls| {
-            let age_seconds = days * 86_400;
-            let stored = Episode { age_seconds, recalls, importance: 1.0, ..Episode::default() };
-            judge(|policy| policy.worth(&stored))
-        };
-        assert_eq!((worth(0, 0), worth(30, 0)), (1.0, 0.5));
-        assert!(worth(30, 3) > worth(30, 0));
-    }
-}
+mod tests;
