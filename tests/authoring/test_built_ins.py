@@ -1,7 +1,7 @@
 """What each built-in guest does to a request.
 
-Every test runs twice: on the built-in, and on its frozen binary from `fixtures/1.0`, installed as a file. The frozen
-ones are never rebuilt, because every later host must run them as they are.
+A test of what version 1.0 could do runs twice: on the built-in, and on its frozen binary from `fixtures/1.0`,
+installed as a file. The frozen ones are never rebuilt, because every later host must run them as they are.
 """
 
 import hashlib
@@ -32,13 +32,26 @@ def network(action):
     return {"version": 1, "features": ["step"], "layers": layers, "actions": ["continue", action]}
 
 
+# Recalls whenever the slots have moved, whatever they hold.
+RECALLING = {
+    "version": 2,
+    "features": [{"signal": "slot-drift"}, {"mean_slot": 256}],
+    "layers": [{"weights": [[0] * 257, [1] + [0] * 256], "bias": [0, 0]}],
+    "actions": ["continue", "recall"],
+}
+
+
 ASSETS = {
     "steer": {
         "direction.json": vectors("direction", [(-1) ** index * 5 for index in range(WIDTH)]),
         "narrow.json": vectors("direction", [1, 2]),
     },
     "tripwire": {"probe.json": vectors("probe", [0] * WIDTH, bias=1)},
-    "mlp": {"weights.json": network({"halt": "three is plenty"}), "ask.json": network({"ask": "Shall I go on?"})},
+    "mlp": {
+        "weights.json": network({"halt": "three is plenty"}),
+        "ask.json": network({"ask": "Shall I go on?"}),
+        "recall.json": RECALLING,
+    },
 }
 
 
@@ -158,6 +171,14 @@ def test_mlp_takes_the_action_that_its_weights_choose(server, pick):
 
     asked = server.chat("Hi", max_tokens=24, logit_bias=STUCK, extra=pick("mlp", asset="ask.json"))
     assert asked["choices"][0]["message"]["content"].endswith("Shall I go on?")
+
+
+def test_mlp_reads_the_workspace_and_recalls_the_reply_so_far(server):
+    controller = {"name": "mlp", "options": {"asset": "recall.json", "recall_every": 4}}
+    reply = complete(server, {"controller": controller, "record": True}, max_tokens=6, logit_bias=STUCK)
+    [recording] = [each for each in reply["extra"]["recordings"] if each["kind"] == "controller"]
+    calls = [exchange["call"] for entry in recording["calls"] for exchange in entry.get("imports", [])]
+    assert [call["recall"] for call in calls if "recall" in call] == ["a", "aaaaa"]
 
 
 def test_steer_changes_the_reply_unless_its_scale_is_zero(server, pick):

@@ -21,7 +21,8 @@ def built() -> Path:
         env |= {"PATH": toolchain + os.pathsep + env["PATH"], "RUSTC": str(Path(toolchain) / "rustc")}
     # Cargo keeps these versions, and drops the packages that this crate does not use.
     shutil.copy(ROOT / "guests" / "Cargo.lock", CRATE)
-    target_dir = TOOLS / "probe-guest"
+    # The authoring tests build there too, so the SDK's dependencies are built once.
+    target_dir = TOOLS / "authoring-target"
     command = ["cargo", "build", "--release", "--lib", "--examples", "--target", TARGET, "--target-dir", target_dir]
     result = subprocess.run(command, cwd=CRATE, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

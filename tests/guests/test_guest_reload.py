@@ -190,5 +190,5 @@ def test_200_swaps_under_streams_lose_no_request_mix_no_versions_and_leak_no_mem
         seen = set().union(*(future.result() for future in clients))
 
     assert len(seen) > 20 and said(server) == "0201"
-    # A version's machine code is larger than its file, so keeping every one would cost more than this.
-    assert final - warm < max(16 << 20, 140 * len(stamp(0)))
+    # A loaded version is larger than its file, so keeping even half of them would cost more than this.
+    assert final - warm < 16 << 20 < 70 * len(stamp(0))

@@ -9,13 +9,19 @@ FAULTS = [
     ("chatter", "step_host_calls"),
     ("panic", "as scripted"),
     ("nan", "NaN"),
-    ("broadcast", "has no virtual KV"),
     ({"force": [1024]}, "below 1024"),
     ({"bias": [[99999, 1]]}, "below 1024"),
     ({"allow": [0]}, "forbids every token"),
     ({"temperature": -1}, "temperature"),
     ({"residual": 2}, "hooked layers"),
     ({"steer": [1, [1.0]]}, "expected 64 values"),
+    ({"probe": 2}, "probe: expected one of the hooked layers"),
+    ({"offer": [1.0]}, "offer: expected 128 values"),
+    ({"offer": [1e30] * 128}, "offer: expected finite values"),
+    ({"gain": [2, 1]}, "gain: expected one of the hooked layers"),
+    ({"gain": [1, -1]}, "gain: expected 0 to"),
+    ({"broadcast": "long " * 14_000}, "step_host_mib"),
+    ({"remember": {"outcome": "long " * 4000}}, "remember: expected at most 16384 bytes"),
     ({"withhold": 1}, "only be called in `start`"),
 ]
 
@@ -35,6 +41,15 @@ def test_a_fault_names_its_guest_and_spares_a_concurrent_stream(probe_server, ac
     bystander = scripted(start=[{"allow": [1]}])
     events = stream_around(probe_server, misbehave, prompt=PROMPT, max_tokens=300, extra=bystander)
     assert text_of(events) == run_script(probe_server, 1, start=[{"allow": [1]}])["choices"][0]["text"] * 300
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "cause"),
+    [("offer", [0.5] * 128, "at most 8 offers"), ("recall", "a", "at most 8 calls"), ("remember", {}, "step_host_mib")],
+    ids=["offer", "recall", "remember"],
+)
+def test_a_costly_import_cannot_be_repeated_at_will_in_one_step(probe_server, name, argument, cause):
+    assert cause in failure(probe_server, steps=[[0, {name: argument}]] * 20)
 
 
 def test_a_fault_in_mid_stream_is_an_error_event(probe_server):

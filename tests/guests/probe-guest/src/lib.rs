@@ -1,9 +1,17 @@
 //! A controller that does what its options say, and notes what it reads.
+//!
+//! ```json
+//! {"start": [{"retain": 8}, {"broadcast": "The door is red."}],
+//!  "steps": [[3, {"recall": "the door"}], [4, "slots"]],
+//!  "finish": [{"remember": {"goal": "paint it", "outcome": "It is red.", "tags": ["door"]}}]}
+//! ```
 
 use std::hint::black_box;
 
 use serde::Deserialize;
-use ws_guest::{Controller, Result, Tick, Token, decode, json, observe, request, workspace};
+use ws_guest::{
+    Controller, Result, Tick, Token, decode, json, memory, observe, request, workspace,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -24,6 +32,10 @@ enum Action {
     Asset(String),
     Observe,
     Residual(u32),
+    Probe(u32),
+    Slots,
+    /// Noted under its own name.
+    Signal(String),
     Bias(Vec<(Token, f32)>),
     Allow(Option<Vec<u32>>),
     Temperature(f32),
@@ -34,12 +46,26 @@ enum Action {
     Ask(String),
     Halt(String),
     Steer(u32, Option<Vec<f32>>),
-    Broadcast,
+    Offer(Vec<f32>),
+    Gain(u32, f32),
+    Broadcast(String),
+    Retain(u32),
+    Recall(String),
+    Remember(Episode),
     Spin,
     Hoard,
     Chatter,
     Panic,
     Nan,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Episode {
+    goal: String,
+    decision: String,
+    outcome: String,
+    tags: Vec<String>,
 }
 
 impl Action {
@@ -59,6 +85,9 @@ impl Action {
                 request::note("unknown_signal", observe::signal("no-such-signal"));
             }
             Self::Residual(layer) => request::note("residual", observe::residual(layer)),
+            Self::Probe(layer) => request::note("probe", observe::probe(layer)),
+            Self::Slots => request::note("slots", observe::slots()),
+            Self::Signal(name) => request::note(&name, observe::signal(&name)),
             Self::Bias(offsets) => decode::bias(&offsets),
             Self::Allow(mask) => decode::allow(mask.as_deref()),
             Self::Temperature(value) => decode::temperature(value),
@@ -69,9 +98,14 @@ impl Action {
             Self::Ask(question) => decode::ask(&question),
             Self::Halt(reason) => decode::halt(&reason),
             Self::Steer(layer, direction) => workspace::steer(layer, direction.as_deref()),
-            Self::Broadcast => {
-                #[cfg(target_arch = "wasm32")]
-                ws_guest::wasm::base::ws::host::workspace::broadcast("hello");
+            Self::Offer(features) => workspace::offer(&features),
+            Self::Gain(layer, value) => workspace::gain(layer, value),
+            Self::Broadcast(text) => workspace::broadcast(&text),
+            Self::Retain(steps) => workspace::retain(steps),
+            Self::Recall(cue) => memory::recall(&cue),
+            Self::Remember(Episode { goal, decision, outcome, tags }) => {
+                let tags: Vec<&str> = tags.iter().map(String::as_str).collect();
+                memory::remember(&goal, &decision, &outcome, &tags);
             }
             Self::Spin => loop {
                 black_box(0);
