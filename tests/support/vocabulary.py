@@ -54,8 +54,8 @@ def _merges(tokens: list[str], order: dict[str, float]) -> list[list[str]]:
     return merges
 
 
-def _added_token(id: int, content: str) -> dict:
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+def _added_token(id: int, content: str, rstrip: bool) -> dict:
+    flags = {"single_word": False, "lstrip": False, "rstrip": rstrip, "normalized": False}
     return {"id": id, "content": content, **flags, "special": True}
 
 
@@ -76,6 +76,8 @@ class Vocabulary:
     template: str | None
 
     adds_bos = False
+    # The specials that swallow the whitespace after them.
+    stripping = ()
 
     def id(self, token: str) -> int:
         return self.tokens.index(token)
@@ -92,7 +94,7 @@ class Vocabulary:
         return model | {"vocab": {token: id for id, token in enumerate(vocab)}, "merges": merges}
 
     def save(self, folder: Path):
-        added = [_added_token(self.id(name), name) for name in self.specials]
+        added = [_added_token(self.id(name), name, name in self.stripping) for name in self.specials]
         tokenizer = {"version": "1.0", "truncation": None, "padding": None, "added_tokens": added, **self._pipeline()}
         (folder / "tokenizer.json").write_bytes(json.dumps(tokenizer, indent=2, ensure_ascii=False).encode())
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": self.bos, "eos_token": self.eos}
@@ -151,6 +153,8 @@ class SentencePiece(Vocabulary):
     trained: sentencepiece.SentencePieceProcessor
 
     adds_bos = True
+    # As in Phi-3's own tokenizer.json. GGUF cannot say so, and its readers go by the model's family.
+    stripping = ("</s>", "<|assistant|>", "<|system|>", "<|end|>", "<|user|>")
 
     def _pipeline(self):
         count = self.trained.vocab_size()
