@@ -9,11 +9,14 @@ model:
   name: null
   # auto, cpu, cuda or cuda:N.
   device: auto
+  # Consecutive layers for each of several GPUs, as in
+  # [{device: "cuda:0", layers: 12}, {device: "cuda:1", layers: 12}]. null: all on `device`.
+  device_map: null
   # A type to convert the matrices to at load, such as Q8_0 or Q4_0. null: as stored.
   quantize: null
   # fast, or f32 for exact arithmetic on the CPU.
   precision: fast
-  # The most tokens in a prompt and its reply. null: the length that the model was trained for.
+  # The most tokens that a sequence holds at once. null: the length that the model was trained for.
   context_length: null
   # Threads of the CPU backend. null: one for each core.
   threads: null
@@ -27,18 +30,79 @@ model:
 hooks:
   # false serves the plain model: no layer is hooked and no guest runs.
   enabled: true
-  # The layers that guests can read and steer. null: the full-attention ones among 1, 5, 9, ...
+  # The layers that guests can read and steer.
+  # null: the adapter's, or else the full-attention ones among 1, 5, 9, ...
   layers: null
   # Whether `layers` may name sliding-window layers.
   allow_sliding: false
   # What is written to a residual is clipped to this share of its norm.
   max_write_ratio: 0.5
+  # A file from `ws-host train`. null: probes and slots run, and nothing is synthesised.
+  adapter: null
+  # Where slots and projections run: model (on a GPU, inside its graph) or cpu (between steps).
+  device: model
+  # The next five are defaults, which a request's `extra.hooks` overrides.
+  # Whether probes update the slots.
+  probes: true
+  # Whether the adapter synthesises virtual KV. Recall does not depend on it.
+  kv_append: true
+  # Whether the adapter adds its delta to the residual.
+  residual_delta: true
+  # Whether a gate guest sets the two strengths at each step.
+  gate: true
+  # Entries synthesised in a step; never more than the adapter was trained for.
+  nvirt: 4
+  # The largest nvirt that a request may ask for; at most 32.
+  max_nvirt: 16
+  # From 0 to 1: the strengths of the first step, and of every step if there is no gate.
+  kv_strength: 1.0
+  residual_strength: 1.0
+  # The workspace's sizes: a probe's width, the slots and their width, and rounds of slot attention
+  # in a step. An adapter brings its own.
+  probe_dim: 128
+  slots: 6
+  slot_dim: 256
+  iterations: 1
+
+recall:
+  # The layers that see recalled text; `ws-host calibrate` picks some. null: all with full attention.
+  layers: null
+
+retention:
+  # The most virtual entries, recalled and synthesised, that a sequence keeps in a layer.
+  virt_kv_max_tokens_per_layer: 1024
+  # The steps after which one expires.
+  virt_kv_ttl_steps: 2048
 
 kv:
   # Memory for KV pages. null: the backend decides.
   pool_mib: null
   # Whether requests under one API key reuse each other's prompts.
   prefix_cache: true
+  # When a sequence outgrows its context: slide evicts its middle, and error ends or refuses it.
+  overflow: slide
+  # The most tokens that a sliding sequence keeps. null: what the context and the pool hold.
+  window: null
+  # The first tokens, which are never evicted: at most a quarter of the window, in pages of 32.
+  keep_first: 256
+  # Whether KV moves to host memory when the pool is full, in place of being computed again.
+  spill: true
+  # The most host memory for that.
+  spill_mib: 4096
+
+memory:
+  # The database of episodes. null: memory.sqlite in the data folder.
+  path: null
+  # A hub id or a folder with a BERT sentence embedder. It is loaded when it is first needed.
+  embedder: sentence-transformers/all-MiniLM-L6-v2
+  # The episodes that a namespace holds before it folds the least worthy into summaries.
+  capacity: 100000
+  # The least cosine similarity of a hit that shares no identifier with the cue.
+  threshold: 0.25
+  # The episodes recalled for a cue, unless a request says otherwise.
+  top_k: 1
+  # The namespaces whose indexes stay in RAM.
+  open_indexes: 16
 
 server:
   # Off loopback with no API key, one is generated and printed.

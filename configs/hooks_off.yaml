@@ -1,4 +1,5 @@
-# The plain model: no layer is hooked and no guest runs. A baseline for speed and for quality.
+# The plain model: no layer is hooked, no guest runs and nothing is recalled into virtual KV.
+# A baseline for speed and for quality.
 
 hooks:
   enabled: false

@@ -37,6 +37,16 @@ pub enum Command {
     Selftest(commands::selftest::Args),
     /// Write, build, check and replay guests
     Guest(commands::guest::Args),
+    /// List, export, import and forget what is remembered
+    Memory(commands::memory::Args),
+    /// Measure what recall gains on long tool-using tasks
+    Eval(commands::eval::Args),
+    /// Check that the workspace costs no fluency against the plain model
+    FluencyGuard(commands::fluency_guard::Args),
+    /// Pick the layers that recall needs on a model
+    Calibrate(commands::calibrate::Args),
+    /// Train an adapter on conversations, with the model frozen
+    Train(commands::train::Args),
     /// Fit a steering direction or a linear probe to contrasting prompts
     #[command(after_help = commands::direction::EXAMPLES)]
     Direction(commands::direction::Args),

@@ -4,7 +4,9 @@ mod api;
 mod cli;
 mod commands;
 mod config;
+mod evaluation;
 mod logging;
+mod recall;
 mod runtime;
 mod state;
 
@@ -26,6 +28,11 @@ fn main() -> ExitCode {
         Command::Bench(args) => commands::bench::run(args),
         Command::Selftest(args) => commands::selftest::run(args),
         Command::Guest(args) => commands::guest::run(args),
+        Command::Memory(args) => commands::memory::run(args),
+        Command::Eval(args) => commands::eval::run(args),
+        Command::FluencyGuard(args) => commands::fluency_guard::run(args),
+        Command::Calibrate(args) => commands::calibrate::run(args),
+        Command::Train(args) => commands::train::run(args),
         Command::Direction(args) => commands::direction::run(args),
         Command::Completions(args) => commands::completions::run(args),
     };

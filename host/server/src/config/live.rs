@@ -7,8 +7,23 @@ use super::{Config, keys};
 /// The keys and sections that are read once, at start.
 const NEED_RESTART: &[&str] = &[
     "model",
-    "hooks",
+    "hooks.enabled",
+    "hooks.layers",
+    "hooks.allow_sliding",
+    "hooks.max_write_ratio",
+    "hooks.adapter",
+    "hooks.device",
+    "hooks.probe_dim",
+    "hooks.slots",
+    "hooks.slot_dim",
+    "hooks.iterations",
+    "recall",
     "kv",
+    "memory.path",
+    "memory.embedder",
+    "memory.capacity",
+    "memory.threshold",
+    "memory.open_indexes",
     "server.host",
     "server.port",
     "server.max_concurrency",
@@ -47,6 +62,7 @@ impl Config {
                 applied.push(key);
             }
         }
-        Ok(Update { config: serde_json::from_value(settings)?, applied, deferred })
+        let config = Config { data: self.data.clone(), ..serde_json::from_value(settings)? };
+        Ok(Update { config, applied, deferred })
     }
 }

@@ -11,6 +11,7 @@ mod source;
 mod tests;
 mod validate;
 mod values;
+mod workspace;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -23,7 +24,8 @@ use ws_model::DType;
 
 pub use document::read_text;
 pub use source::{Override, Source};
-pub use values::{Device, LogFormat, Precision};
+pub use values::{Device, HooksDevice, LogFormat, Overflow, Precision, Shard};
+pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
 
 /// Every setting, checked.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,14 +35,35 @@ pub struct Config {
     pub model: ModelConfig,
     /// Where guests reach into the model.
     pub hooks: HooksConfig,
+    /// Where recalled text is seen.
+    pub recall: RecallConfig,
+    /// How much virtual KV is kept.
+    pub retention: RetentionConfig,
     /// The KV cache.
     pub kv: KvConfig,
+    /// The store of episodes, and its search.
+    pub memory: ws_memory::Settings,
     /// HTTP and scheduling.
     pub server: ServerConfig,
     /// The guests and their sandbox.
     pub guests: GuestsConfig,
     /// Named `extra` objects, picked with `MODEL:PROFILE`. Each parses as [`crate::api::Extra`].
     pub profiles: BTreeMap<String, Value>,
+    /// What `--data` named; read it with [`Self::data_folder`].
+    #[serde(skip)]
+    data: Option<PathBuf>,
+}
+
+impl Config {
+    /// The data folder, which may not exist yet.
+    pub fn data_folder(&self) -> PathBuf {
+        self.data.clone().unwrap_or_else(paths::platform_data)
+    }
+
+    /// The database of episodes.
+    pub fn memory_file(&self) -> PathBuf {
+        self.memory.path.clone().unwrap_or_else(|| self.data_folder().join("memory.sqlite"))
+    }
 }
 
 /// `model.*`.
@@ -53,6 +76,8 @@ pub struct ModelConfig {
     pub name: Option<String>,
     /// Where the model runs.
     pub device: Device,
+    /// Consecutive layers for each of several GPUs. None puts all on `device`.
+    pub device_map: Option<Vec<Shard>>,
     /// The type that matrices are converted to at load.
     #[serde(with = "values::dtype")]
     pub quantize: Option<DType>,
@@ -76,6 +101,7 @@ impl Default for ModelConfig {
             source: None,
             name: None,
             device: Device::Auto,
+            device_map: None,
             quantize: None,
             precision: Precision::Fast,
             context_length: None,
@@ -95,41 +121,14 @@ impl ModelConfig {
             None => ("HuggingFaceTB/SmolLM2-360M-Instruct", self.quantize.or(Some(DType::Q8_0))),
         }
     }
-}
 
-/// `hooks.*`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct HooksConfig {
-    /// False serves the plain model: no layer is hooked and no guest runs.
-    pub enabled: bool,
-    /// The layers that can be read and steered. None is every fourth from 1.
-    pub layers: Option<Vec<usize>>,
-    /// Whether `layers` may name sliding-window layers.
-    pub allow_sliding: bool,
-    /// The largest write to a residual, as a share of its norm.
-    pub max_write_ratio: f32,
-}
-
-impl Default for HooksConfig {
-    fn default() -> Self {
-        Self { enabled: true, layers: None, allow_sliding: false, max_write_ratio: 0.5 }
-    }
-}
-
-/// `kv.*`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct KvConfig {
-    /// Memory for KV pages. None leaves it to the backend.
-    pub pool_mib: Option<u64>,
-    /// Whether requests reuse each other's KV.
-    pub prefix_cache: bool,
-}
-
-impl Default for KvConfig {
-    fn default() -> Self {
-        Self { pool_mib: None, prefix_cache: true }
+    /// The ordinal and the count of layers of each GPU in `device_map`.
+    pub fn shards(&self) -> Vec<(usize, usize)> {
+        let on_gpu = |shard: &Shard| match shard.device {
+            Device::Cuda(ordinal) => Some((ordinal, shard.layers)),
+            Device::Auto | Device::Cpu => None,
+        };
+        self.device_map.iter().flatten().filter_map(on_gpu).collect()
     }
 }
 
@@ -240,12 +239,6 @@ impl GuestsConfig {
     /// The guests folder, which may not exist yet.
     pub fn folder(&self) -> PathBuf {
         self.dir.clone().unwrap_or_else(|| paths::platform_data().join("guests"))
-    }
-
-    /// How a turn starts under these limits.
-    pub fn turn_options(&self, seed: u64, trace: bool) -> TurnOptions {
-        let Self { max_withheld, max_rewound, max_forced, .. } = *self;
-        TurnOptions { seed, trace, max_withheld, max_rewound, max_forced }
     }
 }
 

@@ -20,13 +20,17 @@ pub(super) fn resolve(path: &Path, base: &Path) -> PathBuf {
 /// Resolves every path in a tree of settings.
 pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
     let resolved = |path: &str| resolve(Path::new(path), base).to_string_lossy().into_owned();
-    if let Some(Value::String(dir)) = settings.pointer_mut("/guests/dir") {
-        *dir = resolved(dir);
+    for pointer in ["/guests/dir", "/hooks/adapter", "/memory/path"] {
+        if let Some(Value::String(path)) = settings.pointer_mut(pointer) {
+            *path = resolved(path);
+        }
     }
-    if let Some(Value::String(source)) = settings.pointer_mut("/model/source")
-        && !is_hub_id(source, base)
-    {
-        *source = resolved(source);
+    for pointer in ["/model/source", "/memory/embedder"] {
+        if let Some(Value::String(source)) = settings.pointer_mut(pointer)
+            && !is_hub_id(source, base)
+        {
+            *source = resolved(source);
+        }
     }
 }
 

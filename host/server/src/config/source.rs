@@ -107,9 +107,9 @@ impl Source {
         if self.admin_key.is_some() {
             config.server.admin_key.clone_from(&self.admin_key);
         }
+        config.data = self.data.as_ref().map(|data| paths::resolve(data, Path::new("")));
         if config.guests.dir.is_none() {
-            config.guests.dir =
-                self.data.as_ref().map(|data| paths::resolve(&data.join("guests"), Path::new("")));
+            config.guests.dir = config.data.as_ref().map(|data| data.join("guests"));
         }
         validate::check(&config)?;
         Ok(config)

@@ -48,6 +48,8 @@ fn default_yaml_shows_every_key_with_its_built_in_value() {
 fn the_other_shipped_configs_do_what_their_names_say() {
     assert_eq!(shipped("server.yaml").load().unwrap().server.host, "0.0.0.0");
     assert!(!shipped("hooks_off.yaml").load().unwrap().hooks.enabled);
+    let strict = shipped("strict.yaml").load().unwrap().kv;
+    assert_eq!((strict.overflow, strict.spill_bytes()), (Overflow::Error, 0));
     let gpt_oss = shipped("gpt-oss-20b.yaml").load().unwrap();
     assert_eq!(gpt_oss.model.checkpoint(), ("openai/gpt-oss-20b", None));
     assert_eq!(gpt_oss.kv.pool_mib, Some(2048));
@@ -113,6 +115,12 @@ fn a_value_of_the_wrong_type_or_range_is_refused_by_its_key() {
         ("model", "harmony_date", "2025-13-01"),
         ("hooks", "layers", "[1, x]"),
         ("hooks", "max_write_ratio", "-0.5"),
+        ("hooks", "nvirt", "17"),
+        ("hooks", "slot_dim", "7"),
+        ("recall", "layers", "[128]"),
+        ("kv", "overflow", "wrap"),
+        ("memory", "threshold", "2"),
+        ("model", "device_map", "[{device: cpu, layers: 2}]"),
     ];
     for (section, key, value) in cases {
         let outcome = load_as("ws.yaml", format!("{section}:\n  {key}: {value}\n"), &[]);
@@ -196,6 +204,25 @@ fn an_update_takes_the_live_keys_and_defers_the_others() {
     assert_eq!(update.deferred, ["model.name", "server.port"]);
     assert_eq!((update.config.server.port, update.config.server.max_n), (9000, 2));
     assert!(update.config.profiles.contains_key("raw"));
+}
+
+#[test]
+fn a_hooks_switch_changes_while_running_and_its_sizes_do_not() {
+    let running = Source { data: Some("/data".into()), ..Source::default() }.load().unwrap();
+    let wanted = "hooks: {nvirt: 2, slots: 3}\nretention: {virt_kv_ttl_steps: 9}";
+    let update = running.update(&load(wanted)).unwrap();
+    assert_eq!(update.deferred, ["hooks.slots"]);
+    let hooks = update.config.turn_hooks();
+    assert_eq!((hooks.nvirt, hooks.ttl_steps), (2, 9));
+    assert_eq!(update.config.data_folder(), PathBuf::from("/data"));
+}
+
+#[test]
+fn a_device_map_and_recall_layers_reach_the_engine_as_written() {
+    let map = "[{device: 'cuda:1', layers: 3}, {device: 'cuda:0', layers: 2}]";
+    let config = load(&format!("model: {{device_map: {map}}}\nrecall: {{layers: [3, 0, 3]}}"));
+    assert_eq!(config.model.shards(), [(1, 3), (0, 2)]);
+    assert_eq!(config.turn_hooks().recall_layers, 0b1001);
 }
 
 #[test]

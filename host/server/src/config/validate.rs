@@ -5,10 +5,12 @@ use std::ops::RangeInclusive;
 
 use chrono::NaiveDate;
 use serde_json::Value;
+use ws_model::MAX_NVIRT;
 
 use super::keys::Problem;
-use super::{Config, Device, ModelConfig, Precision, ServerConfig};
+use super::{Config, Device, HooksConfig, ModelConfig, Precision, ServerConfig};
 use crate::api::Extra;
+use crate::recall::MAX_TOP_K;
 
 type Checked = Result<(), Problem>;
 
@@ -16,17 +18,19 @@ const MAX_TOKENS: usize = 1 << 24;
 const MAX_MIB: u64 = 1 << 24;
 
 pub(super) fn check(config: &Config) -> Checked {
-    let Config { model, hooks, kv, server, guests, profiles } = config;
+    let Config { model, hooks, server, guests, profiles, .. } = config;
     check_model(model)?;
-    within("hooks.max_write_ratio", Some(hooks.max_write_ratio), 0.0..=100.0)?;
-    within("kv.pool_mib", kv.pool_mib, 1..=MAX_MIB)?;
+    check_device_map(model)?;
+    check_hooks(hooks)?;
+    check_kv(config)?;
+    check_memory(&config.memory)?;
     check_sizes(server)?;
     check_access(server)?;
     within("guests.max_withheld", Some(guests.max_withheld), 0..=4096)?;
     within("guests.max_rewound", Some(guests.max_rewound), 0..=1 << 20)?;
     within("guests.max_forced", Some(guests.max_forced), 0..=1 << 20)?;
     check_limits(&guests.limits)?;
-    profiles.iter().try_for_each(|(name, extra)| check_profile(name, extra))
+    profiles.iter().try_for_each(|(name, extra)| check_profile(name, extra, hooks))
 }
 
 fn require(holds: bool, key: &str, cause: impl ToString) -> Checked {
@@ -60,6 +64,64 @@ fn check_model(model: &ModelConfig) -> Checked {
     let is_date = date.len() == 10 && NaiveDate::parse_from_str(date, "%Y-%m-%d").is_ok();
     let cause = format!("expected YYYY-MM-DD, found `{date}`");
     require(date.is_empty() || is_date, "model.harmony_date", cause)
+}
+
+fn check_device_map(model: &ModelConfig) -> Checked {
+    const KEY: &str = "model.device_map";
+    let Some(shards) = &model.device_map else { return Ok(()) };
+    require(!shards.is_empty(), KEY, "expected at least one GPU, or null")?;
+    for shard in shards {
+        let cause = format!("expected cuda:N as a device, found {}", String::from(shard.device));
+        require(matches!(shard.device, Device::Cuda(_)), KEY, cause)?;
+        within(KEY, Some(shard.layers), 1..=4096)?;
+    }
+    let on_cpu = model.device == Device::Cpu || model.precision == Precision::F32;
+    require(!on_cpu, KEY, "it names GPUs, and model.device or model.precision asks for the CPU")
+}
+
+fn check_hooks(hooks: &HooksConfig) -> Checked {
+    within("hooks.max_write_ratio", Some(hooks.max_write_ratio), 0.0..=100.0)?;
+    within("hooks.kv_strength", Some(hooks.kv_strength), 0.0..=1.0)?;
+    within("hooks.residual_strength", Some(hooks.residual_strength), 0.0..=1.0)?;
+    within("hooks.max_nvirt", Some(hooks.max_nvirt), 0..=MAX_NVIRT)?;
+    check_nvirt("hooks.nvirt", hooks.nvirt, hooks)?;
+    within("hooks.slots", Some(hooks.slots), 1..=16)?;
+    within("hooks.iterations", Some(hooks.iterations), 1..=4)?;
+    for (key, width) in [("hooks.probe_dim", hooks.probe_dim), ("hooks.slot_dim", hooks.slot_dim)] {
+        within(key, Some(width), 2..=512)?;
+        require(width.is_multiple_of(2), key, format!("expected an even number, found {width}"))?;
+    }
+    Ok(())
+}
+
+fn check_nvirt(key: &str, nvirt: usize, hooks: &HooksConfig) -> Checked {
+    hooks.check_nvirt(nvirt).map_err(|cause| Problem::new(key, cause))
+}
+
+/// Both kinds of KV, real and virtual.
+fn check_kv(config: &Config) -> Checked {
+    let Config { kv, recall, retention, .. } = config;
+    within("kv.pool_mib", kv.pool_mib, 1..=MAX_MIB)?;
+    within("kv.window", kv.window, 1..=MAX_TOKENS)?;
+    within("kv.keep_first", Some(kv.keep_first), 0..=MAX_TOKENS)?;
+    within("kv.spill_mib", Some(kv.spill_mib), 0..=MAX_MIB)?;
+    if let Some(layers) = &recall.layers {
+        require(!layers.is_empty(), "recall.layers", "expected at least one layer, or null")?;
+        within("recall.layers", layers.iter().copied().max(), 0..=u128::BITS as usize - 1)?;
+    }
+    let entries = retention.virt_kv_max_tokens_per_layer;
+    within("retention.virt_kv_max_tokens_per_layer", Some(entries), 0..=1 << 16)?;
+    within("retention.virt_kv_ttl_steps", Some(retention.virt_kv_ttl_steps), 1..=1 << 30)
+}
+
+fn check_memory(memory: &ws_memory::Settings) -> Checked {
+    within("memory.top_k", Some(memory.top_k), 1..=MAX_TOP_K)?;
+    memory.validate().map_err(|error| {
+        // The message starts with the key.
+        let message = error.to_string();
+        let (key, cause) = message.split_once(": ").unwrap_or(("memory", &message));
+        Problem::new(key, cause)
+    })
 }
 
 fn check_sizes(server: &ServerConfig) -> Checked {
@@ -114,7 +176,7 @@ fn check_access(server: &ServerConfig) -> Checked {
     })
 }
 
-fn check_profile(name: &str, extra: &Value) -> Checked {
+fn check_profile(name: &str, extra: &Value, hooks: &HooksConfig) -> Checked {
     let key = format!("profiles.{name}");
     let valid = is_word(name) && !name.contains([':', '.', '/']);
     require(valid, &key, "expected a name of ASCII characters, without spaces, `:`, `.` or `/`")?;
@@ -122,6 +184,6 @@ fn check_profile(name: &str, extra: &Value) -> Checked {
         let inside = error.path().iter().map(|segment| format!(".{segment}"));
         Problem::new(key.clone() + &inside.collect::<String>(), error.inner())
     })?;
-    let has_memory = extra.memory.is_some_and(|memory| memory.namespace.is_some());
-    require(!has_memory, &format!("{key}.memory.namespace"), "this version has no memory")
+    let nvirt = extra.hooks.and_then(|asked| asked.switches.nvirt).unwrap_or(0);
+    check_nvirt(&format!("{key}.hooks.nvirt"), nvirt, hooks)
 }

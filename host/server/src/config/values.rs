@@ -40,6 +40,36 @@ impl From<Device> for String {
     }
 }
 
+/// One GPU's part of `model.device_map`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shard {
+    /// A GPU.
+    pub device: Device,
+    /// How many layers it runs, following those of the one before.
+    pub layers: usize,
+}
+
+/// `hooks.device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HooksDevice {
+    /// Beside the model; on a GPU, inside its graph.
+    Model,
+    /// On the CPU, between steps.
+    Cpu,
+}
+
+/// `kv.overflow`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Overflow {
+    /// The first tokens and a window are kept, and the rest is evicted.
+    Slide,
+    /// The request fails.
+    Error,
+}
+
 /// `model.precision`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -5,7 +5,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use ws_chat::Conversation;
-use ws_engine::{Controller, Event, Fault, Generation, Message, Request, Tick, Turn, TurnOptions};
+use ws_engine::{
+    Controller, Event, Fault, Generation, Hooks, Message, Request, Tick, Turn, TurnOptions,
+};
 use ws_model::{Family, Token};
 
 use super::examples::{Example, Prompt};
@@ -90,7 +92,9 @@ fn encode_prompt(runtime: &Runtime, example: &Example) -> Result<Vec<Token>> {
 }
 
 fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation, Receiver<Step>)> {
-    let turn = runtime.engine.turn(TurnOptions { max_forced: u32::MAX, ..TurnOptions::default() });
+    // An adapter's writes would become part of the direction.
+    let options = TurnOptions { max_forced: u32::MAX, hooks: Hooks::OFF, ..TurnOptions::default() };
+    let turn = runtime.engine.turn(options);
     let mut reply_tokens = plan.reply_tokens.unwrap_or(0);
     if let Some(reply) = &example.reply {
         let mut reply = runtime.tokenizer.encode(reply)?;
