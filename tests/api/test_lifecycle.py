@@ -71,13 +71,15 @@ def test_a_client_that_leaves_during_prefill_ends_it(serve, tiny_gpt_oss):
     assert load(server)["generated_tokens"] == 0
 
 
-def test_a_client_that_stops_reading_loses_its_slot(serve, tiny_gpt_oss):
-    server = serve(tiny_gpt_oss, ONE_AT_A_TIME)
+def test_a_client_that_stops_reading_loses_its_slot(serve, tiny_qwen2):
+    # It takes over ten thousand tokens, and a short window keeps each of them cheap.
+    server = serve(tiny_qwen2, ONE_AT_A_TIME | {"kv.window": 128, "kv.keep_first": 32, "model.threads": 1})
     # The largest chunks fill the socket's buffers soonest.
-    with unread(server, **ENDLESS, stream=True, logprobs=20, return_tokens_as_token_ids=True):
+    bulky = {"logprobs": 20, "return_tokens_as_token_ids": True, "extra": {"hooks": False}}
+    with unread(server, **ENDLESS, stream=True, **bulky):
         wait_for(server, running=1)
         wait_for(server, running=0, pages_used=0)
-        assert load(server)["generated_tokens"] < ENDLESS["max_tokens"]
+        assert 0 < load(server)["generated_tokens"] < ENDLESS["max_tokens"]
 
 
 def test_a_full_queue_says_when_to_retry(serve, tiny_gpt_oss):

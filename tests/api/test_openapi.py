@@ -23,8 +23,9 @@ def test_a_request_and_its_reply_fit_the_specification(tiny_server, route):
 
 
 def test_generated_requests_get_no_server_error(serve, tiny_llama, tmp_path):
-    # A short context bounds the replies of requests that set no limit.
-    server = serve(tiny_llama, {"model.context_length": 512, "server.max_n": 2, "server.admin_key": ADMIN_KEY})
+    # A short context that does not slide bounds every reply.
+    bounds = {"model.context_length": 256, "kv.overflow": "error", "server.max_n": 2}
+    server = serve(tiny_llama, bounds | {"server.admin_key": ADMIN_KEY})
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     command += ["--url", server.url, "--max-redirects", "0", "--header", f"Authorization: Bearer {ADMIN_KEY}"]
     command += ["--checks", "not_a_server_error", "--phases", "examples,fuzzing", "--max-examples", "50", "--seed", "1"]

@@ -14,7 +14,7 @@ LIMITS = {"server.max_body_bytes": 20_000, "server.max_n": 3, "server.max_schema
 
 @pytest.fixture(scope="module")
 def limited(tiny_llama):
-    with Server(tiny_llama, LIMITS | {"model.context_length": CONTEXT}) as server:
+    with Server(tiny_llama, LIMITS | {"model.context_length": CONTEXT, "kv.overflow": "error"}) as server:
         yield server
 
 
@@ -35,7 +35,11 @@ ON_EVERY_ROUTE = [
     ({"logit_bias": {"1024": 1}}, "logit_bias"),
     ({"repetition_penalty": 1.3}, "repetition_penalty"),
     ({"controller": "default"}, "controller"),
-    ({"extra": {"memory": {"namespace": "notes"}}}, "extra.memory.namespace"),
+    ({"extra": {"memory": {"namespace": ""}}}, "extra.memory.namespace"),
+    ({"extra": {"memory": {"top_k": 0}}}, "extra.memory.top_k"),
+    ({"extra": {"memory": {"prompt_tokens": 201}}}, "extra.memory.prompt_tokens"),
+    ({"extra": {"memory_policy": "absent"}}, "extra.memory_policy"),
+    ({"extra": {"hooks": {"nvirt": 1000}}}, "extra.hooks.nvirt"),
 ]
 ON_ONE_ROUTE = [
     (CHAT, {"messages": None}, "messages"),

@@ -24,7 +24,19 @@ def test_health_describes_what_was_loaded(serve, tiny_gpt_oss):
         "vram_bytes_used": 0,
         "sm": None,
         "cuda_runtime_version": None,
-        "hooks": {"enabled": True, "layers": [1]},
+        "hooks": {
+            "enabled": True,
+            "layers": [1],
+            "probes": True,
+            "kv_append": False,
+            "residual_delta": False,
+            "gate": True,
+            "nvirt": 0,
+            "adapter": None,
+            "device": "model",
+            "recall_layers": [1, 3],
+        },
+        "kv": {"overflow": "slide", "window": None, "spill": True, "spill_bytes_limit": 4096 << 20},
         "memory_pressure": 0,
     }
     assert {name: health[name] for name in expected} == expected
@@ -34,7 +46,8 @@ def test_health_describes_what_was_loaded(serve, tiny_gpt_oss):
 
 def test_health_says_when_hooks_are_off(serve, tiny_llama):
     server = serve(tiny_llama, config=ROOT / "configs" / "hooks_off.yaml")
-    assert server.get("/health")["hooks"] == {"enabled": False, "layers": []}
+    hooks = server.get("/health")["hooks"]
+    assert {name for name, value in hooks.items() if value} == {"device"}
 
 
 def test_a_profile_is_a_model_name(serve, tiny_llama):
@@ -66,6 +79,9 @@ def test_metrics_count_requests_and_tokens(serve, tiny_llama):
         "first_token_seconds_count": 1,
         "prompt_tokens_total": 3,
         "generated_tokens_total": 4,
+        "evicted_tokens_total": 0,
+        "spills_total": 0,
+        "remembered_total": 0,
     }
     # The engine publishes its counts after the step that ends the reply.
     eventually(lambda: samples(server)["generated_tokens_total"] == 4, "the last step to be counted")

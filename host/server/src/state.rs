@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ws_wasm::Registry;
 
 use crate::config::Config;
+use crate::recall::Memories;
 use crate::runtime::Runtime;
 
 /// How far the model has come. It leaves `Loading` once, for good.
@@ -24,6 +25,8 @@ pub enum ModelState {
 pub struct AppState {
     /// The guests.
     pub guests: Arc<Registry>,
+    /// The store, which opens when it is first used.
+    pub memories: Memories,
     /// Whether the listener can be reached only from this machine.
     pub loopback: bool,
     config: RwLock<Arc<Config>>,
@@ -37,6 +40,7 @@ impl AppState {
     pub fn new(config: Config, guests: Arc<Registry>, loopback: bool) -> Self {
         Self {
             guests,
+            memories: Memories::new(config.memory_file(), config.memory.clone()),
             loopback,
             config: RwLock::new(Arc::new(config)),
             model: OnceLock::new(),

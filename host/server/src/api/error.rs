@@ -8,6 +8,8 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ws_model::BackendError;
 
+use crate::recall;
+
 /// The most bytes of a message or a `param`, either of which may quote the request.
 const MAX_TEXT_BYTES: usize = 2048;
 
@@ -95,7 +97,25 @@ impl ApiError {
             Error::Constraint(_) => with(StatusCode::UNPROCESSABLE_ENTITY, "format_error"),
             Error::Stalled(_) => with(StatusCode::REQUEST_TIMEOUT, "client_stalled"),
             Error::Stopped => Self::unavailable("engine_stopped", &error),
+            Error::Memory(_) => Self::internal(&error).with_code("memory_error"),
             Error::NotFinite | Error::Backend(_) => Self::internal(&error),
+        }
+    }
+
+    /// A failure to recall, store, list or forget.
+    pub fn from_memory(error: impl Into<recall::Error>) -> Self {
+        const POLICY: &str = "extra.memory_policy";
+        let error: recall::Error = error.into();
+        match error {
+            recall::Error::Guest(error) => Self::from_guest(error, POLICY),
+            recall::Error::Store(error @ ws_memory::Error::Policy(_)) => {
+                Self::new(StatusCode::UNPROCESSABLE_ENTITY, "guest_error", error.to_string())
+                    .with_param(POLICY)
+            }
+            recall::Error::Store(error @ ws_memory::Error::OtherEmbedder { .. }) => {
+                Self::new(StatusCode::CONFLICT, "other_embedder", error.to_string())
+            }
+            error => Self::internal(error).with_code("memory_error"),
         }
     }
 

@@ -1,14 +1,14 @@
 //! A request's `extra`: the guests that it runs under, and what the reply reports about them.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
-/// The most recalled tokens that a request may let into its prompt.
-const MAX_MEMORY_PROMPT_TOKENS: u32 = 200;
+use crate::recall::{self, MAX_PROMPT_TOKENS, MAX_TOP_K};
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -31,21 +31,29 @@ pub struct Extra {
 }
 
 impl Extra {
+    /// An `extra` that says nothing but this.
+    pub fn in_namespace(namespace: Option<String>) -> Self {
+        Self { memory: Some(Memory { namespace, ..Memory::default() }), ..Self::default() }
+    }
+
     /// Fills what is absent here from a profile. A guest is taken whole, with its options.
     pub fn over(self, profile: Self) -> Self {
-        let hooks = match (self.hooks, profile.hooks) {
-            (Some(own), Some(base)) => Some(Hooks { gate: own.gate.or(base.gate), ..own }),
-            (own, base) => own.or(base),
-        };
         Self {
             controller: self.controller.or(profile.controller),
             gate: self.gate.or(profile.gate),
             memory_policy: self.memory_policy.or(profile.memory_policy),
-            hooks,
-            memory: self.memory.or(profile.memory),
+            hooks: merged(self.hooks, profile.hooks, Hooks::over),
+            memory: merged(self.memory, profile.memory, Memory::over),
             trace: self.trace.or(profile.trace),
             record: self.record.or(profile.record),
         }
+    }
+}
+
+fn merged<T>(own: Option<T>, base: Option<T>, over: fn(T, T) -> T) -> Option<T> {
+    match (own, base) {
+        (Some(own), Some(base)) => Some(over(own, base)),
+        (own, base) => own.or(base),
     }
 }
 
@@ -99,31 +107,61 @@ impl<'de> Deserialize<'de> for GuestChoice {
 }
 
 /// `extra.hooks`, written as a boolean or as an object of switches.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Hooks {
-    /// False runs the plain model, with no guest.
-    pub enabled: bool,
-    /// False runs no gate.
+    /// Asks for the plain model, with no guest.
+    pub off: bool,
+    /// They count only when hooks are on.
+    pub switches: Switches,
+}
+
+/// Each replaces the setting of its name under `hooks` in the config.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Switches {
+    /// Whether a gate runs.
     pub gate: Option<bool>,
+    /// Whether the adapter synthesises virtual KV.
+    pub kv_append: Option<bool>,
+    /// Whether it adds its delta to the residual.
+    pub residual_delta: Option<bool>,
+    /// Whether probes update the slots.
+    pub probes: Option<bool>,
+    /// Entries synthesised in a step.
+    pub nvirt: Option<usize>,
+}
+
+impl Hooks {
+    fn over(self, base: Self) -> Self {
+        let (own, base) = (self.switches, base.switches);
+        let switches = Switches {
+            gate: own.gate.or(base.gate),
+            kv_append: own.kv_append.or(base.kv_append),
+            residual_delta: own.residual_delta.or(base.residual_delta),
+            probes: own.probes.or(base.probes),
+            nvirt: own.nvirt.or(base.nvirt),
+        };
+        Self { off: self.off, switches }
+    }
+
+    /// The engine's hooks, given those of the config.
+    pub fn apply(self, configured: ws_engine::Hooks) -> ws_engine::Hooks {
+        if self.off {
+            return ws_engine::Hooks::OFF;
+        }
+        let own = self.switches;
+        ws_engine::Hooks {
+            kv_append: own.kv_append.unwrap_or(configured.kv_append),
+            residual_delta: own.residual_delta.unwrap_or(configured.residual_delta),
+            probes: own.probes.unwrap_or(configured.probes),
+            nvirt: own.nvirt.unwrap_or(configured.nvirt),
+            ..configured
+        }
+    }
 }
 
 impl<'de> Deserialize<'de> for Hooks {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        /// The switches of the workspace are checked for their types, and switch nothing.
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Switches {
-            gate: Option<bool>,
-            #[serde(rename = "kv_append")]
-            _kv_append: Option<bool>,
-            #[serde(rename = "residual_delta")]
-            _residual_delta: Option<bool>,
-            #[serde(rename = "probes")]
-            _probes: Option<bool>,
-            #[serde(rename = "nvirt")]
-            _nvirt: Option<u16>,
-        }
-
         struct FlagOrSwitches;
 
         impl<'de> Visitor<'de> for FlagOrSwitches {
@@ -134,12 +172,12 @@ impl<'de> Deserialize<'de> for Hooks {
             }
 
             fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<Hooks, E> {
-                Ok(Hooks { enabled, gate: None })
+                Ok(Hooks { off: !enabled, switches: Switches::default() })
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Hooks, A::Error> {
                 let switches = Switches::deserialize(MapAccessDeserializer::new(map))?;
-                Ok(Hooks { enabled: true, gate: switches.gate })
+                Ok(Hooks { off: false, switches })
             }
         }
 
@@ -147,27 +185,60 @@ impl<'de> Deserialize<'de> for Hooks {
     }
 }
 
-/// `extra.memory`. Without a namespace, it asks for nothing.
-#[derive(Clone, Debug, Deserialize)]
+/// `extra.memory`.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct Memory {
-    /// Naming one is refused.
+    /// Without one, only text evicted from the request itself can be recalled.
     pub namespace: Option<String>,
-    #[serde(rename = "recall")]
-    _recall: Option<bool>,
-    #[serde(rename = "write")]
-    _write: Option<bool>,
-    #[serde(rename = "top_k")]
-    _top_k: Option<u32>,
-    #[serde(rename = "prompt_tokens", default, deserialize_with = "prompt_tokens")]
-    _prompt_tokens: Option<u32>,
+    recall: Option<bool>,
+    write: Option<bool>,
+    #[serde(default, deserialize_with = "top_k")]
+    top_k: Option<usize>,
+    #[serde(default, deserialize_with = "prompt_tokens")]
+    prompt_tokens: Option<usize>,
 }
 
-fn prompt_tokens<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
-    match Option::<u32>::deserialize(deserializer)? {
-        Some(count) if count > MAX_MEMORY_PROMPT_TOKENS => Err(de::Error::custom(format!(
-            "expected at most {MAX_MEMORY_PROMPT_TOKENS}, found {count}"
-        ))),
+impl Memory {
+    fn over(self, base: Self) -> Self {
+        Self {
+            namespace: self.namespace.or(base.namespace),
+            recall: self.recall.or(base.recall),
+            write: self.write.or(base.write),
+            top_k: self.top_k.or(base.top_k),
+            prompt_tokens: self.prompt_tokens.or(base.prompt_tokens),
+        }
+    }
+
+    /// What is asked for, with the config's `top_k` and defaults for the rest.
+    pub fn options(&self, top_k: usize) -> recall::Options {
+        let defaults = recall::Options::default();
+        recall::Options {
+            recall: self.recall.unwrap_or(defaults.recall),
+            write: self.write.unwrap_or(defaults.write),
+            top_k: self.top_k.unwrap_or(top_k),
+            prompt_tokens: self.prompt_tokens.unwrap_or(defaults.prompt_tokens),
+        }
+    }
+}
+
+fn top_k<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    within(from, 1..=MAX_TOP_K)
+}
+
+fn prompt_tokens<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    within(from, 0..=MAX_PROMPT_TOKENS)
+}
+
+fn within<'de, D: Deserializer<'de>>(
+    from: D,
+    range: RangeInclusive<usize>,
+) -> Result<Option<usize>, D::Error> {
+    match Option::<usize>::deserialize(from)? {
+        Some(count) if !range.contains(&count) => {
+            let (least, most) = range.into_inner();
+            Err(de::Error::custom(format!("expected {least} to {most}, found {count}")))
+        }
         count => Ok(count),
     }
 }
@@ -190,6 +261,18 @@ mod tests {
         let controller = merged.controller.unwrap();
         assert_eq!((controller.name.as_str(), controller.options.len()), ("b", 0));
         assert_eq!(merged.trace, Some(true));
+    }
+
+    #[test]
+    fn switches_and_memory_settings_go_over_the_profiles_one_by_one() {
+        let profile =
+            extra(json!({"hooks": {"nvirt": 2}, "memory": {"namespace": "a", "top_k": 3}}));
+        let own = extra(json!({"hooks": {"probes": false}, "memory": {"namespace": "b"}}));
+        let merged = own.over(profile);
+        let hooks = merged.hooks.unwrap().apply(ws_engine::Hooks::default());
+        assert_eq!((hooks.nvirt, hooks.probes, hooks.kv_append), (2, false, true));
+        let memory = merged.memory.unwrap();
+        assert_eq!((memory.namespace.as_deref(), memory.options(1).top_k), (Some("b"), 3));
     }
 
     #[test]

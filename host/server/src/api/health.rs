@@ -1,5 +1,7 @@
 //! `/health`: whether the server can generate, and with what.
 
+use std::path::Path;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -10,7 +12,8 @@ use ws_model::Token;
 
 use super::Api;
 use super::error::ApiError;
-use crate::runtime::Runtime;
+use crate::config::{Config, HooksDevice, Overflow};
+use crate::runtime::{Runtime, recall_layers};
 use crate::state::ModelState;
 
 /// The reply. Every field is always there, as null where it is not known.
@@ -21,6 +24,7 @@ pub struct Health {
     version: &'static str,
     uptime_seconds: f64,
     hooks: Hooks,
+    kv: Kv,
     #[serde(flatten)]
     loaded: Loaded,
 }
@@ -29,6 +33,50 @@ pub struct Health {
 struct Hooks {
     enabled: bool,
     layers: Vec<usize>,
+    probes: bool,
+    kv_append: bool,
+    residual_delta: bool,
+    gate: bool,
+    nvirt: usize,
+    /// The file's name alone, since this route needs no key.
+    adapter: Option<String>,
+    device: HooksDevice,
+    recall_layers: Vec<usize>,
+}
+
+impl Hooks {
+    /// What acts on a request that sets no switch.
+    fn of(config: &Config, runtime: Option<&Runtime>) -> Self {
+        let hooks = &config.hooks;
+        let workspace = runtime.and_then(Runtime::workspace);
+        let adapter = workspace.and_then(|workspace| workspace.adapter.as_ref());
+        let nvirt =
+            adapter.filter(|_| hooks.kv_append).map_or(0, |made| made.nvirt.min(hooks.nvirt));
+        let file = adapter.and(hooks.adapter.as_deref()).and_then(Path::file_name);
+        let recalling = runtime.filter(|_| hooks.enabled).and_then(|runtime| {
+            recall_layers(&runtime.engine.info().spec.layers, &config.recall).ok()
+        });
+        Self {
+            enabled: hooks.enabled,
+            layers: workspace.map_or_else(Vec::new, |workspace| workspace.layers.clone()),
+            probes: workspace.is_some() && hooks.probes,
+            kv_append: nvirt > 0,
+            residual_delta: adapter.is_some() && hooks.residual_delta,
+            gate: hooks.enabled && hooks.gate,
+            nvirt,
+            adapter: file.map(|name| name.to_string_lossy().into_owned()),
+            device: hooks.device,
+            recall_layers: recalling.unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Kv {
+    overflow: Overflow,
+    window: Option<usize>,
+    spill: bool,
+    spill_bytes_limit: u64,
 }
 
 #[derive(Default, Serialize)]
@@ -84,19 +132,25 @@ pub(super) async fn report(State(api): State<Api>) -> (StatusCode, Json<Health>)
         Some("draining") => "draining",
         Some(_) => "error",
     };
-    let (loaded, layers) = match api.app.model() {
-        ModelState::Ready(runtime) => {
-            (Loaded::of(&runtime), runtime.engine.info().options.hooked_layers.clone())
-        }
-        _ => (Loaded::default(), Vec::new()),
+    let runtime = match api.app.model() {
+        ModelState::Ready(runtime) => Some(runtime),
+        _ => None,
     };
+    let config = api.app.config();
+    let kv = &config.kv;
     let health = Health {
         status,
         error: error.as_ref().map(ApiError::to_json),
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: api.app.uptime().as_secs_f64(),
-        hooks: Hooks { enabled: api.app.config().hooks.enabled, layers },
-        loaded,
+        hooks: Hooks::of(&config, runtime.as_deref()),
+        kv: Kv {
+            overflow: kv.overflow,
+            window: kv.window,
+            spill: kv.spill,
+            spill_bytes_limit: kv.spill_bytes(),
+        },
+        loaded: runtime.as_deref().map(Loaded::of).unwrap_or_default(),
     };
     (if error.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(health))
 }

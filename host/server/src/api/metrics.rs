@@ -23,6 +23,8 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 pub struct Metrics {
     requests: Family<[(&'static str, String); 2], Counter>,
     generations: Family<[(&'static str, &'static str); 1], Counter>,
+    recalled: Counter,
+    remembered: Counter,
     first_token: Histogram,
     duration: Histogram,
 }
@@ -34,6 +36,8 @@ impl Metrics {
         Self {
             requests: Family::default(),
             generations: Family::default(),
+            recalled: Counter::default(),
+            remembered: Counter::default(),
             first_token: seconds(),
             duration: seconds(),
         }
@@ -56,7 +60,15 @@ impl Metrics {
         self.duration.observe(elapsed.as_secs_f64());
     }
 
+    /// Counts what a request took from memory, and what it stored.
+    pub fn memory(&self, recalled: usize, remembered: usize) {
+        self.recalled.inc_by(recalled as u64);
+        self.remembered.inc_by(remembered as u64);
+    }
+
     fn register(&self, registry: &mut Registry) {
+        registry.register("recalled", "Texts recalled for replies", self.recalled.clone());
+        registry.register("remembered", "Episodes stored by replies", self.remembered.clone());
         registry.register("http_requests", "Responses by route and status", self.requests.clone());
         registry.register(
             "generations",
@@ -79,12 +91,16 @@ fn register_engine(stats: Stats, registry: &mut Registry) {
         ("kv_pages_used", "KV pages held by running sequences", stats.pages_used as f64),
         ("kv_pages", "KV pages in the pools", stats.pages_total as f64),
         ("kv_pressure", "The share of the fuller pool that is held", f64::from(stats.kv_pressure)),
+        ("kv_spilled_bytes", "KV that is in host memory", stats.spilled_bytes as f64),
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
     for (name, help, value) in [
         ("steps", "Steps run", stats.steps),
         ("preemptions", "Times that a sequence gave up its pages", stats.preemptions),
+        ("spills", "Times that KV moved to host memory", stats.spills),
+        ("squeezes", "Times that virtual KV shrank to make room", stats.squeezes),
+        ("evicted_tokens", "Tokens that ended sequences had evicted", stats.evicted_tokens),
         ("prompt_tokens", "Prompt tokens of admitted sequences", stats.prompt_tokens),
         ("cached_tokens", "Prompt tokens that came from the prefix cache", stats.cached_tokens),
         ("generated_tokens", "Tokens drawn, the rewound ones included", stats.generated_tokens),

@@ -11,6 +11,7 @@ mod fields;
 mod guests;
 mod health;
 mod logprobs;
+mod memory;
 mod metrics;
 mod middleware;
 mod models;
@@ -45,6 +46,9 @@ impl Api {
             _ if self.app.is_draining() => {
                 Err(ApiError::unavailable("draining", "the server is stopping"))
             }
+            ModelState::Ready(runtime) if !runtime.engine.is_alive() => {
+                Err(ApiError::unavailable("engine_stopped", ws_engine::Error::Stopped))
+            }
             ModelState::Ready(runtime) => Ok(runtime),
             ModelState::Loading => {
                 Err(ApiError::unavailable("model_loading", "the model is still loading"))
@@ -65,6 +69,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/guests", get(guests::list))
         .route("/v1/guests/{name}", put(guests::put).delete(guests::delete))
+        .route("/v1/memory/{namespace}", get(memory::list).delete(memory::forget))
         .route("/health", get(health::report))
         .route("/healthz", get(health::report))
         .route("/metrics", get(metrics::scrape))

@@ -44,7 +44,7 @@ pub struct Job {
     pub stream: bool,
     /// Choices for each prompt.
     pub n: usize,
-    /// None runs until the model stops or the context is full.
+    /// None runs until the model stops, or for as long as one context holds.
     pub max_tokens: Option<usize>,
     /// How tokens are picked.
     pub sampling: Sampling,

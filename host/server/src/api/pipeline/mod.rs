@@ -9,6 +9,8 @@ mod job;
 mod launch;
 mod leftovers;
 mod policies;
+mod remembering;
+mod render;
 mod report;
 mod run;
 mod sse;
@@ -19,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{FutureExt, stream};
@@ -28,7 +30,8 @@ use tokio::time::timeout;
 use ws_model::{Token, Tokenizer};
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
-pub use self::launch::decode as decode_prompt;
+use self::launch::Setting;
+pub use self::render::decode as decode_prompt;
 pub use self::report::{Summary, Usage};
 use self::run::Run;
 pub use self::run::{FinishReason, Piece};
@@ -100,20 +103,22 @@ pub trait Format: Sized + Send + 'static {
 pub(super) async fn generate<F: Format>(
     State(api): State<Api>,
     Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
     request_body: Body,
 ) -> Result<Response, ApiError> {
     let arrived = Instant::now();
     let config = api.app.config();
     let ServerConfig { max_body_bytes, body_timeout, request_timeout, .. } = config.server;
     let bytes = body::read(request_body, max_body_bytes, body_timeout).await?;
-    let (runtime, registry) = (api.runtime()?, api.app.guests.clone());
+    let namespace = remembering::header_namespace(&headers);
+    let setting =
+        Setting { app: api.app.clone(), config, runtime: api.runtime()?, caller, namespace };
     let (format, launched, streamed) = blocking(move || {
         let mut fields = Fields::parse(&bytes)?;
-        let (job, options) = F::read(&mut fields, &config.server)?;
+        let (job, options) = F::read(&mut fields, &setting.config.server)?;
         let ignored = leftovers::ignored(fields)?;
         let streamed = job.stream;
-        let (header, launched) =
-            launch::launch::<F>(job, ignored, &runtime, &registry, &config, &caller)?;
+        let (header, launched) = launch::launch::<F>(job, ignored, setting)?;
         Ok((F::new(options, header), launched, streamed))
     })
     .await?;

@@ -13,12 +13,15 @@ use crate::config::Config;
 const DEFAULT: &str = "default";
 
 /// One version of a guest, and the JSON that it is started on.
-struct Policy {
-    guest: Arc<Guest>,
-    options: String,
+pub struct Policy {
+    /// The guest.
+    pub guest: Arc<Guest>,
+    /// The JSON.
+    pub options: String,
 }
 
-/// A request's guests. All of its choices get the same versions, whatever is reloaded meanwhile.
+/// A request's gate and controller. All of its choices get the same versions, whatever is reloaded
+/// meanwhile.
 #[derive(Default)]
 pub struct Policies {
     gate: Option<Policy>,
@@ -35,7 +38,8 @@ fn param(kind: Kind) -> &'static str {
 }
 
 impl Policy {
-    fn find(
+    /// The chosen guest, or else the default one of its kind.
+    pub fn find(
         registry: &Registry,
         kind: Kind,
         choice: Option<&GuestChoice>,
@@ -49,26 +53,25 @@ impl Policy {
         options.extend(own);
         Ok(Self { guest, options: Value::Object(options).to_string() })
     }
+
+    /// Its entry in the reply's `extra.guests`.
+    pub fn describe(&self) -> Value {
+        let guest = &self.guest;
+        json!({"kind": guest.kind(), "name": guest.name(), "sha256": guest.sha256()})
+    }
 }
 
 impl Policies {
     /// Finds the guests that `extra` asks for.
     pub fn find(extra: &Extra, registry: &Registry, config: &Config) -> Result<Self, ApiError> {
-        if extra.memory.as_ref().is_some_and(|memory| memory.namespace.is_some()) {
-            let problem = "this version of ws-host has no memory";
-            return Err(ApiError::unsupported("extra.memory.namespace", problem));
-        }
-        if extra.hooks.is_some_and(|hooks| !hooks.enabled) {
+        if extra.hooks.is_some_and(|hooks| hooks.off) {
             return Ok(Self::default());
         }
         if !config.hooks.enabled {
             return Self::without_hooks(extra);
         }
         let defaults = &config.guests.default_options;
-        if let Some(choice) = &extra.memory_policy {
-            Policy::find(registry, Kind::MemoryPolicy, Some(choice), &defaults.memory_policy)?;
-        }
-        let gated = extra.hooks.and_then(|hooks| hooks.gate).unwrap_or(true);
+        let gated = extra.hooks.and_then(|hooks| hooks.switches.gate).unwrap_or(config.hooks.gate);
         let gate =
             gated.then(|| Policy::find(registry, Kind::Gate, extra.gate.as_ref(), &defaults.gate));
         let controller = Policy::find(
@@ -107,10 +110,8 @@ impl Policies {
         Ok(())
     }
 
-    /// The reply's `extra.guests`.
-    pub fn describe(&self) -> Value {
-        (self.controller.iter().chain(&self.gate))
-            .map(|Policy { guest, .. }| json!({"kind": guest.kind(), "name": guest.name(), "sha256": guest.sha256()}))
-            .collect()
+    /// Their entries in the reply's `extra.guests`.
+    pub fn describe(&self) -> Vec<Value> {
+        self.controller.iter().chain(&self.gate).map(Policy::describe).collect()
     }
 }

@@ -5,6 +5,7 @@ use ws_engine::{Finish, Outcome};
 use ws_wasm::Recorder;
 
 use super::Header;
+use crate::recall::Session;
 
 /// Token counts over all choices. A prompt counts once, however many choices it has.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,16 +28,33 @@ pub struct Summary {
     pub extra: Value,
 }
 
+/// The guests of a request.
+pub struct Guests {
+    /// Entries for the controller and the gate.
+    pub started: Vec<Value>,
+    /// The memory policy's, which a reply lists only if the policy had a part in it.
+    pub memory_policy: Option<Value>,
+    /// Whether the request names a namespace.
+    pub scoped: bool,
+    /// If the request asks for recordings: each choice's, then each session's.
+    pub recorders: Vec<Recorder>,
+}
+
 /// Gathers a [`Summary`] while the choices run.
 pub struct Report {
     /// The counts so far.
     pub usage: Usage,
+    /// Episodes stored so far.
+    pub remembered: usize,
+    /// Texts recalled, once the reply is summarised.
+    pub recalled: usize,
+    evicted_tokens: usize,
     n: usize,
-    guests: Value,
+    guests: Guests,
+    /// One for each prompt, or none.
+    sessions: Vec<Session>,
     ignored_fields: Vec<String>,
     traced: bool,
-    /// One for each choice, or none.
-    recorders: Vec<Recorder>,
     /// Each choice's part of `extra`.
     choices: Vec<Value>,
 }
@@ -45,19 +63,22 @@ impl Report {
     /// The report of a request that has generated nothing yet.
     pub fn new(
         header: &Header,
-        guests: Value,
+        guests: Guests,
+        sessions: Vec<Session>,
         ignored_fields: Vec<String>,
         traced: bool,
-        recorders: Vec<Recorder>,
     ) -> Self {
         let prompt = header.prompts.iter().map(Vec::len).sum();
         Self {
             usage: Usage { prompt, ..Usage::default() },
+            remembered: 0,
+            recalled: 0,
+            evicted_tokens: 0,
             n: header.n,
             guests,
+            sessions,
             ignored_fields,
             traced,
-            recorders,
             choices: vec![Value::Null; header.prompts.len() * header.n],
         }
     }
@@ -67,6 +88,7 @@ impl Report {
         if choice.is_multiple_of(self.n) {
             self.usage.cached += outcome.cached_tokens;
         }
+        self.evicted_tokens += outcome.evicted_tokens;
         let mut entry = json!({"halt_reason": null});
         match &outcome.finish {
             Finish::Halted(reason) => entry["halt_reason"] = json!(reason),
@@ -91,10 +113,16 @@ impl Report {
                 Value::from_iter([("choices", choices)])
             }
         };
-        extra["guests"] = self.guests.take();
-        extra["evicted_tokens"] = json!(0);
-        if !self.recorders.is_empty() {
-            let recordings = self.recorders.iter().flat_map(Recorder::recordings);
+        let recalled: Vec<_> = self.sessions.iter().flat_map(Session::recalled).collect();
+        self.recalled = recalled.len();
+        let Guests { started, memory_policy, scoped, recorders } = &self.guests;
+        let memory_policy = memory_policy.as_ref().filter(|_| *scoped || !recalled.is_empty());
+        extra["guests"] = started.iter().chain(memory_policy).cloned().collect();
+        extra["evicted_tokens"] = json!(self.evicted_tokens);
+        extra["recalled"] = json!(recalled);
+        extra["remembered"] = json!(self.remembered);
+        if !recorders.is_empty() {
+            let recordings = recorders.iter().flat_map(Recorder::recordings);
             extra["recordings"] = recordings.map(|recording| json!(recording)).collect();
         }
         if !self.ignored_fields.is_empty() {

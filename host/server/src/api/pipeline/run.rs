@@ -8,15 +8,17 @@ use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use serde::Serialize;
 use tokio::time::Sleep;
-use tracing::Span;
+use tracing::{Instrument, Span};
 use ws_chat::{Delta, ReplyParser};
 use ws_engine::{Event, Finish, Generation, Outcome, Scored};
 use ws_model::Token;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
+use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
+use crate::recall::Session;
 
 /// OpenAI's `finish_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -49,7 +51,7 @@ pub struct Piece {
 
 /// Dropping it cancels the choices that are still running, and logs how the request went.
 pub struct Run {
-    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    events: SelectAll<BoxStream<'static, Result<Arrival, ApiError>>>,
     parsers: Vec<ReplyParser>,
     /// Tokens that the parsers must not see.
     hidden: Vec<Token>,
@@ -66,13 +68,36 @@ pub struct Run {
     outcome: &'static str,
 }
 
-/// A choice's events, up to the one that ends it.
-fn events_of((choice, generation): (usize, Generation)) -> BoxStream<'static, (usize, Event)> {
-    stream::unfold(Some(generation), move |generation| async move {
-        let mut generation = generation?;
+/// One event of one choice.
+struct Arrival {
+    choice: usize,
+    event: Event,
+    /// The episodes that the choice's end put on disk.
+    remembered: usize,
+}
+
+/// A choice's events, up to the one that ends it. That one waits until `writer` has stored the turn.
+fn events_of(
+    (choice, (generation, writer)): (usize, (Generation, Option<Session>)),
+) -> BoxStream<'static, Result<Arrival, ApiError>> {
+    let state = Some((generation, writer, Span::current()));
+    stream::unfold(state, move |state| async move {
+        let (mut generation, writer, span) = state?;
         let event = generation.next().await;
         let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
-        Some(((choice, event), goes_on.then_some(generation)))
+        match (event, writer) {
+            (Event::Finished(outcome), Some(session)) => {
+                let write = blocking(move || {
+                    let remembered = session.commit(&outcome).map_err(ApiError::from_memory)?;
+                    Ok(Arrival { choice, event: Event::Finished(outcome), remembered })
+                });
+                Some((write.instrument(span).await, None))
+            }
+            (event, writer) => {
+                let arrival = Arrival { choice, event, remembered: 0 };
+                Some((Ok(arrival), goes_on.then_some((generation, writer, span))))
+            }
+        }
     })
     .boxed()
 }
@@ -112,7 +137,7 @@ impl Run {
             Some(event) = self.events.next() => Some(event),
         };
         let piece = match event {
-            Some((choice, event)) => self.read(choice, event),
+            Some(arrival) => arrival.and_then(|arrival| self.read(arrival)),
             None => {
                 let message = format!("the request did not end within {:?}", self.timeout);
                 Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message))
@@ -126,7 +151,9 @@ impl Run {
         Ok((piece, Some(self.report.summarise())))
     }
 
-    fn read(&mut self, choice: usize, event: Event) -> Result<Piece, ApiError> {
+    fn read(&mut self, arrival: Arrival) -> Result<Piece, ApiError> {
+        let Arrival { choice, event, remembered } = arrival;
+        self.report.remembered += remembered;
         match event {
             Event::Prompt(prompt) => Ok(Piece { choice, prompt, ..Piece::default() }),
             Event::Token(scored) => Ok(self.token(choice, scored)),
@@ -174,6 +201,7 @@ impl Drop for Run {
     fn drop(&mut self) {
         let (usage, elapsed) = (self.report.usage, self.arrived.elapsed());
         self.metrics.generation(self.outcome, elapsed);
+        self.metrics.memory(self.report.recalled, self.report.remembered);
         let _entered = self.span.enter();
         tracing::info!(
             outcome = self.outcome,

@@ -72,6 +72,9 @@ impl Responses {
             "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.completion,
         });
+        if extra["evicted_tokens"] != 0 {
+            response["truncation"] = json!("auto");
+        }
         response["extra"] = extra;
         response
     }

@@ -1,0 +1,73 @@
+//! What a request does with memory: checks what it asks for, and opens a session for each prompt.
+
+use axum::http::HeaderMap;
+use serde_json::Value;
+use ws_memory::Scope;
+use ws_wasm::{Context, Kind, Registry};
+
+use super::policies::Policy;
+use crate::api::error::ApiError;
+use crate::api::extra::Extra;
+use crate::api::middleware::Caller;
+use crate::config::{Config, Overflow};
+use crate::recall::{Memories, Options, Session};
+
+/// The namespace that a request's headers name, for clients that cannot send `extra`.
+pub fn header_namespace(headers: &HeaderMap) -> Option<String> {
+    let name = headers.get("x-memory-namespace")?;
+    Some(String::from_utf8_lossy(name.as_bytes()).into_owned())
+}
+
+/// One request's use of memory.
+pub struct Remembering {
+    /// With none, only the request's own evicted text is recalled.
+    scope: Option<Scope>,
+    options: Options,
+    policy: Policy,
+}
+
+impl Remembering {
+    /// Reads `extra`. None means that the request has no use for memory.
+    pub fn plan(
+        extra: &Extra,
+        caller: &Caller,
+        registry: &Registry,
+        config: &Config,
+    ) -> Result<Option<Self>, ApiError> {
+        let asked = extra.memory.clone().unwrap_or_default();
+        let options = asked.options(config.memory.top_k);
+        let scope = (asked.namespace.map(|name| Scope::new(&caller.scope, &name)).transpose())
+            .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
+        let plain = !config.hooks.enabled || extra.hooks.is_some_and(|hooks| hooks.off);
+        if plain && scope.is_none() {
+            return Ok(None);
+        }
+        if plain && options.recall && options.prompt_tokens == 0 {
+            let problem = "with hooks off, nothing can be recalled into virtual KV; set \
+                           `prompt_tokens` to recall into the prompt, or `recall` to false";
+            return Err(ApiError::unsupported("extra.memory", problem));
+        }
+        let defaults = &config.guests.default_options.memory_policy;
+        let policy =
+            Policy::find(registry, Kind::MemoryPolicy, extra.memory_policy.as_ref(), defaults)?;
+        let recalls_evicted = options.recall && config.kv.overflow == Overflow::Slide;
+        Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))
+    }
+
+    /// Whether the request names a namespace.
+    pub fn is_scoped(&self) -> bool {
+        self.scope.is_some()
+    }
+
+    /// Opens one prompt's session. It blocks.
+    pub fn open(&self, memories: &Memories, context: Context) -> Result<Session, ApiError> {
+        let Policy { guest, options } = &self.policy;
+        Session::open(memories, self.scope.clone(), self.options, guest, options, context)
+            .map_err(ApiError::from_memory)
+    }
+
+    /// The policy's entry in the reply's `extra.guests`.
+    pub fn describe(&self) -> Value {
+        self.policy.describe()
+    }
+}
