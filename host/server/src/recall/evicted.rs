@@ -1,15 +1,17 @@
 //! One sequence's evicted passages, embedded only as recalls need them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
 
-use ws_memory::{Cue, Draft, Hit, Policy, Transient};
+use ws_memory::{Cue, Draft, Episode, Hit, Policy, Transient};
 
+use super::policy::BySimilarity;
 use super::{Error, Memories};
 
 /// The most passages that one recall embeds.
 const BATCH: usize = 96;
-/// Hits beyond those wanted that are looked at, in case one is a later version of a better one.
+/// Further hits, and passages still in the window, that are looked at in case one of them is a later
+/// version of a hit.
 const RIVALS: usize = 3;
 /// The passages most like a hit that the policy may find outdated by it.
 const NEAREST: usize = 8;
@@ -42,45 +44,53 @@ impl Evicted {
         self.places[hit.episode.id as usize - 1]
     }
 
-    /// As the store's search. `text` is the cue's.
+    /// As the store's search. `text` is the cue's, and `later` holds the passages that are still in
+    /// the window, which may have made an evicted one stale.
     pub fn search(
         &mut self,
         text: &str,
         cue: &Cue,
+        later: &[&Draft],
         top_k: usize,
         policy: &mut dyn Policy,
     ) -> Result<Vec<Hit>, Error> {
-        self.index_most_related(text);
+        self.index_batch(text);
         let mut hits = self.index.search(cue, top_k + RIVALS, policy)?;
-        let oldest = hits.iter().map(|hit| self.place(hit)).min();
+        let Some(oldest) = hits.iter().map(|hit| self.place(hit)).min() else { return Ok(hits) };
         let mut stale = HashSet::new();
         for hit in &hits {
-            if Some(self.place(hit)) != oldest {
-                stale.extend(self.superseded_by(hit, policy)?);
+            let place = self.place(hit);
+            if place > oldest {
+                stale.extend(self.superseded(&hit.episode, place, policy)?);
             }
+        }
+        for at in most_related(text, later, RIVALS) {
+            stale.extend(self.superseded(&Episode::from(later[at].clone()), usize::MAX, policy)?);
         }
         hits.retain(|hit| !stale.contains(&hit.episode.id));
         hits.truncate(top_k);
         Ok(hits)
     }
 
-    /// The ids of the earlier passages that `hit` would have replaced, had they all been stored.
-    fn superseded_by(&mut self, hit: &Hit, policy: &mut dyn Policy) -> Result<Vec<i64>, Error> {
-        let cue = self.memories.cue(&hit.episode.text())?;
-        let mut earlier = self.index.search(&cue, NEAREST, policy)?;
-        earlier.retain(|other| self.place(other) < self.place(hit));
-        let admission = policy.admit(&hit.episode, &earlier).map_err(ws_memory::Error::Policy)?;
+    /// The ids of the passages before `place` that `newer` would have replaced in the store.
+    fn superseded(
+        &mut self,
+        newer: &Episode,
+        place: usize,
+        policy: &mut dyn Policy,
+    ) -> Result<Vec<i64>, Error> {
+        let cue = self.memories.cue(&newer.text())?;
+        let mut earlier = self.index.search(&cue, NEAREST, &mut BySimilarity)?;
+        earlier.retain(|other| self.place(other) < place);
+        let admission = policy.admit(newer, &earlier).map_err(ws_memory::Error::Policy)?;
         let replaced = admission.into_iter().flat_map(|admission| admission.supersedes);
         Ok(replaced.filter_map(|at| Some(earlier.get(at as usize)?.episode.id)).collect())
     }
 
-    /// Moves a batch into the index: those that share the rarest words with `cue`, then the latest.
-    fn index_most_related(&mut self, cue: &str) {
+    /// Moves the waiting passages that are most related to `cue` into the index.
+    fn index_batch(&mut self, cue: &str) {
         let passages: Vec<&Draft> = self.waiting.iter().map(|(_, passage)| passage).collect();
-        let scores = relatedness(cue, &passages);
-        let mut order: Vec<usize> = (0..scores.len()).collect();
-        order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(b.cmp(&a)));
-        let chosen: HashSet<usize> = order.into_iter().take(BATCH).collect();
+        let chosen: HashSet<usize> = most_related(cue, &passages, BATCH).into_iter().collect();
         for (at, (place, passage)) in mem::take(&mut self.waiting).into_iter().enumerate() {
             if chosen.contains(&at) {
                 self.index.add(passage);
@@ -92,10 +102,19 @@ impl Evicted {
     }
 }
 
+/// The indices of the `count` passages that share the rarest words with `cue`; of equals, the later.
+fn most_related(cue: &str, passages: &[&Draft], count: usize) -> Vec<usize> {
+    let scores = relatedness(cue, passages);
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(b.cmp(&a)));
+    order.truncate(count);
+    order
+}
+
 /// For each passage, the inverse document frequencies of the cue's words that it holds, summed.
 fn relatedness(cue: &str, passages: &[&Draft]) -> Vec<f64> {
     let wanted: HashSet<String> = words(cue).collect();
-    let shared = |passage: &&Draft| -> HashSet<&String> {
+    let shared = |passage: &&Draft| -> BTreeSet<&String> {
         let parts = [&passage.goal, &passage.decision, &passage.outcome];
         parts
             .into_iter()
@@ -103,7 +122,7 @@ fn relatedness(cue: &str, passages: &[&Draft]) -> Vec<f64> {
             .filter_map(|word| wanted.get(&word))
             .collect()
     };
-    let shared: Vec<HashSet<&String>> = passages.iter().map(shared).collect();
+    let shared: Vec<BTreeSet<&String>> = passages.iter().map(shared).collect();
     let mut holders: HashMap<&String, usize> = HashMap::new();
     for &word in shared.iter().flatten() {
         *holders.entry(word).or_default() += 1;
@@ -126,7 +145,7 @@ mod tests {
     fn a_rare_shared_word_counts_for_more_than_several_common_ones() {
         let common = said_by(USER, "What is the time?");
         let rare = said_by(USER, "Locker B7 opens with 4821.");
-        let scores = relatedness("What is the code of b7?", &[&common, &common, &common, &rare]);
-        assert!(scores[3] > scores[0] && scores[0] > 0.0);
+        let passages = [&common, &rare, &common, &common];
+        assert_eq!(most_related("What is the code of b7?", &passages, 2), [1, 3]);
     }
 }

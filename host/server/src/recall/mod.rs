@@ -15,7 +15,7 @@
 //! let prepared = chat.prepare(&conversation, stops)?;
 //! let mut request = Request { recall_at: prepared.recall_at(), ..Request::new(prompt, turn) };
 //! session.attach(&mut request)?;                         // each choice, before it is submitted
-//! session.commit(&outcome)?;                             // each choice that finishes; durable
+//! let stored: usize = session.commit(&outcome)?;         // each choice that finishes; durable
 //! let recalled: Vec<Recollection> = session.recalled();
 //!
 //! // For controls: a given text, worded and placed as if it had been recalled.

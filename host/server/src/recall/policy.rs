@@ -69,6 +69,23 @@ impl Policy for Sparing<'_> {
     }
 }
 
+/// Finds an episode's neighbours, with no guest's view of what is worth recalling.
+pub struct BySimilarity;
+
+impl Policy for BySimilarity {
+    fn admit(&mut self, _: &Episode, _: &[Hit]) -> Result<Option<Admission>, String> {
+        Ok(Some(Admission::default()))
+    }
+
+    fn weigh(&mut self, _: &str, found: &Hit) -> Result<f32, String> {
+        Ok(found.similarity.max(0.0))
+    }
+
+    fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
+        Ok(stored.importance)
+    }
+}
+
 fn lend(episode: &Episode) -> ws_wasm::Episode {
     ws_wasm::Episode {
         goal: episode.goal.clone(),

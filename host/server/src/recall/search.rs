@@ -96,7 +96,11 @@ impl Searcher {
             picks.extend(hits.into_iter().map(|hit| Found::new(hit, None)));
         }
         if !evicted.is_empty() {
-            for hit in evicted.search(text, &cue, top_k, &mut policy)? {
+            let window =
+                (0..said.len()).rfind(|&at| layout.is_lost(at)).map_or(said.len(), |last| last + 1);
+            let later: Vec<&Draft> =
+                said[window..].iter().filter(|passage| passage.key.is_some()).collect();
+            for hit in evicted.search(text, &cue, &later, top_k, &mut policy)? {
                 let place = evicted.place(&hit);
                 picks.push(Found::new(hit, Some(place)));
             }
@@ -115,16 +119,18 @@ impl Searcher {
         let visible: Vec<usize> = (0..said.len()).filter(|&at| !layout.is_lost(at)).collect();
         let generated = layout.evict(tokens, &said[..], &session.tokenizer);
         let written = passages::between_markers(&session.tokenizer, generated);
-        let lost = || visible.iter().filter(|&&at| layout.is_lost(at)).map(|&at| &said[at]);
+        let lost: Vec<&Draft> =
+            visible.into_iter().filter(|&at| layout.is_lost(at)).map(|at| &said[at]).collect();
 
         // The store answers for what it has judged, which it may have superseded or forgotten.
         let mut judged = HashSet::new();
         if let Some((store, scope)) = session.stocked()? {
-            let keys: Vec<Key> = lost().filter_map(|passage| passage.key).collect();
+            let keys: Vec<Key> = lost.iter().filter_map(|passage| passage.key).collect();
             let seen = store.seen(scope, &keys)?;
             judged.extend(keys.into_iter().zip(seen).filter_map(|(key, seen)| seen.then_some(key)));
         }
-        for passage in lost().filter(|passage| passage.key.is_none_or(|key| !judged.contains(&key)))
+        for passage in
+            lost.into_iter().filter(|passage| passage.key.is_none_or(|key| !judged.contains(&key)))
         {
             evicted.add(passage.clone());
         }

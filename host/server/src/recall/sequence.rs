@@ -28,20 +28,25 @@ struct Desk {
 }
 
 pub struct SequenceMemory {
+    /// False while there is no namespace and nothing was evicted, when no worker is needed.
+    has_source: bool,
     evicted: Vec<Token>,
     desk: Arc<Desk>,
     workers: Sender<Job>,
 }
 
 impl SequenceMemory {
-    pub fn new(searcher: Searcher, workers: Sender<Job>) -> Self {
+    pub fn new(searcher: Searcher, has_scope: bool, workers: Sender<Job>) -> Self {
         let desk = Desk { questions: Mutex::default(), searcher: Mutex::new(searcher) };
-        Self { evicted: Vec::new(), desk: Arc::new(desk), workers }
+        Self { has_source: has_scope, evicted: Vec::new(), desk: Arc::new(desk), workers }
     }
 }
 
 impl Memory for SequenceMemory {
     fn recall(&mut self, cue: String, reply: RecallReply) {
+        if !self.has_source {
+            return reply(Ok(Vec::new()));
+        }
         let question = Question { evicted: mem::take(&mut self.evicted), cue, reply };
         lock(&self.desk.questions).push_back(question);
         // If the sequence has gone by the time that a worker is free, there is nothing to do.
@@ -58,6 +63,7 @@ impl Memory for SequenceMemory {
     }
 
     fn evicted(&mut self, tokens: Vec<Token>) {
+        self.has_source = true;
         self.evicted.extend(tokens);
     }
 }

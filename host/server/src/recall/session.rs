@@ -93,14 +93,15 @@ impl Session {
     /// Gives one choice its memory, and the turn's cue unless that is answered in the prompt. The
     /// caller sets the request's `recall_at`.
     pub fn attach(&self, request: &mut Request) -> Result<(), Error> {
-        let Shared { memories, options, log, .. } = &*self.0;
+        let Shared { memories, options, scope, log, .. } = &*self.0;
         let reading = self.0.reading(&request.prompt);
         if !options.recall {
             return Ok(());
         }
         let (passages, given) = (reading.passages.clone(), lock(log).in_prompt.clone());
         let searcher = Searcher::new(self.0.clone(), passages, request.prompt.clone(), given);
-        request.memory = Some(Box::new(SequenceMemory::new(searcher, memories.workers()?)));
+        let memory = SequenceMemory::new(searcher, scope.is_some(), memories.workers()?);
+        request.memory = Some(Box::new(memory));
         if options.prompt_tokens == 0 && !reading.cue.is_empty() {
             request.turn.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
         }
@@ -108,11 +109,12 @@ impl Session {
     }
 
     /// Proposes what users stated and tools returned, unless the namespace has seen it, and then
-    /// what the controller wanted remembered. What the policy admits is durable on return.
-    pub fn commit(&self, outcome: &Outcome) -> Result<(), Error> {
+    /// what the controller wanted remembered. Returns how many episodes the policy admitted, which
+    /// are then durable.
+    pub fn commit(&self, outcome: &Outcome) -> Result<usize, Error> {
         let shared = &*self.0;
         let Some(scope) = shared.scope.as_ref().filter(|_| shared.options.write) else {
-            return Ok(());
+            return Ok(0);
         };
         let passages = shared.reading(&[]).passages.iter();
         let stated: Vec<&Draft> = passages.filter(|passage| passage.key.is_some()).collect();
@@ -131,16 +133,11 @@ impl Session {
         let store = shared.memories.store()?;
         store.count_recalls(scope, &shared.take_uncounted())?;
         if drafts.is_empty() {
-            return Ok(());
+            return Ok(0);
         }
         let mut curator = lock(&shared.curator);
-        match store.write(scope, drafts, &mut *curator) {
-            Ok(written) => tracing::debug!(?written, "wrote to memory"),
-            // The episodes are safe, and the next write tries again.
-            Err(error @ ws_memory::Error::Fold(_)) => tracing::warn!("{error}"),
-            Err(error) => return Err(curator.blame(error.into())),
-        }
-        Ok(())
+        let written = store.write(scope, drafts, &mut *curator);
+        Ok(written.map_err(|error| curator.blame(error.into()))?.stored.len())
     }
 
     /// What any choice has recalled so far, each once, in the order that it was read.
@@ -214,8 +211,10 @@ impl Shared {
     fn without_markers(&self, prompt: &[Token]) -> Option<Vec<Message>> {
         let [message] = &self.messages[..] else { return None };
         let tokenizer = &self.tokenizer;
-        let is_marked =
-            tokenizer.specials().iter().any(|(name, _)| message.text.contains(name.as_str()));
+        let markers: HashSet<Token> =
+            prompt.iter().copied().filter(|&token| tokenizer.is_special(token)).collect();
+        let is_marked = (markers.into_iter())
+            .any(|marker| message.text.contains(&passages::decode(tokenizer, &[marker])));
         let is_raw = || {
             let as_markup = tokenizer.encode_markup(&message.text);
             as_markup.is_ok_and(|tokens| prompt.ends_with(&tokens))
