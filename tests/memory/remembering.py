@@ -1,0 +1,61 @@
+"""Requests that use memory, and what their replies hold."""
+
+import json
+
+FACTS = [
+    "The password for vault K7 is 4821.",
+    "The password for vault M2 is 9306.",
+    "My parrot is called Waffles.",
+    "The budget review is on Friday.",
+]
+QUESTION, ANSWER = "What is the password for vault K7?", "4821"
+
+
+def user(text: str) -> dict:
+    return {"role": "user", "content": text}
+
+
+def told(*texts: str) -> list[dict]:
+    """Each text as a user's turn, acknowledged."""
+    return [message for text in texts for message in (user(text), {"role": "assistant", "content": "Noted."})]
+
+
+def called(name: str, arguments: dict, result) -> list[dict]:
+    """A call and its result."""
+    call = {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)},
+    ]
+
+
+def send(server, namespace: str, messages, *, max_tokens=1, extra=None, **memory) -> dict:
+    """A chat reply in a namespace. Other keywords go into `extra.memory`."""
+    extra = {"memory": {"namespace": namespace} | memory} | (extra or {})
+    return server.chat(messages, max_tokens=max_tokens, extra=extra)
+
+
+def tell(server, namespace: str, *texts: str) -> dict:
+    return send(server, namespace, told(*texts)[:-1], recall=False)
+
+
+def ask(server, namespace: str, messages=QUESTION, **options) -> dict:
+    """A reply that is long enough to hold an answer."""
+    return send(server, namespace, messages, max_tokens=24, **options)
+
+
+def content(reply) -> str:
+    return reply["choices"][0]["message"]["content"]
+
+
+def recalled(reply, field="text") -> list:
+    return [entry[field] for entry in reply["extra"]["recalled"]]
+
+
+def episodes(server, namespace: str) -> list[dict]:
+    """Oldest first."""
+    return server.get(f"/v1/memory/{namespace}?limit=100")["data"][::-1]
+
+
+def outcomes(server, namespace: str) -> list[str]:
+    return [episode["outcome"] for episode in episodes(server, namespace)]
