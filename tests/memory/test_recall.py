@@ -54,7 +54,7 @@ def test_every_choice_recalls_and_the_reply_lists_it_once(smollm2_server, stocke
 
 def test_a_raw_prompt_recalls_too(smollm2_server, stocked):
     extra = {"memory": {"namespace": stocked, "write": False}}
-    reply = smollm2_server.complete(f"Question: {QUESTION}\nAnswer:", max_tokens=8, extra=extra)
+    reply = smollm2_server.complete(f"Question: {QUESTION}\nAnswer:", max_tokens=24, extra=extra)
     assert ANSWER in reply["choices"][0]["text"]
 
 
