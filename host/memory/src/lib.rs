@@ -1,1 +1,31 @@
-//! x
+//! Episodic memory: SQLite holds the episodes, and FAISS and FTS5 find them.
+//!
+//! A [`Store`] keeps episodes by [`Scope`]. It asks a [`Policy`] what to keep and what to recall,
+//! and an [`Embed`] what texts mean. A [`Transient`] is searched in the same way, and keeps nothing
+//! on disk. Calls block on embedding and on the disk.
+
+mod database;
+mod embed;
+mod episode;
+mod error;
+mod index;
+mod line;
+mod minilm;
+mod policy;
+mod ranking;
+mod scope;
+mod settings;
+mod store;
+mod summary;
+mod terms;
+mod transient;
+
+pub use embed::{Cue, Embed};
+pub use episode::{Draft, Episode, Key, Kind};
+pub use error::Error;
+pub use minilm::Embedder;
+pub use policy::{Admission, Hit, Policy};
+pub use scope::Scope;
+pub use settings::Settings;
+pub use store::{Imported, Namespace, Store, Written};
+pub use transient::Transient;

@@ -1,0 +1,27 @@
+//! The table of keys. A trigger notes the key of each episode that is stored.
+
+use rusqlite::{Connection, OptionalExtension, params};
+
+use crate::{Error, Key};
+
+/// What became of a key's draft.
+#[derive(Clone, Copy)]
+pub(crate) enum Fate {
+    /// It was stored with this id, and may have been folded since.
+    Stored(i64),
+    /// It was dropped or forgotten.
+    Unwanted,
+}
+
+pub(crate) fn find(connection: &Connection, shelf: i64, key: Key) -> Result<Option<Fate>, Error> {
+    let mut select =
+        connection.prepare_cached("SELECT episode FROM keys WHERE namespace = ?1 AND key = ?2")?;
+    let episode = select.query_row(params![shelf, key.0], |row| row.get::<_, Option<i64>>(0));
+    Ok(episode.optional()?.map(|episode| episode.map_or(Fate::Unwanted, Fate::Stored)))
+}
+
+pub(crate) fn mark_unwanted(transaction: &Connection, shelf: i64, key: Key) -> Result<(), Error> {
+    let sql = "INSERT OR REPLACE INTO keys VALUES (?1, ?2, NULL)";
+    transaction.prepare_cached(sql)?.execute(params![shelf, key.0])?;
+    Ok(())
+}

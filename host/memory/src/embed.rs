@@ -1,0 +1,63 @@
+//! Texts as vectors.
+
+use crate::Error;
+use crate::terms::Terms;
+
+/// A sentence embedder.
+pub trait Embed: Send + Sync {
+    /// Equal for two embedders only if their vectors can be compared.
+    fn identity(&self) -> Result<String, Error>;
+    /// One vector for each text, all of one width. The store scales them to length 1.
+    fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>, Error>;
+}
+
+/// A text to search for, embedded once for any number of searches.
+#[derive(Clone, Debug)]
+pub struct Cue {
+    pub(crate) text: String,
+    pub(crate) vector: Vec<f32>,
+    pub(crate) terms: Terms,
+}
+
+impl Cue {
+    /// Embeds `text`, with the embedder of whatever will be searched.
+    pub fn new(embedder: &dyn Embed, text: &str) -> Result<Self, Error> {
+        let vector = unit_vectors(embedder, &[text.to_owned()])?.remove(0);
+        Ok(Self::embedded(text.into(), vector))
+    }
+
+    pub(crate) fn embedded(text: String, vector: Vec<f32>) -> Self {
+        Self { terms: Terms::of(&text), text, vector }
+    }
+}
+
+/// Embeds `texts`, and checks what comes back. No texts need no embedder.
+pub(crate) fn unit_vectors(embedder: &dyn Embed, texts: &[String]) -> Result<Vec<Vec<f32>>, Error> {
+    if texts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
+    let mut vectors = embedder.embed(&texts)?;
+    let width = vectors.first().map_or(0, Vec::len);
+    let is_sound = |vector: &Vec<f32>| vector.len() == width && dot(vector, vector).is_finite();
+    if vectors.len() != texts.len() || width == 0 || !vectors.iter().all(is_sound) {
+        let message = format!("expected {} finite vectors of one width", texts.len());
+        return Err(Error::Embedder(message));
+    }
+    for vector in &mut vectors {
+        normalise(vector);
+    }
+    Ok(vectors)
+}
+
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Scales to length 1, unless it is 0.
+pub(crate) fn normalise(vector: &mut [f32]) {
+    let length = dot(vector, vector).sqrt().max(f32::MIN_POSITIVE);
+    for value in vector {
+        *value /= length;
+    }
+}

@@ -1,0 +1,78 @@
+//! What can go wrong.
+
+use std::path::PathBuf;
+
+/// A failure of memory. Unless the variant says otherwise, the call changed nothing.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A bad name, setting or id.
+    #[error("{0}")]
+    Invalid(String),
+    /// A bad line in an import.
+    #[error("line {line}: {message}")]
+    Import {
+        /// Counted from 1.
+        line: usize,
+        /// What is wrong with it.
+        message: String,
+    },
+    /// The policy failed, or gave an answer that cannot be used.
+    #[error("the memory policy failed: {0}")]
+    Policy(String),
+    /// The embedder could not be loaded or run.
+    #[error("the embedder failed: {0}")]
+    Embedder(String),
+    /// A namespace's vectors cannot be compared with this embedder's.
+    #[error(
+        "the namespace `{namespace}` was embedded by {stored}, and memory.embedder is another \
+         model; set it back, or export the namespace, forget it and import it again"
+    )]
+    OtherEmbedder {
+        /// Its name.
+        namespace: String,
+        /// The embedder that it was written with.
+        stored: String,
+    },
+    /// The file is not a database that this version can use.
+    #[error("cannot open the memory database {}: {reason}", path.display())]
+    Open {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        reason: String,
+    },
+    /// SQLite failed, as on a full disk.
+    #[error("the memory database failed: {0}")]
+    Database(rusqlite::Error),
+    /// FAISS failed.
+    #[error("the memory index failed: {0}")]
+    Index(String),
+    /// A file or stream could not be read or written.
+    #[error("{0}")]
+    Io(std::io::Error),
+    /// A write is durable, but left its namespace over capacity.
+    #[error("the episodes were stored, but the full namespace could not be folded: {0}")]
+    Fold(Box<Error>),
+    /// Forgotten episodes are never found again, but the files may still hold their bytes.
+    #[error("the episodes were deleted, but are not yet erased from disk; forget again: {0}")]
+    Erase(Box<Error>),
+}
+
+// Not `#[from]`: the messages above hold their causes, which a chain would print again.
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Database(error)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<faiss::error::Error> for Error {
+    fn from(error: faiss::error::Error) -> Self {
+        Self::Index(error.to_string())
+    }
+}

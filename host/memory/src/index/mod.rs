@@ -1,0 +1,200 @@
+//! FAISS indexes, kept in step with the database whichever process changes it.
+//!
+//! An index belongs to one epoch of a namespace. Within an epoch it only has to read the episodes
+//! above its last id, because whoever uses it checks each result against the database.
+
+mod file;
+mod vectors;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use rusqlite::Connection;
+pub(crate) use vectors::Vectors;
+
+use crate::database::{Shelf, episodes, lock, namespaces};
+use crate::{Error, Scope};
+
+/// Vectors read from the database at a time.
+const BATCH: usize = 4096;
+/// The most vectors that a file lags behind; a small one lags by an eighth at most.
+const MAX_UNSAVED: usize = 2048;
+
+type Shared = Arc<Mutex<Slot>>;
+
+/// The indexes in RAM, and the folder of their files.
+pub(crate) struct Indexes {
+    folder: PathBuf,
+    limit: usize,
+    /// The most recently used is last.
+    slots: Mutex<Vec<(Scope, Shared)>>,
+}
+
+impl Indexes {
+    pub(crate) fn new(folder: PathBuf, limit: usize) -> Self {
+        Self { folder, limit, slots: Mutex::default() }
+    }
+
+    /// Runs `work` with the slot of `scope` locked. Take this before the database's write lock.
+    pub(crate) fn with<T>(&self, scope: &Scope, work: impl FnOnce(&mut Slot) -> T) -> T {
+        let slot = self.slot(scope);
+        let mut guard = lock(&*slot);
+        work(&mut guard)
+    }
+
+    fn slot(&self, scope: &Scope) -> Shared {
+        let mut slots = lock(&self.slots);
+        let slot = match slots.iter().position(|(open, _)| open == scope) {
+            Some(at) => slots.remove(at).1,
+            None => {
+                let (folder, scope) = (self.folder.clone(), scope.clone());
+                Arc::new(Mutex::new(Slot { folder, scope, open: None }))
+            }
+        };
+        slots.push((scope.clone(), slot.clone()));
+        while slots.len() > self.limit
+            && let Some(idle) = slots.iter().position(|(_, slot)| Arc::strong_count(slot) == 1)
+        {
+            slots.remove(idle);
+        }
+        slot
+    }
+
+    /// Deletes the files, finished or not, of every epoch that has passed.
+    pub(crate) fn sweep(&self, connection: &Connection) -> Result<(), Error> {
+        if !self.folder.is_dir() {
+            return Ok(());
+        }
+        let current = namespaces::epochs(connection)?;
+        for entry in std::fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            if let Some((epoch, _)) = name.to_string_lossy().split_once(".faiss")
+                && !current.contains(epoch)
+                && let Err(error) = std::fs::remove_file(entry.path())
+                && error.kind() != ErrorKind::NotFound
+            {
+                return Err(error.into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The place of one namespace's index, which is loaded on first use.
+pub(crate) struct Slot {
+    folder: PathBuf,
+    scope: Scope,
+    open: Option<Open>,
+}
+
+struct Open {
+    epoch: String,
+    vectors: Vectors,
+    /// How many of them the file holds.
+    saved: usize,
+}
+
+impl Slot {
+    /// The index, with every live episode in it. `connection` must have no insert uncommitted.
+    pub(crate) fn current(
+        &mut self,
+        connection: &Connection,
+        shelf: &Shelf,
+    ) -> Result<&mut Vectors, Error> {
+        // Taken out, so that a failure leaves no half-changed index behind.
+        let known = self.open.take().filter(|open| open.epoch == shelf.epoch);
+        let known = known.or_else(|| self.load(connection, shelf));
+        let mut open = match known.filter(|open| suits(&open.vectors, shelf)) {
+            Some(open) => open,
+            None => {
+                let vectors = Vectors::new(shelf.width, shelf.live)?;
+                if vectors.is_graph {
+                    tracing::info!(namespace = %shelf.name, episodes = shelf.live, "building a memory index");
+                }
+                Open { epoch: shelf.epoch.clone(), vectors, saved: 0 }
+            }
+        };
+        loop {
+            let rows = episodes::vectors(connection, shelf.id, open.vectors.last_id(), BATCH)?;
+            if rows.is_empty() {
+                break;
+            }
+            open.vectors.add(&rows)?;
+        }
+        let count = open.vectors.ids.len();
+        if count - open.saved > MAX_UNSAVED.min(count / 8) {
+            // The database is the truth, so a file that cannot be written costs only time.
+            if let Err(error) = self.save(connection, shelf, &open.vectors) {
+                tracing::warn!(namespace = %shelf.name, %error, "cannot save a memory index");
+            }
+            open.saved = count;
+        }
+        Ok(&mut self.open.insert(open).vectors)
+    }
+
+    /// Brings the index up to date now, so that the next search need not.
+    pub(crate) fn refresh(&mut self, connection: &Connection) -> Result<(), Error> {
+        match namespaces::find(connection, &self.scope)? {
+            Some(shelf) => self.current(connection, &shelf).map(|_| ()),
+            None => Ok(()),
+        }
+    }
+
+    /// Drops the index from RAM.
+    pub(crate) fn clear(&mut self) {
+        self.open = None;
+    }
+
+    fn path(&self, shelf: &Shelf) -> PathBuf {
+        self.folder.join(format!("{}.faiss", shelf.epoch))
+    }
+
+    fn load(&self, connection: &Connection, shelf: &Shelf) -> Option<Open> {
+        let path = self.path(shelf);
+        if !path.exists() {
+            return None;
+        }
+        match file::load(&path).and_then(|vectors| check_history(connection, shelf, vectors)) {
+            Ok(vectors) => {
+                Some(Open { epoch: shelf.epoch.clone(), saved: vectors.ids.len(), vectors })
+            }
+            Err(error) => {
+                tracing::warn!(namespace = %shelf.name, %error, "rebuilding a memory index");
+                None
+            }
+        }
+    }
+
+    fn save(&self, connection: &Connection, shelf: &Shelf, vectors: &Vectors) -> Result<(), Error> {
+        let path = self.path(shelf);
+        file::save(vectors, &path)?;
+        // Another process may have forgotten episodes, and swept the folder, meanwhile.
+        if namespaces::find(connection, &self.scope)?.is_none_or(|now| now.epoch != shelf.epoch) {
+            std::fs::remove_file(path)?;
+        }
+        Ok(())
+    }
+}
+
+/// False once a namespace has outgrown a scan, or most of its index is superseded or folded.
+fn suits(vectors: &Vectors, shelf: &Shelf) -> bool {
+    let is_outgrown = !vectors.is_graph && shelf.live > vectors::MAX_SCANNED;
+    !is_outgrown && vectors.ids.len() <= 2 * shelf.live + 64
+}
+
+/// Refuses a file from another history of the same epoch, as after a backup is restored: there,
+/// the file's last id is unused, or names another episode.
+fn check_history(
+    connection: &Connection,
+    shelf: &Shelf,
+    vectors: Vectors,
+) -> Result<Vectors, Error> {
+    let stored = episodes::vector(connection, shelf.id, vectors.last_id())?;
+    let last = vectors.ids.len().saturating_sub(1);
+    if stored.is_some_and(|vector| vectors.holds(last, &vector)) {
+        return Ok(vectors);
+    }
+    Err(Error::Index("its file does not match the database".into()))
+}

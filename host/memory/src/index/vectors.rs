@@ -1,0 +1,81 @@
+//! One namespace's FAISS index.
+
+use faiss::index::IndexImpl;
+use faiss::index::autotune::ParameterSpace;
+use faiss::{Idx, Index, MetricType};
+
+use crate::Error;
+
+/// Up to this many live episodes are scanned exactly. More get an HNSW graph, which needs no
+/// training and takes one vector at a time.
+pub(super) const MAX_SCANNED: usize = 10_000;
+const GRAPH: &str = "HNSW32,Flat";
+const EF_CONSTRUCTION: u32 = 64;
+const EF_SEARCH: u32 = 256;
+
+/// Vectors of length 1, and their episodes. It only grows: the database says which are still live.
+pub(crate) struct Vectors {
+    pub(super) faiss: IndexImpl,
+    /// The episode at each of FAISS's positions; rising.
+    pub(super) ids: Vec<i64>,
+    pub(super) is_graph: bool,
+}
+
+impl Vectors {
+    /// An empty index of the kind that suits `expected` vectors.
+    pub(super) fn new(width: usize, expected: usize) -> Result<Self, Error> {
+        let is_graph = expected > MAX_SCANNED;
+        let kind = if is_graph { GRAPH } else { "Flat" };
+        // At length 1, L2 ranks as the cosine does.
+        let faiss = faiss::index_factory(width as u32, kind, MetricType::L2)?;
+        if is_graph {
+            let space = ParameterSpace::new()?;
+            space.set_index_parameter(&faiss, "efConstruction", EF_CONSTRUCTION)?;
+            space.set_index_parameter(&faiss, "efSearch", EF_SEARCH)?;
+        }
+        Ok(Self { faiss, ids: Vec::new(), is_graph })
+    }
+
+    /// The newest episode in it, or 0.
+    pub(super) fn last_id(&self) -> i64 {
+        self.ids.last().copied().unwrap_or(0)
+    }
+
+    /// Whether the vector at `position` is `vector`.
+    pub(super) fn holds(&self, position: usize, vector: &[f32]) -> bool {
+        let mut held = vec![0.0; vector.len()];
+        self.faiss.reconstruct(Idx::new(position as u64), &mut held).is_ok() && held == vector
+    }
+
+    pub(super) fn add(&mut self, rows: &[(i64, Vec<f32>)]) -> Result<(), Error> {
+        let mut values = Vec::new();
+        for (_, vector) in rows {
+            self.check(vector)?;
+            values.extend_from_slice(vector);
+        }
+        self.faiss.add(&values)?;
+        self.ids.extend(rows.iter().map(|&(id, _)| id));
+        Ok(())
+    }
+
+    /// The ids of the `count` nearest episodes, best first; fewer when there are no more.
+    pub(crate) fn nearest(&mut self, vector: &[f32], count: usize) -> Result<Vec<i64>, Error> {
+        self.check(vector)?;
+        let count = count.min(self.ids.len());
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let labels = self.faiss.search(vector, count)?.labels;
+        let positions = labels.into_iter().filter_map(Idx::get);
+        Ok(positions.filter_map(|position| self.ids.get(position as usize).copied()).collect())
+    }
+
+    /// FAISS takes a pointer, and trusts its length.
+    fn check(&self, vector: &[f32]) -> Result<(), Error> {
+        let (expected, found) = (self.faiss.d() as usize, vector.len());
+        if found == expected && found > 0 {
+            return Ok(());
+        }
+        Err(Error::Index(format!("expected a vector of {expected} numbers, found {found}")))
+    }
+}

@@ -1,0 +1,66 @@
+//! The `memory.*` settings.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// How episodes are kept and found.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The database. None leaves the place to whoever opens the store.
+    pub path: Option<PathBuf>,
+    /// A hub id or a folder with a BERT sentence embedder.
+    pub embedder: String,
+    /// The episodes that a namespace holds before it folds some into summaries.
+    pub capacity: usize,
+    /// The least cosine similarity of a hit that shares no identifier with the cue.
+    pub threshold: f32,
+    /// The episodes recalled for a cue, unless a request says otherwise.
+    pub top_k: usize,
+    /// The namespaces whose indexes stay in RAM.
+    pub open_indexes: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            path: None,
+            embedder: "sentence-transformers/all-MiniLM-L6-v2".into(),
+            capacity: 100_000,
+            threshold: 0.25,
+            top_k: 1,
+            open_indexes: 16,
+        }
+    }
+}
+
+impl Settings {
+    /// The most hits that one search returns.
+    pub const MAX_TOP_K: usize = 64;
+
+    /// Refuses a value out of range, naming its key.
+    pub fn validate(&self) -> Result<(), Error> {
+        let refuse = |key: &str, expected: &str, found: String| {
+            Err(Error::Invalid(format!("memory.{key}: expected {expected}, found {found}")))
+        };
+        if self.embedder.is_empty() {
+            return refuse("embedder", "a hub id or a folder", "nothing".into());
+        }
+        if self.capacity < 4 {
+            return refuse("capacity", "at least 4", self.capacity.to_string());
+        }
+        if !(-1.0..=1.0).contains(&self.threshold) {
+            return refuse("threshold", "-1 to 1", self.threshold.to_string());
+        }
+        if !(1..=Self::MAX_TOP_K).contains(&self.top_k) {
+            return refuse("top_k", &format!("1 to {}", Self::MAX_TOP_K), self.top_k.to_string());
+        }
+        if self.open_indexes == 0 {
+            return refuse("open_indexes", "at least 1", "0".into());
+        }
+        Ok(())
+    }
+}

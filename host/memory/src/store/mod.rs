@@ -1,0 +1,203 @@
+//! The store's facade.
+
+mod fold;
+mod forget;
+mod search;
+mod transfer;
+mod write;
+
+use std::io::{BufRead, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::database::namespaces::Origin;
+use crate::database::{Database, Shelf, episodes, keys, namespaces};
+use crate::index::Indexes;
+use crate::{Cue, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings};
+
+/// Every owner's episodes. Threads may share one, and processes may open the same file.
+pub struct Store {
+    database: Database,
+    indexes: Indexes,
+    settings: Settings,
+    embedder: Arc<dyn Embed>,
+}
+
+/// What a namespace holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Namespace {
+    /// Its name.
+    pub name: String,
+    /// All of them, with summaries and superseded ones.
+    pub episodes: usize,
+    /// Those that are no longer recalled.
+    pub superseded: usize,
+}
+
+/// What a write did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Written {
+    /// The ids of the drafts that were admitted, in order.
+    pub stored: Vec<i64>,
+    /// Drafts that the policy turned down.
+    pub dropped: usize,
+    /// Drafts whose key had been seen.
+    pub repeated: usize,
+    /// Episodes that the new ones replaced.
+    pub superseded: usize,
+    /// Episodes that were removed to make room.
+    pub folded: usize,
+}
+
+/// What an import did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Imported {
+    /// Lines that became episodes.
+    pub added: usize,
+    /// Lines that their namespace had seen.
+    pub repeated: usize,
+}
+
+impl Store {
+    /// Opens or creates the database at `path`, with its folder. Index files go in the folder
+    /// `PATH.index`. Only writing, searching and importing use the embedder.
+    pub fn open(path: &Path, settings: Settings, embedder: Arc<dyn Embed>) -> Result<Self, Error> {
+        settings.validate()?;
+        let database = Database::open(path)?;
+        let indexes = Indexes::new(path.with_added_extension("index"), settings.open_indexes);
+        Ok(Self { database, indexes, settings, embedder })
+    }
+
+    /// Embeds a text to search for.
+    pub fn cue(&self, text: &str) -> Result<Cue, Error> {
+        Cue::new(&*self.embedder, text)
+    }
+
+    /// For each key, whether a draft with it was ever judged in `scope`, whatever became of it.
+    pub fn seen(&self, scope: &Scope, keys: &[Key]) -> Result<Vec<bool>, Error> {
+        let connection = self.database.connect()?;
+        let Some(shelf) = namespaces::find(&connection, scope)? else {
+            return Ok(vec![false; keys.len()]);
+        };
+        keys.iter().map(|&key| Ok(keys::find(&connection, shelf.id, key)?.is_some())).collect()
+    }
+
+    /// Proposes `drafts` in order, so that a later one can supersede an earlier one. All or none
+    /// take effect, durably on return. A draft whose key was seen is not even embedded.
+    pub fn write(
+        &self,
+        scope: &Scope,
+        drafts: Vec<Draft>,
+        policy: &mut dyn Policy,
+    ) -> Result<Written, Error> {
+        let mut written = write::write(self, scope, drafts, policy)?;
+        if !written.stored.is_empty() {
+            let folded = fold::fold(self, scope, policy);
+            self.refresh_index(scope);
+            written.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
+        }
+        Ok(written)
+    }
+
+    /// The `top_k` hits that `policy` weighs highest, best first; of equals, the newer. It counts
+    /// no recall: see [`Store::count_recalls`].
+    pub fn search(
+        &self,
+        scope: &Scope,
+        cue: &Cue,
+        top_k: usize,
+        policy: &mut dyn Policy,
+    ) -> Result<Vec<Hit>, Error> {
+        search::search(self, scope, cue, top_k, policy)
+    }
+
+    /// Notes that these episodes were recalled. It waits for the disk, as a search does not.
+    pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) -> Result<(), Error> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        self.database.change(|transaction| {
+            let Some(shelf) = namespaces::find(transaction, scope)? else { return Ok(()) };
+            ids.iter().try_for_each(|&id| episodes::count_recall(transaction, shelf.id, id))
+        })
+    }
+
+    /// What `scope` holds; none if nothing was written to it.
+    pub fn namespace(&self, scope: &Scope) -> Result<Option<Namespace>, Error> {
+        let connection = self.database.connect()?;
+        Ok(namespaces::find(&connection, scope)?.map(Namespace::from))
+    }
+
+    /// An owner's namespaces, by name.
+    pub fn namespaces(&self, owner: &str) -> Result<Vec<Namespace>, Error> {
+        let connection = self.database.connect()?;
+        Ok(namespaces::of_owner(&connection, owner)?.into_iter().map(Namespace::from).collect())
+    }
+
+    /// Up to `limit` episodes with ids above `after`, oldest first, superseded ones too.
+    pub fn list(&self, scope: &Scope, after: i64, limit: usize) -> Result<Vec<Episode>, Error> {
+        let connection = self.database.connect()?;
+        match namespaces::find(&connection, scope)? {
+            Some(shelf) => episodes::page(&connection, shelf.id, after, limit),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// Up to `limit` episodes with ids under `before`, newest first, superseded ones too.
+    pub fn newest(&self, scope: &Scope, before: i64, limit: usize) -> Result<Vec<Episode>, Error> {
+        let connection = self.database.connect()?;
+        match namespaces::find(&connection, scope)? {
+            Some(shelf) => episodes::page_back(&connection, shelf.id, before, limit),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// Writes each episode as a line of JSON, and returns how many.
+    pub fn export(&self, scope: &Scope, out: &mut dyn Write) -> Result<usize, Error> {
+        transfer::export(self, scope, out)
+    }
+
+    /// Reads lines of JSON, all or none, into `namespace` or else the one that each line names.
+    /// `progress` is told how many episodes have been embedded, and of how many.
+    pub fn import(
+        &self,
+        owner: &str,
+        namespace: Option<&str>,
+        lines: &mut dyn BufRead,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Imported, Error> {
+        transfer::import(self, owner, namespace, lines, progress)
+    }
+
+    /// Erases the episodes of `scope` with these ids from every file, and returns how many there
+    /// were. Their keys stay, so that a resent history does not bring them back.
+    pub fn forget(&self, scope: &Scope, ids: &[i64]) -> Result<usize, Error> {
+        forget::forget(self, scope, Some(ids))
+    }
+
+    /// Erases `scope` and its keys from every file, and returns how many episodes it had.
+    pub fn forget_namespace(&self, scope: &Scope) -> Result<usize, Error> {
+        forget::forget(self, scope, None)
+    }
+
+    fn origin(&self, width: usize) -> Result<Origin<'_>, Error> {
+        Ok(Origin { identity: self.embedder.identity()?, name: &self.settings.embedder, width })
+    }
+
+    /// Indexes what was just committed. If that fails the commit stands, and a search tries again.
+    fn refresh_index(&self, scope: &Scope) {
+        let refreshed = self.indexes.with(scope, |slot| slot.refresh(&*self.database.connect()?));
+        if let Err(error) = refreshed {
+            tracing::warn!(namespace = scope.namespace(), %error, "cannot update a memory index");
+        }
+    }
+}
+
+impl From<Shelf> for Namespace {
+    fn from(shelf: Shelf) -> Self {
+        let superseded = shelf.stored.saturating_sub(shelf.live);
+        Self { name: shelf.name, episodes: shelf.stored, superseded }
+    }
+}

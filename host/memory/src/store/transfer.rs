@@ -1,0 +1,123 @@
+//! Export and import.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{BufRead, Write};
+
+use rusqlite::Connection;
+
+use super::{Imported, Store};
+use crate::database::keys::{self, Fate};
+use crate::database::{episodes, namespaces};
+use crate::embed::unit_vectors;
+use crate::line::{Entry, Line, read_all};
+use crate::{Error, Scope};
+
+/// Episodes embedded between two reports of progress.
+const BATCH: usize = 256;
+
+pub(super) fn export(store: &Store, scope: &Scope, out: &mut dyn Write) -> Result<usize, Error> {
+    let connection = store.database.connect()?;
+    let Some(shelf) = namespaces::find(&connection, scope)? else { return Ok(0) };
+    let mut count = 0;
+    episodes::each(&connection, shelf.id, |mut episode| {
+        // It may have been forgotten since its page was read.
+        let Some(key) = episodes::key(&connection, shelf.id, episode.id)? else { return Ok(()) };
+        episode.snapshot = episodes::snapshot(&connection, episode.id)?;
+        let line = Line::new(scope, episode, key);
+        serde_json::to_writer(&mut *out, &line).map_err(std::io::Error::from)?;
+        out.write_all(b"\n")?;
+        count += 1;
+        Ok(())
+    })?;
+    out.flush()?;
+    Ok(count)
+}
+
+pub(super) fn import(
+    store: &Store,
+    owner: &str,
+    namespace: Option<&str>,
+    lines: &mut dyn BufRead,
+    progress: &mut dyn FnMut(usize, usize),
+) -> Result<Imported, Error> {
+    if let Some(namespace) = namespace {
+        Scope::new(owner, namespace)?;
+    }
+    let entries = read_all(lines, owner, namespace)?;
+    let vectors = embed_new(store, &entries, progress)?;
+    let Some(width) = vectors.values().next().map(Vec::len) else {
+        return Ok(Imported { added: 0, repeated: entries.len() });
+    };
+    let origin = store.origin(width)?;
+
+    let added = store.database.change(|transaction| {
+        let mut added = 0;
+        // From a namespace and an id in the file to the id here.
+        let mut ids = HashMap::new();
+        let mut superseded = Vec::new();
+        for (at, entry) in entries.iter().enumerate() {
+            let id = match (stored_id(transaction, entry)?, vectors.get(&at)) {
+                (Some(id), _) => id,
+                (None, Some(vector)) => {
+                    let shelf = namespaces::find_or_create(transaction, &entry.scope, &origin)?;
+                    added += 1;
+                    episodes::insert(
+                        transaction,
+                        shelf.id,
+                        &entry.episode,
+                        Some(entry.key),
+                        vector,
+                    )?
+                }
+                // It was forgotten while the others were embedded.
+                (None, None) => continue,
+            };
+            if entry.episode.id != 0 {
+                ids.insert((&entry.scope, entry.episode.id), id);
+            }
+            superseded.extend(entry.episode.superseded_by.map(|by| (id, (&entry.scope, by))));
+        }
+        for (id, by) in superseded {
+            // No episode has the id 0, which stands for one that is not in the file.
+            episodes::supersede(transaction, id, ids.get(&by).copied().unwrap_or(0))?;
+        }
+        Ok(added)
+    })?;
+    for scope in entries.iter().map(|entry| &entry.scope).collect::<HashSet<_>>() {
+        store.refresh_index(scope);
+    }
+    Ok(Imported { added, repeated: entries.len() - added })
+}
+
+/// The vectors of the entries that are not stored yet, by their place.
+fn embed_new(
+    store: &Store,
+    entries: &[Entry],
+    progress: &mut dyn FnMut(usize, usize),
+) -> Result<HashMap<usize, Vec<f32>>, Error> {
+    let connection = store.database.connect()?;
+    let mut new = Vec::new();
+    for (at, entry) in entries.iter().enumerate() {
+        if stored_id(&connection, entry)?.is_none() {
+            new.push(at);
+        }
+    }
+    let mut vectors = HashMap::new();
+    for batch in new.chunks(BATCH) {
+        progress(vectors.len(), new.len());
+        let texts: Vec<String> = batch.iter().map(|&at| entries[at].episode.text()).collect();
+        vectors.extend(batch.iter().copied().zip(unit_vectors(&*store.embedder, &texts)?));
+    }
+    progress(vectors.len(), new.len());
+    Ok(vectors)
+}
+
+/// The id that the entry was once stored with. One that was dropped or forgotten has none, so an
+/// import brings it back.
+fn stored_id(connection: &Connection, entry: &Entry) -> Result<Option<i64>, Error> {
+    let Some(shelf) = namespaces::find(connection, &entry.scope)? else { return Ok(None) };
+    Ok(match keys::find(connection, shelf.id, entry.key)? {
+        Some(Fate::Stored(id)) => Some(id),
+        Some(Fate::Unwanted) | None => None,
+    })
+}

@@ -1,0 +1,7 @@
+//! The store, through its facade, with a cheap embedder.
+
+mod files;
+mod folding;
+mod recalling;
+mod support;
+mod transfer;

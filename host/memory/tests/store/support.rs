@@ -1,0 +1,126 @@
+//! An embedder, a policy and a store to test with.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+use ws_memory::{
+    Admission, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings, Store, Written,
+};
+
+/// Sums a hashed direction for each word. Like a real embedder, it is blind to numbers.
+#[derive(Default)]
+pub struct HashedWords {
+    pub identity: &'static str,
+    pub embedded: AtomicUsize,
+}
+
+impl Embed for HashedWords {
+    fn identity(&self) -> Result<String, Error> {
+        Ok(self.identity.into())
+    }
+
+    fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>, Error> {
+        self.embedded.fetch_add(texts.len(), Ordering::Relaxed);
+        let embed = |text: &&str| {
+            let mut vector = vec![0_f32; 256];
+            for word in text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()) {
+                let bits = Sha256::digest(word.to_lowercase());
+                for (at, value) in vector.iter_mut().enumerate() {
+                    *value += if (bits[at / 8] >> (at % 8)) & 1 == 1 { 1.0 } else { -1.0 };
+                }
+            }
+            vector
+        };
+        Ok(texts.iter().map(embed).collect())
+    }
+}
+
+/// Obeys words in an episode, and lets it supersede its twins.
+pub struct Plain;
+
+impl Policy for Plain {
+    fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String> {
+        let text = proposed.text();
+        let twins = (0_u32..).zip(nearest).filter(|(_, hit)| hit.similarity > 0.99);
+        let supersedes = twins.map(|(index, _)| index).collect();
+        let importance = if text.contains("vital") { 1.0 } else { 0.5 };
+        match text.as_str() {
+            "fail" => Err("told to fail".into()),
+            "drop" => Ok(None),
+            "overreach" => Ok(Some(Admission { importance, supersedes: vec![99] })),
+            _ => Ok(Some(Admission { importance, supersedes })),
+        }
+    }
+
+    fn weigh(&mut self, _: &str, found: &Hit) -> Result<f32, String> {
+        let is_shunned = found.episode.outcome.contains("shunned");
+        Ok(if is_shunned { 0.0 } else { found.similarity + found.overlap })
+    }
+
+    fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
+        Ok(if stored.outcome.contains("priceless") { f32::NAN } else { stored.importance })
+    }
+}
+
+/// A store in a folder of its own.
+pub struct Fixture {
+    pub store: Store,
+    pub embedder: Arc<HashedWords>,
+    pub folder: TempDir,
+}
+
+impl Fixture {
+    pub fn new() -> Self {
+        Self::with(Settings::default())
+    }
+
+    pub fn with(settings: Settings) -> Self {
+        let (folder, embedder) = (TempDir::new().unwrap(), Arc::new(HashedWords::default()));
+        let store = Store::open(&folder.path().join("m.db"), settings, embedder.clone()).unwrap();
+        Self { store, embedder, folder }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.path().join("m.db")
+    }
+
+    /// The same files, as another process or a restarted one has them.
+    pub fn other(&self) -> Store {
+        Store::open(&self.path(), Settings::default(), self.embedder.clone()).unwrap()
+    }
+
+    pub fn index_files(&self) -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(self.folder.path().join("m.db.index")).unwrap();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+}
+
+pub fn scope() -> Scope {
+    Scope::new("", "notes").unwrap()
+}
+
+pub fn draft(text: &str) -> Draft {
+    Draft { outcome: text.into(), key: Some(Key::new(&[text], 0)), ..Draft::default() }
+}
+
+pub fn write(store: &Store, texts: &[&str]) -> Written {
+    store.write(&scope(), texts.iter().map(|text| draft(text)).collect(), &mut Plain).unwrap()
+}
+
+/// The outcomes of the best three hits.
+pub fn found(store: &Store, cue: &str) -> Vec<String> {
+    let hits = store.search(&scope(), &store.cue(cue).unwrap(), 3, &mut Plain).unwrap();
+    hits.into_iter().map(|hit| hit.episode.outcome).collect()
+}
+
+pub fn listed(store: &Store) -> Vec<Episode> {
+    store.list(&scope(), 0, usize::MAX).unwrap()
+}
+
+/// A word of letters that differs for each number.
+pub fn word(number: usize) -> String {
+    format!("{number:03}").bytes().map(|digit| char::from(digit - b'0' + b'k')).collect()
+}

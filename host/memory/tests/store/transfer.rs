@@ -1,0 +1,75 @@
+//! Export and import.
+
+use ws_memory::{Draft, Error, Imported, Store};
+
+use crate::support::{Fixture, Plain, draft, found, listed, scope, write};
+
+fn import(store: &Store, namespace: Option<&str>, mut lines: &[u8]) -> Result<Imported, Error> {
+    store.import("", namespace, &mut lines, &mut |_, _| {})
+}
+
+fn export(store: &Store) -> Vec<u8> {
+    let mut lines = Vec::new();
+    store.export(&scope(), &mut lines).unwrap();
+    lines
+}
+
+#[test]
+fn an_export_imports_as_it_was_and_only_once() {
+    let (Fixture { store: from, .. }, Fixture { store: to, .. }) =
+        &(Fixture::new(), Fixture::new());
+    let ids = write(from, &["port is 1111", "port is 2222"]).stored;
+    from.count_recalls(&scope(), &ids[1..]).unwrap();
+    let tags = vec!["sea".into()];
+    let full = Draft { tags, snapshot: vec![0.1, 2.0], key: None, ..draft("two\nlines") };
+    from.write(&scope(), vec![full], &mut Plain).unwrap();
+
+    let lines = export(from);
+    assert_eq!(import(to, None, &lines).unwrap(), Imported { added: 3, repeated: 0 });
+    assert_eq!(export(to), lines);
+    assert_eq!(found(to, "port"), ["port is 2222"]);
+    assert_eq!(write(to, &["port is 1111"]).repeated, 1);
+    for store in [from, to] {
+        assert_eq!(import(store, None, &lines).unwrap(), Imported { added: 0, repeated: 3 });
+    }
+}
+
+#[test]
+fn an_import_restores_what_was_forgotten() {
+    let Fixture { store, .. } = &Fixture::new();
+    let ids = write(store, &["green boat", "salty soup"]).stored;
+    let lines = export(store);
+    store.forget(&scope(), &ids[..1]).unwrap();
+    assert_eq!(import(store, None, &lines).unwrap(), Imported { added: 1, repeated: 1 });
+    assert_eq!(found(store, "boat"), ["green boat"]);
+}
+
+#[test]
+fn text_alone_is_enough_with_a_byte_order_mark_and_blank_lines() {
+    let Fixture { store, .. } = &Fixture::new();
+    let lines = "\u{feff}{\"outcome\": \"green boat\"}\r\n\r\n  \n{\"goal\": \"salty soup\"}";
+    assert_eq!(import(store, Some("notes"), lines.as_bytes()).unwrap().added, 2);
+    assert_eq!(import(store, Some("notes"), lines.as_bytes()).unwrap().added, 0);
+    assert_eq!(found(store, "boat"), ["green boat"]);
+}
+
+#[test]
+fn a_bad_line_is_named_and_nothing_is_imported() {
+    let Fixture { store, .. } = &Fixture::new();
+    let cases: [(&[u8], &str); 8] = [
+        (b"{\"outcome\": ", "EOF"),
+        (b"[]", "object"),
+        (b"\xff", "utf-8"),
+        (br#"{"text": "x"}"#, "unknown field `text`"),
+        (br#"{"version": 2, "text": "x"}"#, "expected version 1, found 2"),
+        (br#"{"outcome": "x"}"#, "`namespace`"),
+        (br#"{"namespace": "a/b", "outcome": "x"}"#, "'/'"),
+        (br#"{"namespace": "notes", "outcome": " "}"#, "expected text"),
+    ];
+    let good: &[u8] = b"{\"namespace\": \"notes\", \"outcome\": \"fine\"}\n\n";
+    for (bad, cause) in cases {
+        let message = import(store, None, &[good, bad].concat()).unwrap_err().to_string();
+        assert!(message.starts_with("line 3: ") && message.contains(cause), "{message}");
+    }
+    assert!(listed(store).is_empty());
+}
