@@ -1,0 +1,70 @@
+//! Many items in flight at once, so that the engine batches them.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Result, anyhow};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A bar that clears itself. Where stderr is no terminal, the label is printed instead.
+pub fn progress(label: &str, length: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
+    let bar = ProgressBar::new(length as u64)
+        .with_style(style)
+        .with_message(label.to_owned())
+        .with_finish(ProgressFinish::AndClear);
+    if bar.is_hidden() {
+        eprintln!("{label}");
+    }
+    Ok(bar)
+}
+
+/// Does blocking work on each item, `width` at a time, and keeps the order. After a failure no
+/// more items are started.
+pub fn map<T: Sync, R: Send>(
+    items: &[T],
+    width: usize,
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let worker = || -> Result<Vec<(usize, R)>> {
+        let mut done = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { return Ok(done) };
+            let result = work(item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed));
+            done.push((index, result?));
+        }
+    };
+    let mut done = std::thread::scope(|scope| -> Result<Vec<(usize, R)>> {
+        let mut threads = Vec::new();
+        for _ in 0..width.max(1).min(items.len()) {
+            // Guests start on this stack.
+            threads
+                .push(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, worker)?);
+        }
+        let mut done = Vec::new();
+        for thread in threads {
+            done.extend(thread.join().map_err(|_| anyhow!("an item's thread panicked"))??);
+        }
+        Ok(done)
+    })?;
+    done.sort_by_key(|(index, _)| *index);
+    Ok(done.into_iter().map(|(_, result)| result).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_keep_the_order_of_the_items() {
+        let items: Vec<usize> = (0..100).collect();
+        assert_eq!(map(&items, 7, |item| Ok(*item)).unwrap(), items);
+    }
+
+    #[test]
+    fn one_failure_fails_the_whole() {
+        let work = |item: &i32| if *item == 2 { Err(anyhow!("two")) } else { Ok(()) };
+        assert_eq!(map(&[1, 2, 3], 2, work).unwrap_err().to_string(), "two");
+    }
+}
