@@ -1,0 +1,230 @@
+//! The frozen model's operations, each one node of the graph. Activations are `[tokens, width]`.
+//!
+//! candle's own product also finds the weight's gradient, and its fused norms and RoPE have none.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Tensor};
+use rayon::prelude::*;
+use ws_model::{Activation, Rope};
+
+pub fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.detach().flatten_all()?.to_vec1()
+}
+
+pub fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
+    let shape: Shape = shape.into();
+    Tensor::from_vec(values, shape, &Device::Cpu)
+}
+
+pub fn indices(values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
+    let values: Vec<u32> = values.into_iter().map(|value| value as u32).collect();
+    let len = values.len();
+    Tensor::from_vec(values, len, &Device::Cpu)
+}
+
+#[inline]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    // Separate sums let the compiler vectorise.
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut sums = [0.0_f32; 8];
+    for (a, b) in a.iter().zip(b) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
+}
+
+/// `out += scale * values`.
+#[inline]
+pub fn add_scaled(out: &mut [f32], values: &[f32], scale: f32) {
+    out.iter_mut().zip(values).for_each(|(out, value)| *out += scale * value);
+}
+
+/// A node whose value is already known.
+struct Computed<F> {
+    value: Mutex<Vec<f32>>,
+    shape: Shape,
+    backward: F,
+}
+
+impl<F> Computed<F> {
+    /// candle asks once.
+    fn take(&self) -> (CpuStorage, Shape) {
+        let mut value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
+        (CpuStorage::F32(std::mem::take(&mut *value)), self.shape.clone())
+    }
+}
+
+impl<F: Fn(&Tensor, &Tensor) -> Result<Vec<f32>>> CustomOp1 for Computed<F> {
+    fn name(&self) -> &'static str {
+        "computed"
+    }
+
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok(self.take())
+    }
+
+    fn bwd(&self, input: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        tensor((self.backward)(input, gradient)?, input.shape()).map(Some)
+    }
+}
+
+impl<F: Fn(&Tensor, &Tensor, &Tensor) -> Result<[Vec<f32>; 2]>> CustomOp2 for Computed<F> {
+    fn name(&self) -> &'static str {
+        "computed"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        Ok(self.take())
+    }
+
+    fn bwd(
+        &self,
+        first: &Tensor,
+        second: &Tensor,
+        _: &Tensor,
+        gradient: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        let [to_first, to_second] = (self.backward)(first, second, gradient)?;
+        Ok((Some(tensor(to_first, first.shape())?), Some(tensor(to_second, second.shape())?)))
+    }
+}
+
+/// `value` as a function of `input`. `backward` takes the input and the value's gradient, and gives
+/// the input's.
+pub fn unary<F>(input: &Tensor, value: Vec<f32>, shape: &[usize], backward: F) -> Result<Tensor>
+where
+    F: Fn(&Tensor, &Tensor) -> Result<Vec<f32>> + Send + Sync + 'static,
+{
+    input.apply_op1(Computed { value: Mutex::new(value), shape: shape.into(), backward })
+}
+
+/// The same for two inputs.
+pub fn binary<F>(
+    inputs: [&Tensor; 2],
+    value: Vec<f32>,
+    shape: &[usize],
+    backward: F,
+) -> Result<Tensor>
+where
+    F: Fn(&Tensor, &Tensor, &Tensor) -> Result<[Vec<f32>; 2]> + Send + Sync + 'static,
+{
+    let node = Computed { value: Mutex::new(value), shape: shape.into(), backward };
+    inputs[0].apply_op2(inputs[1], node)
+}
+
+/// A product with weights that are not trained.
+pub struct Frozen {
+    /// `[outputs, inputs]`.
+    pub weight: Tensor,
+    /// `[outputs]`.
+    pub bias: Vec<f32>,
+}
+
+impl Frozen {
+    pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        let (weight, outputs) = (self.weight.clone(), self.bias.len());
+        let mut value = numbers(&input.detach().matmul(&weight.t()?)?)?;
+        value.chunks_exact_mut(outputs).for_each(|row| add_scaled(row, &self.bias, 1.0));
+        unary(input, value, &[input.dim(0)?, outputs], move |_, gradient| {
+            numbers(&gradient.matmul(&weight)?)
+        })
+    }
+}
+
+pub fn rms_norm(input: &Tensor, gains: &Arc<[f32]>, epsilon: f32) -> Result<Tensor> {
+    let (gains, width) = (Arc::clone(gains), gains.len());
+    let inverse = move |row: &[f32]| (dot(row, row) / width as f32 + epsilon).sqrt().recip();
+    let mut value = numbers(input)?;
+    for row in value.chunks_exact_mut(width) {
+        let scale = inverse(row);
+        row.iter_mut().zip(gains.iter()).for_each(|(value, gain)| *value *= scale * gain);
+    }
+    unary(input, value, input.dims(), move |input, gradient| {
+        let (input, mut gradient) = (numbers(input)?, numbers(gradient)?);
+        for (out, row) in gradient.chunks_exact_mut(width).zip(input.chunks_exact(width)) {
+            let scale = inverse(row);
+            out.iter_mut().zip(gains.iter()).for_each(|(out, gain)| *out *= scale * gain);
+            // The norm undoes any change along its input.
+            let along = dot(out, row) * scale * scale / width as f32;
+            add_scaled(out, row, -along);
+        }
+        Ok(gradient)
+    })
+}
+
+/// From `[tokens, 2 width]`, the gate projection and then the up projection, to `[tokens, width]`.
+pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
+    let (slope, limit, shift) = match activation {
+        Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
+        Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
+    };
+    let terms = move |gate: f32, up: f32| {
+        let gate = gate.min(limit);
+        (gate, 1.0 / (1.0 + (-slope * gate).exp()), up.clamp(-limit, limit) + shift)
+    };
+    let (tokens, width) = (input.dim(0)?, input.dim(1)? / 2);
+    let (rows, mut value) = (numbers(input)?, vec![0.0_f32; tokens * width]);
+    value.par_chunks_mut(width).zip(rows.par_chunks(2 * width)).for_each(|(out, row)| {
+        for ((out, &gate), &up) in out.iter_mut().zip(row).zip(&row[width..]) {
+            let (gate, open, up) = terms(gate, up);
+            *out = gate * open * up;
+        }
+    });
+    unary(input, value, &[tokens, width], move |input, gradient| {
+        let (mut rows, gradient) = (numbers(input)?, numbers(gradient)?);
+        rows.par_chunks_mut(2 * width).zip(gradient.par_chunks(width)).for_each(|(row, pulls)| {
+            let (gates, ups) = row.split_at_mut(width);
+            for ((to_gate, to_up), &pull) in gates.iter_mut().zip(ups).zip(pulls) {
+                let (gate, open, up) = terms(*to_gate, *to_up);
+                let steepness = open * (1.0 + slope * gate * (1.0 - open));
+                *to_gate = if *to_gate < limit { pull * up * steepness } else { 0.0 };
+                *to_up = if to_up.abs() < limit { pull * gate * open } else { 0.0 };
+            }
+        });
+        Ok(rows)
+    })
+}
+
+/// RoPE at each row's position, pairing `i` with `i + head_dim / 2`.
+#[derive(Clone)]
+pub struct Rotation {
+    /// `[rows, pairs]` of scaled sine and cosine.
+    turns: Arc<[(f32, f32)]>,
+    pairs: usize,
+}
+
+impl Rotation {
+    pub fn new(rope: &Rope, positions: impl Iterator<Item = f32>) -> Self {
+        let angles = positions.flat_map(|at| rope.frequencies.iter().map(move |rate| at * rate));
+        let turns = angles.map(f32::sin_cos).map(|(sin, cos)| (sin * rope.scale, cos * rope.scale));
+        Self { turns: turns.collect(), pairs: rope.frequencies.len() }
+    }
+
+    /// Turns the first `heads` heads of each row.
+    pub fn apply(&self, input: &Tensor, heads: usize) -> Result<Tensor> {
+        let rotation = self.clone();
+        unary(input, self.turn(input, heads, 1.0)?, input.dims(), move |_, gradient| {
+            rotation.turn(gradient, heads, -1.0)
+        })
+    }
+
+    fn turn(&self, input: &Tensor, heads: usize, sense: f32) -> Result<Vec<f32>> {
+        let (mut values, pairs) = (numbers(input)?, self.pairs);
+        for (row, turns) in values.chunks_exact_mut(input.dim(1)?).zip(self.turns.chunks(pairs)) {
+            for head in row.chunks_exact_mut(2 * pairs).take(heads) {
+                let (first, second) = head.split_at_mut(pairs);
+                for ((x, y), &(sin, cos)) in first.iter_mut().zip(second).zip(turns) {
+                    (*x, *y) = (*x * cos - *y * sense * sin, *y * cos + *x * sense * sin);
+                }
+            }
+        }
+        Ok(values)
+    }
+}
