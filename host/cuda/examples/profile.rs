@@ -2,14 +2,18 @@
 //!
 //!     profile MODEL < PLAN
 //!
-//! Each line of the plan is `decode ROWS DEPTH` or `prefill TOKENS DEPTH`, then any variants to time
-//! after the default. A variant is overrides joined by commas, as in `gate_up.depth=4,*.row_warps=2`.
+//! Each line of the plan is `decode ROWS DEPTH`, `hooked ROWS DEPTH` (with a random adapter and
+//! 1024 synthesised entries) or `prefill TOKENS DEPTH`, then any variants to time after the default.
+//! A variant is overrides joined by commas, as in `gate_up.depth=4,*.row_warps=2`.
 //! The cache holds no real history, which does not change the work done.
 
 use std::error::Error;
 
 use ws_cuda::{CudaBackend, CudaOptions, Overrides};
-use ws_model::{Backend, BackendOptions, Checkpoint, Draw, LoadOptions, PAGE_TOKENS, Row};
+use ws_model::{
+    Backend, BackendOptions, Checkpoint, Draw, Entries, LoadOptions, PAGE_TOKENS, Row, VirtualPage,
+    Workspace, WorkspaceRow, WorkspaceShape, synth,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -22,13 +26,24 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
     let words: Vec<_> = line.split_whitespace().collect();
     let [kind, size, depth, variants @ ..] = &words[..] else { return Ok(()) };
     let (size, depth): (usize, usize) = (size.parse()?, depth.parse()?);
-    let (rows, length) = if *kind == "decode" { (size, 1) } else { (1, size) };
+    let (rows, length) = if *kind == "prefill" { (1, size) } else { (size, 1) };
     let (vocab, pools) = (backend.info().spec.vocab_size, backend.info().pools);
     let tokens: Vec<_> = (1..=size).map(|index| (index * 7919 % vocab) as u32).collect();
     let pages = (depth + length).div_ceil(PAGE_TOKENS);
     let table =
         |pool: usize| (0..rows * pages).map(|page| (page % pool.max(1)) as u32).collect::<Vec<_>>();
     let (full, window) = (table(pools.full), table(pools.window));
+    let workspace = backend.info().options.workspace.clone().filter(|_| *kind == "hooked");
+    let strength = vec![1.0; backend.info().options.hooked_layers.len()];
+    let layers = backend.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
+    let shown = if workspace.is_some() { 32 } else { 0 };
+    let page = |index: usize| VirtualPage {
+        page: (pools.full - 1 - index) as u32,
+        entries: u32::MAX,
+        layers,
+        synthesised: true,
+    };
+    let synthesised: Vec<_> = (0..rows * shown).map(page).collect();
     let rows: Vec<_> = (0..rows)
         .map(|slot| Row {
             slot,
@@ -38,6 +53,14 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
             full_pages: &full[slot * pages..][..pages],
             window_pages: &window[slot * pages..][..pages],
             draw: Some(Draw { temperature: 1.0, ..Draw::default() }),
+            virtual_pages: &synthesised[slot * shown..][..shown],
+            workspace: workspace.as_ref().map(|workspace| WorkspaceRow {
+                slots: &workspace.initial,
+                offers: &[],
+                entries: Some(Entries { page: synthesised[slot * shown].page, first: 0, count: 4 }),
+                kv_strength: &strength,
+                delta_strength: &strength,
+            }),
             ..Row::default()
         })
         .collect();
@@ -75,7 +98,13 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
 fn main() -> Result<()> {
     let model = std::env::args().nth(1).ok_or("usage: profile MODEL < PLAN")?;
     let weights = Checkpoint::open(&model, &LoadOptions::default())?.weights;
+    let hooked_layers: Vec<_> = (1..weights.layers.len()).step_by(4).collect();
+    let mut workspace =
+        Workspace::seeded(&weights.spec, &hooked_layers, WorkspaceShape::default(), 0);
+    workspace.adapter = Some(synth::adapter(&weights.spec, &workspace, 4, 8, false, 0));
     let options = BackendOptions {
+        hooked_layers,
+        workspace: Some(workspace.into()),
         max_sequences: 256,
         max_step_tokens: 4096,
         kv_bytes: Some(16 << 30),

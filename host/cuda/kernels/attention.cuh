@@ -16,8 +16,7 @@ struct alignas(16) Span {
 };
 
 struct VirtualPage {
-    u32 page, entries;
-    float bias;
+    u32 page, entries, synthesised;
     u32 layers[4];
 };
 
@@ -26,6 +25,7 @@ struct AttentionArgs {
     const u32* lists;    // Page tables and virtual pages.
     const f16* queries;  // [tokens][HEADS][HEAD_DIM]
     const f16* cache;
+    const float* biases;  // For each entry of `cache`; only synthesised ones have theirs set.
     const float* sinks;
     f16* output;
     float* partials;
@@ -50,17 +50,17 @@ struct Page {
     const f16* data;
     int place;    // Of its first entry; -1 for a virtual page.
     u32 entries;  // Of a virtual page: those that this layer sees.
-    float bias;
+    const float* biases;  // Null for none.
 };
 
 DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& keys, int index, u32 kv_head) {
-    Page page = {args.cache, -1, 0, 0.f};
+    Page page = {args.cache, -1, 0, nullptr};
     u32 id;
     if (index < keys.virtual_count) {
         const VirtualPage* own = (const VirtualPage*)(args.lists + span.virtual_first) + index;
         id = own->page;
         page.entries = own->layers[args.layer / 32] >> args.layer % 32 & 1 ? own->entries : 0;
-        page.bias = own->bias * LOG2_E;
+        if (own->synthesised) page.biases = args.biases + id * PAGE_TOKENS;
     } else {
         int number = keys.first_page + index - keys.virtual_count;
         id = args.lists[(args.pool ? span.pages[1] : span.pages[0]) + number];
@@ -126,6 +126,12 @@ struct Attender {
 
         UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
             float scores[4][4] = {};  // [eight entries][as `mma` lays them out]
+            if (page.biases)
+                UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+                    float2 bias = ((const float2*)page.biases)[4 * eighth + lane % 4];
+                    scores[eighth][0] = scores[eighth][2] = bias.x * (1.f / SCORE_SCALE);
+                    scores[eighth][1] = scores[eighth][3] = bias.y * (1.f / SCORE_SCALE);
+                }
             UNROLL for (int piece = 0; piece < DIM_PIECES; piece++)
                 UNROLL for (int eighth = 0; eighth < 4; eighth++) {
                     uint4 key = keys[4 * piece + eighth];
@@ -144,13 +150,13 @@ struct Attender {
                 UNROLL for (int i = 0; i < 8; i++) best = fmaxf(best, scores[i / 2][2 * half + i % 2]);
                 best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
                 best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
-                best = fmaxf(peak[tile][half], best * (SCORE_SCALE * LOG2_E) + page.bias);
-                float fade = fast_exp2(peak[tile][half] - best), shift = page.bias - best;
+                best = fmaxf(peak[tile][half], best * (SCORE_SCALE * LOG2_E));
+                float fade = fast_exp2(peak[tile][half] - best);
                 peak[tile][half] = best;
                 total[tile][half] *= fade;
                 UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-                    float a = fast_exp2(scores[eighth][2 * half] * (SCORE_SCALE * LOG2_E) + shift);
-                    float b = fast_exp2(scores[eighth][2 * half + 1] * (SCORE_SCALE * LOG2_E) + shift);
+                    float a = fast_exp2(scores[eighth][2 * half] * (SCORE_SCALE * LOG2_E) - best);
+                    float b = fast_exp2(scores[eighth][2 * half + 1] * (SCORE_SCALE * LOG2_E) - best);
                     total[tile][half] += a + b;
                     weights[eighth / 2][eighth % 2 * 2 + half] = pack_f16(a, b);
                 }

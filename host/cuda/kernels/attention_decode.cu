@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     int index = split * WARPS + warp, stride = splits * WARPS;
     Page page = find_page(args, span, keys, min(index, keys.count - 1), kv_head);
     // L2 is coherent, so a page can be fetched there before its newest entry is written.
-    for (int at = lane * 64; at < HEAD_PAGE; at += 32 * 64) prefetch(page.data + at);
+    for (int at = lane * 64; page.entries && at < HEAD_PAGE; at += 32 * 64) prefetch(page.data + at);
     if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
     await_inputs(stamp);
 

@@ -97,6 +97,13 @@ template <int PENDING> DEVICE void await_copies() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Asks for a range to be brought into L2, without waiting. Both numbers are multiples of 16.
+DEVICE void prefetch_range(const u8* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+#endif
+}
+
 struct Sum {
     template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };
@@ -131,4 +138,19 @@ constexpr int HEAD_PAGE = 2 * PAGE_TOKENS * HEAD_DIM;
 DEVICE int key_index(int entry, int dim) { return dim / 32 * (32 * PAGE_TOKENS) + entry * 32 + dim % 32; }
 DEVICE int value_index(int entry, int dim) {
     return (HEAD_DIM + dim) * PAGE_TOKENS + entry % 8 / 2 * 8 + entry / 8 * 2 + entry % 2;
+}
+
+// The cache holds only finite values: masked entries are multiplied by zero, and pages are reused.
+DEVICE u32 pack_finite(float a, float b) { return pack_f16(fmaxf(a, -F16_MAX), fmaxf(b, -F16_MAX)); }
+DEVICE u32 rotate(float a, float b, float2 turn) { return pack_finite(a * turn.x - b * turn.y, b * turn.x + a * turn.y); }
+
+// Writes dims `dim` and `dim + 1` of a cache entry. `head` counts key heads, then value heads.
+DEVICE void store_kv_pair(f16* cache, u32 entry, u32 head, u32 dim, u32 bits) {
+    f16* page = cache + (u64)(entry / PAGE_TOKENS * KV_HEADS + head % KV_HEADS) * HEAD_PAGE;
+    if (head < KV_HEADS) {
+        *(u32*)(page + key_index(entry % PAGE_TOKENS, dim)) = bits;
+    } else {
+        page[value_index(entry % PAGE_TOKENS, dim)] = bits;
+        page[value_index(entry % PAGE_TOKENS, dim + 1)] = bits >> 16;
+    }
 }

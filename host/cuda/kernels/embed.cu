@@ -1,4 +1,5 @@
-// Starts each token's residual from its embedding row, and works out its rotations. Grid: (tokens).
+// Starts each token's residual from its embedding row, if this device has the first layer, and
+// works out its rotations. Grid: (tokens).
 
 struct EmbedArgs {
     const u8* weights;
@@ -14,12 +15,12 @@ extern "C" __global__ void __launch_bounds__(256) kernel(EmbedArgs args, u64* st
     release_successor();
     await_inputs(stamp);
     TokenInfo info = args.tokens[blockIdx.x];
-    float4 scales = args.rows[info.token / 2];
+    float4 scales = args.weights ? args.rows[info.token / 2] : float4{};
     bool odd = info.token % 2;
     float scale = odd ? scales.y : scales.x;
 
     // Four of a tile's 32 lanes hold this row; each thread stands in for one of them in one chunk.
-    for (int piece = threadIdx.x; piece < CHUNKS * 4; piece += blockDim.x) {
+    for (int piece = threadIdx.x; args.weights && piece < CHUNKS * 4; piece += blockDim.x) {
         int chunk = piece / 4, quarter = piece % 4;
         Packed packed;
         load_chunk<FromGlobal>(packed, args.weights + ((u64)(info.token / 16) * CHUNKS + chunk) * CHUNK_BYTES, info.token % 16 / 2 * 4 + quarter);

@@ -4,6 +4,7 @@
 #define ROUTING_NONE 0    // Every token, in order.
 #define ROUTING_LISTED 1  // As `route.cu` sorted them.
 #define ROUTING_SINGLE 2  // One token: block y finds that token's y-th expert by itself.
+#define ROUTING_GROUPS 3  // Each of several matrices has `column_count` columns of its own.
 
 #define EPILOGUE_STORE 0  // F32 rows of OUTPUT_STRIDE, times the routing weight.
 #define EPILOGUE_QKV 1    // Rotates, then writes queries and the KV cache.
@@ -21,6 +22,8 @@ struct MatmulArgs {
     const float2* rotations;  // [tokens][HEAD_DIM / 2]: cos and sin.
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
+    const u8* later_weights;  // Of a later product, to bring into L2.
+    u32 later_bytes, unused;
 };
 
 // A gate/up product learns its expert from its predecessor. The down product that follows can know
@@ -38,6 +41,9 @@ DEVICE Work begin_work(const MatmulArgs& args, u32 index, u32 columns, u64* stam
     release_successor();
 #if ROUTING == ROUTING_NONE
     return {{0, index * columns, min(args.column_count - index * columns, columns), 0}, 1.f};
+#elif ROUTING == ROUTING_GROUPS
+    u32 items = ceil_div(args.column_count, columns), group = index / items, first = index % items * columns;
+    return {{group, group * args.column_count + first, min(args.column_count - first, columns), 0}, 1.f};
 #elif ROUTING == ROUTING_LISTED
     uint4 item = __ldcg((const uint4*)args.items + index);
     return {{item.x, item.y, item.z, 0}, 1.f};
@@ -53,6 +59,14 @@ DEVICE void await_input(u64* stamp) {
 
 DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {
     return args.weights + (u64)(expert * TILES + tile) * (CHUNKS * CHUNK_BYTES);
+}
+
+// Each warp asks for its share of the later weights.
+DEVICE void prefetch_later(const MatmulArgs& args) {
+    u32 warps = gridDim.x * gridDim.y * gridDim.z * (blockDim.x / 32);
+    u32 warp = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
+    u32 share = ceil_div(args.later_bytes, warps * 256) * 256, first = warp * share;
+    if (threadIdx.x % 32 == 0 && first < args.later_bytes) prefetch_range(args.later_weights + first, min(share, args.later_bytes - first));
 }
 
 DEVICE const f16* column_input(const MatmulArgs& args, u32 column) {
@@ -82,9 +96,6 @@ DEVICE Target find_target(const MatmulArgs& args, const Work& work, u32 column, 
     return target;
 }
 
-// The cache holds only finite values: masked entries are multiplied by zero, and pages are reused.
-DEVICE u32 pack_finite(float a, float b) { return pack_f16(fmaxf(a, -F16_MAX), fmaxf(b, -F16_MAX)); }
-
 // Takes the sums of rows 2 * pair and 2 * pair + 1. With SPLITS > 1 they cover one split's inputs,
 // and the next kernel adds the splits up.
 DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, float4 rows, float a, float b, u32 split) {
@@ -99,19 +110,10 @@ DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, 
     ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = pack_f16(value, 0.f);
 #else
     u32 head = (FIRST_PAIR + pair) / (HEAD_DIM / 2), dim = (FIRST_PAIR + pair) % (HEAD_DIM / 2) * 2;
-    float2 turn = target.rotation;
-    u32 bits = head < HEADS + KV_HEADS ? pack_finite(a * turn.x - b * turn.y, b * turn.x + a * turn.y) : pack_finite(a, b);
-    if (head < HEADS) {
+    u32 bits = head < HEADS + KV_HEADS ? rotate(a, b, target.rotation) : pack_finite(a, b);
+    if (head < HEADS)
         ((u32*)args.output)[target.row * (HEADS * HEAD_DIM / 2) + FIRST_PAIR + pair] = bits;
-    } else if (target.entry >= 0) {
-        u32 entry = (u32)target.entry % PAGE_TOKENS;
-        f16* page = args.cache + (u64)((u32)target.entry / PAGE_TOKENS * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_PAGE;
-        if (head < HEADS + KV_HEADS) {
-            *(u32*)(page + key_index(entry, dim)) = bits;
-        } else {
-            page[value_index(entry, dim)] = bits;
-            page[value_index(entry, dim + 1)] = bits >> 16;
-        }
-    }
+    else if (target.entry >= 0)
+        store_kv_pair(args.cache, target.entry, head - HEADS, dim, bits);
 #endif
 }

@@ -7,7 +7,7 @@ constexpr int THREADS = 32 * ROW_WARPS * INPUT_WARPS;
 constexpr int ROUNDS = ceil_div(CHUNKS, INPUT_WARPS);
 constexpr int COLUMN_BYTES = CHUNKS * CHUNK * 2 + 16;  // The padding spreads columns over the banks.
 
-extern "C" __global__ void __launch_bounds__(THREADS) kernel(MatmulArgs args, u64* stamp) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(MatmulArgs args, u64* stamp) {
     extern __shared__ uint4 columns[];  // [COLUMNS][COLUMN_BYTES]
     __shared__ float4 partial[INPUT_WARPS > 1 ? THREADS : 1];
     int lane = threadIdx.x % 32, share = threadIdx.x / 32 % INPUT_WARPS;
@@ -22,6 +22,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(MatmulArgs args, u6
     Packed ahead[DEPTH];
     UNROLL for (int round = 0; round < DEPTH; round++)
         if (exists(round)) load_chunk<FromGlobal>(ahead[round], weights + round * INPUT_WARPS * CHUNK_BYTES, lane);
+    constexpr int FETCHED = DEPTH * INPUT_WARPS;
+    if (OWN_PREFETCH && FETCHED < CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (CHUNKS - FETCHED) * CHUNK_BYTES);
+    if (LATER == 1) prefetch_later(args);
     float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);
 
     await_input(stamp);
@@ -39,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(MatmulArgs args, u6
     await_copies<0>();
     __syncthreads();
 
+    if (LATER == 2) prefetch_later(args);
     u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + share * CHUNK * 2;
     float sums[2][4] = {};
     _Pragma("unroll 1") for (int base = 0; base < ROUNDS; base += DEPTH) {
@@ -58,6 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(MatmulArgs args, u6
         }
     }
 
+    if (LATER == 3) prefetch_later(args);
     float4 sum = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
     if (INPUT_WARPS > 1) {
         partial[threadIdx.x] = sum;

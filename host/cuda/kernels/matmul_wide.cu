@@ -53,6 +53,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
                 copy_async(staged_weights + stage * WEIGHT_STAGE + at + lane * 16, weights + chunk * CHUNK_BYTES + at);
     };
     for (int chunk = 0; chunk < min(AHEAD, chunks); chunk++) fetch_weights(chunk, chunk);
+    if (OWN_PREFETCH && lane == 0 && chunks > AHEAD) prefetch_range(weights + AHEAD * CHUNK_BYTES, (chunks - AHEAD) * CHUNK_BYTES);
 
     await_input(stamp);
     // Columns past `count` keep whatever shared memory held; their sums are never used.
@@ -77,7 +78,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     auto advance = [&](int chunk, u32 (&a)[4][4]) {
         await_copies<AHEAD - 1>();
 #if HOPPER
-        if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
         __syncthreads();
         Packed packed;
@@ -109,6 +110,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
         drain(sums);
     }
 
+    if (LATER) prefetch_later(args);
     u32 pair = (row_block * WARPS + warp) * 8 + lane / 4;
     if (pair >= PAIRS) return;
     float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);

@@ -1,6 +1,11 @@
 // Adds the previous product's PARTS to the residual, runs a hook on it, and writes its RMSNorm as
 // the next product's input. Grid: (tokens), or with `sources` (outputs).
 
+#define HOOK_NONE 0
+#define HOOK_STEER 1      // Captures and steers.
+#define HOOK_WORKSPACE 2  // Also feeds the probe, and reports.
+#define HOOK_ADAPTER 3    // Also adds the delta.
+
 struct NormArgs {
     float* residual;     // [tokens][HIDDEN]
     const float* parts;  // [tokens][PARTS][HIDDEN]
@@ -8,40 +13,83 @@ struct NormArgs {
     f16* normed;
     const TokenInfo* tokens;
     const u32* sources;  // For the final norm: the token behind each output.
-    float* captured;     // In a hooked layer: [outputs][HIDDEN].
+    float* captured;     // [outputs][HIDDEN]
     u32 hook;
     float max_write_ratio;
+    const WorkInfo* work;
+    f16* probe_inputs;  // [outputs][padded HIDDEN]
+    Norms* norms;
+    const float* gates;                // [outputs][HOOKS][RANK]
+    const uint2 *delta_in, *delta_out;  // [RANK][HIDDEN] in F16.
+    const float* delta_scales;          // [RANK]: what both were divided by.
 };
 
 constexpr int QUADS = HIDDEN / 4, EACH = ceil_div(QUADS, THREADS);
 
+#define FOR_OWN_QUADS UNROLL for (int i = 0, at = threadIdx.x; i < EACH; i++, at += THREADS) if (at < QUADS)
+
 DEVICE float4 add_scaled(float4 a, float4 b, float scale) {
     return {a.x + b.x * scale, a.y + b.y * scale, a.z + b.z * scale, a.w + b.w * scale};
+}
+DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+DEVICE float4 unpack_quad(uint2 bits) {
+    float2 low = unpack_f16(bits.x), high = unpack_f16(bits.y);
+    return {low.x, low.y, high.x, high.y};
+}
+DEVICE uint2 pack_quad(float4 x, float4 gain, float scale) {
+    return {pack_f16(x.x * scale * gain.x, x.y * scale * gain.y), pack_f16(x.z * scale * gain.z, x.w * scale * gain.w)};
 }
 
 DEVICE float sum_of_squares(const float4 (&x)[EACH]) {
     float sum = 0.f;
-    UNROLL for (int i = 0; i < EACH; i++) sum += x[i].x * x[i].x + x[i].y * x[i].y + x[i].z * x[i].z + x[i].w * x[i].w;
+    UNROLL for (int i = 0; i < EACH; i++) sum += dot(x[i], x[i]);
     return block_reduce(sum, Sum(), 0.f);
 }
 
-#define FOR_OWN_QUADS UNROLL for (int i = 0, at = threadIdx.x; i < EACH; i++, at += THREADS) if (at < QUADS)
+// write += delta_out^T (gates * (delta_in x)).
+DEVICE void add_delta(float4 (&write)[EACH], const float4 (&x)[EACH], const NormArgs& args, int output, float strength) {
+    __shared__ float of_warps[RANK][THREADS / 32];
+    float sums[RANK] = {}, gates[RANK];
+    uint2 out[RANK][EACH];
+    UNROLL for (int rank = 0; rank < RANK; rank++) {
+        gates[rank] = args.gates[(output * HOOKS + args.hook) * RANK + rank] * args.delta_scales[rank] * strength;
+        FOR_OWN_QUADS {
+            sums[rank] += dot(unpack_quad(__ldg(args.delta_in + rank * QUADS + at)), x[i]);
+            out[rank][i] = __ldg(args.delta_out + rank * QUADS + at);
+        }
+    }
+    UNROLL for (int rank = 0; rank < RANK; rank++) {
+        float sum = warp_reduce(sums[rank], Sum());
+        if (threadIdx.x % 32 == 0) of_warps[rank][threadIdx.x / 32] = sum;
+    }
+    __syncthreads();
+    UNROLL for (int rank = 0; rank < RANK; rank++) {
+        float sum = 0.f;
+        UNROLL for (int warp = 0; warp < THREADS / 32; warp++) sum += of_warps[rank][warp];
+        FOR_OWN_QUADS write[i] = add_scaled(write[i], unpack_quad(out[rank][i]), sum * gates[rank]);
+    }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64* stamp) {
     release_successor();
     u32 token = args.sources ? args.sources[blockIdx.x] : blockIdx.x;
-    float4 gain[EACH], direction[EACH], x[EACH] = {};
+    float4 gain[EACH], write[EACH] = {}, x[EACH] = {};
     FOR_OWN_QUADS gain[i] = ((const float4*)args.gain)[at];
     int output = -1;
-    float direction_norm = 0.f;
-    if (args.captured) {
+    float write_norm = 0.f, strength = 0.f;
+    if (HOOK != HOOK_NONE) {
         TokenInfo info = args.tokens[token];
         output = info.output;
         if (info.steering) {
             const float* own = info.steering + args.hook * (HIDDEN + 4);
-            direction_norm = own[HIDDEN];
-            FOR_OWN_QUADS direction[i] = ((const float4*)own)[at];
+            write_norm = own[HIDDEN];
+            FOR_OWN_QUADS write[i] = ((const float4*)own)[at];
         }
+    }
+    if (HOOK == HOOK_ADAPTER && output >= 0) {
+        strength = args.work[output].delta_strength[args.hook];
+        if (strength != 0.f)
+            for (int at = threadIdx.x * 16; at < RANK * QUADS; at += THREADS * 16) prefetch(args.delta_in + at), prefetch(args.delta_out + at);
     }
     await_inputs(stamp);
 
@@ -51,19 +99,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
         UNROLL for (int part = 0; part < PARTS; part++)
             x[i] = add_scaled(x[i], ((const float4*)args.parts)[(u64)(token * PARTS + part) * QUADS + at], 1.f);
     }
-    if (output >= 0) FOR_OWN_QUADS ((float4*)args.captured)[output * QUADS + at] = x[i];
-    float squares = sum_of_squares(x);
-    if (direction_norm > 0.f) {
-        float scale = fminf(1.f, args.max_write_ratio * sqrtf(squares) / direction_norm);
-        FOR_OWN_QUADS x[i] = add_scaled(x[i], direction[i], scale);
+    if (HOOK == HOOK_ADAPTER && strength != 0.f) {
+        add_delta(write, x, args, output, strength);
+        write_norm = sqrtf(sum_of_squares(write));
+    }
+    float squares = sum_of_squares(x), limit = args.max_write_ratio * sqrtf(squares);
+    if (output >= 0) {
+        FOR_OWN_QUADS ((float4*)args.captured)[output * QUADS + at] = x[i];
+        if (HOOK >= HOOK_WORKSPACE) {
+            float inverse = rsqrtf(squares / HIDDEN + WORKSPACE_EPS);
+            FOR_OWN_QUADS ((uint2*)(args.probe_inputs + output * padded(HIDDEN)))[at] = pack_quad(x[i], {1.f, 1.f, 1.f, 1.f}, inverse);
+            if (threadIdx.x == 0) args.norms[output].write[args.hook] = fminf(write_norm, limit);
+        }
+    }
+    if (write_norm > 0.f) {
+        float scale = fminf(1.f, limit / write_norm);
+        FOR_OWN_QUADS x[i] = add_scaled(x[i], write[i], scale);
         squares = sum_of_squares(x);
     }
 
     float inverse = rsqrtf(squares / HIDDEN + NORM_EPS);
-    uint2* normed = (uint2*)(args.normed + blockIdx.x * padded(HIDDEN));
     FOR_OWN_QUADS {
-        normed[at] = {pack_f16(x[i].x * inverse * gain[i].x, x[i].y * inverse * gain[i].y),
-                      pack_f16(x[i].z * inverse * gain[i].z, x[i].w * inverse * gain[i].w)};
+        ((uint2*)(args.normed + blockIdx.x * padded(HIDDEN)))[at] = pack_quad(x[i], gain[i], inverse);
         if (!args.sources) residual[at] = x[i];
     }
 }

@@ -59,7 +59,7 @@ impl Arena {
         })
     }
 
-    pub fn copy_of(&mut self, values: &[f32]) -> Result<Address> {
+    pub fn copy_of<T: Pod>(&mut self, values: &[T]) -> Result<Address> {
         let address = self.zeroed(size_of_val(values))?;
         self.write(address, values)?;
         Ok(address)

@@ -1,28 +1,15 @@
-//! Loading a model onto a GPU, and running steps on it.
-
-use std::collections::HashMap;
-use std::sync::Arc;
+//! The backend: a model's shards, run one after another.
 
 use ws_model::{
-    Backend, BackendError, BackendInfo, BackendOptions, GpuInfo, Output, PAGE_TOKENS, PoolSizes,
-    Row, Token, Weights,
+    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, GpuInfo, Output, PageId,
+    PoolSizes, Reading, Row, SpilledPage, Token, Weights,
 };
 
-use crate::arena::Arena;
-use crate::batch::{Batch, Shape};
-use crate::buffers::{Buffers, KV_VALUE_BYTES, place_caches};
-use crate::driver::{self, Gpu, Graph, Pinned, Result};
-use crate::kernels::Kernels;
-use crate::model::DeviceModel;
+use crate::driver::{self, Result};
 use crate::nvrtc::Nvrtc;
-use crate::pass::{Overrides, Planner};
-use crate::readback::Readback;
-use crate::source::Target;
-
-/// Left free for kernels, graphs and guests' settings.
-const RESERVE_BYTES: u64 = 256 << 20;
-/// The least KV that is worth starting with.
-const MIN_KV_BYTES: u64 = 64 << 20;
+use crate::pages::{HostPage, Place};
+use crate::shard::Shard;
+use crate::{hosted, placement};
 
 /// How many GPUs can be used. The error says what is missing.
 pub fn device_count() -> Result<usize> {
@@ -31,15 +18,20 @@ pub fn device_count() -> Result<usize> {
     Ok(count)
 }
 
-/// Which GPU to use, and how.
+/// Which GPUs to use, and how.
 #[derive(Clone, Debug)]
 pub struct CudaOptions {
-    /// The device's number.
+    /// The device's number, if there are no `shards`.
     pub ordinal: usize,
-    /// The size of each copy of weights to the device.
+    /// Splits the layers, in order: each device's number, and how many it takes.
+    pub shards: Vec<(usize, usize)>,
+    /// The size of each copy of weights to a device.
     pub copy_chunk_bytes: usize,
-    /// Acts as if no more than this were free.
+    /// Acts as if no more than this were free on each device.
     pub vram_limit_bytes: Option<u64>,
+    /// Runs probes, slots and projections on the CPU. Several shards always do, since no one of
+    /// them sees every hooked layer.
+    pub workspace_on_host: bool,
     /// Uses only the instructions and limits of the oldest supported chips, even on Hopper.
     pub portable_kernels: bool,
 }
@@ -48,167 +40,160 @@ impl Default for CudaOptions {
     fn default() -> Self {
         Self {
             ordinal: 0,
+            shards: Vec::new(),
             copy_chunk_bytes: 1 << 20,
             vram_limit_bytes: None,
+            workspace_on_host: false,
             portable_kernels: false,
         }
     }
 }
 
-/// A model on one GPU.
+/// A model on one or more GPUs.
 pub struct CudaBackend {
-    pub(crate) gpu: Arc<Gpu>,
-    pub(crate) planner: Planner,
-    graphs: HashMap<Shape, Graph>,
-    pub(crate) kernels: Kernels,
-    batch: Batch,
-    staging: Pinned<u8>,
-    readback: Readback,
-    _memory: Arena,
+    info: BackendInfo,
+    /// At least one.
+    pub(crate) shards: Vec<Shard>,
+    /// The last step's readings with their outputs, if the workspace is on the host.
+    hosted_readings: Option<Vec<(usize, Reading)>>,
 }
 
-/// Bytes that the description of any step fits in. Shared pages are listed once for each row.
-fn description_bytes(info: &BackendInfo) -> usize {
-    let words_per_row = info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + 4096;
-    Shape::largest(info).layout(0).lists as usize + info.options.max_sequences * words_per_row * 4
-}
-
-/// Finds whether the model fits before anything is loaded, and sizes the pools.
-fn plan_pools(weights: &Weights, options: &BackendOptions, available: u64) -> Result<PoolSizes> {
-    let mut dry_run = Arena::dry_run();
-    let fit = |what: &str, needed: u64| match needed <= available {
-        true => Ok(()),
-        false => Err(BackendError::OutOfMemory { what: what.into(), needed, available }),
-    };
-    DeviceModel::place(&mut dry_run, weights)?;
-    fit("the weights", dry_run.bytes())?;
-    Buffers::new(&mut dry_run, &weights.spec, options)?;
-    let fixed = dry_run.bytes() + RESERVE_BYTES;
-    let budget =
-        options.kv_bytes.unwrap_or((available.saturating_sub(fixed) / 10 * 9).max(MIN_KV_BYTES));
-    let mut pools = PoolSizes::plan(&weights.spec, options, budget, KV_VALUE_BYTES);
-    // Kernels number cache entries with 31 bits.
-    pools.full = pools.full.min(i32::MAX as usize / PAGE_TOKENS / weights.spec.kv_heads);
-    fit(
-        "the weights, the working buffers and the KV pool",
-        fixed + pools.bytes(&weights.spec, KV_VALUE_BYTES),
-    )?;
-    Ok(pools)
+fn misuse(what: &str) -> BackendError {
+    BackendError::Unsupported(format!("there is no such {what}"))
 }
 
 impl CudaBackend {
-    /// Copies the weights to the device, and compiles every kernel that a step can need.
+    /// Copies the weights to the devices, and compiles every kernel that a step can need.
     pub fn new(weights: &Weights, options: BackendOptions, cuda: CudaOptions) -> Result<Self> {
         Nvrtc::get()?;
-        let gpu = Gpu::open(cuda.ordinal)?;
-        if gpu.chip.sm < 80 {
-            return Err(BackendError::Unavailable(format!(
-                "{} has compute capability {}; 80 or more is needed",
-                gpu.name, gpu.chip.sm
-            )));
-        }
-        let chip = if cuda.portable_kernels { gpu.chip.portable() } else { gpu.chip };
-        let spec = &weights.spec;
-        let (free, bytes_total) = gpu.memory()?;
-        let pools = plan_pools(weights, &options, free.min(cuda.vram_limit_bytes.unwrap_or(free)))?;
-
-        let mut memory = Arena::new(&gpu, cuda.copy_chunk_bytes);
-        let mut info =
-            BackendInfo { spec: spec.clone(), options, pools, device: gpu.name.clone(), gpu: None };
-        let model = DeviceModel::place(&mut memory, weights)?;
-        let buffers = Buffers::new(&mut memory, spec, &info.options)?;
-        let caches = place_caches(&mut memory, spec, pools)?;
-        let description = memory.zeroed(description_bytes(&info))?;
-        let cuda_version =
-            format!("{}.{}", gpu.driver_version / 1000, gpu.driver_version % 1000 / 10);
-        info.gpu =
-            Some(GpuInfo { sm: chip.sm, cuda_version, bytes_used: memory.bytes(), bytes_total });
-        let readback = Readback::new(&gpu, &info)?;
-        let mut backend = Self {
-            graphs: HashMap::new(),
-            kernels: Kernels::new(&gpu, Target::new(spec, chip)),
-            batch: Batch::default(),
-            staging: Pinned::new(&gpu, description_bytes(&info))?,
-            planner: Planner {
-                info,
-                chip,
-                model,
-                buffers,
-                caches,
-                description,
-                drawn: readback.drawn_address(),
-                overrides: Overrides::new(),
-            },
-            readback,
-            gpu,
-            _memory: memory,
+        let parts = placement::split(weights.layers.len(), &cuda)?;
+        let device =
+            parts.iter().map(|part| part.gpu.name.as_str()).collect::<Vec<_>>().join(" + ");
+        let mut info = BackendInfo {
+            spec: weights.spec.clone(),
+            options,
+            pools: PoolSizes::default(),
+            device,
+            gpu: None,
         };
-        backend.warm_up()?;
-        Ok(backend)
+        info.pools = placement::plan_pools(weights, &info, &parts)?;
+        let on_host = cuda.workspace_on_host || parts.len() > 1;
+        let shards = parts
+            .into_iter()
+            .map(|part| Shard::new(weights, &info, part, cuda.copy_chunk_bytes, on_host));
+        let shards = shards.collect::<Result<Vec<_>>>()?;
+
+        let (version, mut cards) = (shards[0].gpu.driver_version, std::collections::HashMap::new());
+        for shard in &shards {
+            shard.gpu.bind()?;
+            cards.insert(shard.gpu.ordinal(), shard.gpu.memory()?.1);
+        }
+        info.gpu = Some(GpuInfo {
+            sm: shards[0].gpu.chip.sm,
+            cuda_version: format!("{}.{}", version / 1000, version % 1000 / 10),
+            bytes_used: shards.iter().map(|shard| shard.memory.bytes()).sum(),
+            bytes_total: cards.values().sum(),
+        });
+        Ok(Self { info, shards, hosted_readings: on_host.then(Vec::new) })
     }
 
-    /// Compiles and captures now, so that no request waits for either.
-    fn warm_up(&mut self) -> Result<()> {
-        let planner = &self.planner;
-        let mut launches: Vec<_> =
-            planner.every_shape().into_iter().flat_map(|shape| planner.plan(shape)).collect();
-        launches.push(planner.top(1, 1, 0));
-        self.kernels.prepare(&launches)?;
-        for rows in 1..=planner.info.options.max_sequences {
-            let shape = Shape::decode(&planner.info, rows);
-            if !self.graphs.contains_key(&shape) {
-                let launches = planner.plan(shape);
-                self.kernels.prepare(&launches)?;
-                self.graphs
-                    .insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
-            }
-        }
-        self.gpu.synchronize()
-    }
-
-    /// Sends the rows' description in one copy.
-    pub(crate) fn describe(&mut self, rows: &[Row<'_>]) -> Result<Shape> {
-        self.gpu.bind()?;
-        let shape = self.batch.build(&self.gpu, &self.planner.info, rows)?;
-        let (staging, mut length) = (self.staging.values(), 0);
-        for part in self.batch.parts() {
-            let room = staging.get_mut(length..length + part.len());
-            room.ok_or_else(|| {
-                BackendError::Unsupported("the step's page tables are too long".into())
-            })?
-            .copy_from_slice(part);
-            length += part.len();
-        }
-        self.gpu.upload(self.planner.description, &staging[..length])?;
-        Ok(shape)
+    /// The shard that has the head.
+    fn last(&mut self) -> &mut Shard {
+        let last = self.shards.len() - 1;
+        &mut self.shards[last]
     }
 }
 
 impl Backend for CudaBackend {
     fn info(&self) -> &BackendInfo {
-        &self.planner.info
+        &self.info
     }
 
     fn step(&mut self, rows: &[Row<'_>]) -> Result<Vec<Output>> {
-        let shape = self.describe(rows)?;
-        match self.graphs.get(&shape) {
-            Some(graph) => graph.launch()?,
-            None => {
-                let launches = self.planner.plan(shape);
-                self.kernels.prepare(&launches)?;
-                self.kernels.queue(&launches, None)?;
-            }
+        let hosted =
+            self.info.options.workspace.as_deref().filter(|_| self.hosted_readings.is_some());
+        if let Some(workspace) = hosted {
+            hosted::send_projections(workspace, rows, &self.shards)?;
         }
-        self.readback.collect(self.batch.outputs)
+        let mut handed_over = None;
+        for shard in &mut self.shards {
+            let (shape, residual) = (shard.describe(rows)?, shard.planner.buffers.residual);
+            if let Some(from) = handed_over.replace(residual) {
+                shard.gpu.copy(from, residual, shape.tokens * self.info.spec.hidden_size * 4)?;
+            }
+            shard.run(shape)?;
+        }
+        if let Some(workspace) = hosted {
+            self.hosted_readings = Some(hosted::read(workspace, rows, &mut self.shards)?);
+        }
+        Ok(self.last().readback.outputs())
     }
 
     fn top(&mut self, output: usize, count: usize) -> Result<Vec<(Token, f32)>> {
-        self.gpu.bind()?;
-        self.readback.top(&self.planner, &self.kernels, output, count)
+        let shard = self.last();
+        shard.readback.top(&shard.planner, &shard.kernels, output, count)
     }
 
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>> {
-        self.gpu.bind()?;
-        self.readback.residual(&self.planner, output, hook)
+        let layer = self.info.options.hooked_layers.get(hook).ok_or_else(|| misuse("hook"))?;
+        let shard = self
+            .shards
+            .iter_mut()
+            .find(|shard| shard.planner.layers.contains(layer))
+            .ok_or_else(|| misuse("layer"))?;
+        shard.readback.residual(&shard.planner, output, hook)
+    }
+
+    fn reading(&mut self, output: usize) -> Result<Reading> {
+        let reading = match &self.hosted_readings {
+            Some(readings) => {
+                readings.iter().find(|reading| reading.0 == output).map(|reading| reading.1.clone())
+            }
+            None => self
+                .info
+                .options
+                .workspace
+                .as_deref()
+                .map(|workspace| self.shards[0].readback.reading(workspace, output)),
+        };
+        reading.ok_or_else(|| misuse("reading"))
+    }
+
+    fn move_pages(
+        &mut self,
+        pool: CacheKind,
+        moves: &[(PageId, PageId)],
+        shift: i32,
+    ) -> Result<()> {
+        self.shards.iter().try_for_each(|shard| {
+            moves.iter().try_for_each(|&(from, to)| {
+                shard.copy_page(pool, Place::Device(from), Place::Device(to), shift)
+            })
+        })
+    }
+
+    fn spill(&mut self, pool: CacheKind, page: PageId) -> Result<SpilledPage> {
+        let copy = |shard: &Shard| {
+            shard.gpu.bind()?;
+            let copy = shard.planner.pools[pool as usize].host_page(&shard.gpu)?;
+            shard.copy_page(pool, Place::Device(page), Place::Host(&copy), 0).map(|()| copy)
+        };
+        let copies = self.shards.iter().map(copy).collect::<Result<Vec<HostPage>>>()?;
+        let bytes = self
+            .shards
+            .iter()
+            .map(|shard| shard.planner.pools[pool as usize].host_page_bytes())
+            .sum();
+        Ok(SpilledPage { pool, bytes, contents: Box::new(copies) })
+    }
+
+    fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<()> {
+        let copies = spilled
+            .contents
+            .downcast_ref::<Vec<HostPage>>()
+            .ok_or_else(|| misuse("spilled page"))?;
+        self.shards.iter().zip(copies).try_for_each(|(shard, copy)| {
+            shard.copy_page(spilled.pool, Place::Host(copy), Place::Device(page), 0)
+        })
     }
 }

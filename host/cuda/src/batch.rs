@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use ws_model::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token};
+use ws_model::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token, WorkspaceRow};
 
 use crate::driver::{Address, Gpu, Result};
 use crate::pass::{PREFILL_SPAN_QUERIES, decode_spans};
 use crate::slots::Slot;
+use crate::workspace::work_words;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -53,6 +54,8 @@ pub struct Shape {
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub outputs: usize,
+    /// Whether any row has a workspace. What each does with it is data.
+    pub workspace: bool,
 }
 
 /// Where each part of a description lies.
@@ -60,6 +63,7 @@ pub struct Layout {
     pub tokens: Address,
     pub decode_spans: Address,
     pub prefill_spans: Address,
+    pub work: Address,
     pub draws: Address,
     pub sources: Address,
     /// Last, because only its length is not fixed by the shape.
@@ -76,6 +80,7 @@ impl Shape {
             decode_spans: size * decode_spans(&info.spec),
             prefill_spans: 0,
             outputs: size,
+            workspace: false,
         }
     }
 
@@ -88,18 +93,26 @@ impl Shape {
             decode_spans: options.max_sequences * decode_spans(spec),
             prefill_spans: queries / PREFILL_SPAN_QUERIES + options.max_sequences,
             outputs: options.max_outputs(),
+            workspace: options.workspace.is_some(),
         }
     }
 
-    pub fn layout(&self, tokens: Address) -> Layout {
+    fn work_words(&self, info: &BackendInfo) -> usize {
+        info.options.workspace.as_deref().filter(|_| self.workspace).map_or(0, work_words)
+            * self.outputs
+    }
+
+    pub fn layout(&self, info: &BackendInfo, tokens: Address) -> Layout {
         let decode_spans = tokens + (self.tokens * size_of::<TokenInfo>()) as u64;
         let prefill_spans = decode_spans + (self.decode_spans * size_of::<Span>()) as u64;
-        let draws = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
+        let work = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
+        let draws = work + 4 * self.work_words(info) as u64;
         let sources = draws + (self.outputs * size_of::<DrawInfo>()) as u64;
         Layout {
             tokens,
             decode_spans,
             prefill_spans,
+            work,
             draws,
             sources,
             lists: sources + 4 * self.outputs as u64,
@@ -113,6 +126,7 @@ pub struct Batch {
     tokens: Vec<TokenInfo>,
     decode_spans: Vec<Span>,
     prefill_spans: Vec<Span>,
+    work: Vec<u32>,
     draws: Vec<DrawInfo>,
     sources: Vec<u32>,
     lists: Vec<u32>,
@@ -132,24 +146,28 @@ impl Batch {
         self.tokens.clear();
         self.decode_spans.clear();
         self.prefill_spans.clear();
+        self.work.clear();
         self.draws.clear();
         self.sources.clear();
         self.lists.clear();
         for row in rows {
             self.add_spans(info, row);
             self.add_tokens(gpu, info, row)?;
+            row.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
         }
         self.outputs = self.draws.len();
-        if !self.prefill_spans.is_empty() {
-            let (decode_spans, prefill_spans) = (self.decode_spans.len(), self.prefill_spans.len());
-            return Ok(Shape {
+        let workspace = !self.work.is_empty();
+        let shape = match self.prefill_spans.len() {
+            0 => Shape { workspace, ..Shape::decode(info, rows.len()) },
+            prefill_spans => Shape {
                 tokens: self.tokens.len(),
-                decode_spans,
+                decode_spans: self.decode_spans.len(),
                 prefill_spans,
                 outputs: self.outputs,
-            });
-        }
-        let shape = Shape::decode(info, rows.len());
+                workspace,
+            },
+        };
+        self.work.resize(shape.work_words(info), 0);
         self.tokens
             .resize(shape.tokens, TokenInfo { entry: [-1; 2], output: -1, ..TokenInfo::zeroed() });
         self.decode_spans.resize(shape.decode_spans, Span::zeroed());
@@ -159,15 +177,35 @@ impl Batch {
     }
 
     /// The description's parts, in the order of [`Layout`].
-    pub fn parts(&self) -> [&[u8]; 6] {
+    pub fn parts(&self) -> [&[u8]; 7] {
         [
             cast_slice(&self.tokens),
             cast_slice(&self.decode_spans),
             cast_slice(&self.prefill_spans),
+            cast_slice(&self.work),
             cast_slice(&self.draws),
             cast_slice(&self.sources),
             cast_slice(&self.lists),
         ]
+    }
+
+    /// Writes the `WorkInfo` of the newest output. Those of outputs without one are zero.
+    fn add_work(&mut self, info: &BackendInfo, row: &WorkspaceRow<'_>) {
+        let Some(workspace) = &info.options.workspace else { return };
+        self.work.resize((self.draws.len() - 1) * work_words(workspace), 0);
+        let (entry, count) = row.entries.map_or((0, 0), |entries| {
+            (entries.page as usize * PAGE_TOKENS + entries.first, entries.count)
+        });
+        self.work.extend(
+            [1, entry, count, row.offers.len() / workspace.shape.probe_dim, self.lists.len()]
+                .map(|word| word as u32),
+        );
+        self.lists.extend_from_slice(cast_slice(row.offers));
+        let hooks = 0..workspace.layers.len();
+        let of_hook = |strengths: &[f32], hook: usize| strengths.get(hook).copied().unwrap_or(0.0);
+        self.work.extend(hooks.clone().map(|hook| of_hook(row.kv_strength, hook).ln().to_bits()));
+        self.work.extend(hooks.map(|hook| of_hook(row.delta_strength, hook).to_bits()));
+        self.work.extend_from_slice(cast_slice(row.slots));
     }
 
     fn add_spans(&mut self, info: &BackendInfo, row: &Row<'_>) {
@@ -187,7 +225,7 @@ impl Batch {
         });
         let virtual_first = self.lists.len() as u32;
         for page in row.virtual_pages {
-            self.lists.extend([page.page, page.entries, page.bias.to_bits()]);
+            self.lists.extend([page.page, page.entries, page.synthesised.into()]);
             self.lists.extend([0, 32, 64, 96].map(|shift| (page.layers >> shift) as u32));
         }
 

@@ -1,15 +1,12 @@
 //! Working memory, sized once for the largest step.
 
-use ws_model::{BackendOptions, CacheKind, ModelSpec, PoolSizes};
+use ws_model::{BackendOptions, ModelSpec};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
 use crate::pack::CHUNK;
 use crate::pass::{MAX_INPUT_SPLITS, attention_partials, decode_spans};
 use crate::source::{SEGMENT_TOKENS, output_stride};
-
-/// Bytes in a number of the KV cache.
-pub const KV_VALUE_BYTES: usize = 2;
 
 /// The kernels' files give each one's shape. The F16 inputs of products are padded to whole
 /// chunks, and that padding is never written.
@@ -65,18 +62,4 @@ impl Buffers {
             captured: arena.zeroed(options.hooked_layers.len() * outputs * spec.hidden_size * 4)?,
         })
     }
-}
-
-/// Makes both pools, and returns where each layer's pages start. A pool is `[layers][pages]`.
-pub fn place_caches(arena: &mut Arena, spec: &ModelSpec, pools: PoolSizes) -> Result<Vec<Address>> {
-    let mut caches = vec![0; spec.layers.len()];
-    for (kind, pages) in [(CacheKind::Full, pools.full), (CacheKind::Window, pools.window)] {
-        let bytes = PoolSizes::page_bytes(spec, kind, KV_VALUE_BYTES) * pages as u64;
-        let pool = arena.zeroed(bytes as usize)?;
-        for layer in (0..caches.len()).filter(|&layer| spec.layers[layer] == kind) {
-            caches[layer] =
-                pool + bytes / spec.count_layers(kind) as u64 * spec.cache_index(layer) as u64;
-        }
-    }
-    Ok(caches)
 }

@@ -103,6 +103,10 @@ impl Gpu {
         self.context.bind_to_thread().map_err(failure)
     }
 
+    pub fn ordinal(&self) -> usize {
+        self.context.ordinal()
+    }
+
     fn stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
     }
@@ -130,6 +134,12 @@ impl Gpu {
                 self.stream(),
             )
         })
+    }
+
+    /// Queues a copy from this or another device.
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: both are device addresses, whose ranges the driver checks.
+        check(unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream()) })
     }
 
     /// Copies once all queued work is done.

@@ -1,5 +1,7 @@
 //! A model's weights on the device, fused and ordered for the kernels' epilogues.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 use ws_model::{BackendError, Layer, Linear, Matrix, ModelSpec, Pairing, Weights};
 
@@ -23,6 +25,11 @@ pub struct DeviceMatrix {
 }
 
 impl DeviceMatrix {
+    /// Of one expert.
+    pub fn bytes(&self) -> usize {
+        self.tiles() * self.chunks * self.codec.chunk_bytes()
+    }
+
     pub fn tiles(&self) -> usize {
         self.rows.div_ceil(TILE)
     }
@@ -41,12 +48,13 @@ pub struct DeviceLayer {
     pub down: DeviceMatrix,
 }
 
+/// Some consecutive layers, with the embedding if they are the first and the head if the last.
 pub struct DeviceModel {
-    pub embedding: DeviceMatrix,
+    pub embedding: Option<DeviceMatrix>,
     pub frequencies: Address,
     pub layers: Vec<DeviceLayer>,
     pub output_norm: Address,
-    pub head: DeviceMatrix,
+    pub head: Option<DeviceMatrix>,
 }
 
 /// Where a packed row comes from: a matrix, a row of it, and that row's bias.
@@ -104,8 +112,10 @@ fn place<'a>(
     Ok(matrix)
 }
 
-fn place_linear(arena: &mut Arena, linear: &Linear) -> Result<DeviceMatrix> {
-    place(arena, 1, linear.weight.rows(), |_, row| row_of(linear, row))
+/// Cuts a matrix into `groups` of as many rows each.
+pub fn place_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result<DeviceMatrix> {
+    let rows = linear.weight.rows() / groups;
+    place(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
 }
 
 fn place_qkv(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Vec<DeviceMatrix>> {
@@ -133,10 +143,14 @@ impl DeviceLayer {
         Ok(Self {
             attention_norm: arena.copy_of(&layer.attention_norm)?,
             qkv: place_qkv(arena, spec, layer)?,
-            output: place_linear(arena, &layer.output)?,
+            output: place_groups(arena, 1, &layer.output)?,
             sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
             expert_norm: arena.copy_of(&layer.expert_norm)?,
-            router: layer.router.as_ref().map(|router| place_linear(arena, router)).transpose()?,
+            router: layer
+                .router
+                .as_ref()
+                .map(|router| place_groups(arena, 1, router))
+                .transpose()?,
             gate_up: place(arena, experts.len(), 2 * spec.intermediate_size, |expert, row| {
                 row_of(
                     if row % 2 == 0 { &experts[expert].gate } else { &experts[expert].up },
@@ -151,7 +165,7 @@ impl DeviceLayer {
 }
 
 impl DeviceModel {
-    pub fn place(arena: &mut Arena, weights: &Weights) -> Result<Self> {
+    pub fn place(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
         let spec = &weights.spec;
         let supported = spec.head_dim.is_multiple_of(32)
             && spec.head_dim <= 128
@@ -165,13 +179,18 @@ impl DeviceModel {
         }
         let mut place_matrix =
             |matrix: &Matrix| place(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
-        let embedding = place_matrix(&weights.embedding)?;
+        let embedding =
+            (layers.start == 0).then(|| place_matrix(&weights.embedding)).transpose()?;
+        let head = match (&weights.head, embedding) {
+            _ if layers.end < weights.layers.len() => None,
+            (None, Some(tied)) => Some(tied),
+            (head, _) => Some(place_matrix(head.as_ref().unwrap_or(&weights.embedding))?),
+        };
         Ok(Self {
             embedding,
-            head: weights.head.as_ref().map_or(Ok(embedding), place_matrix)?,
+            head,
             frequencies: arena.copy_of(&spec.rope.frequencies)?,
-            layers: weights
-                .layers
+            layers: weights.layers[layers]
                 .iter()
                 .map(|layer| DeviceLayer::place(arena, spec, layer))
                 .collect::<Result<_>>()?,

@@ -92,7 +92,7 @@ impl Cell<'_> {
 }
 
 /// The power of two that brings `largest` to between 256 and 512.
-fn row_scale(largest: f32) -> f32 {
+pub fn row_scale(largest: f32) -> f32 {
     f32::from_bits((largest.to_bits() >> 23).clamp(9, 254).saturating_sub(8) << 23)
 }
 

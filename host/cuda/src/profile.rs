@@ -20,18 +20,19 @@ pub struct StageTime {
 impl CudaBackend {
     /// Compiles the kernels that the rows need under each set of overrides, all at once.
     pub fn prepare(&mut self, rows: &[Row<'_>], variants: &[Overrides]) -> Result<()> {
-        let shape = self.describe(rows)?;
+        let shard = &mut self.shards[0];
+        let shape = shard.describe(rows)?;
         let mut launches = Vec::new();
         for overrides in variants {
-            self.planner.overrides = overrides.clone();
-            launches.extend(self.planner.plan(shape));
+            shard.planner.overrides = overrides.clone();
+            launches.extend(shard.planner.plan(shape));
         }
-        self.planner.overrides.clear();
-        self.gpu.synchronize()?;
-        self.kernels.prepare(&launches)
+        shard.planner.overrides.clear();
+        shard.gpu.synchronize()?;
+        shard.kernels.prepare(&launches)
     }
 
-    /// Runs a step `repeats` times, and returns the stages' times in the median run.
+    /// Runs a step `repeats` times, and returns the times of the first shard's stages in the median run.
     ///
     /// Kernels overlap, so a launch is charged from when its inputs are ready until its successor's
     /// are. Those spans add up to the step; only the last launch's is unknown, and left out.
@@ -41,17 +42,18 @@ impl CudaBackend {
         overrides: &Overrides,
         repeats: usize,
     ) -> Result<Vec<StageTime>> {
-        let shape = self.describe(rows)?;
-        self.planner.overrides = overrides.clone();
-        let launches = self.planner.plan(shape);
-        self.planner.overrides.clear();
-        self.kernels.prepare(&launches)?;
-        let buffer = Buffer::new(&self.gpu, 8 * launches.len())?;
-        let graph = self.gpu.capture(|| self.kernels.queue(&launches, Some(buffer.address)))?;
+        let shard = &mut self.shards[0];
+        let shape = shard.describe(rows)?;
+        shard.planner.overrides = overrides.clone();
+        let launches = shard.planner.plan(shape);
+        shard.planner.overrides.clear();
+        shard.kernels.prepare(&launches)?;
+        let buffer = Buffer::new(&shard.gpu, 8 * launches.len())?;
+        let graph = shard.gpu.capture(|| shard.kernels.queue(&launches, Some(buffer.address)))?;
         let mut runs = vec![vec![0u64; launches.len()]; repeats.max(1)];
         for stamps in &mut runs {
             graph.launch()?;
-            self.gpu.download(buffer.address, stamps)?;
+            shard.gpu.download(buffer.address, stamps)?;
         }
         runs.sort_by_key(|stamps| stamps[stamps.len() - 1].saturating_sub(stamps[0]));
 

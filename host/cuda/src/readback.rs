@@ -6,12 +6,13 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use ws_model::{BackendInfo, Output, Token};
+use ws_model::{BackendInfo, Output, Reading, Token, Workspace};
 
 use crate::driver::{Address, Gpu, Pinned, Result};
 use crate::kernels::Kernels;
 use crate::pass::Planner;
 use crate::source::output_stride;
+use crate::workspace::reading_words;
 
 /// Candidates that `top.cu` can list for one output.
 pub const LIST_LENGTH: usize = 1023;
@@ -30,6 +31,7 @@ pub struct Readback {
     gpu: Arc<Gpu>,
     outputs: usize,
     drawn: Pinned<Drawn>,
+    readings: Pinned<f32>,
     lists: Pinned<[u32; 2]>,
     /// How many of the best tokens the lists are known to hold.
     listed: usize,
@@ -44,6 +46,10 @@ impl Readback {
             gpu: gpu.clone(),
             outputs: 0,
             drawn: Pinned::new(gpu, outputs)?,
+            readings: Pinned::new(
+                gpu,
+                outputs * info.options.workspace.as_deref().map_or(0, reading_words),
+            )?,
             lists: Pinned::new(gpu, outputs * (1 + LIST_LENGTH))?,
             listed: 0,
             residuals: Pinned::new(
@@ -54,23 +60,38 @@ impl Readback {
         })
     }
 
-    pub fn drawn_address(&self) -> Address {
-        self.drawn.address()
+    /// Where kernels put the draws, and the workspace's readings.
+    pub fn addresses(&self) -> (Address, Address) {
+        (self.drawn.address(), self.readings.address())
     }
 
-    /// Waits for the step, and returns its outputs.
-    pub fn collect(&mut self, outputs: usize) -> Result<Vec<Output>> {
+    /// Forgets the last step's answers.
+    pub fn begin(&mut self, outputs: usize) {
         (self.outputs, self.listed) = (outputs, 0);
         self.fetched_hooks.clear();
-        self.gpu.synchronize()?;
-        let drawn = self.drawn.values()[..outputs].iter();
-        Ok(drawn
+    }
+
+    pub fn outputs(&mut self) -> Vec<Output> {
+        let drawn = self.drawn.values()[..self.outputs].iter();
+        drawn
             .map(|drawn| Output {
                 token: drawn.token,
                 logprob: drawn.logprob,
                 entropy: drawn.entropy,
             })
-            .collect())
+            .collect()
+    }
+
+    pub fn reading(&mut self, workspace: &Workspace, output: usize) -> Reading {
+        let (hooks, words) = (workspace.layers.len(), reading_words(workspace));
+        let mut rest = &self.readings.values()[output * words..][..words];
+        let mut take = |count: usize| rest.split_off(..count).unwrap_or_default().to_vec();
+        Reading {
+            write_norms: take(hooks),
+            kv_norms: take(hooks),
+            probes: take(hooks * workspace.shape.probe_dim),
+            slots: take(workspace.initial.len()),
+        }
     }
 
     pub fn top(
@@ -81,6 +102,7 @@ impl Readback {
         count: usize,
     ) -> Result<Vec<(Token, f32)>> {
         let vocab = planner.info.spec.vocab_size;
+        self.gpu.bind()?;
         if count > self.listed {
             let wanted = count.max(32);
             kernels.queue(&[planner.top(self.outputs, wanted, self.lists.address())], None)?;
@@ -112,6 +134,7 @@ impl Readback {
         let first = hook * planner.info.options.max_outputs() * hidden;
         let residuals = &mut self.residuals.values()[first..][..self.outputs * hidden];
         if !self.fetched_hooks.contains(&hook) {
+            self.gpu.bind()?;
             self.gpu.download(planner.buffers.captured + 4 * first as u64, residuals)?;
             self.fetched_hooks.push(hook);
         }

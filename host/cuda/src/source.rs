@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use ws_model::{Activation, ModelSpec};
+use ws_model::{Activation, BackendInfo, MAX_OFFERS, WorkspaceShape};
 
 use crate::driver::Chip;
 use crate::readback::LIST_LENGTH;
@@ -23,6 +23,11 @@ pub enum File {
     SampleScan,
     SamplePick,
     Top,
+    AdapterPrepare,
+    AdapterWrite,
+    SlotsAttend,
+    SlotsUpdate,
+    MovePage,
 }
 
 macro_rules! texts {
@@ -34,7 +39,7 @@ impl File {
     fn text(self) -> &'static str {
         match self {
             Self::Embed => texts!("codec.cuh", "embed.cu"),
-            Self::Norm => texts!("norm.cu"),
+            Self::Norm => texts!("workspace.cuh", "norm.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::MatmulNarrow => {
                 texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_narrow.cu")
@@ -45,6 +50,11 @@ impl File {
             Self::SampleScan => texts!("sample.cuh", "sample_scan.cu"),
             Self::SamplePick => texts!("sample.cuh", "sample_pick.cu"),
             Self::Top => texts!("top.cu"),
+            Self::AdapterPrepare => texts!("workspace.cuh", "adapter_prepare.cu"),
+            Self::AdapterWrite => texts!("workspace.cuh", "adapter_write.cu"),
+            Self::SlotsAttend => texts!("workspace.cuh", "slots_attend.cu"),
+            Self::SlotsUpdate => texts!("workspace.cuh", "slots_update.cu"),
+            Self::MovePage => texts!("move_page.cu"),
         }
     }
 }
@@ -76,12 +86,14 @@ pub fn output_stride(outputs: usize) -> usize {
 pub struct Target {
     pub options: Vec<String>,
     prelude: String,
+    /// Only for the kernels that need them, so that a change of adapter recompiles few.
+    workspace_defines: String,
     hopper: bool,
 }
 
 impl Target {
-    pub fn new(spec: &ModelSpec, chip: Chip) -> Self {
-        let hopper = chip.hopper;
+    pub fn new(info: &BackendInfo, chip: Chip) -> Self {
+        let (spec, hopper) = (&info.spec, chip.hopper);
         let (alpha, limit, shift) = match spec.activation {
             Activation::SwiGlu => (1.0, f32::MAX, 0.0),
             Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
@@ -114,7 +126,12 @@ impl Target {
         let architecture =
             format!("--gpu-architecture=sm_{}{}", chip.sm, if hopper { "a" } else { "" });
         let options = [&architecture, "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177"];
-        Self { options: options.map(String::from).into(), prelude, hopper }
+        Self {
+            options: options.map(String::from).into(),
+            prelude,
+            workspace_defines: workspace_defines(info),
+            hopper,
+        }
     }
 
     pub fn source(&self, kernel: &Kernel) -> String {
@@ -122,8 +139,28 @@ impl Target {
         if self.hopper && kernel.file == File::MatmulWide {
             source.extend([16, 32, 64, 128].map(wgmma));
         }
+        if kernel.file.text().starts_with(texts!("workspace.cuh")) {
+            source += &self.workspace_defines;
+        }
         source + kernel.file.text()
     }
+}
+
+fn workspace_defines(info: &BackendInfo) -> String {
+    let workspace = info.options.workspace.as_deref();
+    let shape = workspace.map_or_else(WorkspaceShape::default, |workspace| workspace.shape);
+    let adapter = workspace.and_then(|workspace| workspace.adapter.as_ref());
+    defines(&[
+        ("HOOKS", info.options.hooked_layers.len().max(1)),
+        ("PROBE_DIM", shape.probe_dim),
+        ("PROBE_STRIDE", output_stride(shape.probe_dim)),
+        ("SLOTS", shape.slots),
+        ("SLOT_DIM", shape.slot_dim),
+        ("MAX_OFFERS", MAX_OFFERS),
+        ("NVIRT", adapter.map_or(1, |adapter| adapter.nvirt)),
+        ("RANK", adapter.map_or(1, |adapter| adapter.rank)),
+        ("PROJECTORS", adapter.map_or(1, |adapter| adapter.projectors())),
+    ])
 }
 
 fn defines(values: &[(&str, usize)]) -> String {

@@ -43,6 +43,9 @@ pub enum Error {
     /// The request's grammar could not be followed.
     #[error("the reply's format could not be enforced: {0}")]
     Constraint(String),
+    /// A search of the memory failed.
+    #[error("memory failed: {0}")]
+    Memory(String),
     /// The client stopped reading without leaving.
     #[error("the client fell {0} tokens behind")]
     Stalled(usize),

@@ -26,6 +26,25 @@ pub struct EngineOptions {
     pub max_backlog: usize,
     /// Whether requests reuse each other's KV.
     pub prefix_cache: bool,
+    /// What happens when a sequence outgrows the context.
+    pub overflow: Overflow,
+    /// When sliding, the most real tokens to keep; none keeps as many as the context and the pool hold.
+    pub window: Option<usize>,
+    /// When sliding, the first tokens that are never evicted: at most a quarter of the window,
+    /// rounded up to whole pages.
+    pub keep_first: usize,
+    /// Host memory for the pages of preempted sequences and of expired texts; 0 spills nothing.
+    pub spill_bytes: u64,
+}
+
+/// What happens when a sequence outgrows the context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overflow {
+    /// The tokens after the first ones are evicted, and it carries on.
+    #[default]
+    Slide,
+    /// A prompt is refused, and a reply ends.
+    Error,
 }
 
 impl Default for EngineOptions {
@@ -36,6 +55,10 @@ impl Default for EngineOptions {
             max_mixed_tokens: 512,
             max_backlog: 8192,
             prefix_cache: true,
+            overflow: Overflow::Slide,
+            window: None,
+            keep_first: 256,
+            spill_bytes: 0,
         }
     }
 }
@@ -53,8 +76,16 @@ pub struct Stats {
     pub pages_total: usize,
     /// The share of the fuller pool that is held.
     pub kv_pressure: f32,
-    /// Times that a sequence gave up its pages, to be recomputed later.
+    /// Times that a sequence gave up its pages, to resume later.
     pub preemptions: u64,
+    /// Those of them in which the pages went to host memory instead of being recomputed.
+    pub spills: u64,
+    /// Bytes of pages in host memory now.
+    pub spilled_bytes: u64,
+    /// Times that a sequence gave up virtual KV in order not to fail.
+    pub squeezes: u64,
+    /// Real tokens that ended sequences had evicted.
+    pub evicted_tokens: u64,
     /// Steps run.
     pub steps: u64,
     /// Prompt tokens of admitted requests.
@@ -113,8 +144,14 @@ impl Client {
     }
 }
 
-/// Requests that arrive together.
-pub(crate) type Arrival = Vec<(Request, Client)>;
+/// What the engine's thread is sent.
+pub(crate) enum Mail {
+    /// Requests that arrive together.
+    Arrival(Vec<(Request, Client)>),
+    /// A search has ended.
+    Wake,
+    Stop,
+}
 
 /// What the scheduler publishes.
 #[derive(Default)]
@@ -130,7 +167,8 @@ pub struct Engine {
     device: Device,
     options: EngineOptions,
     board: Arc<Board>,
-    running: Option<(mpsc::Sender<Arrival>, JoinHandle<()>)>,
+    mail: mpsc::Sender<Mail>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Engine {
@@ -138,12 +176,12 @@ impl Engine {
     pub fn start(backend: Box<dyn Backend>, options: EngineOptions) -> std::io::Result<Self> {
         let device = Device::new(backend);
         let board = Arc::new(Board::default());
-        let (arrivals, inbox) = mpsc::channel();
-        let scheduler = Scheduler::new(device.clone(), options, board.clone());
+        let (mail, inbox) = mpsc::channel();
+        let scheduler = Scheduler::new(device.clone(), options, board.clone(), mail.clone());
         // Guests run on this stack.
         let thread = std::thread::Builder::new().name("engine".into()).stack_size(16 << 20);
         let thread = thread.spawn(move || scheduler.run(&inbox))?;
-        Ok(Self { device, options, board, running: Some((arrivals, thread)) })
+        Ok(Self { device, options, board, mail, thread: Some(thread) })
     }
 
     /// The model and the device.
@@ -154,6 +192,11 @@ impl Engine {
     /// The most tokens in a prompt and its reply.
     pub fn context_length(&self) -> usize {
         self.options.context_length.unwrap_or(self.info().spec.context_length)
+    }
+
+    /// Whether the thread still runs.
+    pub fn is_alive(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
     }
 
     /// The current load.
@@ -178,7 +221,6 @@ impl Engine {
     /// Queues all of the requests, in order, or none of them.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Error> {
         requests.iter().try_for_each(|request| self.check(request))?;
-        let (arrivals, _) = self.running.as_ref().ok_or(Error::Stopped)?;
         let room = self.info().options.max_sequences + self.options.max_queue;
         let admit = |live: usize| Some(live + requests.len()).filter(|&live| live <= room);
         self.board
@@ -194,7 +236,7 @@ impl Engine {
                 ((request, client), Generation { events, backlog })
             })
             .unzip();
-        arrivals.send(arrival).map_err(|_| Error::Stopped)?;
+        self.mail.send(Mail::Arrival(arrival)).map_err(|_| Error::Stopped)?;
         Ok(generations)
     }
 
@@ -217,7 +259,8 @@ impl Engine {
             .iter()
             .try_for_each(|&(token, _)| known("logit_bias", token))?;
         let (prompt, context) = (request.prompt.len(), self.context_length());
-        if prompt + usize::from(request.max_tokens != Some(0)) > context {
+        let needed = prompt + usize::from(request.max_tokens != Some(0));
+        if self.options.overflow == Overflow::Error && needed > context {
             return Err(Error::ContextLength { prompt, context });
         }
         Ok(())
@@ -226,11 +269,9 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if let Some((arrivals, thread)) = self.running.take() {
-            drop(arrivals);
-            if thread.join().is_err() {
-                tracing::error!("the engine thread panicked");
-            }
+        let _ = self.mail.send(Mail::Stop);
+        if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
+            tracing::error!("the engine thread panicked");
         }
     }
 }

@@ -4,21 +4,29 @@
 //! [`Generation`] that [`Engine::submit`] returns.
 
 mod cache;
+mod context;
 mod device;
 mod error;
 mod handle;
+mod inflow;
+mod latent;
 mod offsets;
 mod policy;
-mod pool;
 mod reply;
 mod request;
 mod scheduler;
 mod sequence;
 mod steering;
 mod turn;
+mod virtual_kv;
 
 pub use error::Error;
-pub use handle::{Engine, EngineOptions, Generation, Stats};
-pub use policy::{Constraint, Controller, Fault, Gate, Message, Strength, Tick, Transcript};
-pub use request::{Event, Finish, Note, Outcome, Request, Sampling, Scored, Trace, TraceStep};
-pub use turn::{Turn, TurnOptions};
+pub use handle::{Engine, EngineOptions, Generation, Overflow, Stats};
+pub use policy::{
+    Constraint, Controller, Fault, Gate, Memory, Message, RecallReply, Recalled, Strength, Tick,
+    Transcript,
+};
+pub use request::{
+    Event, Finish, Note, Outcome, Proposal, Request, Sampling, Scored, Trace, TraceStep,
+};
+pub use turn::{Hooks, Turn, TurnOptions};

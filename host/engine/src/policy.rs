@@ -82,3 +82,24 @@ pub trait Transcript: Send {
     /// The reply so far.
     fn reply(&mut self) -> Message;
 }
+
+/// Text on its way into virtual KV.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recalled {
+    /// What the model reads. Tokens past the retention cap are dropped.
+    pub tokens: Vec<Token>,
+    /// Offered to slot attention for one step, folded to a probe's width; empty for none.
+    pub features: Vec<f32>,
+}
+
+/// Takes the result of a recall, on any thread: the picks in reading order, or a message for the
+/// client. Dropping it counts as a failure.
+pub type RecallReply = Box<dyn FnOnce(Result<Vec<Recalled>, String>) + Send>;
+
+/// One sequence's access to memory. Its methods must only hand work to another thread.
+pub trait Memory: Send {
+    /// Starts a search. The sequence is parked until `reply` is called.
+    fn recall(&mut self, cue: String, reply: RecallReply);
+    /// Takes consecutive tokens that have left the real KV, so that later searches can find them.
+    fn evicted(&mut self, tokens: Vec<Token>);
+}

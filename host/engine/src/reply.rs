@@ -10,6 +10,9 @@ use crate::offsets::Offsets;
 use crate::turn::Ending;
 use crate::{Error, Event, Fault, Finish, Request, Scored, Tick, TraceStep};
 
+/// The log target that gets a line for every step of every sequence.
+const STEP_LOG: &str = "ws_engine::step";
+
 pub(crate) struct Reply {
     pub request: Request,
     /// The most tokens that may be generated.
@@ -42,10 +45,10 @@ fn next_random(state: &mut u64) -> u64 {
 }
 
 impl Reply {
-    pub fn new(request: Request, room: usize) -> Self {
+    pub fn new(request: Request, limit: usize) -> Self {
         request.turn.state().started = true;
         Self {
-            limit: request.max_tokens.unwrap_or(room).min(room),
+            limit,
             held: VecDeque::new(),
             offsets: Offsets::default(),
             random: request.turn.seed(),
@@ -187,10 +190,31 @@ impl Reply {
             .as_mut()
             .map(|gate| gate.open(tick).map_err(|fault| blame(gate.name(), fault)));
         let gate = gate.transpose()?;
-        if request.turn.is_traced() {
-            let step = TraceStep { tick, forced: self.was_forced, rewound: false, gate };
-            request.turn.state().trace.steps.push(step);
+        let mut state = request.turn.state();
+        let latent = &mut state.latent;
+        latent.carried.strength = gate.unwrap_or(latent.carried.strength);
+        if request.turn.is_traced() || tracing::enabled!(target: STEP_LOG, tracing::Level::DEBUG) {
+            let step = TraceStep {
+                tick,
+                forced: self.was_forced,
+                rewound: false,
+                gate,
+                write_norms: latent.reading.write_norms.clone(),
+                kv_norms: latent.reading.kv_norms.clone(),
+                slot_drift: latent.drift(request.turn.workspace()),
+                recalled_entries: latent.entries.0,
+                synthesised_entries: latent.entries.1,
+                memory_hits: latent.memory_hits,
+            };
+            // Without the token, so that the log holds none of the text.
+            tracing::debug!(
+                target: STEP_LOG, seed = request.turn.seed(), step = tick.step, entropy = tick.entropy, ?gate,
+                write_norms = ?step.write_norms, kv_norms = ?step.kv_norms, recalled_entries = step.recalled_entries,
+                synthesised_entries = step.synthesised_entries, memory_hits = step.memory_hits, "step"
+            );
+            state.trace.steps.extend(request.turn.is_traced().then_some(step));
         }
+        drop(state);
         match &mut request.controller {
             Some(controller) => {
                 controller.step(tick).map_err(|fault| blame(controller.name(), fault))
@@ -221,6 +245,8 @@ impl Reply {
         let mut state = self.request.turn.state();
         let count = self.held.len().saturating_sub(if all { 0 } else { state.withheld });
         state.released += count;
+        let history = &mut state.latent.history;
+        history.drain(..count.min(history.len()));
         self.held.drain(..count).for_each(|token| client.send(Event::Token(token)));
     }
 

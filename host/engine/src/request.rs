@@ -3,7 +3,7 @@
 use serde::Serialize;
 use ws_model::Token;
 
-use crate::{Constraint, Controller, Gate, Strength, Transcript, Turn};
+use crate::{Constraint, Controller, Gate, Memory, Strength, Transcript, Turn};
 
 /// The request's own sampling settings. [`ws_model::Draw`] defines how they combine.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,8 @@ pub struct Request {
     pub prompt: Vec<Token>,
     /// The state that this request's guests were started on.
     pub turn: Turn,
-    /// None runs until the model stops or the context is full. 0 only reads the prompt.
+    /// None runs until the model stops or the context is full; when sliding, for one context's
+    /// worth of tokens. 0 only reads the prompt.
     pub max_tokens: Option<usize>,
     /// How tokens are picked.
     pub sampling: Sampling,
@@ -64,6 +65,10 @@ pub struct Request {
     pub constraint: Option<Box<dyn Constraint>>,
     /// Finds stop strings, and gives the controller the reply.
     pub transcript: Option<Box<dyn Transcript>>,
+    /// The prompt token in front of which text recalled or broadcast before generation sits.
+    pub recall_at: usize,
+    /// Answers [`Turn::recall`]; without it, that does nothing.
+    pub memory: Option<Box<dyn Memory>>,
 }
 
 impl Request {
@@ -82,6 +87,8 @@ impl Request {
             gate: None,
             constraint: None,
             transcript: None,
+            recall_at: 0,
+            memory: None,
         }
     }
 }
@@ -134,6 +141,27 @@ pub struct Outcome {
     pub cached_tokens: usize,
     /// Empty unless the turn was traced.
     pub trace: Trace,
+    /// Real tokens, of the prompt or the reply, that the model stopped seeing.
+    pub evicted_tokens: usize,
+    /// What the controller asked to have remembered.
+    pub proposals: Vec<Proposal>,
+    /// The slots at the end; empty without a workspace.
+    pub snapshot: Vec<f32>,
+}
+
+/// An episode that a controller proposes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    /// What was wanted.
+    pub goal: String,
+    /// What was done.
+    pub decision: String,
+    /// What came of it.
+    pub outcome: String,
+    /// The controller's labels.
+    pub tags: Vec<String>,
+    /// The slots when it was proposed.
+    pub snapshot: Vec<f32>,
 }
 
 /// What happened in a turn.
@@ -157,6 +185,18 @@ pub struct TraceStep {
     pub rewound: bool,
     /// The gate's answer.
     pub gate: Option<Strength>,
+    /// For each hooked layer, the norm of what was added to its residual.
+    pub write_norms: Vec<f32>,
+    /// For each hooked layer, the norm of the KV synthesised in this step.
+    pub kv_norms: Vec<f32>,
+    /// How far each slot moved, as a root mean square.
+    pub slot_drift: Vec<f32>,
+    /// Entries of recalled text that this step saw.
+    pub recalled_entries: usize,
+    /// Synthesised entries that it saw.
+    pub synthesised_entries: usize,
+    /// Picks of the latest search.
+    pub memory_hits: usize,
 }
 
 /// A value that a guest added to the trace.

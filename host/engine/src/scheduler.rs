@@ -4,20 +4,22 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, Sender};
 
 use ws_model::BackendError;
 
 use crate::cache::KvCache;
+use crate::context::Bounds;
 use crate::device::{Device, lock};
-use crate::handle::{Arrival, Board};
-use crate::sequence::Sequence;
+use crate::handle::{Board, Mail};
+use crate::sequence::{Plan, Preempted, Sequence};
 use crate::{EngineOptions, Error, Stats};
 
 pub(crate) struct Scheduler {
     device: Device,
     options: EngineOptions,
     board: Arc<Board>,
+    mail: Sender<Mail>,
     stats: Stats,
     cache: KvCache,
     waiting: VecDeque<Sequence>,
@@ -27,13 +29,19 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(device: Device, options: EngineOptions, board: Arc<Board>) -> Self {
+    pub fn new(
+        device: Device,
+        options: EngineOptions,
+        board: Arc<Board>,
+        mail: Sender<Mail>,
+    ) -> Self {
         let mut scheduler = Self {
-            cache: KvCache::new(device.info(), options.prefix_cache),
+            cache: KvCache::new(&device, &options),
             free_slots: (0..device.info().options.max_sequences).rev().collect(),
             device,
             options,
             board,
+            mail,
             stats: Stats::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -43,36 +51,42 @@ impl Scheduler {
     }
 
     /// Steps until the [`Engine`](crate::Engine) is dropped, and sleeps while there is no work.
-    pub fn run(mut self, inbox: &Receiver<Arrival>) {
-        let context = self.options.context_length.unwrap_or(self.device.info().spec.context_length);
+    pub fn run(mut self, inbox: &Receiver<Mail>) {
+        let bounds = Bounds::new(self.device.info(), &self.options);
+        let mut busy = false;
         loop {
-            let arrival = match self.running.is_empty() && self.waiting.is_empty() {
-                true => inbox.recv().map_err(|_| TryRecvError::Disconnected),
-                false => inbox.try_recv(),
-            };
-            match arrival {
-                Ok(arrival) => {
-                    let all = arrival.into_iter().chain(inbox.try_iter().flatten());
-                    self.waiting.extend(
-                        all.map(|(request, client)| Sequence::new(request, client, context)),
-                    );
+            let awaited = if busy { None } else { inbox.recv().ok() };
+            for mail in awaited.into_iter().chain(inbox.try_iter()) {
+                match mail {
+                    Mail::Arrival(requests) => {
+                        self.waiting.extend(requests.into_iter().map(|(request, client)| {
+                            Sequence::new(request, client, bounds, self.mail.clone())
+                        }))
+                    }
+                    Mail::Wake => self
+                        .running
+                        .iter_mut()
+                        .chain(&mut self.waiting)
+                        .filter(|sequence| sequence.is_parked())
+                        .for_each(Sequence::poll),
+                    Mail::Stop => return,
                 }
-                Err(TryRecvError::Empty) => {}
-                Err(TryRecvError::Disconnected) => return,
             }
-            if catch_unwind(AssertUnwindSafe(|| self.step())).is_err() {
+            busy = catch_unwind(AssertUnwindSafe(|| self.step())).unwrap_or_else(|_| {
                 self.fail_running(
                     &BackendError::Device("a step panicked; see the log".into()).into(),
                 );
                 self.retire();
-            }
+                true
+            });
         }
     }
 
-    fn step(&mut self) {
+    /// False if nothing can happen until mail comes.
+    fn step(&mut self) -> bool {
         self.retire();
         self.admit();
-        self.plan();
+        let changed = self.plan();
         let rows: Vec<_> = self.running.iter().filter_map(Sequence::row).collect();
         if !rows.is_empty() {
             let outputs = self.device.backend().step(&rows);
@@ -81,7 +95,7 @@ impl Scheduler {
                 Ok(outputs) => {
                     let mut outputs = outputs.into_iter().enumerate();
                     for sequence in &mut self.running {
-                        let drew = sequence.advance(&mut outputs, &self.device, &mut self.cache);
+                        let drew = sequence.advance(&mut outputs, &mut self.cache);
                         self.stats.generated_tokens += u64::from(drew);
                     }
                 }
@@ -91,7 +105,7 @@ impl Scheduler {
                 }
             }
         }
-        self.retire();
+        self.retire() || changed
     }
 
     fn fail_running(&mut self, error: &Error) {
@@ -110,13 +124,15 @@ impl Scheduler {
     /// Starts waiting sequences, in order, while this step has room to work on them. Starting no
     /// more than that lets the next in line find their prefixes in the cache.
     fn admit(&mut self) {
-        while let Some(&slot) = self.free_slots.last() {
+        while let Some(&slot) = self.free_slots.last()
+            && let Some(index) = self.waiting.iter().position(|sequence| !sequence.is_parked())
+        {
             let backlog: usize =
                 self.running.iter().map(Sequence::pending).filter(|&count| count > 1).sum();
-            if self.waiting.is_empty() || backlog >= self.prefill_budget() {
+            if backlog >= self.prefill_budget() {
                 return;
             }
-            let next = &mut self.waiting[0];
+            let next = &mut self.waiting[index];
             // A page for each running sequence to grow into keeps a newcomer from being preempted at once.
             if !next.claim_pages(&mut self.cache, self.running.len()) {
                 if self.running.is_empty() {
@@ -125,62 +141,69 @@ impl Scheduler {
                 return;
             }
             if next.cached_tokens.is_none() {
-                let cached = next.len() - next.pending();
-                next.cached_tokens = Some(cached);
+                next.cached_tokens = Some(next.written());
                 self.stats.prompt_tokens += next.prompt_length as u64;
-                self.stats.cached_tokens += cached as u64;
+                self.stats.cached_tokens += next.written() as u64;
             }
             next.slot = slot;
             self.free_slots.pop();
-            self.running.extend(self.waiting.pop_front());
-            if self.waiting.front().is_some_and(|next| next.end.is_some()) {
-                return;
-            }
+            self.running.extend(self.waiting.remove(index));
         }
     }
 
-    /// Gives each running sequence a chunk, if there are tokens and pages for it.
-    fn plan(&mut self) {
+    /// Gives each running sequence a chunk, if there are tokens and pages for it. False if that
+    /// changed nothing.
+    fn plan(&mut self) -> bool {
         let mut tokens = self.prefill_budget();
         let mut spare_outputs = self.device.info().options.max_outputs() - self.running.len();
-        let mut planned = false;
-        let mut index = 0;
+        let (mut planned, mut index) = (false, 0);
         while let Some(sequence) = self.running.get_mut(index) {
             let decoding = sequence.pending() == 1;
             let allowed = if decoding { 1 } else { tokens };
-            if allowed > 0 {
+            if allowed > 0 && !sequence.is_parked() && sequence.end.is_none() {
                 match sequence.plan(&mut self.cache, allowed, 1 + spare_outputs) {
-                    Some((length, outputs)) => {
+                    Plan::Run { tokens: length, outputs } => {
                         tokens -= if decoding { 0 } else { length };
                         spare_outputs -= outputs.saturating_sub(1);
                         planned = true;
                     }
-                    None if self.preempt_after(index) => continue,
-                    // It keeps its pages and sits this step out.
-                    None => {}
+                    Plan::Starved if self.preempt_after(index) => continue,
+                    // One that is starved keeps its pages and sits this step out.
+                    Plan::Starved | Plan::Ended => {}
                 }
             }
             index += 1;
         }
-        if let Some(youngest) = self.running.last_mut().filter(|_| !planned) {
+        let stuck = |sequence: &Sequence| !sequence.is_parked() && sequence.end.is_none();
+        if planned || self.running.is_empty() || !self.running.iter().all(stuck) {
+            return planned;
+        }
+        if self.running.iter_mut().rev().any(|sequence| sequence.squeeze(&mut self.cache)) {
+            self.stats.squeezes += 1;
+        } else if let Some(youngest) = self.running.last_mut() {
             youngest.end = Some(Err(Error::KvExhausted { tokens: youngest.len() }));
         }
-    }
-
-    /// Sends the youngest sequence after `index` back to the queue, to be recomputed later.
-    fn preempt_after(&mut self, index: usize) -> bool {
-        let victim = self.running.iter().rposition(Sequence::can_be_preempted);
-        let Some(victim) = victim.filter(|&victim| victim > index) else { return false };
-        let mut sequence = self.running.remove(victim);
-        sequence.release_pages(&mut self.cache);
-        self.free_slots.push(sequence.slot);
-        self.waiting.push_front(sequence);
-        self.stats.preemptions += 1;
         true
     }
 
-    /// Removes the sequences that are over or abandoned, and publishes the load.
-    fn retire(&mut self) {
+    /// Sends the youngest sequence after `index` that can give up its pages back to the queue.
+    fn preempt_after(&mut self, index: usize) -> bool {
+        let mut younger = self.running.iter_mut().enumerate().skip(index + 1).rev();
+        let Some((victim, how)) = younger
+            .find_map(|(victim, sequence)| Some((victim, sequence.preempt(&mut self.cache)?)))
+        else {
+            return false;
+        };
+        let sequence = self.running.remove(victim);
+        self.free_slots.push(sequence.slot);
+        self.waiting.push_front(sequence);
+        self.stats.preemptions += 1;
+        self.stats.spills += u64::from(how == Preempted::Spilled);
+        true
+    }
+
+    /// Removes the sequences that are over or abandoned, and publishes the load. True if there were any.
+    fn retire(&mut self) -> bool {
         let max_backlog = self.options.max_backlog;
         let is_over = |sequence: &mut Sequence| {
             if sequence.end.is_none() && sequence.client.backlog() > max_backlog {
@@ -198,6 +221,8 @@ impl Scheduler {
         }
 
         let stats = &mut self.stats;
+        stats.evicted_tokens += over.iter().map(|sequence| sequence.evicted() as u64).sum::<u64>();
+        stats.spilled_bytes = self.cache.spilled_bytes();
         (stats.running, stats.pages_used, stats.pages_total, stats.kv_pressure) =
             (self.running.len(), 0, 0, 0.0);
         for (used, total) in self.cache.usage() {
@@ -208,6 +233,8 @@ impl Scheduler {
         // Before the clients hear, so that one who asks next sees its own request gone.
         *lock(&self.board.stats) = self.stats;
         self.board.live.fetch_sub(over.len(), Ordering::Relaxed);
+        let any = !over.is_empty();
         over.into_iter().for_each(Sequence::close);
+        any
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ws_model::Steering;
 
-/// Changes that are remembered. A sequence with more is never preempted, so its history can go.
+/// Changes that are remembered. A sequence with more is never recomputed, so its history can go.
 const MAX_CHANGES: usize = 256;
 
 #[derive(Default)]
@@ -33,6 +33,12 @@ impl SteeringLog {
         if self.first_steered.is_some() {
             self.changes.push((place, steering.clone()));
         }
+    }
+
+    /// Follows the eviction of `count` places. Only places after them can be run again.
+    pub fn slide(&mut self, count: usize) {
+        self.changes.iter_mut().for_each(|change| change.0 = change.0.saturating_sub(count));
+        self.first_steered = self.first_steered.map(|first| first.saturating_sub(count));
     }
 
     pub fn can_replay(&self) -> bool {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKind, ModelSpec, Token};
+use crate::{CacheKind, ModelSpec, Token, Workspace};
 
 /// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`].
 pub const PAGE_TOKENS: usize = 32;
@@ -33,6 +33,77 @@ pub trait Backend: Send {
     /// The post-attention residual, before steering, behind one of the last step's outputs.
     /// `hook` indexes [`BackendOptions::hooked_layers`].
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError>;
+
+    /// What the workspace did for one of the last step's outputs: the draw of a row that had a
+    /// [`Row::workspace`].
+    fn reading(&mut self, output: usize) -> Result<Reading, BackendError>;
+
+    /// Copies each page to its partner, which may be itself, turning its keys by `shift` positions
+    /// without applying [`crate::Rope::scale`] again. No page is both a source and another's target.
+    fn move_pages(
+        &mut self,
+        pool: CacheKind,
+        moves: &[(PageId, PageId)],
+        shift: i32,
+    ) -> Result<(), BackendError>;
+
+    /// Copies a page to host memory, which is pinned on a GPU.
+    fn spill(&mut self, pool: CacheKind, page: PageId) -> Result<SpilledPage, BackendError>;
+
+    /// Copies a page that this backend spilled back into the pool that it came from.
+    fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError>;
+}
+
+/// A page in host memory, with its entries' biases. Dropping it frees that memory.
+pub struct SpilledPage {
+    /// Where it came from.
+    pub pool: CacheKind,
+    /// Its size.
+    pub bytes: usize,
+    /// Known only to its backend.
+    pub contents: Box<dyn std::any::Any + Send>,
+}
+
+/// The workspace's part in the pass of a row's last token. The row must have a `draw`.
+#[derive(Clone, Debug, Default)]
+pub struct WorkspaceRow<'a> {
+    /// `[S, D]`: the slots before this step.
+    pub slots: &'a [f32],
+    /// `[offers, P]`: at most [`crate::MAX_OFFERS`] candidates that follow the probes.
+    pub offers: &'a [f32],
+    /// Where the adapter's first `count` entries go before the pass, turned to the token's position.
+    /// The row has one token, and shows the entries to itself through its `virtual_pages`. Hooked
+    /// window layers get none.
+    pub entries: Option<Entries>,
+    /// For each hook, from 0 to 1. An entry's own bias is the adapter's plus this one's logarithm.
+    pub kv_strength: &'a [f32],
+    /// For each hook, what multiplies the adapter's delta; empty for none. The delta and the row's
+    /// direction are summed, then clipped together.
+    pub delta_strength: &'a [f32],
+}
+
+/// Consecutive entries of one page of the full-attention pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entries {
+    /// The page.
+    pub page: PageId,
+    /// The first entry.
+    pub first: usize,
+    /// From 1 to the adapter's `nvirt`.
+    pub count: usize,
+}
+
+/// What a step's workspace computed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reading {
+    /// `[hooks, P]`.
+    pub probes: Vec<f32>,
+    /// `[S, D]`, after this step.
+    pub slots: Vec<f32>,
+    /// For each hook, the norm of what was added to the residual, after clipping.
+    pub write_norms: Vec<f32>,
+    /// For each hook, the norm of all keys and values synthesised in this step, before RoPE.
+    pub kv_norms: Vec<f32>,
 }
 
 /// One sequence's part in a step: a chunk of its prompt, or its newest token.
@@ -63,6 +134,8 @@ pub struct Row<'a> {
     pub targets: &'a [Token],
     /// Picks a successor for the last token.
     pub draw: Option<Draw>,
+    /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
+    pub workspace: Option<WorkspaceRow<'a>>,
 }
 
 /// A page of the full-attention pool that is read beside a row's own, in the same softmax.
@@ -74,8 +147,9 @@ pub struct VirtualPage {
     pub entries: u32,
     /// Bit `l` shows the page to layer `l`.
     pub layers: u128,
-    /// Added to each entry's scaled score.
-    pub bias: f32,
+    /// Whether each entry's score gets the bias that it was synthesised with, which may be minus
+    /// infinity. Only hooked layers may then see the page.
+    pub synthesised: bool,
 }
 
 /// How to pick a token.
@@ -119,14 +193,20 @@ impl Default for Draw {
     }
 }
 
-/// The Gumbel noise that a draw gives to a token. `kernels/sample.cu` computes the same.
-pub fn gumbel(noise: u64, token: Token) -> f32 {
+/// The random bits behind [`gumbel`]; the fewer, the more noise.
+#[inline]
+pub fn noise_bits(noise: u64, token: Token) -> u32 {
     fn mix(mut bits: u32) -> u32 {
         bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
         bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
         bits ^ (bits >> 16)
     }
-    let bits = mix(mix(token.wrapping_add(noise as u32)) ^ (noise >> 32) as u32);
+    mix(mix(token.wrapping_add(noise as u32)) ^ (noise >> 32) as u32)
+}
+
+/// The Gumbel noise that a draw gives to a token. `kernels/sample.cuh` computes the same.
+pub fn gumbel(noise: u64, token: Token) -> f32 {
+    let bits = noise_bits(noise, token);
     // Small uniforms make the winners, and there an F32 keeps all 32 bits' worth of resolution.
     let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(0.999_999_94);
     -(-(-uniform).ln_1p()).ln()
@@ -157,6 +237,8 @@ pub struct BackendOptions {
     pub hooked_layers: Vec<usize>,
     /// The largest write to a residual, as a share of its norm.
     pub max_write_ratio: f32,
+    /// Its layers are `hooked_layers`.
+    pub workspace: Option<Arc<Workspace>>,
 }
 
 impl Default for BackendOptions {
@@ -167,6 +249,7 @@ impl Default for BackendOptions {
             kv_bytes: None,
             hooked_layers: Vec::new(),
             max_write_ratio: 0.5,
+            workspace: None,
         }
     }
 }
@@ -186,6 +269,9 @@ pub struct PoolSizes {
     /// Pages for window layers.
     pub window: usize,
 }
+
+/// Window pages for encoding recalled text, which holds them until all of it is done.
+const TEXT_PAGES: usize = 1024 / PAGE_TOKENS;
 
 impl PoolSizes {
     /// Bytes in one page of a pool, at `value_bytes` for each number.
@@ -211,8 +297,9 @@ impl PoolSizes {
         let held = options.max_sequences * (spec.window.div_ceil(PAGE_TOKENS) + 2)
             + options.max_step_tokens.div_ceil(PAGE_TOKENS);
         let window_budget = if full_bytes == 0 { budget } else { budget / 2 };
-        let window =
-            window_budget.checked_div(window_bytes).map_or(0, |fit| (fit as usize).min(2 * held));
+        let window = window_budget
+            .checked_div(window_bytes)
+            .map_or(0, |fit| (fit as usize).min(2 * held + TEXT_PAGES));
         let rest = budget - window as u64 * window_bytes;
         let full = rest.checked_div(full_bytes).map_or(0, |fit| (fit as usize).min(ceiling));
         Self { full, window }

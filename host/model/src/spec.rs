@@ -150,6 +150,11 @@ impl ModelSpec {
         self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()
     }
 
+    /// The description of some consecutive layers on their own.
+    pub fn with_layers(&self, layers: std::ops::Range<usize>) -> Self {
+        Self { layers: self.layers[layers].to_vec(), ..self.clone() }
+    }
+
     /// Words in a token mask.
     pub fn mask_words(&self) -> usize {
         self.vocab_size.div_ceil(32)

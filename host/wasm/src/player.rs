@@ -18,7 +18,7 @@ use crate::registry::lock;
 /// Why a call to the guest did not go as recorded.
 pub(crate) enum Stop {
     /// The recorded decision, and the one made in its place.
-    Changed(Call, Call),
+    Changed(Box<Call>, Call),
     Missing(Call),
     Extra(Call),
     Unanswered(Call),
@@ -77,7 +77,7 @@ impl Player {
     fn decide(&mut self, call: Call) -> Result<Answer, Stop> {
         let Some(recorded) = self.next_decision() else { return Err(Stop::Extra(call)) };
         if recorded.call != call {
-            return Err(Stop::Changed(recorded.call, call));
+            return Err(Stop::Changed(Box::new(recorded.call), call));
         }
         if let (Call::Rewind(_), Ok(Value::Count(undone))) = (&call, &recorded.result) {
             self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));

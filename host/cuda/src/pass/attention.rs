@@ -28,13 +28,14 @@ pub fn attention_partials(units: usize) -> usize {
 
 impl Pass<'_> {
     pub(super) fn attention(&mut self, layer: usize) {
-        let Planner { info, model, buffers, caches, .. } = self.planner;
+        let Planner { info, model, buffers, .. } = self.planner;
+        let (cache, sinks) = (self.planner.cache(layer), model.layers[self.layer].sinks);
         let spec = &info.spec;
         let windowed = spec.layers[layer] == CacheKind::Window;
         let window = if windowed { spec.window.min(1 << 30) } else { 1 << 30 };
         let lists = self.layout.lists;
         let args = |spans, pages_per_split| {
-            let inputs = [spans, lists, buffers.queries, caches[layer], model.layers[layer].sinks];
+            let inputs = [spans, lists, buffers.queries, cache.pages, cache.biases, sinks];
             let outputs = [buffers.attended, buffers.attention_partials, buffers.finished];
             [&inputs[..], &outputs, &[pair(layer, windowed.into()), pair(window, pages_per_split)]]
                 .concat()

@@ -3,6 +3,7 @@
 use ws_model::CacheKind;
 
 use super::{Pass, Planner, pair};
+use crate::driver::Address;
 use crate::model::{DeviceLayer, DeviceMatrix};
 use crate::pack::CHUNK;
 use crate::source::{File, Kernel, output_stride};
@@ -19,6 +20,19 @@ pub enum Role {
     GateUp,
     Down,
     Head,
+    Workspace(Product),
+}
+
+/// A product with some columns for each of a step's outputs, stored as F32 rows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Product {
+    pub stage: &'static str,
+    pub input: Address,
+    pub output: Address,
+    pub stride: usize,
+    pub per_output: usize,
+    /// Matrices, each with its own columns.
+    pub groups: usize,
 }
 
 impl Role {
@@ -30,6 +44,7 @@ impl Role {
             Self::GateUp => "gate_up",
             Self::Down => "down",
             Self::Head => "head",
+            Self::Workspace(product) => product.stage,
         }
     }
 }
@@ -40,6 +55,7 @@ enum Routing {
     None = 0,
     Listed = 1,
     Single = 2,
+    Groups = 3,
 }
 
 /// How a product's columns are shared out among blocks.
@@ -78,26 +94,44 @@ impl Pass<'_> {
         self.matmul(Role::Down, &layer.down)
     }
 
+    /// A product's columns, and the most that it has in this class of sizes.
+    fn columns(&self, role: Role) -> (usize, usize) {
+        let (count, each) = match role {
+            Role::Head => (self.shape.outputs, 1),
+            Role::Workspace(product) => (self.shape.outputs, product.per_output),
+            _ => (self.shape.tokens, 1),
+        };
+        (count * each, (count.next_power_of_two() * each).next_power_of_two())
+    }
+
     fn items(&self, role: Role) -> Items {
         let Planner { info, chip, model, .. } = self.planner;
-        let spec = &info.spec;
-        let tokens = if role == Role::Head { self.shape.outputs } else { self.shape.tokens };
-        let class = tokens.next_power_of_two();
+        let (spec, (tokens, class)) = (&info.spec, self.columns(role));
         // The narrow kernel keeps whole columns in shared memory.
-        let widest = spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim);
+        let widest =
+            spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim).max(1024);
         let narrow = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
 
         if !matches!(role, Role::GateUp | Role::Down) || model.layers[0].router.is_none() {
-            let columns = self.tuned(
-                role.stage(),
-                "columns",
-                if class <= narrow { class } else { class.clamp(16, 128) },
-            );
+            // A small matrix costs little to read again for each few columns.
+            let narrow_up_to = if matches!(role, Role::Router | Role::Workspace(_)) {
+                32 * narrow
+            } else {
+                narrow
+            };
+            let narrow_up_to = if role.stage() == "project" { narrow } else { narrow_up_to };
+            let columns =
+                if class <= narrow_up_to { class.min(narrow) } else { class.clamp(16, 128) };
+            let columns = self.tuned(role.stage(), "columns", columns);
+            let (routing, groups) = match role {
+                Role::Workspace(Product { groups: groups @ 2.., .. }) => (Routing::Groups, groups),
+                _ => (Routing::None, 1),
+            };
             return Items {
-                routing: Routing::None,
+                routing,
                 columns,
-                count: tokens.div_ceil(columns),
-                expected: class.div_ceil(columns),
+                count: groups * tokens.div_ceil(columns),
+                expected: groups * class.div_ceil(columns),
             };
         }
         if tokens == 1 {
@@ -110,7 +144,7 @@ impl Pass<'_> {
         }
         // Room for twice the mean load lets most experts be read once.
         let room = (2 * class * spec.active_experts).div_ceil(spec.experts).next_power_of_two();
-        let columns = if room <= narrow {
+        let columns = if 2 * room <= narrow {
             (2 * room).clamp(2, 8).min(narrow).min(class)
         } else {
             room.clamp(16, 128)
@@ -125,7 +159,7 @@ impl Pass<'_> {
 
     /// Returns how many rows of output it leaves for each token.
     pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
-        let Planner { info, buffers, caches, .. } = self.planner;
+        let Planner { info, buffers, model, .. } = self.planner;
         let spec = &info.spec;
         let (input, output, epilogue, stride) = match role {
             Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
@@ -139,11 +173,14 @@ impl Pass<'_> {
             ),
             Role::Down => (buffers.activations, buffers.parts, 0, spec.hidden_size),
             Role::Head => (buffers.normed, buffers.logits, 0, output_stride(spec.vocab_size)),
+            Role::Workspace(product) => (product.input, product.output, 0, product.stride),
         };
         let (cache, windowed, first_row) = match role {
-            Role::Qkv { layer, first_row } => {
-                (caches[layer], spec.layers[layer] == CacheKind::Window, first_row)
-            }
+            Role::Qkv { layer, first_row } => (
+                self.planner.cache(layer).pages,
+                spec.layers[layer] == CacheKind::Window,
+                first_row,
+            ),
             _ => (0, false, 0),
         };
         let items = self.items(role);
@@ -163,13 +200,31 @@ impl Pass<'_> {
             ("OUTPUT_STRIDE", stride),
             ("COLUMNS", items.columns),
             ("SPLITS", grid[2]),
+            ("LATER", self.tuned(role.stage(), "later", 0)),
+            ("OWN_PREFETCH", self.tuned(role.stage(), "own", 0)),
+            ("EVICT", self.tuned(role.stage(), "evict", 0)),
         ]);
-        let tokens = if role == Role::Head { self.shape.outputs } else { self.shape.tokens };
+        let next_qkv = model.layers.get(self.layer + 1).map(|next| &next.qkv[0]);
+        let later = match role {
+            Role::Qkv { .. } => Some(&model.layers[self.layer].output),
+            Role::Output | Role::Down => next_qkv,
+            _ => None,
+        };
+        let share = self.tuned(role.stage(), "percent", 100);
+        let later = later.map_or([0; 2], |matrix| {
+            [matrix.weights, (matrix.bytes() * share / 100 / 256 * 256) as u64]
+        });
+        let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
         let routes = [buffers.items, buffers.visits, buffers.router_logits];
         let attention =
             [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
-        self.push(role.stage(), kernel, grid, [&operands[..], &routes, &attention].concat());
+        self.push(
+            role.stage(),
+            kernel,
+            grid,
+            [&operands[..], &routes, &attention, &later].concat(),
+        );
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
 
@@ -184,7 +239,12 @@ impl Pass<'_> {
         let rounds = matrix.chunks.div_ceil(input_warps);
         let in_flight = if input_warps >= 8 { 9000 } else { 4400 } / matrix.codec.chunk_bytes();
         let depth = self.tuned(stage, "depth", in_flight.clamp(2, 6)).min(rounds);
-        let defines = [("ROW_WARPS", row_warps), ("INPUT_WARPS", input_warps), ("DEPTH", depth)];
+        let defines = [
+            ("ROW_WARPS", row_warps),
+            ("INPUT_WARPS", input_warps),
+            ("DEPTH", depth),
+            ("BLOCKS_PER_SM", self.tuned(stage, "resident", 1)),
+        ];
         let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (matrix.chunks * CHUNK * 2 + 16);
         (kernel, [matrix.tiles().div_ceil(row_warps), items.count, 1])
@@ -196,13 +256,13 @@ impl Pass<'_> {
         let stage_bytes =
             |warps: usize| items.columns * CHUNK * 2 + warps * matrix.codec.chunk_bytes();
         // Tall blocks read each column less often, if there are enough of them to go round.
-        let tallest = if items.columns >= 64 && chip.hopper { 16 } else { 8 };
+        let tallest = 8;
         let suits = |&warps: &usize| {
             warps <= tallest
                 && blocks(warps) >= chip.multiprocessors
                 && 3 * stage_bytes(warps) + 2048 <= chip.shared_bytes
         };
-        let warps = self.tuned(stage, "warps", [16, 8].into_iter().find(suits).unwrap_or(4));
+        let warps = self.tuned(stage, "warps", [8].into_iter().find(suits).unwrap_or(4));
         let splits = match (role, items.routing) {
             (Role::Output | Role::Down, Routing::None) => self.tuned(
                 stage,
@@ -227,7 +287,7 @@ impl Pass<'_> {
         );
         let fit = (chip.shared_bytes / resident - 2048) / stage_bytes(warps);
         let stages = self.tuned(stage, "stages", 10).min(fit).max(3);
-        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident), ("FENCE", self.tuned(stage, "fence", 1))];
+        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
         let mut kernel = Kernel::new(File::MatmulWide, 32 * warps, &defines);
         kernel.shared_bytes = stages * stage_bytes(warps) + 1024;
         let row_blocks = matrix.tiles().div_ceil(warps);

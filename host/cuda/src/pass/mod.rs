@@ -4,19 +4,24 @@ mod attention;
 mod matmul;
 #[cfg(test)]
 mod tests;
+mod workspace;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use ws_model::BackendInfo;
+use ws_model::{BackendInfo, CacheKind, MAX_OFFERS, Weights};
 
 pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
 pub use self::matmul::MAX_INPUT_SPLITS;
 use self::matmul::Role;
+use crate::arena::Arena;
 use crate::batch::{Layout, Shape};
 use crate::buffers::Buffers;
-use crate::driver::{Address, Chip};
+use crate::driver::{Address, Chip, Result};
 use crate::model::DeviceModel;
+use crate::pages::{LayerCache, Pool};
 use crate::source::{File, Kernel, SEGMENT_TOKENS};
+use crate::workspace::DeviceWorkspace;
 
 /// Replacements for the planner's choices, for tuning. A key is `STAGE.SETTING`, as in
 /// `gate_up.depth`, or `*.SETTING`; the settings are the names passed to `tuned` in `pass/`.
@@ -32,31 +37,104 @@ pub struct Launch {
 }
 
 /// Two 32-bit fields of an argument struct.
-fn pair(first: usize, second: usize) -> u64 {
+pub fn pair(first: usize, second: usize) -> u64 {
     u64::from(first as u32) | u64::from(second as u32) << 32
 }
 
-/// Everything that launches refer to.
+/// Bytes that the description of any step fits in. Shared pages are listed once for each row.
+pub fn description_bytes(info: &BackendInfo) -> usize {
+    let offers = info
+        .options
+        .workspace
+        .as_ref()
+        .map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
+    let words_per_row =
+        info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 8192;
+    Shape::largest(info).layout(info, 0).lists as usize
+        + info.options.max_sequences * words_per_row * 4
+}
+
+/// Everything that one device's launches refer to.
 pub struct Planner {
+    /// Of the whole model.
     pub info: BackendInfo,
     pub chip: Chip,
+    /// The layers on this device.
+    pub layers: Range<usize>,
     pub model: DeviceModel,
+    pub workspace: Option<DeviceWorkspace>,
     pub buffers: Buffers,
-    /// Where each layer's pages start.
-    pub caches: Vec<Address>,
+    /// Indexed by [`CacheKind`].
+    pub pools: [Pool; 2],
+    caches: Vec<LayerCache>,
     /// Where the step's description is put.
     pub description: Address,
-    /// Where the draws' results go.
+    /// Where the draws' results and the workspace's readings go.
     pub drawn: Address,
+    pub readings: Address,
+    /// Whether probes, slots and projections are left to the host.
+    pub on_host: bool,
     pub overrides: Overrides,
 }
 
 impl Planner {
+    /// Places some layers, and all that running them needs.
+    pub fn new(
+        arena: &mut Arena,
+        weights: &Weights,
+        info: &BackendInfo,
+        chip: Chip,
+        layers: Range<usize>,
+    ) -> Result<Self> {
+        let model = DeviceModel::place(arena, weights, layers.clone())?;
+        let own = info.spec.with_layers(layers.clone());
+        let pools = Pool::place_both(arena, &own, info.pools)?;
+        let caches: Vec<_> = own
+            .layers
+            .iter()
+            .enumerate()
+            .map(|(layer, &kind)| pools[kind as usize].layer(own.cache_index(layer)))
+            .collect();
+        let takes_entries =
+            |layer: &usize| layers.contains(layer) && info.spec.layers[*layer] == CacheKind::Full;
+        let hooked: Vec<_> = info
+            .options
+            .hooked_layers
+            .iter()
+            .map(|layer| takes_entries(layer).then(|| caches[layer - layers.start]))
+            .collect();
+        let workspace = info
+            .options
+            .workspace
+            .as_ref()
+            .map(|workspace| DeviceWorkspace::place(arena, info, workspace, &hooked));
+        Ok(Self {
+            info: info.clone(),
+            chip,
+            layers,
+            model,
+            workspace: workspace.transpose()?,
+            buffers: Buffers::new(arena, &info.spec, &info.options)?,
+            pools,
+            caches,
+            description: arena.zeroed(description_bytes(info))?,
+            drawn: 0,
+            readings: 0,
+            on_host: false,
+            overrides: Overrides::new(),
+        })
+    }
+
+    fn cache(&self, layer: usize) -> LayerCache {
+        self.caches[layer - self.layers.start]
+    }
+
     pub fn plan(&self, shape: Shape) -> Vec<Launch> {
         let mut pass = Pass {
             planner: self,
             shape,
-            layout: shape.layout(self.description),
+            layout: shape.layout(&self.info, self.description),
+            layer: 0,
             launches: Vec::new(),
         };
         pass.forward();
@@ -73,10 +151,15 @@ impl Planner {
             decode_spans: size.min(largest.decode_spans),
             prefill_spans: usize::from(size > 1),
             outputs: size.min(largest.outputs),
+            workspace: false,
         };
         // A one-token step configures its kernels differently from a lone row or output in a larger one.
         let lone = Shape { decode_spans: decode_spans(&self.info.spec), outputs: 1, ..shape(2) };
-        sizes.map(shape).chain([lone]).collect()
+        sizes
+            .map(shape)
+            .chain([lone])
+            .flat_map(|shape| [shape, Shape { workspace: largest.workspace, ..shape }])
+            .collect()
     }
 
     /// Lists the `count` largest logits of each output.
@@ -95,16 +178,20 @@ struct Pass<'a> {
     planner: &'a Planner,
     shape: Shape,
     layout: Layout,
+    /// The layer being planned, among this device's.
+    layer: usize,
     launches: Vec<Launch>,
 }
 
 impl Pass<'_> {
     fn forward(&mut self) {
-        let Planner { model, info, .. } = self.planner;
+        let Planner { model, info, layers, .. } = self.planner;
         self.embed();
+        self.synthesise();
         // How many rows of `parts` each token has yet to add to its residual.
         let mut parts = 0;
-        for (index, layer) in model.layers.iter().enumerate() {
+        for (index, layer) in layers.clone().zip(&model.layers) {
+            self.layer = index - layers.start;
             self.norm("attention_norm", layer.attention_norm, parts, None);
             let mut first_row = 0;
             for matrix in &layer.qkv {
@@ -118,10 +205,16 @@ impl Pass<'_> {
             self.norm("expert_norm", layer.expert_norm, parts, hook);
             parts = self.experts(layer);
         }
-        if self.shape.outputs > 0 {
-            self.norm(OUTPUT_NORM, model.output_norm, parts, None);
-            self.matmul(Role::Head, &model.head);
-            self.sample();
+        match &model.head {
+            // The next device takes over a finished residual.
+            None => self.norm("handover", model.output_norm, parts, None),
+            Some(head) if self.shape.outputs > 0 => {
+                self.norm(OUTPUT_NORM, model.output_norm, parts, None);
+                self.update_slots();
+                self.matmul(Role::Head, head);
+                self.sample();
+            }
+            Some(_) => {}
         }
     }
 
@@ -146,16 +239,18 @@ impl Pass<'_> {
 
     fn embed(&mut self) {
         let Planner { model, buffers, .. } = self.planner;
-        let table = model.embedding;
+        let (codec, weights, rows) = model
+            .embedding
+            .map_or((0, 0, 0), |table| (table.codec as usize, table.weights, table.row_info));
         let args = vec![
-            table.weights,
-            table.row_info,
+            weights,
+            rows,
             self.layout.tokens,
             model.frequencies,
             buffers.rotations,
             buffers.residual,
         ];
-        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", table.codec as usize)]);
+        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", codec), ("EVICT", 0)]);
         self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
     }
 
@@ -180,8 +275,14 @@ impl Pass<'_> {
             captured,
             limit,
         ];
+        let (mode, workspace) = self.hook_arguments(hook);
+        let args = [args, workspace.to_vec()].concat();
         let threads = self.tuned(stage, "threads", (hidden / 4).next_multiple_of(32).min(256));
-        let kernel = Kernel::new(File::Norm, threads, &[("THREADS", threads), ("PARTS", parts)]);
+        let kernel = Kernel::new(
+            File::Norm,
+            threads,
+            &[("THREADS", threads), ("PARTS", parts), ("HOOK", mode)],
+        );
         self.push(stage, kernel, [blocks, 1, 1], args);
     }
 

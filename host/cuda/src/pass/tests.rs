@@ -2,11 +2,11 @@ use std::collections::HashSet;
 
 use rayon::prelude::*;
 use ws_model::synth::{self, Recipe};
-use ws_model::{BackendOptions, DType, PoolSizes, Weights};
+use ws_model::{BackendOptions, DType, PoolSizes, Workspace, WorkspaceShape};
 
 use super::*;
-use crate::arena::Arena;
 use crate::nvrtc::Nvrtc;
+use crate::pages::Place;
 use crate::source::Target;
 
 const H100: Chip = Chip { sm: 90, multiprocessors: 132, shared_bytes: 227 << 10, hopper: true };
@@ -14,29 +14,24 @@ const RTX_3090: Chip = Chip { sm: 86, multiprocessors: 82, shared_bytes: 99 << 1
 const A100: Chip = Chip { sm: 80, multiprocessors: 108, shared_bytes: 163 << 10, hopper: false };
 
 fn planner(weights: &Weights, chip: Chip) -> Planner {
-    let (spec, arena) = (weights.spec.clone(), &mut Arena::dry_run());
+    let spec = weights.spec.clone();
+    let mut workspace = Workspace::seeded(&spec, &[0, 1], WorkspaceShape::default(), 0);
+    workspace.adapter = Some(synth::adapter(&spec, &workspace, 4, 8, false, 0));
     let options = BackendOptions {
         max_sequences: 100,
         max_step_tokens: 2000,
-        hooked_layers: vec![1],
+        hooked_layers: vec![0, 1],
+        workspace: Some(workspace.into()),
         ..Default::default()
     };
-    Planner {
-        chip,
-        model: DeviceModel::place(arena, weights).unwrap(),
-        buffers: Buffers::new(arena, &spec, &options).unwrap(),
-        caches: vec![0; spec.layers.len()],
-        description: 0,
-        drawn: 0,
-        overrides: Overrides::new(),
-        info: BackendInfo {
-            spec,
-            options,
-            pools: PoolSizes::default(),
-            device: String::new(),
-            gpu: None,
-        },
-    }
+    let info = BackendInfo {
+        spec,
+        options,
+        pools: PoolSizes::default(),
+        device: String::new(),
+        gpu: None,
+    };
+    Planner::new(&mut Arena::dry_run(), weights, &info, chip, 0..weights.layers.len()).unwrap()
 }
 
 fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSet<Kernel> {
@@ -60,7 +55,8 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
                 tokens,
                 decode_spans: tokens % 50,
                 prefill_spans: 1,
-                outputs: tokens.min(tokens % 64),
+                outputs: tokens % 63 + 1,
+                workspace: tokens % 2 == 0,
             });
             let unknown: Vec<_> = kernels(&planner, decode.chain(mixed))
                 .into_iter()
@@ -90,7 +86,12 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
         let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
         let mut kernels = kernels(&planner, shapes);
         kernels.insert(planner.top(1, 1, 0).kernel);
-        let target = Target::new(&planner.info.spec, chip);
+        kernels.extend(
+            planner.pools[0]
+                .copy(Place::Device(0), Place::Device(1), 0, 0)
+                .map(|launch| launch.kernel),
+        );
+        let target = Target::new(&planner.info, chip);
         kernels.par_iter().for_each(|kernel| {
             let (cubin, report) = nvrtc
                 .compile(&target.source(kernel), &target.options)

@@ -5,7 +5,10 @@ use crate::support::*;
 
 /// Odd requests change their steering as they go, and every third scores its prompt.
 fn varied(engine: &Engine, index: u32) -> Request {
-    let request = Request { score_prompt: index.is_multiple_of(3), ..request(engine, prompt(index, 20 + 17 * index), 150) };
+    let request = Request {
+        score_prompt: index.is_multiple_of(3),
+        ..request(engine, prompt(index, 20 + 17 * index), 150)
+    };
     controlled(request, move |turn, now| match index % 2 == 1 && now.step % 20 == 3 {
         true => turn.steer(1, direction(now.step).filter(|_| now.step != 43)),
         false => Ok(()),
@@ -13,7 +16,8 @@ fn varied(engine: &Engine, index: u32) -> Request {
 }
 
 fn assert_each_runs_as_if_alone(engine: &Engine) {
-    let generations = engine.submit_all((0..7).map(|index| varied(engine, index)).collect()).unwrap();
+    let generations =
+        engine.submit_all((0..7).map(|index| varied(engine, index)).collect()).unwrap();
     let alone = cold_engine();
     for (index, generation) in (0..).zip(generations) {
         let (found, expected) = (collect(generation).unwrap(), run(&alone, varied(&alone, index)));
@@ -26,7 +30,10 @@ fn assert_each_runs_as_if_alone(engine: &Engine) {
 #[test]
 fn chunks_and_neighbours_do_not_change_a_reply() {
     let backend = BackendOptions { max_sequences: 4, max_step_tokens: 13, ..Default::default() };
-    assert_each_runs_as_if_alone(&start(backend, EngineOptions { max_mixed_tokens: 5, ..Default::default() }));
+    assert_each_runs_as_if_alone(&start(
+        backend,
+        EngineOptions { max_mixed_tokens: 5, ..Default::default() },
+    ));
 }
 
 #[test]
@@ -40,7 +47,8 @@ fn preempted_sequences_resume_with_their_steering_and_lose_nothing() {
 fn a_sequence_that_outgrows_the_pool_fails_and_the_next_one_works() {
     let engine = cramped_engine(6);
     for (length, max_tokens) in [(400, 1), (100, 400)] {
-        let failed = collect(engine.submit(request(&engine, prompt(0, length), max_tokens)).unwrap());
+        let failed =
+            collect(engine.submit(request(&engine, prompt(0, length), max_tokens)).unwrap());
         assert!(matches!(failed, Err(Error::KvExhausted { .. })), "{failed:?}");
         assert_eq!(run(&engine, request(&engine, prompt(1, 100), 50)).reply.len(), 50);
     }
@@ -84,7 +92,8 @@ fn a_client_that_stops_reading_is_cut_off() {
 
 #[test]
 fn the_context_bounds_prompt_and_reply() {
-    let engine = start(BackendOptions::default(), EngineOptions { context_length: Some(40), ..Default::default() });
+    let engine =
+        start(BackendOptions::default(), EngineOptions { context_length: Some(40), ..strict() });
     let refused = engine.submit(request(&engine, prompt(0, 40), 1));
     assert!(matches!(refused, Err(Error::ContextLength { prompt: 40, context: 40 })));
     let cut = run(&engine, request(&engine, prompt(0, 37), 100));

@@ -20,7 +20,10 @@ fn after_a_rewind_across_the_windows_edge_the_reply_is_as_if_it_had_never_gone_t
     });
     request.turn.withhold(79).unwrap();
     let found = run(&engine, request);
-    assert_eq!(found.outcome.trace.steps.iter().filter(|step| step.rewound && step.forced).count(), 80);
+    assert_eq!(
+        found.outcome.trace.steps.iter().filter(|step| step.rewound && step.forced).count(),
+        80
+    );
     assert_same(&found.reply, &run(&engine, penalised()).reply);
 }
 
@@ -35,7 +38,8 @@ fn only_unseen_tokens_can_be_rewound_and_the_total_is_bounded() {
         _ => Ok(()),
     });
     let found = run(&engine, request);
-    let undone: Vec<_> = found.outcome.trace.notes.iter().map(|note| note.value.as_u64().unwrap()).collect();
+    let undone: Vec<_> =
+        found.outcome.trace.notes.iter().map(|note| note.value.as_u64().unwrap()).collect();
     assert_eq!(undone, [3, 3, 1, 0]);
     assert_eq!(found.reply.len(), 10);
 }
@@ -62,7 +66,9 @@ fn a_setting_holds_from_the_next_step_until_it_is_replaced() {
 #[test]
 fn a_faulty_controller_ends_only_its_own_request() {
     let engine = engine();
-    let faulty = controlled(request(&engine, prompt(0, 5), 20), |turn, _| turn.steer(1, Some(vec![f32::NAN; 64])));
+    let faulty = controlled(request(&engine, prompt(0, 5), 20), |turn, _| {
+        turn.steer(1, Some(vec![f32::NAN; 64]))
+    });
     let mut both = engine.submit_all(vec![faulty, request(&engine, prompt(1, 5), 20)]).unwrap();
     assert_eq!(collect(both.remove(1)).unwrap().reply.len(), 20);
     let error = collect(both.remove(0)).unwrap_err().to_string();

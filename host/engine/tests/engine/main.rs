@@ -3,4 +3,6 @@
 mod batching;
 mod control;
 mod prefix;
+mod slide;
 mod support;
+mod workspace;

@@ -1,17 +1,58 @@
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_engine::*;
 use ws_model::synth::{self, Recipe};
-use ws_model::{BackendOptions, CacheKind, DType, ModelSpec, PoolSizes, Token};
+use ws_model::{
+    BackendOptions, CacheKind, DType, ModelSpec, PoolSizes, Token, Workspace, WorkspaceShape,
+};
 
 pub fn spec() -> ModelSpec {
-    ModelSpec { hidden_size: 64, intermediate_size: 32, heads: 2, kv_heads: 1, ..synth::tiny_gpt_oss() }
+    ModelSpec {
+        hidden_size: 64,
+        intermediate_size: 32,
+        heads: 2,
+        kv_heads: 1,
+        ..synth::tiny_gpt_oss()
+    }
 }
 
-pub fn start(backend: BackendOptions, options: EngineOptions) -> Engine {
-    let weights = synth::weights(&spec(), &Recipe::uniform(DType::F32));
+/// Every layer has full attention, so virtual KV can be compared with real text.
+pub fn dense_spec() -> ModelSpec {
+    ModelSpec { layers: vec![CacheKind::Full; 2], window: 0, ..spec() }
+}
+
+pub fn start_on(spec: &ModelSpec, backend: BackendOptions, options: EngineOptions) -> Engine {
+    let weights = synth::weights(spec, &Recipe::uniform(DType::F32));
     let backend = BackendOptions { hooked_layers: vec![1], ..backend };
     let cpu = CpuOptions { precision: Precision::F32, threads: Some(1) };
     Engine::start(Box::new(CpuBackend::new(weights, backend, cpu).unwrap()), options).unwrap()
+}
+
+pub fn start(backend: BackendOptions, options: EngineOptions) -> Engine {
+    start_on(&spec(), backend, options)
+}
+
+pub fn with_workspace(adapted: bool) -> BackendOptions {
+    let mut workspace = Workspace::seeded(
+        &spec(),
+        &[1],
+        WorkspaceShape { probe_dim: 8, slots: 3, slot_dim: 8, iterations: 1 },
+        0,
+    );
+    workspace.adapter = adapted.then(|| synth::adapter(&spec(), &workspace, 4, 2, false, 0));
+    BackendOptions { workspace: Some(workspace.into()), ..Default::default() }
+}
+
+pub fn strict() -> EngineOptions {
+    EngineOptions { overflow: Overflow::Error, ..Default::default() }
+}
+
+/// This many pages in each pool.
+pub fn pools(pages: u64) -> Option<u64> {
+    Some(2 * pages * PoolSizes::page_bytes(&spec(), CacheKind::Full, 4))
+}
+
+pub fn text(seed: u32, length: u32) -> Recalled {
+    Recalled { tokens: prompt(seed, length), features: Vec::new() }
 }
 
 pub fn engine() -> Engine {
@@ -22,10 +63,8 @@ pub fn cold_engine() -> Engine {
     start(BackendOptions::default(), EngineOptions { prefix_cache: false, ..Default::default() })
 }
 
-/// An engine with this many pages in each pool.
 pub fn cramped_engine(pages: u64) -> Engine {
-    let kv_bytes = Some(2 * pages * PoolSizes::page_bytes(&spec(), CacheKind::Full, 4));
-    start(BackendOptions { kv_bytes, ..Default::default() }, EngineOptions::default())
+    start(BackendOptions { kv_bytes: pools(pages), ..Default::default() }, strict())
 }
 
 pub fn prompt(seed: u32, length: u32) -> Vec<Token> {
@@ -33,7 +72,11 @@ pub fn prompt(seed: u32, length: u32) -> Vec<Token> {
 }
 
 pub fn request(engine: &Engine, prompt: Vec<Token>, max_tokens: usize) -> Request {
-    let turn = engine.turn(TurnOptions { seed: 7, trace: true, ..Default::default() });
+    hooked(engine, prompt, max_tokens, Hooks::default())
+}
+
+pub fn hooked(engine: &Engine, prompt: Vec<Token>, max_tokens: usize, hooks: Hooks) -> Request {
+    let turn = engine.turn(TurnOptions { seed: 7, trace: true, hooks, ..Default::default() });
     Request { max_tokens: Some(max_tokens), ..Request::new(prompt, turn) }
 }
 
@@ -53,7 +96,10 @@ impl<F: FnMut(&Turn, Tick) -> Result<(), Fault> + Send> Controller for Scripted<
     }
 }
 
-pub fn controlled(request: Request, step: impl FnMut(&Turn, Tick) -> Result<(), Fault> + Send + 'static) -> Request {
+pub fn controlled(
+    request: Request,
+    step: impl FnMut(&Turn, Tick) -> Result<(), Fault> + Send + 'static,
+) -> Request {
     Request { controller: Some(Box::new(Scripted(request.turn.clone(), step))), ..request }
 }
 
@@ -95,6 +141,9 @@ pub fn assert_same(found: &[Scored], expected: &[Scored]) {
     assert_eq!(found.len(), expected.len());
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert_eq!(found.token, expected.token, "token {index}");
-        assert!((found.logprob - expected.logprob).abs() < 1e-3, "token {index}: {found:?} against {expected:?}");
+        assert!(
+            (found.logprob - expected.logprob).abs() < 1e-3,
+            "token {index}: {found:?} against {expected:?}"
+        );
     }
 }

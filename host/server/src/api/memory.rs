@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use ws_memory::{Episode, Scope, Store};
+use ws_memory::Scope;
 
 use super::error::ApiError;
 use super::middleware::Caller;
@@ -58,7 +58,8 @@ pub(super) async fn list(
     blocking(move || {
         let store = api.app.memories.store().map_err(ApiError::from_memory)?;
         let held = store.namespace(&scope).map_err(ApiError::from_memory)?;
-        let mut episodes = newest(&store, &scope, after.unwrap_or(i64::MAX), limit + 1)
+        let mut episodes = store
+            .newest(&scope, after.unwrap_or(i64::MAX), limit + 1)
             .map_err(ApiError::from_memory)?;
         let has_more = episodes.len() > limit;
         episodes.truncate(limit);
@@ -71,31 +72,6 @@ pub(super) async fn list(
         })))
     })
     .await
-}
-
-/// Up to `count` episodes with ids under `below`, newest first. The store pages from the oldest, so
-/// this bisects for the last place at which a whole page starts.
-fn newest(
-    store: &Store,
-    scope: &Scope,
-    below: i64,
-    count: usize,
-) -> Result<Vec<Episode>, ws_memory::Error> {
-    let page = |after: i64| {
-        let mut episodes = store.list(scope, after, count)?;
-        episodes.retain(|episode| episode.id < below);
-        Ok::<_, ws_memory::Error>(episodes)
-    };
-    let (mut best, mut low, mut high) = (page(0)?, 0, below.max(0));
-    while best.len() == count && high - low > 1 {
-        let middle = low + (high - low) / 2;
-        match page(middle)? {
-            whole if whole.len() == count => (best, low) = (whole, middle),
-            _ => high = middle,
-        }
-    }
-    best.reverse();
-    Ok(best)
 }
 
 /// `DELETE /v1/memory/NAMESPACE`: one episode, or else all.

@@ -26,6 +26,7 @@ use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
 use axum::routing::{get, post, put};
 
+pub use self::chat::parse_conversation;
 use self::error::ApiError;
 pub use self::extra::Extra;
 use self::metrics::Metrics;

@@ -7,10 +7,12 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use ws_engine::{Event, Generation, Request, TurnOptions};
+use ws_engine::{Event, Generation, Request, Turn, TurnOptions};
+use ws_model::synth;
 use ws_wasm::{Context, Kind, Registry};
 
 use crate::cli::ModelArgs;
+use crate::config::Config;
 use crate::runtime::{self, Runtime};
 
 /// The flags of `ws-host bench`.
@@ -38,14 +40,16 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 enum Hooks {
     /// The plain model
     Off,
-    /// The default controller, the default gate held open, and for each sequence its own
-    /// direction at every hooked layer
+    /// The worst case: controller and gate, a direction at every hooked layer, an adapter (a random
+    /// one unless hooks.adapter is set), the gate held open and the virtual cache full
     On,
+    /// As `on`, but each sequence has a separately compiled controller and its own directions
+    Distinct,
 }
 
 /// Rates are summed over the batch.
@@ -56,10 +60,19 @@ struct Row {
     hooks: Hooks,
     prefill_tok_s: f64,
     decode_tok_s: f64,
+    /// What a hooked layer saw when the timing of decode began.
+    virtual_entries: usize,
+}
+
+struct Timing {
+    prefill: f64,
+    decode: f64,
+    virtual_entries: usize,
 }
 
 struct Bench {
     runtime: Runtime,
+    config: Config,
     guests: Arc<Registry>,
     random: StdRng,
 }
@@ -72,62 +85,84 @@ fn await_token(generation: &mut Generation) -> Result<()> {
     }
 }
 
+fn virtual_entries(turn: &Turn) -> usize {
+    turn.signal("virtual-entries").unwrap_or(0.0) as usize
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
 impl Bench {
+    /// Installs a copy of the default controller whose bytes differ, so that it shares no code.
+    fn own_controller(&self, index: u32) -> Result<String> {
+        let name = format!("controller-{index}");
+        if self.guests.get(Kind::Controller, &name).is_err() {
+            let bytes = ws_wasm::built_in_bytes(Kind::Controller, "default")
+                .context("there is no default controller")?;
+            let custom_section =
+                [&[0, name.len() as u8 + 1, name.len() as u8], name.as_bytes()].concat();
+            self.guests.put(&name, &[bytes, &custom_section].concat())?;
+        }
+        Ok(name)
+    }
+
     /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the routing.
-    fn request(&mut self, depth: u32, hooks: Hooks) -> Result<Request> {
-        let turn = self
-            .runtime
-            .engine
-            .turn(TurnOptions { seed: self.random.random(), ..TurnOptions::default() });
+    fn request(&mut self, index: u32, depth: u32, hooks: Hooks) -> Result<Request> {
+        let options = self.config.turn_options(self.random.random(), false);
+        let switches = if hooks == Hooks::Off { ws_engine::Hooks::OFF } else { options.hooks };
+        let turn = self.runtime.engine.turn(TurnOptions { hooks: switches, ..options });
         let prompt = (0..depth).map(|_| self.random.random_range(0..turn.vocab_size())).collect();
         let mut request = Request::new(prompt, turn.clone());
-        if hooks == Hooks::On {
-            for layer in turn.hooked_layers() {
-                turn.steer(
-                    layer,
-                    Some(
-                        (0..turn.hidden_size())
-                            .map(|_| self.random.random_range(-0.1..0.1))
-                            .collect(),
-                    ),
-                )?;
-            }
-            let context = || Context {
-                turn: turn.clone(),
-                tokenizer: self.runtime.tokenizer.clone(),
-                messages: [].into(),
-                recorder: None,
-            };
-            request.controller = Some(
-                self.guests.get(Kind::Controller, "default")?.start_controller(context(), "{}")?,
-            );
-            request.gate = Some(
-                self.guests
-                    .get(Kind::Gate, "default")?
-                    .start_gate(context(), r#"{"threshold": 0}"#)?,
-            );
+        let (controller, seed) = match hooks {
+            Hooks::Off => return Ok(request),
+            Hooks::On => ("default".into(), 0),
+            Hooks::Distinct => (self.own_controller(index)?, index.into()),
+        };
+        let mut random = StdRng::seed_from_u64(seed);
+        for layer in turn.hooked_layers() {
+            turn.steer(
+                layer,
+                Some((0..turn.hidden_size()).map(|_| random.random_range(-0.1..0.1)).collect()),
+            )?;
         }
+        let context = || Context {
+            turn: turn.clone(),
+            tokenizer: self.runtime.tokenizer.clone(),
+            messages: [].into(),
+            recorder: None,
+        };
+        request.controller = Some(
+            self.guests.get(Kind::Controller, &controller)?.start_controller(context(), "{}")?,
+        );
+        request.gate = Some(
+            self.guests.get(Kind::Gate, "default")?.start_gate(context(), r#"{"threshold": 0}"#)?,
+        );
         Ok(request)
     }
 
     /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
-    /// every sequence running, so the earlier ones are then a little deeper than `depth`.
-    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: Hooks) -> Result<(f64, f64)> {
-        let requests = (0..batch).map(|_| self.request(depth, hooks)).collect::<Result<_>>()?;
+    /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
+    /// are then somewhat deeper than `depth`.
+    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: Hooks) -> Result<Timing> {
+        let requests: Vec<_> =
+            (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
+        let turn = requests.last().context("the batch is empty")?.turn.clone();
         let engine = &self.runtime.engine;
         let preemptions = engine.stats().preemptions;
         let submitted = Instant::now();
         let mut generations = engine.submit_all(requests)?;
         let last = generations.last_mut().context("the batch is empty")?;
         await_token(last)?;
-        let prefilled = Instant::now();
+        let prefill = submitted.elapsed();
+        let limits = self.config.turn_hooks();
+        let filling =
+            if hooks == Hooks::Off { 0 } else { limits.max_entries.div_ceil(limits.nvirt.max(1)) };
+        (0..filling).try_for_each(|_| await_token(last))?;
+        let (virtual_entries, filled) = (virtual_entries(&turn), Instant::now());
         (0..tokens).try_for_each(|_| await_token(last))?;
-        let decoding = prefilled.elapsed();
+        let decoding = filled.elapsed();
 
         let stats = engine.stats();
         ensure!(
@@ -139,11 +174,32 @@ impl Bench {
             std::thread::yield_now();
         }
         let rate = |count: u32, seconds: f64| f64::from(batch) * f64::from(count) / seconds;
-        Ok((
-            rate(depth, (prefilled - submitted).as_secs_f64()),
-            rate(tokens, decoding.as_secs_f64()),
-        ))
+        Ok(Timing {
+            prefill: rate(depth, prefill.as_secs_f64()),
+            decode: rate(tokens, decoding.as_secs_f64()),
+            virtual_entries,
+        })
     }
+}
+
+fn load(config: &Config, hooked: bool) -> Result<Runtime> {
+    let checkpoint = runtime::open_checkpoint(&config.model)?;
+    let mut options = runtime::backend_options(&checkpoint.weights, config)?;
+    if let Some(workspace) =
+        options.workspace.as_mut().filter(|workspace| hooked && workspace.adapter.is_none())
+    {
+        let adapter = synth::adapter(
+            &checkpoint.weights.spec,
+            workspace,
+            config.turn_hooks().nvirt.max(1),
+            8,
+            false,
+            0,
+        );
+        Arc::make_mut(workspace).adapter = Some(adapter);
+    }
+    let backend = runtime::make_backend_with(&checkpoint.weights, config, options)?;
+    Runtime::start(checkpoint, backend, config)
 }
 
 /// Times each combination of depth, batch and hooks.
@@ -153,14 +209,15 @@ pub fn run(args: Args) -> Result<()> {
     config.server.max_concurrency = config.server.max_concurrency.max(largest);
     // No client waits between tokens here, so prompts may fill each step.
     config.server.max_mixed_tokens = usize::MAX;
-    let guests = Registry::open(config.guests.folder(), config.guests.limits);
-    let mut bench =
-        Bench { runtime: runtime::load(&config)?, guests, random: StdRng::seed_from_u64(0) };
+    let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
+    let guests = Registry::open(folder.path(), config.guests.limits);
+    let runtime = load(&config, args.hooks != [Hooks::Off])?;
+    let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
 
     if !args.json {
         println!(
-            "{:>7} {:>6} {:>6} {:>14} {:>13}",
-            "depth", "batch", "hooks", "prefill tok/s", "decode tok/s"
+            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>15}",
+            "depth", "batch", "hooks", "prefill tok/s", "decode tok/s", "virtual entries"
         );
     }
     let mut rows = Vec::new();
@@ -170,19 +227,20 @@ pub fn run(args: Args) -> Result<()> {
         for &hooks in &args.hooks {
             bench.once(depth, batch, args.tokens.min(8), hooks)?;
             let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
-            let (prefill, decode) = runs.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+            let runs = runs.collect::<Result<Vec<_>>>()?;
             let row = Row {
                 depth,
                 batch,
                 hooks,
-                prefill_tok_s: median(prefill),
-                decode_tok_s: median(decode),
+                prefill_tok_s: median(runs.iter().map(|run| run.prefill).collect()),
+                decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
+                virtual_entries: runs[0].virtual_entries,
             };
             if !args.json {
-                let hooks = if hooks == Hooks::On { "on" } else { "off" };
+                let hooks = format!("{hooks:?}").to_lowercase();
                 println!(
-                    "{depth:>7} {batch:>6} {hooks:>6} {:>14.0} {:>13.1}",
-                    row.prefill_tok_s, row.decode_tok_s
+                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>15}",
+                    row.prefill_tok_s, row.decode_tok_s, row.virtual_entries
                 );
             }
             rows.push(row);

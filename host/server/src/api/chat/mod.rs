@@ -9,6 +9,7 @@ use ws_model::Token;
 
 use self::draft::Draft;
 use self::request::Options;
+pub use self::request::parse_conversation;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;

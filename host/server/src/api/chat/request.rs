@@ -41,6 +41,12 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
     Ok((job, options))
 }
 
+/// Reads the conversation of a request that came from a file.
+pub fn parse_conversation(body: &[u8]) -> anyhow::Result<Conversation> {
+    let read = Fields::parse(body).and_then(|mut body| read_conversation(&mut body, usize::MAX));
+    read.map_err(|error| anyhow::anyhow!("{}", error.message()))
+}
+
 fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conversation, ApiError> {
     if body.peek("messages").is_none() {
         return Err(body.missing("messages"));

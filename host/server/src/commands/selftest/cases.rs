@@ -1,7 +1,21 @@
 //! The generated models.
 
 use ws_model::synth::{self, Recipe};
-use ws_model::{DType, ModelSpec, Pairing, Rope, Weights};
+use ws_model::{
+    BackendOptions, DType, ModelSpec, Pairing, Rope, Weights, Workspace, WorkspaceShape,
+};
+
+use super::script;
+
+/// How a GPU runs a case.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Plain,
+    PortableKernels,
+    WorkspaceOnHost,
+    /// Both on one card.
+    TwoShards,
+}
 
 pub struct Case {
     pub name: String,
@@ -9,12 +23,43 @@ pub struct Case {
     recipe: Recipe,
     /// Gives value and up matrices another type than their neighbours, as K-quant mixes do.
     mixed: bool,
-    pub portable_kernels: bool,
+    pub variant: Variant,
 }
 
 impl Case {
-    fn new(name: &str, spec: ModelSpec, recipe: Recipe) -> Self {
-        Self { name: name.into(), spec, recipe, mixed: false, portable_kernels: false }
+    pub fn new(name: &str, spec: ModelSpec, recipe: Recipe) -> Self {
+        Self { name: name.into(), spec, recipe, mixed: false, variant: Variant::Plain }
+    }
+
+    /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of slot
+    /// attention and a shared projector.
+    pub fn options(&self, weights: &Weights) -> BackendOptions {
+        let (spec, usual) = (&weights.spec, weights.spec.experts > 1);
+        let mut hooked_layers = vec![0, 1, spec.layers.len() - 1];
+        hooked_layers.dedup();
+        let awkward = WorkspaceShape { probe_dim: 42, slots: 5, slot_dim: 70, iterations: 2 };
+        let mut workspace = Workspace::seeded(
+            spec,
+            &hooked_layers,
+            if usual { WorkspaceShape::default() } else { awkward },
+            0,
+        );
+        workspace.adapter = Some(synth::adapter(
+            spec,
+            &workspace,
+            script::NVIRT,
+            if usual { 8 } else { 3 },
+            !usual,
+            0,
+        ));
+        BackendOptions {
+            max_sequences: script::MAX_ROWS,
+            max_step_tokens: script::MAX_TOKENS,
+            kv_bytes: Some(2 << 30),
+            hooked_layers,
+            workspace: Some(workspace.into()),
+            ..BackendOptions::default()
+        }
     }
 
     /// Rounding can tip a close routing decision, which would change every later token. So before
@@ -77,7 +122,7 @@ pub fn all() -> Vec<Case> {
         },
         Case::new("tiny llama, heads of 96", llama(192, 2, 2, 96), tied(DType::F16)),
         Case {
-            portable_kernels: true,
+            variant: Variant::PortableKernels,
             ..Case::new(
                 "tiny llama, portable kernels",
                 llama(256, 4, 2, 128),
@@ -89,9 +134,20 @@ pub fn all() -> Vec<Case> {
             llama(256, 20, 1, 128),
             Recipe::uniform(DType::Q4_0),
         ),
+        Case {
+            variant: Variant::WorkspaceOnHost,
+            ..Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
+        },
+        Case {
+            variant: Variant::TwoShards,
+            ..Case::new("tiny gpt-oss, two shards", synth::tiny_gpt_oss(), gguf)
+        },
         Case::new("20b widths, GGUF types", real(), gguf),
         Case::new("20b widths, Hugging Face types", real(), published(DType::BF16, DType::Mxfp4Hf)),
-        Case { portable_kernels: true, ..Case::new("20b widths, portable kernels", real(), gguf) },
+        Case {
+            variant: Variant::PortableKernels,
+            ..Case::new("20b widths, portable kernels", real(), gguf)
+        },
     ];
     tiny.into_iter().chain(others).collect()
 }

@@ -1,6 +1,6 @@
 //! Runs the script on two backends, and judges the differences.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ws_model::{Backend, Output, Weights};
 
 use super::oracle;
@@ -49,7 +49,10 @@ struct Comparison<'a> {
 fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
     let error: f32 =
         found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
-    (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+    if found.len() != expected.len() {
+        return f32::INFINITY;
+    }
+    (error / expected.iter().map(|value| value * value).sum::<f32>().max(f32::MIN_POSITIVE)).sqrt()
 }
 
 impl Comparison<'_> {
@@ -89,6 +92,24 @@ impl Comparison<'_> {
         Ok(())
     }
 
+    fn reading(&mut self, step: &str, index: usize) -> Result<()> {
+        let (found, expected) = (self.device.reading(index)?, self.reference.reading(index)?);
+        for (what, found, expected) in [
+            ("probes", found.probes, expected.probes),
+            ("slots", found.slots, expected.slots),
+            (
+                "norms",
+                [found.write_norms, found.kv_norms].concat(),
+                [expected.write_norms, expected.kv_norms].concat(),
+            ),
+        ] {
+            self.judge(relative_error(&found, &expected), self.tolerance.residual, || {
+                format!("{step}, output {index}: the reading of {what}")
+            });
+        }
+        Ok(())
+    }
+
     /// Rounding may change a pick, so the device is held to the rule on its own logits.
     fn draw(&mut self, step: &str, index: usize, chunk: &Chunk, found: Output) -> Result<()> {
         self.report.draws += 1;
@@ -114,6 +135,10 @@ impl Comparison<'_> {
     }
 
     fn step(&mut self, step: &Step) -> Result<Vec<Output>> {
+        if step.shuffles {
+            script::shuffle_pages(self.device)?;
+            script::shuffle_pages(self.reference)?;
+        }
         let rows: Vec<_> = step.chunks.iter().map(Chunk::row).collect();
         let (found, expected) = (self.device.step(&rows)?, self.reference.step(&rows)?);
         anyhow::ensure!(
@@ -138,6 +163,9 @@ impl Comparison<'_> {
             if number.is_multiple_of(step.chunks.len().div_ceil(CHECKED_DRAWS)) {
                 self.draw(&step.name, last, chunk, found[last])?;
             }
+            if chunk.latent.is_some() {
+                self.reading(&step.name, last)?;
+            }
             first = last + 1;
         }
         Ok(found)
@@ -150,10 +178,12 @@ pub fn compare(
     reference: &mut dyn Backend,
     tolerance: Tolerance,
 ) -> Result<Report> {
+    let workspace =
+        reference.info().options.workspace.clone().context("the reference has no workspace")?;
     let mut comparison =
         Comparison { weights, device, reference, tolerance, report: Report::default() };
     let mut history = Vec::new();
-    for step in script::write(&weights.spec) {
+    for step in script::write(&weights.spec, &workspace) {
         let outputs = comparison.step(&step)?;
         if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
             comparison
@@ -172,17 +202,20 @@ mod tests {
     use ws_model::synth::{self, Recipe};
     use ws_model::{DType, ModelSpec};
 
+    use super::super::cases::Case;
     use super::super::cpu;
     use super::*;
 
     #[test]
     fn a_window_that_is_one_token_short_fails_and_the_right_one_passes() {
         let spec = ModelSpec { intermediate_size: 64, ..synth::tiny_gpt_oss() };
-        let weights = synth::weights(&spec, &Recipe::uniform(DType::F32));
+        let case = Case::new("", spec.clone(), Recipe::uniform(DType::F32));
+        let weights = case.weights();
+        let options = case.options(&weights);
         let faults = |window| {
             let tested = Weights { spec: ModelSpec { window, ..spec.clone() }, ..weights.clone() };
             let [mut device, mut reference] =
-                [&tested, &weights].map(|weights| cpu(weights, Precision::F32).unwrap());
+                [&tested, &weights].map(|weights| cpu(weights, &options, Precision::F32).unwrap());
             compare(&weights, device.as_mut(), reference.as_mut(), Tolerance::GPU).unwrap().faults
         };
         assert_eq!(faults(128), [""; 0]);

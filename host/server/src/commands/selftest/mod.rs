@@ -11,6 +11,7 @@ use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_cuda::{CudaBackend, CudaOptions};
 use ws_model::{Backend, BackendOptions, Weights};
 
+use self::cases::Variant;
 use self::compare::Tolerance;
 use crate::cli::ModelArgs;
 use crate::runtime;
@@ -26,20 +27,14 @@ pub struct Args {
     only: Vec<String>,
 }
 
-fn options(weights: &Weights) -> BackendOptions {
-    BackendOptions {
-        max_sequences: script::MAX_ROWS,
-        max_step_tokens: script::MAX_TOKENS,
-        kv_bytes: Some(2 << 30),
-        hooked_layers: vec![0, weights.layers.len() - 1],
-        ..BackendOptions::default()
-    }
-}
-
-fn cpu(weights: &Weights, precision: Precision) -> Result<Box<dyn Backend>> {
+fn cpu(
+    weights: &Weights,
+    options: &BackendOptions,
+    precision: Precision,
+) -> Result<Box<dyn Backend>> {
     Ok(Box::new(CpuBackend::new(
         weights.clone(),
-        options(weights),
+        options.clone(),
         CpuOptions { precision, threads: None },
     )?))
 }
@@ -50,7 +45,7 @@ pub fn run(args: Args) -> Result<()> {
     let gpu = runtime::choose_gpu(&config.model)?;
     let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };
     let mut cases = cases::all();
-    cases.retain(|case| gpu.is_some() || !case.portable_kernels);
+    cases.retain(|case| gpu.is_some() || case.variant == Variant::Plain);
     cases.retain(|case| {
         args.only.is_empty() || args.only.iter().any(|text| case.name.contains(text))
     });
@@ -63,26 +58,30 @@ pub fn run(args: Args) -> Result<()> {
     let mut failed = 0;
     for case in &cases {
         let weights = case.weights();
+        let options = case.options(&weights);
         let mut device = match gpu {
             Some(ordinal) => {
                 let cuda = CudaOptions {
                     ordinal,
-                    portable_kernels: case.portable_kernels,
+                    portable_kernels: case.variant == Variant::PortableKernels,
+                    workspace_on_host: case.variant == Variant::WorkspaceOnHost,
+                    shards: match case.variant {
+                        Variant::TwoShards => {
+                            vec![(ordinal, 1), (ordinal, weights.layers.len() - 1)]
+                        }
+                        _ => Vec::new(),
+                    },
                     ..CudaOptions::default()
                 };
-                Box::new(CudaBackend::new(&weights, options(&weights), cuda)?)
+                Box::new(CudaBackend::new(&weights, options.clone(), cuda)?)
             }
-            None => cpu(&weights, Precision::Fast)?,
+            None => cpu(&weights, &options, Precision::Fast)?,
         };
-        let report = compare::compare(
-            &weights,
-            device.as_mut(),
-            cpu(&weights, Precision::F32)?.as_mut(),
-            tolerance,
-        )?;
+        let mut reference = cpu(&weights, &options, Precision::F32)?;
+        let report = compare::compare(&weights, device.as_mut(), reference.as_mut(), tolerance)?;
         let verdict = if report.faults.is_empty() { "ok" } else { "FAILED" };
         println!(
-            "{verdict:<6} {:<34} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",
+            "{verdict:<6} {:<37} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",
             case.name, report.logprob, report.residual, report.outputs, report.ties, report.draws
         );
         report.faults.iter().take(4).for_each(|fault| println!("         {fault}"));

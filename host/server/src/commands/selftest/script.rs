@@ -5,14 +5,19 @@ use std::sync::Arc;
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_model::{Draw, ModelSpec, PAGE_TOKENS, PageId, Row, Steering, Token, VirtualPage};
+use ws_model::{
+    Backend, BackendError, CacheKind, Draw, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS, PageId,
+    Row, Steering, Token, VirtualPage, Workspace, WorkspaceRow,
+};
 
 pub const MAX_ROWS: usize = 256;
 pub const MAX_TOKENS: usize = 2048;
+pub const NVIRT: usize = 4;
 
 /// Sequence 0 is long, and sequence 1 crosses the window's edge. The others stay within a page.
 const LONG_TOKENS: usize = 2400;
 const LONG_SEQUENCES: usize = 2;
+const SHUFFLED: &str = "after spilling and moving pages";
 
 /// A row that owns its parts.
 #[derive(Clone)]
@@ -26,6 +31,17 @@ pub struct Chunk {
     virtual_pages: Vec<VirtualPage>,
     steering: Steering,
     pub draw: Draw,
+    pub latent: Option<Latent>,
+}
+
+/// An owned [`WorkspaceRow`].
+#[derive(Clone)]
+pub struct Latent {
+    slots: Vec<f32>,
+    offers: Vec<f32>,
+    entries: Option<Entries>,
+    kv_strength: Vec<f32>,
+    delta_strength: Vec<f32>,
 }
 
 impl Chunk {
@@ -48,6 +64,13 @@ impl Chunk {
             steered_from: length / 2,
             targets: &self.tokens[1..=self.targets],
             draw: Some(self.draw.clone()),
+            workspace: self.latent.as_ref().map(|latent| WorkspaceRow {
+                slots: &latent.slots,
+                offers: &latent.offers,
+                entries: latent.entries,
+                kv_strength: &latent.kv_strength,
+                delta_strength: &latent.delta_strength,
+            }),
         }
     }
 }
@@ -57,11 +80,37 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
     /// The earlier step that this one repeats after a rewind, and must equal exactly.
     pub repeats: Option<usize>,
+    /// Whether [`shuffle_pages`] comes first.
+    pub shuffles: bool,
+}
+
+/// Sends some of sequence 1's pages on a trip: spilled, overwritten, restored elsewhere, and moved
+/// home with their keys turned.
+pub fn shuffle_pages(backend: &mut dyn Backend) -> Result<(), BackendError> {
+    let (own, spare) = (pages_of(1), synthesised_page(MAX_ROWS));
+    let trips = [
+        (CacheKind::Full, own[0]),
+        (CacheKind::Full, synthesised_page(1)),
+        (CacheKind::Window, own[9]),
+    ];
+    for (kind, page) in trips {
+        if backend.info().spec.layers.contains(&kind) {
+            let spilled = backend.spill(kind, page)?;
+            backend.move_pages(kind, &[(own[1], page)], 0)?;
+            backend.restore(&spilled, spare)?;
+            backend.move_pages(kind, &[(spare, page)], -1000)?;
+            backend.move_pages(kind, &[(page, page)], 37)?;
+        }
+    }
+    Ok(())
 }
 
 struct Writer<'a> {
     spec: &'a ModelSpec,
+    workspace: &'a Workspace,
     random: StdRng,
+    /// Entries synthesised so far, for each sequence.
+    synthesised: Vec<usize>,
     lengths: Vec<usize>,
     steps: Vec<Step>,
 }
@@ -77,7 +126,44 @@ fn pages_of(slot: usize) -> Vec<PageId> {
     }
 }
 
+fn synthesised_page(slot: usize) -> PageId {
+    pages_of(MAX_ROWS + slot)[0]
+}
+
 impl Writer<'_> {
+    fn values(&mut self, count: usize, range: std::ops::Range<f32>) -> Vec<f32> {
+        (0..count).map(|_| self.random.random_range(range.clone())).collect()
+    }
+
+    fn latent(&mut self, slot: usize, length: usize) -> Latent {
+        let (workspace, first) = (self.workspace, self.synthesised[slot]);
+        let (hooks, count) = (workspace.layers.len(), self.random.random_range(1..=NVIRT));
+        let entries = (length == 1 && first + count < PAGE_TOKENS).then(|| Entries {
+            page: synthesised_page(slot),
+            first,
+            count,
+        });
+        self.synthesised[slot] += entries.map_or(0, |entries| entries.count);
+        let offers =
+            [0, 0, 1, MAX_OFFERS][self.random.random_range(0..4)] * workspace.shape.probe_dim;
+        let mut strengths = || {
+            self.values(hooks, -0.2..1.0)
+                .into_iter()
+                .map(|strength| strength.max(0.0))
+                .collect::<Vec<_>>()
+        };
+        let (kv_strength, mut delta_strength) = (strengths(), strengths());
+        // The last layer's router must see the residual that is captured there.
+        delta_strength[hooks - 1] = 0.0;
+        Latent {
+            slots: self.values(workspace.initial.len(), -1.0..1.0),
+            offers: self.values(offers, -2.0..2.0),
+            entries,
+            kv_strength,
+            delta_strength,
+        }
+    }
+
     fn draw(&mut self) -> Draw {
         let (spec, random) = (self.spec, &mut self.random);
         let offsets = (0..spec.vocab_size as Token).step_by(random.random_range(2..50));
@@ -110,16 +196,28 @@ impl Writer<'_> {
         });
         // Once the long sequence is written, some rows read its first pages as virtual KV.
         let shown = if self.lengths[0] >= 1024 && self.random.random_bool(0.4) { 3 } else { 0 };
-        let virtual_pages = pages_of(0).into_iter().take(shown).map(|page| VirtualPage {
-            page,
-            entries: self.random.random(),
-            layers: self.random.random(),
-            bias: self.random.random_range(-2.0..2.0),
+        let recalled = pages_of(0).into_iter().take(if slot > 0 { shown } else { 0 });
+        let mut virtual_pages: Vec<_> = recalled
+            .map(|page| VirtualPage {
+                page,
+                entries: self.random.random(),
+                layers: self.random.random(),
+                synthesised: false,
+            })
+            .collect();
+        let latent = self.random.random_bool(0.7).then(|| self.latent(slot, length));
+        virtual_pages.push(VirtualPage {
+            page: synthesised_page(slot),
+            entries: (1 << self.synthesised[slot]) - 1,
+            layers: self.workspace.layers.iter().map(|layer| 1 << layer).sum(),
+            synthesised: true,
         });
+        virtual_pages.retain(|page| page.entries != 0);
         Chunk {
             slot,
             place,
-            virtual_pages: virtual_pages.filter(|_| slot > 0).collect(),
+            virtual_pages,
+            latent,
             tokens: (0..=length)
                 .map(|_| self.random.random_range(0..spec.vocab_size as Token))
                 .collect(),
@@ -140,14 +238,17 @@ impl Writer<'_> {
             name: format!("{name} ({} rows, {tokens} tokens)", rows.len()),
             chunks,
             repeats: None,
+            shuffles: name == SHUFFLED,
         });
     }
 }
 
-pub fn write(spec: &ModelSpec) -> Vec<Step> {
+pub fn write(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
     let mut writer = Writer {
         spec,
         random: StdRng::seed_from_u64(1),
+        workspace,
+        synthesised: vec![0; MAX_ROWS],
         lengths: vec![0; MAX_ROWS],
         steps: Vec::new(),
     };
@@ -159,10 +260,16 @@ pub fn write(spec: &ModelSpec) -> Vec<Step> {
         writer.step("decode across the window's edge", [(1, 1)]);
     }
     let chunks = writer.steps[before_edge].chunks.clone();
-    writer.steps.push(Step { name: "rewind".into(), chunks, repeats: Some(before_edge) });
+    writer.steps.push(Step {
+        name: "rewind".into(),
+        chunks,
+        repeats: Some(before_edge),
+        shuffles: false,
+    });
     writer.lengths[1] -= 3;
     writer.step("prefill after a rewind", [(1, 200)]);
 
+    writer.step(SHUFFLED, [(1, 1)]);
     writer.step("long prefill", [(0, 1100)]);
     writer.step("mixed", [(2, 1), (0, 1000), (1, 1), (3, 5)]);
     writer.step("many prompts", (4..100).map(|slot| (slot, 2 + slot % 5)));

@@ -46,11 +46,8 @@ impl Pool {
     /// Takes a free page, or else the one that has been idle longest.
     pub fn allocate(&mut self) -> Option<PageId> {
         let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
-        let page = &mut self.pages[id as usize];
-        if let Some(key) = page.key.take() {
-            self.published.remove(&key);
-        }
-        page.holders = 1;
+        self.unpublish(id);
+        self.hold(id);
         Some(id)
     }
 
@@ -73,6 +70,30 @@ impl Pool {
     pub fn publish(&mut self, id: PageId, key: PageKey) {
         if *self.published.entry(key).or_insert(id) == id {
             self.pages[id as usize].key = Some(key);
+        }
+    }
+
+    /// Becomes one more holder of a held page.
+    pub fn hold(&mut self, id: PageId) {
+        self.pages[id as usize].holders += 1;
+    }
+
+    pub fn is_shared(&self, id: PageId) -> bool {
+        self.pages[id as usize].holders > 1
+    }
+
+    /// Trades a held page for one that may be changed: itself, unpublished, unless it is shared.
+    pub fn make_private(&mut self, id: PageId) -> Option<PageId> {
+        if self.is_shared(id) {
+            return self.allocate().inspect(|_| self.release(id));
+        }
+        self.unpublish(id);
+        Some(id)
+    }
+
+    fn unpublish(&mut self, id: PageId) {
+        if let Some(key) = self.pages[id as usize].key.take() {
+            self.published.remove(&key);
         }
     }
 

@@ -1,9 +1,18 @@
 //! Page tables over the two pools, and the prefix cache.
 
-use sha2::{Digest, Sha256};
-use ws_model::{BackendInfo, PAGE_TOKENS, PageId, Token};
+mod moves;
+mod pool;
+mod spill;
 
-use crate::pool::{PageKey, Pool};
+use sha2::{Digest, Sha256};
+use ws_model::{PAGE_TOKENS, PageId, Token};
+
+pub(crate) use self::moves::Swap;
+use self::pool::{PageKey, Pool};
+use self::spill::SpillBudget;
+pub(crate) use self::spill::Spilled;
+use crate::EngineOptions;
+use crate::device::Device;
 
 /// One sequence's pages.
 pub(crate) struct PageTable {
@@ -39,18 +48,27 @@ pub(crate) struct KvCache {
     window: Option<Pool>,
     window_tokens: usize,
     share_prefixes: bool,
+    device: Device,
+    budget: SpillBudget,
 }
 
 impl KvCache {
-    pub fn new(info: &BackendInfo, share_prefixes: bool) -> Self {
+    pub fn new(device: &Device, options: &EngineOptions) -> Self {
         use ws_model::CacheKind::{Full, Window};
+        let info = device.info();
         let pool = |kind, size| (info.spec.count_layers(kind) > 0).then(|| Pool::new(size));
         Self {
             full: pool(Full, info.pools.full),
             window: pool(Window, info.pools.window),
             window_tokens: info.spec.window,
-            share_prefixes,
+            share_prefixes: options.prefix_cache,
+            device: device.clone(),
+            budget: SpillBudget::new(options.spill_bytes),
         }
+    }
+
+    pub fn spilled_bytes(&self) -> u64 {
+        self.budget.used()
     }
 
     /// Pages held and pages in all, for each pool.
@@ -138,6 +156,20 @@ impl KvCache {
         if let Some(pool) = &mut self.window {
             (table.window_start..keep).for_each(|page| pool.release(table.window[page]));
             table.window_start = table.window_start.max(keep);
+        }
+    }
+
+    /// Gives back the full-attention pages past `length` tokens, and the window pages past `written`.
+    pub fn truncate(&mut self, table: &mut PageTable, length: usize, written: usize) {
+        for (pool, pages, kept) in [
+            (&mut self.full, &mut table.full, length),
+            (&mut self.window, &mut table.window, written),
+        ] {
+            if let Some(pool) = pool {
+                pages
+                    .drain(kept.div_ceil(PAGE_TOKENS).min(pages.len())..)
+                    .for_each(|page| pool.release(page));
+            }
         }
     }
 

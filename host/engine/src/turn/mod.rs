@@ -2,11 +2,15 @@
 //!
 //! Each method here is the import of the same name in `wit/ws-host.wit`, and checks its arguments.
 
+mod workspace;
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_model::{Steering, Token};
 
+pub use self::workspace::Hooks;
+use self::workspace::Latent;
 use crate::device::{Device, lock};
 use crate::{Fault, Note, Trace};
 
@@ -29,11 +33,20 @@ pub struct TurnOptions {
     pub max_rewound: u32,
     /// The most forced tokens that may be queued.
     pub max_forced: u32,
+    /// What the workspace may do.
+    pub hooks: Hooks,
 }
 
 impl Default for TurnOptions {
     fn default() -> Self {
-        Self { seed: 0, trace: false, max_withheld: 256, max_rewound: 4096, max_forced: 4096 }
+        Self {
+            seed: 0,
+            trace: false,
+            max_withheld: 256,
+            max_rewound: 4096,
+            max_forced: 4096,
+            hooks: Hooks::default(),
+        }
     }
 }
 
@@ -51,7 +64,6 @@ pub(crate) enum Ending {
     Ask(String),
 }
 
-#[derive(Default)]
 pub(crate) struct TurnState {
     pub started: bool,
     /// During a tick, its step and its index among the backend's outputs.
@@ -70,6 +82,7 @@ pub(crate) struct TurnState {
     pub steering_changed: bool,
     pub steering: Steering,
     pub ending: Option<Ending>,
+    pub latent: Latent,
     pub trace: Trace,
     note_bytes: usize,
 }
@@ -87,7 +100,29 @@ fn check_magnitude(import: &str, value: f32) -> Result<(), Fault> {
 
 impl Turn {
     pub(crate) fn new(device: Device, options: TurnOptions) -> Self {
-        Self { device, options, state: Arc::default() }
+        let state = TurnState {
+            started: false,
+            current: None,
+            tokens: Vec::new(),
+            released: 0,
+            withheld: 0,
+            rewound: 0,
+            new_bias: None,
+            mask: None,
+            temperature: None,
+            forced: VecDeque::new(),
+            steering_changed: false,
+            steering: Steering::new(),
+            ending: None,
+            latent: Latent::new(device.info().options.workspace.as_deref(), &options.hooks),
+            trace: Trace::default(),
+            note_bytes: 0,
+        };
+        Self { device, options, state: Arc::new(Mutex::new(state)) }
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, TurnState> {
@@ -150,10 +185,20 @@ impl Turn {
             .map_err(|error| Fault(format!("top: {error}")))
     }
 
-    /// A scalar by name: `withheld` (tokens that can be rewound now) or `rewound` (tokens undone).
+    /// A scalar by name: `withheld` (tokens that can be rewound now), `rewound` (tokens undone),
+    /// `memory-hits` (picks of the last search), `slot-drift` (how far the slots moved in this
+    /// step), `virtual-entries` (those that it saw) or `evicted` (real tokens given up so far).
     pub fn signal(&self, name: &str) -> Option<f32> {
         let state = self.state();
+        let latent = &state.latent;
         match name {
+            "memory-hits" => Some(latent.memory_hits as f32),
+            "slot-drift" => {
+                let drift = latent.drift(self.workspace());
+                Some(drift.iter().sum::<f32>() / drift.len().max(1) as f32)
+            }
+            "virtual-entries" => Some((latent.entries.0 + latent.entries.1) as f32),
+            "evicted" => Some(latent.evicted as f32),
             "withheld" => Some(self.rewindable(&state) as f32),
             "rewound" => Some(state.rewound as f32),
             _ => None,
@@ -262,6 +307,7 @@ impl Turn {
             state.tokens.truncate(kept);
             state.rewound += undone;
             state.forced.clear();
+            state.latent.rewind(undone as usize);
         }
         undone
     }

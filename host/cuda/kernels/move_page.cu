@@ -1,0 +1,36 @@
+// Copies one page, within its pool or to or from host memory, and turns its keys. Its entries'
+// biases go with it. Grid: (KV_HEADS, the pool's layers).
+
+struct PagePlace {
+    f16* first_layer;
+    u64 layer_stride;
+    float* first_biases;
+    u64 bias_stride;
+};
+
+struct MoveArgs {
+    PagePlace from, to;
+    const float* frequencies;
+    int shift;
+    u32 unused;
+};
+
+extern "C" __global__ void __launch_bounds__(256) kernel(MoveArgs args, u64*) {
+    auto head = [](const PagePlace& place) { return (uint4*)(place.first_layer + blockIdx.y * place.layer_stride + blockIdx.x * HEAD_PAGE); };
+    for (int piece = threadIdx.x; piece < HEAD_PAGE / 8; piece += blockDim.x) {
+        uint4 bits = head(args.from)[piece];
+        if (args.shift && piece < HEAD_PAGE / 16) {
+            // The inverse of `key_index`, in pairs.
+            int pair = piece / (4 * PAGE_TOKENS) * 16 + piece % 4 * 4;
+            auto turn = [&](u32& word, int offset) {
+                float2 key = unpack_f16(word), rotation;
+                sincosf((float)args.shift * args.frequencies[pair + offset], &rotation.y, &rotation.x);
+                word = rotate(key.x, key.y, rotation);
+            };
+            turn(bits.x, 0), turn(bits.y, 1), turn(bits.z, 2), turn(bits.w, 3);
+        }
+        head(args.to)[piece] = bits;
+    }
+    if (blockIdx.x == 0 && threadIdx.x < PAGE_TOKENS)
+        args.to.first_biases[blockIdx.y * args.to.bias_stride + threadIdx.x] = args.from.first_biases[blockIdx.y * args.from.bias_stride + threadIdx.x];
+}

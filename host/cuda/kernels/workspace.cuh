@@ -1,0 +1,27 @@
+// What the workspace's kernels share. `ws_model::Workspace` defines the arithmetic.
+
+constexpr float WORKSPACE_EPS = 1e-6f;
+
+// The workspace's part in one output's pass, in the step's description.
+struct alignas(16) WorkInfo {
+    u32 live;
+    int entry;  // Of the first synthesised entry: page * PAGE_TOKENS + offset.
+    u32 entry_count;
+    u32 offer_count, offers;  // `offers` indexes the lists.
+    float kv_bias[HOOKS], delta_strength[HOOKS];
+    float slots[SLOTS * SLOT_DIM];
+};
+
+// One output's norms, for each hook.
+struct Norms {
+    float write[HOOKS], kv[HOOKS];
+};
+
+DEVICE float sigmoid(float value) { return 1.f / (1.f + __expf(-value)); }
+
+// A whole warp's dot product.
+DEVICE float warp_dot(const float* a, const float* b, int length) {
+    float sum = 0.f;
+    _Pragma("unroll 8") for (int at = threadIdx.x % 32; at < length; at += 32) sum += a[at] * b[at];
+    return warp_reduce(sum, Sum());
+}

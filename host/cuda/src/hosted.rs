@@ -1,0 +1,85 @@
+//! The workspace's slots and projections on the CPU, between steps and off the graph.
+
+use rayon::prelude::*;
+use ws_model::{Reading, Row, Workspace, WorkspaceRow};
+
+use crate::driver::Result;
+use crate::shard::Shard;
+
+/// Each row's workspace, with the index of the output that it belongs to.
+fn numbered<'a>(rows: &'a [Row<'a>]) -> Vec<(usize, &'a WorkspaceRow<'a>)> {
+    let mut outputs = 0;
+    let number = |row: &'a Row<'a>| {
+        outputs += row.targets.len() + usize::from(row.draw.is_some());
+        row.workspace.as_ref().map(|workspace| (outputs - 1, workspace))
+    };
+    rows.iter().filter_map(number).collect()
+}
+
+/// Sends the shards what their `adapter_prepare` and `project` stages would have computed.
+pub fn send_projections(workspace: &Workspace, rows: &[Row<'_>], shards: &[Shard]) -> Result<()> {
+    let Some(adapter) = &workspace.adapter else { return Ok(()) };
+    let compute = |(output, row): (usize, &WorkspaceRow<'_>)| {
+        let entries = 0..row.entries.map_or(0, |entries| entries.count);
+        let projections = entries.flat_map(|entry| {
+            (0..adapter.projectors())
+                .flat_map(move |projector| adapter.projection(projector, entry, row.slots))
+        });
+        let gates =
+            (0..workspace.layers.len()).flat_map(|hook| adapter.delta_gates(hook, row.slots));
+        (output, projections.collect::<Vec<_>>(), gates.collect::<Vec<_>>())
+    };
+    let computed: Vec<_> = numbered(rows).into_par_iter().map(compute).collect();
+    let projection_bytes = adapter.nvirt * adapter.projectors() * adapter.entry_width() * 4;
+    for shard in shards {
+        let Some(buffers) = shard.planner.workspace.as_ref().and_then(|own| own.adapter.as_ref())
+        else {
+            continue;
+        };
+        shard.gpu.bind()?;
+        for (output, projections, gates) in &computed {
+            shard
+                .gpu
+                .upload(buffers.projections + (output * projection_bytes) as u64, projections)?;
+            shard.gpu.upload(buffers.gates + (output * gates.len() * 4) as u64, gates)?;
+        }
+    }
+    Ok(())
+}
+
+/// Probes the step's residuals and updates the slots. Returns each reading with its output.
+pub fn read(
+    workspace: &Workspace,
+    rows: &[Row<'_>],
+    shards: &mut [Shard],
+) -> Result<Vec<(usize, Reading)>> {
+    let (rows, hooks) = (numbered(rows), workspace.layers.len());
+    let mut gathered = vec![(Vec::new(), Reading::default()); rows.len()];
+    let outputs = rows.last().map_or(0, |last| last.0 + 1);
+    for shard in shards.iter_mut().filter(|_| outputs > 0) {
+        let Some(buffers) = &shard.planner.workspace else { continue };
+        let mut norms = vec![0f32; outputs * 2 * hooks];
+        shard.gpu.bind()?;
+        shard.gpu.download(buffers.norms, &mut norms)?;
+        for hook in
+            (0..hooks).filter(|&hook| shard.planner.layers.contains(&workspace.layers[hook]))
+        {
+            for (&(output, _), (residuals, reading)) in rows.iter().zip(&mut gathered) {
+                residuals.push(shard.readback.residual(&shard.planner, output, hook)?);
+                reading.write_norms.push(norms[output * 2 * hooks + hook]);
+                reading.kv_norms.push(norms[(output * 2 + 1) * hooks + hook]);
+            }
+        }
+    }
+    let readings =
+        rows.into_par_iter().zip(gathered).map(|((output, row), (residuals, reading))| {
+            let probes: Vec<_> = residuals
+                .iter()
+                .enumerate()
+                .flat_map(|(hook, residual)| workspace.probe(hook, residual))
+                .collect();
+            let slots = workspace.next_slots(row.slots, &[&probes, row.offers].concat());
+            (output, Reading { probes, slots, ..reading })
+        });
+    Ok(readings.collect())
+}

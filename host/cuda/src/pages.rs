@@ -1,0 +1,143 @@
+//! One device's KV pools, and copies of their pages.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, PoolSizes};
+
+use crate::arena::Arena;
+use crate::driver::{Address, Gpu, Pinned, Result};
+use crate::pass::{Launch, pair};
+use crate::source::{File, Kernel};
+
+/// Bytes in a number of the KV cache.
+pub const KV_VALUE_BYTES: usize = 2;
+const BIAS_BYTES: usize = PAGE_TOKENS * 4;
+
+/// Where one layer's pages start, and the biases of their entries.
+#[derive(Clone, Copy)]
+pub struct LayerCache {
+    pub pages: Address,
+    pub biases: Address,
+}
+
+/// Pages as `[layers][pages]`, on the device or in host memory.
+#[derive(Clone, Copy)]
+struct Region {
+    start: LayerCache,
+    pages: usize,
+}
+
+type Spares = Arc<Mutex<Vec<Pinned<u8>>>>;
+
+/// Pinning is slow, so a dropped page's memory is kept for the next. The stream orders its uses.
+pub struct HostPage {
+    memory: Option<Pinned<u8>>,
+    region: Region,
+    spares: Spares,
+}
+
+impl Drop for HostPage {
+    fn drop(&mut self) {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner).extend(self.memory.take());
+    }
+}
+
+pub struct Pool {
+    region: Region,
+    layers: usize,
+    kv_heads: usize,
+    /// Of one layer's part of a page.
+    layer_bytes: usize,
+    spares: Spares,
+}
+
+/// A page of a [`Pool`], or a copy of one.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    Device(PageId),
+    Host(&'a HostPage),
+}
+
+impl Pool {
+    /// The full-attention pool, then the window pool.
+    pub fn place_both(arena: &mut Arena, spec: &ModelSpec, sizes: PoolSizes) -> Result<[Self; 2]> {
+        let layer_bytes = 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * KV_VALUE_BYTES;
+        let mut place = |kind, pages: usize| {
+            let layers = spec.count_layers(kind);
+            let start = LayerCache {
+                pages: arena.zeroed(layers * pages * layer_bytes)?,
+                biases: arena.zeroed(layers * pages * BIAS_BYTES)?,
+            };
+            Ok(Self {
+                region: Region { start, pages },
+                layers,
+                kv_heads: spec.kv_heads,
+                layer_bytes,
+                spares: Spares::default(),
+            })
+        };
+        Ok([place(CacheKind::Full, sizes.full)?, place(CacheKind::Window, sizes.window)?])
+    }
+
+    fn locate(&self, region: Region, layer: usize, page: usize) -> LayerCache {
+        let index = (layer * region.pages + page) as u64;
+        LayerCache {
+            pages: region.start.pages + index * self.layer_bytes as u64,
+            biases: region.start.biases + index * BIAS_BYTES as u64,
+        }
+    }
+
+    /// `index` is the layer's rank within this pool.
+    pub fn layer(&self, index: usize) -> LayerCache {
+        self.locate(self.region, index, 0)
+    }
+
+    pub fn host_page_bytes(&self) -> usize {
+        self.layers * (self.layer_bytes + BIAS_BYTES)
+    }
+
+    pub fn host_page(&self, gpu: &Arc<Gpu>) -> Result<HostPage> {
+        let spare = self.spares.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let memory = spare.map_or_else(|| Pinned::new(gpu, self.host_page_bytes()), Ok)?;
+        let start = LayerCache {
+            pages: memory.address(),
+            biases: memory.address() + (self.layers * self.layer_bytes) as u64,
+        };
+        Ok(HostPage {
+            memory: Some(memory),
+            region: Region { start, pages: 1 },
+            spares: self.spares.clone(),
+        })
+    }
+
+    /// None if this device has no layer of the pool's kind.
+    pub fn copy(
+        &self,
+        from: Place<'_>,
+        to: Place<'_>,
+        frequencies: Address,
+        shift: i32,
+    ) -> Option<Launch> {
+        let describe = |place| {
+            let (region, page) = match place {
+                Place::Device(page) => (self.region, page as usize),
+                Place::Host(page) => (page.region, 0),
+            };
+            let first = self.locate(region, 0, page);
+            [
+                first.pages,
+                (region.pages * self.layer_bytes / KV_VALUE_BYTES) as u64,
+                first.biases,
+                (region.pages * PAGE_TOKENS) as u64,
+            ]
+        };
+        let args =
+            [&describe(from)[..], &describe(to), &[frequencies, pair(shift as usize, 0)]].concat();
+        (self.layers > 0).then(|| Launch {
+            stage: "move_page",
+            kernel: Kernel::new(File::MovePage, 256, &[]),
+            grid: [self.kv_heads, self.layers, 1],
+            args,
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! The workspace's parameters and working memory on a device.
+
+use half::f16;
+use ws_model::{Adapter, BackendInfo, Linear, Matrix, Workspace};
+
+use crate::arena::Arena;
+use crate::driver::{Address, Result};
+use crate::model::{DeviceMatrix, place_groups};
+use crate::pack::{CHUNK, row_scale};
+use crate::pages::LayerCache;
+use crate::source::output_stride;
+
+/// Words in the kernels' `WorkInfo`.
+pub fn work_words(workspace: &Workspace) -> usize {
+    (5 + 2 * workspace.layers.len() + workspace.shape.slots * workspace.shape.slot_dim)
+        .next_multiple_of(4)
+}
+
+/// Words in the kernels' `Reading`.
+pub fn reading_words(workspace: &Workspace) -> usize {
+    workspace.layers.len() * (2 + workspace.shape.probe_dim) + workspace.initial.len()
+}
+
+/// The kernels' files give each buffer's shape.
+pub struct DeviceWorkspace {
+    pub probes: DeviceMatrix,
+    pub update: DeviceMatrix,
+    pub initial: Address,
+    pub query: Address,
+    pub probe_inputs: Address,
+    pub features: Address,
+    pub update_inputs: Address,
+    pub updates: Address,
+    pub slots: Address,
+    pub norms: Address,
+    pub adapter: Option<DeviceAdapter>,
+}
+
+pub struct DeviceAdapter {
+    pub projector: DeviceMatrix,
+    /// `mix`, `delta_gate`, `delta_gate_bias`, `layer_gate`.
+    pub preparing: [Address; 4],
+    /// `head_scale`, `entry_bias`, `logit_bias`, and each hook's cache.
+    pub writing: [Address; 4],
+    pub delta_in: Address,
+    pub delta_out: Address,
+    pub delta_scales: Address,
+    pub blends: Address,
+    pub gates: Address,
+    pub projections: Address,
+}
+
+/// `groups` matrices of `cols` columns, one after another.
+fn place(
+    arena: &mut Arena,
+    groups: usize,
+    values: &[f32],
+    cols: usize,
+    bias: Option<&[f32]>,
+) -> Result<DeviceMatrix> {
+    let weight = Matrix::from_f32(values.len() / cols, cols, values);
+    place_groups(arena, groups, &Linear { weight, bias: bias.map(<[f32]>::to_vec) })
+}
+
+impl DeviceWorkspace {
+    /// `caches` has each hook's cache, if it is on this device and can take entries.
+    pub fn place(
+        arena: &mut Arena,
+        info: &BackendInfo,
+        workspace: &Workspace,
+        caches: &[Option<LayerCache>],
+    ) -> Result<Self> {
+        let (shape, hooks) = (workspace.shape, workspace.layers.len());
+        let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
+        let joined = shape.probe_dim + shape.slot_dim;
+        Ok(Self {
+            probes: place(arena, hooks, &workspace.probes, hidden, None)?,
+            update: place(arena, 1, &workspace.update, joined, Some(&workspace.update_bias))?,
+            initial: arena.copy_of(&workspace.initial)?,
+            query: arena.copy_of(&workspace.query)?,
+            probe_inputs: arena.zeroed(hooks * outputs * hidden.next_multiple_of(CHUNK) * 2)?,
+            features: arena.zeroed(hooks * outputs * output_stride(shape.probe_dim) * 4)?,
+            update_inputs: arena
+                .zeroed(outputs * shape.slots * joined.next_multiple_of(CHUNK) * 2)?,
+            updates: arena.zeroed(outputs * workspace.initial.len() * 8)?,
+            slots: arena.zeroed(outputs * workspace.initial.len() * 4)?,
+            norms: arena.zeroed(outputs * hooks * 8)?,
+            adapter: workspace
+                .adapter
+                .as_ref()
+                .map(|adapter| DeviceAdapter::place(arena, info, adapter, shape.slot_dim, caches))
+                .transpose()?,
+        })
+    }
+}
+
+/// Rows in F16, each divided by a power of two that brings it into range, and those divisors.
+fn narrowed(values: &[f32], width: usize) -> (Vec<f16>, Vec<f32>) {
+    let scales: Vec<_> = values
+        .chunks(width)
+        .map(|row| row_scale(row.iter().fold(0.0, |largest, value| value.abs().max(largest))))
+        .collect();
+    (
+        values
+            .iter()
+            .enumerate()
+            .map(|(at, value)| f16::from_f32(value / scales[at / width]))
+            .collect(),
+        scales,
+    )
+}
+
+impl DeviceAdapter {
+    fn place(
+        arena: &mut Arena,
+        info: &BackendInfo,
+        adapter: &Adapter,
+        slot_dim: usize,
+        caches: &[Option<LayerCache>],
+    ) -> Result<Self> {
+        let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
+        let ((reads, read_scales), (writes, write_scales)) =
+            (narrowed(&adapter.delta_in, hidden), narrowed(&adapter.delta_out, hidden));
+        let scales: Vec<_> =
+            read_scales.iter().zip(write_scales).map(|(read, write)| read * write).collect();
+        let caches: Vec<_> = caches
+            .iter()
+            .map(|cache| cache.map_or([0; 2], |cache| [cache.pages, cache.biases]))
+            .collect();
+        Ok(Self {
+            projector: place(arena, 1, &adapter.projector, slot_dim, None)?,
+            preparing: [
+                arena.copy_of(&adapter.mix)?,
+                arena.copy_of(&adapter.delta_gate)?,
+                arena.copy_of(&adapter.delta_gate_bias)?,
+                arena.copy_of(&adapter.layer_gate)?,
+            ],
+            writing: [
+                arena.copy_of(&adapter.head_scale)?,
+                arena.copy_of(&adapter.entry_bias)?,
+                arena.copy_of(&adapter.logit_bias)?,
+                arena.copy_of(&caches)?,
+            ],
+            delta_in: arena.copy_of(&reads)?,
+            delta_out: arena.copy_of(&writes)?,
+            delta_scales: arena.copy_of(&scales)?,
+            blends: arena.zeroed(outputs * adapter.nvirt * slot_dim.next_multiple_of(CHUNK) * 2)?,
+            gates: arena.zeroed(outputs * adapter.delta_gate_bias.len() * 4)?,
+            projections: arena.zeroed(
+                outputs * adapter.nvirt * adapter.projectors() * adapter.entry_width() * 4,
+            )?,
+        })
+    }
+}

@@ -1,0 +1,193 @@
+//! The cache's operations that have the backend move pages: for virtual KV, sliding and spilling.
+
+use std::collections::HashMap;
+
+use ws_model::{CacheKind, PAGE_TOKENS, PageId, PoolSizes};
+
+use super::{KvCache, PageTable, Spilled};
+use crate::Error;
+
+/// A sequence's pages while it is off the device. Its tables then hold indexes into these.
+pub(crate) struct Swap([Vec<Spilled>; 2]);
+
+const KINDS: [CacheKind; 2] = [CacheKind::Full, CacheKind::Window];
+
+impl KvCache {
+    /// Takes all of `count` full-attention pages, or none.
+    pub fn allocate_virtual(&mut self, count: usize) -> Option<Vec<PageId>> {
+        let pool = self.full.as_mut().filter(|pool| pool.available() >= count)?;
+        (0..count).map(|_| pool.allocate()).collect()
+    }
+
+    pub fn hold_virtual(&mut self, page: PageId) {
+        self.full.iter_mut().for_each(|pool| pool.hold(page));
+    }
+
+    pub fn release_virtual(&mut self, page: PageId) {
+        self.full.iter_mut().for_each(|pool| pool.release(page));
+    }
+
+    pub fn move_pages(
+        &self,
+        kind: CacheKind,
+        moves: &[(PageId, PageId)],
+        shift: i64,
+    ) -> Result<(), Error> {
+        if !moves.is_empty() {
+            self.device.backend().move_pages(kind, moves, shift as i32)?;
+        }
+        Ok(())
+    }
+
+    pub fn turn_virtual(&self, pages: &[PageId], shift: i64) -> Result<(), Error> {
+        let moves: Vec<_> = pages.iter().filter(|_| shift != 0).map(|&page| (page, page)).collect();
+        self.move_pages(CacheKind::Full, &moves, shift)
+    }
+
+    /// Removes `count` places from `first` on, both whole pages and behind every window, and turns
+    /// the later keys back by as many positions. Shared pages are copied instead of changed; false,
+    /// with nothing done, if there are no pages for that.
+    pub fn evict(
+        &mut self,
+        table: &mut PageTable,
+        first: usize,
+        count: usize,
+        written: usize,
+    ) -> Result<bool, Error> {
+        let (gone, end) =
+            (first / PAGE_TOKENS..(first + count) / PAGE_TOKENS, written.div_ceil(PAGE_TOKENS));
+        let mut lists = [
+            (&mut self.full, &mut table.full, gone.start),
+            (&mut self.window, &mut table.window, table.window_start),
+        ];
+        let fits = lists.iter().all(|(pool, pages, held)| {
+            pool.as_ref().is_none_or(|pool| {
+                pages[gone.end.max(*held)..end].iter().filter(|&&page| pool.is_shared(page)).count()
+                    <= pool.available()
+            })
+        });
+        if !fits {
+            return Ok(false);
+        }
+        let mut moves = [Vec::new(), Vec::new()];
+        for ((pool, pages, held), moves) in lists.iter_mut().zip(&mut moves) {
+            let Some(pool) = pool else { continue };
+            for page in &mut pages[gone.end.max(*held)..end] {
+                let source = *page;
+                *page = pool.make_private(source).unwrap_or(source);
+                moves.push((source, *page));
+            }
+            pages.drain(gone.clone()).skip(*held - gone.start).for_each(|page| pool.release(page));
+        }
+        table.window_start = table.window_start.saturating_sub(gone.len());
+        KINDS
+            .into_iter()
+            .zip(moves)
+            .try_for_each(|(kind, moves)| self.move_pages(kind, &moves, -(count as i64)))?;
+        Ok(true)
+    }
+
+    /// Whether the host has room for this many pages of each pool, at FP16.
+    pub fn can_spill(&self, full: usize, window: usize) -> bool {
+        let bytes = |kind, pages: usize| {
+            PoolSizes::page_bytes(&self.device.info().spec, kind, 2) * pages as u64
+        };
+        self.budget.has_room(bytes(CacheKind::Full, full) + bytes(CacheKind::Window, window))
+    }
+
+    pub fn spill(&self, kind: CacheKind, page: PageId) -> Result<Spilled, Error> {
+        Ok(self.budget.charge(self.device.backend().spill(kind, page)?))
+    }
+
+    pub fn restore(&self, spilled: &Spilled, page: PageId) -> Result<(), Error> {
+        Ok(self.device.backend().restore(&spilled.page, page)?)
+    }
+
+    /// Moves a sequence's pages to host memory; none, with nothing done, if that cannot be had.
+    pub fn swap_out<'a>(
+        &mut self,
+        table: &'a mut PageTable,
+        others: impl Iterator<Item = &'a mut PageId>,
+    ) -> Option<Swap> {
+        let lists = table.held_mut(others);
+        let indexes = lists.each_ref().map(|pages| {
+            let mut indexes = HashMap::new();
+            for page in pages {
+                let next = indexes.len();
+                indexes.entry(**page).or_insert(next);
+            }
+            indexes
+        });
+        if !self.can_spill(indexes[0].len(), indexes[1].len()) {
+            return None;
+        }
+        let mut swap = Swap([Vec::new(), Vec::new()]);
+        for ((kind, pages), (indexes, copies)) in
+            KINDS.into_iter().zip(&lists).zip(indexes.iter().zip(&mut swap.0))
+        {
+            for &&mut page in pages {
+                if indexes[&page] == copies.len() {
+                    copies.push(
+                        self.spill(kind, page)
+                            .inspect_err(
+                                |error| tracing::warn!(%error, "a page could not be spilled"),
+                            )
+                            .ok()?,
+                    );
+                }
+            }
+        }
+        for ((pool, pages), indexes) in
+            [&mut self.full, &mut self.window].into_iter().zip(lists).zip(indexes)
+        {
+            for page in pages.into_iter().rev() {
+                pool.iter_mut().for_each(|pool| pool.release(*page));
+                *page = indexes[page] as PageId;
+            }
+        }
+        Some(swap)
+    }
+
+    /// Whether a swapped sequence fits, leaving `spare` pages in each pool.
+    pub fn has_room_for(&self, swap: &Swap, spare: usize) -> bool {
+        [&self.full, &self.window].into_iter().zip(&swap.0).all(|(pool, copies)| {
+            pool.as_ref().is_none_or(|pool| pool.available() >= copies.len() + spare)
+        })
+    }
+
+    /// Undoes [`Self::swap_out`]. There must be room. The tables hold pages again even on failure.
+    pub fn swap_in<'a>(
+        &mut self,
+        swap: Swap,
+        table: &'a mut PageTable,
+        others: impl Iterator<Item = &'a mut PageId>,
+    ) -> Result<(), Error> {
+        let mut restores = Vec::new();
+        for ((pool, pages), copies) in
+            [&mut self.full, &mut self.window].into_iter().zip(table.held_mut(others)).zip(&swap.0)
+        {
+            let Some(pool) = pool else { continue };
+            let ids: Vec<_> = std::iter::from_fn(|| pool.allocate()).take(copies.len()).collect();
+            for page in pages {
+                *page = ids[*page as usize];
+                pool.hold(*page);
+            }
+            ids.iter().for_each(|&id| pool.release(id));
+            restores.extend(copies.iter().zip(ids));
+        }
+        restores.into_iter().try_for_each(|(copy, id)| self.restore(copy, id))
+    }
+}
+
+impl PageTable {
+    /// Every reference to a held page, by pool. `others` are in the full-attention pool.
+    fn held_mut<'a>(
+        &'a mut self,
+        others: impl Iterator<Item = &'a mut PageId>,
+    ) -> [Vec<&'a mut PageId>; 2] {
+        [
+            self.full.iter_mut().chain(others).collect(),
+            self.window[self.window_start..].iter_mut().collect(),
+        ]
+    }
+}

@@ -1,0 +1,281 @@
+//! What one sequence has in the cache: its real tokens, its virtual KV, and where they sit.
+//!
+//! A token's *place* is its index here. Its *position* is its place, plus the gap that text
+//! recalled before generation has opened in front of it.
+
+use ws_model::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
+
+use crate::cache::{KvCache, PageTable, Swap};
+use crate::inflow::Text;
+use crate::virtual_kv::{Birth, VirtualKv, entry_mask};
+use crate::{EngineOptions, Error, Overflow};
+
+/// Text recalled in mid-generation ends up to this far behind the newest token. Nearer, its keys
+/// would compete with the real neighbours that the model relies on for grammar.
+const RECALL_DISTANCE: usize = 128;
+
+/// How long a sequence may be.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    /// Positions that the model can take.
+    pub context: usize,
+    /// Real tokens that are kept; none if the sequence does not slide.
+    window: Option<usize>,
+    /// The first of them, which are never evicted: whole pages.
+    keep: usize,
+    /// What window layers see, which is not evicted either.
+    attention_window: usize,
+}
+
+impl Bounds {
+    pub fn new(info: &BackendInfo, options: &EngineOptions) -> Self {
+        let context = options.context_length.unwrap_or(info.spec.context_length);
+        // Sliding also keeps a sequence within the pool, with room for its virtual KV.
+        let pool = info.pools.full * PAGE_TOKENS;
+        let pool = if pool == 0 { context } else { pool - (pool / 4).min(4096) };
+        let window = options.window.unwrap_or(context).min(context).min(pool);
+        Self {
+            context,
+            window: (options.overflow == Overflow::Slide).then_some(window),
+            keep: options.keep_first.min(window / 4).next_multiple_of(PAGE_TOKENS),
+            attention_window: info.spec.window,
+        }
+    }
+
+    pub fn slides(&self) -> bool {
+        self.window.is_some()
+    }
+}
+
+/// A text that is being encoded behind the written tokens, in the sequence's own pages. Those are
+/// overwritten afterwards, as after a rewind, so the window state needs no copy.
+struct Encoding {
+    done: usize,
+    /// Where the finished entries are copied to.
+    pages: Vec<PageId>,
+}
+
+pub(crate) struct Context {
+    pub bounds: Bounds,
+    /// The prompt, then the reply, less what was evicted.
+    pub tokens: Vec<Token>,
+    /// How many of them have their KV written.
+    pub written: usize,
+    /// Tokens that were run and then evicted.
+    pub slid: usize,
+    pub table: PageTable,
+    pub virtual_kv: VirtualKv,
+    /// Where text recalled before generation goes.
+    pub recall_at: usize,
+    gap: usize,
+    /// The first place whose KV is not a function of the tokens alone.
+    touched_from: Option<usize>,
+    encoding: Option<Encoding>,
+    swap: Option<Swap>,
+}
+
+impl Context {
+    pub fn new(
+        bounds: Bounds,
+        tokens: Vec<Token>,
+        scope: &str,
+        recall_at: usize,
+        virtual_kv: VirtualKv,
+    ) -> Self {
+        let (table, recall_at) = (PageTable::new(scope), recall_at.min(tokens.len() - 1));
+        Self {
+            bounds,
+            tokens,
+            written: 0,
+            slid: 0,
+            table,
+            virtual_kv,
+            recall_at,
+            gap: 0,
+            touched_from: None,
+            encoding: None,
+            swap: None,
+        }
+    }
+
+    pub fn position(&self, place: usize) -> usize {
+        place + if place >= self.recall_at { self.gap } else { 0 }
+    }
+
+    pub fn touch(&mut self, place: usize) {
+        self.touched_from = Some(self.untouched().min(place));
+    }
+
+    pub fn untouched(&self) -> usize {
+        self.touched_from.unwrap_or(usize::MAX)
+    }
+
+    /// The place at which the sequence must slide.
+    pub fn limit(&self) -> usize {
+        self.bounds.window.map_or(usize::MAX, |window| window.min(self.bounds.context - self.gap))
+    }
+
+    fn remove(&mut self, count: usize) -> Vec<Token> {
+        let keep = self.bounds.keep;
+        self.recall_at -= self.recall_at.saturating_sub(keep).min(count);
+        self.tokens.drain(keep..keep + count).collect()
+    }
+
+    /// Drops the middle of a prompt that is too long, before any of it is run, and returns it.
+    pub fn trim_prompt(&mut self) -> Vec<Token> {
+        let kept = (self.limit() / 4 * 3).max(self.bounds.keep + 1);
+        match self.tokens.len() > self.limit().max(kept) {
+            true => self.remove(self.tokens.len() - kept),
+            false => Vec::new(),
+        }
+    }
+
+    /// At the limit, evicts a quarter of the window and returns its tokens. Places from `settled`
+    /// on may still be rewound to. None if that has to wait for pages.
+    pub fn slide(
+        &mut self,
+        cache: &mut KvCache,
+        settled: usize,
+    ) -> Result<Option<Vec<Token>>, Error> {
+        let (limit, keep) = (self.limit(), self.bounds.keep);
+        if self.written < limit || self.encoding.is_some() {
+            return Ok(Some(Vec::new()));
+        }
+        let evictable =
+            settled.saturating_sub(keep + self.bounds.attention_window) / PAGE_TOKENS * PAGE_TOKENS;
+        let count =
+            (self.written - limit + limit.div_ceil(4)).next_multiple_of(PAGE_TOKENS).min(evictable);
+        if count == 0 {
+            return Ok(Some(Vec::new()));
+        }
+        if !cache.evict(&mut self.table, keep, count, self.written)? {
+            return Ok(None);
+        }
+        (self.written, self.slid) = (self.written - count, self.slid + count);
+        self.touch(keep);
+        let evicted = self.remove(count);
+        self.virtual_kv.slide(cache, keep, count)?;
+        Ok(Some(evicted))
+    }
+
+    fn text_pages(&self, length: usize) -> std::ops::Range<usize> {
+        self.written / PAGE_TOKENS..(self.written + length).div_ceil(PAGE_TOKENS)
+    }
+
+    /// For a text that arrives in mid-generation: its birth, and the position that it ends at.
+    fn overlay(&self, text: &Text, step: u32) -> (Birth, i64) {
+        let anchor = self.recall_at.max(self.written.saturating_sub(RECALL_DISTANCE));
+        (Birth { step, ttl_steps: text.ttl_steps, anchor }, self.position(anchor) as i64)
+    }
+
+    /// Uses a copy of the text from host memory, if there is one.
+    pub fn reuse_text(
+        &mut self,
+        cache: &mut KvCache,
+        text: &Text,
+        step: u32,
+    ) -> Result<bool, Error> {
+        let (birth, end) = self.overlay(text, step);
+        Ok(self.encoding.is_none() && self.virtual_kv.unshelve(cache, &text.tokens, birth, end)?)
+    }
+
+    /// Takes pages for up to `most` more tokens of a text, and returns which; none if there are none.
+    pub fn plan_text(
+        &mut self,
+        cache: &mut KvCache,
+        text: &Text,
+        most: usize,
+    ) -> Option<std::ops::Range<usize>> {
+        if self.encoding.is_none() {
+            self.encoding = Some(Encoding {
+                done: 0,
+                pages: cache.allocate_virtual(self.text_pages(text.tokens.len()).len())?,
+            });
+        }
+        let done = self.encoding.as_ref()?.done;
+        let end = cache.extend(&mut self.table, self.written + text.tokens.len().min(done + most));
+        Some(done..end.checked_sub(self.written)?).filter(|range| !range.is_empty())
+    }
+
+    /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before
+    /// generation it keeps positions of its own, and the real tokens after it make way.
+    pub fn advance_text(
+        &mut self,
+        cache: &mut KvCache,
+        text: &Text,
+        done: usize,
+        step: Option<u32>,
+    ) -> Result<bool, Error> {
+        let length = text.tokens.len();
+        self.encoding.iter_mut().for_each(|encoding| encoding.done = done);
+        let Some(encoding) = self.encoding.take_if(|_| done == length) else { return Ok(false) };
+        let encoded_end = (self.position(self.written) + length) as i64;
+        let (birth, end) = match step {
+            Some(step) => self.overlay(text, step),
+            None => {
+                self.gap += length;
+                (Birth { step: 0, ttl_steps: text.ttl_steps, anchor: self.written }, encoded_end)
+            }
+        };
+        let numbers = self.text_pages(length).zip(encoding.pages);
+        let moves: Vec<_> =
+            numbers.clone().map(|(number, page)| (self.table.full[number], page)).collect();
+        let pages = numbers.map(|(number, page)| {
+            let [first, last] = [self.written, self.written + length]
+                .map(|place| place.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS));
+            (page, entry_mask(first, last - first))
+        });
+        self.virtual_kv.add_text(pages.collect(), birth, text.tokens.clone(), end);
+        self.touch(self.written);
+        cache.move_pages(CacheKind::Full, &moves, end - encoded_end)?;
+        cache.truncate(&mut self.table, self.tokens.len(), self.written);
+        Ok(true)
+    }
+
+    pub fn abandon_text(&mut self, cache: &mut KvCache) {
+        if let Some(encoding) = self.encoding.take() {
+            encoding.pages.into_iter().for_each(|page| cache.release_virtual(page));
+            cache.truncate(&mut self.table, self.tokens.len(), self.written);
+        }
+    }
+
+    /// Takes pages for the tokens so far: the swapped ones, or a cached prefix of at most `reusable`
+    /// tokens and room for the rest. False if they do not fit with `spare` pages left over.
+    pub fn claim_pages(
+        &mut self,
+        cache: &mut KvCache,
+        reusable: usize,
+        spare: usize,
+    ) -> Result<bool, Error> {
+        if let Some(swap) = self.swap.take_if(|swap| cache.has_room_for(swap, spare)) {
+            return cache
+                .swap_in(swap, &mut self.table, self.virtual_kv.pages_mut())
+                .map(|()| true);
+        }
+        if self.swap.is_some() {
+            return Ok(false);
+        }
+        self.written = cache.attach(&mut self.table, &self.tokens[..reusable]);
+        let length = self.tokens.len().min(self.limit()).max(self.written);
+        let fits = cache.reserve_prompt(&mut self.table, length, spare);
+        if !fits {
+            self.release(cache);
+        }
+        Ok(fits)
+    }
+
+    /// Moves every page to host memory; false if there is no room there.
+    pub fn swap_out(&mut self, cache: &mut KvCache) -> bool {
+        self.abandon_text(cache);
+        self.swap = cache.swap_out(&mut self.table, self.virtual_kv.pages_mut());
+        self.swap.is_some()
+    }
+
+    /// Gives back every page on the device.
+    pub fn release(&mut self, cache: &mut KvCache) {
+        self.abandon_text(cache);
+        self.virtual_kv.release(cache);
+        cache.release(&mut self.table);
+        self.written = 0;
+    }
+}

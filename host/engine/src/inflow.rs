@@ -1,0 +1,110 @@
+//! Text on its way into one sequence's virtual KV, and the searches that the sequence waits for.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+
+use ws_model::Token;
+
+use crate::handle::Mail;
+use crate::{Error, Memory, Recalled, Turn};
+
+type Answer = Result<Vec<Recalled>, String>;
+
+/// Wakes the engine when a search is answered or abandoned. Fields drop in order, so the engine
+/// never wakes to a channel that is about to close.
+struct ReplyTo {
+    answer: Sender<Answer>,
+    _alarm: Alarm,
+}
+
+struct Alarm(Sender<Mail>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        let _ = self.0.send(Mail::Wake);
+    }
+}
+
+impl ReplyTo {
+    fn send(self, answer: Answer) {
+        // The sequence may have ended meanwhile.
+        let _ = self.answer.send(answer);
+    }
+}
+
+pub(crate) struct Text {
+    pub tokens: Vec<Token>,
+    pub ttl_steps: u32,
+}
+
+pub(crate) struct Inflow {
+    memory: Option<Box<dyn Memory>>,
+    engine: Sender<Mail>,
+    awaited: Option<Receiver<Answer>>,
+    /// Ready to be encoded, in order.
+    pub texts: VecDeque<Text>,
+}
+
+impl Inflow {
+    pub fn new(memory: Option<Box<dyn Memory>>, engine: Sender<Mail>) -> Self {
+        Self { memory, engine, awaited: None, texts: VecDeque::new() }
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    pub fn queued_tokens(&self) -> usize {
+        self.texts.iter().map(|text| text.tokens.len()).sum()
+    }
+
+    pub fn report_evicted(&mut self, turn: &Turn, tokens: Vec<Token>) {
+        turn.state().latent.evicted += tokens.len();
+        if let Some(memory) = self.memory.as_mut().filter(|_| !tokens.is_empty()) {
+            memory.evicted(tokens);
+        }
+    }
+
+    /// Takes an answer if one has come, and starts the next search. Once none is left, takes the
+    /// newest `room` tokens' worth of the turn's texts.
+    pub fn poll(&mut self, turn: &Turn, room: usize) -> Result<(), Error> {
+        if let Some(awaited) = &self.awaited {
+            let picks = match awaited.try_recv() {
+                Ok(answer) => answer.map_err(Error::Memory)?,
+                Err(TryRecvError::Empty) => return Ok(()),
+                Err(TryRecvError::Disconnected) => {
+                    return Err(Error::Memory("the search was abandoned".into()));
+                }
+            };
+            self.awaited = None;
+            turn.state().latent.memory_hits = picks.len();
+            picks
+                .into_iter()
+                .try_for_each(|pick| turn.broadcast(pick))
+                .map_err(|fault| Error::Memory(fault.0))?;
+        }
+
+        let latent = &mut turn.state().latent;
+        if let (Some(memory), Some(cue)) = (&mut self.memory, latent.cues.pop_front()) {
+            let (answer, awaited) = channel();
+            let reply = ReplyTo { answer, _alarm: Alarm(self.engine.clone()) };
+            memory.recall(cue, Box::new(move |answer| reply.send(answer)));
+            self.awaited = Some(awaited);
+            return Ok(());
+        }
+        latent.cues.clear();
+        while let Some((Recalled { mut tokens, features }, ttl_steps)) = latent.texts.pop_front() {
+            if let Some(workspace) = turn.workspace() {
+                latent.offer_folded(&features, workspace.shape.probe_dim);
+            }
+            tokens.truncate(room);
+            self.texts.extend(
+                (!tokens.is_empty() && ttl_steps > 0).then_some(Text { tokens, ttl_steps }),
+            );
+            while self.queued_tokens() > room {
+                self.texts.pop_front();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,267 @@
+//! A turn's latent state, and the imports that read and change it.
+
+use std::collections::VecDeque;
+
+use ws_model::{CacheKind, MAX_OFFERS, Reading, Workspace};
+
+use super::{Turn, check_magnitude, fault};
+use crate::{Fault, Proposal, Recalled, Strength};
+
+/// Texts and cues that may wait to be handled.
+const MAX_QUEUED: usize = 1024;
+const MAX_PROPOSALS: usize = 64;
+const MAX_PROPOSAL_BYTES: usize = 16 << 10;
+
+/// What the workspace may do to one sequence.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hooks {
+    /// False freezes the slots, and leaves probes empty.
+    pub probes: bool,
+    /// Whether an adapter synthesises KV. Recalled text does not depend on it.
+    pub kv_append: bool,
+    /// Whether an adapter writes to residuals.
+    pub residual_delta: bool,
+    /// Entries to synthesise in a step, if the adapter has that many.
+    pub nvirt: usize,
+    /// For the first step, and for every step without a gate.
+    pub strength: Strength,
+    /// Bit `l` shows recalled text to layer `l`, if it has full attention.
+    pub recall_layers: u128,
+    /// The most virtual entries that a layer sees. Recalled ones come first, then the newest.
+    pub max_entries: usize,
+    /// The most steps that they stay visible for.
+    pub ttl_steps: u32,
+}
+
+impl Hooks {
+    /// The plain model.
+    pub const OFF: Self = Self {
+        probes: false,
+        kv_append: false,
+        residual_delta: false,
+        nvirt: 4,
+        strength: Strength { kv: 1.0, residual: 1.0 },
+        recall_layers: u128::MAX,
+        max_entries: 1024,
+        ttl_steps: 2048,
+    };
+}
+
+impl Default for Hooks {
+    fn default() -> Self {
+        Self { probes: true, kv_append: true, residual_delta: true, ..Self::OFF }
+    }
+}
+
+/// What one step hands to the next, and a rewind takes back.
+pub(crate) struct Carried {
+    pub slots: Vec<f32>,
+    pub strength: Strength,
+}
+
+pub(crate) struct Latent {
+    pub carried: Carried,
+    /// As it was before each step that can still be rewound.
+    pub history: VecDeque<Carried>,
+    /// The current step's, without the slots.
+    pub reading: Reading,
+    /// `[offers, P]`, for the next step.
+    pub offers: Vec<f32>,
+    pub gains: Vec<f32>,
+    pub ttl_steps: u32,
+    /// Each with the lifetime that held when it was queued.
+    pub texts: VecDeque<(Recalled, u32)>,
+    pub cues: VecDeque<String>,
+    pub proposals: Vec<Proposal>,
+    pub memory_hits: usize,
+    /// Recalled and synthesised entries that the current step saw.
+    pub entries: (usize, usize),
+    pub evicted: usize,
+}
+
+impl Latent {
+    pub fn new(workspace: Option<&Workspace>, hooks: &Hooks) -> Self {
+        let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
+        Self {
+            carried: Carried { slots, strength: hooks.strength },
+            history: VecDeque::new(),
+            reading: Reading::default(),
+
+            offers: Vec::new(),
+            gains: vec![1.0; workspace.map_or(0, |workspace| workspace.layers.len())],
+            ttl_steps: hooks.ttl_steps,
+            texts: VecDeque::new(),
+            cues: VecDeque::new(),
+            proposals: Vec::new(),
+            memory_hits: 0,
+            entries: (0, 0),
+            evicted: 0,
+        }
+    }
+
+    /// Takes what a step computed. A reading without slots leaves them as they are.
+    pub fn absorb(&mut self, mut reading: Reading) {
+        let slots = if reading.slots.is_empty() {
+            self.carried.slots.clone()
+        } else {
+            std::mem::take(&mut reading.slots)
+        };
+        let next = Carried { slots, strength: self.carried.strength };
+        self.history.push_back(std::mem::replace(&mut self.carried, next));
+        self.reading = reading;
+    }
+
+    /// How far each slot moved in the current step, as a root mean square.
+    pub fn drift(&self, workspace: Option<&Workspace>) -> Vec<f32> {
+        let (Some(workspace), Some(before)) = (workspace, self.history.back()) else {
+            return Vec::new();
+        };
+        let width = workspace.shape.slot_dim;
+        let distance = |(new, old): (&[f32], &[f32])| {
+            (new.iter().zip(old).map(|(new, old)| (new - old).powi(2)).sum::<f32>() / width as f32)
+                .sqrt()
+        };
+        self.carried.slots.chunks(width).zip(before.slots.chunks(width)).map(distance).collect()
+    }
+
+    pub fn rewind(&mut self, steps: usize) {
+        let undone = self.history.drain(self.history.len().saturating_sub(steps)..).next();
+        if let Some(earliest) = undone {
+            self.carried = earliest;
+        }
+    }
+
+    /// Offers features of any width, folded to a probe's and scaled to unit size, if there is room.
+    pub fn offer_folded(&mut self, features: &[f32], probe_dim: usize) {
+        let mut folded = vec![0f32; probe_dim];
+        features.iter().enumerate().for_each(|(index, value)| folded[index % probe_dim] += value);
+        let size =
+            (folded.iter().map(|value| value * value).sum::<f32>() / probe_dim as f32).sqrt();
+        if size.is_normal() && self.offers.len() < MAX_OFFERS * probe_dim {
+            self.offers.extend(folded.iter().map(|value| value / size));
+        }
+    }
+}
+
+impl Turn {
+    pub(crate) fn workspace(&self) -> Option<&Workspace> {
+        self.device.info().options.workspace.as_deref()
+    }
+
+    pub(crate) fn hooks(&self) -> &Hooks {
+        &self.options.hooks
+    }
+
+    /// A hooked layer's probe features in this step; empty outside one.
+    pub fn probe(&self, layer: u32) -> Result<Vec<f32>, Fault> {
+        let hook = self.hook_of("probe", layer)?;
+        let (state, width) =
+            (self.state(), self.workspace().map_or(1, |workspace| workspace.shape.probe_dim));
+        let features =
+            state.current.and_then(|_| state.latent.reading.probes.chunks(width).nth(hook));
+        Ok(features.unwrap_or_default().to_vec())
+    }
+
+    /// The slots after this step; empty outside one.
+    pub fn slots(&self) -> Vec<Vec<f32>> {
+        let state = self.state();
+        let Some(workspace) = self.workspace().filter(|_| state.current.is_some()) else {
+            return Vec::new();
+        };
+        state.latent.carried.slots.chunks(workspace.shape.slot_dim).map(<[f32]>::to_vec).collect()
+    }
+
+    /// Adds a candidate to the next step's slot attention.
+    pub fn offer(&self, features: Vec<f32>) -> Result<(), Fault> {
+        let Some(workspace) = self.workspace() else {
+            return fault("offer: no layer is hooked, so there are no slots".into());
+        };
+        let (expected, found) = (workspace.shape.probe_dim, features.len());
+        if found != expected {
+            return fault(format!("offer: expected {expected} values, found {found}"));
+        }
+        features.iter().try_for_each(|&value| check_magnitude("offer", value))?;
+        let offers = &mut self.state().latent.offers;
+        if offers.len() >= MAX_OFFERS * expected {
+            return fault(format!("offer: expected at most {MAX_OFFERS} offers in a step"));
+        }
+        offers.extend(features);
+        Ok(())
+    }
+
+    /// Scales what the adapter writes to one hooked layer.
+    pub fn gain(&self, layer: u32, value: f32) -> Result<(), Fault> {
+        let hook = self.hook_of("gain", layer)?;
+        if !(0.0..=1.0).contains(&value) {
+            return fault(format!("gain: expected 0 to 1, found {value}"));
+        }
+        if let Some(gain) = self.state().latent.gains.get_mut(hook) {
+            *gain = value;
+        }
+        Ok(())
+    }
+
+    /// Queues text to be encoded as virtual KV before the next step. At the cap, the oldest gives way.
+    pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
+        text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
+        if self.device.info().spec.count_layers(CacheKind::Full) == 0 {
+            return fault(
+                "broadcast: virtual KV needs a full-attention layer, and this model has none"
+                    .into(),
+            );
+        }
+        text.tokens.truncate(self.options.hooks.max_entries);
+        let latent = &mut self.state().latent;
+        if latent.texts.len() == MAX_QUEUED {
+            latent.texts.pop_front();
+        }
+        latent.texts.push_back((text, latent.ttl_steps));
+        Ok(())
+    }
+
+    /// Sets how long virtual KV appended from now on stays visible, within the configured limit.
+    pub fn retain(&self, steps: u32) {
+        self.state().latent.ttl_steps = steps.min(self.options.hooks.ttl_steps);
+    }
+
+    /// Queues a search of the request's memory. The sequence waits for it.
+    pub fn recall(&self, cue: String) -> Result<(), Fault> {
+        let cues = &mut self.state().latent.cues;
+        if cues.len() == MAX_OFFERS {
+            return fault(format!("recall: expected at most {MAX_OFFERS} calls in a step"));
+        }
+        cues.push_back(cue);
+        Ok(())
+    }
+
+    /// Proposes an episode, with the slots as they are now.
+    pub fn remember(
+        &self,
+        goal: String,
+        decision: String,
+        outcome: String,
+        tags: Vec<String>,
+    ) -> Result<(), Fault> {
+        let bytes = goal.len()
+            + decision.len()
+            + outcome.len()
+            + tags.iter().map(|tag| tag.len() + 1).sum::<usize>();
+        if bytes > MAX_PROPOSAL_BYTES {
+            return fault(format!(
+                "remember: expected at most {MAX_PROPOSAL_BYTES} bytes, found {bytes}"
+            ));
+        }
+        let latent = &mut self.state().latent;
+        if latent.proposals.len() == MAX_PROPOSALS {
+            return fault(format!("remember: expected at most {MAX_PROPOSALS} episodes in a turn"));
+        }
+        latent.proposals.push(Proposal {
+            goal,
+            decision,
+            outcome,
+            tags,
+            snapshot: latent.carried.slots.clone(),
+        });
+        Ok(())
+    }
+}

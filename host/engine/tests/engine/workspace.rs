@@ -1,0 +1,218 @@
+use std::sync::mpsc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ws_engine::*;
+use ws_model::BackendOptions;
+
+use crate::support::*;
+
+const SPILL: u64 = 64 << 20;
+
+fn counts(run: &Run) -> Vec<(usize, usize)> {
+    run.outcome
+        .trace
+        .steps
+        .iter()
+        .map(|step| (step.recalled_entries, step.synthesised_entries))
+        .collect()
+}
+
+#[test]
+fn without_an_adapter_the_slots_move_and_the_logits_do_not() {
+    let engine =
+        start(with_workspace(false), EngineOptions { prefix_cache: false, ..Default::default() });
+    let (on, off) = (
+        run(&engine, request(&engine, prompt(0, 40), 20)),
+        run(&engine, hooked(&engine, prompt(0, 40), 20, Hooks::OFF)),
+    );
+    assert_eq!(on.reply, off.reply);
+    assert!(
+        on.outcome.trace.steps.iter().all(|step| step.slot_drift.iter().all(|&drift| drift > 0.0))
+    );
+    assert_ne!(on.outcome.snapshot, off.outcome.snapshot);
+}
+
+#[test]
+fn text_recalled_before_generation_equals_that_text_in_the_prompt() {
+    let engine = start_on(
+        &dense_spec(),
+        BackendOptions { max_step_tokens: 24, ..Default::default() },
+        EngineOptions::default(),
+    );
+    for at in [0, 32, 45, 69] {
+        let latent = Request { recall_at: at, ..request(&engine, prompt(0, 70), 40) };
+        [text(1, 50), text(2, 7)].into_iter().for_each(|text| latent.turn.broadcast(text).unwrap());
+        let spelled =
+            [&prompt(0, 70)[..at], &prompt(1, 50), &prompt(2, 7), &prompt(0, 70)[at..]].concat();
+        assert_same(
+            &run(&engine, latent).reply,
+            &run(&engine, request(&engine, spelled, 40)).reply,
+        );
+    }
+    let cold = start_on(&dense_spec(), BackendOptions::default(), EngineOptions::default());
+    assert_same(
+        &run(&engine, request(&engine, prompt(0, 70), 5)).reply,
+        &run(&cold, request(&cold, prompt(0, 70), 5)).reply,
+    );
+}
+
+#[test]
+fn entries_persist_under_the_cap_and_the_ttl_and_recalled_text_comes_first() {
+    let engine = start(with_workspace(true), EngineOptions::default());
+    let request = hooked(
+        &engine,
+        prompt(0, 20),
+        10,
+        Hooks { max_entries: 14, ttl_steps: 5, ..Hooks::default() },
+    );
+    let request = controlled(request, |turn, now| {
+        if now.step == 3 {
+            turn.retain(2);
+            turn.broadcast(text(1, 6))?;
+        }
+        Ok(())
+    });
+    assert_eq!(
+        counts(&run(&engine, request)),
+        [(0, 4), (0, 8), (0, 12), (0, 12), (6, 8), (6, 8), (0, 8), (0, 8), (0, 8), (0, 8)]
+    );
+    assert_eq!(engine.stats().pages_used, 0);
+}
+
+#[test]
+fn an_expired_text_comes_back_from_host_memory_without_being_encoded_again() {
+    let steps = |spill_bytes| {
+        let engine =
+            start(BackendOptions::default(), EngineOptions { spill_bytes, ..Default::default() });
+        let request = controlled(request(&engine, prompt(0, 20), 20), |turn, now| {
+            turn.retain(3);
+            if now.step % 10 == 0 { turn.broadcast(text(1, 40)) } else { Ok(()) }
+        });
+        assert_eq!(counts(&run(&engine, request)).iter().filter(|count| count.0 == 40).count(), 6);
+        engine.stats().steps
+    };
+    assert_eq!((steps(0), steps(SPILL)), (22, 21));
+}
+
+struct Slow(mpsc::Sender<RecallReply>);
+
+impl Memory for Slow {
+    fn recall(&mut self, _: String, reply: RecallReply) {
+        self.0.send(reply).unwrap();
+    }
+
+    fn evicted(&mut self, _: Vec<u32>) {}
+}
+
+#[test]
+fn a_recall_parks_its_own_sequence_only() {
+    let (engine, (sender, searches)) = (engine(), mpsc::channel());
+    let recalling = || {
+        let request = Request {
+            memory: Some(Box::new(Slow(sender.clone()))),
+            ..request(&engine, prompt(0, 20), 6)
+        };
+        request.turn.recall("first".into()).unwrap();
+        engine
+            .submit(controlled(request, |turn, now| {
+                if now.step == 2 { turn.recall("second".into()) } else { Ok(()) }
+            }))
+            .unwrap()
+    };
+    let parked = recalling();
+    for length in [5, 9] {
+        let reply = searches.recv().unwrap();
+        assert_eq!(run(&engine, request(&engine, prompt(1, 20), 30)).reply.len(), 30);
+        reply(Ok(vec![text(length, length)]));
+    }
+    assert_eq!(
+        counts(&collect(parked).unwrap()).iter().map(|count| count.0).collect::<Vec<_>>(),
+        [5, 5, 5, 14, 14, 14]
+    );
+
+    let abandoned = recalling();
+    drop(searches.recv().unwrap());
+    assert!(matches!(collect(abandoned), Err(Error::Memory(_))));
+}
+
+#[test]
+fn a_rewind_takes_back_slots_entries_and_broadcasts() {
+    let engine = start(with_workspace(true), EngineOptions::default());
+    let greedy = || Request {
+        sampling: Sampling { temperature: 0.0, ..Default::default() },
+        ..hooked(
+            &engine,
+            prompt(0, 110),
+            60,
+            Hooks { max_entries: 50, ttl_steps: 25, ..Hooks::default() },
+        )
+    };
+    let mut detoured = false;
+    let request = controlled(greedy(), move |turn, now| {
+        match now.step {
+            14 if !detoured => turn.force(prompt(5, 40))?,
+            20 if !detoured => turn.broadcast(text(3, 45))?,
+            44 if !detoured => detoured = turn.rewind(30) == 30,
+            _ => {}
+        }
+        Ok(())
+    });
+    request.turn.withhold(29).unwrap();
+    let (found, expected) = (run(&engine, request), run(&engine, greedy()));
+    assert_same(&found.reply, &expected.reply);
+    assert_eq!(found.outcome.snapshot, expected.outcome.snapshot);
+}
+
+#[test]
+fn under_pressure_virtual_kv_shrinks_before_a_request_fails() {
+    let engine = start(BackendOptions { kv_bytes: pools(10), ..with_workspace(true) }, strict());
+    let found = run(&engine, request(&engine, prompt(0, 100), 200));
+    assert_eq!(found.reply.len(), 200);
+    assert!(engine.stats().squeezes > 0);
+    assert!(counts(&found)[199].1 < counts(&found)[30].1);
+}
+
+fn busy(engine: &Engine, (seed, length, recall_at, later): (u32, u32, usize, u32)) -> Request {
+    let request = Request {
+        recall_at,
+        ..hooked(engine, prompt(seed, length), 70, Hooks { max_entries: 64, ..Hooks::default() })
+    };
+    request.turn.broadcast(text(seed + 1, later)).unwrap();
+    controlled(
+        request,
+        move |turn, now| {
+            if now.step == later { turn.broadcast(text(seed + 2, 20)) } else { Ok(()) }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 6, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn no_sequence_sees_another_though_they_are_batched_slid_and_spilled(plans in prop::collection::vec((0..3u32, 180..250u32, 0..250usize, 1..40u32), 4)) {
+        let options = EngineOptions { spill_bytes: SPILL, window: Some(256), keep_first: 32, ..Default::default() };
+        let crowded = start(BackendOptions { kv_bytes: pools(30), max_step_tokens: 50, ..with_workspace(true) }, options);
+        let alone = start(with_workspace(true), EngineOptions { prefix_cache: false, ..options });
+        let generations = crowded.submit_all(plans.iter().map(|&plan| busy(&crowded, plan)).collect()).unwrap();
+        for (generation, &plan) in generations.into_iter().zip(&plans) {
+            assert_same(&collect(generation).unwrap().reply, &run(&alone, busy(&alone, plan)).reply);
+        }
+        prop_assert!(crowded.stats().spills > 0);
+        prop_assert_eq!(crowded.stats().pages_used, 0);
+    }
+
+    #[test]
+    fn no_token_sees_its_future(length in 1..200u32, recall_at in 0..200usize, later in 1..40u32, fork in 1..60usize) {
+        let engine = start(with_workspace(true), EngineOptions::default());
+        let forced = |tail| {
+            let request = busy(&engine, (0, length, recall_at, later));
+            request.turn.force([prompt(4, fork as u32), prompt(tail, 70)].concat()).unwrap();
+            run(&engine, request).reply
+        };
+        let (first, second) = (forced(5), forced(6));
+        assert_same(&first[..fork], &second[..fork]);
+        prop_assert!(first[fork + 1].entropy != second[fork + 1].entropy);
+    }
+}
