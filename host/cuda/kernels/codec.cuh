@@ -22,24 +22,16 @@ struct alignas(16) Packed {
     u32 low[PLANES * 4], scales[4], high[2];
 };
 
-// Weights are read once, so they bypass L1. Being volatile keeps the loads ahead of `await_inputs`.
+// Weights are read once, so they bypass L1. They are not marked read-only (`.nc`), because ptxas
+// would then move them behind `await_inputs`.
 struct FromGlobal {
     template <int WORDS> static DEVICE void read(u32* to, const u8* from) {
-#if EVICT
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        if constexpr (WORDS == 4) {
-            asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy));
-            return;
-        }
-#endif
-        if constexpr (WORDS == 4)
-            asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+if constexpr (WORDS == 4)
+            asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
         if constexpr (WORDS == 2)
-            asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
-        if constexpr (WORDS == 1) asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from));
+            asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from) : "memory");
+        if constexpr (WORDS == 1) asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
     }
 };
 

@@ -24,8 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
         if (exists(round)) load_chunk<FromGlobal>(ahead[round], weights + round * INPUT_WARPS * CHUNK_BYTES, lane);
     constexpr int FETCHED = DEPTH * INPUT_WARPS;
     if (OWN_PREFETCH && FETCHED < CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (CHUNKS - FETCHED) * CHUNK_BYTES);
-    if (LATER == 1) prefetch_later(args);
-    float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);
+    float4 rows = args.rows[work.item.expert * TILES * 8 + pair];
 
     await_input(stamp);
     const f16* inputs[COLUMNS];
@@ -42,7 +41,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
     await_copies<0>();
     __syncthreads();
 
-    if (LATER == 2) prefetch_later(args);
     u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + share * CHUNK * 2;
     float sums[2][4] = {};
     _Pragma("unroll 1") for (int base = 0; base < ROUNDS; base += DEPTH) {
@@ -62,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
         }
     }
 
-    if (LATER == 3) prefetch_later(args);
+    if (LATER) prefetch_later(args);
     float4 sum = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
     if (INPUT_WARPS > 1) {
         partial[threadIdx.x] = sum;

@@ -53,8 +53,6 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
                 copy_async(staged_weights + stage * WEIGHT_STAGE + at + lane * 16, weights + chunk * CHUNK_BYTES + at);
     };
     for (int chunk = 0; chunk < min(AHEAD, chunks); chunk++) fetch_weights(chunk, chunk);
-    if (OWN_PREFETCH && lane == 0 && chunks > AHEAD) prefetch_range(weights + AHEAD * CHUNK_BYTES, (chunks - AHEAD) * CHUNK_BYTES);
-
     await_input(stamp);
     // Columns past `count` keep whatever shared memory held; their sums are never used.
     constexpr int PIECES = ceil_div(WIDTH * 8, THREADS);
@@ -110,7 +108,6 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
         drain(sums);
     }
 
-    if (LATER) prefetch_later(args);
     u32 pair = (row_block * WARPS + warp) * 8 + lane / 4;
     if (pair >= PAIRS) return;
     float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);

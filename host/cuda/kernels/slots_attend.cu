@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(AttendArgs args, u64* 
     for (int row = warp; row < PROBE_DIM; row += 32) {
         float sums[SLOTS] = {};
         _Pragma("unroll 8") for (int dim = lane; dim < SLOT_DIM; dim += 32) {
-            float weight = __ldg(args.query + row * SLOT_DIM + dim);
+            float weight = args.query[row * SLOT_DIM + dim];
             UNROLL for (int slot = 0; slot < SLOTS; slot++) sums[slot] += weight * states[slot * SLOT_DIM + dim];
         }
         UNROLL for (int slot = 0; slot < SLOTS; slot++) {

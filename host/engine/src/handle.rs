@@ -88,6 +88,8 @@ pub struct Stats {
     pub evicted_tokens: u64,
     /// Steps run.
     pub steps: u64,
+    /// Time that the backend took over them.
+    pub device_seconds: f64,
     /// Prompt tokens of admitted requests.
     pub prompt_tokens: u64,
     /// Those of them that came from the prefix cache.

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
+use std::time::Instant;
 
 use ws_model::BackendError;
 
@@ -89,7 +90,9 @@ impl Scheduler {
         let changed = self.plan();
         let rows: Vec<_> = self.running.iter().filter_map(Sequence::row).collect();
         if !rows.is_empty() {
+            let started = Instant::now();
             let outputs = self.device.backend().step(&rows);
+            self.stats.device_seconds += started.elapsed().as_secs_f64();
             self.stats.steps += 1;
             match outputs {
                 Ok(outputs) => {

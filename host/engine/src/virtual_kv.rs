@@ -28,36 +28,66 @@ pub(crate) struct Birth {
     pub anchor: usize,
 }
 
-/// A recalled text, or one step's synthesised entries.
-struct Segment {
-    /// Each is held once by this segment, with the entries of it that are the segment's.
-    pages: Vec<(PageId, u32)>,
-    entries: usize,
+/// How long some entries are visible.
+#[derive(Clone, Copy)]
+struct Life {
     birth: Birth,
-    /// The first step that does not see it.
+    entries: usize,
+    /// The first step that does not see them.
     until: u32,
-    /// Empty if synthesised.
+}
+
+impl Life {
+    fn new(birth: Birth, entries: usize) -> Self {
+        Self { birth, entries, until: birth.step.saturating_add(birth.ttl_steps) }
+    }
+
+    /// Follows the eviction of `count` real places from `first` on; returns how far its keys turn.
+    fn slide(&mut self, first: usize, count: usize) -> i64 {
+        let shift = self.birth.anchor.saturating_sub(first).min(count);
+        self.birth.anchor -= shift;
+        -(shift as i64)
+    }
+}
+
+/// A recalled text.
+struct Segment {
+    life: Life,
+    /// Each page, with the entries of it that are the text's.
+    pages: Vec<(PageId, u32)>,
     tokens: Vec<Token>,
     /// The position after its last key's.
     end: i64,
 }
 
 impl Segment {
-    fn new(pages: Vec<(PageId, u32)>, birth: Birth, tokens: Vec<Token>, end: i64) -> Self {
-        let entries = pages.iter().map(|page| page.1.count_ones() as usize).sum();
-        Self {
-            pages,
-            entries,
-            birth,
-            until: birth.step.saturating_add(birth.ttl_steps),
-            tokens,
-            end,
-        }
-    }
-
     fn release(&self, cache: &mut KvCache) {
         self.pages.iter().for_each(|page| cache.release_virtual(page.0));
     }
+}
+
+/// One step's synthesised entries. Neighbours share a page, and each holds it once. Hundreds of
+/// these are scanned in every step, so they own no memory.
+struct Run {
+    life: Life,
+    page: PageId,
+    mask: u32,
+}
+
+/// Hides the oldest of what a step would see beyond `cap` entries, and returns how many remain.
+fn keep_newest<'a>(
+    lives: impl DoubleEndedIterator<Item = &'a mut Life>,
+    step: u32,
+    cap: usize,
+) -> usize {
+    let mut kept = 0;
+    for life in lives.rev().filter(|life| life.until > step) {
+        match kept + life.entries <= cap {
+            true => kept += life.entries,
+            false => life.until = step,
+        }
+    }
+    kept
 }
 
 /// A text that has left the device.
@@ -69,7 +99,7 @@ struct Shelved {
 
 pub(crate) struct VirtualKv {
     recalled: VecDeque<Segment>,
-    synthesised: VecDeque<Segment>,
+    synthesised: VecDeque<Run>,
     shelf: VecDeque<Shelved>,
     max_entries: usize,
     /// These two shrink under pressure.
@@ -84,11 +114,8 @@ impl VirtualKv {
     }
 
     pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
-        self.recalled
-            .iter_mut()
-            .chain(&mut self.synthesised)
-            .flat_map(|segment| &mut segment.pages)
-            .map(|page| &mut page.0)
+        let recalled = self.recalled.iter_mut().flat_map(|segment| &mut segment.pages);
+        recalled.map(|page| &mut page.0).chain(self.synthesised.iter_mut().map(|run| &mut run.page))
     }
 
     pub fn add_text(
@@ -98,7 +125,12 @@ impl VirtualKv {
         tokens: Vec<Token>,
         end: i64,
     ) {
-        self.recalled.push_back(Segment::new(pages, birth, tokens, end));
+        self.recalled.push_back(Segment {
+            life: Life::new(birth, tokens.len()),
+            pages,
+            tokens,
+            end,
+        });
     }
 
     /// Brings a shelved text back, turned to end at `end`. False if it has to be encoded instead.
@@ -112,19 +144,24 @@ impl VirtualKv {
         let Some(index) = self.shelf.iter().position(|shelved| shelved.tokens == tokens) else {
             return Ok(false);
         };
-        let shelved = &self.shelf[index];
-        let Some(ids) = cache.allocate_virtual(shelved.pages.len()) else { return Ok(false) };
-        let pages = ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect();
-        self.recalled.push_back(Segment::new(pages, birth, tokens.to_vec(), end));
+        let Some(ids) = cache.allocate_virtual(self.shelf[index].pages.len()) else {
+            return Ok(false);
+        };
+        let Some(shelved) = self.shelf.remove(index) else { return Ok(false) };
+        self.add_text(
+            ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect(),
+            birth,
+            shelved.tokens,
+            end,
+        );
         shelved.pages.iter().zip(&ids).try_for_each(|(page, &id)| cache.restore(&page.0, id))?;
         cache.turn_virtual(&ids, end - shelved.end)?;
-        self.shelf.remove(index);
         Ok(true)
     }
 
     /// Entries to synthesise in this step: none if recalled text leaves no room.
     pub fn room_for_entries(&mut self, step: u32) -> usize {
-        let (recalled, _) = self.enforce_caps(step);
+        let recalled = self.cap_recalled(step);
         self.nvirt.min(self.max_synthesised).min(self.max_entries - recalled)
     }
 
@@ -135,8 +172,10 @@ impl VirtualKv {
         count: usize,
         birth: Birth,
     ) -> Option<Entries> {
-        let last = self.synthesised.back().map(|segment| segment.pages[0]);
-        let next = last.map(|(page, mask)| (page, PAGE_TOKENS - mask.leading_zeros() as usize));
+        let next = self
+            .synthesised
+            .back()
+            .map(|run| (run.page, PAGE_TOKENS - run.mask.leading_zeros() as usize));
         let (page, first) = match next.filter(|&(_, first)| first + count <= PAGE_TOKENS) {
             Some((page, first)) => {
                 cache.hold_virtual(page);
@@ -144,52 +183,53 @@ impl VirtualKv {
             }
             None => (cache.allocate_virtual(1)?[0], 0),
         };
-        self.synthesised.push_back(Segment::new(
-            vec![(page, entry_mask(first, count))],
-            birth,
-            Vec::new(),
-            0,
-        ));
+        self.synthesised.push_back(Run {
+            life: Life::new(birth, count),
+            page,
+            mask: entry_mask(first, count),
+        });
         Some(Entries { page, first, count })
+    }
+
+    fn cap_recalled(&mut self, step: u32) -> usize {
+        keep_newest(
+            self.recalled.iter_mut().map(|segment| &mut segment.life),
+            step,
+            self.max_entries,
+        )
     }
 
     /// Hides what no longer fits, and returns how many recalled and synthesised entries remain.
     pub fn enforce_caps(&mut self, step: u32) -> (usize, usize) {
-        let keep_newest = |segments: &mut VecDeque<Segment>, cap: usize| {
-            let mut kept = 0;
-            for segment in segments.iter_mut().rev().filter(|segment| segment.until > step) {
-                match kept + segment.entries <= cap {
-                    true => kept += segment.entries,
-                    false => segment.until = step,
-                }
-            }
-            kept
-        };
-        let recalled = keep_newest(&mut self.recalled, self.max_entries);
-        (
-            recalled,
-            keep_newest(
-                &mut self.synthesised,
-                self.max_synthesised.min(self.max_entries - recalled),
-            ),
-        )
+        let recalled = self.cap_recalled(step);
+        let room = self.max_synthesised.min(self.max_entries - recalled);
+        (recalled, keep_newest(self.synthesised.iter_mut().map(|run| &mut run.life), step, room))
     }
 
     /// The pages that a step reads, given the layers that see each kind.
     pub fn visible(&self, step: u32, recall_layers: u128, hooked_layers: u128) -> Vec<VirtualPage> {
-        let mut pages: Vec<VirtualPage> = Vec::new();
-        for (segments, layers, synthesised) in
-            [(&self.recalled, recall_layers, false), (&self.synthesised, hooked_layers, true)]
-        {
-            for &(page, entries) in segments
-                .iter()
-                .filter(|segment| segment.until > step)
-                .flat_map(|segment| &segment.pages)
-            {
-                match pages.last_mut().filter(|last| last.page == page) {
-                    Some(last) => last.entries |= entries,
-                    None => pages.push(VirtualPage { page, entries, layers, synthesised }),
-                }
+        let recalled = self
+            .recalled
+            .iter()
+            .filter(|segment| segment.life.until > step)
+            .flat_map(|segment| &segment.pages);
+        let mut pages: Vec<_> = recalled
+            .map(|&(page, entries)| VirtualPage {
+                page,
+                entries,
+                layers: recall_layers,
+                synthesised: false,
+            })
+            .collect();
+        for run in self.synthesised.iter().filter(|run| run.life.until > step) {
+            match pages.last_mut().filter(|last| last.page == run.page) {
+                Some(last) => last.entries |= run.mask,
+                None => pages.push(VirtualPage {
+                    page: run.page,
+                    entries: run.mask,
+                    layers: hooked_layers,
+                    synthesised: true,
+                }),
             }
         }
         pages
@@ -197,31 +237,35 @@ impl VirtualKv {
 
     /// Returns to just before `step` was planned.
     pub fn rewind(&mut self, cache: &mut KvCache, step: u32) {
-        for (segments, first_undone) in
-            [(&mut self.recalled, step + 1), (&mut self.synthesised, step)]
+        while let Some(undone) = self.recalled.pop_back_if(|segment| segment.life.birth.step > step)
         {
-            while let Some(undone) =
-                segments.pop_back_if(|segment| segment.birth.step >= first_undone)
-            {
-                undone.release(cache);
-            }
-            for segment in segments.iter_mut().filter(|segment| segment.until >= step) {
-                segment.until = segment.birth.step.saturating_add(segment.birth.ttl_steps);
-            }
+            undone.release(cache);
         }
+        while let Some(undone) = self.synthesised.pop_back_if(|run| run.life.birth.step >= step) {
+            cache.release_virtual(undone.page);
+        }
+        let lives = self
+            .recalled
+            .iter_mut()
+            .map(|segment| &mut segment.life)
+            .chain(self.synthesised.iter_mut().map(|run| &mut run.life));
+        lives
+            .filter(|life| life.until >= step)
+            .for_each(|life| *life = Life::new(life.birth, life.entries));
     }
 
     /// Frees what was hidden before `settled_step`. Texts move to host memory if there is room.
     pub fn reap(&mut self, cache: &mut KvCache, settled_step: u32) -> Result<(), Error> {
-        self.synthesised.retain(|segment| {
-            let keep = segment.until >= settled_step;
-            if !keep {
-                segment.release(cache);
-            }
-            keep
-        });
         while let Some(index) =
-            self.recalled.iter().position(|segment| segment.until < settled_step)
+            self.synthesised.iter().position(|run| run.life.until < settled_step)
+        {
+            self.synthesised
+                .remove(index)
+                .into_iter()
+                .for_each(|run| cache.release_virtual(run.page));
+        }
+        while let Some(index) =
+            self.recalled.iter().position(|segment| segment.life.until < settled_step)
         {
             let segment = &self.recalled[index];
             if cache.can_spill(segment.pages.len(), 0) {
@@ -251,36 +295,35 @@ impl VirtualKv {
         }
         self.synthesised
             .drain(..self.synthesised.len().div_ceil(2))
-            .for_each(|segment| segment.release(cache));
-        self.max_synthesised = self.synthesised.iter().map(|segment| segment.entries).sum();
+            .for_each(|run| cache.release_virtual(run.page));
+        self.max_synthesised = self.synthesised.iter().map(|run| run.life.entries).sum();
         self.nvirt = if self.max_synthesised == 0 { 0 } else { self.nvirt.div_ceil(2) };
         true
     }
 
     /// Follows the eviction of `count` real places from `first` on.
     pub fn slide(&mut self, cache: &mut KvCache, first: usize, count: usize) -> Result<(), Error> {
+        for segment in &mut self.recalled {
+            let shift = segment.life.slide(first, count);
+            segment.end += shift;
+            cache.turn_virtual(
+                &segment.pages.iter().map(|page| page.0).collect::<Vec<_>>(),
+                shift,
+            )?;
+        }
+        // Runs that share a page turn together, by the newest one's shift.
         let mut turned = None;
-        for segment in self.recalled.iter_mut().chain(&mut self.synthesised) {
-            let shift = segment.birth.anchor.saturating_sub(first).min(count);
-            segment.birth.anchor -= shift;
-            segment.end -= shift as i64;
-            // Neighbours that share a page turn together, by the first one's shift.
-            let pages: Vec<_> = segment
-                .pages
-                .iter()
-                .map(|page| page.0)
-                .filter(|&page| Some(page) != turned)
-                .collect();
-            cache.turn_virtual(&pages, -(shift as i64))?;
-            turned = pages.last().copied().or(turned);
+        for run in self.synthesised.iter_mut().rev() {
+            let shift = run.life.slide(first, count);
+            if turned.replace(run.page) != Some(run.page) {
+                cache.turn_virtual(&[run.page], shift)?;
+            }
         }
         Ok(())
     }
 
     pub fn release(&mut self, cache: &mut KvCache) {
-        self.recalled
-            .drain(..)
-            .chain(self.synthesised.drain(..))
-            .for_each(|segment| segment.release(cache));
+        self.recalled.drain(..).for_each(|segment| segment.release(cache));
+        self.synthesised.drain(..).for_each(|run| cache.release_virtual(run.page));
     }
 }

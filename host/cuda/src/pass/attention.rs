@@ -44,9 +44,18 @@ impl Pass<'_> {
         if self.shape.decode_spans > 0 {
             let stage = if windowed { "decode_window" } else { "decode_attention" };
             let few = self.shape.decode_spans.next_power_of_two() * spec.kv_heads <= FEW_UNITS;
-            let warps = self.tuned(stage, "attention_warps", if few { 8 } else { 4 });
+            let warps = self.tuned(
+                stage,
+                "attention_warps",
+                if self.shape.decode_spans.next_power_of_two() * spec.kv_heads <= 256 {
+                    8
+                } else {
+                    2
+                },
+            );
             let splits = if few { FEW_SPLITS } else { MANY_SPLITS };
-            let pages_per_split = warps * self.tuned(stage, "warp_pages", if few { 1 } else { 5 });
+            let pages_per_split =
+                warps * self.tuned(stage, "warp_pages", if few { 1 } else { 24 / warps });
             let halves = if spec.heads / spec.kv_heads > 8 { 2 } else { 1 };
             let defines =
                 [("WARPS", warps), ("SPLITS", splits), ("QUERY_TILES", 1), ("USED_HALVES", halves)];

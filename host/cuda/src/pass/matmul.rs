@@ -144,7 +144,7 @@ impl Pass<'_> {
         }
         // Room for twice the mean load lets most experts be read once.
         let room = (2 * class * spec.active_experts).div_ceil(spec.experts).next_power_of_two();
-        let columns = if 2 * room <= narrow {
+        let columns = if room <= narrow / 2 {
             (2 * room).clamp(2, 8).min(narrow).min(class)
         } else {
             room.clamp(16, 128)
@@ -202,7 +202,6 @@ impl Pass<'_> {
             ("SPLITS", grid[2]),
             ("LATER", self.tuned(role.stage(), "later", 0)),
             ("OWN_PREFETCH", self.tuned(role.stage(), "own", 0)),
-            ("EVICT", self.tuned(role.stage(), "evict", 0)),
         ]);
         let next_qkv = model.layers.get(self.layer + 1).map(|next| &next.qkv[0]);
         let later = match role {
@@ -232,7 +231,11 @@ impl Pass<'_> {
         let stage = role.stage();
         // The fewer tiles there are, the more warps must share each to keep memory busy.
         let warps_wanted = 32 * self.planner.chip.multiprocessors;
-        let sharing = (warps_wanted / (matrix.tiles() * items.expected)).max(1);
+        let sharing = if items.columns == 1 {
+            8
+        } else {
+            (warps_wanted / (matrix.tiles() * items.expected)).max(1)
+        };
         let input_warps =
             self.tuned(stage, "input_warps", (1 << sharing.ilog2()).clamp(2, 8).min(matrix.chunks));
         let row_warps = self.tuned(stage, "row_warps", (8 / input_warps).max(1));
@@ -243,7 +246,22 @@ impl Pass<'_> {
             ("ROW_WARPS", row_warps),
             ("INPUT_WARPS", input_warps),
             ("DEPTH", depth),
-            ("BLOCKS_PER_SM", self.tuned(stage, "resident", 1)),
+            (
+                "BLOCKS_PER_SM",
+                self.tuned(
+                    stage,
+                    "resident",
+                    if depth * matrix.codec.chunk_bytes() > 7000 {
+                        2
+                    } else if depth * matrix.codec.chunk_bytes() > 4400 {
+                        3
+                    } else {
+                        4
+                    } * 8
+                        / (row_warps * input_warps),
+                )
+                .max(1),
+            ),
         ];
         let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (matrix.chunks * CHUNK * 2 + 16);
@@ -256,13 +274,10 @@ impl Pass<'_> {
         let stage_bytes =
             |warps: usize| items.columns * CHUNK * 2 + warps * matrix.codec.chunk_bytes();
         // Tall blocks read each column less often, if there are enough of them to go round.
-        let tallest = 8;
-        let suits = |&warps: &usize| {
-            warps <= tallest
-                && blocks(warps) >= chip.multiprocessors
-                && 3 * stage_bytes(warps) + 2048 <= chip.shared_bytes
-        };
-        let warps = self.tuned(stage, "warps", [8].into_iter().find(suits).unwrap_or(4));
+        let tall = items.columns >= 64
+            && blocks(8) >= 2 * chip.multiprocessors
+            && 3 * stage_bytes(8) + 2048 <= chip.shared_bytes;
+        let warps = self.tuned(stage, "warps", if tall { 8 } else { 4 });
         let splits = match (role, items.routing) {
             (Role::Output | Role::Down, Routing::None) => self.tuned(
                 stage,

@@ -250,7 +250,7 @@ impl Pass<'_> {
             buffers.rotations,
             buffers.residual,
         ];
-        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", codec), ("EVICT", 0)]);
+        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", codec)]);
         self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
     }
 
@@ -277,7 +277,11 @@ impl Pass<'_> {
         ];
         let (mode, workspace) = self.hook_arguments(hook);
         let args = [args, workspace.to_vec()].concat();
-        let threads = self.tuned(stage, "threads", (hidden / 4).next_multiple_of(32).min(256));
+        let threads = self.tuned(
+            stage,
+            "threads",
+            (hidden / 4).next_multiple_of(32).min(if self.shape.tokens <= 64 { 768 } else { 256 }),
+        );
         let kernel = Kernel::new(
             File::Norm,
             threads,

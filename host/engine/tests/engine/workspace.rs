@@ -161,7 +161,9 @@ fn a_rewind_takes_back_slots_entries_and_broadcasts() {
     request.turn.withhold(29).unwrap();
     let (found, expected) = (run(&engine, request), run(&engine, greedy()));
     assert_same(&found.reply, &expected.reply);
-    assert_eq!(found.outcome.snapshot, expected.outcome.snapshot);
+    // The entries lie elsewhere in their pages, so sums round differently.
+    let slots = found.outcome.snapshot.iter().zip(&expected.outcome.snapshot);
+    assert!(slots.map(|(found, expected)| (found - expected).abs()).fold(0.0, f32::max) < 1e-5);
 }
 
 #[test]

@@ -60,6 +60,8 @@ struct Row {
     hooks: Hooks,
     prefill_tok_s: f64,
     decode_tok_s: f64,
+    /// The backend's part of a decode step. The rest is the scheduler and the guests.
+    device_us: f64,
     /// What a hooked layer saw when the timing of decode began.
     virtual_entries: usize,
 }
@@ -67,6 +69,7 @@ struct Row {
 struct Timing {
     prefill: f64,
     decode: f64,
+    device_us: f64,
     virtual_entries: usize,
 }
 
@@ -160,7 +163,8 @@ impl Bench {
         let filling =
             if hooks == Hooks::Off { 0 } else { limits.max_entries.div_ceil(limits.nvirt.max(1)) };
         (0..filling).try_for_each(|_| await_token(last))?;
-        let (virtual_entries, filled) = (virtual_entries(&turn), Instant::now());
+        let (virtual_entries, before, filled) =
+            (virtual_entries(&turn), engine.stats(), Instant::now());
         (0..tokens).try_for_each(|_| await_token(last))?;
         let decoding = filled.elapsed();
 
@@ -178,6 +182,8 @@ impl Bench {
             prefill: rate(depth, prefill.as_secs_f64()),
             decode: rate(tokens, decoding.as_secs_f64()),
             virtual_entries,
+            device_us: (stats.device_seconds - before.device_seconds) * 1e6
+                / (stats.steps - before.steps).max(1) as f64,
         })
     }
 }
@@ -216,8 +222,14 @@ pub fn run(args: Args) -> Result<()> {
 
     if !args.json {
         println!(
-            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>15}",
-            "depth", "batch", "hooks", "prefill tok/s", "decode tok/s", "virtual entries"
+            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>10} {:>15}",
+            "depth",
+            "batch",
+            "hooks",
+            "prefill tok/s",
+            "decode tok/s",
+            "device µs",
+            "virtual entries"
         );
     }
     let mut rows = Vec::new();
@@ -234,13 +246,14 @@ pub fn run(args: Args) -> Result<()> {
                 hooks,
                 prefill_tok_s: median(runs.iter().map(|run| run.prefill).collect()),
                 decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
+                device_us: median(runs.iter().map(|run| run.device_us).collect()),
                 virtual_entries: runs[0].virtual_entries,
             };
             if !args.json {
                 let hooks = format!("{hooks:?}").to_lowercase();
                 println!(
-                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>15}",
-                    row.prefill_tok_s, row.decode_tok_s, row.virtual_entries
+                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>10.0} {:>15}",
+                    row.prefill_tok_s, row.decode_tok_s, row.device_us, row.virtual_entries
                 );
             }
             rows.push(row);
