@@ -1,5 +1,6 @@
 # `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, and `make guests`
-# rebuilds the built-in guests. Each installs what it needs into TOOLS, which is safe to delete.
+# rebuilds the built-in guests. Each installs what it needs: a C++ compiler, CMake and OpenBLAS with apt-get, and the
+# rest into TOOLS, which is safe to delete.
 #
 #   make serve ARGS='--config configs/server.yaml'
 #   make test-e2e ARGS='tests/api -k stream'
@@ -34,6 +35,7 @@ guests: setup-wasm
 test: setup lint test-rust test-guests test-e2e
 
 lint: setup-build setup-python
+	@{ cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1 || rustup component add rustfmt clippy
 	cargo fmt --all --check
 	cargo fmt --all --check $(GUESTS)
 	"$(PYTHON)" -m ruff check

@@ -4,7 +4,8 @@
 #   WS_WASM_TOOLCHAIN    a folder with a cargo and a rustc that have the wasm target (default: those on PATH)
 #   WS_GUEST_TARGET_DIR  cargo's target folder (default: guests/target)
 #
-# One compiler version gives the same bytes from any checkout folder.
+# One compiler gives the same bytes from any checkout folder, and the committed files come from the one in
+# rustc-version, on x86-64 Linux. With another, --check only builds the guests, unless CI is set.
 set -euo pipefail
 
 case "$*" in
@@ -21,6 +22,20 @@ if [ -n "${WS_WASM_TOOLCHAIN:-}" ]; then
   export PATH="$WS_WASM_TOOLCHAIN:$PATH" RUSTC="$WS_WASM_TOOLCHAIN/rustc"
 fi
 rustc=${RUSTC:-rustc}
+describe() { "$rustc" -vV | sed -n "s/^$1: //p"; }
+
+pinned="$(cat rustc-version) on x86_64-unknown-linux-gnu"
+compiler="$(describe release) on $(describe host)"
+compare=true
+if [ "$compiler" != "$pinned" ]; then
+  echo "the committed guests come from rustc $pinned, and this is $compiler" >&2
+  if [ $# -eq 0 ]; then
+    echo "these files will work, but CI accepts only that compiler's bytes; with micromamba, make installs it" >&2
+  elif [ -z "${CI:-}" ]; then
+    echo "skipping the comparison of bytes" >&2
+    compare=false
+  fi
+fi
 
 # Panic messages hold the paths of source files. Of the prefixes that match a path, the last one wins.
 cargo fetch --locked --quiet # so that the sources' folder exists
@@ -28,8 +43,7 @@ flags=("--remap-path-prefix=$(dirname "$guests")=/ws-host")
 for sources in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*; do
   flags+=("--remap-path-prefix=$sources=/crates")
 done
-commit=$("$rustc" -vV | sed -n 's/^commit-hash: //p')
-flags+=("--remap-path-prefix=$("$rustc" --print sysroot)/lib/rustlib/src/rust=/rustc/$commit")
+flags+=("--remap-path-prefix=$("$rustc" --print sysroot)/lib/rustlib/src/rust=/rustc/$(describe commit-hash)")
 
 CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f'; echo "${flags[*]}") CARGO_INCREMENTAL=0 \
   cargo build --locked --release --workspace --target wasm32-unknown-unknown --target-dir "$target_dir"
@@ -40,8 +54,8 @@ for crate in controller/* gate/* memory-policy/*; do
   if [ $# -eq 0 ]; then
     mkdir -p "built/$(dirname "$crate")"
     cmp -s "$fresh" "built/$crate.wasm" || install -m 644 "$fresh" "built/$crate.wasm"
-  elif ! cmp -s "$fresh" "built/$crate.wasm"; then
-    echo "guests/built/$crate.wasm is not what $("$rustc" --version) makes of its source; run guests/build.sh" >&2
+  elif [ ! -f "built/$crate.wasm" ] || { $compare && ! cmp -s "$fresh" "built/$crate.wasm"; }; then
+    echo "guests/built/$crate.wasm is not what rustc $compiler makes of its source; run make guests" >&2
     status=1
   fi
 done

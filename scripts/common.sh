@@ -9,6 +9,8 @@ mkdir -p "$TOOLS"
 say() { echo "set-up: $*" >&2; }
 fail() { say "$*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
+# at_least WANTED FOUND: compares two versions.
+at_least() { printf '%s\n' "$1" "$2" | sort -V -C; }
 
 # conda_create FOLDER PACKAGE...: a failed install leaves nothing that a rerun would take for a finished one.
 conda_create() {

@@ -5,12 +5,14 @@ source "$(dirname "$0")/common.sh"
 scratch=$(mktemp -d "$TOOLS/scratch.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 
+{ have npm && have node && at_least v20 "$(node --version)"; } ||
+  fail "the tests need Node.js 20 or later and npm; install the nodejs and npm packages, or see https://nodejs.org"
+
 if ! cmp -s tests/api/node/package-lock.json "$TOOLS/node/package-lock.json"; then
-  have npm || fail "Node.js 20 or later and npm are missing; install the nodejs and npm packages"
   say "installing Node's openai package into $TOOLS/node"
   mkdir "$scratch/node"
   cp tests/api/node/package.json tests/api/node/package-lock.json "$scratch/node"
-  (cd "$scratch/node" && npm ci --silent --ignore-scripts --no-audit --no-fund)
+  (cd "$scratch/node" && npm ci --loglevel=error --ignore-scripts --no-audit --no-fund)
   rm -rf "$TOOLS/node"
   mv "$scratch/node" "$TOOLS/node"
 fi
@@ -21,7 +23,8 @@ if [ ! -f "$TOOLS/o200k/o200k_base.tiktoken" ]; then
   (cd "$scratch" && cargo info --quiet "$crate@$version" >/dev/null)
   copies=("${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"$crate-$version"/assets/o200k_base.tiktoken)
   mkdir -p "$TOOLS/o200k"
-  cp "${copies[0]}" "$TOOLS/o200k"
+  cp "${copies[0]}" "$scratch"
+  mv "$scratch/o200k_base.tiktoken" "$TOOLS/o200k"
 fi
 
 if [ ! -d "$TOOLS/llama-convert" ]; then

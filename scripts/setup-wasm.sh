@@ -3,7 +3,7 @@
 # built with it, and another compiler gives other bytes.
 source "$(dirname "$0")/common.sh"
 
-version=1.96.0
+version=$(cat guests/rustc-version)
 target=wasm32-unknown-unknown
 
 if [ -d "$TOOLS/rust-wasm/lib/rustlib/$target" ] && [[ $("$TOOLS/rust-wasm/bin/rustc" --version) == "rustc $version "* ]]; then
