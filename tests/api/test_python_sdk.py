@@ -1,6 +1,7 @@
 """The stock `openai` client, on real weights."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
@@ -38,6 +39,20 @@ def test_a_chat_reply_is_the_same_streamed_or_not(client, greedy):
         openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
     assert len({chunk.id for chunk in chunks}) == 1
+
+
+def test_a_built_in_guest_changes_its_own_reply_and_no_other(client, greedy):
+    def ask(extra):
+        # One sentence. What follows it is a near tie, which a batch's rounding can tip.
+        request = greedy | {"messages": [user(QUESTION)], "max_tokens": 7, "extra_body": {"extra": extra}}
+        return client.chat.completions.create(**request).choices[0].message.content
+
+    plain = ask({})
+    ban = {"controller": {"name": "phrase-ban", "options": {"phrases": ["Paris"]}}}
+    with ThreadPoolExecutor(3) as pool:
+        before, banned, after = pool.map(ask, [{}, ban, {}])
+    assert "Paris" in plain and before == after == plain
+    assert banned and "Paris" not in banned
 
 
 def test_a_completion_is_the_same_streamed_or_not(client, greedy):

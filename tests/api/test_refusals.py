@@ -35,6 +35,7 @@ ON_EVERY_ROUTE = [
     ({"logit_bias": {"1024": 1}}, "logit_bias"),
     ({"repetition_penalty": 1.3}, "repetition_penalty"),
     ({"controller": "default"}, "controller"),
+    ({"extra_body": {"extra": {"controller": "default"}}}, "extra_body"),
     ({"extra": {"memory": {"namespace": ""}}}, "extra.memory.namespace"),
     ({"extra": {"memory": {"top_k": 0}}}, "extra.memory.top_k"),
     ({"extra": {"memory": {"prompt_tokens": 201}}}, "extra.memory.prompt_tokens"),
@@ -57,6 +58,7 @@ ON_ONE_ROUTE = [
     (CHAT, {"tools": [function("two words")]}, "tools[0].function.name"),
     (CHAT, {"tools": [function("tide", port={"description": "x" * 500})]}, "tools[0].function.parameters"),
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "response_format.schema"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
     (COMPLETIONS, {"prompt": [1024]}, "prompt"),
@@ -90,6 +92,13 @@ def test_a_body_that_is_no_json_object_is_refused(limited, body):
     assert refusal(limited.http.post(COMPLETIONS, content=body))["code"] == "invalid_body"
 
 
+def test_a_byte_order_mark_and_integers_written_as_floats_change_nothing(limited):
+    fields = {"max_tokens": 5, "n": 2, "top_k": 40, "seed": 7, "temperature": 1}
+    body = json.dumps({"prompt": "Tide"} | {name: float(value) for name, value in fields.items()})
+    response = limited.http.post(COMPLETIONS, content=body.encode("utf-8-sig"))
+    assert response.json()["choices"] == limited.complete("Tide", **fields)["choices"]
+
+
 @pytest.mark.parametrize("chunked", [False, True], ids=["declared", "chunked"])
 def test_a_body_over_the_limit_is_refused(limited, chunked):
     body = json.dumps({"prompt": "moss " * 5000}).encode()
@@ -98,6 +107,7 @@ def test_a_body_over_the_limit_is_refused(limited, chunked):
 
 def test_unknown_routes_and_methods_get_json_errors(limited):
     assert "/v1/tides" in refusal(limited.http.get("/v1/tides"), 404)["message"]
+    assert "/v1" in refusal(limited.http.post("/chat/completions"), 404)["message"]
     assert "GET" in refusal(limited.http.get(CHAT), 405)["message"]
 
 

@@ -79,6 +79,11 @@ def test_a_guests_mask_narrows_what_the_schema_allows(generic_tools):
     assert [choice["message"]["content"] for choice in reply["choices"]] == ['"low"'] * 6
 
 
+def test_a_one_of_whose_branches_overlap_is_refused_with_what_to_use(tiny_server):
+    wanted = schema_format({"oneOf": [{"type": "integer"}, {"type": "number"}]})
+    assert "Use anyOf" in refusal(tiny_server.post(CHAT, messages=[user("Hello.")], response_format=wanted))["message"]
+
+
 def test_a_bias_cannot_override_a_schema(tiny_server):
     fields = {"response_format": schema_format({"enum": ["high"]}), "logit_bias": {vocabulary.chatml().id("z"): 100}}
     assert json.loads(content(tiny_server.chat("Tide?", max_tokens=60, **fields))) == "high"

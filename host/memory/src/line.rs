@@ -11,6 +11,8 @@ const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 /// Of a line that states none.
 const IMPORTANCE: f32 = 0.5;
+/// In seconds this is thousands of years away, and in milliseconds it is 1973.
+const LATEST_TIME: i64 = 100_000_000_000;
 
 /// One episode as JSON. Only some text is required.
 #[derive(Default, Serialize, Deserialize)]
@@ -85,6 +87,9 @@ impl Line {
         let importance = self.importance.unwrap_or(IMPORTANCE);
         if !importance.is_finite() || !self.snapshot.iter().all(|value| value.is_finite()) {
             return Err("expected `importance` and `snapshot` to fit 32-bit floats".into());
+        }
+        if let Some(time) = self.time.filter(|&time| time > LATEST_TIME) {
+            return Err(format!("expected a `time` in seconds, not milliseconds, found {time}"));
         }
         let episode = Episode {
             id: self.id.unwrap_or(0),

@@ -19,6 +19,8 @@ use crate::{Conversation, Error, ResponseFormat, ToolChoice};
 
 /// The trie cannot hold a longer token.
 const MAX_TOKEN_BYTES: usize = 1000;
+/// The compiler's advice, which a client has no way to follow.
+const ONE_OF_ADVICE: &str = "Enable 'coerce_one_of' option to approximate oneOf with anyOf";
 
 /// Compiles the grammars of one model.
 pub(crate) struct Grammars {
@@ -70,6 +72,7 @@ impl Grammars {
                 Some((schema.field.as_str(), compile(factory, vec![schema.grammar.clone()]).err()?))
             });
             let (field, cause) = alone.unwrap_or((field, cause));
+            let cause = cause.replace(ONE_OF_ADVICE, "Use anyOf");
             Error::new(field, format!("the schema cannot be enforced: {cause}"))
         })?;
         Ok(Some(ReplyConstraint::new(matcher, stop_tokens, self.tokenizer.vocab_size())))

@@ -56,7 +56,7 @@ fn text_alone_is_enough_with_a_byte_order_mark_and_blank_lines() {
 #[test]
 fn a_bad_line_is_named_and_nothing_is_imported() {
     let Fixture { store, .. } = &Fixture::new();
-    let cases: [(&[u8], &str); 8] = [
+    let cases: [(&[u8], &str); 9] = [
         (b"{\"outcome\": ", "EOF"),
         (b"[]", "object"),
         (b"\xff", "utf-8"),
@@ -65,6 +65,7 @@ fn a_bad_line_is_named_and_nothing_is_imported() {
         (br#"{"outcome": "x"}"#, "`namespace`"),
         (br#"{"namespace": "a/b", "outcome": "x"}"#, "'/'"),
         (br#"{"namespace": "notes", "outcome": " "}"#, "expected text"),
+        (br#"{"namespace": "notes", "outcome": "x", "time": 1700000000000}"#, "milliseconds"),
     ];
     let good: &[u8] = b"{\"namespace\": \"notes\", \"outcome\": \"fine\"}\n\n";
     for (bad, cause) in cases {

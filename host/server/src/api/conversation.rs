@@ -168,6 +168,9 @@ pub fn response_format(
     let Some(mut format) = format else { return Ok(ResponseFormat::Text) };
     match format.require::<String>("type")?.as_str() {
         "text" => Ok(ResponseFormat::Text),
+        "json_object" if format.peek("schema").is_some() => {
+            Err(ApiError::unsupported(format.path("schema"), "it needs the type `json_schema`"))
+        }
         "json_object" => Ok(ResponseFormat::JsonObject),
         "json_schema" => {
             let mut details = layout.details(format, "json_schema")?;

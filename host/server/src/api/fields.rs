@@ -12,6 +12,8 @@ use super::error::ApiError;
 const MAX_DEPTH: usize = 64;
 /// The most values in a body. A parsed value is many times larger than its text can be.
 const MAX_VALUES: usize = 1 << 20;
+/// Below this, a float holds every integer.
+const EXACT_INTEGERS: f64 = (1_u64 << 53) as f64;
 
 /// The fields of an object that have not been read yet. Null equals absent.
 pub struct Fields {
@@ -23,6 +25,7 @@ pub struct Fields {
 impl Fields {
     /// Parses a request's body.
     pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         check_shape(body)?;
         match serde_json::from_slice(body) {
             Ok(Value::Object(unread)) => Ok(Self { prefix: String::new(), unread }),
@@ -63,7 +66,7 @@ impl Fields {
 
     /// Takes an optional field.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
-        self.value(name).map(|value| decode(&self.path(name), value)).transpose()
+        self.value(name).map(|value| decode(&self.path(name), integral(value))).transpose()
     }
 
     /// Takes a field that must be there.
@@ -128,6 +131,16 @@ impl Fields {
     /// The fields that nothing has read, without the null ones.
     pub fn into_unread(self) -> impl Iterator<Item = (String, Value)> {
         self.unread.into_iter().filter(|(_, value)| !value.is_null())
+    }
+}
+
+/// Turns `40.0` into `40`, as JSON Schema counts it: a client's settings are often all floats.
+fn integral(value: Value) -> Value {
+    match value.as_f64() {
+        Some(number) if number.fract() == 0.0 && number.abs() < EXACT_INTEGERS => {
+            Value::from(number as i64)
+        }
+        _ => value,
     }
 }
 

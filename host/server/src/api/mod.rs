@@ -89,7 +89,9 @@ async fn openapi() -> impl IntoResponse {
 }
 
 async fn no_route(uri: Uri) -> ApiError {
-    let message = format!("there is no route {}; /openapi.json lists them", uri.path());
+    let path = uri.path();
+    let hint = if path.starts_with("/v1/") { "" } else { ", and a client's base URL ends in /v1" };
+    let message = format!("there is no route {path}; /openapi.json lists them{hint}");
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 

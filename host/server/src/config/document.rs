@@ -85,16 +85,10 @@ impl Document {
     }
 
     fn explain(&self, error: &serde_yaml_ng::Error) -> anyhow::Error {
-        let has_tab = |line: &str| line.trim_start_matches(' ').starts_with('\t');
         let reached = error.location().map_or(0, |at| at.line());
-        match self.text.lines().take(reached + 1).position(has_tab) {
-            Some(index) => {
-                anyhow!(
-                    "{}, line {}: YAML is indented with spaces, found a tab",
-                    self.name,
-                    index + 1
-                )
-            }
+        let mut lines = self.text.lines().take(reached + 1).enumerate();
+        match lines.find_map(|(index, line)| Some((index + 1, slip(line)?))) {
+            Some((line, cause)) => anyhow!("{}, line {line}: {cause}", self.name),
             None => anyhow!("{}: {error}", self.name),
         }
     }
@@ -110,6 +104,20 @@ impl Document {
             Seek(&path).deserialize(parser).err()?.location()?.line()
         };
         Some(format!("{}, line {line}", self.name))
+    }
+}
+
+/// What typing or pasting left in a line, where the parser's own message would not say.
+fn slip(line: &str) -> Option<&'static str> {
+    let line = line.trim_start_matches(' ');
+    if line.starts_with('\t') {
+        Some("YAML is indented with spaces, found a tab")
+    } else if line.starts_with('\u{a0}') || line.contains(":\u{a0}") {
+        Some("expected a space, found a no-break space")
+    } else if line.starts_with("```") {
+        Some("expected settings, found a Markdown fence")
+    } else {
+        None
     }
 }
 

@@ -87,6 +87,9 @@ fn an_empty_section_or_a_null_means_the_default() {
 #[test]
 fn text_that_cannot_be_read_is_reported_with_its_line_and_cause() {
     assert_refused(load_as("ws.yaml", "server:\n\tport: 1\n", &[]), &["line 2", "tab"]);
+    let pasted = "server:\n  port:\u{a0}1\n  host: a\n";
+    assert_refused(load_as("ws.yaml", pasted, &[]), &["line 2", "no-break space"]);
+    assert_refused(load_as("ws.yaml", "```yaml\nkv: {}\n```\n", &[]), &["line 1", "fence"]);
     assert_refused(load_as("ws.yaml", b"kv:\n# caf\xe9\n", &[]), &["line 2", "UTF-8"]);
     assert_refused(load_as("ws.yaml", b"\xff\xfek\0v\0", &[]), &["UTF-16"]);
     assert_refused(load_as("ws.json", "{\n\"kv\": {},\n}", &[]), &["line 3", "comma"]);

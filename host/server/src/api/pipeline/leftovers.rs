@@ -3,7 +3,7 @@
 //! One that would change the meaning of the reply is refused, unless its value asks for nothing.
 //! Any other is ignored, and listed in the reply.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
@@ -24,6 +24,7 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
         "function_call" => value == "none",
         "hooks" => value.as_bool() == Some(true),
         "response_format" => value["type"] == "text",
+        "extra_body" => value.as_object().is_some_and(Map::is_empty),
         _ => {
             value.as_bool() == Some(false)
                 || value == ""
@@ -37,6 +38,7 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
         "controller" | "gate" | "memory_policy" | "hooks" | "memory" | "trace" | "record" => {
             "this field belongs inside `extra`"
         }
+        "extra_body" => "only the Python SDK unpacks this; put its fields at the top level",
         "functions" | "function_call" => "use `tools` and `tool_choice`",
         "audio" | "modalities" => "this server writes only text",
         "web_search_options" => "this server has no built-in tools",
