@@ -22,18 +22,20 @@ struct alignas(16) Packed {
     u32 low[PLANES * 4], scales[4], high[2];
 };
 
-// Weights are read once, so they bypass L1. They are not marked read-only (`.nc`), because ptxas
-// would then move them behind `await_inputs`.
-struct FromGlobal {
-    template <int WORDS> static DEVICE void read(u32* to, const u8* from) {
-if constexpr (WORDS == 4)
-            asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
-        if constexpr (WORDS == 2)
-            asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from) : "memory");
-        if constexpr (WORDS == 1) asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(to[0]) : "l"(from) : "memory");
-    }
-};
+// Weights are read once, so they bypass L1. Read-only (`.nc`) loads are the faster kind, but ptxas
+// moves them behind `await_inputs`; those that are to overlap the wait use the ordinary kind.
+#define DEFINE_GLOBAL_SOURCE(NAME, LOAD)                                                                        \
+    struct NAME {                                                                                               \
+        template <int WORDS> static DEVICE void read(u32* to, const u8* from) {                                 \
+            if constexpr (WORDS == 4)                                                                           \
+                asm volatile(LOAD ".L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"                                       \
+                             : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));                 \
+            if constexpr (WORDS == 2) asm volatile(LOAD ".v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from)); \
+            if constexpr (WORDS == 1) asm volatile(LOAD ".u32 %0, [%1];" : "=r"(to[0]) : "l"(from));            \
+        }                                                                                                       \
+    };
+DEFINE_GLOBAL_SOURCE(FromGlobal, "ld.global.nc.L1::no_allocate")
+DEFINE_GLOBAL_SOURCE(FromGlobalEarly, "ld.global.L1::no_allocate")
 
 struct FromShared {
     template <int WORDS> static DEVICE void read(u32* to, const u8* from) {

@@ -22,8 +22,6 @@ struct MatmulArgs {
     const float2* rotations;  // [tokens][HEAD_DIM / 2]: cos and sin.
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
-    const u8* later_weights;  // Of a later product, to bring into L2.
-    u32 later_bytes, unused;
 };
 
 // A gate/up product learns its expert from its predecessor. The down product that follows can know
@@ -59,14 +57,6 @@ DEVICE void await_input(u64* stamp) {
 
 DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {
     return args.weights + (u64)(expert * TILES + tile) * (CHUNKS * CHUNK_BYTES);
-}
-
-// Each warp asks for its share of the later weights.
-DEVICE void prefetch_later(const MatmulArgs& args) {
-    u32 warps = gridDim.x * gridDim.y * gridDim.z * (blockDim.x / 32);
-    u32 warp = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
-    u32 share = ceil_div(args.later_bytes, warps * 256) * 256, first = warp * share;
-    if (threadIdx.x % 32 == 0 && first < args.later_bytes) prefetch_range(args.later_weights + first, min(share, args.later_bytes - first));
 }
 
 DEVICE const f16* column_input(const MatmulArgs& args, u32 column) {

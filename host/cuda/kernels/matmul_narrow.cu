@@ -1,7 +1,9 @@
 // A product with at most 8 columns a block, which is bound by reading the weights.
 //
 // Weights go straight from memory to registers, DEPTH chunks ahead. A block is ROW_WARPS tiles,
-// each shared by INPUT_WARPS warps that take its chunks in turn. Grid: (row blocks, items).
+// each shared by INPUT_WARPS warps that take its chunks in turn. With EARLY, the first chunks are
+// fetched while the kernel before still runs; with OWN_PREFETCH, the rest are asked into L2.
+// Grid: (row blocks, items).
 
 constexpr int THREADS = 32 * ROW_WARPS * INPUT_WARPS;
 constexpr int ROUNDS = ceil_div(CHUNKS, INPUT_WARPS);
@@ -20,11 +22,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
     const u8* weights = tile_weights(args, work.item.expert, tile) + share * CHUNK_BYTES;
     auto exists = [&](int round) { return round * INPUT_WARPS + share < CHUNKS; };
     Packed ahead[DEPTH];
-    UNROLL for (int round = 0; round < DEPTH; round++)
-        if (exists(round)) load_chunk<FromGlobal>(ahead[round], weights + round * INPUT_WARPS * CHUNK_BYTES, lane);
+    UNROLL for (int round = 0; round < DEPTH; round++) {
+        const u8* chunk = weights + round * INPUT_WARPS * CHUNK_BYTES;
+        if (exists(round)) EARLY ? load_chunk<FromGlobalEarly>(ahead[round], chunk, lane) : load_chunk<FromGlobal>(ahead[round], chunk, lane);
+    }
     constexpr int FETCHED = DEPTH * INPUT_WARPS;
     if (OWN_PREFETCH && FETCHED < CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (CHUNKS - FETCHED) * CHUNK_BYTES);
-    float4 rows = args.rows[work.item.expert * TILES * 8 + pair];
+    const float4* own_rows = args.rows + work.item.expert * TILES * 8 + pair;
+    float4 rows = EARLY ? *own_rows : __ldg(own_rows);
 
     await_input(stamp);
     const f16* inputs[COLUMNS];
@@ -60,7 +65,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
         }
     }
 
-    if (LATER) prefetch_later(args);
     float4 sum = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
     if (INPUT_WARPS > 1) {
         partial[threadIdx.x] = sum;

@@ -25,11 +25,6 @@ pub struct DeviceMatrix {
 }
 
 impl DeviceMatrix {
-    /// Of one expert.
-    pub fn bytes(&self) -> usize {
-        self.tiles() * self.chunks * self.codec.chunk_bytes()
-    }
-
     pub fn tiles(&self) -> usize {
         self.rows.div_ceil(TILE)
     }

@@ -14,7 +14,7 @@ use crate::model::DeviceModel;
 use crate::pages::KV_VALUE_BYTES;
 use crate::pass::Planner;
 
-/// Left free for kernels, graphs and guests' settings.
+/// Left free for kernels and graphs.
 const RESERVE_BYTES: u64 = 256 << 20;
 /// The least KV that is worth starting with.
 const MIN_KV_BYTES: u64 = 64 << 20;
@@ -71,7 +71,9 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Resu
     let needs = |part: &Part, pools| -> Result<u64> {
         let (mut arena, info) = (Arena::dry_run(), BackendInfo { pools, ..info.clone() });
         Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone())?;
-        Ok(arena.bytes() + RESERVE_BYTES)
+        // Each sequence's settings are allocated when they are first used; offsets are the largest.
+        let settings = options.max_sequences * (spec.vocab_size * 8).next_power_of_two();
+        Ok(arena.bytes() + RESERVE_BYTES + settings as u64)
     };
 
     let mut pools =

@@ -55,6 +55,14 @@ struct Encoding {
     pages: Vec<PageId>,
 }
 
+/// The pages that a sequence holds beside those of its table.
+fn other_pages<'a>(
+    virtual_kv: &'a mut VirtualKv,
+    encoding: &'a mut Option<Encoding>,
+) -> impl Iterator<Item = &'a mut PageId> {
+    virtual_kv.pages_mut().chain(encoding.iter_mut().flat_map(|encoding| &mut encoding.pages))
+}
+
 pub(crate) struct Context {
     pub bounds: Bounds,
     /// The prompt, then the reply, less what was evicted.
@@ -100,6 +108,15 @@ impl Context {
 
     pub fn position(&self, place: usize) -> usize {
         place + if place >= self.recall_at { self.gap } else { 0 }
+    }
+
+    /// Positions left for text and reply; a sequence that slides never runs out.
+    pub fn room(&self, prompt_length: usize) -> usize {
+        if self.bounds.slides() {
+            usize::MAX
+        } else {
+            self.bounds.context.saturating_sub(prompt_length + self.gap)
+        }
     }
 
     pub fn touch(&mut self, place: usize) {
@@ -225,7 +242,7 @@ impl Context {
                 .map(|place| place.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS));
             (page, entry_mask(first, last - first))
         });
-        self.virtual_kv.add_text(pages.collect(), birth, text.tokens.clone(), end);
+        self.virtual_kv.add_text(cache, pages.collect(), birth, text.tokens.clone(), end);
         self.touch(self.written);
         cache.move_pages(CacheKind::Full, &moves, end - encoded_end)?;
         cache.truncate(&mut self.table, self.tokens.len(), self.written);
@@ -249,7 +266,11 @@ impl Context {
     ) -> Result<bool, Error> {
         if let Some(swap) = self.swap.take_if(|swap| cache.has_room_for(swap, spare)) {
             return cache
-                .swap_in(swap, &mut self.table, self.virtual_kv.pages_mut())
+                .swap_in(
+                    swap,
+                    &mut self.table,
+                    other_pages(&mut self.virtual_kv, &mut self.encoding),
+                )
                 .map(|()| true);
         }
         if self.swap.is_some() {
@@ -266,8 +287,8 @@ impl Context {
 
     /// Moves every page to host memory; false if there is no room there.
     pub fn swap_out(&mut self, cache: &mut KvCache) -> bool {
-        self.abandon_text(cache);
-        self.swap = cache.swap_out(&mut self.table, self.virtual_kv.pages_mut());
+        self.swap =
+            cache.swap_out(&mut self.table, other_pages(&mut self.virtual_kv, &mut self.encoding));
         self.swap.is_some()
     }
 

@@ -35,9 +35,8 @@ impl LatentStep {
         step: u32,
     ) -> Result<Option<Self>, Starved> {
         let (hooks, adapted) = (turn.hooks(), is_adapted(turn));
-        let latent = &mut turn.state().latent;
+        let latent = &turn.state().latent;
         if turn.workspace().is_none() || !(hooks.probes || adapted) {
-            latent.offers.clear();
             return Ok(None);
         }
         let place = context.tokens.len() - 1;
@@ -57,7 +56,7 @@ impl LatentStep {
         if entries.is_some() || !delta_strength.is_empty() {
             context.touch(place);
         }
-        let (slots, offers) = (latent.carried.slots.clone(), std::mem::take(&mut latent.offers));
+        let (slots, offers) = (latent.carried.slots.clone(), latent.carried.offers.clone());
         Ok(Some(Self { slots, offers, entries, kv_strength, delta_strength }))
     }
 

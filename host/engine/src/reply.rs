@@ -61,6 +61,10 @@ impl Reply {
         self.held.len()
     }
 
+    pub fn shorten(&mut self, limit: usize) {
+        self.limit = self.limit.min(limit);
+    }
+
     pub fn wants_tokens(&self) -> bool {
         self.limit > 0
     }

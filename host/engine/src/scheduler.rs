@@ -130,8 +130,13 @@ impl Scheduler {
         while let Some(&slot) = self.free_slots.last()
             && let Some(index) = self.waiting.iter().position(|sequence| !sequence.is_parked())
         {
-            let backlog: usize =
-                self.running.iter().map(Sequence::pending).filter(|&count| count > 1).sum();
+            let outputs = self.device.info().options.max_outputs();
+            let backlog: usize = self
+                .running
+                .iter()
+                .map(|sequence| sequence.appetite(outputs))
+                .filter(|&count| count > 1)
+                .sum();
             if backlog >= self.prefill_budget() {
                 return;
             }
@@ -170,7 +175,7 @@ impl Scheduler {
                         spare_outputs -= outputs.saturating_sub(1);
                         planned = true;
                     }
-                    Plan::Starved if self.preempt_after(index) => continue,
+                    Plan::Starved if self.preempt_from(index + 1) => continue,
                     // One that is starved keeps its pages and sits this step out.
                     Plan::Starved | Plan::Ended => {}
                 }
@@ -181,6 +186,10 @@ impl Scheduler {
         if planned || self.running.is_empty() || !self.running.iter().all(stuck) {
             return planned;
         }
+        // Even the oldest waits, rather than have another lose something.
+        if self.running.len() > 1 && self.preempt_from(0) {
+            return true;
+        }
         if self.running.iter_mut().rev().any(|sequence| sequence.squeeze(&mut self.cache)) {
             self.stats.squeezes += 1;
         } else if let Some(youngest) = self.running.last_mut() {
@@ -189,9 +198,9 @@ impl Scheduler {
         true
     }
 
-    /// Sends the youngest sequence after `index` that can give up its pages back to the queue.
-    fn preempt_after(&mut self, index: usize) -> bool {
-        let mut younger = self.running.iter_mut().enumerate().skip(index + 1).rev();
+    /// Sends the youngest sequence from `index` on that can give up its pages back to the queue.
+    fn preempt_from(&mut self, index: usize) -> bool {
+        let mut younger = self.running.iter_mut().enumerate().skip(index).rev();
         let Some((victim, how)) = younger
             .find_map(|(victim, sequence)| Some((victim, sequence.preempt(&mut self.cache)?)))
         else {

@@ -118,8 +118,11 @@ impl VirtualKv {
         recalled.map(|page| &mut page.0).chain(self.synthesised.iter_mut().map(|run| &mut run.page))
     }
 
+    /// A tiny text takes a whole page, and hidden ones keep theirs while they can be rewound to. So
+    /// pages have a cap of their own, past which the oldest texts go for good.
     pub fn add_text(
         &mut self,
+        cache: &mut KvCache,
         pages: Vec<(PageId, u32)>,
         birth: Birth,
         tokens: Vec<Token>,
@@ -131,6 +134,10 @@ impl VirtualKv {
             tokens,
             end,
         });
+        let most = 4 * self.max_entries.div_ceil(PAGE_TOKENS) + 16;
+        while self.recalled.iter().map(|segment| segment.pages.len()).sum::<usize>() > most {
+            self.recalled.pop_front().into_iter().for_each(|oldest| oldest.release(cache));
+        }
     }
 
     /// Brings a shelved text back, turned to end at `end`. False if it has to be encoded instead.
@@ -149,6 +156,7 @@ impl VirtualKv {
         };
         let Some(shelved) = self.shelf.remove(index) else { return Ok(false) };
         self.add_text(
+            cache,
             ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect(),
             birth,
             shelved.tokens,

@@ -144,11 +144,8 @@ impl Pass<'_> {
         }
         // Room for twice the mean load lets most experts be read once.
         let room = (2 * class * spec.active_experts).div_ceil(spec.experts).next_power_of_two();
-        let columns = if room <= narrow / 2 {
-            (2 * room).clamp(2, 8).min(narrow).min(class)
-        } else {
-            room.clamp(16, 128)
-        };
+        let columns =
+            if room <= 2 && narrow >= 2 { 4.min(narrow).min(class) } else { room.clamp(16, 128) };
         let columns = self.tuned("experts", "expert_columns", columns);
         let bound = |tokens: usize| {
             let visits = tokens * spec.active_experts;
@@ -159,7 +156,7 @@ impl Pass<'_> {
 
     /// Returns how many rows of output it leaves for each token.
     pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
-        let Planner { info, buffers, model, .. } = self.planner;
+        let Planner { info, buffers, .. } = self.planner;
         let spec = &info.spec;
         let (input, output, epilogue, stride) = match role {
             Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
@@ -200,68 +197,61 @@ impl Pass<'_> {
             ("OUTPUT_STRIDE", stride),
             ("COLUMNS", items.columns),
             ("SPLITS", grid[2]),
-            ("LATER", self.tuned(role.stage(), "later", 0)),
-            ("OWN_PREFETCH", self.tuned(role.stage(), "own", 0)),
         ]);
-        let next_qkv = model.layers.get(self.layer + 1).map(|next| &next.qkv[0]);
-        let later = match role {
-            Role::Qkv { .. } => Some(&model.layers[self.layer].output),
-            Role::Output | Role::Down => next_qkv,
-            _ => None,
-        };
-        let share = self.tuned(role.stage(), "percent", 100);
-        let later = later.map_or([0; 2], |matrix| {
-            [matrix.weights, (matrix.bytes() * share / 100 / 256 * 256) as u64]
-        });
         let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
         let routes = [buffers.items, buffers.visits, buffers.router_logits];
         let attention =
             [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
-        self.push(
-            role.stage(),
-            kernel,
-            grid,
-            [&operands[..], &routes, &attention, &later].concat(),
-        );
+        self.push(role.stage(), kernel, grid, [&operands[..], &routes, &attention].concat());
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
 
     fn narrow(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
         let stage = role.stage();
-        // The fewer tiles there are, the more warps must share each to keep memory busy.
-        let warps_wanted = 32 * self.planner.chip.multiprocessors;
-        let sharing = if items.columns == 1 {
-            8
-        } else {
-            (warps_wanted / (matrix.tiles() * items.expected)).max(1)
+        let (tiles, chunk_bytes, multiprocessors) =
+            (matrix.tiles(), matrix.codec.chunk_bytes(), self.planner.chip.multiprocessors);
+        // A small matrix is all in flight at once, before its input is ready. A large one streams.
+        let small = tiles * items.expected <= 3 * multiprocessors;
+        let (row_warps, input_warps, in_flight_bytes) = match (small, items.columns) {
+            _ if tiles * items.expected <= 16 => (1, 15, 9000),
+            (true, 1) => (1, 8, 9000),
+            // Each block copies the columns, so one to a multiprocessor is enough.
+            (true, _) => {
+                let row_warps = (tiles * items.expected).div_ceil(multiprocessors);
+                (row_warps, 16 / row_warps, 6600)
+            }
+            (false, 1) if role == Role::Down => (2, 4, 4400),
+            (false, 1) => (1, 8, 4400),
+            (false, _) if role == Role::Down => (2, 4, 4400),
+            (false, _) => (4, 2, 4400),
         };
-        let input_warps =
-            self.tuned(stage, "input_warps", (1 << sharing.ilog2()).clamp(2, 8).min(matrix.chunks));
-        let row_warps = self.tuned(stage, "row_warps", (8 / input_warps).max(1));
+        let input_warps = self.tuned(stage, "input_warps", input_warps.min(matrix.chunks));
+        let row_warps = self.tuned(stage, "row_warps", row_warps);
         let rounds = matrix.chunks.div_ceil(input_warps);
-        let in_flight = if input_warps >= 8 { 9000 } else { 4400 } / matrix.codec.chunk_bytes();
-        let depth = self.tuned(stage, "depth", in_flight.clamp(2, 6)).min(rounds);
+        let depth = self
+            .tuned(
+                stage,
+                "depth",
+                (in_flight_bytes / chunk_bytes).clamp(2, if small { 8 } else { 6 }),
+            )
+            .min(rounds);
+        // What is in flight is held in registers, which bounds the warps that fit.
+        let warps = match depth * chunk_bytes {
+            ..=4400 => 32,
+            4401..=7000 => 24,
+            _ => 16,
+        };
         let defines = [
             ("ROW_WARPS", row_warps),
             ("INPUT_WARPS", input_warps),
             ("DEPTH", depth),
             (
                 "BLOCKS_PER_SM",
-                self.tuned(
-                    stage,
-                    "resident",
-                    if depth * matrix.codec.chunk_bytes() > 7000 {
-                        2
-                    } else if depth * matrix.codec.chunk_bytes() > 4400 {
-                        3
-                    } else {
-                        4
-                    } * 8
-                        / (row_warps * input_warps),
-                )
-                .max(1),
+                self.tuned(stage, "resident", (warps / (row_warps * input_warps)).clamp(1, 8)),
             ),
+            ("EARLY", self.tuned(stage, "early", (small || role == Role::Down).into())),
+            ("OWN_PREFETCH", self.tuned(stage, "own", small.into())),
         ];
         let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (matrix.chunks * CHUNK * 2 + 16);

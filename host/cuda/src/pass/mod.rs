@@ -49,9 +49,11 @@ pub fn description_bytes(info: &BackendInfo) -> usize {
         .as_ref()
         .map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
     let words_per_row =
-        info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 8192;
+        info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 4096;
+    // Virtual pages are not shared, and take seven words each.
+    let virtual_words = 7 * info.pools.full.min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
-        + info.options.max_sequences * words_per_row * 4
+        + (info.options.max_sequences * words_per_row + virtual_words) * 4
 }
 
 /// Everything that one device's launches refer to.

@@ -62,10 +62,7 @@ impl Sequence {
         if !request.score_prompt {
             inflow.report_evicted(&turn, context.trim_prompt());
         }
-        let limit = match bounds.slides() {
-            true => request.max_tokens.unwrap_or(bounds.context),
-            false => request.max_tokens.unwrap_or(usize::MAX).min(bounds.context - prompt_length),
-        };
+        let limit = request.max_tokens.unwrap_or(bounds.context).min(context.room(prompt_length));
         let mut sequence = Self {
             client,
             slot: 0,
@@ -106,6 +103,15 @@ impl Sequence {
         self.len() - self.context.written + self.inflow.queued_tokens()
     }
 
+    /// About how many of them one step could take, if it may have `outputs` outputs.
+    pub fn appetite(&self, outputs: usize) -> usize {
+        match self.inflow.texts.front() {
+            Some(text) if self.context.written == self.text_place() => text.tokens.len(),
+            _ if self.scores.is_some() => self.pending().min(outputs),
+            _ => self.pending(),
+        }
+    }
+
     /// Whether it waits for a search.
     pub fn is_parked(&self) -> bool {
         self.inflow.is_parked()
@@ -115,6 +121,11 @@ impl Sequence {
     pub fn poll(&mut self) {
         // Text before generation takes positions, of which real tokens keep at least half.
         let room = self.turn.hooks().max_entries.min(self.context.bounds.context / 2);
+        let room = if self.step.is_none() {
+            room.min(self.context.room(self.prompt_length).saturating_sub(1))
+        } else {
+            room
+        };
         if self.end.is_none() {
             self.end = self.inflow.poll(&self.turn, room).err().map(Err);
         }
@@ -172,11 +183,9 @@ impl Sequence {
 
     /// Gives up some virtual KV, as the last resort before failing; false if there is none.
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
-        if self.context.virtual_kv.squeeze(cache) {
-            return true;
-        }
+        // A text that is waiting is what the pages are wanted for, and may not fit whatever else goes.
         self.context.abandon_text(cache);
-        self.inflow.texts.pop_front().is_some()
+        self.inflow.texts.pop_front().is_some() || self.context.virtual_kv.squeeze(cache)
     }
 
     /// Only for a sequence that is running, and so has its pages on the device.

@@ -196,6 +196,7 @@ impl Sequence {
         if let Some(text) = self.inflow.texts.front().filter(|_| chunk.is_text) {
             if self.context.advance_text(cache, text, chunk.range.end, self.step)? {
                 self.inflow.texts.pop_front();
+                self.reply.shorten(self.context.room(self.prompt_length));
             }
             return Ok(None);
         }

@@ -57,6 +57,8 @@ impl Default for Hooks {
 pub(crate) struct Carried {
     pub slots: Vec<f32>,
     pub strength: Strength,
+    /// `[offers, P]`.
+    pub offers: Vec<f32>,
 }
 
 pub(crate) struct Latent {
@@ -65,8 +67,6 @@ pub(crate) struct Latent {
     pub history: VecDeque<Carried>,
     /// The current step's, without the slots.
     pub reading: Reading,
-    /// `[offers, P]`, for the next step.
-    pub offers: Vec<f32>,
     pub gains: Vec<f32>,
     pub ttl_steps: u32,
     /// Each with the lifetime that held when it was queued.
@@ -83,11 +83,10 @@ impl Latent {
     pub fn new(workspace: Option<&Workspace>, hooks: &Hooks) -> Self {
         let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
         Self {
-            carried: Carried { slots, strength: hooks.strength },
+            carried: Carried { slots, strength: hooks.strength, offers: Vec::new() },
             history: VecDeque::new(),
             reading: Reading::default(),
 
-            offers: Vec::new(),
             gains: vec![1.0; workspace.map_or(0, |workspace| workspace.layers.len())],
             ttl_steps: hooks.ttl_steps,
             texts: VecDeque::new(),
@@ -106,7 +105,7 @@ impl Latent {
         } else {
             std::mem::take(&mut reading.slots)
         };
-        let next = Carried { slots, strength: self.carried.strength };
+        let next = Carried { slots, strength: self.carried.strength, offers: Vec::new() };
         self.history.push_back(std::mem::replace(&mut self.carried, next));
         self.reading = reading;
     }
@@ -129,6 +128,8 @@ impl Latent {
         if let Some(earliest) = undone {
             self.carried = earliest;
         }
+        self.texts.clear();
+        self.cues.clear();
     }
 
     /// Offers features of any width, folded to a probe's and scaled to unit size, if there is room.
@@ -137,8 +138,8 @@ impl Latent {
         features.iter().enumerate().for_each(|(index, value)| folded[index % probe_dim] += value);
         let size =
             (folded.iter().map(|value| value * value).sum::<f32>() / probe_dim as f32).sqrt();
-        if size.is_normal() && self.offers.len() < MAX_OFFERS * probe_dim {
-            self.offers.extend(folded.iter().map(|value| value / size));
+        if size.is_normal() && self.carried.offers.len() < MAX_OFFERS * probe_dim {
+            self.carried.offers.extend(folded.iter().map(|value| value / size));
         }
     }
 }
@@ -181,7 +182,7 @@ impl Turn {
             return fault(format!("offer: expected {expected} values, found {found}"));
         }
         features.iter().try_for_each(|&value| check_magnitude("offer", value))?;
-        let offers = &mut self.state().latent.offers;
+        let offers = &mut self.state().latent.carried.offers;
         if offers.len() >= MAX_OFFERS * expected {
             return fault(format!("offer: expected at most {MAX_OFFERS} offers in a step"));
         }

@@ -151,15 +151,23 @@ fn a_rewind_takes_back_slots_entries_and_broadcasts() {
     let mut detoured = false;
     let request = controlled(greedy(), move |turn, now| {
         match now.step {
-            14 if !detoured => turn.force(prompt(5, 40))?,
+            14 if !detoured => turn.offer(vec![3.0; 8]).and(turn.force(prompt(5, 40)))?,
             20 if !detoured => turn.broadcast(text(3, 45))?,
-            44 if !detoured => detoured = turn.rewind(30) == 30,
+            44 if !detoured => {
+                turn.broadcast(text(4, 9))?;
+                detoured = turn.rewind(30) == 30;
+            }
             _ => {}
         }
         Ok(())
     });
     request.turn.withhold(29).unwrap();
-    let (found, expected) = (run(&engine, request), run(&engine, greedy()));
+    let direct =
+        controlled(
+            greedy(),
+            |turn, now| if now.step == 14 { turn.offer(vec![3.0; 8]) } else { Ok(()) },
+        );
+    let (found, expected) = (run(&engine, request), run(&engine, direct));
     assert_same(&found.reply, &expected.reply);
     // The entries lie elsewhere in their pages, so sums round differently.
     let slots = found.outcome.snapshot.iter().zip(&expected.outcome.snapshot);
@@ -173,6 +181,46 @@ fn under_pressure_virtual_kv_shrinks_before_a_request_fails() {
     assert_eq!(found.reply.len(), 200);
     assert!(engine.stats().squeezes > 0);
     assert!(counts(&found)[199].1 < counts(&found)[30].1);
+}
+
+#[test]
+fn without_spill_an_older_plain_sequence_waits_for_one_that_cannot_be_recomputed() {
+    let engine = start_on(
+        &dense_spec(),
+        BackendOptions { kv_bytes: pools(6), ..Default::default() },
+        strict(),
+    );
+    let (plain, touched) =
+        (request(&engine, prompt(0, 40), 250), request(&engine, prompt(1, 40), 200));
+    touched.turn.broadcast(text(2, 20)).unwrap();
+    let generations = engine.submit_all(vec![plain, touched]).unwrap();
+    let runs: Vec<_> =
+        generations.into_iter().map(|generation| collect(generation).unwrap()).collect();
+    assert_eq!((runs[0].reply.len(), counts(&runs[1])[199]), (250, (20, 0)));
+    assert!(engine.stats().preemptions > 0);
+}
+
+#[test]
+fn a_guest_that_broadcasts_without_end_holds_a_bounded_number_of_pages() {
+    let engine = start_on(
+        &dense_spec(),
+        BackendOptions { kv_bytes: pools(20), ..Default::default() },
+        strict(),
+    );
+    let request =
+        hooked(&engine, prompt(0, 10), 100, Hooks { max_entries: 64, ..Hooks::default() });
+    request.turn.withhold(99).unwrap();
+    run(&engine, controlled(request, |turn, now| turn.broadcast(text(now.step, 40))));
+    assert_eq!(engine.stats().squeezes, 0);
+}
+
+#[test]
+fn without_sliding_recalled_text_and_reply_stay_within_the_context() {
+    let engine =
+        start(BackendOptions::default(), EngineOptions { context_length: Some(100), ..strict() });
+    let request = request(&engine, prompt(0, 60), 100);
+    request.turn.broadcast(text(1, 30)).unwrap();
+    assert_eq!(run(&engine, request).reply.len(), 10);
 }
 
 fn busy(engine: &Engine, (seed, length, recall_at, later): (u32, u32, usize, u32)) -> Request {

@@ -62,7 +62,8 @@ pub fn launch<F: Format>(
     let (trace, record) = (extra.trace == Some(true), extra.record == Some(true));
     let hooks = hooks(&extra, &config)?;
     let policies = Policies::find(&extra, &app.guests, &config)?;
-    let remembering = Remembering::plan(&extra, &caller, &app.guests, &config)?;
+    let remembering =
+        Remembering::plan(&extra, &caller, &app.guests, &config, &runtime.engine.info().spec)?;
     let scoped = remembering.as_ref().is_some_and(Remembering::is_scoped);
     let seed = job.seed.unwrap_or_else(rand::random);
     let longest = match config.kv.overflow {

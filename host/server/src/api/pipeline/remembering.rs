@@ -3,6 +3,7 @@
 use axum::http::HeaderMap;
 use serde_json::Value;
 use ws_memory::Scope;
+use ws_model::{CacheKind, ModelSpec};
 use ws_wasm::{Context, Kind, Registry};
 
 use super::policies::Policy;
@@ -33,17 +34,20 @@ impl Remembering {
         caller: &Caller,
         registry: &Registry,
         config: &Config,
+        spec: &ModelSpec,
     ) -> Result<Option<Self>, ApiError> {
         let asked = extra.memory.clone().unwrap_or_default();
         let options = asked.options(config.memory.top_k);
         let scope = (asked.namespace.map(|name| Scope::new(&caller.scope, &name)).transpose())
             .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
-        let plain = !config.hooks.enabled || extra.hooks.is_some_and(|hooks| hooks.off);
+        let plain = !spec.layers.contains(&CacheKind::Full)
+            || !config.hooks.enabled
+            || extra.hooks.is_some_and(|hooks| hooks.off);
         if plain && scope.is_none() {
             return Ok(None);
         }
         if plain && options.recall && options.prompt_tokens == 0 {
-            let problem = "with hooks off, nothing can be recalled into virtual KV; set \
+            let problem = "recall into virtual KV needs hooks and a full-attention layer; set \
                            `prompt_tokens` to recall into the prompt, or `recall` to false";
             return Err(ApiError::unsupported("extra.memory", problem));
         }
