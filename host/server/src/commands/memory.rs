@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use chrono::DateTime;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tempfile::NamedTempFile;
 use ws_memory::{Embedder, Episode, Imported, Kind, Scope, Store};
 
 use crate::cli::ConfigArgs;
@@ -222,17 +223,25 @@ impl Owned {
                 (store, scopes)
             }
         };
-        let out: Box<dyn Write> = match file {
-            Some(file) => Box::new(
-                File::create(file).with_context(|| format!("cannot write {}", file.display()))?,
-            ),
-            None => Box::new(io::stdout().lock()),
+        let write = |out: &mut dyn Write| -> Result<usize> {
+            let mut out = BufWriter::new(out);
+            let mut count = 0;
+            for scope in &scopes {
+                count += store.export(scope, &mut out).context("the export is incomplete")?;
+            }
+            Ok(count)
         };
-        let mut out = BufWriter::new(out);
-        let mut count = 0;
-        for scope in &scopes {
-            count += store.export(scope, &mut out).context("the export is incomplete")?;
-        }
+        let count = match file {
+            Some(file) => {
+                let database = self.config.memory_file().canonicalize()?;
+                ensure!(
+                    !file.canonicalize().is_ok_and(|file| file == database),
+                    "--out: expected a file for the export, found the database itself"
+                );
+                replace(file, write).with_context(|| format!("cannot write {}", file.display()))?
+            }
+            None => write(&mut io::stdout())?,
+        };
         eprintln!("exported {}", counted(count));
         Ok(())
     }
@@ -275,6 +284,20 @@ impl Owned {
     }
 }
 
+/// Writes a file whole or not at all, so that a failure leaves an earlier backup as it was. A link,
+/// a pipe or a device is written in place.
+fn replace(file: &Path, write: impl FnOnce(&mut dyn Write) -> Result<usize>) -> Result<usize> {
+    if file.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return write(&mut File::create(file)?);
+    }
+    let file = std::path::absolute(file)?;
+    let mut draft = NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
+    let count = write(&mut draft)?;
+    draft.as_file().sync_all()?;
+    draft.persist(&file).map_err(|failure| failure.error)?;
+    Ok(count)
+}
+
 fn counted(episodes: usize) -> String {
     format!("{episodes} episode{}", if episodes == 1 { "" } else { "s" })
 }
@@ -297,6 +320,19 @@ fn row(episode: &Episode) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_export_leaves_the_earlier_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("backup.jsonl");
+        std::fs::write(&file, "earlier").unwrap();
+        let failed = replace(&file, |out| {
+            out.write_all(b"half")?;
+            bail!("the disk is full")
+        });
+        assert!(failed.is_err());
+        assert_eq!(std::fs::read_to_string(&file).unwrap(), "earlier");
+    }
 
     #[test]
     fn a_row_is_one_line_without_control_characters() {
