@@ -66,7 +66,8 @@ impl ArmResult {
 
     fn failures(&self, plan: &FluencyPlan) -> impl Iterator<Item = String> + use<> {
         let (arm, max_rise, max_drop) = (self.arm, plan.max_perplexity_rise, plan.max_qa_drop);
-        let rise = self.perplexity_rise.map(|rise| rise.value).filter(|&rise| rise > max_rise);
+        let rise = self.perplexity_rise.map(|rise| rise.value);
+        let rise = rise.filter(|&rise| rise.is_nan() || rise > max_rise);
         let fall = self.qa_change.map(|change| -change.value).filter(|&fall| fall > max_drop);
         let rise = rise.map(|rise| format!("{arm}: perplexity rose {rise:.2}%, past {max_rise}%"));
         let fall = fall.map(|fall| format!("{arm}: QA fell {fall:.2} points, past {max_drop}"));
@@ -173,5 +174,10 @@ mod tests {
         verdict(80.0, 0).unwrap();
         assert!(verdict(103.1, 50).unwrap_err().to_string().contains("perplexity rose 3.10%"));
         assert!(verdict(100.0, 61).unwrap_err().to_string().contains("QA fell 1.10"));
+    }
+
+    #[test]
+    fn a_perplexity_that_is_not_a_number_fails() {
+        assert!(verdict(f64::NAN, 50).is_err());
     }
 }

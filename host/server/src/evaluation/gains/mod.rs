@@ -3,8 +3,6 @@
 mod results;
 mod trial;
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
@@ -20,25 +18,6 @@ use crate::recall::Memories;
 /// About the most that an item's distractors, tools and replies take beside its small talk.
 const ITEM_TOKENS: usize = 2048;
 
-/// A folder for the store, which is removed afterwards.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn new() -> Result<Self> {
-        let path = std::env::temp_dir().join(format!("ws-host-eval-{:x}", rand::random::<u64>()));
-        std::fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
-        Ok(Self(path))
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        if let Err(error) = std::fs::remove_dir_all(&self.0) {
-            tracing::warn!("cannot remove {}: {error}", self.0.display());
-        }
-    }
-}
-
 /// Those of `chosen`, once each and in their usual order.
 fn in_order<T: ValueEnum + Copy + PartialEq>(chosen: &[T]) -> Vec<T> {
     T::value_variants().iter().copied().filter(|each| chosen.contains(each)).collect()
@@ -47,8 +26,8 @@ fn in_order<T: ValueEnum + Copy + PartialEq>(chosen: &[T]) -> Vec<T> {
 /// Runs the plan's tasks under its conditions, and publishes the report.
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = &setup.plan.eval;
-    let scratch = Scratch::new()?;
-    let memories = Memories::new(scratch.0.join("memory.db"), setup.config.memory.clone());
+    let scratch = tempfile::tempdir().context("cannot make a folder for the store")?;
+    let memories = Memories::new(scratch.path().join("memory.db"), setup.config.memory.clone());
     let conditions = in_order(&plan.conditions);
     let talk = small_talk(&setup.checkpoint.tokenizer, plan.window_tokens)?;
     let make = |task: Task| {
