@@ -2,23 +2,21 @@
 
 import argparse
 import json
-import os
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from math import hypot
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, pipeline
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from local_server import BINARY, call, serving
 
 HERE = Path(__file__).parent
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -28,9 +26,6 @@ TUNING_LAYERS = [[9], [13], [17], [21], [9, 13, 17, 21]]
 TUNING_SCALES = [0.5, 1.0, 2.0]
 # Tuning rejects a setting that costs more than this many nats a token, on either side.
 MAX_FLUENCY_LOSS = 0.75
-
-# The server is on loopback, so no proxy applies.
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -55,37 +50,6 @@ def fit(binary: str, model_flags: list[str], assets: Path) -> None:
             factor = hypot(*layer["vector"]) / hypot(*noise)
             layer["vector"] = [value * factor for value in noise]
         (assets / f"random-{seed}").write_text(json.dumps(asset))
-
-
-def call(url: str, body: dict[str, Any] | None = None) -> Any:
-    """GETs, or POSTs a JSON body, and returns the JSON reply."""
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    try:
-        with HTTP.open(request, timeout=900) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as error:
-        if url.endswith("/health"):
-            return json.load(error)
-        raise SystemExit(f"{url}: {error.code}: {error.read().decode()}") from error
-
-
-@contextmanager
-def serving(binary: str, model_flags: list[str], guests: Path) -> Iterator[str]:
-    """Runs a server on a free loopback port, and gives its URL once the model has loaded."""
-    command = [binary, "serve", *model_flags, "--port", "0", "--guests", str(guests)]
-    environment = os.environ | {"WS_HOST_API_KEY": "", "WS_HOST_LOG": "warn"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                raise SystemExit("the server did not start")
-            url = line.split()[-1]
-            while call(f"{url}/health")["status"] == "loading":
-                time.sleep(0.2)
-            yield url
-        finally:
-            process.terminate()
 
 
 class Scorer:
@@ -208,7 +172,7 @@ def evaluate(scorer: Scorer, layers: list[int], scale: float, replies_file: Path
 def main() -> None:
     """Fits, serves, and then tunes or evaluates."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", default=os.environ.get("WS_HOST_BIN", "ws-host"), help="default: $WS_HOST_BIN")
+    parser.add_argument("--binary", default=BINARY, help="default: $WS_HOST_BIN")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--quantize", default="Q8_0", help="the weights' type, or null for as stored")
     parser.add_argument("--device", default="auto")
@@ -224,9 +188,8 @@ def main() -> None:
     flags = ["--model", args.model, "--device", args.device]
     flags += ["--set", f"model.quantize={args.quantize}", "--set", f"hooks.layers={hooked}"]
     with tempfile.TemporaryDirectory() as folder:
-        guests = Path(folder)
-        fit(args.binary, flags, guests / "steer.assets")
-        with serving(args.binary, flags, guests) as url:
+        fit(args.binary, flags, Path(folder) / "steer.assets")
+        with serving(args.binary, [*flags, "--guests", folder]) as url:
             scorer = Scorer(url, args.model)
             if args.tune:
                 tune(scorer)

@@ -3,26 +3,20 @@
 import argparse
 import json
 import math
-import os
 import random
-import subprocess
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from local_server import BINARY, call, serving
 
 SHOTS = 3
 REPLY_TOKENS = 32
 CONCURRENCY = 16
 Z_95 = 1.96
-
-# The server is on loopback, so no proxy applies.
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Conversation = list[dict[str, str]]
 
@@ -70,38 +64,6 @@ def read(path: Path) -> list[Conversation]:
     return [json.loads(line)["messages"] for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def call(url: str, body: dict[str, Any] | None = None) -> Any:
-    """GETs, or POSTs a JSON body, and returns the JSON reply."""
-    data = None if body is None else json.dumps(body).encode()
-    try:
-        with HTTP.open(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=900) as reply:
-            return json.load(reply)
-    except urllib.error.HTTPError as error:
-        if url.endswith("/health"):
-            return json.load(error)
-        raise SystemExit(f"{url}: {error.code}: {error.read().decode()}") from error
-
-
-@contextmanager
-def serving(binary: str, flags: list[str]) -> Iterator[str]:
-    """Runs a server on a free loopback port, and gives its URL once the model has loaded."""
-    environment = os.environ | {"WS_HOST_API_KEY": "", "WS_HOST_LOG": "warn"}
-    command = [binary, "serve", *flags, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                raise SystemExit("the server did not start")
-            url = line.split()[-1]
-            while call(f"{url}/health")["status"] == "loading":
-                time.sleep(0.2)
-            yield url
-        except (urllib.error.URLError, ConnectionError) as error:
-            raise SystemExit(f"the server stopped answering: {error}") from error
-        finally:
-            process.terminate()
-
-
 def score(url: str, condition: Condition, items: list[Conversation], train: list[Conversation]) -> Result:
     """Asks for every item's call. Each item has examples of its own, so that no lucky set decides the score."""
     model = call(f"{url}/v1/models")["data"][0]["id"]
@@ -127,7 +89,7 @@ def main() -> None:
     parser.add_argument("--split", choices=["tuning", "held_out"], default="tuning", help="default: tuning")
     parser.add_argument("--adapter", type=Path, help="without one, only the baselines are scored")
     parser.add_argument("--skip-baselines", action="store_true", help="score only the adapter")
-    parser.add_argument("--binary", default=os.environ.get("WS_HOST_BIN", "ws-host"), help="default: $WS_HOST_BIN")
+    parser.add_argument("--binary", default=BINARY, help="default: $WS_HOST_BIN")
     parser.add_argument("--json", type=Path, help="also write the scores and every reply to this file")
     args, flags = parser.parse_known_args()
     conditions = ([] if args.skip_baselines else BASELINES) + (ADAPTED if args.adapter else [])
