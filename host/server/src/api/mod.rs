@@ -10,6 +10,7 @@ mod extra;
 mod fields;
 mod guests;
 mod health;
+mod inspector;
 mod logprobs;
 mod memory;
 mod metrics;
@@ -75,6 +76,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/healthz", get(health::report))
         .route("/metrics", get(metrics::scrape))
         .route("/openapi.json", get(openapi))
+        .merge(inspector::routes())
         .fallback(no_route)
         .method_not_allowed_fallback(no_method)
         // The last layer sees a request first.

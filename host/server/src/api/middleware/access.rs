@@ -40,9 +40,11 @@ pub(in crate::api) async fn observe(
     let code = response.extensions().get::<ErrorCode>().map(|code| code.0);
     let elapsed_ms = started.elapsed().as_millis() as u64;
     api.metrics.request(route, status);
-    span.in_scope(|| match route {
+    span.in_scope(|| match (route, status) {
         // These are polled, and would drown the rest.
-        "/health" | "/healthz" | "/metrics" => tracing::debug!(%method, route, status, "answered"),
+        ("/health" | "/healthz" | "/metrics", _) | ("/v1/guests", 200) => {
+            tracing::debug!(%method, route, status, "answered")
+        }
         _ => tracing::info!(%method, route, status, code, elapsed_ms, "answered"),
     });
     if let Ok(id) = HeaderValue::from_str(&id) {

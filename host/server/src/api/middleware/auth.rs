@@ -7,8 +7,8 @@ use axum::response::Response;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
-use crate::api::Api;
 use crate::api::error::ApiError;
+use crate::api::{Api, inspector};
 use crate::config::ServerConfig;
 
 /// Who sent a request.
@@ -71,7 +71,8 @@ fn admit(
             _ => unknown("the admin key"),
         };
     }
-    let is_open = server.api_keys.is_empty() || matches!(path, "/health" | "/healthz");
+    let is_public = matches!(path, "/health" | "/healthz") || inspector::serves(path);
+    let is_open = server.api_keys.is_empty() || is_public;
     match api_key {
         Some(key) => Ok(Caller { scope: format!("{:x}", Sha256::digest(key)) }),
         None if is_open || (is_admin && path == "/v1/guests") => Ok(Caller::default()),
@@ -89,7 +90,7 @@ mod tests {
     }
 
     #[test]
-    fn each_key_has_its_own_scope_and_only_health_needs_none() {
+    fn each_key_has_its_own_scope_and_health_needs_none() {
         let post = |key| admit(&keyed(), &Method::POST, "/v1/completions", key);
         assert_ne!(post(Some("one")).unwrap(), post(Some("two")).unwrap());
         for key in [None, Some(""), Some("on"), Some("boss")] {

@@ -1,10 +1,14 @@
 //! What a reply says about its run: `usage` and `extra`.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 use ws_engine::{Finish, Outcome};
+use ws_model::Tokenizer;
 use ws_wasm::Recorder;
 
 use super::Header;
+use crate::api::logprobs::spell;
 use crate::recall::Session;
 
 /// Token counts over all choices. A prompt counts once, however many choices it has.
@@ -55,6 +59,7 @@ pub struct Report {
     sessions: Vec<Session>,
     ignored_fields: Vec<String>,
     traced: bool,
+    tokenizer: Arc<Tokenizer>,
     /// Each choice's part of `extra`.
     choices: Vec<Value>,
 }
@@ -79,6 +84,7 @@ impl Report {
             sessions,
             ignored_fields,
             traced,
+            tokenizer: Arc::clone(&header.tokenizer),
             choices: vec![Value::Null; header.prompts.len() * header.n],
         }
     }
@@ -96,9 +102,25 @@ impl Report {
             Finish::Stop | Finish::Length => {}
         }
         if self.traced {
-            entry["trace"] = json!(outcome.trace);
+            entry["trace"] = self.trace_of(outcome);
         }
         self.choices[choice] = entry;
+    }
+
+    /// The engine's trace, with each token's text and the final slots.
+    fn trace_of(&self, outcome: &Outcome) -> Value {
+        let steps = &outcome.trace.steps;
+        let mut trace = json!(outcome.trace);
+        for (index, step) in steps.iter().enumerate() {
+            trace["steps"][index]["text"] = json!(spell(self.tokenizer.bytes(step.tick.token)));
+        }
+        let count = steps.last().map_or(0, |step| step.slot_drift.len());
+        let slots: Vec<&[f32]> = match outcome.snapshot.len().checked_div(count) {
+            None | Some(0) => Vec::new(),
+            Some(width) => outcome.snapshot.chunks(width).collect(),
+        };
+        trace["slots"] = json!(slots);
+        trace
     }
 
     /// The summary, once every choice has ended.
