@@ -302,14 +302,8 @@ pub struct Function {
 unsafe impl Send for Function {}
 
 impl Function {
-    /// Loads the function `kernel` from machine code. `carveout` is the percentage of L1 to use
-    /// as shared memory.
-    pub fn load(
-        gpu: &Arc<Gpu>,
-        cubin: &[u8],
-        shared_bytes: usize,
-        carveout: Option<usize>,
-    ) -> Result<Self> {
+    /// Loads the function `kernel` from machine code.
+    pub fn load(gpu: &Arc<Gpu>, cubin: &[u8], shared_bytes: usize) -> Result<Self> {
         const NAME: &CStr = c"kernel";
         let mut module = null_mut();
         // SAFETY: the image is NVRTC's own output, and the pointers are to live values.
@@ -317,16 +311,8 @@ impl Function {
             check(sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
             let mut loaded = Self { gpu: gpu.clone(), module, function: null_mut() };
             check(sys::cuModuleGetFunction(&mut loaded.function, module, NAME.as_ptr()))?;
-            let set = |attribute, value: usize| {
-                check(sys::cuFuncSetAttribute(loaded.function, attribute, value as i32))
-            };
-            set(FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)?;
-            if let Some(percent) = carveout {
-                set(
-                    FunctionAttribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    percent,
-                )?;
-            }
+            let limit = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            check(sys::cuFuncSetAttribute(loaded.function, limit, shared_bytes as i32))?;
             Ok(loaded)
         }
     }

@@ -40,7 +40,7 @@ impl Kernels {
             .collect::<Result<Vec<_>>>()?;
         self.gpu.bind()?;
         for (kernel, cubin) in cubins {
-            let function = Function::load(&self.gpu, &cubin, kernel.shared_bytes, kernel.carveout)?;
+            let function = Function::load(&self.gpu, &cubin, kernel.shared_bytes)?;
             self.loaded.insert(kernel.clone(), function);
         }
         Ok(())

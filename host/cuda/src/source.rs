@@ -67,13 +67,11 @@ pub struct Kernel {
     pub threads: usize,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
-    /// The percentage of L1 to use as shared memory; none leaves it to the driver.
-    pub carveout: Option<usize>,
 }
 
 impl Kernel {
     pub fn new(file: File, threads: usize, defines: &[(&'static str, usize)]) -> Self {
-        Self { file, defines: defines.to_vec(), threads, shared_bytes: 0, carveout: None }
+        Self { file, defines: defines.to_vec(), threads, shared_bytes: 0 }
     }
 }
 

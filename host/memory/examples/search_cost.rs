@@ -1,10 +1,12 @@
 //! Times a whole search in one large namespace, and compares its top 10 with an exact scan's.
 //!
 //! ```text
-//! cargo run --release -p ws-memory --example search_cost -- [--minilm] [--episodes N]
+//! cargo run --release -p ws-memory --example search_cost -- [--minilm | --vectors FILE] [--episodes N]
 //! ```
 //!
-//! The texts are generated sentences. Their vectors are synthetic unless `--minilm` is given.
+//! The texts are generated sentences. Their vectors are synthetic, unless `--minilm` embeds them
+//! here, which is slow. To embed them elsewhere, get them with `--print-texts`, and give `--vectors`
+//! a file of 384 little-endian F32s for each, at unit length.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -98,13 +100,15 @@ fn synthetic(random: &mut StdRng, count: usize) -> Vec<Vec<f32>> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (mut minilm, mut count) = (false, 100_000_usize);
+    let (mut minilm, mut print_texts, mut file, mut count) = (false, false, None, 100_000_usize);
     let mut flags = std::env::args().skip(1);
     while let Some(flag) = flags.next() {
         match flag.as_str() {
             "--minilm" => minilm = true,
+            "--print-texts" => print_texts = true,
+            "--vectors" => file = flags.next(),
             "--episodes" => count = flags.next().unwrap_or_default().parse()?,
-            other => return Err(format!("expected --minilm or --episodes N, found {other}").into()),
+            other => return Err(format!("unknown flag {other}").into()),
         }
     }
     if count < TOP_K {
@@ -115,7 +119,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // The episodes, and after them the cues, which are new sentences of the same kind.
     let mut random = StdRng::seed_from_u64(1);
     let texts: Vec<String> = (0..count + CUES).map(|at| sentence(&mut random, at)).collect();
-    let vectors = if minilm {
+    if print_texts {
+        println!("{}", texts.join("\n"));
+        return Ok(());
+    }
+    let vectors = if let Some(file) = file {
+        println!("vectors: {file}");
+        let bytes = std::fs::read(file)?;
+        if bytes.len() != texts.len() * WIDTH * 4 {
+            return Err(
+                format!("expected {} vectors, found {} bytes", texts.len(), bytes.len()).into()
+            );
+        }
+        let vector = |bytes: &[u8]| {
+            bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
+        };
+        bytes.chunks(WIDTH * 4).map(vector).collect()
+    } else if minilm {
         println!("vectors: {}, of generated sentences", settings.embedder);
         let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
         Embedder::new(&settings.embedder).embed(&texts)?

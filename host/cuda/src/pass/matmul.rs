@@ -238,8 +238,9 @@ impl Pass<'_> {
             .min(rounds);
         // What is in flight is held in registers, which bounds the warps that fit.
         let warps = match depth * chunk_bytes {
-            ..=4400 => 32,
-            4401..=7000 => 24,
+            _ if role == Role::Head => 16,
+            ..=4400 if items.columns == 1 => 32,
+            ..=7000 => 24,
             _ => 16,
         };
         let defines = [
@@ -291,7 +292,8 @@ impl Pass<'_> {
             resident.min(chip.shared_bytes / (3 * stage_bytes(warps) + 2048)).max(1),
         );
         let fit = (chip.shared_bytes / resident - 2048) / stage_bytes(warps);
-        let stages = self.tuned(stage, "stages", 10).min(fit).max(3);
+        let stages =
+            self.tuned(stage, "stages", if resident == 1 { 16 } else { 10 }).min(fit).max(3);
         let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
         let mut kernel = Kernel::new(File::MatmulWide, 32 * warps, &defines);
         kernel.shared_bytes = stages * stage_bytes(warps) + 1024;

@@ -155,11 +155,8 @@ impl Planner {
             outputs: size.min(largest.outputs),
             workspace: false,
         };
-        // A one-token step configures its kernels differently from a lone row or output in a larger one.
-        let lone = Shape { decode_spans: decode_spans(&self.info.spec), outputs: 1, ..shape(2) };
         sizes
             .map(shape)
-            .chain([lone])
             .flat_map(|shape| [shape, Shape { workspace: largest.workspace, ..shape }])
             .collect()
     }
@@ -232,10 +229,7 @@ impl Pass<'_> {
             .unwrap_or(default)
     }
 
-    fn push(&mut self, stage: &'static str, mut kernel: Kernel, grid: [usize; 3], args: Vec<u64>) {
-        // Kernels share a multiprocessor, and so overlap, only if they split its L1 alike.
-        let carveout = self.tuned(stage, "carveout", if self.shape.tokens == 1 { 40 } else { 0 });
-        kernel.carveout = Some(carveout).filter(|&percent| percent > 0);
+    fn push(&mut self, stage: &'static str, kernel: Kernel, grid: [usize; 3], args: Vec<u64>) {
         self.launches.push(Launch { stage, kernel, grid, args });
     }
 
