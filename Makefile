@@ -59,6 +59,7 @@ test-e2e: setup
 
 setup: setup-build setup-wasm setup-python
 	@scripts/setup-peers.sh
+	@scripts/setup-deploy.sh
 
 setup-wasm: setup-build
 
