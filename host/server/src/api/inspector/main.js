@@ -9,8 +9,9 @@ import { offerGuests, startSettings } from "./settings.js";
 
 const POLL_MS = 1000;
 
-/** Whether the server refused the key. It is not sent again until it changes. */
-let refused = false;
+let key = "";
+/** A key that the server refused. Polling does not send it again. */
+let refusedKey = null;
 
 async function pollHealth() {
   const state = await health().catch(() => ({ status: "The server does not answer" }));
@@ -23,15 +24,18 @@ async function pollHealth() {
 }
 
 async function pollGuests() {
+  const used = key;
   try {
     const { data } = await get("v1/guests");
-    refused = false;
+    refusedKey = null;
     say(byId("refusal"), "");
     offerGuests(data);
     noteReloads(data);
   } catch (error) {
-    refused = error.status === 401;
-    const aboutKey = byId("key").value
+    if (used !== key) return;
+    const refused = error.status === 401;
+    refusedKey = refused ? used : null;
+    const aboutKey = used
       ? "The server does not know this API key."
       : "This server needs an API key. Enter it above.";
     say(byId("refusal"), refused ? aboutKey : `The guests cannot be listed: ${error.message}`);
@@ -39,14 +43,15 @@ async function pollGuests() {
 }
 
 async function poll() {
-  if (!document.hidden) await Promise.all([pollHealth(), refused || pollGuests()]);
+  if (!document.hidden) await Promise.all([pollHealth(), key === refusedKey || pollGuests()]);
   setTimeout(poll, POLL_MS);
 }
 
 byId("access").addEventListener("submit", (event) => {
   event.preventDefault();
-  useKey(byId("key").value.trim());
-  refused = false;
+  key = byId("key").value.trim();
+  useKey(key);
+  pollGuests();
   showMemories();
 });
 byId("theme").addEventListener("change", ({ target }) => {
