@@ -215,6 +215,8 @@ pub fn run(args: Args) -> Result<()> {
     config.server.max_concurrency = config.server.max_concurrency.max(largest);
     // No client waits between tokens here, so prompts may fill each step.
     config.server.max_mixed_tokens = usize::MAX;
+    // Random prompts would only fill it.
+    config.kv.prefix_cache = false;
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
     let guests = Registry::open(folder.path(), config.guests.limits);
     let runtime = load(&config, args.hooks != [Hooks::Off])?;

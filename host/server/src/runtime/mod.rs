@@ -39,6 +39,8 @@ impl Runtime {
         let Checkpoint { name, weights, tokenizer, quant_kind } = checkpoint;
         let format = FormatOptions { date: config.model.harmony_date.clone() };
         let chat = ChatFormat::new(tokenizer.clone(), weights.spec.family, format);
+        drop(weights);
+        return_freed_memory();
         Ok(Self { engine: start_engine(backend, config)?, tokenizer, chat, name, quant_kind })
     }
 
@@ -68,6 +70,15 @@ pub fn load(config: &Config) -> Result<Runtime> {
         "the model is ready"
     );
     Ok(runtime)
+}
+
+/// Building a tokenizer frees many small blocks, which glibc would keep for the life of the process.
+fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and may be called at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Opens the checkpoint, downloading and quantising it if need be, under its configured name.
