@@ -21,3 +21,21 @@ conda_create() {
   micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" ||
     { rm -rf "$folder"; return 1; }
 }
+
+# Runs a command as root, unless that takes a password which nobody is there to type.
+as_root() {
+  if [ "$(id -u)" -eq 0 ]; then
+    "$@"
+  else
+    have sudo && { [ -t 0 ] || sudo -n true 2>/dev/null; } && sudo "$@"
+  fi
+}
+
+# apt_install PACKAGE...: tries, where there is apt-get. The caller checks what is there afterwards.
+apt_install() {
+  have apt-get || return 0
+  say "installing $* with apt-get, which needs root"
+  # One unreachable source fails the update, though the others may have the packages.
+  as_root apt-get update --quiet --quiet || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "$@" || true
+}

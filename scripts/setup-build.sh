@@ -22,21 +22,9 @@ missing() {
   echo "${packages[*]:-}"
 }
 
-# Runs a command as root, unless that takes a password which nobody is there to type.
-as_root() {
-  if [ "$(id -u)" -eq 0 ]; then
-    "$@"
-  else
-    have sudo && { [ -t 0 ] || sudo -n true 2>/dev/null; } && sudo "$@"
-  fi
-}
-
 read -ra packages <<<"$(missing)"
-if [ ${#packages[@]} -gt 0 ] && have apt-get; then
-  say "installing ${packages[*]} with apt-get, which needs root"
-  # One unreachable source fails the update, though the others may have the packages.
-  as_root apt-get update --quiet --quiet || true
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${packages[@]}" || true
+if [ ${#packages[@]} -gt 0 ]; then
+  apt_install "${packages[@]}"
   read -ra packages <<<"$(missing)"
 fi
 if [ ${#packages[@]} -gt 0 ]; then

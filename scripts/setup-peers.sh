@@ -42,5 +42,7 @@ if [ ! -x "$TOOLS/llama/bin/llama-quantize" ]; then
     say "llama.cpp's quantiser needs micromamba and conda-forge; the tests of its Q8_0, Q4_K_M and Q4_0 files will skip"
 fi
 
-[ -n "${WS_CHROMIUM:-}" ] || have chromium || have chromium-browser || have google-chrome ||
+have_browser() { [ -n "${WS_CHROMIUM:-}" ] || have chromium || have chromium-browser || have google-chrome; }
+have_browser || apt_install chromium
+have_browser ||
   say "the inspector's tests will skip; install the chromium package, or set WS_CHROMIUM to the browser's path"
