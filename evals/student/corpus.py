@@ -1,0 +1,121 @@
+"""Has a teacher write the conversations that its student is distilled on: train.jsonl and held_out.jsonl."""
+
+import argparse
+import json
+import random
+import re
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from local_server import BINARY, call, serving
+
+CONCURRENCY = 32
+# Requests between two looks at the token count. It is fixed, so that a seed decides where a file ends.
+ROUND = 4 * CONCURRENCY
+
+TOPICS = """the ocean, volcanoes, gardening, ancient Rome, learning a language, bread, bicycles, the moon,
+honeybees, libraries, sleep, electricity, chess, rivers, saving money, photography, trains, winter, friendship,
+computers, coffee, forests, music, vaccines, maps, the desert, football, painting, elections, dogs, bridges,
+recycling, the internet, cooking rice, mountains, running, dinosaurs, newspapers, the weather, farming,
+job interviews, gravity, museums, whales, moving house, tea, robots, the Middle Ages, poetry, fractions, camping,
+airports, the human heart, cinema, solar power, cats, small businesses, islands, clocks, exams, birds, swimming,
+ancient Egypt, passwords, cheese, the stars, city parks, teamwork, earthquakes, the piano"""
+TASKS = """Explain {topic} {manner}.
+Write a short story about {topic}, {manner}.
+What should I know about {topic}? Answer {manner}.
+Give me three tips on {topic}, {manner}.
+Write a letter to a friend about {topic}, {manner}.
+Why do people care about {topic}? Tell me {manner}.
+Describe the history of {topic} {manner}.
+List some good and bad sides of {topic}, {manner}.
+Write a dialogue between two people about {topic}, {manner}.
+What is a common mistake about {topic}? Reply {manner}.
+Write a news report on {topic}, {manner}.
+How might {topic} change in the future? Say it {manner}.
+Plan a lesson on {topic}, {manner}.
+I am curious about {topic}. Where do I start? Put it {manner}.
+Write a diary entry that mentions {topic}, {manner}.
+Compare {topic} with something else, {manner}.""".splitlines()
+MANNERS = """in simple words, for a child, for an expert, in one paragraph, step by step, with an example,
+in a friendly tone, in a formal tone, briefly, in detail"""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question, and the seed of its answer."""
+
+    question: str
+    seed: int
+
+
+def items(text: str) -> list[str]:
+    """The parts of a list that is written with commas."""
+    return [item.strip() for item in text.split(",")]
+
+
+def rounds(held_out: bool, seed: int) -> Iterator[list[Request]]:
+    """A file's requests, all different. Every seventh topic is held out, and is in no training question."""
+    topics = [topic for index, topic in enumerate(items(TOPICS)) if (index % 7 == 3) == held_out]
+    questions = [task.format(topic=topic, manner=how) for task, topic, how in product(TASKS, topics, items(MANNERS))]
+    generator = random.Random(f"{held_out} {seed}")
+    generator.shuffle(questions)
+    size = CONCURRENCY if held_out else ROUND
+    for start in range(0, len(questions), size):
+        yield [Request(question, generator.getrandbits(31)) for question in questions[start : start + size]]
+
+
+def converse(url: str, request: Request, args: argparse.Namespace) -> tuple[str, int]:
+    """A line of a file, and about how many tokens it holds."""
+    messages = [{"role": "user", "content": request.question}]
+    sampling = {"temperature": args.temperature, "seed": request.seed, "max_tokens": args.reply_tokens}
+    reply = call(f"{url}/v1/chat/completions", {"messages": messages, **sampling})
+    choice, usage = reply["choices"][0], reply["usage"]
+    written = text = choice["message"]["content"] or ""
+    # A turn that ends in mid-sentence would teach the student to stop there.
+    if choice["finish_reason"] == "length" and (sentences := re.match(r".*[a-z][.!?]", written, re.DOTALL)):
+        text = sentences.group()
+    tokens = usage["prompt_tokens"] + usage["completion_tokens"] * len(text) // max(len(written), 1)
+    return json.dumps({"messages": [*messages, {"role": "assistant", "content": text}]}) + "\n", tokens
+
+
+def write(url: str, path: Path, held_out: bool, args: argparse.Namespace) -> None:
+    """Adds rounds of conversations to a file until it has its tokens."""
+    wanted, total = args.held_out_tokens if held_out else args.tokens, 0
+    with path.open("w", encoding="utf-8") as file, ThreadPoolExecutor(CONCURRENCY) as pool:
+        for requests in rounds(held_out, args.seed):
+            if total >= wanted:
+                return
+            for line, tokens in pool.map(lambda request: converse(url, request, args), requests):
+                file.write(line)
+                total += tokens
+            file.flush()
+            print(f"{path.name}: about {total} of {wanted} tokens", flush=True)
+
+
+def main() -> None:
+    """Serves the teacher, and writes both files."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--tokens", type=int, default=200_000)
+    parser.add_argument("--held-out-tokens", type=int, default=10_000)
+    parser.add_argument("--reply-tokens", type=int, default=256)
+    parser.add_argument("--temperature", type=float, default=0.8)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    settings = ["model.quantize=Q8_0", f"server.max_concurrency={CONCURRENCY}", "hooks.enabled=false"]
+    flags = ["--model", args.model, "--device", args.device, *(word for item in settings for word in ("--set", item))]
+    with serving(BINARY, flags) as url:
+        write(url, args.folder / "held_out.jsonl", True, args)
+        write(url, args.folder / "train.jsonl", False, args)
+
+
+if __name__ == "__main__":
+    main()
