@@ -30,20 +30,34 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
         raise SystemExit(f"the server stopped answering: {error}") from error
 
 
-@contextmanager
-def serving(binary: str, flags: list[str]) -> Iterator[str]:
-    """Runs a server on a free loopback port, and gives its URL once the model has loaded."""
+def spawn(
+    binary: str, flags: list[str], *, admin_key: str | None = None, stderr: int | None = None
+) -> subprocess.Popen[str]:
+    """Starts a server on a free loopback port."""
     command = [binary, "serve", *flags, "--host", "127.0.0.1", "--port", "0"]
     # The access log would print a line for each request.
     environment = os.environ | {"WS_HOST_API_KEY": "", "WS_HOST_LOG": "warn"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    if admin_key:
+        environment["WS_HOST_ADMIN_KEY"] = admin_key
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment)
+
+
+def url_when_loaded(process: subprocess.Popen[str]) -> str:
+    """Waits for a spawned server to load its model."""
+    line = process.stdout.readline() if process.stdout else ""
+    if not line.startswith("listening on "):
+        raise SystemExit("the server did not start")
+    url = line.split()[-1]
+    while call(f"{url}/health")["status"] == "loading":
+        time.sleep(0.2)
+    return url
+
+
+@contextmanager
+def serving(binary: str, flags: list[str]) -> Iterator[str]:
+    """Runs a server on a free loopback port, and gives its URL once the model has loaded."""
+    with spawn(binary, flags) as process:
         try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                raise SystemExit("the server did not start")
-            url = line.split()[-1]
-            while call(f"{url}/health")["status"] == "loading":
-                time.sleep(0.2)
-            yield url
+            yield url_when_loaded(process)
         finally:
             process.terminate()

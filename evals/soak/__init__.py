@@ -1,0 +1,1 @@
+"""The soak: ordinary traffic and faults together, against a server that it starts."""
