@@ -43,14 +43,8 @@ impl CpuBackend {
         let decoder = Decoder::new(weights, Machine::new(cpu, Isa::best())?);
 
         let budget = options.kv_bytes.unwrap_or(DEFAULT_KV_BYTES);
-        let pools = PoolSizes::plan(&spec, &options, budget, decoder.attention.value_bytes());
-        for (kind, pages) in [(CacheKind::Full, pools.full), (CacheKind::Window, pools.window)] {
-            if pages == 0 && spec.count_layers(kind) > 0 {
-                return Err(BackendError::Unsupported(format!(
-                    "a KV budget of {budget} bytes leaves no page for this model's {kind:?} layers"
-                )));
-            }
-        }
+        let pools = PoolSizes::plan(&spec, &options, budget, decoder.value_bytes());
+        pools.check(&spec)?;
 
         let device = format!("cpu ({})", decoder.machine.isa.name());
         let threads = decoder.machine.team.threads();
@@ -124,25 +118,25 @@ impl Backend for CpuBackend {
         shift: i32,
     ) -> Result<(), BackendError> {
         check::moves(&self.info, pool, moves)?;
-        let pages = self.decoder.attention.pages(pool);
+        let (pages, machine) = self.decoder.pages(pool);
         for &(source, target) in moves {
             pages.copy(source, target);
         }
         if shift != 0 {
             let targets: Vec<PageId> = moves.iter().map(|&(_, target)| target).collect();
             let rotation = Rotation::shift(&self.info.spec.rope, shift);
-            pages.turn_keys(&self.decoder.machine.team, &targets, &rotation);
+            pages.turn_keys(&machine.team, &targets, &rotation);
         }
         Ok(())
     }
 
     fn spill(&mut self, pool: CacheKind, page: PageId) -> Result<SpilledPage, BackendError> {
         check::page(&self.info, pool, page)?;
-        Ok(self.decoder.attention.pages(pool).spill(page))
+        Ok(self.decoder.pages(pool).0.spill(page))
     }
 
     fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError> {
         check::page(&self.info, spilled.pool, page)?;
-        self.decoder.attention.pages(spilled.pool).restore(spilled, page)
+        self.decoder.pages(spilled.pool).0.restore(spilled, page)
     }
 }

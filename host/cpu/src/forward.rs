@@ -1,19 +1,23 @@
 //! The forward pass: one for every family, over all the tokens of a step at once.
 
 use ws_model::{
-    BackendError, BackendOptions, CacheKind, Expert, Layer, Linear, Reading, Row, Weights,
+    BackendError, BackendOptions, CacheKind, Expert, Layer, Linear, Mixer, Reading, Row, Weights,
 };
 
 use crate::attention::{self, Attention, Heads};
+use crate::cache::Pages;
 use crate::hooks::Hooks;
 use crate::machine::Machine;
 use crate::ops::{Rotation, add_scaled, gather};
 use crate::site::{Site, outputs_of};
+use crate::student::{Call, Student};
 
 /// A model, its KV, and what it runs on.
 pub(crate) struct Decoder {
     pub machine: Machine,
-    pub attention: Box<dyn Attention>,
+    attention: Box<dyn Attention>,
+    /// A student keeps its caches here instead.
+    student: Option<Student>,
     weights: Weights,
     head: Linear,
 }
@@ -33,7 +37,21 @@ impl Decoder {
     pub fn new(weights: Weights, machine: Machine) -> Self {
         let attention = attention::empty(&weights.spec, machine.precision);
         let weight = weights.head.as_ref().unwrap_or(&weights.embedding).clone();
-        Self { machine, attention, weights, head: Linear { weight, bias: None } }
+        let student = weights.spec.student.map(|sizes| Student::new(&weights.spec, sizes));
+        Self { machine, attention, student, weights, head: Linear { weight, bias: None } }
+    }
+
+    /// Bytes in one cached number.
+    pub fn value_bytes(&self) -> usize {
+        self.student.as_ref().map_or(self.attention.value_bytes(), |_| Student::VALUE_BYTES)
+    }
+
+    /// One of the pools, and the machine to work on it with.
+    pub fn pages(&mut self, kind: CacheKind) -> (&mut dyn Pages, &Machine) {
+        match &mut self.student {
+            Some(student) => (student.pages(kind), &self.machine),
+            None => (self.attention.pages(kind), &self.machine),
+        }
     }
 
     /// Runs rows that have passed [`crate::check::step`].
@@ -47,9 +65,12 @@ impl Decoder {
         let mut sites = Site::all(rows);
         let positions = sites.iter().map(|site| site.row.position + site.index);
         let rotation = Rotation::new(&spec.rope, positions);
-        self.attention.commit(spec, rows);
+        match &mut self.student {
+            Some(student) => student.commit(spec, rows),
+            None => self.attention.commit(spec, rows),
+        }
         let mut hooks = Hooks::new(machine, spec, options);
-        hooks.synthesise(rows, self.attention.pages(CacheKind::Full));
+        hooks.synthesise(rows, self.attention.as_mut());
 
         let mut hidden = vec![0.0; sites.len() * width];
         for (site, out) in sites.iter().zip(hidden.chunks_exact_mut(width)) {
@@ -58,13 +79,25 @@ impl Decoder {
 
         for (index, layer) in weights.layers.iter().enumerate() {
             let input = machine.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);
-            let [mut queries, mut keys, values] =
-                machine.project(&input, [&layer.query, &layer.key, &layer.value])?;
-            machine.rotate(&mut queries, spec.heads, &rotation);
-            machine.rotate(&mut keys, spec.kv_heads, &rotation);
-            let heads =
-                Heads { layer: index, queries, keys, values, sinks: layer.sinks.as_deref() };
-            let mut attended = self.attention.attend(machine, spec, rows, heads);
+            let (call, sinks) =
+                (Call { machine, spec, layer: index, rows, input: &input }, layer.sinks.as_deref());
+            let mut attended = match (&layer.mixer, &mut self.student) {
+                (Mixer::Attention(projections), None) => {
+                    let [mut queries, mut keys, values] =
+                        machine.project(&input, projections.each_ref())?;
+                    machine.rotate(&mut queries, spec.heads, &rotation);
+                    machine.rotate(&mut keys, spec.kv_heads, &rotation);
+                    let heads = Heads { layer: index, queries, keys, values, sinks };
+                    self.attention.attend(machine, spec, rows, heads)
+                }
+                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, &rotation)?,
+                (Mixer::Kda(kda), Some(student)) => student.kda(call, kda)?,
+                _ => {
+                    return Err(BackendError::Unsupported(format!(
+                        "layer {index} does not fit the model's description"
+                    )));
+                }
+            };
 
             // Once the last layer has its KV, only the tokens with an output matter.
             if index + 1 == weights.layers.len() {

@@ -1,11 +1,10 @@
 //! What happens around the frozen model in one pass: entries are synthesised before it, hooked
 //! residuals are read and written during it, and the slots are updated after it.
 
-use ws_model::{
-    Adapter, BackendOptions, CacheKind, Entries, ModelSpec, Reading, Row, WorkspaceRow,
-};
+use ws_model::{Adapter, BackendOptions, Entries, ModelSpec, Reading, Row, WorkspaceRow};
 
-use crate::cache::{Pages, Synthesised};
+use crate::attention::Attention;
+use crate::cache::Synthesised;
 use crate::machine::Machine;
 use crate::ops::{Rotation, add_scaled, norm, turn};
 use crate::site::{Site, outputs_of};
@@ -48,14 +47,14 @@ impl<'a> Hooks<'a> {
     }
 
     /// Makes the entries that the rows ask for, and stores them in the full-attention pool.
-    pub fn synthesise(&mut self, rows: &[Row<'_>], pages: &mut dyn Pages) {
+    pub fn synthesise(&mut self, rows: &[Row<'_>], pages: &mut dyn Attention) {
         let Some(adapter) = self.adapter else { return };
         let mut tasks = Vec::new();
         for row in rows {
             let Some(inputs) = &row.workspace else { continue };
             let Some(entries) = inputs.entries else { continue };
             for (hook, &layer) in self.options.hooked_layers.iter().enumerate() {
-                if self.spec.layers[layer] == CacheKind::Full {
+                if self.spec.takes_virtual_kv(layer) {
                     tasks.push(Synthesis {
                         row,
                         inputs,

@@ -19,6 +19,7 @@ mod product;
 mod sample;
 mod simd;
 mod site;
+mod student;
 mod team;
 
 pub use backend::CpuBackend;

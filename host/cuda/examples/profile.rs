@@ -11,8 +11,8 @@ use std::error::Error;
 
 use ws_cuda::{CudaBackend, CudaOptions, Overrides};
 use ws_model::{
-    Backend, BackendOptions, Checkpoint, Draw, Entries, LoadOptions, PAGE_TOKENS, Row, VirtualPage,
-    Workspace, WorkspaceRow, WorkspaceShape, synth,
+    Backend, BackendOptions, Checkpoint, Draw, Entries, LoadOptions, PAGE_TOKENS, Row, StatePages,
+    VirtualPage, Workspace, WorkspaceRow, WorkspaceShape, synth,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -52,6 +52,7 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
             position: depth,
             full_pages: &full[slot * pages..][..pages],
             window_pages: &window[slot * pages..][..pages],
+            state: Some(StatePages { from: Some(2 * slot as u32), to: 2 * slot as u32 + 1 }),
             draw: Some(Draw { temperature: 1.0, ..Draw::default() }),
             virtual_pages: &synthesised[slot * shown..][..shown],
             workspace: workspace.as_ref().map(|workspace| WorkspaceRow {

@@ -25,7 +25,7 @@ struct TokenInfo {
     u32 token, position;
     int entry[2];  // page * PAGE_TOKENS + offset, in the full and the window pool; -1 for none.
     int output;    // The output that this token's pass feeds; -1 for none.
-    u32 live;
+    u32 row;       // Counted from 1; 0 for padding.
 };
 
 // On Hopper a kernel starts while its predecessors still run, so that it can fetch its weights

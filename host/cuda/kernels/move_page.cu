@@ -1,5 +1,6 @@
 // Copies one page, within its pool or to or from host memory, and turns its keys. Its entries'
-// biases go with it. Grid: (KV_HEADS, the pool's layers).
+// biases go with it. A layer's share is cut into parts of PIECES 16-byte pieces, the first
+// KEY_PIECES of them keys. Grid: (parts, the pool's layers).
 
 struct PagePlace {
     f16* first_layer;
@@ -16,12 +17,12 @@ struct MoveArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(256) kernel(MoveArgs args, u64*) {
-    auto head = [](const PagePlace& place) { return (uint4*)(place.first_layer + blockIdx.y * place.layer_stride + blockIdx.x * HEAD_PAGE); };
-    for (int piece = threadIdx.x; piece < HEAD_PAGE / 8; piece += blockDim.x) {
+    auto head = [](const PagePlace& place) { return (uint4*)(place.first_layer + blockIdx.y * place.layer_stride + blockIdx.x * (PIECES * 8)); };
+    for (int piece = threadIdx.x; piece < PIECES; piece += blockDim.x) {
         uint4 bits = head(args.from)[piece];
-        if (args.shift && piece < HEAD_PAGE / 16) {
-            // The inverse of `key_index`, in pairs.
-            int pair = piece / (4 * PAGE_TOKENS) * 16 + piece % 4 * 4;
+        if (args.shift && piece < KEY_PIECES) {
+            // The inverse, in pairs, of a student's `FactorPage::key_dims` or else of `key_index`.
+            int pair = FACTORS ? piece / PAGE_TOKENS * 4 % (HEAD_DIM / 2) : piece / (4 * PAGE_TOKENS) * 16 + piece % 4 * 4;
             auto turn = [&](u32& word, int offset) {
                 float2 key = unpack_f16(word), rotation;
                 sincosf((float)args.shift * args.frequencies[pair + offset], &rotation.y, &rotation.x);

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(RouteArgs args, u64* s
     __shared__ bool is_last;
     int lane = threadIdx.x % 32;
     u32 token = blockIdx.x * 32 + threadIdx.x / 32;
-    bool live = token < args.token_count && args.tokens[token].live;
+    bool live = token < args.token_count && args.tokens[token].row;
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = taken[expert] = 0;
     release_successor();
     await_inputs(stamp);

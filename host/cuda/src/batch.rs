@@ -8,6 +8,7 @@ use ws_model::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token, WorkspaceR
 use crate::driver::{Address, Gpu, Result};
 use crate::pass::{PREFILL_SPAN_QUERIES, decode_spans};
 use crate::slots::Slot;
+use crate::student::RowInfo;
 use crate::workspace::work_words;
 
 #[repr(C)]
@@ -18,7 +19,7 @@ struct TokenInfo {
     position: u32,
     entry: [i32; 2],
     output: i32,
-    live: u32,
+    row: u32,
 }
 
 #[repr(C)]
@@ -51,6 +52,7 @@ struct DrawInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub tokens: usize,
+    /// For a student, one for each row, however long.
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub outputs: usize,
@@ -150,19 +152,19 @@ impl Batch {
         self.draws.clear();
         self.sources.clear();
         self.lists.clear();
-        for row in rows {
+        for (number, row) in rows.iter().enumerate() {
             self.add_spans(info, row);
-            self.add_tokens(gpu, info, row)?;
+            self.add_tokens(gpu, info, row, number)?;
             row.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
         }
         self.outputs = self.draws.len();
         let workspace = !self.work.is_empty();
-        let shape = match self.prefill_spans.len() {
-            0 => Shape { workspace, ..Shape::decode(info, rows.len()) },
-            prefill_spans => Shape {
+        let shape = match self.tokens.len() == rows.len() {
+            true => Shape { workspace, ..Shape::decode(info, rows.len()) },
+            false => Shape {
                 tokens: self.tokens.len(),
                 decode_spans: self.decode_spans.len(),
-                prefill_spans,
+                prefill_spans: self.prefill_spans.len(),
                 outputs: self.outputs,
                 workspace,
             },
@@ -223,6 +225,10 @@ impl Batch {
             }
             origin
         });
+        if spec.student.is_some() {
+            let described = RowInfo::new(row, self.tokens.len(), pages);
+            return self.decode_spans.push(bytemuck::cast(described));
+        }
         let virtual_first = self.lists.len() as u32;
         for page in row.virtual_pages {
             self.lists.extend([page.page, page.entries, page.synthesised.into()]);
@@ -245,7 +251,13 @@ impl Batch {
         }));
     }
 
-    fn add_tokens(&mut self, gpu: &Arc<Gpu>, info: &BackendInfo, row: &Row<'_>) -> Result<()> {
+    fn add_tokens(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        info: &BackendInfo,
+        row: &Row<'_>,
+        number: usize,
+    ) -> Result<()> {
         let slot = &mut self.slots[row.slot];
         let steering = match row.steering.iter().any(Option::is_some) {
             true => slot.steering(
@@ -281,7 +293,7 @@ impl Batch {
                 position: (row.position + index) as u32,
                 entry: [entry(row.full_pages), entry(row.window_pages)],
                 output,
-                live: 1,
+                row: number as u32 + 1,
             });
         }
         Ok(())

@@ -7,6 +7,7 @@ use crate::driver::{Address, Result};
 use crate::pack::CHUNK;
 use crate::pass::{MAX_INPUT_SPLITS, attention_partials, decode_spans};
 use crate::source::{SEGMENT_TOKENS, output_stride};
+use crate::student;
 
 /// The kernels' files give each one's shape. The F16 inputs of products are padded to whole
 /// chunks, and that padding is never written.
@@ -30,6 +31,9 @@ pub struct Buffers {
     pub segments: Address,
     /// `[hooks][outputs][hidden]`.
     pub captured: Address,
+    /// A student's input projections, and the steps of its delta rule.
+    pub mixed: Address,
+    pub steps: Address,
 }
 
 impl Buffers {
@@ -60,6 +64,8 @@ impl Buffers {
             tempered: arena.zeroed(logits)?,
             segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,
             captured: arena.zeroed(options.hooked_layers.len() * outputs * spec.hidden_size * 4)?,
+            mixed: arena.zeroed(tokens * student::mixed_floats(spec) * 4)?,
+            steps: arena.zeroed(tokens * student::step_floats(spec) * 4)?,
         })
     }
 }

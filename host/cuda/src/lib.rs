@@ -23,6 +23,7 @@ mod readback;
 mod shard;
 mod slots;
 mod source;
+mod student;
 mod workspace;
 
 pub use backend::{CudaBackend, CudaOptions, device_count};

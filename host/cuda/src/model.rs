@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use ws_model::{BackendError, Layer, Linear, Matrix, ModelSpec, Pairing, Weights};
+use ws_model::{BackendError, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Weights};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
 use crate::pack::{CHUNK, Codec, Packer, TILE};
+use crate::student::DeviceMixer;
 
 /// Bytes that are packed on the host before they are sent.
 const BATCH_BYTES: usize = 32 << 20;
@@ -34,6 +35,8 @@ pub struct DeviceLayer {
     pub attention_norm: Address,
     /// Query, key and value rows in that order, rotary pairs adjacent; split where the type changes.
     pub qkv: Vec<DeviceMatrix>,
+    /// A student's layer has this instead.
+    pub mixer: Option<DeviceMixer>,
     pub output: DeviceMatrix,
     pub sinks: Address,
     pub expert_norm: Address,
@@ -71,9 +74,9 @@ fn place<'a>(
     source: impl Fn(usize, usize) -> RowSource<'a> + Sync,
 ) -> Result<DeviceMatrix> {
     let first = source(0, 0).0;
-    // A gate and its up share a tile. If their types differ, F16 holds both.
+    // Rows of fused matrices share tiles. If their types differ, F16 holds them all.
     let codec = Some(Codec::of(first.dtype()))
-        .filter(|&codec| codec == Codec::of(source(0, 1 % rows).0.dtype()))
+        .filter(|&codec| (0..rows).all(|row| codec == Codec::of(source(0, row).0.dtype())))
         .unwrap_or(Codec::F16);
     let (tiles, chunks) = (rows.div_ceil(TILE), first.cols().div_ceil(CHUNK));
     let (all_tiles, tile_bytes) = (experts * tiles, chunks * codec.chunk_bytes());
@@ -113,11 +116,20 @@ pub fn place_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result
     place(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
 }
 
-fn place_qkv(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Vec<DeviceMatrix>> {
+/// Stacks matrices that have the same inputs.
+pub fn place_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatrix> {
+    let rows =
+        linears.iter().flat_map(|linear| (0..linear.weight.rows()).map(|row| row_of(linear, row)));
+    let rows: Vec<_> = rows.collect();
+    place(arena, 1, rows.len(), |_, row| rows[row])
+}
+
+fn place_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
+    let Mixer::Attention(projections) = mixer else { return Ok(Vec::new()) };
     // Scores do not change if queries and keys are permuted alike, so the pairs stay adjacent.
     let (width, reorder) = (spec.head_dim, spec.rope.pairing == Pairing::Halves);
     let stored_row = |row: usize| row / width * width + row % width / 2 + row % 2 * width / 2;
-    let parts = [(&layer.query, reorder), (&layer.key, reorder), (&layer.value, false)];
+    let parts = [(&projections[0], reorder), (&projections[1], reorder), (&projections[2], false)];
     let runs = parts.chunk_by(|a, b| codec_of(a.0) == codec_of(b.0));
     runs.map(|run| {
         let rows: Vec<_> = run
@@ -137,7 +149,8 @@ impl DeviceLayer {
         let experts = &layer.experts;
         Ok(Self {
             attention_norm: arena.copy_of(&layer.attention_norm)?,
-            qkv: place_qkv(arena, spec, layer)?,
+            qkv: place_qkv(arena, spec, &layer.mixer)?,
+            mixer: DeviceMixer::place(arena, &layer.mixer)?,
             output: place_groups(arena, 1, &layer.output)?,
             sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
             expert_norm: arena.copy_of(&layer.expert_norm)?,

@@ -45,7 +45,10 @@ impl Drop for HostPage {
 pub struct Pool {
     region: Region,
     layers: usize,
-    kv_heads: usize,
+    /// How `move_page.cu` cuts up one layer's part of a page: into how many, and what they hold.
+    parts: usize,
+    key_bytes: usize,
+    holds_factors: bool,
     /// Of one layer's part of a page.
     layer_bytes: usize,
     spares: Spares,
@@ -59,24 +62,31 @@ pub enum Place<'a> {
 }
 
 impl Pool {
-    /// The full-attention pool, then the window pool.
-    pub fn place_both(arena: &mut Arena, spec: &ModelSpec, sizes: PoolSizes) -> Result<[Self; 2]> {
-        let layer_bytes = 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * KV_VALUE_BYTES;
-        let mut place = |kind, pages: usize| {
-            let layers = spec.count_layers(kind);
+    /// In the order of [`CacheKind`].
+    pub fn place_all(arena: &mut Arena, spec: &ModelSpec, sizes: PoolSizes) -> Result<[Self; 3]> {
+        let [full, window, state] = CacheKind::ALL.map(|kind| -> Result<Self> {
+            let (layers, pages) = (spec.count_layers(kind), sizes.of(kind));
+            let layer_bytes = PoolSizes::layer_bytes(spec, kind, KV_VALUE_BYTES);
             let start = LayerCache {
                 pages: arena.zeroed(layers * pages * layer_bytes)?,
                 biases: arena.zeroed(layers * pages * BIAS_BYTES)?,
             };
+            let (parts, key_vectors) = match (spec.student, kind) {
+                (Some(_), CacheKind::State) => (spec.heads, 0),
+                (Some(student), _) => (1, student.ranks[1]),
+                (None, _) => (spec.kv_heads, 1),
+            };
             Ok(Self {
                 region: Region { start, pages },
                 layers,
-                kv_heads: spec.kv_heads,
+                parts,
+                key_bytes: key_vectors * spec.head_dim * PAGE_TOKENS * KV_VALUE_BYTES,
+                holds_factors: spec.student.is_some(),
                 layer_bytes,
                 spares: Spares::default(),
             })
-        };
-        Ok([place(CacheKind::Full, sizes.full)?, place(CacheKind::Window, sizes.window)?])
+        });
+        Ok([full?, window?, state?])
     }
 
     fn locate(&self, region: Region, layer: usize, page: usize) -> LayerCache {
@@ -133,10 +143,15 @@ impl Pool {
         };
         let args =
             [&describe(from)[..], &describe(to), &[frequencies, pair(shift as usize, 0)]].concat();
+        let defines = [
+            ("PIECES", self.layer_bytes / self.parts / 16),
+            ("KEY_PIECES", self.key_bytes / 16),
+            ("FACTORS", self.holds_factors.into()),
+        ];
         (self.layers > 0).then(|| Launch {
             stage: "move_page",
-            kernel: Kernel::new(File::MovePage, 256, &[]),
-            grid: [self.kv_heads, self.layers, 1],
+            kernel: Kernel::new(File::MovePage, 256, &defines),
+            grid: [self.parts, self.layers, 1],
             args,
         })
     }

@@ -91,6 +91,7 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Resu
             for (kind, size, most) in [
                 (CacheKind::Full, &mut pools.full, most.full),
                 (CacheKind::Window, &mut pools.window, most.window),
+                (CacheKind::State, &mut pools.state, most.state),
             ] {
                 *size = if own.layers.contains(&kind) { most.min(*size) } else { *size };
             }
@@ -99,5 +100,6 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Resu
     for part in parts {
         fit(part, "the weights, the working buffers and the KV pool", needs(part, pools)?)?;
     }
+    pools.check(spec)?;
     Ok(pools)
 }

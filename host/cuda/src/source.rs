@@ -11,7 +11,7 @@ use crate::readback::LIST_LENGTH;
 pub const SEGMENT_TOKENS: usize = 2048;
 
 /// A file in `kernels/` that defines a function `kernel`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub enum File {
     Embed,
     Norm,
@@ -28,6 +28,10 @@ pub enum File {
     SlotsAttend,
     SlotsUpdate,
     MovePage,
+    TpaStore,
+    TpaAttend,
+    KdaPrepare,
+    KdaScan,
 }
 
 macro_rules! texts {
@@ -55,6 +59,10 @@ impl File {
             Self::SlotsAttend => texts!("workspace.cuh", "slots_attend.cu"),
             Self::SlotsUpdate => texts!("workspace.cuh", "slots_update.cu"),
             Self::MovePage => texts!("move_page.cu"),
+            Self::TpaStore => texts!("student/student.cuh", "student/tpa_store.cu"),
+            Self::TpaAttend => texts!("student/student.cuh", "student/tpa_attend.cu"),
+            Self::KdaPrepare => texts!("student/student.cuh", "student/kda_prepare.cu"),
+            Self::KdaScan => texts!("student/student.cuh", "student/kda_scan.cu"),
         }
     }
 }
@@ -112,6 +120,7 @@ impl Target {
         ]);
         for (name, value) in [
             ("NORM_EPS", spec.norm_eps),
+            ("UNIT_EPS", ws_model::student::UNIT_EPS),
             ("ROPE_SCALE", spec.rope.scale),
             ("SCORE_SCALE", (spec.head_dim as f32).sqrt().recip()),
             ("GLU_ALPHA", alpha),

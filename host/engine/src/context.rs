@@ -23,7 +23,7 @@ pub(crate) struct Bounds {
     window: Option<usize>,
     /// The first of them, which are never evicted: whole pages.
     keep: usize,
-    /// What window layers see, which is not evicted either.
+    /// What window layers see, which is not evicted either; at least the newest token.
     attention_window: usize,
 }
 
@@ -38,7 +38,7 @@ impl Bounds {
             context,
             window: (options.overflow == Overflow::Slide).then_some(window),
             keep: options.keep_first.min(window / 4).next_multiple_of(PAGE_TOKENS),
-            attention_window: info.spec.window,
+            attention_window: info.spec.window.max(1),
         }
     }
 

@@ -70,11 +70,13 @@ pub struct Stats {
     pub running: usize,
     /// Sequences waiting for a place.
     pub queued: usize,
-    /// KV pages held by running sequences, in both pools.
+    /// KV pages held by running sequences, in all pools.
     pub pages_used: usize,
-    /// KV pages in both pools.
+    /// Their size.
+    pub cache_bytes: u64,
+    /// KV pages in all pools.
     pub pages_total: usize,
-    /// The share of the fuller pool that is held.
+    /// The share of the fullest pool that is held.
     pub kv_pressure: f32,
     /// Times that a sequence gave up its pages, to resume later.
     pub preemptions: u64,

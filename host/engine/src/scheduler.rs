@@ -237,7 +237,9 @@ impl Scheduler {
         stats.spilled_bytes = self.cache.spilled_bytes();
         (stats.running, stats.pages_used, stats.pages_total, stats.kv_pressure) =
             (self.running.len(), 0, 0, 0.0);
-        for (used, total) in self.cache.usage() {
+        stats.cache_bytes = 0;
+        for (kind, used, total) in self.cache.usage() {
+            stats.cache_bytes += self.cache.bytes(kind, used);
             stats.pages_used += used;
             stats.pages_total += total;
             stats.kv_pressure = stats.kv_pressure.max(used as f32 / total.max(1) as f32);

@@ -276,7 +276,7 @@ impl VirtualKv {
             self.recalled.iter().position(|segment| segment.life.until < settled_step)
         {
             let segment = &self.recalled[index];
-            if cache.can_spill(segment.pages.len(), 0) {
+            if cache.can_spill([segment.pages.len(), 0, 0]) {
                 let pages = segment
                     .pages
                     .iter()

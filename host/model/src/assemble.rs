@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::names::{Names, Stacks};
 use crate::tensors::Tensors;
-use crate::{Expert, Family, Layer, Linear, ModelSpec, Weights};
+use crate::{CacheKind, Expert, Family, Layer, Linear, Mixer, ModelSpec, Weights, student};
 
 /// A checked description, and the optional tensors that it calls for. Optional tensors that it
 /// does not call for are used if they are there.
@@ -56,11 +56,15 @@ impl LayerReader<'_> {
         let (spec, names) = (self.spec, self.names);
         let hidden = spec.hidden_size;
         let attention_norm = self.vector(names.attention_norm, hidden)?;
-        let [query, key, value] = self.query_key_value(needs_attention_bias)?;
+        let mixer = match spec.student {
+            Some(sizes) => student::read_mixer(spec, sizes, self.index, self.tensors)?,
+            None => Mixer::Attention(Box::new(self.query_key_value(needs_attention_bias)?)),
+        };
         let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
         let (sinks, expert_norm, router, experts) = if spec.family == Family::GptOss {
-            (
-                Some(self.vector(names.sinks, spec.heads)?),
+            let has_softmax = spec.layers[self.index] != CacheKind::State;
+(
+ has_softmax.then(|| self.vector(names.sinks, spec.heads)).transpose()?,
                 self.vector(names.routed_norm, hidden)?,
                 Some(self.linear(names.router, &[spec.experts, hidden], true)?),
                 self.routed_experts()?,
@@ -68,7 +72,7 @@ impl LayerReader<'_> {
         } else {
             (None, self.vector(names.dense_norm, hidden)?, None, vec![self.dense_expert()?])
         };
-        Ok(Layer { attention_norm, query, key, value, output, sinks, expert_norm, router, experts })
+        Ok(Layer { attention_norm, mixer, output, sinks, expert_norm, router, experts })
     }
 
     fn query_key_value(&mut self, needs_bias: bool) -> Result<[Linear; 3]> {

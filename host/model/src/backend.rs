@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKind, ModelSpec, Token, Workspace};
+use crate::{CacheKind, ModelSpec, PoolSizes, Token, Workspace};
 
-/// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`].
+/// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`]; a page of
+/// [`CacheKind::State`] holds those layers' states at one place instead.
 pub const PAGE_TOKENS: usize = 32;
 
-/// An index into one of the two page pools.
+/// An index into one of the page pools.
 pub type PageId = u32;
 
 /// A direction for each hooked layer, in the order of [`BackendOptions::hooked_layers`]; each is
@@ -122,6 +123,8 @@ pub struct Row<'a> {
     pub full_pages: &'a [PageId],
     /// The same for window layers. Entries wholly before the first token's window are stale.
     pub window_pages: &'a [PageId],
+    /// Needed if the model has recurrent layers.
+    pub state: Option<StatePages>,
     /// Further keys that every token of this row sees in full-attention layers.
     pub virtual_pages: &'a [VirtualPage],
     /// Added to the post-attention residual of every token from `steered_from` on, each direction
@@ -136,6 +139,15 @@ pub struct Row<'a> {
     pub draw: Option<Draw>,
     /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
     pub workspace: Option<WorkspaceRow<'a>>,
+}
+
+/// The states on either side of a row. The first is left as it is, so a rewind can return to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StatePages {
+    /// After the places before the row; none at place 0.
+    pub from: Option<PageId>,
+    /// Another page, which gets the state after the row.
+    pub to: PageId,
 }
 
 /// A page of the full-attention pool that is read beside a row's own, in the same softmax.
@@ -231,7 +243,7 @@ pub struct BackendOptions {
     pub max_sequences: usize,
     /// The most tokens in a step; at least `max_sequences`.
     pub max_step_tokens: usize,
-    /// Bytes for both KV pools. None leaves it to the backend.
+    /// Bytes for all the pools. None leaves it to the backend.
     pub kv_bytes: Option<u64>,
     /// The layers that can be read and steered, ascending.
     pub hooked_layers: Vec<usize>,
@@ -258,57 +270,6 @@ impl BackendOptions {
     /// The most outputs in a step. Scoring a prompt needs several even with one sequence.
     pub fn max_outputs(&self) -> usize {
         self.max_sequences.max(64).min(self.max_step_tokens)
-    }
-}
-
-/// The sizes of the two page pools. A pool that no layer uses has no pages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PoolSizes {
-    /// Pages for full-attention layers.
-    pub full: usize,
-    /// Pages for window layers.
-    pub window: usize,
-}
-
-/// Window pages for encoding recalled text, which holds them until all of it is done.
-const TEXT_PAGES: usize = 1024 / PAGE_TOKENS;
-
-impl PoolSizes {
-    /// Bytes in one page of a pool, at `value_bytes` for each number.
-    pub fn page_bytes(spec: &ModelSpec, kind: CacheKind, value_bytes: usize) -> u64 {
-        (spec.count_layers(kind) * 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * value_bytes)
-            as u64
-    }
-
-    /// Splits `budget` bytes between the pools.
-    ///
-    /// The window pool gets twice what the running sequences can hold, the spare half serving the
-    /// prefix cache, but beside a full pool never over half of the budget. Neither pool is larger
-    /// than every sequence at its full context, twice over, could fill.
-    pub fn plan(
-        spec: &ModelSpec,
-        options: &BackendOptions,
-        budget: u64,
-        value_bytes: usize,
-    ) -> Self {
-        let full_bytes = Self::page_bytes(spec, CacheKind::Full, value_bytes);
-        let window_bytes = Self::page_bytes(spec, CacheKind::Window, value_bytes);
-        let ceiling = 2 * options.max_sequences * spec.context_length.div_ceil(PAGE_TOKENS);
-        let held = options.max_sequences * (spec.window.div_ceil(PAGE_TOKENS) + 2)
-            + options.max_step_tokens.div_ceil(PAGE_TOKENS);
-        let window_budget = if full_bytes == 0 { budget } else { budget / 2 };
-        let window = window_budget
-            .checked_div(window_bytes)
-            .map_or(0, |fit| (fit as usize).min(2 * held + TEXT_PAGES));
-        let rest = budget - window as u64 * window_bytes;
-        let full = rest.checked_div(full_bytes).map_or(0, |fit| (fit as usize).min(ceiling));
-        Self { full, window }
-    }
-
-    /// Bytes in both pools.
-    pub fn bytes(&self, spec: &ModelSpec, value_bytes: usize) -> u64 {
-        self.full as u64 * Self::page_bytes(spec, CacheKind::Full, value_bytes)
-            + self.window as u64 * Self::page_bytes(spec, CacheKind::Window, value_bytes)
     }
 }
 

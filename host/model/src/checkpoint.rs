@@ -1,6 +1,6 @@
 //! From a path or a hub id to weights and a tokenizer.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::blocks::Encoder;
@@ -35,21 +35,32 @@ pub(crate) struct Loaded {
     pub(crate) tokenizer: Tokenizer,
     /// What the file claims to hold.
     pub(crate) label: Option<Label>,
+    pub(crate) format: Format,
+}
+
+/// What a checkpoint was read from, with what an export needs and the description does not keep.
+pub(crate) enum Format {
+    Folder(PathBuf),
+    Gguf(gguf::RopeSettings),
 }
 
 impl Checkpoint {
     /// Opens a GGUF file or a Hugging Face folder. A `source` that does not exist on disk, and
     /// looks like `owner/name`, is a hub id: it is taken from the cache or downloaded.
     pub fn open(source: &str, options: &LoadOptions) -> Result<Self> {
+        Ok(Self::open_with_format(source, options)?.0)
+    }
+
+    pub(crate) fn open_with_format(source: &str, options: &LoadOptions) -> Result<(Self, Format)> {
         let encoder = options.quantize.map(Encoder::new).transpose()?;
-        let (name, Loaded { mut weights, tokenizer, mut label }) = load(source)?;
+        let (name, Loaded { mut weights, tokenizer, mut label, format }) = load(source)?;
         if let Some(encoder) = encoder
             && weights.quantize(encoder) > 0
         {
             label = Some(Label::uniform(encoder.dtype()));
         }
         let quant_kind = weights.quant_kind(label).to_owned();
-        Ok(Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind })
+        Ok((Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind }, format))
     }
 }
 

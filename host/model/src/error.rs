@@ -1,11 +1,12 @@
-//! Why a model could not be loaded, or a text tokenised.
+//! Why a model could not be loaded or written, or a text tokenised.
 
 use std::fmt::Display;
 use std::path::Path;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-/// Why a model could not be loaded, or a text tokenised. Each message is complete in itself.
+/// Why a model could not be loaded or written, or a text tokenised. Each message is complete in
+/// itself.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The system would not give us a file.
@@ -15,6 +16,14 @@ pub enum Error {
         file: String,
         /// What the system said.
         cause: std::io::Error,
+    },
+    /// A model could not be saved.
+    #[error("cannot write {folder}: {cause}")]
+    Write {
+        /// Where it was to go.
+        folder: String,
+        /// What stood in the way.
+        cause: String,
     },
     /// A file is damaged, or contradicts itself or its neighbours.
     #[error("{file}: {cause}")]
@@ -51,6 +60,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(path: &Path, cause: std::io::Error) -> Self {
         Self::Io { file: path.display().to_string(), cause }
+    }
+
+    pub(crate) fn write(folder: &Path, cause: impl Display) -> Self {
+        Self::Write { folder: folder.display().to_string(), cause: cause.to_string() }
     }
 
     pub(crate) fn invalid(file: impl Display, cause: impl Display) -> Self {

@@ -22,7 +22,7 @@ impl Label {
 /// Every projection but the router.
 fn projections(layer: &Layer) -> impl Iterator<Item = &Linear> {
     let experts = layer.experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
-    [&layer.query, &layer.key, &layer.value, &layer.output].into_iter().chain(experts)
+    layer.mixer.inputs().into_iter().chain([&layer.output]).chain(experts)
 }
 
 /// The type with the greatest total `measure`.
@@ -59,11 +59,11 @@ impl Weights {
         let mut matrices = vec![&mut self.embedding];
         matrices.extend(self.head.as_mut());
         for layer in &mut self.layers {
-            let attention = [&mut layer.query, &mut layer.key, &mut layer.value, &mut layer.output];
+            let attention = layer.mixer.inputs_mut().into_iter().chain([&mut layer.output]);
             let experts = layer.experts.iter_mut();
             let experts =
                 experts.flat_map(|expert| [&mut expert.gate, &mut expert.up, &mut expert.down]);
-            matrices.extend(attention.into_iter().chain(experts).map(|linear| &mut linear.weight));
+            matrices.extend(attention.chain(experts).map(|linear| &mut linear.weight));
         }
         matrices.retain(|matrix| encoder.applies_to(matrix));
         let count = matrices.len();

@@ -3,6 +3,8 @@
 
 use std::f64::consts::TAU;
 
+use crate::student::StudentSpec;
+
 /// The family a checkpoint came from. It decides tensor names and the chat format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -23,6 +25,13 @@ pub enum CacheKind {
     Full,
     /// The last [`ModelSpec::window`] tokens.
     Window,
+    /// A recurrent state of one size, whatever came before. Only a student has such layers.
+    State,
+}
+
+impl CacheKind {
+    /// Every kind, in the order of their numbers.
+    pub const ALL: [Self; 3] = [Self::Full, Self::Window, Self::State];
 }
 
 /// How a feed-forward block joins its gate and up projections.
@@ -137,12 +146,24 @@ pub struct ModelSpec {
     pub rope: Rope,
     /// The length that the model was trained for.
     pub context_length: usize,
+    /// None unless this is a hybrid student.
+    pub student: Option<StudentSpec>,
 }
 
 impl ModelSpec {
     /// How many layers keep a cache of this kind.
     pub fn count_layers(&self, kind: CacheKind) -> usize {
         self.layers.iter().filter(|&&layer| layer == kind).count()
+    }
+
+    /// Whether a layer can attend to virtual KV: it has full attention, over plain keys and values.
+    pub fn takes_virtual_kv(&self, layer: usize) -> bool {
+        self.layers[layer] == CacheKind::Full && self.student.is_none()
+    }
+
+    /// Whether any layer can.
+    pub fn has_virtual_kv(&self) -> bool {
+        (0..self.layers.len()).any(|layer| self.takes_virtual_kv(layer))
     }
 
     /// A layer's rank among those of its own kind, which is its place within a page.

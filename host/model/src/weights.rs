@@ -1,5 +1,6 @@
 //! A decoder's tensors under one set of names, whatever file they came from.
 
+use crate::student::{Kda, Tpa};
 use crate::{Matrix, ModelSpec};
 
 /// `weight · x + bias`.
@@ -22,17 +23,50 @@ pub struct Expert {
     pub down: Linear,
 }
 
-/// `x += attention(norm(x)); x += experts(norm(x))`.
+/// How a layer's tokens read each other.
+#[derive(Clone, Debug)]
+pub enum Mixer {
+    /// The query projection, `[heads * head_dim, hidden]`, then those of keys and values,
+    /// `[kv_heads * head_dim, hidden]`.
+    Attention(Box<[Linear; 3]>),
+    /// A student's softmax layer.
+    Tpa(Box<Tpa>),
+    /// A student's recurrent layer.
+    Kda(Box<Kda>),
+}
+
+impl Mixer {
+    /// The projections of the layer's input.
+    pub fn inputs(&self) -> Vec<&Linear> {
+        match self {
+            Self::Attention(projections) => projections.iter().collect(),
+            Self::Tpa(tpa) => tpa.inputs().into(),
+            Self::Kda(kda) => kda.inputs().into(),
+        }
+    }
+
+    /// The same, to be changed.
+    pub fn inputs_mut(&mut self) -> Vec<&mut Linear> {
+        match self {
+            Self::Attention(projections) => projections.iter_mut().collect(),
+            Self::Tpa(tpa) => {
+                tpa.factors.iter_mut().flat_map(|pair| [&mut pair.heads, &mut pair.dims]).collect()
+            }
+            Self::Kda(kda) => {
+                let small = [&mut kda.forget_in, &mut kda.gate_in, &mut kda.strength];
+                kda.query_key_value.iter_mut().chain(small).collect()
+            }
+        }
+    }
+}
+
+/// `x += output(mixer(norm(x))); x += experts(norm(x))`.
 #[derive(Clone, Debug)]
 pub struct Layer {
     /// `[hidden]`.
     pub attention_norm: Vec<f32>,
-    /// `[heads * head_dim, hidden]`.
-    pub query: Linear,
-    /// `[kv_heads * head_dim, hidden]`.
-    pub key: Linear,
-    /// `[kv_heads * head_dim, hidden]`.
-    pub value: Linear,
+    /// Gives each token `[heads * head_dim]`, from itself and those before it.
+    pub mixer: Mixer,
     /// `[hidden, heads * head_dim]`.
     pub output: Linear,
     /// `[heads]`: an unscaled logit that joins each softmax and has no value.

@@ -50,6 +50,8 @@ pub enum Command {
     /// Fit a steering direction or a linear probe to contrasting prompts
     #[command(after_help = commands::direction::EXAMPLES)]
     Direction(commands::direction::Args),
+    /// Make and distil a hybrid student, whose cache does not grow with the context
+    Student(commands::student::Args),
     /// Print a shell's completion script
     #[command(after_help = commands::completions::EXAMPLES)]
     Completions(commands::completions::Args),

@@ -34,6 +34,7 @@ fn main() -> ExitCode {
         Command::Calibrate(args) => commands::calibrate::run(args),
         Command::Train(args) => commands::train::run(args),
         Command::Direction(args) => commands::direction::run(args),
+        Command::Student(args) => commands::student::run(args),
         Command::Completions(args) => commands::completions::run(args),
     };
     match outcome {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
-use ws_model::{Linear, Matrix, ModelSpec, Pairing, Token, Weights};
+use ws_model::{Linear, Matrix, Mixer, ModelSpec, Token, Weights};
 
-use crate::ops::{Frozen, Rotation, activate, indices, numbers, rms_norm, tensor};
+use crate::ops::{
+    Frozen, Rotation, activate, choose_experts, indices, numbers, rms_norm, stored_row, tensor,
+};
 
 /// What differs between the unhooked pass and the hooked one.
 pub trait Pass {
@@ -63,14 +65,14 @@ fn freeze<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<Frozen> {
 
 impl Layer {
     fn new(spec: &ModelSpec, layer: &ws_model::Layer) -> Result<Self> {
-        let (size, half) = (spec.head_dim, spec.head_dim / 2);
-        let stored = |row: usize| match spec.rope.pairing {
-            Pairing::Halves => row,
-            Pairing::Adjacent => row / size * size + row % half * 2 + row % size / half,
+        let Mixer::Attention(projections) = &layer.mixer else {
+            candle_core::bail!("expected a layer with plain attention, found a student's");
         };
-        let scale = (size as f32).sqrt().recip();
-        let queries = outputs(&layer.query).map(|(linear, row, _)| (linear, stored(row), scale));
-        let keys = outputs(&layer.key).map(|(linear, row, _)| (linear, stored(row), 1.0));
+        let [query, key, value] = &**projections;
+        let stored = |row: usize| stored_row(spec, row);
+        let scale = (spec.head_dim as f32).sqrt().recip();
+        let queries = outputs(query).map(|(linear, row, _)| (linear, stored(row), scale));
+        let keys = outputs(key).map(|(linear, row, _)| (linear, stored(row), 1.0));
         let expert = |expert: &ws_model::Expert| -> Result<Expert> {
             Ok(Expert {
                 gate_and_up: freeze(outputs(&expert.gate).chain(outputs(&expert.up)))?,
@@ -79,7 +81,7 @@ impl Layer {
         };
         Ok(Self {
             attention_norm: layer.attention_norm.as_slice().into(),
-            heads: freeze(queries.chain(keys).chain(outputs(&layer.value)))?,
+            heads: freeze(queries.chain(keys).chain(outputs(value)))?,
             output: freeze(outputs(&layer.output))?,
             sinks: layer.sinks.clone(),
             expert_norm: layer.expert_norm.as_slice().into(),
@@ -99,12 +101,10 @@ impl Layer {
         };
 
         let (logits, active) = (router.apply(&input)?, spec.active_experts);
-        // [tokens, active], the lowest first among equals.
+        // [tokens, active].
         let mut chosen: Vec<usize> = Vec::new();
         for logits in numbers(&logits)?.chunks_exact(spec.experts) {
-            let mut ranked: Vec<usize> = (0..spec.experts).collect();
-            ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-            chosen.extend_from_slice(&ranked[..active]);
+            chosen.extend(choose_experts(logits, active));
         }
         let columns = indices(chosen.iter().copied())?.reshape((chosen.len() / active, active))?;
         let shares = candle_nn::ops::softmax(&logits.gather(&columns, 1)?, 1)?;

@@ -3,6 +3,8 @@
 //! [`Trainer::new`] runs the unhooked model over every [`Example`] once, and keeps its KV, residuals
 //! and predictions. Each [`Trainer::step`] then makes slots from those residuals, and runs only
 //! reply tokens through the hooked model. `docs/training.md` describes the method.
+//!
+//! [`student`] distils the hybrid student, and shares little with the rest.
 
 mod attention;
 mod controller;
@@ -15,6 +17,7 @@ mod ops;
 mod parameters;
 mod sampler;
 mod settings;
+pub mod student;
 #[cfg(test)]
 mod tests;
 mod trainer;

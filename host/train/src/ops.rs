@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Tensor};
 use rayon::prelude::*;
-use ws_model::{Activation, Rope};
+pub use ws_model::student::delta::{add_scaled, dot};
+use ws_model::{Activation, ModelSpec, Pairing, Rope};
 
 pub fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
     tensor.detach().flatten_all()?.to_vec1()
@@ -21,23 +22,6 @@ pub fn indices(values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
     let values: Vec<u32> = values.into_iter().map(|value| value as u32).collect();
     let len = values.len();
     Tensor::from_vec(values, len, &Device::Cpu)
-}
-
-#[inline]
-pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    // Separate sums let the compiler vectorise.
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut sums = [0.0_f32; 8];
-    for (a, b) in a.iter().zip(b) {
-        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
-    }
-    sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
-}
-
-/// `out += scale * values`.
-#[inline]
-pub fn add_scaled(out: &mut [f32], values: &[f32], scale: f32) {
-    out.iter_mut().zip(values).for_each(|(out, value)| *out += scale * value);
 }
 
 /// A node whose value is already known.
@@ -161,10 +145,7 @@ pub fn rms_norm(input: &Tensor, gains: &Arc<[f32]>, epsilon: f32) -> Result<Tens
 
 /// From `[tokens, 2 width]`, the gate projection and then the up projection, to `[tokens, width]`.
 pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
-    let (slope, limit, shift) = match activation {
-        Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
-        Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
-    };
+    let (slope, limit, shift) = activation_terms(activation);
     let terms = move |gate: f32, up: f32| {
         let gate = gate.min(limit);
         (gate, 1.0 / (1.0 + (-slope * gate).exp()), up.clamp(-limit, limit) + shift)
@@ -216,15 +197,47 @@ impl Rotation {
     }
 
     fn turn(&self, input: &Tensor, heads: usize, sense: f32) -> Result<Vec<f32>> {
-        let (mut values, pairs) = (numbers(input)?, self.pairs);
-        for (row, turns) in values.chunks_exact_mut(input.dim(1)?).zip(self.turns.chunks(pairs)) {
-            for head in row.chunks_exact_mut(2 * pairs).take(heads) {
-                let (first, second) = head.split_at_mut(pairs);
-                for ((x, y), &(sin, cos)) in first.iter_mut().zip(second).zip(turns) {
-                    (*x, *y) = (*x * cos - *y * sense * sin, *y * cos + *x * sense * sin);
-                }
-            }
+        let mut values = numbers(input)?;
+        for (index, row) in values.chunks_exact_mut(input.dim(1)?).enumerate() {
+            self.turn_row(index, &mut row[..heads * 2 * self.pairs], sense);
         }
         Ok(values)
+    }
+
+    /// Turns some heads of one row. A `sense` of -1 takes a gradient back through the turn.
+    #[inline(always)]
+    pub fn turn_row(&self, row: usize, heads: &mut [f32], sense: f32) {
+        let turns = &self.turns[row * self.pairs..][..self.pairs];
+        for head in heads.chunks_exact_mut(2 * self.pairs) {
+            let (first, second) = head.split_at_mut(self.pairs);
+            for ((x, y), &(sin, cos)) in first.iter_mut().zip(second).zip(turns) {
+                (*x, *y) = (*x * cos - *y * sense * sin, *y * cos + *x * sense * sin);
+            }
+        }
+    }
+}
+
+/// Where a checkpoint keeps the query or key row that is `row` once rotary pairs are in halves.
+pub fn stored_row(spec: &ModelSpec, row: usize) -> usize {
+    let (size, half) = (spec.head_dim, spec.head_dim / 2);
+    match spec.rope.pairing {
+        Pairing::Halves => row,
+        Pairing::Adjacent => row / size * size + row % half * 2 + row % size / half,
+    }
+}
+
+/// The `active` experts that a router's logits choose, the lowest first among equals.
+pub fn choose_experts(logits: &[f32], active: usize) -> Vec<usize> {
+    let mut ranked: Vec<usize> = (0..logits.len()).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    ranked.truncate(active);
+    ranked
+}
+
+/// The sigmoid's slope, the clamp, and what is added to the up projection.
+pub fn activation_terms(activation: Activation) -> (f32, f32, f32) {
+    match activation {
+        Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
+        Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
     }
 }

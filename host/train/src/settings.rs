@@ -118,6 +118,11 @@ impl Settings {
 
 impl Hooking {
     pub(crate) fn check(&self, spec: &ModelSpec) -> Result<(), Error> {
+        if spec.student.is_some() {
+            let complaint = "expected a model with plain attention, found a TPA/KDA student; \
+                             an adapter cannot be trained on one";
+            return Err(Error::Invalid(complaint.to_owned()));
+        }
         let (layers, count) = (&self.layers, spec.layers.len());
         if layers.last().is_none_or(|&last| last >= count) || !layers.is_sorted_by(|a, b| a < b) {
             return Err(Error::Invalid(format!(
@@ -129,7 +134,7 @@ impl Hooking {
     }
 }
 
-fn within(name: &str, found: f64, low: f64, high: f64) -> Result<(), Error> {
+pub(crate) fn within(name: &str, found: f64, low: f64, high: f64) -> Result<(), Error> {
     if (low..=high).contains(&found) {
         return Ok(());
     }

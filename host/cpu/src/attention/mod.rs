@@ -8,7 +8,7 @@ use half::f16;
 use ws_model::{CacheKind, ModelSpec, Row};
 
 use self::kernel::Attend;
-use crate::cache::{Element, Pages, Pool};
+use crate::cache::{Element, Pages, Pool, Synthesised};
 use crate::machine::{Machine, Precision};
 use crate::team::strips;
 
@@ -35,6 +35,9 @@ pub(crate) trait Attention: Send {
 
     /// One of the two pools.
     fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages;
+
+    /// Stores an entry in the full-attention pool.
+    fn insert(&mut self, entry: Synthesised);
 
     /// Readies the pages that a step's rows use.
     fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]);
@@ -67,10 +70,7 @@ impl<E: Element> Pools<E> {
     }
 
     fn pool(&mut self, kind: CacheKind) -> &mut Pool<E> {
-        match kind {
-            CacheKind::Full => &mut self.full,
-            CacheKind::Window => &mut self.window,
-        }
+        if kind == CacheKind::Full { &mut self.full } else { &mut self.window }
     }
 }
 
@@ -81,6 +81,10 @@ impl<E: Element> Attention for Pools<E> {
 
     fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages {
         self.pool(kind)
+    }
+
+    fn insert(&mut self, entry: Synthesised) {
+        self.full.insert(entry);
     }
 
     fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {

@@ -134,7 +134,7 @@ fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_rea
             let part = |all: &[f32]| all[token * WIDTH..][..WIDTH].to_vec();
             let (keys, values) = (part(&stored.keys), part(&stored.values));
             let made = Synthesised { page: 3, entry, rank: 1, keys, values, bias };
-            attention.pages(CacheKind::Full).insert(made);
+            attention.insert(made);
         }
         for (synthesised, entries, added) in
             [(true, 0x6_0001, [1.5, -0.5]), (false, 0x2_0001, [0.0, 0.0])]

@@ -8,7 +8,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
 
-pub(crate) use self::pages::{Pages, Synthesised};
+pub(crate) use self::pages::{Pages, Synthesised, foreign_page};
 use crate::simd::{LANES, Simd};
 
 /// Numbers in a [`Line`].
@@ -78,6 +78,7 @@ pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, place: usize) -> Range<
     match kind {
         CacheKind::Full => 0..place + 1,
         CacheKind::Window => (place + 1).saturating_sub(spec.window)..place + 1,
+        CacheKind::State => place..place + 1,
     }
 }
 
@@ -86,6 +87,7 @@ pub(crate) fn page_table<'a>(row: &Row<'a>, kind: CacheKind) -> &'a [PageId] {
     match kind {
         CacheKind::Full => row.full_pages,
         CacheKind::Window => row.window_pages,
+        CacheKind::State => &[],
     }
 }
 

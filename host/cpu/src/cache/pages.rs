@@ -23,8 +23,6 @@ pub(crate) struct Synthesised {
 
 /// A pool, whatever type its KV is kept in. A page that was never written holds zeros.
 pub(crate) trait Pages {
-    fn insert(&mut self, entry: Synthesised);
-
     fn copy(&mut self, source: PageId, target: PageId);
 
     /// Turns every key of these pages, which are distinct, as the rotation turns its first token.
@@ -35,13 +33,19 @@ pub(crate) trait Pages {
     fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError>;
 }
 
-impl<E: Element> Pages for Pool<E> {
-    fn insert(&mut self, entry: Synthesised) {
+pub(crate) fn foreign_page() -> BackendError {
+    BackendError::Unsupported("expected a page that this backend spilled, found another's".into())
+}
+
+impl<E: Element> Pool<E> {
+    pub fn insert(&mut self, entry: Synthesised) {
         let Synthesised { page, entry, rank, keys, values, bias } = entry;
         self.commit_page(page).biases[rank].0.as_flattened_mut()[entry] = bias;
         self.write_entry(page, entry, rank, &E::narrow(keys), &E::narrow(values));
     }
+}
 
+impl<E: Element> Pages for Pool<E> {
     fn copy(&mut self, source: PageId, target: PageId) {
         if source != target {
             let contents = self.commit_page(source).clone();
@@ -82,9 +86,7 @@ impl<E: Element> Pages for Pool<E> {
                 target.biases.copy_from_slice(&contents.biases);
                 Ok(())
             }
-            _ => Err(BackendError::Unsupported(
-                "expected a page that this backend spilled, found another's".to_owned(),
-            )),
+            _ => Err(foreign_page()),
         }
     }
 }

@@ -77,10 +77,8 @@ pub(crate) fn moves(
 }
 
 pub(crate) fn page(info: &BackendInfo, kind: CacheKind, page: PageId) -> Result<(), BackendError> {
-    match kind {
-        CacheKind::Full => index("a full-attention page", page as usize, info.pools.full),
-        CacheKind::Window => index("a window page", page as usize, info.pools.window),
-    }
+    let what = ["a full-attention page", "a window page", "a state page"][kind as usize];
+    index(what, page as usize, info.pools.of(kind))
 }
 
 pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), BackendError> {
@@ -132,6 +130,17 @@ fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
             "expected {needed} entries in a {kind:?} page table, found {found}"
         );
         table[live].iter().try_for_each(|&id| page(info, kind, id))?;
+    }
+    if info.spec.layers.contains(&CacheKind::State) {
+        let (place, found) = (row.place, row.state);
+        require!(
+            found.is_some_and(
+                |state| state.from != Some(state.to) && state.from.is_none() == (place == 0)
+            ),
+            "expected a state page to write, and past place 0 another to read; found {found:?} at place {place}"
+        );
+        let mut ids = found.iter().flat_map(|state| state.from.into_iter().chain([state.to]));
+        ids.try_for_each(|id| page(info, CacheKind::State, id))?;
     }
     let hooked = info.options.hooked_layers.iter();
     let hooked = hooked.fold(0, |bits, &layer| bits | 1u128.checked_shl(layer as u32).unwrap_or(0));

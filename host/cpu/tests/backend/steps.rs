@@ -107,7 +107,8 @@ fn a_long_direction_is_clipped_to_its_share_of_the_residual() {
 
 #[test]
 fn steering_starts_at_the_token_that_it_names() {
-    let (spec, tokens) = (gpt_oss(), prompt(6, 7));
+    // With routing, later tokens change the sizes of the experts' products, and so their rounding.
+    let (spec, tokens) = (synth::tiny_llama(), prompt(6, 7));
     let steering: [Option<Arc<[f32]>>; 2] = [None, Some(vec![1.0f32; spec.hidden_size].into())];
     let scoring = Row { targets: &tokens[1..], ..row(&tokens, 0) };
     let steered = Row { steering: &steering, steered_from: 4, ..scoring.clone() };

@@ -92,10 +92,10 @@ fn formula(
     let rms = (dot(&embedded, &embedded) / embedded.len() as f32 + spec.norm_eps).sqrt();
     let input: Vec<f32> =
         embedded.iter().zip(&layer.attention_norm).map(|(x, gain)| x / rms * gain).collect();
-    let (keys, values) = (apply(&layer.key, &input), apply(&layer.value, &input));
+    let [queries, keys, values] = [0, 1, 2].map(|part| apply(layer.mixer.inputs()[part], &input));
 
     let mut attended: Vec<f32> = Vec::new();
-    for (head, query) in apply(&layer.query, &input).chunks(dim).enumerate() {
+    for (head, query) in queries.chunks(dim).enumerate() {
         let query = rope(spec, query, pairing, position);
         let score = |key: Vec<f32>| dot(&query, &key) / (dim as f32).sqrt();
         let at = head / (spec.heads / spec.kv_heads) * dim;

@@ -14,7 +14,12 @@ pub const MAX_INPUT_SPLITS: usize = 4;
 /// What a product is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    Qkv { layer: usize, first_row: usize },
+    Qkv {
+        layer: usize,
+        first_row: usize,
+    },
+    /// A student's input projections, stored as F32 rows.
+    Mixer,
     Output,
     Router,
     GateUp,
@@ -39,6 +44,7 @@ impl Role {
     fn stage(self) -> &'static str {
         match self {
             Self::Qkv { .. } => "qkv",
+            Self::Mixer => "mixer",
             Self::Output => "output",
             Self::Router => "router",
             Self::GateUp => "gate_up",
@@ -160,6 +166,7 @@ impl Pass<'_> {
         let spec = &info.spec;
         let (input, output, epilogue, stride) = match role {
             Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
+            Role::Mixer => (buffers.normed, buffers.mixed, 0, output_stride(matrix.rows)),
             Role::Output => (buffers.attended, buffers.parts, 0, spec.hidden_size),
             Role::Router => (buffers.normed, buffers.router_logits, 0, output_stride(spec.experts)),
             Role::GateUp => (

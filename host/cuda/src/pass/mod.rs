@@ -2,6 +2,7 @@
 
 mod attention;
 mod matmul;
+mod student;
 #[cfg(test)]
 mod tests;
 mod workspace;
@@ -9,7 +10,7 @@ mod workspace;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ws_model::{BackendInfo, CacheKind, MAX_OFFERS, Weights};
+use ws_model::{BackendInfo, MAX_OFFERS, Weights};
 
 pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
 pub use self::matmul::MAX_INPUT_SPLITS;
@@ -66,8 +67,8 @@ pub struct Planner {
     pub model: DeviceModel,
     pub workspace: Option<DeviceWorkspace>,
     pub buffers: Buffers,
-    /// Indexed by [`CacheKind`].
-    pub pools: [Pool; 2],
+    /// Indexed by [`ws_model::CacheKind`].
+    pub pools: [Pool; 3],
     caches: Vec<LayerCache>,
     /// Where the step's description is put.
     pub description: Address,
@@ -90,7 +91,7 @@ impl Planner {
     ) -> Result<Self> {
         let model = DeviceModel::place(arena, weights, layers.clone())?;
         let own = info.spec.with_layers(layers.clone());
-        let pools = Pool::place_both(arena, &own, info.pools)?;
+        let pools = Pool::place_all(arena, &own, info.pools)?;
         let caches: Vec<_> = own
             .layers
             .iter()
@@ -98,7 +99,7 @@ impl Planner {
             .map(|(layer, &kind)| pools[kind as usize].layer(own.cache_index(layer)))
             .collect();
         let takes_entries =
-            |layer: &usize| layers.contains(layer) && info.spec.layers[*layer] == CacheKind::Full;
+            |layer: &usize| layers.contains(layer) && info.spec.takes_virtual_kv(*layer);
         let hooked: Vec<_> = info
             .options
             .hooked_layers
@@ -197,7 +198,10 @@ impl Pass<'_> {
                 self.matmul(Role::Qkv { layer: index, first_row }, matrix);
                 first_row += matrix.rows;
             }
-            self.attention(index);
+            match &layer.mixer {
+                Some(mixer) => self.mix(index, mixer),
+                None => self.attention(index),
+            }
             parts = self.matmul(Role::Output, &layer.output);
 
             let hook = info.options.hooked_layers.iter().position(|&hooked| hooked == index);

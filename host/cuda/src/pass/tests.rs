@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 
 use rayon::prelude::*;
+use ws_model::student::StudentSpec;
 use ws_model::synth::{self, Recipe};
 use ws_model::{BackendOptions, DType, PoolSizes, Workspace, WorkspaceShape};
 
@@ -40,7 +41,8 @@ fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSe
 
 #[test]
 fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
-    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama()] {
+    let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
+    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), student] {
         let weights = synth::weights(&spec, &Recipe::uniform(DType::F16));
         for chip in [H100, A100, RTX_3090] {
             let planner = planner(&weights, chip);
@@ -81,16 +83,22 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
         },
         Recipe::uniform(DType::Q5_0),
     ];
-    for (recipe, chip) in recipes.iter().zip([H100, A100]) {
-        let planner = planner(&synth::weights(&synth::tiny_gpt_oss(), recipe), chip);
+    let (teacher, student) =
+        (synth::tiny_gpt_oss(), StudentSpec::default().of(&synth::tiny_gpt_oss()));
+    for (spec, recipe, chip) in
+        [(&teacher, 0, H100), (&teacher, 1, A100), (&student, 0, H100), (&student, 1, A100)]
+    {
+        let planner = planner(&synth::weights(spec, &recipes[recipe]), chip);
         let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
         let mut kernels = kernels(&planner, shapes);
         kernels.insert(planner.top(1, 1, 0).kernel);
-        kernels.extend(
-            planner.pools[0]
-                .copy(Place::Device(0), Place::Device(1), 0, 0)
-                .map(|launch| launch.kernel),
-        );
+        let moves = planner
+            .pools
+            .iter()
+            .filter_map(|pool| pool.copy(Place::Device(0), Place::Device(1), 0, 0));
+        kernels.extend(moves.map(|launch| launch.kernel));
+        // The others are a teacher's too.
+        kernels.retain(|kernel| spec.student.is_none() || kernel.file >= File::MovePage);
         let target = Target::new(&planner.info, chip);
         kernels.par_iter().for_each(|kernel| {
             let (cubin, report) = nvrtc

@@ -1,16 +1,18 @@
-//! Page tables over the two pools, and the prefix cache.
+//! Page tables over the pools, and the prefix cache.
 
 mod moves;
 mod pool;
 mod spill;
+mod states;
 
 use sha2::{Digest, Sha256};
-use ws_model::{PAGE_TOKENS, PageId, Token};
+use ws_model::{CacheKind, PAGE_TOKENS, PageId, Token};
 
 pub(crate) use self::moves::Swap;
 use self::pool::{PageKey, Pool};
 use self::spill::SpillBudget;
 pub(crate) use self::spill::Spilled;
+use self::states::State;
 use crate::EngineOptions;
 use crate::device::Device;
 
@@ -20,6 +22,8 @@ pub(crate) struct PageTable {
     /// Entries before `window_start` have been given back.
     pub window: Vec<PageId>,
     window_start: usize,
+    /// By ascending place.
+    states: Vec<State>,
     /// The scope's digest, then the key of each page that has been hashed.
     chain: Vec<PageKey>,
     published: usize,
@@ -28,7 +32,14 @@ pub(crate) struct PageTable {
 impl PageTable {
     pub fn new(scope: &str) -> Self {
         let chain = vec![Sha256::digest(scope).into()];
-        Self { full: Vec::new(), window: Vec::new(), window_start: 0, chain, published: 0 }
+        Self {
+            full: Vec::new(),
+            window: Vec::new(),
+            window_start: 0,
+            states: Vec::new(),
+            chain,
+            published: 0,
+        }
     }
 
     /// The keys of the whole pages of `tokens`, which must never be rewound.
@@ -42,10 +53,11 @@ impl PageTable {
     }
 }
 
-/// Both pools. One that no layer uses is absent.
+/// The pools. One that no layer uses is absent.
 pub(crate) struct KvCache {
     full: Option<Pool>,
     window: Option<Pool>,
+    state: Option<Pool>,
     window_tokens: usize,
     share_prefixes: bool,
     device: Device,
@@ -54,12 +66,13 @@ pub(crate) struct KvCache {
 
 impl KvCache {
     pub fn new(device: &Device, options: &EngineOptions) -> Self {
-        use ws_model::CacheKind::{Full, Window};
         let info = device.info();
-        let pool = |kind, size| (info.spec.count_layers(kind) > 0).then(|| Pool::new(size));
+        let pool = |kind| info.spec.layers.contains(&kind).then(|| Pool::new(info.pools.of(kind)));
+        let [full, window, state] = CacheKind::ALL.map(pool);
         Self {
-            full: pool(Full, info.pools.full),
-            window: pool(Window, info.pools.window),
+            full,
+            window,
+            state,
             window_tokens: info.spec.window,
             share_prefixes: options.prefix_cache,
             device: device.clone(),
@@ -72,11 +85,11 @@ impl KvCache {
     }
 
     /// Pages held and pages in all, for each pool.
-    pub fn usage(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.full
-            .iter()
-            .chain(&self.window)
-            .map(|pool| (pool.size() - pool.available(), pool.size()))
+    pub fn usage(&self) -> impl Iterator<Item = (CacheKind, usize, usize)> {
+        let pools = CacheKind::ALL.into_iter().zip([&self.full, &self.window, &self.state]);
+        pools.filter_map(|(kind, pool)| {
+            pool.as_ref().map(|pool| (kind, pool.size() - pool.available(), pool.size()))
+        })
     }
 
     /// The first window page that a query at `place` reads.
@@ -85,7 +98,7 @@ impl KvCache {
     }
 
     /// Fills an empty table with the longest cached prefix of `tokens`, and returns its length.
-    /// A prefix counts only if the window that ends there is still held too.
+    /// A prefix counts only if the window and the state that end there are still held too.
     pub fn attach(&mut self, table: &mut PageTable, tokens: &[Token]) -> usize {
         if !self.share_prefixes {
             return 0;
@@ -96,6 +109,7 @@ impl KvCache {
         let window_of =
             |pages: usize| self.first_window_page(pages * PAGE_TOKENS).min(pages)..pages;
         let pages = (1..=longest)
+            .filter(|&pages| held(&self.state, &keys[pages - 1]))
             .rfind(|&pages| keys[window_of(pages)].iter().all(|key| held(&self.window, key)))
             .unwrap_or(0);
         let window = window_of(pages);
@@ -106,6 +120,11 @@ impl KvCache {
             table.window_start = window.start;
             table.window.resize(window.start, 0);
             table.window.extend(keys[window].iter().filter_map(|key| pool.share(key)));
+        }
+        if let Some((pool, key)) = self.state.as_mut().zip(keys[..pages].last()) {
+            table
+                .states
+                .extend(pool.share(key).map(|page| State { place: pages * PAGE_TOKENS, page }));
         }
         table.published = pages;
         pages * PAGE_TOKENS
@@ -120,7 +139,9 @@ impl KvCache {
         };
         let window = pages.min(self.window_tokens.div_ceil(PAGE_TOKENS) + 1);
         let window = window.saturating_sub(table.window.len() - table.window_start);
-        let fits = leaves(&self.full, pages - table.full.len()) && leaves(&self.window, window);
+        let fits = leaves(&self.full, pages - table.full.len())
+            && leaves(&self.window, window)
+            && leaves(&self.state, 2 - table.states.len());
         if fits {
             grow(&mut self.full, &mut table.full, pages);
         }
@@ -148,10 +169,12 @@ impl KvCache {
             }
             table.published = page + 1;
         }
+        self.publish_states(table, tokens.len());
     }
 
-    /// Gives back the window pages that no query at `place` or later can read.
+    /// Gives back the window pages and states that no token at `place` or later can read.
     pub fn slide_window(&mut self, table: &mut PageTable, place: usize) {
+        self.release_states(table, place);
         let keep = self.first_window_page(place).min(table.window.len());
         if let Some(pool) = &mut self.window {
             (table.window_start..keep).for_each(|page| pool.release(table.window[page]));
@@ -183,6 +206,7 @@ impl KvCache {
                 pages.iter().rev().for_each(|&page| pool.release(page));
             }
         }
+        self.release_states(table, usize::MAX);
         table.full.clear();
         table.window.clear();
         (table.window_start, table.published) = (0, 0);

@@ -8,9 +8,7 @@ use super::{KvCache, PageTable, Spilled};
 use crate::Error;
 
 /// A sequence's pages while it is off the device. Its tables then hold indexes into these.
-pub(crate) struct Swap([Vec<Spilled>; 2]);
-
-const KINDS: [CacheKind; 2] = [CacheKind::Full, CacheKind::Window];
+pub(crate) struct Swap([Vec<Spilled>; 3]);
 
 impl KvCache {
     /// Takes all of `count` full-attention pages, or none.
@@ -80,19 +78,25 @@ impl KvCache {
             pages.drain(gone.clone()).skip(*held - gone.start).for_each(|page| pool.release(page));
         }
         table.window_start = table.window_start.saturating_sub(gone.len());
-        KINDS
+        table.states.iter_mut().for_each(|state| state.place -= count);
+        CacheKind::ALL
             .into_iter()
             .zip(moves)
             .try_for_each(|(kind, moves)| self.move_pages(kind, &moves, -(count as i64)))?;
         Ok(true)
     }
 
-    /// Whether the host has room for this many pages of each pool, at FP16.
-    pub fn can_spill(&self, full: usize, window: usize) -> bool {
-        let bytes = |kind, pages: usize| {
-            PoolSizes::page_bytes(&self.device.info().spec, kind, 2) * pages as u64
-        };
-        self.budget.has_room(bytes(CacheKind::Full, full) + bytes(CacheKind::Window, window))
+    /// Bytes in some pages of a pool.
+    pub fn bytes(&self, kind: CacheKind, pages: usize) -> u64 {
+        let info = self.device.info();
+        PoolSizes::page_bytes(&info.spec, kind, info.pools.value_bytes) * pages as u64
+    }
+
+    /// Whether the host has room for this many pages of each pool.
+    pub fn can_spill(&self, pages: [usize; 3]) -> bool {
+        self.budget.has_room(
+            CacheKind::ALL.map(|kind| self.bytes(kind, pages[kind as usize])).iter().sum(),
+        )
     }
 
     pub fn spill(&self, kind: CacheKind, page: PageId) -> Result<Spilled, Error> {
@@ -118,12 +122,12 @@ impl KvCache {
             }
             indexes
         });
-        if !self.can_spill(indexes[0].len(), indexes[1].len()) {
+        if !self.can_spill(indexes.each_ref().map(HashMap::len)) {
             return None;
         }
-        let mut swap = Swap([Vec::new(), Vec::new()]);
+        let mut swap = Swap(Default::default());
         for ((kind, pages), (indexes, copies)) in
-            KINDS.into_iter().zip(&lists).zip(indexes.iter().zip(&mut swap.0))
+            CacheKind::ALL.into_iter().zip(&lists).zip(indexes.iter().zip(&mut swap.0))
         {
             for &&mut page in pages {
                 if indexes[&page] == copies.len() {
@@ -138,7 +142,7 @@ impl KvCache {
             }
         }
         for ((pool, pages), indexes) in
-            [&mut self.full, &mut self.window].into_iter().zip(lists).zip(indexes)
+            [&mut self.full, &mut self.window, &mut self.state].into_iter().zip(lists).zip(indexes)
         {
             for page in pages.into_iter().rev() {
                 pool.iter_mut().for_each(|pool| pool.release(*page));
@@ -150,7 +154,7 @@ impl KvCache {
 
     /// Whether a swapped sequence fits, leaving `spare` pages in each pool.
     pub fn has_room_for(&self, swap: &Swap, spare: usize) -> bool {
-        [&self.full, &self.window].into_iter().zip(&swap.0).all(|(pool, copies)| {
+        [&self.full, &self.window, &self.state].into_iter().zip(&swap.0).all(|(pool, copies)| {
             pool.as_ref().is_none_or(|pool| pool.available() >= copies.len() + spare)
         })
     }
@@ -163,8 +167,10 @@ impl KvCache {
         others: impl Iterator<Item = &'a mut PageId>,
     ) -> Result<(), Error> {
         let mut restores = Vec::new();
-        for ((pool, pages), copies) in
-            [&mut self.full, &mut self.window].into_iter().zip(table.held_mut(others)).zip(&swap.0)
+        for ((pool, pages), copies) in [&mut self.full, &mut self.window, &mut self.state]
+            .into_iter()
+            .zip(table.held_mut(others))
+            .zip(&swap.0)
         {
             let Some(pool) = pool else { continue };
             let ids: Vec<_> = std::iter::from_fn(|| pool.allocate()).take(copies.len()).collect();
@@ -184,10 +190,11 @@ impl PageTable {
     fn held_mut<'a>(
         &'a mut self,
         others: impl Iterator<Item = &'a mut PageId>,
-    ) -> [Vec<&'a mut PageId>; 2] {
+    ) -> [Vec<&'a mut PageId>; 3] {
         [
             self.full.iter_mut().chain(others).collect(),
             self.window[self.window_start..].iter_mut().collect(),
+            self.states.iter_mut().map(|state| &mut state.page).collect(),
         ]
     }
 }

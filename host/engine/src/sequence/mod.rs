@@ -5,8 +5,6 @@ mod step;
 use std::mem::take;
 use std::sync::mpsc::Sender;
 
-use ws_model::CacheKind;
-
 use self::step::Chunk;
 pub(crate) use self::step::Plan;
 use crate::cache::KvCache;
@@ -50,8 +48,7 @@ impl Sequence {
         let (turn, tokens) = (request.turn.clone(), take(&mut request.prompt));
         let (hooks, prompt_length) = (turn.hooks(), tokens.len());
         let adapter = turn.workspace().and_then(|workspace| workspace.adapter.as_ref());
-        let can_append =
-            hooks.kv_append && turn.device().info().spec.layers.contains(&CacheKind::Full);
+        let can_append = hooks.kv_append && turn.device().info().spec.has_virtual_kv();
         let nvirt =
             adapter.filter(|_| can_append).map_or(0, |adapter| adapter.nvirt.min(hooks.nvirt));
         let virtual_kv = VirtualKv::new(hooks.max_entries, nvirt);
@@ -139,9 +136,14 @@ impl Sequence {
         }
     }
 
+    /// The first place that a rewind can run again.
+    fn rewindable(&self) -> usize {
+        self.len() - self.reply.held() - 1
+    }
+
     /// The places that are written, and that no rewind can run again.
     fn settled(&self) -> usize {
-        self.context.written.min(self.len() - self.reply.held() - 1)
+        self.context.written.min(self.rewindable())
     }
 
     /// How many places from the start hold only what the plain model would write.
@@ -158,10 +160,7 @@ impl Sequence {
     pub fn claim_pages(&mut self, cache: &mut KvCache, spare: usize) -> bool {
         let unscored = self.scores.as_ref().map_or(usize::MAX, Vec::len);
         let before_text = if self.inflow.texts.is_empty() { usize::MAX } else { self.text_place() };
-        let reusable = (self.len() - self.reply.held() - 1)
-            .min(self.untouched())
-            .min(unscored)
-            .min(before_text);
+        let reusable = self.rewindable().min(self.untouched()).min(unscored).min(before_text);
         self.context.claim_pages(cache, reusable, spare).unwrap_or_else(|error| {
             self.end = Some(Err(error));
             true

@@ -100,12 +100,13 @@ impl Sequence {
             Some(text_place).filter(|_| !self.inflow.texts.is_empty()),
             // Synthesised entries are shown to a whole row, so the token that makes them runs alone.
             Some(self.len() - 1).filter(|&last| last > written && is_adapted(&self.turn)),
+            cache.state_stop(written, self.rewindable()),
             // After a preemption, what is already scored is only recomputed.
             scored.map(|scored| if written < scored { scored } else { written + outputs }),
         ];
         let end = stops.into_iter().flatten().fold(self.len(), usize::min);
         let end = cache.extend(&mut self.context.table, end);
-        if end <= written {
+        if end <= written || !cache.extend_states(&mut self.context.table, written, end) {
             return Ok(None);
         }
         let mut chunk = chunk(written..end, false);
@@ -129,6 +130,7 @@ impl Sequence {
             slot: self.slot,
             full_pages: &context.table.full,
             window_pages: &context.table.window,
+            state: context.table.state_pages(),
             virtual_pages: &chunk.virtual_pages,
             ..Row::default()
         };

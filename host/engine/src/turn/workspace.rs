@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ws_model::{CacheKind, MAX_OFFERS, Reading, Workspace};
+use ws_model::{MAX_OFFERS, Reading, Workspace};
 
 use super::{Turn, check_magnitude, fault};
 use crate::{Fault, Proposal, Recalled, Strength};
@@ -205,7 +205,7 @@ impl Turn {
     /// Queues text to be encoded as virtual KV before the next step. At the cap, the oldest gives way.
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
-        if self.device.info().spec.count_layers(CacheKind::Full) == 0 {
+        if !self.device.info().spec.has_virtual_kv() {
             return fault(
                 "broadcast: virtual KV needs a full-attention layer, and this model has none"
                     .into(),

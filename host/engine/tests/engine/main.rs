@@ -4,5 +4,6 @@ mod batching;
 mod control;
 mod prefix;
 mod slide;
+mod student;
 mod support;
 mod workspace;

@@ -11,8 +11,25 @@ use crate::{Family, ModelSpec, Pairing, Rope, Yarn, names};
 /// Llama 3's divisor for each RoPE frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
+/// RoPE as the metadata states it, before any stated scale or divisors.
+#[derive(Clone, Copy)]
+pub(crate) struct RopeSettings {
+    pub(crate) theta: f64,
+    pub(crate) scaling: Scaling,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scaling {
+    /// Every frequency is divided by this, which may be 1.
+    Linear(f64),
+    Yarn(Yarn),
+}
+
 /// Takes the tensors that belong to the description.
-pub(super) fn blueprint(metadata: &Fields, tensors: &mut Tensors) -> Result<Blueprint> {
+pub(super) fn blueprint(
+    metadata: &Fields,
+    tensors: &mut Tensors,
+) -> Result<(Blueprint, RopeSettings)> {
     let architecture: &str = metadata.require("general.architecture")?;
     let family = match architecture {
         "gpt-oss" => Family::GptOss,
@@ -48,6 +65,7 @@ pub(super) fn blueprint(metadata: &Fields, tensors: &mut Tensors) -> Result<Blue
         Family::Llama | Family::Qwen2 => 0,
     };
     let layers = size(keys, "block_count", limits::LAYERS, None)?;
+    let (rope, settings) = rope(keys, tensors, family, head_dim, context_length)?;
     let spec = ModelSpec {
         family,
         vocab_size: vocab_size(metadata, tensors)?,
@@ -62,11 +80,13 @@ pub(super) fn blueprint(metadata: &Fields, tensors: &mut Tensors) -> Result<Blue
         active_experts,
         activation: family.activation(SWIGLU_LIMIT),
         norm_eps: keys.positive("attention.layer_norm_rms_epsilon", None)? as f32,
-        rope: rope(keys, tensors, family, head_dim, context_length)?,
+        rope,
         context_length,
+        student: None,
     };
     limits::check(&spec, metadata.file())?;
-    Ok(Blueprint { spec, needs_head: false, needs_attention_bias: family == Family::Qwen2 })
+    let needs_attention_bias = family == Family::Qwen2;
+    Ok((Blueprint { spec, needs_head: false, needs_attention_bias }, settings))
 }
 
 fn vocab_size(metadata: &Fields, tensors: &Tensors) -> Result<usize> {
@@ -104,7 +124,7 @@ fn rope(
     family: Family,
     head_dim: usize,
     context: usize,
-) -> Result<Rope> {
+) -> Result<(Rope, RopeSettings)> {
     if tensors.contains("rope_factors_long.weight") {
         return Err(Error::unsupported(
             keys.file(),
@@ -121,9 +141,12 @@ fn rope(
         _ => 1.0,
     };
     let mut rope = Rope::plain(head_dim, theta, pairing);
-    match scaling.get::<&str>("type")?.unwrap_or("linear") {
-        "none" => {}
-        "linear" => rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32),
+    let stated = match scaling.get::<&str>("type")?.unwrap_or("linear") {
+        "none" => Scaling::Linear(1.0),
+        "linear" => {
+            rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
+            Scaling::Linear(factor)
+        }
         "yarn" => {
             if scaling
                 .get::<f64>("yarn_log_multiplier")?
@@ -142,9 +165,10 @@ fn rope(
             };
             rope = Rope::yarn(head_dim, theta, pairing, yarn);
             rope.scale = scaling.positive("yarn_attn_factor", Some(f64::from(rope.scale)))? as f32;
+            Scaling::Yarn(yarn)
         }
         _ => return Err(scaling.unsupported("type", "none, linear or yarn")),
-    }
+    };
     rope.scale *= scaling.positive("attn_factor", Some(1.0))? as f32;
     if head_dim > 1 && tensors.contains(ROPE_DIVISORS) {
         let divisors = tensors.vector(ROPE_DIVISORS, &[head_dim / 2])?;
@@ -152,5 +176,5 @@ fn rope(
             *frequency /= divisor;
         }
     }
-    Ok(rope)
+    Ok((rope, RopeSettings { theta, scaling: stated }))
 }

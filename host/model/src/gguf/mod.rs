@@ -6,8 +6,9 @@ mod describe;
 
 use std::path::Path;
 
+pub(crate) use self::describe::{RopeSettings, Scaling};
 use crate::assemble::assemble;
-use crate::checkpoint::Loaded;
+use crate::checkpoint::{Format, Loaded};
 use crate::error::{Error, Result};
 use crate::inventory::Label;
 use crate::{DType, Matrix, Tokenizer, names};
@@ -20,12 +21,12 @@ pub(crate) fn load(path: &Path) -> Result<Loaded> {
         return Err(Error::unsupported(path.display(), feature));
     }
     tensors.check_types()?;
-    let blueprint = describe::blueprint(&metadata, &mut tensors)?;
+    let (blueprint, rope) = describe::blueprint(&metadata, &mut tensors)?;
     let weights = assemble(blueprint, &names::GGUF, tensors)?;
     let tokenizer = Tokenizer::from_gguf(&metadata, &weights.spec)?;
     let label =
         metadata.value("general.file_type").and_then(|file_type| label(file_type.as_u64()?));
-    Ok(Loaded { weights, tokenizer, label })
+    Ok(Loaded { weights, tokenizer, label, format: Format::Gguf(rope) })
 }
 
 /// One tensor of any GGUF file, whatever its architecture. The fastest axis gives the columns, and

@@ -6,17 +6,19 @@ use crate::error::Result;
 use crate::family::SWIGLU_LIMIT;
 use crate::fields::Fields;
 use crate::limits::{self, size};
-use crate::{CacheKind, Family, ModelSpec};
+use crate::{CacheKind, Family, ModelSpec, student};
 
 pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
-    let family = match config.require::<&str>("model_type")? {
+    let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;
+    let type_key = if is_student { "teacher_model_type" } else { "model_type" };
+    let family = match config.require::<&str>(type_key)? {
         "gpt_oss" => Family::GptOss,
         "llama" => Family::Llama,
         "qwen2" => Family::Qwen2,
         "phi3" => Family::Phi3,
         _ => {
             return Err(
-                config.unsupported("model_type", "the architecture gpt_oss, llama, qwen2 or phi3")
+                config.unsupported(type_key, "the architecture gpt_oss, llama, qwen2 or phi3")
             );
         }
     };
@@ -35,7 +37,9 @@ pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
     let usual_head_dim = if routed { 64 } else { hidden_size / heads };
     let head_dim = size(config, "head_dim", limits::HEAD_DIM, Some(usual_head_dim))?;
     let context_length = size(config, "max_position_embeddings", limits::CONTEXT, None)?;
-    let (layers, window) = caches(config, family, context_length)?;
+    // A student's masks are stated as gpt-oss's are, whatever its teacher.
+    let masks_like = if is_student { Family::GptOss } else { family };
+    let (layers, window) = caches(config, masks_like, context_length)?;
     let (experts, active_experts) = if routed {
         let active = config.get::<usize>("experts_per_token")?.or(Some(4));
         (
@@ -46,7 +50,7 @@ pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
         (1, 1)
     };
     let usual_eps = if matches!(family, Family::Llama | Family::Qwen2) { 1e-6 } else { 1e-5 };
-    let spec = ModelSpec {
+    let mut spec = ModelSpec {
         family,
         vocab_size: size(config, "vocab_size", limits::VOCAB, None)?,
         hidden_size,
@@ -62,7 +66,11 @@ pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
         norm_eps: config.positive("rms_norm_eps", Some(usual_eps))? as f32,
         rope: rope(config, family, head_dim, context_length)?,
         context_length,
+        student: None,
     };
+    if is_student {
+        student::describe(config, &mut spec)?;
+    }
     limits::check(&spec, config.file())?;
     let needs_attention_bias = match family {
         Family::GptOss | Family::Llama => config.get::<bool>("attention_bias")?.unwrap_or(routed),

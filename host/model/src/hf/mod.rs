@@ -10,18 +10,18 @@ use std::path::Path;
 pub use self::hub::fetch_files;
 pub(crate) use self::hub::{fetch, is_hub_id};
 use crate::assemble::assemble;
-use crate::checkpoint::Loaded;
+use crate::checkpoint::{Format, Loaded};
 use crate::error::{Error, Result};
 use crate::fields::Fields;
-use crate::{Tokenizer, names};
+use crate::{ModelSpec, Tokenizer, names};
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     if !folder.join(CONFIG).exists() {
@@ -33,7 +33,12 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     let blueprint = describe::blueprint(&config)?;
     let weights = assemble(blueprint, &names::HF, shards::read(folder)?)?;
     let tokenizer = Tokenizer::from_folder(folder, &config, weights.spec.vocab_size)?;
-    Ok(Loaded { weights, tokenizer, label: None })
+    Ok(Loaded { weights, tokenizer, label: None, format: Format::Folder(folder.to_owned()) })
+}
+
+/// The model that a `config.json` describes.
+pub(crate) fn read_spec(config: &Fields) -> Result<ModelSpec> {
+    Ok(describe::blueprint(config)?.spec)
 }
 
 /// Whether a name is safe as one step of both a path and a URL.

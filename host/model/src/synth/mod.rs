@@ -5,6 +5,7 @@
 
 mod adapter;
 mod matrix;
+mod student;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -13,7 +14,7 @@ pub use self::adapter::adapter;
 pub use self::matrix::matrix;
 use crate::family::SWIGLU_LIMIT;
 use crate::{
-    DType, Expert, Family, Layer, Linear, Matrix, ModelSpec, Pairing, Rope, Weights, Yarn,
+    CacheKind, DType, Expert, Family, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Rope, Weights, Yarn,
 };
 
 /// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
@@ -58,6 +59,7 @@ pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
         norm_eps: 1e-5,
         rope: Rope::yarn(64, family.default_rope_theta(), Pairing::Halves, Yarn::GPT_OSS),
         context_length: 131_072,
+ student: None,
     }
 }
 
@@ -103,7 +105,7 @@ pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
     Weights {
         spec: spec.clone(),
         embedding: maker.matrix(recipe.embedding, vocab, hidden, 1.0),
-        layers: spec.layers.iter().map(|_| maker.layer(spec, recipe)).collect(),
+        layers: spec.layers.iter().map(|&cache| maker.layer(spec, cache, recipe)).collect(),
         output_norm: maker.vector(hidden, last_gain, 0.2 * last_gain),
         head: recipe.head.map(|dtype| maker.matrix(dtype, vocab, hidden, head_std)),
     }
@@ -112,18 +114,20 @@ pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
 struct Maker(SmallRng);
 
 impl Maker {
-    fn layer(&mut self, spec: &ModelSpec, recipe: &Recipe) -> Layer {
+    fn layer(&mut self, spec: &ModelSpec, cache: CacheKind, recipe: &Recipe) -> Layer {
         let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
         let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let gpt_oss = spec.family == Family::GptOss;
-        let attention_bias = gpt_oss || spec.family == Family::Qwen2;
+        let softmax_oss = gpt_oss && cache != CacheKind::State;
+ let attention_bias = gpt_oss || spec.family == Family::Qwen2;
         Layer {
             attention_norm: self.vector(hidden, 1.0, 0.2),
-            query: self.linear(recipe.attention, wide, hidden, attention_bias),
-            key: self.linear(recipe.attention, narrow, hidden, attention_bias),
-            value: self.linear(recipe.attention, narrow, hidden, attention_bias),
-            output: self.linear(recipe.attention, hidden, wide, gpt_oss),
-            sinks: gpt_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
+            mixer: match spec.student {
+                Some(student) => self.student_mixer(spec, student, cache, recipe.attention),
+                None => Mixer::Attention(Box::new([wide, narrow, narrow].map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)))),
+            },
+            output: self.linear(recipe.attention, hidden, wide, softmax_oss),
+            sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
             expert_norm: self.vector(hidden, 1.0, 0.2),
             router: (gpt_oss || spec.experts > 1)
                 .then(|| self.linear(DType::F32, spec.experts, hidden, gpt_oss)),

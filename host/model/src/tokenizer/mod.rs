@@ -3,6 +3,7 @@
 //! A *special* token is a control marker such as `<|im_start|>` or `<tool_call>`. Only
 //! [`Tokenizer::encode_markup`] and [`Part::Token`] can yield one, so a user's text cannot.
 
+mod files;
 mod gguf;
 mod hf;
 mod pipeline;

@@ -69,6 +69,14 @@ impl Pipeline {
         self.adds_leading_space
     }
 
+    pub(super) fn is_byte_level(&self) -> bool {
+        self.byte_level
+    }
+
+    pub(super) fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
+
     pub(super) fn specials(&self) -> impl Iterator<Item = Special> {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().iter();
         added.filter(|(_, added)| added.special).map(|(&token, added)| Special {

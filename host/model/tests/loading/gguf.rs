@@ -13,7 +13,7 @@ fn a_llama_file_keeps_its_row_order_and_pairs_neighbours() {
     let checkpoint = Gguf::llama().open().unwrap();
     assert_eq!((checkpoint.name.as_str(), checkpoint.quant_kind.as_str()), ("tiny", "F32"));
     assert_eq!(checkpoint.weights.spec.rope.pairing, Pairing::Adjacent);
-    assert_eq!(row(&checkpoint.weights.layers[0].query.weight, 1)[0], 32.0);
+    assert_eq!(row(&checkpoint.weights.layers[0].mixer.inputs()[0].weight, 1)[0], 32.0);
     assert!(checkpoint.weights.head.is_none());
 }
 

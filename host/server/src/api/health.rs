@@ -1,5 +1,6 @@
 //! `/health`: whether the server can generate, and with what.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use axum::Json;
@@ -13,7 +14,7 @@ use ws_model::Token;
 use super::Api;
 use super::error::ApiError;
 use crate::config::{Config, HooksDevice, Overflow};
-use crate::runtime::{Runtime, recall_layers};
+use crate::runtime::{Runtime, no_virtual_kv, recall_layers};
 use crate::state::ModelState;
 
 /// The reply. Every field is always there, as null where it is not known.
@@ -42,6 +43,8 @@ struct Hooks {
     adapter: Option<String>,
     device: HooksDevice,
     recall_layers: Vec<usize>,
+    /// The hooks that this model cannot have, each with the reason.
+    unavailable: BTreeMap<&'static str, &'static str>,
 }
 
 impl Hooks {
@@ -50,12 +53,14 @@ impl Hooks {
         let hooks = &config.hooks;
         let workspace = runtime.and_then(Runtime::workspace);
         let adapter = workspace.and_then(|workspace| workspace.adapter.as_ref());
-        let nvirt =
-            adapter.filter(|_| hooks.kv_append).map_or(0, |made| made.nvirt.min(hooks.nvirt));
+        let lack = runtime.and_then(|runtime| no_virtual_kv(&runtime.engine.info().spec));
+        let nvirt = adapter
+            .filter(|_| hooks.kv_append && lack.is_none())
+            .map_or(0, |made| made.nvirt.min(hooks.nvirt));
         let file = adapter.and(hooks.adapter.as_deref()).and_then(Path::file_name);
-        let recalling = runtime.filter(|_| hooks.enabled).and_then(|runtime| {
-            recall_layers(&runtime.engine.info().spec.layers, &config.recall).ok()
-        });
+        let recalling = runtime
+            .filter(|_| hooks.enabled)
+            .and_then(|runtime| recall_layers(&runtime.engine.info().spec, &config.recall).ok());
         Self {
             enabled: hooks.enabled,
             layers: workspace.map_or_else(Vec::new, |workspace| workspace.layers.clone()),
@@ -67,6 +72,10 @@ impl Hooks {
             adapter: file.map(|name| name.to_string_lossy().into_owned()),
             device: hooks.device,
             recall_layers: recalling.unwrap_or_default(),
+            unavailable: lack
+                .into_iter()
+                .flat_map(|why| [("kv_append", why), ("recall", why)])
+                .collect(),
         }
     }
 }

@@ -64,6 +64,8 @@ struct Row {
     device_us: f64,
     /// What a hooked layer saw when the timing of decode began.
     virtual_entries: usize,
+    /// The pages that the batch held when it ended.
+    cache_bytes: u64,
 }
 
 struct Timing {
@@ -71,6 +73,7 @@ struct Timing {
     decode: f64,
     device_us: f64,
     virtual_entries: usize,
+    cache_bytes: u64,
 }
 
 struct Bench {
@@ -182,6 +185,7 @@ impl Bench {
             prefill: rate(depth, prefill.as_secs_f64()),
             decode: rate(tokens, decoding.as_secs_f64()),
             virtual_entries,
+            cache_bytes: stats.cache_bytes,
             device_us: (stats.device_seconds - before.device_seconds) * 1e6
                 / (stats.steps - before.steps).max(1) as f64,
         })
@@ -224,14 +228,15 @@ pub fn run(args: Args) -> Result<()> {
 
     if !args.json {
         println!(
-            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>10} {:>15}",
+            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>10} {:>15} {:>10}",
             "depth",
             "batch",
             "hooks",
             "prefill tok/s",
             "decode tok/s",
             "device µs",
-            "virtual entries"
+            "virtual entries",
+            "cache MiB"
         );
     }
     let mut rows = Vec::new();
@@ -250,12 +255,17 @@ pub fn run(args: Args) -> Result<()> {
                 decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
                 device_us: median(runs.iter().map(|run| run.device_us).collect()),
                 virtual_entries: runs[0].virtual_entries,
+                cache_bytes: runs[0].cache_bytes,
             };
             if !args.json {
                 let hooks = format!("{hooks:?}").to_lowercase();
                 println!(
-                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>10.0} {:>15}",
-                    row.prefill_tok_s, row.decode_tok_s, row.device_us, row.virtual_entries
+                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>10.0} {:>15} {:>10.1}",
+                    row.prefill_tok_s,
+                    row.decode_tok_s,
+                    row.device_us,
+                    row.virtual_entries,
+                    row.cache_bytes as f64 / f64::from(1 << 20)
                 );
             }
             rows.push(row);

@@ -10,4 +10,5 @@ pub mod guest;
 pub mod memory;
 pub mod selftest;
 pub mod serve;
+pub mod student;
 pub mod train;

@@ -148,7 +148,7 @@ fn choose(
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = setup.plan.calibrate;
     let all =
-        runtime::recall_layers(&setup.checkpoint.weights.spec.layers, &RecallConfig::default())?;
+        runtime::recall_layers(&setup.checkpoint.weights.spec, &RecallConfig::default())?;
     ensure!(!all.is_empty(), "recall needs a full-attention layer, and this model has none");
     let rig = Rig::start(setup, None)?;
     let tuning = Case::draw(Seed { tuning: true, ..setup.seed }, plan.tuning_items);

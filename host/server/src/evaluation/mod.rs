@@ -6,7 +6,7 @@ pub mod fluency;
 pub mod gains;
 mod parallel;
 mod plan;
-mod plot;
+pub mod plot;
 mod report;
 mod rig;
 mod statistics;

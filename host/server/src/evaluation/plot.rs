@@ -8,8 +8,10 @@ use plotters::prelude::{
 
 use super::statistics::Estimate;
 
-const SIZE: (u32, u32) = (820, 380);
-const INK: RGBColor = RGBColor(31, 90, 160);
+/// Of every plot, in pixels.
+pub const SIZE: (u32, u32) = (820, 380);
+/// The colour of the data.
+pub const INK: RGBColor = RGBColor(31, 90, 160);
 
 /// Labelled estimates side by side.
 pub struct Plot {

@@ -67,7 +67,7 @@ impl Rig {
             device: info.device.clone(),
             adapter: config.hooks.adapter.clone(),
             hooked_layers: info.options.hooked_layers.clone(),
-            recall_layers: runtime::recall_layers(&info.spec.layers, &config.recall)?,
+            recall_layers: runtime::recall_layers(&info.spec, &config.recall)?,
             seed: setup.seed,
         };
         let options = config.turn_options(setup.seed.seed, true);

@@ -1,45 +1,58 @@
 //! Configured lists of layers, checked against a model.
 
 use anyhow::{Result, bail, ensure};
-use ws_model::CacheKind;
+use ws_model::{CacheKind, ModelSpec};
 
 use crate::config::{HooksConfig, RecallConfig};
 
 /// The layers that `hooks.layers` picks, ascending. An adapter brings its own.
-pub fn hooked_layers(layers: &[CacheKind], hooks: &HooksConfig) -> Result<Vec<usize>> {
+pub fn hooked_layers(spec: &ModelSpec, hooks: &HooksConfig) -> Result<Vec<usize>> {
     if !hooks.enabled {
         return Ok(Vec::new());
     }
-    let full = full_layers(layers);
+    // No layer of a student takes virtual KV, so any is as good as another for the other hooks.
+    let all = 0..spec.layers.len();
+    let fit = if spec.student.is_some() { all.collect() } else { full_layers(spec) };
     let Some(chosen) = &hooks.layers else {
-        return Ok(full.into_iter().filter(|layer| layer % 4 == 1).collect());
+        return Ok(fit.into_iter().filter(|layer| layer % 4 == 1).collect());
     };
-    let chosen = existing("hooks.layers", chosen, layers.len())?;
-    match chosen.iter().copied().find(|layer| !full.contains(layer)) {
+    let chosen = existing("hooks.layers", chosen, spec.layers.len())?;
+    match chosen.iter().copied().find(|layer| !fit.contains(layer)) {
         Some(layer) if !hooks.allow_sliding => bail!(
             "hooks.layers: layer {layer} has a sliding window; pick from the full-attention \
-             layers {full:?}, or set hooks.allow_sliding"
+             layers {fit:?}, or set hooks.allow_sliding"
         ),
         _ => Ok(chosen),
     }
 }
 
 /// The layers that see recalled text, ascending.
-pub fn recall_layers(layers: &[CacheKind], recall: &RecallConfig) -> Result<Vec<usize>> {
-    let full = full_layers(layers);
+pub fn recall_layers(spec: &ModelSpec, recall: &RecallConfig) -> Result<Vec<usize>> {
+    let full = full_layers(spec);
     let Some(chosen) = &recall.layers else { return Ok(full) };
-    let chosen = existing("recall.layers", chosen, layers.len())?;
-    match chosen.iter().copied().find(|layer| !full.contains(layer)) {
-        Some(layer) => bail!(
+    let chosen = existing("recall.layers", chosen, spec.layers.len())?;
+    match (chosen.iter().copied().find(|layer| !full.contains(layer)), no_virtual_kv(spec)) {
+        (None, _) => Ok(chosen),
+        (Some(_), Some(reason)) => bail!("recall.layers: {reason}"),
+        (Some(layer), None) => bail!(
             "recall.layers: layer {layer} has a sliding window; pick from the full-attention \
              layers {full:?}"
         ),
-        None => Ok(chosen),
     }
 }
 
-fn full_layers(layers: &[CacheKind]) -> Vec<usize> {
-    (0..layers.len()).filter(|&layer| layers[layer] == CacheKind::Full).collect()
+/// Why a model can have no virtual KV, if so.
+pub fn no_virtual_kv(spec: &ModelSpec) -> Option<&'static str> {
+    (!spec.has_virtual_kv()).then_some(match spec.layers.contains(&CacheKind::Full) {
+        true => {
+            "virtual KV needs full attention over keys and values, and a student caches factors"
+        }
+        false => "virtual KV needs a full-attention layer, and this model has none",
+    })
+}
+
+fn full_layers(spec: &ModelSpec) -> Vec<usize> {
+    (0..spec.layers.len()).filter(|&layer| spec.takes_virtual_kv(layer)).collect()
 }
 
 /// `chosen` in order and without repeats, if the model has them all.
@@ -57,8 +70,8 @@ fn existing(key: &str, chosen: &[usize], count: usize) -> Result<Vec<usize>> {
 mod tests {
     use super::*;
 
-    fn alternating() -> Vec<CacheKind> {
-        [CacheKind::Window, CacheKind::Full].repeat(12)
+    fn alternating() -> ModelSpec {
+        ws_model::synth::gpt_oss_20b(24, 32)
     }
 
     fn hooking(layers: &[usize]) -> HooksConfig {
@@ -69,7 +82,8 @@ mod tests {
     fn every_fourth_full_attention_layer_is_hooked_by_default() {
         let hooks = HooksConfig::default();
         assert_eq!(hooked_layers(&alternating(), &hooks).unwrap(), [1, 5, 9, 13, 17, 21]);
-        assert!(hooked_layers(&[CacheKind::Window; 8], &hooks).unwrap().is_empty());
+        let sliding = ModelSpec { layers: vec![CacheKind::Window; 8], ..alternating() };
+        assert!(hooked_layers(&sliding, &hooks).unwrap().is_empty());
     }
 
     #[test]

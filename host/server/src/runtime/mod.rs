@@ -12,7 +12,7 @@ use ws_engine::{Engine, EngineOptions};
 use ws_model::{Backend, BackendOptions, Checkpoint, LoadOptions, Tokenizer, Weights, Workspace};
 
 pub use self::device::{choose_gpu, make_backend_with};
-pub use self::layers::{hooked_layers, recall_layers};
+pub use self::layers::{hooked_layers, no_virtual_kv, recall_layers};
 use crate::config::{Config, HooksConfig, ModelConfig, Overflow};
 
 /// A model that can generate.
@@ -107,7 +107,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
             "model.context_length: expected at most the model's {trained} tokens, found {length}"
         );
     }
-    recall_layers(&weights.spec.layers, &config.recall)?;
+    recall_layers(&weights.spec, &config.recall)?;
     let workspace = make_workspace(weights, &config.hooks)?;
     let server = &config.server;
     let on_gpu = choose_gpu(&config.model)?.is_some();
@@ -124,7 +124,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
 
 /// The adapter's workspace, or else a seeded one; none if no layer is hooked.
 pub fn make_workspace(weights: &Weights, hooks: &HooksConfig) -> Result<Option<Workspace>> {
-    let layers = hooked_layers(&weights.spec.layers, hooks)?;
+    let layers = hooked_layers(&weights.spec, hooks)?;
     let Some(path) = hooks.adapter.as_deref().filter(|_| hooks.enabled) else {
         let seeded = || Workspace::seeded(&weights.spec, &layers, hooks.shape(), 0);
         return Ok((!layers.is_empty()).then(seeded));

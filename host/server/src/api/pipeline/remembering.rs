@@ -3,7 +3,7 @@
 use axum::http::HeaderMap;
 use serde_json::Value;
 use ws_memory::Scope;
-use ws_model::{CacheKind, ModelSpec};
+use ws_model::ModelSpec;
 use ws_wasm::{Context, Kind, Registry};
 
 use super::policies::Policy;
@@ -40,7 +40,7 @@ impl Remembering {
         let options = asked.options(config.memory.top_k);
         let scope = (asked.namespace.map(|name| Scope::new(&caller.scope, &name)).transpose())
             .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
-        let plain = !spec.layers.contains(&CacheKind::Full)
+        let plain = !spec.has_virtual_kv()
             || !config.hooks.enabled
             || extra.hooks.is_some_and(|hooks| hooks.off);
         if plain && scope.is_none() {

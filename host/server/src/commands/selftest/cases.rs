@@ -1,8 +1,9 @@
 //! The generated models.
 
+use ws_model::student::StudentSpec;
 use ws_model::synth::{self, Recipe};
 use ws_model::{
-    BackendOptions, DType, ModelSpec, Pairing, Rope, Weights, Workspace, WorkspaceShape,
+    BackendOptions, CacheKind, DType, ModelSpec, Pairing, Rope, Weights, Workspace, WorkspaceShape,
 };
 
 use super::script;
@@ -55,7 +56,8 @@ impl Case {
         BackendOptions {
             max_sequences: script::MAX_ROWS,
             max_step_tokens: script::MAX_TOKENS,
-            kv_bytes: Some(2 << 30),
+            // A student needs a few states for each row.
+            kv_bytes: Some(if spec.student.is_some() { 4 << 30 } else { 2 << 30 }),
             hooked_layers,
             workspace: Some(workspace.into()),
             ..BackendOptions::default()
@@ -74,7 +76,7 @@ impl Case {
                     .for_each(|rank| bias[(index + 3 * rank) % spec.experts] += 20.0);
             }
             if self.mixed {
-                for linear in [&mut layer.value, &mut layer.experts[0].up] {
+                for linear in [layer.mixer.inputs_mut().swap_remove(2), &mut layer.experts[0].up] {
                     let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
                     linear.weight = synth::matrix(
                         DType::Q8_0,
@@ -149,5 +151,27 @@ pub fn all() -> Vec<Case> {
             ..Case::new("20b widths, portable kernels", real(), gguf)
         },
     ];
-    tiny.into_iter().chain(others).collect()
+    tiny.into_iter().chain(others).chain(students()).collect()
+}
+
+fn students() -> [Case; 4] {
+    let (usual, bf16) = (StudentSpec::default(), Recipe::uniform(DType::BF16));
+    let mut awkward = StudentSpec { ranks: [5, 3, 2], taps: 3 }.of(&llama(160, 3, 3, 96));
+    awkward.layers[2] = CacheKind::Full;
+    let untapped = StudentSpec { taps: 1, ..usual }.of(&llama(256, 2, 2, 128));
+    [
+        Case {
+            variant: Variant::TwoShards,
+            ..Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
+        },
+        Case {
+            mixed: true,
+            ..Case::new("tiny student, awkward sizes", awkward, Recipe::uniform(DType::Q4_0))
+        },
+        Case {
+            variant: Variant::PortableKernels,
+            ..Case::new("tiny student, portable kernels", untapped, Recipe::uniform(DType::Q8_0))
+        },
+        Case::new("student of 20b widths", usual.of(&synth::gpt_oss_20b(2, 8)), bf16),
+    ]
 }

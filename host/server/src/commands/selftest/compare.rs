@@ -136,8 +136,8 @@ impl Comparison<'_> {
 
     fn step(&mut self, step: &Step) -> Result<Vec<Output>> {
         if step.shuffles {
-            script::shuffle_pages(self.device)?;
-            script::shuffle_pages(self.reference)?;
+            script::shuffle_pages(self.device, &step.chunks[0])?;
+            script::shuffle_pages(self.reference, &step.chunks[0])?;
         }
         let rows: Vec<_> = step.chunks.iter().map(Chunk::row).collect();
         let (found, expected) = (self.device.step(&rows)?, self.reference.step(&rows)?);

@@ -1,13 +1,14 @@
 //! The steps that both backends run: every batch size that picks different kernels, and every kind
 //! of setting that a row can carry.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use ws_model::{
     Backend, BackendError, CacheKind, Draw, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS, PageId,
-    Row, Steering, Token, VirtualPage, Workspace, WorkspaceRow,
+    Row, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceRow,
 };
 
 pub const MAX_ROWS: usize = 256;
@@ -28,6 +29,7 @@ pub struct Chunk {
     tokens: Vec<Token>,
     targets: usize,
     pages: Vec<PageId>,
+    state: StatePages,
     virtual_pages: Vec<VirtualPage>,
     steering: Steering,
     pub draw: Draw,
@@ -59,6 +61,7 @@ impl Chunk {
             position: self.place + self.slot % 2 * 100_000,
             full_pages: &self.pages,
             window_pages: &self.pages,
+            state: Some(self.state),
             virtual_pages: &self.virtual_pages,
             steering: &self.steering,
             steered_from: length / 2,
@@ -84,16 +87,17 @@ pub struct Step {
     pub shuffles: bool,
 }
 
-/// Sends some of sequence 1's pages on a trip: spilled, overwritten, restored elsewhere, and moved
-/// home with their keys turned.
-pub fn shuffle_pages(backend: &mut dyn Backend) -> Result<(), BackendError> {
+/// Sends some pages of a chunk of sequence 1 on a trip: spilled, overwritten, restored elsewhere,
+/// and moved home with their keys turned.
+pub fn shuffle_pages(backend: &mut dyn Backend, chunk: &Chunk) -> Result<(), BackendError> {
     let (own, spare) = (pages_of(1), synthesised_page(MAX_ROWS));
     let trips = [
         (CacheKind::Full, own[0]),
         (CacheKind::Full, synthesised_page(1)),
         (CacheKind::Window, own[9]),
     ];
-    for (kind, page) in trips {
+    let state = chunk.state.from.map(|page| (CacheKind::State, page));
+    for (kind, page) in trips.into_iter().chain(state) {
         if backend.info().spec.layers.contains(&kind) {
             let spilled = backend.spill(kind, page)?;
             backend.move_pages(kind, &[(own[1], page)], 0)?;
@@ -112,6 +116,9 @@ struct Writer<'a> {
     /// Entries synthesised so far, for each sequence.
     synthesised: Vec<usize>,
     lengths: Vec<usize>,
+    /// The page of the state after each (sequence, place), and how many have been handed out.
+    states: HashMap<(usize, usize), PageId>,
+    state_count: PageId,
     steps: Vec<Step>,
 }
 
@@ -138,11 +145,8 @@ impl Writer<'_> {
     fn latent(&mut self, slot: usize, length: usize) -> Latent {
         let (workspace, first) = (self.workspace, self.synthesised[slot]);
         let (hooks, count) = (workspace.layers.len(), self.random.random_range(1..=NVIRT));
-        let entries = (length == 1 && first + count < PAGE_TOKENS).then(|| Entries {
-            page: synthesised_page(slot),
-            first,
-            count,
-        });
+        let entries = (length == 1 && first + count < PAGE_TOKENS && self.spec.student.is_none())
+            .then(|| Entries { page: synthesised_page(slot), first, count });
         self.synthesised[slot] += entries.map_or(0, |entries| entries.count);
         let offers =
             [0, 0, 1, MAX_OFFERS][self.random.random_range(0..4)] * workspace.shape.probe_dim;
@@ -189,6 +193,10 @@ impl Writer<'_> {
     fn chunk(&mut self, slot: usize, length: usize, targets: usize) -> Chunk {
         let (spec, place) = (self.spec, self.lengths[slot]);
         self.lengths[slot] += length;
+        let state =
+            StatePages { from: self.states.get(&(slot, place)).copied(), to: self.state_count };
+        self.states.insert((slot, place + length), state.to);
+        self.state_count += 1;
         // One direction in three is small, and one is large enough to be clipped.
         let size = [0.0, 0.2, 10.0][self.random.random_range(0..3)];
         let direction = (size > 0.0).then(|| {
@@ -212,7 +220,7 @@ impl Writer<'_> {
             layers: self.workspace.layers.iter().map(|layer| 1 << layer).sum(),
             synthesised: true,
         });
-        virtual_pages.retain(|page| page.entries != 0);
+        virtual_pages.retain(|page| page.entries != 0 && spec.student.is_none());
         Chunk {
             slot,
             place,
@@ -223,6 +231,7 @@ impl Writer<'_> {
                 .collect(),
             targets: targets.min(length - 1),
             pages: pages_of(slot),
+            state,
             steering: vec![direction],
             draw: self.draw(),
         }
@@ -250,6 +259,8 @@ pub fn write(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
         workspace,
         synthesised: vec![0; MAX_ROWS],
         lengths: vec![0; MAX_ROWS],
+        states: HashMap::new(),
+        state_count: 0,
         steps: Vec::new(),
     };
     for length in [1, 2, 3, 7, 14, 30, 60, 9] {

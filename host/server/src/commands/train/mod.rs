@@ -2,7 +2,7 @@
 
 mod anchors;
 mod conversations;
-mod replies;
+pub mod replies;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result<()> {
     let (checkpoint, data) = load(&args, &config)?;
 
     let hooking = Hooking {
-        layers: runtime::hooked_layers(&checkpoint.weights.spec.layers, &config.hooks)?,
+        layers: runtime::hooked_layers(&checkpoint.weights.spec, &config.hooks)?,
         shape: config.hooks.shape(),
         nvirt: config.hooks.nvirt,
         max_write_ratio: config.hooks.max_write_ratio,
@@ -212,7 +212,8 @@ fn print(evaluation: &Evaluation) {
     }
 }
 
-fn progress(verb: &str, len: usize) -> Result<ProgressBar> {
+/// A bar that clears itself when it is dropped.
+pub fn progress(verb: &str, len: usize) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {eta} left {msg}")?;
     let bar = ProgressBar::new(len as u64).with_style(style).with_prefix(verb.to_owned());
     Ok(bar.with_finish(ProgressFinish::AndClear))

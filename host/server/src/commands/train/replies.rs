@@ -39,7 +39,8 @@ impl Renderer {
         Ok(examples)
     }
 
-    fn example(&self, conversation: &Conversation, index: usize) -> Result<Example> {
+    /// The example for the assistant's turn at `index`.
+    pub fn example(&self, conversation: &Conversation, index: usize) -> Result<Example> {
         let messages = conversation.messages[..index].to_vec();
         let asked = self.chat.prepare(&Conversation { messages, ..conversation.clone() }, &[])?;
         let (prompt, message) = (asked.prompt().to_vec(), &conversation.messages[index]);

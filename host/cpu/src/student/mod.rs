@@ -1,0 +1,121 @@
+//! A student's layers and their caches, which are F32 in either precision.
+
+mod kda;
+mod tpa;
+
+use ws_model::student::StudentSpec;
+use ws_model::{BackendError, CacheKind, ModelSpec, PageId, PoolSizes, Row, SpilledPage};
+
+use crate::cache::{Pages, live_entries, page_table};
+use crate::machine::Machine;
+use crate::ops::Rotation;
+use crate::team::Team;
+
+/// One layer's part in a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub machine: &'a Machine,
+    pub spec: &'a ModelSpec,
+    pub layer: usize,
+    pub rows: &'a [Row<'a>],
+    /// `[tokens, hidden]`, after the norm.
+    pub input: &'a [f32],
+}
+
+/// The pools of factors and of states.
+pub(crate) struct Student {
+    sizes: StudentSpec,
+    /// Indexed by [`CacheKind`].
+    pools: [Pool; 3],
+}
+
+/// A page is `[layers, layer_values]`. For TPA, a layer's part is an [`tpa::Entry`] for each token.
+struct Pool {
+    kind: CacheKind,
+    layers: usize,
+    layer_values: usize,
+    entry: tpa::Entry,
+    /// Empty until used.
+    pages: Vec<Vec<f32>>,
+}
+
+impl Student {
+    pub const VALUE_BYTES: usize = size_of::<f32>();
+
+    pub fn new(spec: &ModelSpec, sizes: StudentSpec) -> Self {
+        let pool = |kind| Pool {
+            kind,
+            layers: spec.count_layers(kind),
+            layer_values: PoolSizes::layer_bytes(spec, kind, Self::VALUE_BYTES) / Self::VALUE_BYTES,
+            entry: tpa::Entry::new(spec, sizes),
+            pages: Vec::new(),
+        };
+        Self { sizes, pools: CacheKind::ALL.map(pool) }
+    }
+
+    pub fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages {
+        &mut self.pools[kind as usize]
+    }
+
+    /// Readies the pages that a step's rows use. Each row's new state starts as its old one.
+    pub fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {
+        for pool in self.pools.iter_mut().filter(|pool| pool.layers > 0) {
+            for row in rows {
+                if pool.kind != CacheKind::State {
+                    for &page in &page_table(row, pool.kind)[live_entries(spec, row, pool.kind)] {
+                        pool.page(page);
+                    }
+                } else if let Some(state) = row.state {
+                    match state.from {
+                        Some(from) => pool.copy(from, state.to),
+                        None => pool.page(state.to).fill(0.0),
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Pool {
+    /// A page, which is given memory if it has none.
+    fn page(&mut self, page: PageId) -> &mut Vec<f32> {
+        let index = page as usize;
+        if self.pages.len() <= index {
+            self.pages.resize_with(index + 1, Vec::new);
+        }
+        self.pages[index].resize(self.layers * self.layer_values, 0.0);
+        &mut self.pages[index]
+    }
+}
+
+impl Pages for Pool {
+    fn copy(&mut self, source: PageId, target: PageId) {
+        if source != target {
+            let mut copy = std::mem::take(self.page(target));
+            copy.copy_from_slice(self.page(source));
+            self.pages[target as usize] = copy;
+        }
+    }
+
+    fn turn_keys(&mut self, _: &Team, pages: &[PageId], rotation: &Rotation) {
+        // KDA knows no positions.
+        if self.kind != CacheKind::State {
+            let entry = self.entry;
+            pages.iter().for_each(|&page| entry.turn_keys(self.page(page), rotation));
+        }
+    }
+
+    fn spill(&mut self, page: PageId) -> SpilledPage {
+        let contents: Vec<f32> = self.page(page).clone();
+        let bytes = size_of_val(contents.as_slice());
+        SpilledPage { pool: self.kind, bytes, contents: Box::new(contents) }
+    }
+
+    fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError> {
+        let target = self.page(page);
+        let contents = spilled.contents.downcast_ref::<Vec<f32>>();
+        let contents = contents.filter(|contents| contents.len() == target.len());
+        target.copy_from_slice(contents.ok_or_else(crate::cache::foreign_page)?);
+        Ok(())
+    }
+}

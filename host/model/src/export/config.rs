@@ -1,0 +1,118 @@
+//! The `config.json` of an export.
+
+use serde_json::{Map, Value, json};
+
+use super::{rope, student};
+use crate::error::{Error, Result};
+use crate::fields::Fields;
+use crate::gguf::RopeSettings;
+use crate::{Activation, CacheKind, Checkpoint, Family, ModelSpec, Weights, hf};
+
+pub(super) type Config = Map<String, Value>;
+
+/// A family's `model_type`, and its class in transformers.
+pub(super) fn family_names(family: Family) -> (&'static str, &'static str) {
+    match family {
+        Family::GptOss => ("gpt_oss", "GptOssForCausalLM"),
+        Family::Llama => ("llama", "LlamaForCausalLM"),
+        Family::Qwen2 => ("qwen2", "Qwen2ForCausalLM"),
+        Family::Phi3 => ("phi3", "Phi3ForCausalLM"),
+    }
+}
+
+/// A layer's entry in `layer_types`.
+pub(super) fn mask_name(cache: CacheKind) -> &'static str {
+    if cache == CacheKind::Full { "full_attention" } else { "sliding_attention" }
+}
+
+/// Adds or replaces the members of a JSON object.
+pub(super) fn set(config: &mut Config, fields: Value) {
+    if let Value::Object(fields) = fields {
+        config.extend(fields);
+    }
+}
+
+/// What transformers would have said of a model that was read from GGUF.
+pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Config {
+    let Checkpoint { weights, tokenizer, .. } = checkpoint;
+    let spec = &weights.spec;
+    let (model_type, class) = family_names(spec.family);
+    let common = json!({
+        "architectures": [class],
+        "model_type": model_type,
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.hidden_size,
+        "intermediate_size": spec.intermediate_size,
+        "num_hidden_layers": spec.layers.len(),
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": shortest(spec.norm_eps),
+        "max_position_embeddings": spec.context_length,
+        "rope_theta": settings.theta,
+        "rope_scaling": rope::scaling(spec, settings),
+        "bos_token_id": tokenizer.bos(),
+        "eos_token_id": tokenizer.eos(),
+        "pad_token_id": null,
+    });
+    let attention_bias = weights.layers.iter().any(|layer| layer.output.bias.is_some());
+    let mlp_bias = weights.layers.iter().any(|layer| layer.experts[0].down.bias.is_some());
+    let masks: Vec<&str> = spec.layers.iter().copied().map(mask_name).collect();
+    let particular = match spec.family {
+        Family::GptOss => json!({
+            "attention_bias": attention_bias,
+            "layer_types": masks,
+            "sliding_window": spec.window,
+            "num_local_experts": spec.experts,
+            "num_experts_per_tok": spec.active_experts,
+        }),
+        Family::Llama => json!({"attention_bias": attention_bias, "mlp_bias": mlp_bias}),
+        Family::Qwen2 => json!({"use_sliding_window": false}),
+        Family::Phi3 => json!({"sliding_window": (spec.window > 0).then_some(spec.window)}),
+    };
+    let mut config = Config::new();
+    set(&mut config, common);
+    set(&mut config, particular);
+    if let Activation::ClampedSwiGlu { limit, .. } = spec.activation {
+        set(&mut config, json!({"swiglu_limit": shortest(limit)}));
+    }
+    config
+}
+
+/// The number with the fewest digits that rounds to this one: 1e-5, and not 9.999999747e-6.
+pub(super) fn shortest(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or(f64::from(number))
+}
+
+/// An origin's configuration, made true of the folder that will hold these weights.
+pub(super) fn for_weights(origin: &Config, weights: &Weights) -> Result<Value> {
+    let mut config = origin.clone();
+    // `auto_map` names Python files, which are not copied.
+    config.retain(|key, _| !matches!(key.as_str(), "quantization_config" | "auto_map"));
+    // transformers 4 reads `torch_dtype`.
+    let storage = json!({
+        "dtype": "bfloat16",
+        "torch_dtype": "bfloat16",
+        "tie_word_embeddings": weights.head.is_none(),
+    });
+    set(&mut config, storage);
+    if let Some(sizes) = weights.spec.student {
+        student::describe(&mut config, &weights.spec, sizes);
+    }
+    if !describes(&config, &weights.spec) {
+        let complaint = "the weights to write fit neither their origin's model nor its student";
+        return Err(Error::Argument(complaint.to_owned()));
+    }
+    Ok(Value::Object(config))
+}
+
+/// Whether loading this configuration gives this model.
+pub(super) fn describes(config: &Config, spec: &ModelSpec) -> bool {
+    hf::read_spec(&Fields::new(hf::CONFIG, config.clone())).is_ok_and(|read| {
+        let window =
+            if spec.layers.contains(&CacheKind::Window) { read.window } else { spec.window };
+        let same_rope = rope::agree(&read.rope, &spec.rope);
+        same_rope && *spec == ModelSpec { rope: spec.rope.clone(), window, ..read }
+    })
+}

@@ -1,0 +1,145 @@
+//! A tensor that is yet to be written, in pieces that threads turn into BF16 one at a time.
+
+use crate::{DType, Matrix};
+
+/// A BF16 number as a file holds it.
+pub(super) type Number = [u8; 2];
+
+/// About the most numbers in a piece of a plain matrix.
+const PIECE_LEN: usize = 1 << 22;
+/// Rows that are transposed together, so that each write fills a cache line.
+const BAND: usize = 32;
+
+pub(super) struct Entry {
+    pub(super) name: String,
+    /// The slowest axis first.
+    pub(super) shape: Vec<usize>,
+    /// In the order of their bytes.
+    pub(super) pieces: Vec<Piece>,
+}
+
+pub(super) enum Piece {
+    Values(Vec<f32>),
+    Rows(Matrix),
+    /// Matrices of one shape, whose rows take turns to become the columns.
+    Columns(Vec<Matrix>),
+}
+
+impl Entry {
+    pub(super) fn values(name: String, shape: &[usize], values: &[f32]) -> Self {
+        Self { name, shape: shape.to_vec(), pieces: vec![Piece::Values(values.to_vec())] }
+    }
+
+    /// Matrices of one width, each below the last.
+    pub(super) fn rows(name: String, parts: &[&Matrix]) -> Self {
+        let cols = parts[0].cols();
+        let step = PIECE_LEN.div_ceil(cols);
+        let mut pieces = Vec::new();
+        for part in parts {
+            for first in (0..part.rows()).step_by(step) {
+                pieces.push(Piece::Rows(part.select(first, step.min(part.rows() - first), 1)));
+            }
+        }
+        Self { name, shape: vec![parts.iter().map(|part| part.rows()).sum(), cols], pieces }
+    }
+
+    /// A stack with one [`Piece::Columns`] for each expert.
+    pub(super) fn transposed(name: String, experts: Vec<Vec<Matrix>>) -> Self {
+        let parts = &experts[0];
+        let shape = vec![experts.len(), parts[0].cols(), parts.len() * parts[0].rows()];
+        Self { name, shape, pieces: experts.into_iter().map(Piece::Columns).collect() }
+    }
+
+    pub(super) fn size_bytes(&self) -> u64 {
+        self.pieces.iter().map(Piece::size_bytes).sum()
+    }
+}
+
+impl Piece {
+    fn count(&self) -> usize {
+        match self {
+            Self::Values(values) => values.len(),
+            Self::Rows(matrix) => matrix.rows() * matrix.cols(),
+            Self::Columns(parts) => parts.len() * parts[0].rows() * parts[0].cols(),
+        }
+    }
+
+    pub(super) fn size_bytes(&self) -> u64 {
+        (self.count() * size_of::<Number>()) as u64
+    }
+
+    /// The piece's bytes, made in `buffer`, which grows if it must.
+    pub(super) fn encode<'a>(&self, buffer: &'a mut Vec<Number>) -> &'a [u8] {
+        let count = self.count();
+        if buffer.len() < count {
+            buffer.resize(count, [0; 2]);
+        }
+        let out = &mut buffer[..count];
+        match self {
+            Self::Values(values) => round(values, out),
+            Self::Rows(matrix) => {
+                let mut floats = vec![0.0; matrix.cols()];
+                for (row, out) in out.chunks_mut(matrix.cols()).enumerate() {
+                    encode_row(matrix, row, &mut floats, out);
+                }
+            }
+            Self::Columns(parts) => transpose(parts, out),
+        }
+        buffer[..count].as_flattened()
+    }
+}
+
+/// `out` is `[cols, parts * rows]`.
+fn transpose(parts: &[Matrix], out: &mut [Number]) {
+    let (cols, outputs) = (parts[0].cols(), parts.len() * parts[0].rows());
+    let mut floats = vec![0.0; cols];
+    let mut band: Vec<Number> = vec![[0; 2]; BAND * cols];
+    for first in (0..outputs).step_by(BAND) {
+        let end = outputs.min(first + BAND);
+        for (output, row) in (first..end).zip(band.chunks_mut(cols)) {
+            encode_row(&parts[output % parts.len()], output / parts.len(), &mut floats, row);
+        }
+        for (col, line) in out.chunks_mut(outputs).enumerate() {
+            for (row, number) in line[first..end].iter_mut().enumerate() {
+                *number = band[row * cols + col];
+            }
+        }
+    }
+}
+
+/// `floats` is room for one row.
+fn encode_row(matrix: &Matrix, row: usize, floats: &mut [f32], out: &mut [Number]) {
+    if matrix.dtype() == DType::BF16 {
+        out.as_flattened_mut().copy_from_slice(matrix.row(row));
+    } else {
+        matrix.dequantize_row(row, floats);
+        round(floats, out);
+    }
+}
+
+/// To the nearest, and ties to even. Unlike `half`'s conversion, this vectorises.
+fn round(values: &[f32], out: &mut [Number]) {
+    for (number, value) in out.iter_mut().zip(values) {
+        let bits = value.to_bits();
+        let nearest = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+        let bits = if value.is_nan() { bits | 0x0040_0000 } else { nearest };
+        *number = ((bits >> 16) as u16).to_le_bytes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        for high in 0..=u32::from(u16::MAX) {
+            let values = [0, 0x7fff, 0x8000, 0x8001].map(|low| f32::from_bits((high << 16) | low));
+            let mut found = [[0; 2]; 4];
+            round(&values, &mut found);
+            assert_eq!(found, values.map(|value| bf16::from_f32(value).to_le_bytes()));
+        }
+    }
+}

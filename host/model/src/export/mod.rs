@@ -1,0 +1,73 @@
+//! Writing a model as a Hugging Face folder of BF16 safetensors.
+//!
+//! [`open`] reads a checkpoint together with its [`Origin`]. [`write_folder`] then saves its
+//! weights, or those of its student, without ever holding them all dequantised.
+
+mod config;
+mod draft;
+mod entry;
+mod layout;
+mod origin;
+mod rope;
+mod shards;
+mod student;
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use indicatif::DecimalBytes;
+
+use self::draft::Draft;
+pub use self::draft::check_vacant;
+use self::entry::Entry;
+pub use self::origin::Origin;
+use crate::checkpoint::Format;
+use crate::error::{Error, Result};
+use crate::{Checkpoint, LoadOptions, Weights, hf};
+
+/// Opens a GGUF file, a Hugging Face folder or a hub id, with its matrices as they are stored.
+pub fn open(source: &str) -> Result<(Checkpoint, Origin)> {
+    let (checkpoint, format) = Checkpoint::open_with_format(source, &LoadOptions::default())?;
+    let origin = match format {
+        Format::Folder(folder) => Origin::of_folder(&folder)?,
+        Format::Gguf(rope) => Origin::of_gguf(source, &checkpoint, rope)?,
+    };
+    Ok((checkpoint, origin))
+}
+
+/// Writes `weights`, which have the shape of the origin's model or of its student.
+///
+/// `out` must be absent or an empty folder, and appears only when it is complete and on disk.
+/// `progress` is told the bytes done and the bytes in all, by one thread at a time.
+pub fn write_folder(
+    out: &Path,
+    origin: &Origin,
+    weights: &Weights,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<()> {
+    let config = config::for_weights(&origin.config, weights)?;
+    let entries = layout::entries(weights);
+    let draft = Draft::begin(out)?;
+    let write = || -> io::Result<()> {
+        write_file(&draft.path().join(hf::CONFIG), format!("{config:#}\n").as_bytes())?;
+        for (name, bytes) in &origin.files {
+            write_file(&draft.path().join(name), bytes)?;
+        }
+        shards::write(draft.path(), &entries, shards::SHARD_BYTES, progress)?;
+        draft.publish()
+    };
+    write().map_err(|cause| match cause.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            let needed = DecimalBytes(entries.iter().map(Entry::size_bytes).sum());
+            Error::write(out, format!("the disk is full; the model needs {needed} of free space"))
+        }
+        _ => Error::write(out, cause),
+    })
+}
+
+fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(bytes)?;
+    file.sync_all()
+}

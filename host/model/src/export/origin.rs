@@ -1,0 +1,66 @@
+//! What a folder needs beside its tensors.
+
+use std::fmt;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::config::{self, Config};
+use crate::Checkpoint;
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::fields::read_text;
+use crate::gguf::RopeSettings;
+use crate::hf::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+
+/// What is copied from a folder that has it. Only other programs read those that are spelled out.
+const COMPANIONS: [&str; 9] = [
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+];
+
+/// A checkpoint's `config.json` and tokenizer files. It holds copies, and so outlives its source.
+#[derive(Clone)]
+pub struct Origin {
+    pub(super) config: Config,
+    pub(super) files: Vec<(&'static str, Vec<u8>)>,
+}
+
+impl Origin {
+    pub(super) fn of_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join(CONFIG);
+        let config = serde_json::from_str(&read_text(&path)?)
+            .map_err(|cause| Error::invalid(path.display(), cause))?;
+        let mut files = Vec::new();
+        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
+            files.push((name, Bytes::map(&folder.join(name))?.to_vec()));
+        }
+        Ok(Self { config, files })
+    }
+
+    pub(super) fn of_gguf(file: &str, checkpoint: &Checkpoint, rope: RopeSettings) -> Result<Self> {
+        let config = config::from_gguf(checkpoint, rope);
+        if !config::describes(&config, &checkpoint.weights.spec) {
+            let feature = "RoPE scaling for an export: config.json has no way to state it";
+            return Err(Error::unsupported(file, feature));
+        }
+        let texts = checkpoint.tokenizer.to_files();
+        let texts = texts.map_err(|cause| Error::invalid(file, format!("tokenizer: {cause}")))?;
+        let files = texts.into_iter().map(|(name, text)| (name, text.into_bytes())).collect();
+        Ok(Self { config, files })
+    }
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let model_type = self.config.get("model_type").unwrap_or(&Value::Null);
+        write!(formatter, "Origin({model_type}, {} files)", self.files.len())
+    }
+}

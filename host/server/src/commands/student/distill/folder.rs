@@ -1,0 +1,115 @@
+//! The output folder, which one run holds at a time.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use ws_train::student::Phase;
+
+const LOCK: &str = ".lock";
+const CHECKPOINT: &str = "checkpoint.bin";
+/// Without it, a folder is not a model.
+const CONFIG: &str = "config.json";
+
+/// Holds the lock until it is dropped, or the process ends.
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    /// Refuses a folder that has anything in it, unless it is a run's.
+    pub fn check(path: &Path) -> Result<()> {
+        let entries = match fs::read_dir(path) {
+            Ok(entries) => entries,
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
+            Err(cause) => bail!("--out: cannot use {}: {cause}", path.display()),
+        };
+        // A run may have been killed while it wrote its first checkpoint.
+        let foreign = |name: &str| name != LOCK && !name.starts_with(CHECKPOINT);
+        let mut names = entries.flatten().map(|entry| entry.file_name());
+        if !path.join(CHECKPOINT).exists() && names.any(|name| foreign(&name.to_string_lossy())) {
+            bail!(
+                "--out: {} is not empty, and has no {CHECKPOINT} to resume from; name a new or empty folder",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Makes the folder if need be, and locks it.
+    pub fn claim(path: &Path) -> Result<Self> {
+        let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
+        let lock = lock.with_context(|| format!("--out: cannot write in {}", path.display()))?;
+        // A file system that has no locks is no reason to stop.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("--out: another distillation is running in {}", path.display());
+        }
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
+
+    /// The file that a run is resumed from.
+    pub fn checkpoint(&self) -> PathBuf {
+        self.path.join(CHECKPOINT)
+    }
+
+    /// Where the student is after a phase, or for a moment at the start.
+    pub fn student(&self, phase: Option<Phase>) -> PathBuf {
+        self.path.join(student_name(phase))
+    }
+
+    /// Removes that student, and any draft of it that a killed run left.
+    pub fn remove_student(&self, phase: Option<Phase>) -> Result<()> {
+        let name = student_name(phase);
+        let draft = format!("{name}.partial-");
+        for entry in fs::read_dir(&self.path)?.flatten() {
+            if entry.file_name().to_str().is_some_and(|own| own == name || own.starts_with(&draft))
+            {
+                let path = entry.path();
+                fs::remove_dir_all(&path)
+                    .with_context(|| format!("cannot remove {}", path.display()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces a file whole.
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
+        self.replace(name.as_ref(), |draft| fs::write(draft, text))
+    }
+
+    fn replace(&self, name: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        let path = self.path.join(name);
+        let draft = path.with_added_extension("part");
+        // There is seldom a draft to remove, and one that stays makes the next line fail.
+        let _ = fs::remove_file(&draft);
+        let made = make(&draft).and_then(|()| fs::rename(&draft, &path));
+        made.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Makes the folder itself a model, with a phase's files. They are linked where that works.
+    pub fn publish(&self, phase: Phase) -> Result<()> {
+        if self.path.join(CONFIG).exists() {
+            return Ok(());
+        }
+        let source = self.student(Some(phase));
+        let entries =
+            fs::read_dir(&source).with_context(|| format!("cannot read {}", source.display()))?;
+        let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+        names.sort_by_key(|name| name == CONFIG);
+        for name in names {
+            let file = source.join(&name);
+            // A rename does nothing if both names are already links to one file.
+            let _ = fs::remove_file(self.path.join(&name));
+            self.replace(name.as_ref(), |draft| {
+                fs::hard_link(&file, draft).or_else(|_| fs::copy(&file, draft).map(drop))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn student_name(phase: Option<Phase>) -> String {
+    phase.map_or_else(|| "start".to_owned(), |phase| format!("phase-{phase}").to_lowercase())
+}
