@@ -1,6 +1,6 @@
-# `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, and `make guests`
-# rebuilds the built-in guests. Each installs what it needs: a C++ compiler, CMake and OpenBLAS with apt-get, and the
-# rest into TOOLS, which is safe to delete.
+# `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, `make guests` rebuilds
+# the built-in guests, and `make dist` packs a tarball. Each installs what it needs: compilers, CMake, BLAS and Chromium
+# with apt-get, and the rest into TOOLS, which is safe to delete.
 #
 #   make serve ARGS='--config configs/server.yaml'
 #   make test-e2e ARGS='tests/api -k stream'
@@ -20,7 +20,7 @@ GUESTS := --manifest-path guests/Cargo.toml
 # Empty when the wasm target comes from rustup.
 WITH_WASM = WS_WASM_TOOLCHAIN="$${WS_WASM_TOOLCHAIN:-$$(ls -d "$(TOOLS)/rust-wasm/bin" 2>/dev/null)}"
 
-.PHONY: build serve guests test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
+.PHONY: build serve dist guests test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
 .NOTPARALLEL:
 
 build: setup-build
@@ -28,6 +28,9 @@ build: setup-build
 
 serve: build
 	"$(WS_HOST_BIN)" serve $(ARGS)
+
+dist: setup-build
+	@scripts/dist.sh
 
 guests: setup-wasm
 	$(WITH_WASM) guests/build.sh
@@ -53,7 +56,7 @@ test-guests: setup-wasm
 	cargo test $(WHOLE) $(GUESTS)
 	$(WITH_WASM) guests/build.sh --check
 
-test-e2e: setup
+test-e2e: setup dist
 	cargo build $(WHOLE) --all-targets
 	$(WITH_WASM) "$(PYTHON)" -m pytest $(ARGS)
 

@@ -16,8 +16,8 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --profile dist --locked --package ws-host \
-    && cp target/dist/ws-host /ws-host
+    cargo build --release --locked --package ws-host \
+    && cp target/release/ws-host /ws-host
 
 FROM ${BASE}
 RUN apt-get update \

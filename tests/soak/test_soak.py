@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 from soak import streams
-from soak.client import Client, Dropped, Refused
+from soak.client import Client, Refused
 from soak.disk import FileSizeLimit
 from soak.faults import Fault
 from soak.footprint import Footprint
@@ -61,7 +61,6 @@ def test_a_violation_ends_the_run_and_is_named(tiny_llama, tmp_path):
     assert "step_fuel" in results["violations"][0]["detail"]
 
 
-@pytest.mark.xfail(raises=Dropped, strict=True, reason="the server dies of SIGXFSZ")
 def test_a_limit_on_file_size_refuses_writes_until_it_is_lifted(process, tmp_path):
     random, ledger, disk = Random(0), Ledger(), FileSizeLimit(tmp_path)
     traffic = Traffic(Tally(), ledger, disk)

@@ -74,7 +74,12 @@ impl Line {
         let describe =
             |error: serde_json::Error| error.to_string().replace(" line 1 column", " column");
         match serde_json::from_str::<Versioned>(text).map_err(describe)?.version {
-            None | Some(VERSION) => serde_json::from_str(text).map_err(describe),
+            None | Some(VERSION) => {
+                serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
+                    .map_err(|error| {
+                        format!("`{}`: {}", error.path().clone(), describe(error.into_inner()))
+                    })
+            }
             Some(other) => Err(format!("expected version {VERSION}, found {other}")),
         }
     }
@@ -136,7 +141,8 @@ pub(crate) fn read_all(
         if length as u64 > MAX_BYTES {
             return Err(refuse(format!("expected at most {MAX_BYTES} bytes")));
         }
-        let text = str::from_utf8(&bytes).map_err(|error| refuse(error.to_string()))?;
+        let text = str::from_utf8(&bytes)
+            .map_err(|error| refuse(format!("save the file as UTF-8: {error}")))?;
         let text = text.trim_start_matches('\u{feff}').trim();
         if !text.is_empty() {
             let entry = Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));

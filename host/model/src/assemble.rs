@@ -63,8 +63,8 @@ impl LayerReader<'_> {
         let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
         let (sinks, expert_norm, router, experts) = if spec.family == Family::GptOss {
             let has_softmax = spec.layers[self.index] != CacheKind::State;
-(
- has_softmax.then(|| self.vector(names.sinks, spec.heads)).transpose()?,
+            (
+                has_softmax.then(|| self.vector(names.sinks, spec.heads)).transpose()?,
                 self.vector(names.routed_norm, hidden)?,
                 Some(self.linear(names.router, &[spec.experts, hidden], true)?),
                 self.routed_experts()?,

@@ -17,7 +17,17 @@ use clap::Parser;
 use crate::cli::{Cli, Command};
 use crate::config::LogFormat;
 
+/// Makes a write past `RLIMIT_FSIZE` fail as one to a full disk does, instead of ending the process.
+fn survive_file_size_limits() {
+    #[cfg(unix)]
+    // SAFETY: no handler is installed, and no other thread has started.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+}
+
 fn main() -> ExitCode {
+    survive_file_size_limits();
     let command = Cli::parse().command;
     // `serve` takes the log's format from its settings.
     if !matches!(command, Command::Serve(_)) {

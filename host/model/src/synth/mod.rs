@@ -14,7 +14,8 @@ pub use self::adapter::adapter;
 pub use self::matrix::matrix;
 use crate::family::SWIGLU_LIMIT;
 use crate::{
-    CacheKind, DType, Expert, Family, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Rope, Weights, Yarn,
+    CacheKind, DType, Expert, Family, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Rope,
+    Weights, Yarn,
 };
 
 /// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
@@ -59,7 +60,7 @@ pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
         norm_eps: 1e-5,
         rope: Rope::yarn(64, family.default_rope_theta(), Pairing::Halves, Yarn::GPT_OSS),
         context_length: 131_072,
- student: None,
+        student: None,
     }
 }
 
@@ -119,12 +120,15 @@ impl Maker {
         let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let gpt_oss = spec.family == Family::GptOss;
         let softmax_oss = gpt_oss && cache != CacheKind::State;
- let attention_bias = gpt_oss || spec.family == Family::Qwen2;
+        let attention_bias = gpt_oss || spec.family == Family::Qwen2;
         Layer {
             attention_norm: self.vector(hidden, 1.0, 0.2),
             mixer: match spec.student {
                 Some(student) => self.student_mixer(spec, student, cache, recipe.attention),
-                None => Mixer::Attention(Box::new([wide, narrow, narrow].map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)))),
+                None => Mixer::Attention(Box::new(
+                    [wide, narrow, narrow]
+                        .map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)),
+                )),
             },
             output: self.linear(recipe.attention, hidden, wide, softmax_oss),
             sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),

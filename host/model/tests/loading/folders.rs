@@ -12,7 +12,7 @@ fn phi3s_fused_projections_are_split_by_rows() {
     let weights = Folder::phi3().open().unwrap().weights;
     let (layer, expert) = (&weights.layers[0], &weights.layers[0].experts[0]);
     let inputs = layer.mixer.inputs();
- let parts = [inputs[0], inputs[1], inputs[2], &expert.gate, &expert.up];
+    let parts = [inputs[0], inputs[1], inputs[2], &expert.gate, &expert.up];
     let first_rows = parts.map(|linear| row(&linear.weight, 0)[0] / 32.0);
     assert_eq!(first_rows, [0.0, 32.0, 48.0, 0.0, 8.0]);
 }

@@ -1,5 +1,6 @@
 //! `ws-host bench`: times the real engine on random prompts.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -79,7 +80,8 @@ struct Timing {
 struct Bench {
     runtime: Runtime,
     config: Config,
-    guests: Arc<Registry>,
+    /// Opened at first use, so that the plain model's run compiles no guest.
+    guests: LazyCell<Arc<Registry>, Box<dyn FnOnce() -> Arc<Registry>>>,
     random: StdRng,
 }
 
@@ -222,7 +224,8 @@ pub fn run(args: Args) -> Result<()> {
     // Random prompts would only fill it.
     config.kv.prefix_cache = false;
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
-    let guests = Registry::open(folder.path(), config.guests.limits);
+    let (path, limits) = (folder.path().to_owned(), config.guests.limits);
+    let guests = LazyCell::new(Box::new(move || Registry::open(path, limits)) as Box<_>);
     let runtime = load(&config, args.hooks != [Hooks::Off])?;
     let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
 

@@ -147,8 +147,7 @@ fn choose(
 /// Chooses layers on tuning items, tries them on held-out ones, and publishes the report.
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = setup.plan.calibrate;
-    let all =
-        runtime::recall_layers(&setup.checkpoint.weights.spec, &RecallConfig::default())?;
+    let all = runtime::recall_layers(&setup.checkpoint.weights.spec, &RecallConfig::default())?;
     ensure!(!all.is_empty(), "recall needs a full-attention layer, and this model has none");
     let rig = Rig::start(setup, None)?;
     let tuning = Case::draw(Seed { tuning: true, ..setup.seed }, plan.tuning_items);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use ws_chat::{Conversation, Role};
 
 use crate::api::parse_conversation;
@@ -27,7 +27,9 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
             continue;
         }
         let place = format!("{}, line {}", path.display(), index + 1);
-        let conversation = parse_conversation(line.as_bytes()).with_context(|| place.clone())?;
+        let conversation = parse_conversation(line.as_bytes()).map_err(|error| {
+            anyhow!("{place}: {}", error.to_string().replace(" line 1 column", " column"))
+        })?;
         ensure!(
             conversation.messages.iter().skip(1).any(|message| message.role == Role::Assistant),
             "{place}: expected a message and then an assistant's turn to learn, found none"
