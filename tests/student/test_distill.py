@@ -97,7 +97,8 @@ def test_the_report_has_every_stage_and_the_folder_serves_what_it_shows(trained,
     assert (report["finished"], report["control"], report["trained_tokens"]) == (True, None, 4 * 24 + 8 * 40)
     assert [stage["phase"] for stage in report["stages"]] == [None, "A", "B", "C"]
     assert [point["step"] for point in report["curve"]] == [0, 2, 4, 6]
-    assert [step["router_kl"] > 0 for step in report["steps"]] == [False] * 4 + [True] * 2
+    aligning, *later = (step["terms"] for step in report["steps"])
+    assert aligning is None and [terms["router_kl"] > 0 for terms in later] == [False] * 3 + [True] * 2
     assert "Phase C" in (trained["out"] / "curve.svg").read_text()
     server = serve(trained["out"], {"hooks.enabled": False})
     for sample in report["stages"][-1]["samples"]:
@@ -119,19 +120,49 @@ def divergence(teacher: torch.Tensor, student: torch.Tensor) -> torch.Tensor:
     return (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum(-1).mean()
 
 
-@pytest.mark.parametrize("phase", ["a", "c"])
-def test_the_first_steps_losses_and_gradients_are_pytorchs(inputs, tmp_path, phase):
-    # One passage, which is longer than the window, is all that there is to train on and to score.
+def one_step(inputs: dict, folder: Path, **flags) -> torch.Tensor:
+    """Distils into `folder / "out"` on one passage, which is longer than the window, and gives its tokens."""
     text, config = prose(140), config_of(inputs["student"])
     encoding = Tokenizer.from_file(str(inputs["teacher"] / "tokenizer.json")).encode(text, add_special_tokens=False)
     tokens = torch.tensor([config["bos_token_id"], *encoding.ids, config["eos_token_id"]])
-    data, out = written(tmp_path / "one.txt", text), tmp_path / "out"
-    steps = {"steps_a": 0, "steps_b": 0} | {f"steps_{phase}": 1}
-    distil(**inputs | RATES | steps | {"data": data}, held_out=data, context=len(tokens) - 1, batch=1, out=out)
+    data = written(folder / "one.txt", text)
+    flags = inputs | RATES | {"data": data, "steps_a": 0, "steps_b": 0} | flags
+    distil(**flags, held_out=data, context=len(tokens) - 1, batch=1, out=folder / "out")
+    return tokens
 
+
+def assert_descended(out: Path, student, loss: torch.Tensor):
+    """The first step had this loss and its gradient. Adam then moves each number against its gradient's sign."""
+    loss.backward()
+    free = {name: own for name, own in student.named_parameters() if own.requires_grad}
+    norm = torch.cat([own.grad.flatten() for own in free.values()]).double().norm()
+    step, after = report_of(out)["steps"][0], tensors_of(out)
+    assert (step["loss"], step["gradient"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    for name, own in free.items():
+        clear = own.grad.abs() > 0.01 * own.grad.abs().max()
+        assert torch.equal((own - after[name]).sign()[clear], own.grad.sign()[clear]), name
+
+
+def test_alignment_fits_each_mixer_to_the_teachers_attention_on_the_teachers_input(inputs, tmp_path):
+    tokens = one_step(inputs, tmp_path, steps_a=1, align_share=1)
+    student, teacher, calls = load_student(inputs["student"]), tiny.gpt_oss().model, []
+    for layer in teacher.model.layers:
+        layer.self_attn.register_forward_hook(lambda _, __, given, out: calls.append((given, out[0])), with_kwargs=True)
+    teacher(tokens[None, :-1], use_cache=False)
+    errors = [
+        (layer.self_attn.requires_grad_()(**given)[0] - target).square().sum() / target.square().sum()
+        for layer, (given, target) in zip(student.model.layers, calls, strict=True)
+    ]
+    assert_descended(tmp_path / "out", student, torch.stack(errors).mean())
+
+
+@pytest.mark.parametrize("phase", ["a", "c"])
+def test_the_first_steps_losses_and_gradients_are_pytorchs(inputs, tmp_path, phase):
+    tokens = one_step(inputs, tmp_path, align_share=0, **{f"steps_{phase}": 1})
     student = load_student(inputs["student"])
-    parts = [".self_attn."] if phase == "a" else [".self_attn.", ".mlp."]
-    free = {name: own.requires_grad_() for name, own in student.named_parameters() if any(p in name for p in parts)}
+    for layer in student.model.layers:
+        layer.self_attn.requires_grad_()
+        layer.mlp.requires_grad_(phase == "c")
     logits, hidden, routes = traced(student, tokens[:-1])
     teacher_logits, teacher_hidden, teacher_routes = traced(tiny.gpt_oss().model, tokens[:-1])
     terms = {
@@ -141,24 +172,17 @@ def test_the_first_steps_losses_and_gradients_are_pytorchs(inputs, tmp_path, pha
         "router_kl": divergence(teacher_routes, routes) * (phase == "c"),
     }
     loss = sum(weight * term for weight, term in zip([0.2, 0.2, 0.6, 0.1], terms.values(), strict=True))
-    loss.backward()
-    terms |= {"loss": loss, "gradient": torch.cat([own.grad.flatten() for own in free.values()]).double().norm()}
+    assert_descended(tmp_path / "out", student, loss)
     scores = {
         "kl": divergence(teacher_logits, logits),
         "perplexity": terms["cross_entropy"].exp(),
         "teacher_perplexity": torch.nn.functional.cross_entropy(teacher_logits, tokens[1:]).exp(),
         "agreement": (logits.argmax(-1) == teacher_logits.argmax(-1)).float().mean(),
     }
-    report = report_of(out)
-    for found, expected in [(report["steps"][0], terms), (report["stages"][0]["scores"], scores)]:
+    report = report_of(tmp_path / "out")
+    for found, expected in [(report["steps"][0]["terms"], terms), (report["stages"][0]["scores"], scores)]:
         expected = {name: value.item() for name, value in expected.items()}
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-
-    # Adam's first step moves each number by its rate, against its gradient's sign.
-    after = tensors_of(out)
-    for name, own in free.items():
-        clear = own.grad.abs() > 0.01 * own.grad.abs().max()
-        assert torch.equal((own - after[name]).sign()[clear], own.grad.sign()[clear]), name
 
 
 def test_a_killed_run_resumes_and_writes_the_bytes_of_an_unbroken_one(inputs, tmp_path):
