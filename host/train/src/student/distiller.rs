@@ -9,11 +9,12 @@ use ws_model::{Token, Weights};
 
 use super::checkpoint::{self, Header, Reader};
 use super::layers::Frame;
-use super::loss::{self, HEAD_TOKENS, Terms};
+use super::loss::{self, HEAD_TOKENS, Mix, Terms};
 use super::network::Network;
-use super::passages::Passages;
+use super::passages::{Batch, Passages};
 use super::{
-    Log, Losses, Sample, Scores, Settings, Stage, control, identity, optimiser, preflight,
+    Log, Losses, Sample, Scores, Settings, Stage, StepTerms, alignment, control, identity,
+    optimiser, preflight,
 };
 use crate::Error;
 
@@ -37,6 +38,18 @@ pub struct Distiller {
     identity: Map<String, Value>,
     log: Log,
     memory_mib: usize,
+}
+
+/// Runs both models from end to end, and sets the gradients of the student's loss.
+fn follow(student: &mut Network, teacher: &Network, batch: &Batch, mix: Mix) -> Terms {
+    let spec = student.source.spec.clone();
+    let frame = Frame::new(&spec, batch.shape);
+    let theirs =
+        teacher.forward(&Frame::new(&teacher.source.spec, batch.shape), &batch.inputs, false);
+    let own = student.forward(&frame, &batch.inputs, true);
+    let (terms, pulls) = loss::judge((&*student, &own), (teacher, &theirs), &batch.targets, mix);
+    student.backward(&frame, own, pulls);
+    terms
 }
 
 impl Distiller {
@@ -92,32 +105,27 @@ impl Distiller {
         let turns = settings.passages_in(step)..settings.passages_in(step + 1);
         let batch = passages.batch(&passages.shuffled(settings.seed, turns));
 
-        let (spec, mix) = (self.student.source.spec.clone(), settings.mix(phase));
-        let frame = Frame::new(&spec, batch.shape);
-        let teacher_frame = Frame::new(&self.teacher.source.spec, batch.shape);
-        let theirs = self.teacher.forward(&teacher_frame, &batch.inputs, false);
-        let own = self.student.forward(&frame, &batch.inputs, true);
-        let (terms, pulls) =
-            loss::judge((&self.student, &own), (&self.teacher, &theirs), &batch.targets, mix);
-        self.student.backward(&frame, own, pulls);
-
+        let (loss, terms) = if step < settings.align_steps() {
+            (alignment::align(&mut self.student, &self.teacher, batch.shape, &batch.inputs), None)
+        } else {
+            let mix = settings.mix(phase);
+            let terms = follow(&mut self.student, &self.teacher, &batch, mix);
+            (terms.total(mix), Some(terms))
+        };
         let parameters = self.student.free_parameters();
-        let (loss, gradient) = (terms.total(mix) as f32, optimiser::gradient_norm(&parameters));
+        let (loss, gradient) = (loss as f32, optimiser::gradient_norm(&parameters));
         if !(loss.is_finite() && gradient.is_finite()) {
             return Err(Error::Diverged(step + 1));
         }
         optimiser::descend(parameters, settings, step, gradient);
-        let losses = Losses {
-            step: step + 1,
-            phase,
-            loss,
+        let terms = terms.map(|terms| StepTerms {
             cross_entropy: terms.cross_entropy as f32,
             soft_kl: terms.soft_kl as f32,
             cosine: terms.cosine as f32,
             router_kl: terms.router_kl as f32,
             kl: terms.kl as f32,
-            gradient,
-        };
+        });
+        let losses = Losses { step: step + 1, phase, loss, terms, gradient };
         self.log.steps.push(losses);
         self.log.training_seconds += started.elapsed().as_secs_f64();
         Ok(losses)

@@ -4,15 +4,24 @@ use serde::{Deserialize, Serialize};
 
 use super::Phase;
 
-/// One step's loss and its terms before their weights, measured before its update.
+/// One step's loss, measured before its update.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Losses {
     /// Counts from 1, through all phases.
     pub step: usize,
     /// The phase that it is in.
     pub phase: Phase,
-    /// The weighted sum of the terms.
+    /// The weighted sum of the terms. While layers are aligned, their relative squared error.
     pub loss: f32,
+    /// None while layers are aligned.
+    pub terms: Option<StepTerms>,
+    /// The gradient's norm before clipping.
+    pub gradient: f32,
+}
+
+/// The terms of a loss, before their weights.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepTerms {
     /// In nats a token.
     pub cross_entropy: f32,
     /// KL(teacher || student) at temperature 2, times 4.
@@ -23,8 +32,6 @@ pub struct Losses {
     pub router_kl: f32,
     /// KL(teacher || student) at temperature 1, which is no part of the loss.
     pub kl: f32,
-    /// The gradient's norm before clipping.
-    pub gradient: f32,
 }
 
 /// How the student predicts held-out text.

@@ -4,6 +4,7 @@
 //! its output and a *trace* of what its `backward` will need. `backward` takes the output's
 //! gradient, sets the gradients of whichever parameters are free, and gives the input's.
 
+mod alignment;
 mod checkpoint;
 mod control;
 mod distiller;
@@ -22,5 +23,5 @@ mod settings;
 mod tests;
 
 pub use self::distiller::{Data, Distiller};
-pub use self::log::{Log, Losses, Sample, Scores, Stage};
+pub use self::log::{Log, Losses, Sample, Scores, Stage, StepTerms};
 pub use self::settings::{Phase, Settings};

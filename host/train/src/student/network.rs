@@ -7,11 +7,11 @@ use super::layers::{Experts, ExpertsTrace, Frame, Mixer, MixerTrace, Norm, dequa
 use super::math::{Grid, View};
 use super::parameter::Parameter;
 
-struct Layer {
-    mixer_norm: Norm,
-    mixer: Mixer,
-    expert_norm: Norm,
-    experts: Experts,
+pub struct Layer {
+    pub mixer_norm: Norm,
+    pub mixer: Mixer,
+    pub expert_norm: Norm,
+    pub experts: Experts,
 }
 
 /// What a layer's backward pass needs, beside its input.
@@ -45,7 +45,7 @@ pub struct Pulls {
 pub struct Network {
     /// What it was made from.
     pub source: Weights,
-    layers: Vec<Layer>,
+    pub layers: Vec<Layer>,
     output_norm: Norm,
     /// `[vocab, hidden]`.
     head: Grid,
@@ -104,12 +104,16 @@ impl Network {
         self.head.view()
     }
 
+    pub fn embed(&self, tokens: &[Token]) -> Grid {
+        let embedding = &self.source.embedding;
+        Grid::build(tokens.len(), embedding.cols(), |index, row| {
+            embedding.dequantize_row(tokens[index] as usize, row);
+        })
+    }
+
     /// A pass must be `traced` for [`Network::backward`] to take it.
     pub fn forward(&self, frame: &Frame<'_>, tokens: &[Token], traced: bool) -> Pass {
-        let embedding = &self.source.embedding;
-        let mut residual = Grid::build(tokens.len(), embedding.cols(), |index, row| {
-            embedding.dequantize_row(tokens[index] as usize, row);
-        });
+        let mut residual = self.embed(tokens);
         let (mut hidden, mut routes, mut traces) = (Vec::new(), Vec::new(), Vec::new());
         for layer in &self.layers {
             let (mut middle, mixer) =

@@ -27,7 +27,8 @@ pub fn gradient_norm(parameters: &[&mut Parameter]) -> f32 {
 struct Update {
     /// What clipping leaves of the gradient.
     scale: f32,
-    betas: [f32; 2],
+    /// What each moment keeps of itself, and what it takes of the new gradient.
+    blends: [(f32, f32); 2],
     /// What weight decay leaves of a value.
     kept: f32,
     /// The learning rate, with the correction for the mean's start at zero.
@@ -38,10 +39,19 @@ struct Update {
 
 impl Update {
     fn new(settings: &Settings, kind: Kind, step: usize, norm: f32) -> Self {
-        let age = (step + 1 - settings.span(kind.phase()).start) as f32;
-        let left = (settings.steps() - step) as f32 / settings.steps() as f32;
+        // Alignment has a loss of its own, and so a schedule and moments of its own.
+        let aligned = settings.align_steps();
+        let (span, boost) = if step < aligned {
+            (0..aligned, settings.align_boost)
+        } else {
+            (aligned..settings.steps(), 1.0)
+        };
+        let age = step + 1 - span.start.max(settings.span(kind.phase()).start);
+        let (memory, age) = (if age == 1 { 0.0_f32 } else { 1.0 }, age as f32);
+        let left = (span.end - step) as f32 / span.len() as f32;
         let share = (age / settings.warm_up as f32).min(1.0) * (left / settings.cool_down).min(1.0);
-        let rate = share
+        let rate = boost
+            * share
             * match kind {
                 // A step then changes the outputs as much as it would behind gains of 1.
                 Kind::Input(gain) => settings.input_rate / gain.max(LEAST_GAIN),
@@ -52,7 +62,7 @@ impl Update {
             };
         Self {
             scale: (settings.clip / norm).min(1.0),
-            betas: [settings.beta1, settings.beta2],
+            blends: [settings.beta1, settings.beta2].map(|beta| (memory * beta, 1.0 - beta)),
             kept: if kind == Kind::Vector { 1.0 } else { 1.0 - rate * settings.weight_decay },
             rate: rate / (1.0 - settings.beta1.powf(age)),
             square_scale: (1.0 - settings.beta2.powf(age)).recip(),
@@ -61,13 +71,13 @@ impl Update {
 
     #[inline(always)]
     fn apply(self, values: &mut [f32], gradient: &[f32], means: &mut [f32], squares: &mut [f32]) {
-        let Self { scale, betas: [first, second], kept, rate, square_scale } = self;
+        let Self { scale, blends: [first, second], kept, rate, square_scale } = self;
         for (((value, pull), mean), square) in
             values.iter_mut().zip(gradient).zip(means).zip(squares)
         {
             let pull = flushed(pull * scale);
-            *mean = flushed(first * *mean + (1.0 - first) * pull);
-            *square = second * *square + (1.0 - second) * (pull * pull + LEAST_SQUARE);
+            *mean = flushed(first.0 * *mean + first.1 * pull);
+            *square = second.0 * *square + second.1 * (pull * pull + LEAST_SQUARE);
             *value = *value * kept - rate * *mean / ((*square * square_scale).sqrt() + EPSILON);
         }
     }

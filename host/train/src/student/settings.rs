@@ -38,8 +38,14 @@ pub struct Settings {
     /// Steps of phase A, which trains the TPA and KDA layers alone
     #[arg(long, default_value_t = 400)]
     pub steps_a: usize,
+    /// The share of those, at the start, in which each layer is fitted alone to the teacher's attention
+    #[arg(long, default_value_t = 0.6)]
+    pub align_share: f32,
+    /// What multiplies the learning rates in those steps
+    #[arg(long, default_value_t = 8.0)]
+    pub align_boost: f32,
     /// Steps of phase B, which also trains the experts or the MLP
-    #[arg(long, default_value_t = 150)]
+    #[arg(long, default_value_t = 60)]
     pub steps_b: usize,
     /// Steps of phase C, which also trains the router and holds it to the teacher's
     #[arg(long, default_value_t = 0)]
@@ -60,24 +66,24 @@ pub struct Settings {
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
     /// The learning rate of TPA's and KDA's input projections, over the size of their norm's gains
-    #[arg(long, default_value_t = 0.0007)]
+    #[arg(long, default_value_t = 0.0002)]
     pub input_rate: f32,
     /// The learning rate of their other projections
-    #[arg(long, default_value_t = 0.002)]
+    #[arg(long, default_value_t = 0.0004)]
     pub output_rate: f32,
     /// The learning rate of sinks, convolutions, decay rates and KDA's gains
-    #[arg(long, default_value_t = 0.01)]
+    #[arg(long, default_value_t = 0.004)]
     pub vector_rate: f32,
     /// The learning rate of the experts or the MLP
-    #[arg(long, default_value_t = 0.0005)]
+    #[arg(long, default_value_t = 0.0002)]
     pub expert_rate: f32,
     /// The learning rate of the router
     #[arg(long, default_value_t = 0.0001)]
     pub router_rate: f32,
-    /// Steps over which a tensor's rate rises, once it is freed
+    /// Steps over which a tensor's rate rises, once it is freed and again after alignment
     #[arg(long, default_value_t = 20)]
     pub warm_up: usize,
-    /// The share of all steps, at the end, over which the rates fall to zero
+    /// The share of the alignment, and of all later steps, over which the rates fall to zero
     #[arg(long, default_value_t = 0.5)]
     pub cool_down: f32,
     /// What AdamW keeps of its mean gradient at each step
@@ -144,6 +150,8 @@ impl Settings {
             within(flag, found as f64, f64::from(low), f64::from(high))?;
         }
         let numbers = [
+            ("--align-share", self.align_share, 0.0, 1.0),
+            ("--align-boost", self.align_boost, 0.0, 1e3),
             ("--input-rate", self.input_rate, 0.0, 1.0),
             ("--output-rate", self.output_rate, 0.0, 1.0),
             ("--vector-rate", self.vector_rate, 0.0, 1.0),
@@ -178,6 +186,11 @@ impl Settings {
         let counts = [self.steps_a, self.steps_b, self.steps_c];
         let start: usize = counts[..phase as usize].iter().sum();
         start..start + counts[phase as usize]
+    }
+
+    /// Steps at the start of phase A in which layers are aligned.
+    pub fn align_steps(&self) -> usize {
+        (self.steps_a as f32 * self.align_share) as usize
     }
 
     /// The phases that have any steps.

@@ -130,6 +130,12 @@ impl Mixer {
     }
 
     pub fn backward(&mut self, frame: &Frame<'_>, trace: MixerTrace, to_output: &Grid) -> Grid {
+        let to_projected = self.learn(frame, trace, to_output);
+        self.input.pull(&to_projected)
+    }
+
+    /// The backward pass as far as the parameters. It gives the input projection's output's gradient.
+    pub fn learn(&mut self, frame: &Frame<'_>, trace: MixerTrace, to_output: &Grid) -> Grid {
         let MixerTrace { input, projected, core, mixed } = trace;
         let to_mixed = self.output.backward(mixed.view(), to_output);
         let to_projected = match (&mut self.core, core) {
@@ -142,6 +148,7 @@ impl Mixer {
             }
             _ => unreachable!("only a student is trained"),
         };
-        self.input.backward(input.view(), &to_projected)
+        self.input.learn(input.view(), &to_projected);
+        to_projected
     }
 }

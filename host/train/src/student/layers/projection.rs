@@ -63,6 +63,12 @@ impl Projection {
     }
 
     pub fn backward(&mut self, input: View<'_>, to_output: &Grid) -> Grid {
+        self.learn(input, to_output);
+        self.pull(to_output)
+    }
+
+    /// The half of the backward pass that sets the parameters' gradients.
+    pub fn learn(&mut self, input: View<'_>, to_output: &Grid) {
         if self.weight.is_free() {
             set_product(&mut self.weight.gradient, to_output.view().t(), input);
             if let Some(bias) = &mut self.bias {
@@ -72,6 +78,10 @@ impl Projection {
                 }
             }
         }
+    }
+
+    /// The other half.
+    pub fn pull(&self, to_output: &Grid) -> Grid {
         Grid::product(to_output.view(), View::new(&self.weight.values, self.inputs))
     }
 }

@@ -36,6 +36,7 @@ fn training_brings_the_student_nearer_to_its_teacher() {
         steps_a: 40,
         steps_b: 40,
         steps_c: 0,
+        align_boost: 1.0,
         input_rate: 0.01,
         output_rate: 0.01,
         ..settings()

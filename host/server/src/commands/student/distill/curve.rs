@@ -21,8 +21,11 @@ pub fn svg(log: &Log, settings: &Settings) -> Result<String> {
 
 fn draw(svg: &mut String, log: &Log, settings: &Settings) -> Result<()> {
     let place = |steps: usize| settings.tokens_in(steps) as f64 / 1000.0;
-    let batches: Vec<(f64, f64)> =
-        log.steps.iter().map(|own| (place(own.step - 1), own.kl.into())).collect();
+    let batches: Vec<(f64, f64)> = log
+        .steps
+        .iter()
+        .filter_map(|own| Some((place(own.step - 1), f64::from(own.terms?.kl))))
+        .collect();
     let held_out: Vec<(f64, f64)> =
         log.curve.iter().map(|own| (place(own.step), own.kl.into())).collect();
     let top = 1.1 * batches.iter().chain(&held_out).fold(0.1_f64, |top, point| top.max(point.1));

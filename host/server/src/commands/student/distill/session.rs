@@ -52,10 +52,13 @@ impl Session<'_> {
         for step in first + 1..=settings.steps() {
             let losses = self.distiller.step()?;
             bar.set_prefix(format!("phase {}", losses.phase));
-            bar.set_message(format!(
-                "loss {:.3}: cross-entropy {:.2}, KL {:.2}, cosine {:.3}",
-                losses.loss, losses.cross_entropy, losses.soft_kl, losses.cosine
-            ));
+            bar.set_message(match losses.terms {
+                Some(terms) => format!(
+                    "loss {:.3}: cross-entropy {:.2}, KL {:.2}, cosine {:.3}",
+                    losses.loss, terms.cross_entropy, terms.soft_kl, terms.cosine
+                ),
+                None => format!("aligning layers: error {:.3}", losses.loss),
+            });
             bar.inc(1);
             self.take_stock(&bar, step.is_multiple_of(args.checkpoint_every as usize))?;
         }
@@ -81,8 +84,9 @@ impl Session<'_> {
         let staged = self.args.training.is_stage(step) && !logged;
         if let (Some(point), Some(losses)) = (self.distiller.extend_curve()?, last) {
             let seconds = self.distiller.log().training_seconds;
+            let what = if losses.terms.is_some() { "loss" } else { "alignment error" };
             let line = format!(
-                "step {step}, {seconds:.0} s: loss {:.3}; {}",
+                "step {step}, {seconds:.0} s: {what} {:.3}; {}",
                 losses.loss,
                 describe(&point)
             );
