@@ -134,3 +134,8 @@ def test_it_is_refused_on_another_model(tiny_qwen2, adapter, tmp_path):
 
 def test_other_hooked_layers_are_refused(tiny_llama, adapter, tmp_path):
     assert f"the adapter's layers {LAYERS}" in refusal(tiny_llama, adapter, tmp_path, "--set", "hooks.layers=[1]")
+
+
+def test_it_is_refused_on_the_student_of_its_model(tiny_llama, adapter, tmp_path):
+    assert run("student", "init", "--teacher", tiny_llama, "--out", tmp_path / "student").returncode == 0
+    assert "another base model, the-tiny-llama" in refusal(tmp_path / "student", adapter, tmp_path)

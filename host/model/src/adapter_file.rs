@@ -31,7 +31,9 @@ impl Weights {
             spec.head_dim,
             spec.experts,
         ];
-        let sizes = sizes.into_iter().flat_map(|size| (size as u32).to_le_bytes());
+        // A student has its teacher's other sizes and its norms.
+        let mixers = spec.student.iter().flat_map(|own| own.ranks.into_iter().chain([own.taps]));
+        let sizes = sizes.into_iter().chain(mixers).flat_map(|size| (size as u32).to_le_bytes());
         let norms =
             self.layers.iter().flat_map(|layer| [&layer.attention_norm, &layer.expert_norm]);
         let norms = norms.chain([&self.output_norm]).flatten();

@@ -206,10 +206,7 @@ impl Turn {
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
         if !self.device.info().spec.has_virtual_kv() {
-            return fault(
-                "broadcast: virtual KV needs a full-attention layer, and this model has none"
-                    .into(),
-            );
+            return fault("broadcast: this model can have no virtual KV; /health says why".into());
         }
         text.tokens.truncate(self.options.hooks.max_entries);
         let latent = &mut self.state().latent;

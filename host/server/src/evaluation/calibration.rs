@@ -1,6 +1,6 @@
 //! `calibrate`: the fewest layers that have to see recalled text.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
 use ws_chat::Conversation;
 
@@ -148,7 +148,6 @@ fn choose(
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = setup.plan.calibrate;
     let all = runtime::recall_layers(&setup.checkpoint.weights.spec, &RecallConfig::default())?;
-    ensure!(!all.is_empty(), "recall needs a full-attention layer, and this model has none");
     let rig = Rig::start(setup, None)?;
     let tuning = Case::draw(Seed { tuning: true, ..setup.seed }, plan.tuning_items);
     let (leave_one_out, chosen) = choose(&rig, &all, &tuning, plan.tolerance)?;

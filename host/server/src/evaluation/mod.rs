@@ -14,7 +14,7 @@ mod tasks;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ws_model::Checkpoint;
 
 use self::plan::{Plan, Seed};
@@ -65,6 +65,9 @@ impl CommonArgs {
         std::fs::create_dir_all(&out)
             .with_context(|| format!("--out: cannot make the folder {}", out.display()))?;
         let checkpoint = runtime::open_checkpoint(&config.model)?;
+        if let Some(reason) = runtime::no_virtual_kv(&checkpoint.weights.spec) {
+            bail!("there is no latent recall to measure: {reason}");
+        }
         Ok(Setup { plan, seed, config, checkpoint, out })
     }
 }
