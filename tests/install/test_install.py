@@ -74,5 +74,5 @@ def test_an_installed_host_scaffolds_a_guest_serves_it_and_remembers(
             body = {"model": "any", "messages": [{"role": "user", "content": text}], "max_tokens": 2, "extra": extra}
             return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()["extra"]
 
-        assert ask("My locker's code is 4471.")["controller"]["name"] == "mine"
+        assert ask("My locker's code is 4471.")["guests"][0]["name"] == "mine"
         assert "4471" in str(ask("What is my locker's code?"))
