@@ -35,6 +35,7 @@ def test_health_describes_what_was_loaded(serve, tiny_gpt_oss):
             "adapter": None,
             "device": "model",
             "recall_layers": [1, 3],
+            "unavailable": {},
         },
         "kv": {"overflow": "slide", "window": None, "spill": True, "spill_bytes_limit": 4096 << 20},
         "memory_pressure": 0,
