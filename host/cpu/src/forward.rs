@@ -107,6 +107,8 @@ impl Decoder {
             }
             let [update] = machine.project(&attended, [&layer.output])?;
             add_scaled(&mut hidden, &update, 1.0);
+            // The experts take the most memory, and can reuse this.
+            drop((input, attended, update));
             hooks.read_and_write(index, &sites, &mut hidden);
             self.feed_forward(layer, &mut hidden)?;
         }
@@ -147,6 +149,7 @@ impl Decoder {
     fn expert(&self, expert: &Expert, input: &[f32]) -> Result<Vec<f32>, BackendError> {
         let [mut gate, up] = self.machine.project(input, [&expert.gate, &expert.up])?;
         self.machine.activate(self.weights.spec.activation, &mut gate, &up);
+        drop(up);
         let [output] = self.machine.project(&gate, [&expert.down])?;
         Ok(output)
     }

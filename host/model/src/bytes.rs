@@ -36,6 +36,17 @@ impl Bytes {
         Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
     }
 
+    /// Lets the first `len` bytes of a mapped file leave the process's memory until they are next read.
+    pub(crate) fn release_first(&self, len: usize) {
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let (advice, len) = (memmap2::UncheckedAdvice::DontNeed, len.min(self.range.len()));
+            // SAFETY: the map is of a file and is never written, so the same bytes come back.
+            // If the advice is refused, they only stay.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, len) };
+        }
+    }
+
     /// `len` bytes from `start`, if there are that many.
     pub(crate) fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let end = start.checked_add(len).filter(|&end| end <= self.range.len())?;

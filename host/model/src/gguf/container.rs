@@ -38,6 +38,8 @@ pub(super) fn read(path: &Path) -> Result<(Fields, Tensors)> {
     let file: Arc<str> = path.display().to_string().into();
     let Header { metadata, mut entries, len } =
         header(&mut Cursor::new(&bytes)).map_err(|cause| Error::invalid(&file, cause))?;
+    // The header holds the vocabulary, which is megabytes, and has now been copied.
+    bytes.release_first(len);
     let metadata = Fields::new(&file, metadata);
     let alignment = metadata.get::<usize>("general.alignment")?.unwrap_or(32);
     if !alignment.is_power_of_two() {

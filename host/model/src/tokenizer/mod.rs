@@ -6,12 +6,14 @@
 mod files;
 mod gguf;
 mod hf;
+mod pieces;
 mod pipeline;
 mod specials;
 
 use std::borrow::Cow;
 use std::fmt;
 
+use self::pieces::Pieces;
 use self::pipeline::Pipeline;
 use self::specials::{Special, Specials};
 use crate::Token;
@@ -54,8 +56,7 @@ pub struct Tokenizer {
     kind: &'static str,
     /// None if each byte is its own token.
     pipeline: Option<Pipeline>,
-    /// Each token's bytes: `[vocab_size]`.
-    pieces: Vec<Box<[u8]>>,
+    pieces: Pieces,
     specials: Specials,
     conventions: Conventions,
 }
@@ -64,8 +65,8 @@ impl Tokenizer {
     /// A tokenizer for tests. Ids 0 to 255 are bytes, and `specials` follow in order. `stops` names
     /// some of them, the first being the EOS. There is no BOS.
     pub fn of_bytes(specials: &[&str], stops: &[&str], chat_template: Option<&str>) -> Self {
-        let bytes = (0..=u8::MAX).map(|byte| Box::<[u8]>::from([byte]));
-        let pieces = bytes.chain(specials.iter().map(|name| name.as_bytes().into())).collect();
+        let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
+        let pieces = Pieces::new(bytes.chain(specials.iter().map(|name| name.as_bytes().into())));
         let specials = Specials::new(specials.iter().zip(256..).map(|(name, token)| Special {
             name: (*name).to_owned(),
             token,
@@ -176,15 +177,12 @@ impl Tokenizer {
     /// What a token stands for, which may be part of a UTF-8 character. A special token gives its
     /// name, and an id that the tokenizer does not know gives nothing.
     pub fn bytes(&self, token: Token) -> &[u8] {
-        match self.pieces.get(token as usize) {
-            Some(piece) => piece,
-            None => &[],
-        }
+        self.pieces.get(token)
     }
 
     /// Rows of the model's head. The highest ids may stand for nothing.
     pub fn vocab_size(&self) -> usize {
-        self.pieces.len()
+        self.pieces.count()
     }
 
     /// `hf-json`, `gguf-bpe` or `gguf-spm`; `bytes` for [`Tokenizer::of_bytes`].

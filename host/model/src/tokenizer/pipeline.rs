@@ -9,6 +9,7 @@ use tokenizers::{
     AddedToken, Model, ModelWrapper, OffsetType, PreTokenizer, PreTokenizerWrapper, Result,
 };
 
+use super::pieces::Pieces;
 use super::specials::{Special, Specials, looks_like_markup};
 use crate::Token;
 
@@ -88,7 +89,7 @@ impl Pipeline {
     }
 
     /// The bytes of each of `vocab_size` tokens.
-    pub(super) fn pieces(&self, vocab_size: usize) -> Result<Vec<Box<[u8]>>> {
+    pub(super) fn pieces(&self, vocab_size: usize) -> Result<Pieces> {
         let vocabulary = self.inner.get_vocab(false);
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let known =
@@ -97,7 +98,7 @@ impl Pipeline {
             return Err(too_many_tokens(known, vocab_size).into());
         }
         let alphabet = byte_alphabet();
-        let mut pieces = vec![Box::<[u8]>::default(); vocab_size];
+        let mut pieces = vec![Vec::new(); vocab_size];
         for (name, token) in vocabulary {
             let bytes = if self.byte_level {
                 let spelled: Option<Vec<u8>> =
@@ -107,15 +108,15 @@ impl Pipeline {
                 fallback_byte(&name)
                     .map_or_else(|| name.replace(SPACE, " ").into_bytes(), |byte| vec![byte])
             };
-            pieces[token as usize] = bytes.into();
+            pieces[token as usize] = bytes;
         }
         for (&token, added) in added.iter() {
             let literal = added.special || self.byte_level;
             let text =
                 if literal { added.content.clone() } else { added.content.replace(SPACE, " ") };
-            pieces[token as usize] = text.into_bytes().into();
+            pieces[token as usize] = text.into_bytes();
         }
-        Ok(pieces)
+        Ok(Pieces::new(pieces))
     }
 
     /// Appends the tokens of a text. `opens` says that nothing comes before it.
