@@ -15,6 +15,8 @@ use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
 /// Rows that share each load of the activations, when there are few tokens.
 const ROWS: usize = 4;
+/// Bytes that each of those rows prefetches ahead.
+const AHEAD: usize = 1024;
 /// Tokens that share each load of a panel; fewer than this go without one.
 const TOKENS: usize = 4;
 
@@ -64,15 +66,20 @@ impl<F: Format> Kernel for ByRows<'_, '_, F> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { mut strip, input, .. } = self;
-        let (matrix, ahead) = (strip.matrix, strip.lookahead(ROWS));
+        let matrix = strip.matrix;
         let units = matrix.cols() / UNIT;
         let blocks = units / F::UNITS;
-        for column in (0..strip.width()).step_by(ROWS) {
+        // Each of the rows walks through its own part of the strip. Hardware prefetchers follow
+        // such long runs, and lose track of neighbouring rows that are read side by side.
+        let part = strip.width().div_ceil(ROWS);
+        for column in 0..part {
             let rows: [Stored<'_>; ROWS] =
-                from_fn(|r| stored::<F>(matrix, strip.row(column + r), blocks));
+                from_fn(|r| stored::<F>(matrix, strip.row(column + r * part), blocks));
             for token in 0..strip.out.len() {
                 let input = &input[token * units..][..units];
-                strip.add(token, column, &dot_rows::<S, F>(simd, &rows, input, ahead));
+                for (r, result) in dot_rows::<S, F>(simd, &rows, input).into_iter().enumerate() {
+                    strip.add(token, column + r * part, &[result]);
+                }
             }
         }
     }
@@ -83,7 +90,6 @@ fn dot_rows<S: Simd, F: Format>(
     simd: S,
     rows: &[Stored<'_>; ROWS],
     input: &[Rounded],
-    ahead: usize,
 ) -> [f32; ROWS] {
     let mut products = [simd.splat(0.0); ROWS];
     let mut offsets = [simd.splat(0.0); ROWS];
@@ -91,7 +97,7 @@ fn dot_rows<S: Simd, F: Format>(
         let mut factors = [[0.0; 16]; ROWS];
         for r in 0..ROWS {
             let block = rows[r].block::<F>(index);
-            prefetch(block.bytes.as_ptr().wrapping_add(ahead), F::BYTES);
+            prefetch(block.bytes.as_ptr().wrapping_add(AHEAD), F::BYTES);
             factors[r] = F::factors(simd, block);
         }
         for unit in 0..F::UNITS {
