@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use ws_model::DType;
 
-use super::{STRIP_STEP, Strip};
+use super::{AHEAD, STRIP_STEP, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
 pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[f32]) {
@@ -30,7 +30,7 @@ impl<const TYPE: u8> Kernel for Product<'_, '_, TYPE> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         if self.strip.out.len() == 1 {
-            self.by_tiles::<S, 4, 1>(simd);
+            self.by_runs::<S, 4>(simd);
         } else if S::ROOMY {
             self.by_tiles::<S, 4, 4>(simd);
         } else {
@@ -41,6 +41,30 @@ impl<const TYPE: u8> Kernel for Product<'_, '_, TYPE> {
 
 impl<const TYPE: u8> Product<'_, '_, TYPE> {
     const VECTOR_BYTES: usize = if TYPE == F32 { 4 * LANES } else { 2 * LANES };
+
+    /// For one token, which meets each weight once.
+    #[inline(always)]
+    fn by_runs<S: Simd, const ROWS: usize>(self, simd: S) {
+        let Self { mut strip, input } = self;
+        let (matrix, part) = (strip.matrix, strip.width().div_ceil(ROWS));
+        let input = input.as_chunks::<LANES>().0;
+        for column in 0..part {
+            let rows: [&[u8]; ROWS] = from_fn(|r| {
+                &matrix.row(strip.row(column + r * part))[..input.len() * Self::VECTOR_BYTES]
+            });
+            let mut sums = [simd.splat(0.0); ROWS];
+            for (vector, values) in input.iter().enumerate() {
+                let (start, values) = (vector * Self::VECTOR_BYTES, simd.load(values));
+                for r in 0..ROWS {
+                    prefetch(rows[r].as_ptr().wrapping_add(start + AHEAD), 1);
+                    sums[r] = simd.mul_add(Self::load(simd, rows[r], start), values, sums[r]);
+                }
+            }
+            for (r, sum) in sums.into_iter().enumerate() {
+                strip.add(0, column + r * part, &[simd.sum(sum)]);
+            }
+        }
+    }
 
     /// A band of rows stays in the cache while all the tokens pass over it.
     #[inline(always)]

@@ -8,15 +8,13 @@ use std::marker::PhantomData;
 
 use ws_model::{DType, Matrix};
 
-use super::Strip;
 use super::formats::{Format, KQuant, Mxfp4, Q6, Q8, Small, Stored};
 use super::quantize::{Rounded, UNIT};
+use super::{AHEAD, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
 /// Rows that share each load of the activations, when there are few tokens.
 const ROWS: usize = 4;
-/// Bytes that each of those rows prefetches ahead.
-const AHEAD: usize = 1024;
 /// Tokens that share each load of a panel; fewer than this go without one.
 const TOKENS: usize = 4;
 
@@ -69,8 +67,6 @@ impl<F: Format> Kernel for ByRows<'_, '_, F> {
         let matrix = strip.matrix;
         let units = matrix.cols() / UNIT;
         let blocks = units / F::UNITS;
-        // Each of the rows walks through its own part of the strip. Hardware prefetchers follow
-        // such long runs, and lose track of neighbouring rows that are read side by side.
         let part = strip.width().div_ceil(ROWS);
         for column in 0..part {
             let rows: [Stored<'_>; ROWS] =

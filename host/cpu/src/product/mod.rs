@@ -1,4 +1,7 @@
 //! Products of activations with weight matrices, which are read where they lie in the file.
+//!
+//! In decoding, each of the rows read at once walks through its own part of the strip. Hardware
+//! prefetchers follow such long runs, and lose track of neighbouring rows that are read side by side.
 
 mod exact;
 mod float;
@@ -17,6 +20,8 @@ use crate::team::strips;
 
 /// Strips of outputs are a multiple of this wide, which every kernel's tile divides.
 const STRIP_STEP: usize = 32;
+/// Bytes to prefetch ahead in a run of rows.
+const AHEAD: usize = 1024;
 /// Multiplications that make a further task for each thread worthwhile.
 const TASK_WORK: usize = 1 << 19;
 const MAX_TASKS_PER_THREAD: usize = 16;
