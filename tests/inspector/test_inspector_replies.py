@@ -70,6 +70,17 @@ def test_forced_tokens_are_marked(inspect, serve, tiny_gpt_oss):
     assert forced == [step["text"] for step in steps if step["forced"]] and "<|channel|>" in forced
 
 
+def test_a_split_character_is_shown_whole_and_an_unfinished_one_stays_in_its_token(inspect, tiny_server):
+    draw = """async texts => {
+        const { drawTokens } = await import("./inspector/tokens.js");
+        const container = document.createElement("div");
+        drawTokens(container, texts.map(text => ({ text, entropy: 0 })), [], () => {});
+        return [...container.children].map(token => token.textContent);
+    }"""
+    shown = inspect(tiny_server).page.evaluate(draw, [r"bytes:\xc3", r"bytes:\xa9", r"bytes:a\xe2", "<|end|>"])
+    assert shown == ["", "\u00e9", "a\ufffd", "<|end|>"]
+
+
 def test_a_gates_options_show_in_its_chart(inspect, tiny_server):
     inspector = inspect(tiny_server)
     for threshold, strength in [(0, 1), (100, 0)]:

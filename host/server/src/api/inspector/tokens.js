@@ -34,11 +34,24 @@ function paired(steps, logprobs) {
   });
 }
 
-/** A character that spans tokens is shown in the last of them. */
+/** A character that spans tokens is shown in the last of them, even if it is left unfinished. */
+function textsOf(tokens) {
+  const texts = [];
+  const [standing, undone] = [0, 1].map(() => ({ decoder: new TextDecoder("utf-8", { ignoreBOM: true }), last: null }));
+  tokens.forEach(({ text, rewound }, index) => {
+    const [run, bytes] = [rewound ? undone : standing, bytesOf(text)];
+    const startsCharacter = bytes.length > 0 && (bytes[0] & 0xc0) !== 0x80;
+    if (startsCharacter && run.last !== null) texts[run.last] += run.decoder.decode();
+    texts.push(run.decoder.decode(bytes, { stream: true }));
+    run.last = index;
+  });
+  return texts;
+}
+
 function spansOf(tokens) {
-  const [standing, undone] = [0, 1].map(() => new TextDecoder("utf-8", { ignoreBOM: true }));
-  return tokens.map(({ text, entropy, forced, rewound, alternatives }) => {
-    const shown = (rewound ? undone : standing).decode(bytesOf(text), { stream: true });
+  const texts = textsOf(tokens);
+  return tokens.map(({ entropy, forced, rewound, alternatives }, index) => {
+    const shown = texts[index];
     const marks = { forced, rewound, unseen: !rewound && !alternatives, blank: /^\n+$/.test(shown) };
     const span = element("span", "token", shown);
     span.classList.add(...Object.keys(marks).filter((mark) => marks[mark]));
