@@ -84,7 +84,8 @@ class Server:
             config = self._folder / "config.json"
         if config:
             command += ["--config", config]
-        for key, value in (settings or {}).items():
+        # With today's date in its prompt, a gpt-oss would reply differently each day.
+        for key, value in ({"model.harmony_date": "2026-01-01"} | (settings or {})).items():
             command += ["--set", f"{key}={json.dumps(value)}"]
 
         self.api_key = api_key
