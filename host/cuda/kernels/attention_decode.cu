@@ -1,31 +1,6 @@
 // Attention for rows of one token. The pages are dealt out to the warps of up to SPLITS blocks, and
-// the last block to finish merges the results. The grid, (KV_HEADS, spans, SPLITS), is fixed; a
-// short row leaves most of its splits idle.
-
-constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = HEAD_DIM / 2;
-constexpr int PARTIAL = DIM_PAIRS + 1;  // For each query: pairs of sums, then its peak and total.
-
-struct Merged {
-    float2 sums;
-    float peak, total;
-};
-
-// Joins `count` partial results, `stride` apart, for one query and pair of dims.
-template <int MOST> DEVICE Merged merge(const float2* partial, int pair, int count, int stride) {
-    float2 sums[MOST], softmax[MOST];
-    Merged merged = {{0.f, 0.f}, NO_SCORE, 0.f};
-    UNROLL for (int i = 0; i < MOST; i++) {
-        const float2* own = partial + min(i, count - 1) * stride;
-        sums[i] = own[pair], softmax[i] = own[DIM_PAIRS];
-    }
-    UNROLL for (int i = 0; i < MOST; i++) merged.peak = fmaxf(merged.peak, softmax[i].x);
-    UNROLL for (int i = 0; i < MOST; i++) {
-        float share = i < count ? fast_exp2(softmax[i].x - merged.peak) : 0.f;
-        merged.sums.x += sums[i].x * share, merged.sums.y += sums[i].y * share;
-        merged.total += softmax[i].y * share;
-    }
-    return merged;
-}
+// the last block to finish merges the results, unless MERGED_LATER leaves that to `attention_merge.cu`.
+// The grid, (KV_HEADS, spans, SPLITS), is fixed; a short row leaves most of its splits idle.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs args, u64* stamp) {
     extern __shared__ float2 of_warps[];  // [WARPS][QUERIES][PARTIAL]
@@ -37,13 +12,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     Span span = args.spans[blockIdx.y];
     if (span.query_end == 0) return;  // Padding.
     Keys keys(args, span, span.first_query, span.query_end);
-    int splits = min(ceil_div(keys.count, args.pages_per_split), (int)gridDim.z);
+    int splits = count_splits(args, keys);
     if (split >= splits) return;
 
     int index = split * WARPS + warp, stride = splits * WARPS;
     Page page = find_page(args, span, keys, min(index, keys.count - 1), kv_head);
     // L2 is coherent, so a page can be fetched there before its newest entry is written.
-    for (int at = lane * 64; page.entries && at < HEAD_PAGE; at += 32 * 64) prefetch(page.data + at);
+    auto ask_for = [&](const Page& wanted) {
+        for (int at = lane * 64; wanted.entries && at < HEAD_PAGE; at += 32 * 64) prefetch(wanted.data + at);
+    };
+    ask_for(page);
+    if (SECOND_EARLY && index + stride < keys.count) ask_for(find_page(args, span, keys, index + stride, kv_head));
     if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
     await_inputs(stamp);
 
@@ -64,35 +43,30 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     __syncthreads();
 
     int cells = min(span.query_end - span.first_query, QUERIES) * DIM_PAIRS;
-    auto write = [&](int query, int pair, const Merged& merged) {
-        float scale = normaliser(sinks[query], merged.peak, merged.total);
-        ((u32*)query_output(args, span, kv_head, span.first_query + query))[pair] = pack_f16(merged.sums.x * scale, merged.sums.y * scale);
-    };
-    u32 unit = blockIdx.y * KV_HEADS + kv_head;
-    float2* of_splits = (float2*)args.partials + (u64)unit * gridDim.z * QUERIES * PARTIAL;
+    float2* of_splits = own_partials(args);
     for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
         int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
         Merged merged = merge<WARPS>(of_warps + query * PARTIAL, pair, WARPS, QUERIES * PARTIAL);
         if (splits == 1) {
-            write(query, pair, merged);
+            write_cell(args, span, query, pair, sinks[query], merged);
         } else {
             float2* own = of_splits + (split * QUERIES + query) * PARTIAL;
             own[pair] = merged.sums;
             if (pair == 0) own[DIM_PAIRS] = {merged.peak, merged.total};
         }
     }
-    if (splits == 1) return;
+    if (splits == 1 || MERGED_LATER) return;
 
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
-        is_last = atomicInc(args.finished + unit, splits - 1) == splits - 1;
+        is_last = atomicInc(args.finished + own_unit(), splits - 1) == splits - 1;
         __threadfence();
     }
     __syncthreads();
     if (!is_last) return;
     for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
         int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
-        write(query, pair, merge<SPLITS>(of_splits + query * PARTIAL, pair, splits, QUERIES * PARTIAL));
+        write_cell(args, span, query, pair, sinks[query], merge<SPLITS>(of_splits + query * PARTIAL, pair, splits, QUERIES * PARTIAL));
     }
 }

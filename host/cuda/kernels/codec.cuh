@@ -101,3 +101,21 @@ DEVICE void decode(u32 (&a)[4], const Packed& packed, int step) {
     }
 #endif
 }
+
+constexpr float BYTE_UNIT = 0x1p-24f;
+
+// For Q8: sums += BYTE_UNIT * (half a chunk) * b, in about half the instructions that `decode` would take.
+// A stored byte is its value plus 128, and as an F16 it counts BYTE_UNITs. The tensor cores take the 128
+// off, and the scales are applied to the sums.
+DEVICE void multiply_bytes(float (&sums)[4], const Packed& packed, int block, uint4 b) {
+#if CODEC == CODEC_Q8
+    constexpr u32 MINUS_128 = 0x80808080;
+    u32 a[2][4], offset[4] = {MINUS_128, MINUS_128, MINUS_128, MINUS_128};
+    UNROLL for (int r = 0; r < 8; r++) a[r / 4][r % 4] = __byte_perm(packed.low[4 * block + r / 2], 0, r % 2 ? 0x4342 : 0x4140);
+    float own[4] = {};
+    mma(own, offset, b.x, b.y), mma(own, a[0], b.x, b.y);
+    mma(own, offset, b.z, b.w), mma(own, a[1], b.z, b.w);
+    float2 scales = unpack_f16(packed.scales[block]);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += own[i] * (i < 2 ? scales.x : scales.y);
+#endif
+}

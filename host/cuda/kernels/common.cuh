@@ -68,6 +68,12 @@ DEVICE float fast_exp2(float x) {
     return y;
 }
 
+// The feed-forward block's activation.
+DEVICE f16 gated(float gate, float up) {
+    gate = fminf(gate, GLU_LIMIT), up = fminf(fmaxf(up, -GLU_LIMIT), GLU_LIMIT) + GLU_SHIFT;
+    return pack_f16(__fdividef(gate, 1.f + fast_exp2(fminf(-GLU_ALPHA * LOG2_E * gate, 120.f))) * up, 0.f);
+}
+
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
 // a: rows g, g + 8, g, g + 8 at inputs 2t, 2t, 2t + 8, 2t + 8 (two inputs a register);
 // b: column g at inputs 2t and 2t + 8; sum: columns 2t and 2t + 1 of row g, then of row g + 8.

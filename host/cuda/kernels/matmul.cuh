@@ -95,9 +95,7 @@ DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, 
     float2* row = (float2*)args.output + (u64)(target.row * SPLITS + split) * (OUTPUT_STRIDE / 2);
     row[pair] = make_float2(a * target.weight, b * target.weight);
 #elif EPILOGUE == EPILOGUE_GLU
-    float gate = fminf(a, GLU_LIMIT), up = fminf(fmaxf(b, -GLU_LIMIT), GLU_LIMIT) + GLU_SHIFT;
-    float value = __fdividef(gate, 1.f + fast_exp2(fminf(-GLU_ALPHA * LOG2_E * gate, 120.f))) * up;
-    ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = pack_f16(value, 0.f);
+    ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = gated(a, b);
 #else
     u32 head = (FIRST_PAIR + pair) / (HEAD_DIM / 2), dim = (FIRST_PAIR + pair) % (HEAD_DIM / 2) * 2;
     u32 bits = head < HEADS + KV_HEADS ? rotate(a, b, target.rotation) : pack_finite(a, b);

@@ -3,11 +3,14 @@
 // Weights go straight from memory to registers, DEPTH chunks ahead. A block is ROW_WARPS tiles,
 // each shared by INPUT_WARPS warps that take its chunks in turn. With EARLY, the first chunks are
 // fetched while the kernel before still runs; with OWN_PREFETCH, the rest are asked into L2.
-// Grid: (row blocks, items).
+// Grid: (row blocks, items, SPLITS), where SPLITS divides CHUNKS.
 
+constexpr int SPLIT_CHUNKS = CHUNKS / SPLITS;
 constexpr int THREADS = 32 * ROW_WARPS * INPUT_WARPS;
-constexpr int ROUNDS = ceil_div(CHUNKS, INPUT_WARPS);
-constexpr int COLUMN_BYTES = CHUNKS * CHUNK * 2 + 16;  // The padding spreads columns over the banks.
+constexpr int ROUNDS = ceil_div(SPLIT_CHUNKS, INPUT_WARPS);
+constexpr int COLUMN_BYTES = SPLIT_CHUNKS * CHUNK * 2 + 16;  // The padding spreads columns over the banks.
+// With one column, registers are better spent on weights.
+constexpr bool RAW_BYTES = CODEC == CODEC_Q8 && COLUMNS > 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(MatmulArgs args, u64* stamp) {
     extern __shared__ uint4 columns[];  // [COLUMNS][COLUMN_BYTES]
@@ -19,23 +22,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
     Work work = begin_work(args, blockIdx.y, COLUMNS, stamp);
     u32 count = COLUMNS == 1 && ROUTING != ROUTING_LISTED ? 1 : work.item.count;
     if (count == 0) return;
-    const u8* weights = tile_weights(args, work.item.expert, tile) + share * CHUNK_BYTES;
-    auto exists = [&](int round) { return round * INPUT_WARPS + share < CHUNKS; };
+    u32 split = SPLITS > 1 ? blockIdx.z : 0;
+    const u8* weights = tile_weights(args, work.item.expert, tile) + (split * SPLIT_CHUNKS + share) * CHUNK_BYTES;
+    auto exists = [&](int round) { return round * INPUT_WARPS + share < SPLIT_CHUNKS; };
     Packed ahead[DEPTH];
     UNROLL for (int round = 0; round < DEPTH; round++) {
         const u8* chunk = weights + round * INPUT_WARPS * CHUNK_BYTES;
         if (exists(round)) EARLY ? load_chunk<FromGlobalEarly>(ahead[round], chunk, lane) : load_chunk<FromGlobal>(ahead[round], chunk, lane);
     }
     constexpr int FETCHED = DEPTH * INPUT_WARPS;
-    if (OWN_PREFETCH && FETCHED < CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (CHUNKS - FETCHED) * CHUNK_BYTES);
+    if (OWN_PREFETCH && FETCHED < SPLIT_CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (SPLIT_CHUNKS - FETCHED) * CHUNK_BYTES);
     const float4* own_rows = args.rows + work.item.expert * TILES * 8 + pair;
     float4 rows = EARLY ? *own_rows : __ldg(own_rows);
 
     await_input(stamp);
     const f16* inputs[COLUMNS];
     UNROLL for (int column = 0; column < COLUMNS; column++)
-        inputs[column] = column_input(args, work.item.first + min(column, count - 1));
-    for (int piece = threadIdx.x; piece < CHUNKS * 8; piece += THREADS)
+        inputs[column] = column_input(args, work.item.first + min(column, count - 1)) + split * SPLIT_CHUNKS * CHUNK;
+    for (int piece = threadIdx.x; piece < SPLIT_CHUNKS * 8; piece += THREADS)
         UNROLL for (int column = 0; column < COLUMNS; column++)
             if (column < count) copy_async(shared_address(columns) + column * COLUMN_BYTES + piece * 16, inputs[column] + piece * 8);
     commit_copies();
@@ -54,6 +58,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
             if (!exists(round)) break;
             UNROLL for (int half = 0; half < 2; half++) {
                 uint4 b = load_columns(address + round * INPUT_WARPS * CHUNK * 2 + half * CHUNK);
+                if (RAW_BYTES) {
+                    multiply_bytes(sums[half], ahead[i], half, b);
+                    continue;
+                }
                 u32 a[4];
                 decode(a, ahead[i], 2 * half);
                 mma(sums[0], a, b.x, b.y);
@@ -75,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
             sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
         }
     }
+    if (RAW_BYTES) rows.x /= BYTE_UNIT, rows.y /= BYTE_UNIT;
     if (wanted_tile >= TILES || pair >= PAIRS) return;
     UNROLL for (int i = 0; i < OWN_COLUMNS; i++)
-        if (lane % 4 * 2 + i < count) finish_pair(args, targets[i], pair, rows, i ? sum.y : sum.x, i ? sum.w : sum.z, 0);
+        if (lane % 4 * 2 + i < count) finish_pair(args, targets[i], pair, rows, i ? sum.y : sum.x, i ? sum.w : sum.z, split);
 }

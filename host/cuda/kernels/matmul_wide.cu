@@ -4,10 +4,12 @@
 // memory; weights are decoded in registers and become the tensor cores' left operand, through
 // `wgmma` on Hopper and `mma` elsewhere. Grid: (row blocks, items, SPLITS) when routed, so that
 // neighbours share columns; else (items, row blocks, SPLITS), so that they share weights.
+// A block is SHARES such sets of warps, each with its own stages and its own run of the inputs.
 
-constexpr int THREADS = 32 * WARPS;
-constexpr int SPLIT_CHUNKS = ceil_div(CHUNKS, SPLITS);
+constexpr int THREADS = 32 * WARPS;  // Of one share.
+constexpr int SHARE_CHUNKS = ceil_div(CHUNKS, SPLITS * SHARES);
 constexpr int COLUMN_STAGE = COLUMNS * CHUNK * 2, WEIGHT_STAGE = WARPS * CHUNK_BYTES;
+constexpr int SHARE_BYTES = ceil_div(STAGES * (COLUMN_STAGE + WEIGHT_STAGE), 1024) * 1024;
 constexpr int AHEAD = STAGES - 2;  // One stage is being decoded, and the tensor cores may still read another.
 
 // sums += weights * (WIDTH columns at `stage`), over one chunk. A column is 128 bytes, and its
@@ -37,14 +39,30 @@ template <int COUNT> DEVICE void drain(float (&sums)[COUNT]) {
 #endif
 }
 
+DEVICE void sync_share(u32 share) {
+    if (SHARES == 1) __syncthreads();
+    else asm volatile("bar.sync %0, %1;" ::"r"(share + 1), "n"(THREADS) : "memory");
+}
+
+// Leaves the whole block's sums with share 0. `spare` is the thread's place in the first of its share's stages.
+template <int COUNT> DEVICE void join_shares(float (&sums)[COUNT], u32 share, float* spare) {
+    sync_share(share);
+    if (share) UNROLL for (int i = 0; i < COUNT; i++) spare[i * THREADS] = sums[i];
+    __syncthreads();
+    if (share) return;
+    UNROLL for (int other = 1; other < SHARES; other++)
+        UNROLL for (int i = 0; i < COUNT; i++) sums[i] += spare[other * (SHARE_BYTES / 4) + i * THREADS];
+}
+
 template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u32 row_block, u64* stamp) {
     extern __shared__ uint4 memory[];
-    u32 columns = (shared_address(memory) + 1023) & ~1023u;
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    u32 share = SHARES > 1 ? __shfl_sync(ALL_LANES, threadIdx.x / THREADS, 0) : 0, thread = threadIdx.x - share * THREADS;
+    u32 columns = ((shared_address(memory) + 1023) & ~1023u) + share * SHARE_BYTES;
+    int lane = thread % 32, warp = thread / 32;
     u32 staged_weights = columns + STAGES * COLUMN_STAGE + warp * CHUNK_BYTES;
     const u8* staged = (const u8*)memory + (staged_weights - shared_address(memory));
     u32 tile = min(row_block * WARPS + warp, TILES - 1), count = work.item.count;
-    int first = blockIdx.z * SPLIT_CHUNKS, chunks = SPLITS > 1 ? min(SPLIT_CHUNKS, CHUNKS - first) : CHUNKS;
+    int first = (blockIdx.z * SHARES + share) * SHARE_CHUNKS, chunks = SPLITS * SHARES > 1 ? min(SHARE_CHUNKS, CHUNKS - first) : CHUNKS;
     const u8* weights = tile_weights(args, work.item.expert, tile) + first * CHUNK_BYTES + lane * 16;
 
     auto fetch_weights = [&](int chunk, int stage) {
@@ -56,7 +74,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     await_input(stamp);
     // Columns past `count` keep whatever shared memory held; their sums are never used.
     constexpr int PIECES = ceil_div(WIDTH * 8, THREADS);
-    u32 own_column = threadIdx.x / 8, own_piece = threadIdx.x % 8;
+    u32 own_column = thread / 8, own_piece = thread % 8;
     const f16* inputs[PIECES];
     UNROLL for (int i = 0; i < PIECES; i++)
         inputs[i] = column_input(args, work.item.first + min(own_column + i * THREADS / 8, count - 1)) + first * CHUNK + own_piece * 8;
@@ -78,7 +96,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
 #if HOPPER
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
-        __syncthreads();
+        sync_share(share);
         Packed packed;
         load_chunk<FromShared>(packed, staged + stage * WEIGHT_STAGE, lane);
         if (chunk + AHEAD < chunks) {
@@ -107,9 +125,10 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
         advance(chunks - 1, even);
         drain(sums);
     }
+    if (SHARES > 1) join_shares(sums, share, (float*)memory + (columns - shared_address(memory)) / 4 + thread);
 
     u32 pair = (row_block * WARPS + warp) * 8 + lane / 4;
-    if (pair >= PAIRS) return;
+    if (share || pair >= PAIRS) return;
     float4 rows = __ldg(args.rows + work.item.expert * TILES * 8 + pair);
     // Targets are read a batch at a time, so that their latencies overlap.
     constexpr int BATCH = WIDTH < 32 ? WIDTH / 4 : 8;
@@ -124,7 +143,7 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(MatmulArgs args, u64* stamp) {
+extern "C" __global__ void __launch_bounds__(THREADS * SHARES, BLOCKS_PER_SM) kernel(MatmulArgs args, u64* stamp) {
     constexpr bool ROUTED = ROUTING != ROUTING_NONE;
     u32 row_block = ROUTED ? blockIdx.x : blockIdx.y;
     Work work = begin_work(args, ROUTED ? blockIdx.y : blockIdx.x, COLUMNS, stamp);

@@ -1,5 +1,8 @@
 // Adds the previous product's PARTS to the residual, runs a hook on it, and writes its RMSNorm as
 // the next product's input. Grid: (tokens), or with `sources` (outputs).
+//
+// With ROUTER_PAIRS it also does the router's product, which saves a small step a kernel. Then the grid
+// is (tokens, groups of that many pairs of experts): each group repeats the norm, and the first writes it.
 
 #define HOOK_NONE 0
 #define HOOK_STEER 1      // Captures and steers.
@@ -7,8 +10,9 @@
 #define HOOK_ADAPTER 3    // Also adds the delta.
 
 struct NormArgs {
-    float* residual;     // [tokens][HIDDEN]
-    const float* parts;  // [tokens][PARTS][HIDDEN]
+    const float* residual;  // [tokens][HIDDEN]
+    float* new_residual;    // Must lie elsewhere if there are several groups.
+    const float* parts;     // [tokens][PARTS][HIDDEN]
     const float* gain;
     f16* normed;
     const TokenInfo* tokens;
@@ -22,6 +26,9 @@ struct NormArgs {
     const float* gates;                // [outputs][HOOKS][RANK]
     const uint2 *delta_in, *delta_out;  // [RANK][HIDDEN] in F16.
     const float* delta_scales;          // [RANK]: what both were divided by.
+    const u8* router;                   // Packed as F16.
+    const float4* router_rows;
+    float* router_logits;
 };
 
 constexpr int QUADS = HIDDEN / 4, EACH = ceil_div(QUADS, THREADS);
@@ -70,11 +77,59 @@ DEVICE void add_delta(float4 (&write)[EACH], const float4 (&x)[EACH], const Norm
     }
 }
 
+#if ROUTER_PAIRS
+// A block's rows of the router. Each thread holds the inputs of its own quads.
+struct Router {
+    uint2 weights[ROUTER_PAIRS][EACH][2];  // For each two inputs: the pair's first row, then its second.
+    float4 rows;
+
+    static DEVICE u32 pair(int index) { return blockIdx.y * ROUTER_PAIRS + index; }
+
+    DEVICE void fetch(const NormArgs& args) {
+        constexpr int TILE_PIECES = padded(HIDDEN) * 4;  // Of 8 bytes.
+        UNROLL for (int index = 0; index < ROUTER_PAIRS; index++) {
+            const uint2* own = (const uint2*)args.router + pair(index) / 8 * TILE_PIECES + pair(index) % 8 * 8;
+            FOR_OWN_QUADS UNROLL for (int half = 0; half < 2; half++)
+                weights[index][i][half] = own[at / 4 * 64 + (at % 2 * 2 + half) * 2 + at % 4 / 2];
+        }
+        rows = args.router_rows[pair(threadIdx.x / 32 % ROUTER_PAIRS)];
+    }
+
+    DEVICE void multiply(const NormArgs& args, const uint2 (&normed)[EACH]) const {
+        __shared__ float2 of_warps[ROUTER_PAIRS][32];
+        int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+        auto warp_sum = [](float2 sum) { return make_float2(warp_reduce(sum.x, Sum()), warp_reduce(sum.y, Sum())); };
+        UNROLL for (int index = 0; index < ROUTER_PAIRS; index++) {
+            float2 sum = {};
+            FOR_OWN_QUADS {
+                const uint2* own = weights[index][i];
+                sum.x += dot(unpack_quad({own[0].x, own[1].x}), unpack_quad(normed[i]));
+                sum.y += dot(unpack_quad({own[0].y, own[1].y}), unpack_quad(normed[i]));
+            }
+            sum = warp_sum(sum);
+            if (lane == 0) of_warps[index][warp] = sum;
+        }
+        __syncthreads();
+        if (warp >= ROUTER_PAIRS) return;
+        float2 sum = warp_sum(lane < THREADS / 32 ? of_warps[warp][lane] : float2{});
+        if (lane == 0) ((float2*)(args.router_logits + blockIdx.x * ROUTER_STRIDE))[pair(warp)] = {sum.x * rows.x + rows.z, sum.y * rows.y + rows.w};
+    }
+};
+#else
+struct Router {
+    DEVICE void fetch(const NormArgs&) {}
+    DEVICE void multiply(const NormArgs&, const uint2 (&)[EACH]) const {}
+};
+#endif
+
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64* stamp) {
     release_successor();
     u32 token = args.sources ? args.sources[blockIdx.x] : blockIdx.x;
     float4 gain[EACH], write[EACH] = {}, x[EACH] = {};
     FOR_OWN_QUADS gain[i] = ((const float4*)args.gain)[at];
+    Router router;
+    router.fetch(args);
+    bool writes = blockIdx.y == 0;
     int output = -1;
     float write_norm = 0.f, strength = 0.f;
     if (HOOK != HOOK_NONE) {
@@ -93,9 +148,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
     }
     await_inputs(stamp);
 
-    float4* residual = (float4*)args.residual + token * QUADS;
     FOR_OWN_QUADS {
-        x[i] = residual[at];
+        x[i] = ((const float4*)args.residual)[token * QUADS + at];
         UNROLL for (int part = 0; part < PARTS; part++)
             x[i] = add_scaled(x[i], ((const float4*)args.parts)[(u64)(token * PARTS + part) * QUADS + at], 1.f);
     }
@@ -104,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
         write_norm = sqrtf(sum_of_squares(write));
     }
     float squares = sum_of_squares(x), limit = args.max_write_ratio * sqrtf(squares);
-    if (output >= 0) {
+    if (writes && output >= 0) {
         FOR_OWN_QUADS ((float4*)args.captured)[output * QUADS + at] = x[i];
         if (HOOK >= HOOK_WORKSPACE) {
             float inverse = rsqrtf(squares / HIDDEN + WORKSPACE_EPS);
@@ -119,8 +173,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
     }
 
     float inverse = rsqrtf(squares / HIDDEN + NORM_EPS);
+    uint2 normed[EACH];
     FOR_OWN_QUADS {
-        ((uint2*)(args.normed + blockIdx.x * padded(HIDDEN)))[at] = pack_quad(x[i], gain[i], inverse);
-        if (!args.sources) residual[at] = x[i];
+        normed[i] = pack_quad(x[i], gain[i], inverse);
+        if (writes) ((uint2*)(args.normed + blockIdx.x * padded(HIDDEN)))[at] = normed[i];
+        if (writes && !args.sources) ((float4*)args.new_residual)[token * QUADS + at] = x[i];
     }
+    router.multiply(args, normed);
 }

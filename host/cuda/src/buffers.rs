@@ -5,7 +5,9 @@ use ws_model::{BackendOptions, ModelSpec};
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
 use crate::pack::CHUNK;
-use crate::pass::{MAX_INPUT_SPLITS, attention_partials, decode_spans};
+use crate::pass::{
+    MAX_INPUT_SPLITS, ROUTING_NORM_TOKENS, attention_partials, decode_spans, exchange_bytes,
+};
 use crate::source::{SEGMENT_TOKENS, output_stride};
 use crate::student;
 
@@ -13,6 +15,8 @@ use crate::student;
 /// chunks, and that padding is never written.
 pub struct Buffers {
     pub residual: Address,
+    /// Holds the residual from a norm that also routes until the next norm.
+    pub spare_residual: Address,
     pub parts: Address,
     pub normed: Address,
     pub rotations: Address,
@@ -21,6 +25,8 @@ pub struct Buffers {
     pub attention_partials: Address,
     /// Counters that the last block to finish resets.
     pub finished: Address,
+    /// What the blocks of `experts.cu` share.
+    pub exchange: Address,
     pub router_logits: Address,
     pub choices: Address,
     pub visits: Address,
@@ -45,6 +51,7 @@ impl Buffers {
         let logits = outputs * output_stride(spec.vocab_size) * 4;
         Ok(Self {
             residual: arena.zeroed(tokens * spec.hidden_size * 4)?,
+            spare_residual: arena.zeroed(ROUTING_NORM_TOKENS * spec.hidden_size * 4)?,
             parts: arena.zeroed(
                 tokens * spec.active_experts.max(MAX_INPUT_SPLITS) * spec.hidden_size * 4,
             )?,
@@ -55,6 +62,7 @@ impl Buffers {
             attention_partials: arena
                 .zeroed(attention_partials(attention_units) * 16 * (spec.head_dim + 2) * 4)?,
             finished: arena.zeroed(attention_units * 4)?,
+            exchange: arena.zeroed(exchange_bytes(spec))?,
             router_logits: arena.zeroed(tokens * output_stride(spec.experts) * 4)?,
             choices: arena.zeroed(visits * 8)?,
             visits: arena.zeroed(visits * 16)?,

@@ -18,7 +18,9 @@ pub enum File {
     Route,
     MatmulNarrow,
     MatmulWide,
+    Experts,
     AttentionDecode,
+    AttentionMerge,
     AttentionPrefill,
     SampleScan,
     SamplePick,
@@ -49,7 +51,13 @@ impl File {
                 texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_narrow.cu")
             }
             Self::MatmulWide => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_wide.cu"),
-            Self::AttentionDecode => texts!("attention.cuh", "attention_decode.cu"),
+            Self::Experts => texts!("codec.cuh", "routing.cuh", "bulk.cuh", "experts.cu"),
+            Self::AttentionDecode => {
+                texts!("attention.cuh", "attention_split.cuh", "attention_decode.cu")
+            }
+            Self::AttentionMerge => {
+                texts!("attention.cuh", "attention_split.cuh", "attention_merge.cu")
+            }
             Self::AttentionPrefill => texts!("attention.cuh", "attention_prefill.cu"),
             Self::SampleScan => texts!("sample.cuh", "sample_scan.cu"),
             Self::SamplePick => texts!("sample.cuh", "sample_pick.cu"),

@@ -1,4 +1,4 @@
-//! Launches of the two attention kernels.
+//! Launches of the attention kernels.
 
 use ws_model::{CacheKind, ModelSpec};
 
@@ -12,7 +12,11 @@ pub const PREFILL_SPAN_QUERIES: usize = PREFILL_WARPS * PREFILL_QUERY_TILES * 16
 
 /// Up to this many (span, KV head) units, a step is too small to fill the chip unless its pages
 /// are spread thin.
+const THIN_UNITS: usize = 64;
+/// Up to this many, it also needs more splits.
 const FEW_UNITS: usize = 16;
+/// Past this many, blocks take turns, so they are small and fetch little ahead.
+const CROWDED_UNITS: usize = 256;
 const FEW_SPLITS: usize = 16;
 const MANY_SPLITS: usize = 4;
 
@@ -28,7 +32,7 @@ pub fn attention_partials(units: usize) -> usize {
 
 impl Pass<'_> {
     pub(super) fn attention(&mut self, layer: usize) {
-        let Planner { info, model, buffers, .. } = self.planner;
+        let Planner { info, chip, model, buffers, .. } = self.planner;
         let (cache, sinks) = (self.planner.cache(layer), model.layers[self.layer].sinks);
         let spec = &info.spec;
         let windowed = spec.layers[layer] == CacheKind::Window;
@@ -43,27 +47,34 @@ impl Pass<'_> {
 
         if self.shape.decode_spans > 0 {
             let stage = if windowed { "decode_window" } else { "decode_attention" };
-            let few = self.shape.decode_spans.next_power_of_two() * spec.kv_heads <= FEW_UNITS;
-            let warps = self.tuned(
-                stage,
-                "attention_warps",
-                if self.shape.decode_spans.next_power_of_two() * spec.kv_heads <= 256 {
-                    8
-                } else {
-                    2
-                },
-            );
-            let splits = if few { FEW_SPLITS } else { MANY_SPLITS };
+            let (spans, pages) = (self.shape.decode_spans, window / 32 + 1);
+            let units = spans.next_power_of_two() * spec.kv_heads;
+            let (thin, crowded) = (units <= THIN_UNITS, units > CROWDED_UNITS);
+            let warps =
+                self.tuned(stage, "attention_warps", pages.min(if crowded { 2 } else { 8 }));
             let pages_per_split =
-                warps * self.tuned(stage, "warp_pages", if few { 1 } else { 24 / warps });
+                warps * self.tuned(stage, "warp_pages", if thin { 1 } else { 24 / warps });
+            let splits = if units <= FEW_UNITS { FEW_SPLITS } else { MANY_SPLITS };
+            let splits = splits.min(pages.div_ceil(pages_per_split));
+            let merged_later =
+                self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());
             let halves = if spec.heads / spec.kv_heads > 8 { 2 } else { 1 };
-            let defines =
-                [("WARPS", warps), ("SPLITS", splits), ("QUERY_TILES", 1), ("USED_HALVES", halves)];
-            let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps, &defines);
+
+            let shared = [("SPLITS", splits), ("QUERY_TILES", 1), ("USED_HALVES", halves)];
+            let own = [
+                ("WARPS", warps),
+                ("MERGED_LATER", merged_later),
+                ("SECOND_EARLY", (!crowded).into()),
+            ];
+            let mut kernel =
+                Kernel::new(File::AttentionDecode, 32 * warps, &[shared, own].concat());
             kernel.shared_bytes = warps * 8 * halves * (spec.head_dim + 2) * 4;
-            let splits = splits.min((window / 32 + 1).div_ceil(pages_per_split));
-            let grid = [spec.kv_heads, self.shape.decode_spans, splits];
-            self.push(stage, kernel, grid, args(self.layout.decode_spans, pages_per_split));
+            let args = args(self.layout.decode_spans, pages_per_split);
+            self.push(stage, kernel, [spec.kv_heads, spans, splits], args.clone());
+            if merged_later > 0 {
+                let kernel = Kernel::new(File::AttentionMerge, spec.head_dim / 2, &shared);
+                self.push("merge", kernel, [spec.kv_heads, spans, 8 * halves], args);
+            }
         }
         if self.shape.prefill_spans > 0 {
             let stage = if windowed { "prefill_window" } else { "prefill_attention" };

@@ -4,8 +4,8 @@ use ws_model::CacheKind;
 
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
-use crate::model::{DeviceLayer, DeviceMatrix};
-use crate::pack::CHUNK;
+use crate::model::DeviceMatrix;
+use crate::pack::{CHUNK, Codec};
 use crate::source::{File, Kernel, output_stride};
 
 /// The most blocks that share one tile's inputs.
@@ -78,26 +78,21 @@ struct Items {
 }
 
 impl Pass<'_> {
-    /// The feed-forward block. Returns how many parts it leaves for each token.
-    pub(super) fn experts(&mut self, layer: &DeviceLayer) -> usize {
-        if let Some(router) = &layer.router {
-            self.matmul(Role::Router, router);
-            let items = self.items(Role::GateUp);
-            if items.routing == Routing::Listed {
-                let (buffers, tokens) = (&self.planner.buffers, self.shape.tokens);
-                let lists = [buffers.choices, buffers.visits, buffers.items, buffers.finished];
-                let args = [
-                    &[self.layout.tokens, buffers.router_logits],
-                    &lists[..],
-                    &[pair(tokens, items.count)],
-                ]
-                .concat();
-                let kernel = Kernel::new(File::Route, 1024, &[("ITEM_COLUMNS", items.columns)]);
-                self.push("route", kernel, [tokens.div_ceil(32), 1, 1], args);
-            }
+    /// Sorts the tokens by expert, if the experts' products will need that.
+    pub(super) fn route(&mut self) {
+        let items = self.items(Role::GateUp);
+        if items.routing != Routing::Listed {
+            return;
         }
-        self.matmul(Role::GateUp, &layer.gate_up);
-        self.matmul(Role::Down, &layer.down)
+        let (buffers, tokens) = (&self.planner.buffers, self.shape.tokens);
+        let lists = [buffers.choices, buffers.visits, buffers.items, buffers.finished];
+        let args = [
+            &[self.layout.tokens, buffers.router_logits],
+            &lists[..],
+            &[pair(tokens, items.count)],
+        ];
+        let kernel = Kernel::new(File::Route, 1024, &[("ITEM_COLUMNS", items.columns)]);
+        self.push("route", kernel, [tokens.div_ceil(32), 1, 1], args.concat());
     }
 
     /// A product's columns, and the most that it has in this class of sizes.
@@ -220,12 +215,25 @@ impl Pass<'_> {
             (matrix.tiles(), matrix.codec.chunk_bytes(), self.planner.chip.multiprocessors);
         // A small matrix is all in flight at once, before its input is ready. A large one streams.
         let small = tiles * items.expected <= 3 * multiprocessors;
+        // Shorter pieces fill the multiprocessors more evenly, and have less of each column to copy.
+        let halved = role == Role::Output
+            && 2 * tiles * items.expected <= 3 * multiprocessors
+            && matrix.chunks.is_multiple_of(2)
+            && (items.columns > 1 || matrix.codec != Codec::F16);
+        let splits = if halved { 2 } else { 1 };
+        let chunks = matrix.chunks / splits;
+        let follows_experts = matches!(role, Role::Qkv { .. }) && self.planner.chip.hopper;
         let (row_warps, input_warps, in_flight_bytes) = match (small, items.columns) {
             _ if tiles * items.expected <= 16 => (1, 15, 9000),
+            // Small blocks would start beside the experts' last ones, and their early loads would hold those up.
+            (true, 1) if follows_experts && tiles > multiprocessors => {
+                let row_warps = tiles.div_ceil(multiprocessors);
+                (row_warps, 16 / row_warps, 9900)
+            }
             (true, 1) => (1, 8, 9000),
             // Each block copies the columns, so one to a multiprocessor is enough.
             (true, _) => {
-                let row_warps = (tiles * items.expected).div_ceil(multiprocessors);
+                let row_warps = (tiles * items.expected * splits).div_ceil(multiprocessors);
                 (row_warps, 16 / row_warps, 6600)
             }
             (false, 1) if role == Role::Down => (2, 4, 4400),
@@ -233,20 +241,20 @@ impl Pass<'_> {
             (false, _) if role == Role::Down => (2, 4, 4400),
             (false, _) => (4, 2, 4400),
         };
-        let input_warps = self.tuned(stage, "input_warps", input_warps.min(matrix.chunks));
+        let input_warps = self.tuned(stage, "input_warps", input_warps.min(chunks));
         let row_warps = self.tuned(stage, "row_warps", row_warps);
-        let rounds = matrix.chunks.div_ceil(input_warps);
+        let rounds = chunks.div_ceil(input_warps);
         let depth = self
             .tuned(
                 stage,
                 "depth",
-                (in_flight_bytes / chunk_bytes).clamp(2, if small { 8 } else { 6 }),
+                (in_flight_bytes / chunk_bytes).clamp(2, if small { 9 } else { 6 }),
             )
             .min(rounds);
         // What is in flight is held in registers, which bounds the warps that fit.
         let warps = match depth * chunk_bytes {
             _ if role == Role::Head => 16,
-            ..=4400 if items.columns == 1 => 32,
+            ..=4400 if items.columns == 1 && !small => 32,
             ..=7000 => 24,
             _ => 16,
         };
@@ -262,8 +270,8 @@ impl Pass<'_> {
             ("OWN_PREFETCH", self.tuned(stage, "own", small.into())),
         ];
         let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
-        kernel.shared_bytes = items.columns * (matrix.chunks * CHUNK * 2 + 16);
-        (kernel, [matrix.tiles().div_ceil(row_warps), items.count, 1])
+        kernel.shared_bytes = items.columns * (chunks * CHUNK * 2 + 16);
+        (kernel, [matrix.tiles().div_ceil(row_warps), items.count, splits])
     }
 
     fn wide(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
@@ -280,9 +288,8 @@ impl Pass<'_> {
             (Role::Output | Role::Down, Routing::None) => self.tuned(
                 stage,
                 "splits",
-                chip.multiprocessors
-                    .div_ceil(blocks(warps))
-                    .min(MAX_INPUT_SPLITS)
+                (chip.multiprocessors / blocks(warps))
+                    .clamp(1, MAX_INPUT_SPLITS)
                     .min(matrix.chunks),
             ),
             _ => 1,
@@ -298,12 +305,23 @@ impl Pass<'_> {
             "resident",
             resident.min(chip.shared_bytes / (3 * stage_bytes(warps) + 2048)).max(1),
         );
-        let fit = (chip.shared_bytes / resident - 2048) / stage_bytes(warps);
+        // A block that has a multiprocessor to itself is bound by latency, so it takes several runs of inputs at once.
+        let alone =
+            blocks(warps) * splits <= chip.multiprocessors && items.routing == Routing::None;
+        let shares = match (alone, items.columns) {
+            (false, _) => 1,
+            (true, ..=32) => 3,
+            (true, _) => 2,
+        };
+        let room = chip.shared_bytes / resident / (3 * stage_bytes(warps) + 2048);
+        let shares = self.tuned(stage, "shares", shares.min(room).max(1));
+        let fit = (chip.shared_bytes / resident / shares - 2048) / stage_bytes(warps);
         let stages =
             self.tuned(stage, "stages", if resident == 1 { 16 } else { 10 }).min(fit).max(3);
-        let defines = [("WARPS", warps), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
-        let mut kernel = Kernel::new(File::MatmulWide, 32 * warps, &defines);
-        kernel.shared_bytes = stages * stage_bytes(warps) + 1024;
+        let defines =
+            [("WARPS", warps), ("SHARES", shares), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
+        let mut kernel = Kernel::new(File::MatmulWide, 32 * warps * shares, &defines);
+        kernel.shared_bytes = shares * (stages * stage_bytes(warps)).next_multiple_of(1024) + 1024;
         let row_blocks = matrix.tiles().div_ceil(warps);
         match items.routing {
             Routing::None => (kernel, [items.count, row_blocks, splits]),

@@ -1,7 +1,9 @@
 //! The forward pass, as a list of launches. Planning needs no device.
 
 mod attention;
+mod experts;
 mod matmul;
+mod norm;
 mod student;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,11 @@ use std::ops::Range;
 use ws_model::{BackendInfo, MAX_OFFERS, Weights};
 
 pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
+pub use self::experts::exchange_bytes;
 pub use self::matmul::MAX_INPUT_SPLITS;
 use self::matmul::Role;
+use self::norm::OUTPUT_NORM;
+pub use self::norm::ROUTING_NORM_TOKENS;
 use crate::arena::Arena;
 use crate::batch::{Layout, Shape};
 use crate::buffers::Buffers;
@@ -138,6 +143,7 @@ impl Planner {
             shape,
             layout: shape.layout(&self.info, self.description),
             layer: 0,
+            residual: self.buffers.residual,
             launches: Vec::new(),
         };
         pass.forward();
@@ -180,6 +186,8 @@ struct Pass<'a> {
     layout: Layout,
     /// The layer being planned, among this device's.
     layer: usize,
+    /// Where the residual is at this point.
+    residual: Address,
     launches: Vec<Launch>,
 }
 
@@ -192,7 +200,7 @@ impl Pass<'_> {
         let mut parts = 0;
         for (index, layer) in layers.clone().zip(&model.layers) {
             self.layer = index - layers.start;
-            self.norm("attention_norm", layer.attention_norm, parts, None);
+            self.norm("attention_norm", layer.attention_norm, parts);
             let mut first_row = 0;
             for matrix in &layer.qkv {
                 self.matmul(Role::Qkv { layer: index, first_row }, matrix);
@@ -205,14 +213,14 @@ impl Pass<'_> {
             parts = self.matmul(Role::Output, &layer.output);
 
             let hook = info.options.hooked_layers.iter().position(|&hooked| hooked == index);
-            self.norm("expert_norm", layer.expert_norm, parts, hook);
+            self.expert_norm(layer, parts, hook);
             parts = self.experts(layer);
         }
         match &model.head {
             // The next device takes over a finished residual.
-            None => self.norm("handover", model.output_norm, parts, None),
+            None => self.norm("handover", model.output_norm, parts),
             Some(head) if self.shape.outputs > 0 => {
-                self.norm(OUTPUT_NORM, model.output_norm, parts, None);
+                self.norm(OUTPUT_NORM, model.output_norm, parts);
                 self.update_slots();
                 self.matmul(Role::Head, head);
                 self.sample();
@@ -254,42 +262,6 @@ impl Pass<'_> {
         self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
     }
 
-    fn norm(&mut self, stage: &'static str, gain: Address, parts: usize, hook: Option<usize>) {
-        let Planner { info, buffers, .. } = self.planner;
-        let (hidden, options) = (info.spec.hidden_size, &info.options);
-        let (blocks, sources) = match stage {
-            OUTPUT_NORM => (self.shape.outputs, self.layout.sources),
-            _ => (self.shape.tokens, 0),
-        };
-        let captured = hook.map_or(0, |hook| {
-            buffers.captured + (hook * options.max_outputs() * hidden * 4) as u64
-        });
-        let limit = pair(hook.unwrap_or(0), options.max_write_ratio.to_bits() as usize);
-        let args = vec![
-            buffers.residual,
-            buffers.parts,
-            gain,
-            buffers.normed,
-            self.layout.tokens,
-            sources,
-            captured,
-            limit,
-        ];
-        let (mode, workspace) = self.hook_arguments(hook);
-        let args = [args, workspace.to_vec()].concat();
-        let threads = self.tuned(
-            stage,
-            "threads",
-            (hidden / 4).next_multiple_of(32).min(if self.shape.tokens <= 64 { 768 } else { 256 }),
-        );
-        let kernel = Kernel::new(
-            File::Norm,
-            threads,
-            &[("THREADS", threads), ("PARTS", parts), ("HOOK", mode)],
-        );
-        self.push(stage, kernel, [blocks, 1, 1], args);
-    }
-
     fn sample(&mut self) {
         let Planner { info, buffers, drawn, .. } = self.planner;
         let args =
@@ -305,6 +277,3 @@ impl Pass<'_> {
         self.push("sample_pick", Kernel::new(File::SamplePick, 1024, &[]), [outputs, 1, 1], args);
     }
 }
-
-/// The one norm that runs for each output instead of each token.
-const OUTPUT_NORM: &str = "output_norm";

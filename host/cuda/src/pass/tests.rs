@@ -69,6 +69,23 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
     }
 }
 
+#[test]
+fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
+    let weights = synth::weights(&synth::tiny_gpt_oss(), &Recipe::uniform(DType::Mxfp4));
+    let layers = weights.layers.len();
+    for (chip, rows, expected) in [
+        (H100, 1, [layers, 0]),
+        (H100, 8, [layers, 0]),
+        (H100, 9, [0, layers]),
+        (A100, 1, [0, layers]),
+    ] {
+        let planner = planner(&weights, chip);
+        let launches = planner.plan(Shape::decode(&planner.info, rows));
+        let count = |stage| launches.iter().filter(|launch| launch.stage == stage).count();
+        assert_eq!(["experts", "gate_up"].map(count), expected, "{rows} rows on sm_{}", chip.sm);
+    }
+}
+
 /// `make test` installs NVRTC, which needs no GPU. `ws-host selftest` checks the results.
 #[test]
 fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
@@ -89,8 +106,9 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
         [(&teacher, 0, H100), (&teacher, 1, A100), (&student, 0, H100), (&student, 1, A100)]
     {
         let planner = planner(&synth::weights(spec, &recipes[recipe]), chip);
-        let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
-        let mut kernels = kernels(&planner, shapes);
+        let decode = [1, 8, 32].map(|rows| Shape::decode(&planner.info, rows));
+        let mut kernels =
+            kernels(&planner, decode.into_iter().chain([Shape::largest(&planner.info)]));
         kernels.insert(planner.top(1, 1, 0).kernel);
         let moves = planner
             .pools

@@ -1,0 +1,40 @@
+// Joining the results of a one-token row whose pages were dealt out.
+
+constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = HEAD_DIM / 2;
+constexpr int PARTIAL = DIM_PAIRS + 1;  // For each query: pairs of sums, then its peak and total.
+
+struct Merged {
+    float2 sums;
+    float peak, total;
+};
+
+// Joins `count` partial results, `stride` apart, for one query and pair of dims.
+template <int MOST> DEVICE Merged merge(const float2* partial, int pair, int count, int stride) {
+    float2 sums[MOST], softmax[MOST];
+    Merged merged = {{0.f, 0.f}, NO_SCORE, 0.f};
+    UNROLL for (int i = 0; i < MOST; i++) {
+        const float2* own = partial + min(i, count - 1) * stride;
+        sums[i] = own[pair], softmax[i] = own[DIM_PAIRS];
+    }
+    UNROLL for (int i = 0; i < MOST; i++) merged.peak = fmaxf(merged.peak, softmax[i].x);
+    UNROLL for (int i = 0; i < MOST; i++) {
+        float share = i < count ? fast_exp2(softmax[i].x - merged.peak) : 0.f;
+        merged.sums.x += sums[i].x * share, merged.sums.y += sums[i].y * share;
+        merged.total += softmax[i].y * share;
+    }
+    return merged;
+}
+
+// The blocks that share a row's pages.
+DEVICE int count_splits(const AttentionArgs& args, const Keys& keys) { return min(ceil_div(keys.count, args.pages_per_split), SPLITS); }
+
+// Both kernels' grids begin (KV_HEADS, spans).
+DEVICE u32 own_unit() { return blockIdx.y * KV_HEADS + blockIdx.x; }
+
+// [SPLITS][QUERIES][PARTIAL]
+DEVICE float2* own_partials(const AttentionArgs& args) { return (float2*)args.partials + (u64)own_unit() * SPLITS * QUERIES * PARTIAL; }
+
+DEVICE void write_cell(const AttentionArgs& args, const Span& span, int query, int pair, float sink, const Merged& merged) {
+    float scale = normaliser(sink, merged.peak, merged.total);
+    ((u32*)query_output(args, span, blockIdx.x, span.first_query + query))[pair] = pack_f16(merged.sums.x * scale, merged.sums.y * scale);
+}

@@ -1,0 +1,266 @@
+// Routing and both of the experts' products, for up to 8 tokens on Hopper. Grid: (multiprocessors).
+//
+// Separate kernels leave memory idle while one ends and the next starts. Here the copy engine keeps FLIGHT
+// tiles on their way to each block throughout. Memory serves some blocks much faster than others, so they
+// draw gate/up tiles by ticket. Down tiles are shared evenly, since a change of expert there is a change
+// of input. A block waits only for tiles that running blocks have drawn, so any number may be resident.
+//
+// Column t is token t. Each of WARPS warps multiplies the same chunks of every tile, so its columns stay
+// in registers. One more warp adds up their sums, and another orders the tiles.
+
+struct Matrices {
+    const u8* weights;
+    const float4* rows;  // For each pair of rows: two scales, then two biases.
+};
+
+// What the blocks share. It starts as zeros.
+struct alignas(16) Exchange {
+    u64 finished;  // Blocks that have drawn their last ticket, over all launches.
+    u32 tickets;
+    // A fence would queue behind the tiles, so an activation is its own signal: it is never +0. Launches
+    // use the two sides in turn, and each clears the other.
+    alignas(16) f16 activations[2][MOST_CHOICES][padded(INTERMEDIATE)];
+};
+
+struct ExpertsArgs {
+    Matrices gate_up, down;
+    const TokenInfo* tokens;
+    const float* router_logits;  // [tokens][ROUTER_STRIDE]
+    const f16* normed;           // [tokens][padded HIDDEN]
+    float* parts;                // [tokens][ACTIVE_EXPERTS][HIDDEN]
+    Exchange* exchange;
+    u32 token_count, unused;
+};
+
+template <int ROWS, int INPUTS, bool IS_DOWN> struct Product {
+    static constexpr int TILES = ceil_div(ROWS, 16), PAIRS = ROWS / 2, CHUNKS = ceil_div(INPUTS, CHUNK);
+    static constexpr int WIDTH = INPUTS, TILE_BYTES = CHUNKS * CHUNK_BYTES;
+    static constexpr bool DOWN = IS_DOWN;
+};
+using GateUp = Product<2 * INTERMEDIATE, HIDDEN, false>;
+using Down = Product<HIDDEN, INTERMEDIATE, true>;
+
+constexpr int ROW_INFO_BYTES = 8 * sizeof(float4);
+constexpr int FINISHER = WARPS, FETCHER = WARPS + 1, THREADS = 32 * (WARPS + 2);
+
+// The ring of tiles. A block's steps are counted through both products.
+extern __shared__ __align__(128) u8 stages[];  // [STAGES][STAGE_BYTES]: row info, then a tile.
+__shared__ u32 held[STAGES];                   // expert * TILES + tile, or NO_TILE after the last gate/up tile.
+constexpr u32 NO_TILE = ~0u;
+__shared__ Turnstile filled[STAGES], summed[STAGES], emptied[STAGES];
+
+DEVICE u8* stage(u32 step) { return stages + step % STAGES * STAGE_BYTES; }
+DEVICE u8* warp_chunk(u32 step, int warp) { return stage(step) + ROW_INFO_BYTES + warp * CHUNK_BYTES; }
+
+// Where a token's result from an expert goes.
+struct Part {
+    int row;  // token * ACTIVE_EXPERTS + rank; -1 if the token did not choose the expert.
+    float weight;
+};
+
+// Every block works out the same routes.
+__shared__ Choice choices[COLUMNS][ACTIVE_EXPERTS];
+
+DEVICE Part find_part(u32 token, u32 expert) {
+    Part part = {-1, 0.f};
+    UNROLL for (int rank = 0; rank < ACTIVE_EXPERTS; rank++) {
+        Choice choice = choices[token % COLUMNS][rank];
+        if (token < COLUMNS && choice.expert == expert) part = {(int)token * ACTIVE_EXPERTS + rank, choice.weight};
+    }
+    return part;
+}
+
+// The distinct chosen experts. Lane v of a warp holds the v-th choice.
+struct Chosen {
+    u32 own, firsts;
+
+    DEVICE Chosen(int lane) {
+        own = lane < COLUMNS * ACTIVE_EXPERTS ? choices[lane / ACTIVE_EXPERTS][lane % ACTIVE_EXPERTS].expert : EXPERTS;
+        u32 same = COLUMNS > 1 ? __match_any_sync(ALL_LANES, own) : 1u << lane;
+        firsts = __ballot_sync(ALL_LANES, own < EXPERTS && __ffs(same) == lane + 1);
+    }
+    DEVICE u32 count() const { return __popc(firsts); }
+    DEVICE u32 operator[](u32 index) const {
+        u32 lane = threadIdx.x % 32;
+        bool holds = firsts >> lane & 1 && __popc(firsts & (1u << lane) - 1) == index;
+        return __reduce_max_sync(ALL_LANES, holds ? own : 0);
+    }
+};
+
+// A whole warp walks its block's down tiles: `begin(expert)` for each expert, then `take(tile)` for each tile.
+template <class Begin, class Take> DEVICE void walk_down(const Chosen& chosen, Begin begin, Take take) {
+    u32 tiles = chosen.count() * Down::TILES, at = blockIdx.x * tiles / BLOCKS, end = (blockIdx.x + 1) * tiles / BLOCKS;
+    while (at < end) {
+        u32 index = at / Down::TILES, stop = min(end, (index + 1) * Down::TILES);
+        begin(chosen[index]);
+        _Pragma("unroll 1") for (; at < stop; at++) take(at - index * Down::TILES);
+    }
+}
+
+struct Fetcher {
+    u32 step = 0;
+
+    DEVICE void await_room() {
+        if (step >= STAGES) emptied[step % STAGES].await(step / STAGES - 1);
+        if (step >= FLIGHT) filled[(step - FLIGHT) % STAGES].await((step - FLIGHT) / STAGES);
+        __syncwarp();
+    }
+
+    template <class P> DEVICE void order(const Matrices& matrices, u32 tile) {
+        Turnstile& done = filled[step % STAGES];
+        if (threadIdx.x % 32 == 0) {
+            held[step % STAGES] = tile;
+            fence_copies();
+            done.arrive_expecting(tile == NO_TILE ? 0 : ROW_INFO_BYTES + P::TILE_BYTES);
+            if (tile != NO_TILE) {
+                copy_bulk(warp_chunk(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
+                copy_bulk(stage(step), matrices.rows + tile * 8, ROW_INFO_BYTES, done);
+            }
+        }
+        step++;
+    }
+
+    // Lane 0 brings the first of FLIGHT tickets. Each later one is drawn while there is still no room for it.
+    DEVICE void run(const ExpertsArgs& args, const Chosen& chosen, u32 ticket) {
+        bool leads = threadIdx.x % 32 == 0;
+        for (;;) {
+            await_room();
+            ticket = __shfl_sync(ALL_LANES, ticket, 0);
+            if (ticket >= chosen.count() * GateUp::TILES) break;
+            order<GateUp>(args.gate_up, chosen[ticket / GateUp::TILES] * GateUp::TILES + ticket % GateUp::TILES);
+            if (leads) ticket = step < FLIGHT ? ticket + 1 : atomicAdd(&args.exchange->tickets, 1);
+        }
+        order<GateUp>(args.gate_up, NO_TILE);
+        u64 finished = leads ? atomicAdd(&args.exchange->finished, 1) : 0;
+        u32 first;
+        walk_down(chosen, [&](u32 expert) { first = expert * Down::TILES; }, [&](u32 tile) {
+            await_room();
+            order<Down>(args.down, first + tile);
+        });
+        if (leads && finished % BLOCKS == BLOCKS - 1) args.exchange->tickets = 0;
+    }
+};
+
+DEVICE u32 load_fresh(const f16* from) {
+    u32 value;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+DEVICE void publish(f16* to, f16 activation) {
+    constexpr f16 MINUS_ZERO = 0x8000;
+    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(activation ? activation : MINUS_ZERO) : "memory");
+}
+
+// A warp's chunks of the columns, and their products with the tiles.
+template <class P> struct Multiplier {
+    static constexpr int ROUNDS = ceil_div(P::CHUNKS, WARPS);
+    u32 b[ROUNDS][8] = {};
+
+    static DEVICE bool exists(int round) { return P::CHUNKS % WARPS == 0 || round * WARPS + threadIdx.x / 32 < P::CHUNKS; }
+
+    // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have come.
+    DEVICE void load(const f16* inputs, int row) {
+        int first = threadIdx.x / 32 * CHUNK + threadIdx.x % 4 * 2;
+        const f16* own = inputs + row * P::CHUNKS * CHUNK + first;
+        for (bool missing = row >= 0; missing;) {
+            u32 least = ~0u;
+            UNROLL for (int round = 0; round < ROUNDS; round++)
+                UNROLL for (int i = 0; i < 8; i++) {
+                    int at = round * WARPS * CHUNK + 8 * i;
+                    if (!exists(round) || (P::WIDTH % CHUNK && first + at >= P::WIDTH)) continue;
+                    b[round][i] = P::DOWN ? load_fresh(own + at) : *(const u32*)(own + at);
+                    least = __vminu2(least, b[round][i]);
+                }
+            missing = P::DOWN && !(least >> 16 && least << 16);
+        }
+        __syncwarp();
+    }
+
+    // Returns whether the step held a tile.
+    DEVICE bool take(u32 step) {
+        int lane = threadIdx.x % 32;
+        filled[step % STAGES].await(step / STAGES);
+        bool holds = P::DOWN || held[step % STAGES] != NO_TILE;
+        if (holds) {
+            u8* own = warp_chunk(step, threadIdx.x / 32);
+            float sums[2][4] = {};
+            UNROLL for (int round = 0; round < ROUNDS; round++) {
+                if (!exists(round)) break;
+                Packed packed;
+                load_chunk<FromShared>(packed, own + round * WARPS * CHUNK_BYTES, lane);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    u32 a[4];
+                    decode(a, packed, i);
+                    mma(sums[i % 2], a, b[round][2 * i], b[round][2 * i + 1]);
+                }
+            }
+            // A lane's sums take the place of weights that it alone reads.
+            ((float4*)own)[lane] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+        }
+        __syncwarp();
+        if (lane == 0) summed[step % STAGES].arrive();
+        return holds;
+    }
+};
+
+// Adds up the warps' sums, and writes the results. Returns whether the step held a tile.
+template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations, u32 step) {
+    int lane = threadIdx.x % 32;
+    filled[step % STAGES].await(step / STAGES);
+    u32 tile = held[step % STAGES], pair = tile % P::TILES * 8 + lane / 4;
+    Part parts[2] = {find_part(lane % 4 * 2, tile / P::TILES), find_part(lane % 4 * 2 + 1, tile / P::TILES)};
+    float4 sum = {}, rows = ((const float4*)stage(step))[lane / 4];
+    summed[step % STAGES].await(step / STAGES);
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        float4 more = ((const float4*)warp_chunk(step, warp))[lane];
+        sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+    }
+    __syncwarp();
+    if (lane == 0) emptied[step % STAGES].arrive();
+    UNROLL for (int i = 0; i < 2; i++) {
+        if (tile == NO_TILE || parts[i].row < 0 || pair >= P::PAIRS) continue;
+        float a = (i ? sum.y : sum.x) * rows.x + rows.z, b = (i ? sum.w : sum.z) * rows.y + rows.w;
+        if (P::DOWN) ((float2*)args.parts)[parts[i].row * P::PAIRS + pair] = {a * parts[i].weight, b * parts[i].weight};
+        else publish(activations + parts[i].row * padded(INTERMEDIATE) + pair, gated(a, b));
+    }
+    return tile != NO_TILE;
+}
+
+// The bound holds it to 64 registers, which leaves room for the next norm to start beside it.
+extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64* stamp) {
+    __shared__ u32 side;
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    if (threadIdx.x < STAGES) filled[threadIdx.x].open(1), summed[threadIdx.x].open(WARPS), emptied[threadIdx.x].open(1);
+    fence_copies();
+    u32 live = __ballot_sync(ALL_LANES, lane < args.token_count && args.tokens[lane].row);
+    await_inputs(stamp);
+    u32 ticket = threadIdx.x == 32 * FETCHER ? atomicAdd(&args.exchange->tickets, FLIGHT) : 0;
+    if (threadIdx.x == 32 * FINISHER) side = __ldcg(&args.exchange->finished) / BLOCKS % 2;
+    for (int token = warp; token < COLUMNS; token += THREADS / 32) {
+        Choice choice = live >> token & 1 ? choose_experts(args.router_logits + token * ROUTER_STRIDE, lane) : Choice{EXPERTS, 0.f};
+        if (lane < ACTIVE_EXPERTS) choices[token][lane] = choice;
+    }
+    __syncthreads();
+
+    Chosen chosen(lane);
+    u32 step = 0;
+    f16* activations = args.exchange->activations[side][0];
+    if (warp == FETCHER) {
+        Fetcher().run(args, chosen, ticket);
+        release_successor();
+    } else if (warp == FINISHER) {
+        uint4* other_side = (uint4*)args.exchange->activations[side ^ 1];
+        for (u32 at = blockIdx.x * 32 + lane; at < MOST_CHOICES * padded(INTERMEDIATE) / 8; at += BLOCKS * 32) other_side[at] = {};
+        while (finish<GateUp>(args, activations, step++)) {}
+        release_successor();
+        walk_down(chosen, [](u32) {}, [&](u32) { finish<Down>(args, activations, step++); });
+    } else {
+        Multiplier<GateUp> gate_up;
+        gate_up.load(args.normed, live >> lane / 4 & 1 ? lane / 4 : -1);
+        while (gate_up.take(step++)) {}
+        release_successor();
+        Multiplier<Down> down;
+        walk_down(chosen, [&](u32 expert) { down.load(activations, find_part(lane / 4, expert).row); }, [&](u32) { down.take(step++); });
+    }
+}

@@ -1,0 +1,100 @@
+//! Launches of the norms, which also run the hooks, and in a small step the router.
+
+use super::matmul::Role;
+use super::{Pass, Planner, pair};
+use crate::driver::Address;
+use crate::model::{DeviceLayer, DeviceMatrix};
+use crate::pack::Codec;
+use crate::source::{File, Kernel};
+
+/// The one norm that runs for each output instead of each token.
+pub const OUTPUT_NORM: &str = "output_norm";
+/// The most tokens for which a norm also routes.
+pub const ROUTING_NORM_TOKENS: usize = 32;
+
+/// A router that a norm applies, and the pairs of its rows that each block takes.
+#[derive(Clone, Copy)]
+struct Router<'a> {
+    matrix: &'a DeviceMatrix,
+    pairs: usize,
+}
+
+impl Pass<'_> {
+    pub(super) fn norm(&mut self, stage: &'static str, gain: Address, parts: usize) {
+        self.push_norm(stage, gain, parts, None, None);
+    }
+
+    /// The norm before the feed-forward block, and the router's product if there is one.
+    pub(super) fn expert_norm(&mut self, layer: &DeviceLayer, parts: usize, hook: Option<usize>) {
+        let router = layer.router.as_ref().and_then(|matrix| self.router_in_norm(matrix));
+        self.push_norm("expert_norm", layer.expert_norm, parts, hook, router);
+        if let (Some(matrix), None) = (&layer.router, router) {
+            self.matmul(Role::Router, matrix);
+        }
+    }
+
+    fn norm_threads(&self, stage: &str) -> usize {
+        let most = if self.shape.tokens <= 64 { 768 } else { 256 };
+        let quads = self.planner.info.spec.hidden_size / 4;
+        self.tuned(stage, "threads", quads.next_multiple_of(32).min(most))
+    }
+
+    /// Every block repeats its token's norm, which is free while each has a multiprocessor.
+    fn router_in_norm<'a>(&self, matrix: &'a DeviceMatrix) -> Option<Router<'a>> {
+        let class = self.shape.tokens.next_power_of_two();
+        let pairs = (class * matrix.rows / 2).div_ceil(self.planner.chip.multiprocessors);
+        let pairs = self.tuned("expert_norm", "router_pairs", pairs.next_power_of_two());
+        let threads = self.norm_threads("expert_norm");
+        let quads = (self.planner.info.spec.hidden_size / 4).div_ceil(threads);
+        let fits = class <= ROUTING_NORM_TOKENS
+            && matrix.codec == Codec::F16
+            && (1..=(8 / quads).min(threads / 32)).contains(&pairs)
+            && matrix.rows.is_multiple_of(2 * pairs);
+        fits.then_some(Router { matrix, pairs })
+    }
+
+    fn push_norm(
+        &mut self,
+        stage: &'static str,
+        gain: Address,
+        parts: usize,
+        hook: Option<usize>,
+        router: Option<Router<'_>>,
+    ) {
+        let Planner { info, buffers, .. } = self.planner;
+        let (hidden, options) = (info.spec.hidden_size, &info.options);
+        let (blocks, sources) = match stage {
+            OUTPUT_NORM => (self.shape.outputs, self.layout.sources),
+            _ => (self.shape.tokens, 0),
+        };
+        let captured = hook.map_or(0, |hook| {
+            buffers.captured + (hook * options.max_outputs() * hidden * 4) as u64
+        });
+        let (new_residual, groups, pairs, routing) = match router {
+            Some(Router { matrix, pairs }) => (
+                buffers.spare_residual,
+                matrix.rows / (2 * pairs),
+                pairs,
+                [matrix.weights, matrix.row_info, buffers.router_logits],
+            ),
+            None => (buffers.residual, 1, 0, [0; 3]),
+        };
+        let args = [
+            std::mem::replace(&mut self.residual, new_residual),
+            new_residual,
+            buffers.parts,
+            gain,
+            buffers.normed,
+            self.layout.tokens,
+            sources,
+            captured,
+            pair(hook.unwrap_or(0), options.max_write_ratio.to_bits() as usize),
+        ];
+        let (mode, workspace) = self.hook_arguments(hook);
+        let threads = self.norm_threads(stage);
+        let defines =
+            [("THREADS", threads), ("PARTS", parts), ("HOOK", mode), ("ROUTER_PAIRS", pairs)];
+        let kernel = Kernel::new(File::Norm, threads, &defines);
+        self.push(stage, kernel, [blocks, groups, 1], [&args[..], &workspace, &routing].concat());
+    }
+}
