@@ -115,8 +115,8 @@ impl Comparison<'_> {
         self.report.draws += 1;
         let best = self.device.top(index, 40)?;
         let all = self.device.top(index, self.weights.spec.vocab_size)?;
-        let expected = oracle::pick(&chunk.draw, &all);
-        if expected != Some(found.token) {
+        if !oracle::allows(&chunk.draw, &all, found.token) {
+            let expected = oracle::pick(&chunk.draw, &all);
             self.report.faults.push(format!(
                 "{step}, output {index}: drew {}, expected {expected:?}",
                 found.token

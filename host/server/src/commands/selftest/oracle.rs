@@ -37,6 +37,16 @@ pub fn pick(draw: &Draw, logprobs: &[(Token, f32)]) -> Option<Token> {
     noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|entry| entry.0)
 }
 
+/// Whether a draw may pick this token. Logprobs are rounded to F32, so they cannot say on which side
+/// of the `min_p` cut a token lies if it is within that rounding of it.
+pub fn allows(draw: &Draw, logprobs: &[(Token, f32)], token: Token) -> bool {
+    /// The step between logprobs of -8 to -16 is 1e-6, and the cut compares two of them.
+    const ROUNDING: f32 = 2e-6;
+    [1.0, 1.0 - ROUNDING, 1.0 + ROUNDING].into_iter().any(|factor| {
+        pick(&Draw { min_p: draw.min_p * factor, ..draw.clone() }, logprobs) == Some(token)
+    })
+}
+
 /// By how much the last layer's weakest chosen expert beats the best one left out, given that
 /// layer's post-attention residual.
 pub fn routing_margin(weights: &Weights, residual: &[f32]) -> f32 {
@@ -62,4 +72,23 @@ pub fn routing_margin(weights: &Weights, residual: &[f32]) -> f32 {
     logits
         .get(spec.active_experts)
         .map_or(f32::INFINITY, |left_out| logits[spec.active_experts - 1] - left_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_token_within_rounding_of_the_min_p_cut_may_go_either_way() {
+        // With this noise, token 1 wins if it survives.
+        let noise = (0..).find(|&noise| gumbel(noise, 1) > gumbel(noise, 0) + 4.0).unwrap();
+        let draw = Draw { temperature: 1.0, min_p: 0.05, noise, ..Draw::default() };
+        let allowed = |above_cut: f32| {
+            let logprobs = [(0, -5.0), (1, -5.0 + draw.min_p.ln() + above_cut)];
+            [0, 1].map(|token| allows(&draw, &logprobs, token))
+        };
+        assert_eq!(allowed(0.0), [true, true]);
+        assert_eq!(allowed(1e-5), [false, true]);
+        assert_eq!(allowed(-1e-5), [true, false]);
+    }
 }
