@@ -222,11 +222,15 @@ impl Pass<'_> {
             && (items.columns > 1 || matrix.codec != Codec::F16);
         let splits = if halved { 2 } else { 1 };
         let chunks = matrix.chunks / splits;
-        let follows_experts = matches!(role, Role::Qkv { .. }) && self.planner.chip.hopper;
+        // Small blocks would start beside the experts' last ones. Their early loads would hold those up,
+        // and so would a prefetch.
+        let follows_experts = self.planner.chip.hopper
+            && matches!(role, Role::Qkv { .. })
+            && items.columns == 1
+            && tiles > multiprocessors;
         let (row_warps, input_warps, in_flight_bytes) = match (small, items.columns) {
             _ if tiles * items.expected <= 16 => (1, 15, 9000),
-            // Small blocks would start beside the experts' last ones, and their early loads would hold those up.
-            (true, 1) if follows_experts && tiles > multiprocessors => {
+            (true, 1) if follows_experts => {
                 let row_warps = tiles.div_ceil(multiprocessors);
                 (row_warps, 16 / row_warps, 9900)
             }
@@ -267,7 +271,7 @@ impl Pass<'_> {
                 self.tuned(stage, "resident", (warps / (row_warps * input_warps)).clamp(1, 8)),
             ),
             ("EARLY", self.tuned(stage, "early", (small || role == Role::Down).into())),
-            ("OWN_PREFETCH", self.tuned(stage, "own", small.into())),
+            ("OWN_PREFETCH", self.tuned(stage, "own", (small && !follows_experts).into())),
         ];
         let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (chunks * CHUNK * 2 + 16);
