@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri, header};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::IntoResponse;
 use axum::routing::{get, post, put};
 
@@ -83,6 +83,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .layer(from_fn_with_state(api.clone(), middleware::authenticate))
         .layer(from_fn_with_state(api.clone(), middleware::check_origin))
         .layer(from_fn_with_state(api.clone(), middleware::observe))
+        .layer(from_fn(middleware::close_if_unread))
         .with_state(api)
 }
 
