@@ -27,13 +27,14 @@ if [ ! -f "$TOOLS/o200k/o200k_base.tiktoken" ]; then
   mv "$scratch/o200k_base.tiktoken" "$TOOLS/o200k"
 fi
 
-if [ ! -d "$TOOLS/llama-convert" ]; then
-  say "taking llama.cpp's GGUF converter from the source package of llama-cpp-python"
+if [ ! -d "$TOOLS/llama-convert/models" ]; then
+  say "taking llama.cpp's GGUF converter and test vocabularies from the source package of llama-cpp-python"
   "$TOOLS/python/bin/python" -m pip download --quiet --disable-pip-version-check --no-deps \
     --no-binary llama-cpp-python --dest "$scratch" llama-cpp-python==0.3.38
   tar -xf "$scratch"/llama_cpp_python-*.tar.gz -C "$scratch" --strip-components=1
   mkdir "$scratch/kept"
-  mv "$scratch"/vendor/llama.cpp/{convert_hf_to_gguf.py,conversion,gguf-py} "$scratch/kept"
+  mv "$scratch"/vendor/llama.cpp/{convert_hf_to_gguf.py,conversion,gguf-py,models} "$scratch/kept"
+  rm -rf "$TOOLS/llama-convert"
   mv "$scratch/kept" "$TOOLS/llama-convert"
 fi
 

@@ -111,6 +111,11 @@ def llama() -> Tiny:
     return _build(transformers.LlamaConfig, vocabularies.chatml(), **_shape(6, 64, 96, 2, 1), **fields)
 
 
+def around(vocabulary: Vocabulary) -> Tiny:
+    """The least Llama that can carry a large vocabulary."""
+    return _build(transformers.LlamaConfig, vocabulary, **_shape(2, 32, 32, 1, 1), tie_word_embeddings=True)
+
+
 def qwen2() -> Tiny:
     """Biases on queries, keys and values, and a template that knows tools."""
     fields = {"max_position_embeddings": 8192, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}

@@ -12,7 +12,7 @@ impl Tokenizer {
     /// Each file's name and text. [`Tokenizer::from_folder`] reads them as this tokenizer.
     pub(crate) fn to_files(&self) -> tokenizers::Result<Vec<(&'static str, String)>> {
         let pipeline = self.pipeline.as_ref().ok_or("there is no vocabulary to write")?;
-        let mut inner = pipeline.inner().clone();
+        let mut inner = pipeline.to_tokenizer()?;
         let decoder: DecoderWrapper = serde_json::from_value(decoder(pipeline))?;
         inner.with_decoder(Some(decoder));
         if let Some(bos) = self.bos().filter(|_| self.adds_bos()) {

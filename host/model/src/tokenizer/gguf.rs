@@ -1,13 +1,13 @@
 //! A tokenizer from GGUF metadata.
 
-use std::collections::HashMap;
-
 use serde_json::{Value, json};
-use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
+use tokenizers::models::bpe::BPE;
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
+use super::bpe::{Bpe, Merge, Spelling};
 use super::pipeline::{Pipeline, SPACE, guarded, too_many_tokens};
 use super::specials::looks_like_markup;
+use super::vocabulary::Vocabulary;
 use super::{Conventions, Tokenizer};
 use crate::error::{Error, Result};
 use crate::fields::{Field, Fields};
@@ -72,8 +72,8 @@ struct Entry<'a> {
 /// What turns a vocabulary into a tokenizer. Steps are written as in `tokenizer.json`.
 struct Rules {
     kind: &'static str,
-    model: BpeBuilder,
-    merges: Merges,
+    spelling: Spelling,
+    merges: Vec<Merge>,
     normalizer: Value,
     pre_tokenizer: Value,
     usually_adds_bos: bool,
@@ -82,15 +82,11 @@ struct Rules {
 impl Tokenizer {
     pub(crate) fn from_gguf(metadata: &Fields, spec: &ModelSpec) -> Result<Self> {
         let entries = entries(metadata, spec.vocab_size)?;
-        let mut vocab = Vocab::default();
-        for (entry, token) in
-            entries.iter().zip(0..).filter(|(entry, _)| entry.role != Role::Padding)
-        {
-            vocab.entry(entry.name.to_owned()).or_insert(token);
-        }
+        let names = entries.iter().map(|entry| (entry.role != Role::Padding).then_some(entry.name));
+        let vocabulary = Vocabulary::new(&names.collect::<Vec<_>>());
         let rules = match metadata.require::<&str>(MODEL)? {
-            "gpt2" => byte_level_rules(metadata, &vocab)?,
-            "llama" => sentence_piece_rules(metadata, &entries)?,
+            "gpt2" => byte_level_rules(metadata, &vocabulary)?,
+            "llama" => sentence_piece_rules(metadata, &entries, &vocabulary)?,
             _ => return Err(metadata.unsupported(MODEL, "gpt2 or llama")),
         };
         let ids = |role: &str| metadata.tokens(&format!("tokenizer.ggml.{role}_token_id"));
@@ -103,14 +99,21 @@ impl Tokenizer {
             chat_template: metadata.get::<&str>("tokenizer.chat_template")?.map(str::to_owned),
         };
         guarded(|| {
-            let model = rules.model.vocab_and_merges(vocab, rules.merges).build()?;
+            let added: Vec<AddedToken> =
+                entries.iter().filter_map(|entry| added_token(entry, spec.family)).collect();
+            // The crate takes an added token's id from its model.
+            let ids = added.iter().filter_map(|added| {
+                Some((added.content.clone(), vocabulary.token(&added.content)?))
+            });
+            let model = BPE::new(ids.collect(), Vec::new());
             let normalizer: Option<NormalizerWrapper> = serde_json::from_value(rules.normalizer)?;
             let pre_tokenizer: Option<PreTokenizerWrapper> =
                 serde_json::from_value(rules.pre_tokenizer)?;
             let mut inner = tokenizers::Tokenizer::new(model);
             inner.with_normalizer(normalizer)?.with_pre_tokenizer(pre_tokenizer);
-            inner.add_tokens(entries.iter().filter_map(|entry| added_token(entry, spec.family)))?;
-            Self::new(rules.kind, Pipeline::new(inner)?, conventions, spec.vocab_size)
+            inner.add_tokens(added)?;
+            let bpe = Bpe::new(vocabulary, &rules.merges, rules.spelling);
+            Self::new(rules.kind, Pipeline::new(inner, Some(bpe))?, conventions, spec.vocab_size)
         })
         .map_err(|cause| Error::invalid(metadata.file(), format!("tokenizer: {cause}")))
     }
@@ -162,7 +165,7 @@ fn added_token(entry: &Entry<'_>, family: Family) -> Option<AddedToken> {
         .then(|| AddedToken::from(entry.name, special).normalized(false).rstrip(strips_after))
 }
 
-fn byte_level_rules(metadata: &Fields, vocab: &Vocab) -> Result<Rules> {
+fn byte_level_rules(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Rules> {
     // `use_regex` splits into words as GPT-2 does.
     let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
     let words = |pattern: &str| {
@@ -186,47 +189,43 @@ fn byte_level_rules(metadata: &Fields, vocab: &Vocab) -> Result<Rules> {
 
     let lines = metadata.list::<&str>(MERGES)?.unwrap_or_default();
     let merges = lines.into_iter().map(|line| {
-        let known = |name: &str| vocab.contains_key(name);
-        match line.split_once(' ') {
-            Some((left, right))
-                if known(left) && known(right) && known(&[left, right].concat()) =>
-            {
-                Ok((left.to_owned(), right.to_owned()))
-            }
-            _ => Err(metadata.invalid(
-                MERGES,
-                format!("should join two tokens into a third, found `{line:.60}`"),
-            )),
-        }
+        let merge =
+            line.split_once(' ').and_then(|(left, right)| Merge::of(vocabulary, left, right));
+        merge.ok_or_else(|| {
+            let complaint = format!("should join two tokens into a third, found `{line:.60}`");
+            metadata.invalid(MERGES, complaint)
+        })
     });
     Ok(Rules {
         kind: "gguf-bpe",
-        model: BPE::builder().ignore_merges(is_llama3 || pre == "gpt-4o"),
-        merges: merges.collect::<Result<Merges>>()?,
+        spelling: Spelling { whole_words: is_llama3 || pre == "gpt-4o", ..Spelling::default() },
+        merges: merges.collect::<Result<_>>()?,
         normalizer: if pre.contains("qwen") { json!({"type": "NFC"}) } else { Value::Null },
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
         usually_adds_bos: is_llama3,
     })
 }
 
-fn sentence_piece_rules(metadata: &Fields, entries: &[Entry<'_>]) -> Result<Rules> {
+fn sentence_piece_rules(
+    metadata: &Fields,
+    entries: &[Entry<'_>],
+    vocabulary: &Vocabulary,
+) -> Result<Rules> {
     let scores = per_token(metadata, "tokenizer.ggml.scores", entries.len(), 0.0_f64)?;
     let mut steps = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
     if metadata.get::<bool>("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
         steps.insert(0, json!({"type": "Prepend", "prepend": SPACE}));
     }
-    let mut model = BPE::builder().byte_fallback(true).fuse_unk(true);
     let unknown = metadata
         .tokens("tokenizer.ggml.unknown_token_id")
         .first()
         .map_or(0, |&token| token as usize);
-    if let Some(entry) = entries.get(unknown).filter(|entry| entry.role == Role::Special) {
-        model = model.unk_token(entry.name.to_owned());
-    }
+    let unknown = (entries.get(unknown).filter(|entry| entry.role == Role::Special))
+        .and_then(|entry| vocabulary.token(entry.name));
     Ok(Rules {
         kind: "gguf-spm",
-        model,
-        merges: merges_by_score(entries, &scores),
+        spelling: Spelling { whole_words: false, byte_fallback: true, unknown },
+        merges: merges_by_score(entries, &scores, vocabulary),
         normalizer: json!({"type": "Sequence", "normalizers": steps}),
         pre_tokenizer: Value::Null,
         usually_adds_bos: true,
@@ -235,25 +234,22 @@ fn sentence_piece_rules(metadata: &Fields, entries: &[Entry<'_>]) -> Result<Rule
 
 /// SentencePiece joins whichever neighbours make the best-scoring piece. As a list of merges, that
 /// is every cut of a piece into two others, by falling score.
-fn merges_by_score(entries: &[Entry<'_>], scores: &[f64]) -> Merges {
-    let pieces: HashMap<&str, Token> = (entries.iter().zip(0..))
-        .filter(|(entry, _)| entry.role == Role::Piece)
-        .map(|(entry, token)| (entry.name, token))
-        .collect();
+fn merges_by_score(entries: &[Entry<'_>], scores: &[f64], vocabulary: &Vocabulary) -> Vec<Merge> {
+    let is_piece = |token: &Token| entries[*token as usize].role == Role::Piece;
+    let piece = |name: &str| vocabulary.token(name).filter(is_piece);
     let mut cuts = Vec::new();
-    for (&name, &token) in &pieces {
+    for (name, joined) in vocabulary.entries().filter(|(_, token)| is_piece(token)) {
         for (left, right) in name.char_indices().skip(1).map(|(cut, _)| name.split_at(cut)) {
-            if pieces.contains_key(left) && pieces.contains_key(right) {
+            if let (Some(first), Some(second)) = (piece(left), piece(right)) {
                 // Among equal scores, as for runs of spaces, the longer left part goes first.
                 cuts.push((
-                    scores[token as usize],
-                    (left.chars().count(), name.chars().count(), token),
-                    left,
-                    right,
+                    scores[joined as usize],
+                    (left.chars().count(), name.chars().count(), joined),
+                    Merge { pair: [first, second], joined },
                 ));
             }
         }
     }
     cuts.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
-    cuts.into_iter().map(|(_, _, left, right)| (left.to_owned(), right.to_owned())).collect()
+    cuts.into_iter().map(|(_, _, merge)| merge).collect()
 }

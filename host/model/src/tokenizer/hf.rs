@@ -37,7 +37,7 @@ impl Tokenizer {
                 stops,
                 chat_template,
             };
-            Self::new("hf-json", Pipeline::new(inner)?, conventions, vocab_size)
+            Self::new("hf-json", Pipeline::new(inner, None)?, conventions, vocab_size)
         })
         .map_err(|cause| Error::invalid(path.display(), cause))
     }

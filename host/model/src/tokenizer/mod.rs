@@ -3,12 +3,14 @@
 //! A *special* token is a control marker such as `<|im_start|>` or `<tool_call>`. Only
 //! [`Tokenizer::encode_markup`] and [`Part::Token`] can yield one, so a user's text cannot.
 
+mod bpe;
 mod files;
 mod gguf;
 mod hf;
 mod pieces;
 mod pipeline;
 mod specials;
+mod vocabulary;
 
 use std::borrow::Cow;
 use std::fmt;

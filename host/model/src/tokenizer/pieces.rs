@@ -11,10 +11,10 @@ pub(super) struct Pieces {
 
 impl Pieces {
     /// `pieces` come by ascending id, from 0.
-    pub(super) fn new(pieces: impl IntoIterator<Item = Vec<u8>>) -> Self {
+    pub(super) fn new(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
         for piece in pieces {
-            bytes.extend(piece);
+            bytes.extend_from_slice(piece.as_ref());
             bounds.push(bytes.len());
         }
         Self { bytes, bounds }

@@ -6,9 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::{
-    AddedToken, Model, ModelWrapper, OffsetType, PreTokenizer, PreTokenizerWrapper, Result,
+    AddedToken, Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizer,
+    PreTokenizerWrapper, Result,
 };
 
+use super::bpe::Bpe;
 use super::pieces::Pieces;
 use super::specials::{Special, Specials, looks_like_markup};
 use crate::Token;
@@ -28,6 +30,8 @@ pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 pub(super) struct Pipeline {
     inner: tokenizers::Tokenizer,
+    /// Takes the place of `inner`'s model, which then need know only the added tokens.
+    bpe: Option<Bpe>,
     /// For text that follows a token, where a space that only opens a prompt is not added.
     later_pre_tokenizer: Option<PreTokenizerWrapper>,
     /// Whether the vocabulary is spelled in GPT-2's alphabet, one character to a byte.
@@ -37,7 +41,7 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(super) fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
+    pub(super) fn new(mut inner: tokenizers::Tokenizer, bpe: Option<Bpe>) -> Result<Self> {
         let markers: Vec<AddedToken> =
             (inner.get_added_vocabulary().get_added_tokens_decoder().values())
                 .filter(|added| !added.special && looks_like_markup(&added.content))
@@ -62,8 +66,11 @@ impl Pipeline {
             ModelWrapper::WordLevel(model) => Some(model.unk_token.as_str()),
             _ => Some("<unk>"),
         };
-        let unknown = unknown.and_then(|name| inner.token_to_id(name));
-        Ok(Self { inner, later_pre_tokenizer, byte_level, adds_leading_space, unknown })
+        let unknown = match &bpe {
+            Some(bpe) => bpe.spelling.unknown,
+            None => unknown.and_then(|name| inner.token_to_id(name)),
+        };
+        Ok(Self { inner, bpe, later_pre_tokenizer, byte_level, adds_leading_space, unknown })
     }
 
     pub(super) fn adds_leading_space(&self) -> bool {
@@ -74,8 +81,28 @@ impl Pipeline {
         self.byte_level
     }
 
-    pub(super) fn inner(&self) -> &tokenizers::Tokenizer {
-        &self.inner
+    /// A copy that is the crate's throughout.
+    pub(super) fn to_tokenizer(&self) -> Result<tokenizers::Tokenizer> {
+        let mut whole = self.inner.clone();
+        if let Some(bpe) = &self.bpe {
+            whole.with_model(bpe.to_model()?);
+        }
+        Ok(whole)
+    }
+
+    /// How the model's vocabulary spells a token.
+    fn name(&self, token: Token) -> Option<String> {
+        match &self.bpe {
+            Some(bpe) => bpe.vocabulary.name(token).map(str::to_owned),
+            None => self.inner.get_model().id_to_token(token),
+        }
+    }
+
+    fn merge(&self, word: &str) -> Result<Vec<Token>> {
+        Ok(match &self.bpe {
+            Some(bpe) => bpe.encode(word),
+            None => self.inner.get_model().tokenize(word)?.iter().map(|token| token.id).collect(),
+        })
     }
 
     pub(super) fn specials(&self) -> impl Iterator<Item = Special> {
@@ -90,33 +117,29 @@ impl Pipeline {
 
     /// The bytes of each of `vocab_size` tokens.
     pub(super) fn pieces(&self, vocab_size: usize) -> Result<Pieces> {
-        let vocabulary = self.inner.get_vocab(false);
+        let known = self.inner.get_vocab(true).into_values().max();
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        let known =
-            vocabulary.values().chain(added.keys()).max().map_or(0, |&last| last as usize + 1);
-        if known > vocab_size {
-            return Err(too_many_tokens(known, vocab_size).into());
+        if let Some(last) = known.filter(|&last| last as usize >= vocab_size) {
+            return Err(too_many_tokens(last as usize + 1, vocab_size).into());
         }
         let alphabet = byte_alphabet();
-        let mut pieces = vec![Vec::new(); vocab_size];
-        for (name, token) in vocabulary {
-            let bytes = if self.byte_level {
+        Ok(Pieces::new((0..vocab_size as Token).map(|token| {
+            if let Some(added) = added.get(&token) {
+                let literal = added.special || self.byte_level;
+                let text =
+                    if literal { added.content.clone() } else { added.content.replace(SPACE, " ") };
+                return text.into_bytes();
+            }
+            let name = self.name(token).unwrap_or_default();
+            if self.byte_level {
                 let spelled: Option<Vec<u8>> =
                     name.chars().map(|letter| alphabet.get(&letter).copied()).collect();
                 spelled.unwrap_or_else(|| name.into_bytes())
             } else {
                 fallback_byte(&name)
                     .map_or_else(|| name.replace(SPACE, " ").into_bytes(), |byte| vec![byte])
-            };
-            pieces[token as usize] = bytes;
-        }
-        for (&token, added) in added.iter() {
-            let literal = added.special || self.byte_level;
-            let text =
-                if literal { added.content.clone() } else { added.content.replace(SPACE, " ") };
-            pieces[token as usize] = text.into_bytes();
-        }
-        Ok(Pieces::new(pieces))
+            }
+        })))
     }
 
     /// Appends the tokens of a text. `opens` says that nothing comes before it.
@@ -133,35 +156,39 @@ impl Pipeline {
         while !rest.is_empty() {
             let (piece, later) =
                 rest.split_at(if self.byte_level { safe_len(rest) } else { rest.len() });
-            let encoding = guarded(|| {
+            guarded(|| {
                 let added = self.inner.get_added_vocabulary();
                 let mut words = added.extract_and_normalize(self.inner.get_normalizer(), piece);
                 if let Some(pre_tokenizer) = pre_tokenizer {
                     pre_tokenizer.pre_tokenize(&mut words)?;
                 }
-                words.tokenize(|word| self.tokenize_word(word.get(), specials))?;
-                words.into_encoding(None, 0, OffsetType::None)
+                for (word, _, added) in
+                    words.get_splits(OffsetReferential::Normalized, OffsetType::None)
+                {
+                    match added {
+                        Some(added) => tokens.extend(added.iter().map(|token| token.id)),
+                        None => self.encode_word(word, specials, tokens)?,
+                    }
+                }
+                Ok(())
             })?;
-            tokens.extend_from_slice(encoding.get_ids());
             rest = later;
         }
         Ok(())
     }
 
     /// A vocabulary's merges may be able to build a marker out of text. That one is spelled out.
-    fn tokenize_word(&self, word: &str, specials: &Specials) -> Result<Vec<tokenizers::Token>> {
-        let model = self.inner.get_model();
-        let mut tokens = Vec::new();
-        for token in model.tokenize(word)? {
-            if specials.contains(token.id) && Some(token.id) != self.unknown {
-                for letter in token.value.chars() {
-                    tokens.extend(model.tokenize(letter.encode_utf8(&mut [0; 4]))?);
+    fn encode_word(&self, word: &str, specials: &Specials, tokens: &mut Vec<Token>) -> Result<()> {
+        for token in self.merge(word)? {
+            if specials.contains(token) && Some(token) != self.unknown {
+                for letter in self.name(token).unwrap_or_default().chars() {
+                    tokens.extend(self.merge(letter.encode_utf8(&mut [0; 4]))?);
                 }
             } else {
                 tokens.push(token);
             }
         }
-        Ok(tokens)
+        Ok(())
     }
 }
 
