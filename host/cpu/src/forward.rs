@@ -125,7 +125,7 @@ impl Decoder {
         let width = spec.hidden_size;
         let input = self.machine.rms_norm(hidden, &layer.expert_norm, spec.norm_eps);
         let Some(router) = &layer.router else {
-            add_scaled(hidden, &self.expert(&layer.experts[0], &input)?, 1.0);
+            add_scaled(hidden, &self.expert(&layer.experts[0], input)?, 1.0);
             return Ok(());
         };
 
@@ -138,7 +138,7 @@ impl Decoder {
         }
         for (expert, visitors) in layer.experts.iter().zip(&visitors) {
             let tokens = visitors.iter().map(|&(token, _)| token);
-            let updates = self.expert(expert, &gather(&input, width, tokens))?;
+            let updates = self.expert(expert, gather(&input, width, tokens))?;
             for (&(token, share), update) in visitors.iter().zip(updates.chunks_exact(width)) {
                 add_scaled(&mut hidden[token * width..][..width], update, share);
             }
@@ -146,11 +146,11 @@ impl Decoder {
         Ok(())
     }
 
-    fn expert(&self, expert: &Expert, input: &[f32]) -> Result<Vec<f32>, BackendError> {
-        let [mut gate, up] = self.machine.project(input, [&expert.gate, &expert.up])?;
-        self.machine.activate(self.weights.spec.activation, &mut gate, &up);
-        drop(up);
-        let [output] = self.machine.project(&gate, [&expert.down])?;
+    fn expert(&self, expert: &Expert, input: Vec<f32>) -> Result<Vec<f32>, BackendError> {
+        let activation = self.weights.spec.activation;
+        let gated = self.machine.project_gated(&input, [&expert.gate, &expert.up], activation)?;
+        drop(input);
+        let [output] = self.machine.project(&gated, [&expert.down])?;
         Ok(output)
     }
 }

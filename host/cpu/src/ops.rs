@@ -127,11 +127,9 @@ impl Machine {
         });
     }
 
-    /// Joins `up` into `gate`.
+    /// Joins `up` into `gate`, on the calling thread.
     pub fn activate(&self, activation: Activation, gate: &mut [f32], up: &[f32]) {
-        const TASK_VALUES: usize = 1 << 14;
-        let tasks = gate.chunks_mut(TASK_VALUES).zip(up.chunks(TASK_VALUES));
-        self.team.for_each(tasks, |(gate, up)| self.isa.run(Gating { activation, gate, up }));
+        self.isa.run(Gating { activation, gate, up });
     }
 }
 

@@ -11,9 +11,11 @@ mod quantize;
 #[cfg(test)]
 mod tests;
 
-use ws_model::{BackendError, DType, Linear, Matrix};
+use std::ops::Range;
 
-use self::quantize::UNIT;
+use ws_model::{Activation, BackendError, DType, Linear, Matrix};
+
+use self::quantize::{Rounded, UNIT};
 use crate::machine::{Machine, Precision};
 use crate::simd::LANES;
 use crate::team::strips;
@@ -79,10 +81,7 @@ impl Machine {
         linears: [&Linear; N],
     ) -> Result<[Vec<f32>; N], BackendError> {
         let tokens = input.len() / linears[0].weight.cols();
-        let mut outputs = linears.map(|linear| match &linear.bias {
-            Some(bias) => bias.repeat(tokens),
-            None => vec![0.0; tokens * linear.weight.rows()],
-        });
+        let mut outputs = linears.map(|linear| biases(linear, 0..linear.weight.rows(), tokens));
         if tokens == 0 {
             return Ok(outputs);
         }
@@ -101,19 +100,63 @@ impl Machine {
                 tasks.push((method, Strip { matrix, first_row: index * width, out }));
             }
         }
-        let rounded = if tasks.iter().any(|task| task.0 == Method::Integer) {
+        let rounded = self.round_for(tasks.iter().map(|task| task.0), input);
+        self.team.for_each(tasks.into_iter(), |(method, strip)| {
+            self.multiply(method, strip, input, &rounded);
+        });
+        Ok(outputs)
+    }
+
+    /// The activation of an expert's `[gate, up]` products. A task takes the same strip of both, so
+    /// the whole of `up` is never held, and the threads meet once.
+    pub fn project_gated(
+        &self,
+        input: &[f32],
+        [gate, up]: [&Linear; 2],
+        activation: Activation,
+    ) -> Result<Vec<f32>, BackendError> {
+        let (rows, tokens) = (gate.weight.rows(), input.len() / gate.weight.cols());
+        let methods = [gate, up].map(|linear| self.method(&linear.weight));
+        if tokens == 0 || methods.contains(&Method::Exact) {
+            let [mut gates, ups] = self.project(input, [gate, up])?;
+            self.activate(activation, &mut gates, &ups);
+            return Ok(gates);
+        }
+        let mut output = biases(gate, 0..rows, tokens);
+        let rounded = self.round_for(methods.into_iter(), input);
+        let width = self.strip_width(&gate.weight, tokens);
+        let tasks = strips(&mut output, rows, width).into_iter().zip((0..rows).step_by(width));
+        self.team.for_each(tasks, |(mut gates, first_row)| {
+            let width = gates[0].len();
+            let mut ups = biases(up, first_row..first_row + width, tokens);
+            let out = gates.iter_mut().map(|token| &mut **token).collect();
+            let strip = Strip { matrix: &gate.weight, first_row, out };
+            self.multiply(methods[0], strip, input, &rounded);
+            let strip =
+                Strip { matrix: &up.weight, first_row, out: ups.chunks_mut(width).collect() };
+            self.multiply(methods[1], strip, input, &rounded);
+            for (gates, ups) in gates.into_iter().zip(ups.chunks(width)) {
+                self.activate(activation, gates, ups);
+            }
+        });
+        Ok(output)
+    }
+
+    /// The input in bytes, if any of these methods reads it so.
+    fn round_for(&self, mut methods: impl Iterator<Item = Method>, input: &[f32]) -> Vec<Rounded> {
+        if methods.any(|method| method == Method::Integer) {
             quantize::quantize(self, input)
         } else {
             Vec::new()
-        };
-        self.team.for_each(tasks.into_iter(), |(method, strip)| {
-            if method == Method::Integer {
-                integer::multiply(self.isa, strip, &rounded);
-            } else {
-                float::multiply(self.isa, strip, input);
-            }
-        });
-        Ok(outputs)
+        }
+    }
+
+    fn multiply(&self, method: Method, strip: Strip<'_>, input: &[f32], rounded: &[Rounded]) {
+        if method == Method::Integer {
+            integer::multiply(self.isa, strip, rounded);
+        } else {
+            float::multiply(self.isa, strip, input);
+        }
     }
 
     /// The fast kernels need rows of whole vectors; other widths take the exact path.
@@ -134,5 +177,13 @@ impl Machine {
         let work = matrix.rows() * matrix.cols() * tokens;
         let tasks = threads * (work / threads / TASK_WORK).clamp(1, MAX_TASKS_PER_THREAD);
         matrix.rows().div_ceil(tasks).next_multiple_of(STRIP_STEP)
+    }
+}
+
+/// What the products of these rows are added to: `[tokens, rows]`.
+fn biases(linear: &Linear, rows: Range<usize>, tokens: usize) -> Vec<f32> {
+    match &linear.bias {
+        Some(bias) => bias[rows].repeat(tokens),
+        None => vec![0.0; tokens * rows.len()],
     }
 }

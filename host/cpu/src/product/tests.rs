@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_model::{DType, Linear, Matrix, synth};
+use ws_model::{Activation, DType, Linear, Matrix, synth};
 
 use crate::Precision;
 use crate::machine::Machine;
@@ -113,6 +113,24 @@ fn mxfp4_products_follow_the_formula_in_both_layouts() {
         for machine in Machine::each(Precision::Fast) {
             for tokens in [1, 8] {
                 assert_product(&machine, &linear, &weights, &random(tokens * cols, 8), 0.01);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_gated_product_equals_its_two_products_and_their_activation() {
+    let activation = Activation::ClampedSwiGlu { alpha: 1.5, limit: 1.0 };
+    for machine in Machine::each(Precision::Fast) {
+        for [first, second] in [[DType::Q4K, DType::F16], [DType::BF16, DType::Mxfp4]] {
+            let gate = Linear { weight: synth::matrix(first, 333, 512, 0.05, 1), bias: None };
+            let bias = Some(random(333, 2));
+            let up = Linear { weight: synth::matrix(second, 333, 512, 0.05, 3), bias };
+            for (linears, tokens) in [([&gate, &up], 0), ([&gate, &up], 1), ([&up, &gate], 21)] {
+                let input = random(tokens * 512, 4);
+                let [mut expected, ups] = machine.project(&input, linears).unwrap();
+                machine.activate(activation, &mut expected, &ups);
+                assert_eq!(machine.project_gated(&input, linears, activation).unwrap(), expected);
             }
         }
     }
