@@ -69,6 +69,14 @@ def test_a_client_that_asks_first_is_not_told_to_send_a_refused_body(client):
     assert everything.startswith(b"HTTP/1.1 401") and b"100 Continue" not in everything
 
 
+def test_an_http_1_0_client_is_not_also_told_to_keep_the_connection(client):
+    client.connect()
+    client.send(f"POST {COMPLETIONS} HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: 10\r\n\r\n".encode())
+    with client.sock.makefile("rb") as received:
+        everything = received.read()
+    assert b"connection: close\r\n" in everything and b"keep-alive" not in everything
+
+
 def test_a_connection_is_kept_after_requests_with_no_body_or_one_that_was_read(client):
     body = json.dumps(greeting(COMPLETIONS)).encode()
     client.connect()

@@ -58,10 +58,13 @@ pub(in crate::api) async fn close_if_unread(request: Request, next: Next) -> Res
         return next.run(request).await;
     }
     let (head, body) = request.into_parts();
+    let version = head.version;
     let rest = Rest(Arc::new(Mutex::new(Some(body))));
     let mut response = next.run(Request::from_parts(head, Body::new(rest.clone()))).await;
     if let Some(mut chunks) = rest.lock().take().map(Body::into_data_stream) {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        // Otherwise hyper adds `keep-alive` for an HTTP/1.0 client that asked for it.
+        *response.version_mut() = version;
         tokio::spawn(timeout(
             LINGER,
             async move { while let Some(Ok(_)) = chunks.next().await {} },
