@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use hashbrown::HashMap;
-use tokenizers::models::bpe::BPE;
+use tokenizers::models::bpe::{BPE, Vocab};
 
 use super::vocabulary::Vocabulary;
 use crate::Token;
@@ -124,10 +124,12 @@ impl Bpe {
         self.spelling.byte_fallback.then(|| tokens.collect())?
     }
 
-    /// The same rules as the crate's own model, which can be written to `tokenizer.json`.
+    /// These rules as the crate's own model, which can be written to `tokenizer.json`. It differs
+    /// only if some byte tokens are missing: it puts a letter's bytes before the unknown token of
+    /// the letter before.
     pub(super) fn to_model(&self) -> tokenizers::Result<BPE> {
         let name = |token| self.vocabulary.name(token).unwrap_or_default().to_owned();
-        let vocab: tokenizers::models::bpe::Vocab =
+        let vocab: Vocab =
             self.vocabulary.entries().map(|(name, token)| (name.to_owned(), token)).collect();
         let mut merges: Vec<_> = self.merges.iter().collect();
         merges.sort_unstable_by_key(|&(_, &(rank, _))| rank);
@@ -171,8 +173,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(2000))]
 
-        /// The crate puts a letter's bytes before the unknown token of an earlier letter, so no word
-        /// here has `é` straight after `z`.
+        /// No word has `é` straight after `z`, where the two differ: see [`Bpe::to_model`].
         #[test]
         fn words_are_split_as_the_tokenizers_crate_splits_them(
             pairs in vec(("[abü]{1,2}", "[abü]{1,2}"), 0..60),
@@ -181,10 +182,17 @@ mod tests {
         ) {
             let unknown = has_unknown.then_some(0);
             let bpe = bpe(&pairs, Spelling { whole_words, byte_fallback, unknown });
-            let model = bpe.to_model().unwrap();
+            let vocab: Vocab =
+                bpe.vocabulary.entries().map(|(name, token)| (name.to_owned(), token)).collect();
+            let mut model = BPE::new(vocab, pairs);
+            (model.ignore_merges, model.byte_fallback) = (whole_words, byte_fallback);
+            (model.unk_token, model.fuse_unk) = (has_unknown.then(|| "<unk>".into()), true);
+            let exported = bpe.to_model().unwrap();
             for word in &words {
-                let expected = model.tokenize(word).unwrap().into_iter().map(|token| token.id);
-                prop_assert_eq!(bpe.encode(word), expected.collect::<Vec<_>>(), "{}", word);
+                let expected = model.tokenize(word).unwrap();
+                let ids: Vec<Token> = expected.iter().map(|token| token.id).collect();
+                prop_assert_eq!(bpe.encode(word), ids, "{}", word);
+                prop_assert_eq!(exported.tokenize(word).unwrap(), expected);
             }
         }
     }

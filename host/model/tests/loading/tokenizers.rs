@@ -53,6 +53,16 @@ fn sentence_piece_prefers_the_better_score_and_falls_back_to_bytes() {
 }
 
 #[test]
+fn a_repeated_piece_has_its_first_id_and_that_ids_score() {
+    let mut file = Gguf::llama();
+    file.metadata["tokenizer.ggml.model"] = json!("llama");
+    file.metadata["tokenizer.ggml.tokens"] = json!(["▁", "a", "b", "c", "ab", "bc", "ab"]);
+    file.metadata["tokenizer.ggml.token_type"] = json!([1, 1, 1, 1, 1, 1, 1]);
+    file.metadata["tokenizer.ggml.scores"] = json!([0.0, 0.0, 0.0, 0.0, -9.0, -5.0, -1.0]);
+    assert_eq!(file.open().unwrap().tokenizer.encode("abc ab").unwrap(), [0, 1, 5, 0, 4]);
+}
+
+#[test]
 fn a_very_long_run_does_not_stop_the_splitting_of_what_follows() {
     let mut file = Gguf::llama();
     file.metadata["tokenizer.ggml.pre"] = json!("qwen2");
