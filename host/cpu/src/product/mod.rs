@@ -107,8 +107,8 @@ impl Machine {
         Ok(outputs)
     }
 
-    /// The activation of an expert's `[gate, up]` products. A task takes the same strip of both, so
-    /// the whole of `up` is never held, and the threads meet once.
+    /// The activation of an expert's `[gate, up]` products. In the fast kernels a task takes the
+    /// same strip of both and activates it, so the whole of `up` is never held.
     pub fn project_gated(
         &self,
         input: &[f32],
@@ -119,7 +119,8 @@ impl Machine {
         let methods = [gate, up].map(|linear| self.method(&linear.weight));
         if tokens == 0 || methods.contains(&Method::Exact) {
             let [mut gates, ups] = self.project(input, [gate, up])?;
-            self.activate(activation, &mut gates, &ups);
+            let tasks = gates.chunks_mut(rows).zip(ups.chunks(rows));
+            self.team.for_each(tasks, |(gates, ups)| self.activate(activation, gates, ups));
             return Ok(gates);
         }
         let mut output = biases(gate, 0..rows, tokens);
