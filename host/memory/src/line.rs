@@ -146,7 +146,9 @@ pub(crate) fn read_all(
         let text = text.trim_start_matches('\u{feff}').trim();
         if !text.is_empty() {
             let entry = Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));
-            entries.push(entry.map_err(refuse)?);
+            let hint =
+                if text.contains('\r') { "; end lines with LF or CRLF, not CR alone" } else { "" };
+            entries.push(entry.map_err(|cause| refuse(cause + hint))?);
         }
     }
     Ok(entries)

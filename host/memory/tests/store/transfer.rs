@@ -56,9 +56,10 @@ fn text_alone_is_enough_with_a_byte_order_mark_and_blank_lines() {
 #[test]
 fn a_bad_line_is_named_and_nothing_is_imported() {
     let Fixture { store, .. } = &Fixture::new();
-    let cases: [(&[u8], &str); 9] = [
+    let cases: [(&[u8], &str); 10] = [
         (b"{\"outcome\": ", "EOF"),
         (b"[]", "object"),
+        (b"{\"outcome\": \"x\"}\r{\"outcome\": \"y\"}\r", "not CR alone"),
         (b"\xff", "utf-8"),
         (br#"{"text": "x"}"#, "unknown field `text`"),
         (br#"{"version": 2, "text": "x"}"#, "expected version 1, found 2"),
