@@ -23,12 +23,13 @@ lapack=$(archive lapack/liblapack.a liblapack.a) || lacks liblapack.a
 fortran=$(archive libgfortran.a) || lacks libgfortran.a
 openmp=$(archive libgomp.a) || lacks libgomp.a
 cxx=$(archive libstdc++.a) || lacks libstdc++.a
+quadmath=$(archive libquadmath.a) || true
 
 # The linker looks here first, and takes each of these scripts for the shared library of its name.
 scripts=$TOOLS/static-link
 mkdir -p "$scripts"
 for name in blas lapack; do
-  echo "GROUP($lapack $blas $fortran $(archive libquadmath.a || true))" >"$scripts/lib$name.so"
+  echo "GROUP($lapack $blas $fortran $quadmath)" >"$scripts/lib$name.so"
 done
 echo "INPUT($openmp)" >"$scripts/libgomp.so"
 echo "INPUT($cxx)" >"$scripts/libstdc++.so"
@@ -42,6 +43,7 @@ trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage/$name/completions" dist
 strip -o "$stage/$name/ws-host" "$built"
 cp -R README.md LICENSE configs deploy docs "$stage/$name"
+scripts/notices.sh "$stage/$name/third-party" "$blas" "$lapack" "$fortran" "$openmp" "$cxx" ${quadmath:+"$quadmath"}
 for shell in bash zsh fish; do
   "$built" completions "$shell" >"$stage/$name/completions/ws-host.$shell"
 done

@@ -53,6 +53,15 @@ def test_the_tarball_has_the_manual_the_configs_and_completions(unpacked):
         assert (unpacked / name).stat().st_size > 0
 
 
+def test_the_tarball_has_the_licences_of_what_is_linked_into_it(unpacked):
+    notices = unpacked / "third-party"
+    listed = (notices / "crates.txt").read_text()
+    assert re.search(r"^wasmtime v\S+: Apache-2.0", listed, re.MULTILINE) and str(ROOT) not in listed
+    for pattern in ["tokio-[0-9]*/LICENSE", "faiss-sys-*/faiss/LICENSE"]:
+        (text,) = notices.glob(pattern)
+        assert "Permission is hereby granted" in text.read_text()
+
+
 @pytest.mark.parametrize(
     "source", ["from_tarball", pytest.param("from_git", marks=[pytest.mark.rebuilds, pytest.mark.timeout(3600)])]
 )
