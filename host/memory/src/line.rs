@@ -146,9 +146,12 @@ pub(crate) fn read_all(
         let text = text.trim_start_matches('\u{feff}').trim();
         if !text.is_empty() {
             let entry = Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));
-            let hint =
-                if text.contains('\r') { "; end lines with LF or CRLF, not CR alone" } else { "" };
-            entries.push(entry.map_err(|cause| refuse(cause + hint))?);
+            entries.push(entry.map_err(|mut cause| {
+                if text.contains('\r') {
+                    cause += "; end lines with LF or CRLF, not CR alone";
+                }
+                refuse(cause)
+            })?);
         }
     }
     Ok(entries)

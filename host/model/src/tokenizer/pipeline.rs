@@ -61,14 +61,12 @@ impl Pipeline {
         let byte_level = find_step(&steps, "ByteLevel").is_some();
         let adds_leading_space = find_step(&steps, "Prepend").is_some()
             || find_step(&steps, "Metaspace").is_some_and(|step| step["prepend_scheme"] != "never");
-        let unknown = match inner.get_model() {
-            ModelWrapper::BPE(model) => model.unk_token.as_deref(),
-            ModelWrapper::WordLevel(model) => Some(model.unk_token.as_str()),
-            _ => Some("<unk>"),
-        };
-        let unknown = match &bpe {
-            Some(bpe) => bpe.spelling.unknown,
-            None => unknown.and_then(|name| inner.token_to_id(name)),
+        let named = |name: &str| inner.token_to_id(name);
+        let unknown = match (&bpe, inner.get_model()) {
+            (Some(bpe), _) => bpe.spelling.unknown,
+            (None, ModelWrapper::BPE(model)) => model.unk_token.as_deref().and_then(named),
+            (None, ModelWrapper::WordLevel(model)) => named(&model.unk_token),
+            (None, _) => named("<unk>"),
         };
         Ok(Self { inner, bpe, later_pre_tokenizer, byte_level, adds_leading_space, unknown })
     }
