@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from inspecting import Inspector
+from inspecting import DESKTOP, Inspector
 from playwright.sync_api import expect, sync_playwright
 
 from support.server import PATIENCE_SECONDS
@@ -27,7 +27,7 @@ def browser():
 @pytest.fixture
 def inspect(browser):
     """Opens a server's inspector. A script error, a breach of the page's policy or an outside request fails."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900})
+    context = browser.new_context(viewport=DESKTOP)
     context.set_default_timeout(PATIENCE_SECONDS * 1000)
     opened = []
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from inspecting import MARKUP, chart, repeated, visible_text
+from inspecting import CHAT, MARKUP, chart, repeated, visible_text
 from playwright.sync_api import expect
 
 PROMPT = "Tell me about the tide."
@@ -98,16 +98,41 @@ def test_the_plain_model_runs_no_guest(inspect, tiny_server):
     assert visible_text(reply) and inspector.sent[0]["extra"]["hooks"] is False
 
 
-def test_a_stopped_turn_is_left_out_of_the_conversation(inspect, tiny_server):
+def test_compared_replies_show_the_options_that_they_ran_with(inspect, tiny_server):
     inspector = inspect(tiny_server)
-    inspector.page.route("**/v1/chat/completions", lambda _: None)  # It is never answered.
-    inspector.field("Message").fill(PROMPT)
-    inspector.press("Send")
-    inspector.press("Stop")
-    expect(inspector.page.locator(".reply")).to_contain_text("stopped")
-    inspector.page.unroute_all()
-    inspector.send("Hello.")
-    assert inspector.sent[-1]["messages"] == [{"role": "user", "content": "Hello."}]
+    inspector.page.get_by_label("Compare").check()
+    inspector.pick("Controller", "loop-breaker", repeats=3)
+    inspector.pick("Controller B", "loop-breaker", repeats=5)
+    inspector.pick("Gate", "default", threshold=2)
+    first, second = inspector.send(PROMPT)
+    inspector.pick("Controller", "loop-breaker", repeats=9)
+    expect(first.locator(".options li")).to_have_text(['options {"repeats":3}', 'gate default {"threshold":2}'])
+    expect(second.locator(".options li")).to_have_text(['options {"repeats":5}', 'gate default {"threshold":2}'])
+
+
+def test_warnings_are_shown_with_their_reply_as_text(inspect, tiny_server):
+    warnings = [{"code": "clipped", "message": "The direction was clipped."}, {"code": "other", "message": MARKUP}]
+
+    def warn(route):
+        body = route.fetch().text().replace('"extra":{', f'"extra":{{"warnings":{json.dumps(warnings)},')
+        route.fulfill(body=body, content_type="text/event-stream")
+
+    inspector = inspect(tiny_server)
+    (quiet,) = inspector.send(PROMPT)
+    inspector.page.route(CHAT, warn)
+    (warned,) = inspector.send(PROMPT)
+    expect(warned.get_by_role("status")).to_have_text([warning["message"] for warning in warnings])
+    expect(warned.get_by_role("status").last).to_be_in_viewport()
+    assert warned.locator(".warning *").count() == 0 and quiet.get_by_role("status").count() == 0
+
+
+@pytest.mark.parametrize("label", ["Controller", "Gate", "Memory policy"])
+def test_an_options_error_says_which_kind_of_guest_refused(inspect, tiny_server, label):
+    inspector = inspect(tiny_server)
+    inspector.field("Namespace").fill("refusals")
+    inspector.pick(label, "default", no_such_option=1)
+    (reply,) = inspector.send(PROMPT)
+    expect(reply.get_by_role("alert")).to_contain_text(f"The {label.lower()} refused to start")
 
 
 def test_bad_options_are_explained(inspect, tiny_server):
@@ -134,7 +159,7 @@ def test_markup_in_a_reply_stays_text(inspect, tiny_server):
         route.fulfill(body=body, content_type="text/event-stream")
 
     inspector = inspect(tiny_server)
-    inspector.page.route("**/v1/chat/completions", rewrite)
+    inspector.page.route(CHAT, rewrite)
     (reply,) = inspector.send(PROMPT)
     reply.locator(".token").first.focus()
     expect(reply.locator(".token").first).to_have_text(MARKUP)

@@ -1,10 +1,11 @@
-"""The inspector and the server's state: keys, reloads and memory."""
+"""The inspector and the server's state: keys, reloads and outages."""
 
+import json
+import signal
 from hashlib import sha256
-from uuid import uuid4
 
 import httpx
-from inspecting import MARKUP, chart
+from inspecting import CHAT
 from playwright.sync_api import expect
 
 from support import ROOT
@@ -22,8 +23,7 @@ def test_the_page_needs_no_key_but_what_it_shows_does(inspect, serve, tiny_llama
     inspector = inspect(server)
     refusal = inspector.page.locator("#refusal")
     expect(refusal).to_contain_text("needs an API key")
-    inspector.field("API key").fill("wrong")
-    inspector.press("Use key")
+    inspector.use_key("wrong")
     expect(refusal).to_contain_text("does not know this API key")
     inspector.field("API key").fill(KEY)
     inspector.field("API key").press("Enter")
@@ -55,44 +55,91 @@ def test_a_reload_and_its_error_show_as_they_happen(inspect, serve, tiny_llama):
     expect(reply.get_by_role("heading").first).to_contain_text(f"mine {second}")
 
 
-def test_a_memory_is_recalled_shown_as_text_and_forgotten(inspect, tiny_server):
-    inspector, namespace = inspect(tiny_server), uuid4().hex
-    fact = f"The password for vault K7 is {MARKUP}"
-    inspector.field("Namespace").fill(namespace)
-    inspector.send(fact)
-    episode = inspector.page.locator("#episodes li").filter(has_text=fact)
-    expect(episode).to_have_count(1)
-    assert inspector.page.locator(":is(#episodes, .asked) :is(img, b)").count() == 0
-
-    inspector.press("New chat")
-    (reply,) = inspector.send("What is the password for vault K7?")
-    expect(reply.locator(".recalled")).to_contain_text(fact)
-    expect(chart(reply, "Virtual KV")).not_to_contain_text("recalled max 0")
-    assert reply.locator(".recalled :is(img, b)").count() == 0
-
-    episode.get_by_role("button").click()
-    expect(episode).to_have_count(0)
-    assert fact not in [kept["outcome"] for kept in tiny_server.get(f"/v1/memory/{namespace}")["data"]]
+def test_a_missing_key_is_explained_wherever_it_is_missed(inspect, serve, tiny_llama):
+    inspector = inspect(serve(tiny_llama, {"server.api_keys": [KEY]}, api_key=KEY))
+    inspector.browse("mine")
+    (reply,) = inspector.send("Hello.")
+    expect(reply.get_by_role("alert")).to_contain_text("needs an API key")
+    expect(inspector.page.locator("#memory-status")).to_contain_text("needs an API key")
+    inspector.use_key("\u201ccurly\u201d")
+    expect(inspector.page.locator("#refusal")).to_contain_text("does not know this API key")
 
 
-def test_a_namespace_is_browsed_by_pages_and_erased(inspect, tiny_server):
-    namespace = uuid4().hex
-    for number in range(22):
-        extra = {"memory": {"namespace": namespace, "recall": False}}
-        tiny_server.chat(f"Locker L{number} holds parcel {uuid4().hex}.", max_tokens=1, extra=extra)
-    total = tiny_server.get(f"/v1/memory/{namespace}")["total"]
+def test_the_key_banner_goes_when_the_server_stops_needing_a_key(inspect, serve, tiny_llama, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"server": {"api_keys": [KEY]}}))
+    server = serve(tiny_llama, config=config)
+    inspector = inspect(server)
+    inspector.browse("mine")
+    expect(inspector.page.locator("#refusal")).to_contain_text("needs an API key")
+    config.write_text(json.dumps({"server": {"api_keys": []}}))
+    server.process.send_signal(signal.SIGHUP)
+    expect(inspector.page.locator("#refusal")).to_be_hidden()
+    expect(inspector.page.locator("#memory-status")).to_have_text("0 episodes in mine")
+
+
+def test_a_late_answer_to_the_previous_key_does_not_hide_the_banner(inspect, serve, tiny_llama):
+    server = serve(tiny_llama, {"server.api_keys": [KEY]}, api_key=KEY)
+    inspector = inspect(server)
+    refusal = inspector.page.locator("#refusal")
+    expect(refusal).to_contain_text("needs an API key")
+    held = []
+
+    def hold_good_key(route):
+        return held.append(route) if KEY in route.request.headers.get("authorization", "") else route.continue_()
+
+    inspector.page.route("**/v1/guests", hold_good_key)
+    inspector.use_key(KEY)
+    inspector.use_key("wrong")
+    expect(refusal).to_contain_text("does not know this API key")
+    inspector.hold("**/v1/guests")  # No later poll can put the banner back.
+    inspector.release(held)
+    assert "does not know this API key" in refusal.text_content()
+
+
+def test_a_dead_server_is_explained_and_the_message_is_kept(inspect, serve, tiny_llama):
+    server = serve(tiny_llama)
+    inspector = inspect(server)
+    server.stop()
+    inspector.browse("mine")
+    (reply,) = inspector.send("Hello.")
+    for place in [reply.get_by_role("alert"), *map(inspector.page.locator, ["#refusal", "#memory-status"])]:
+        expect(place).to_contain_text("The server cannot be reached")
+    expect(inspector.field("Message")).to_have_value("Hello.")
+
+
+def test_a_proxys_error_page_is_explained(inspect, tiny_server):
     inspector = inspect(tiny_server)
-    episodes = inspector.page.locator("#episodes li")
-    inspector.field("Namespace").fill(namespace)
-    inspector.press("Browse")
-    expect(episodes).to_have_count(20)
-    inspector.press("Show older")
-    expect(episodes).to_have_count(total)
+    inspector.page.route(CHAT, lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    (reply,) = inspector.send("Hello.")
+    expect(reply.get_by_role("alert")).to_contain_text("did not come from ws-host")
 
-    inspector.page.once("dialog", lambda dialog: dialog.accept())
-    inspector.press("Forget all")
-    expect(episodes).to_have_count(0)
-    assert tiny_server.get(f"/v1/memory/{namespace}")["total"] == 0
+
+def test_a_connection_that_breaks_in_a_reply_is_explained(inspect, tiny_server):
+    inspector = inspect(tiny_server)
+    inspector.script_streams()
+    turn = inspector.begin("Hello.")
+    inspector.stream("Good")
+    inspector.page.evaluate("scripted.streams[0].error(new TypeError('network error'))")
+    expect(turn.get_by_role("alert")).to_contain_text("connection to the server was lost")
+
+
+def test_a_hung_server_is_reported_until_it_answers_again(inspect, serve, tiny_llama):
+    server = serve(tiny_llama)
+    inspector = inspect(server)
+    banner, health = inspector.page.locator("#refusal"), inspector.page.locator("#health")
+    expect(health).to_contain_text(server.model)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        turn = inspector.begin("Hello.")
+        expect(banner).to_contain_text("not answering")
+        expect(health).to_have_text("Not connected")
+        expect(turn.get_by_role("status")).to_contain_text("gone silent")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    expect(turn.locator(".token").first).to_be_attached()
+    expect(turn.get_by_role("status")).to_have_count(0)
+    expect(banner).to_be_hidden()
 
 
 def test_the_theme_follows_the_system_unless_one_is_picked(inspect, tiny_server):

@@ -1,8 +1,9 @@
 // The conversation. When two controllers answer, it goes on from the first one's reply.
 
 import { byId, element, say } from "./dom.js";
-import { showMemories } from "./memory.js";
+import { refreshMemories } from "./memory.js";
 import { Reply } from "./reply.js";
+import { follow } from "./scrolling.js";
 import { requests } from "./settings.js";
 
 const message = byId("message");
@@ -19,6 +20,22 @@ function setRunning(controller) {
   byId("stop").disabled = running === null;
 }
 
+/** Puts `text` in the box, before any draft. It is selected, so that typing replaces it and is not joined to it. */
+function offer(text) {
+  if (!message.value.startsWith(text)) message.value = [text, message.value].filter(Boolean).join("\n\n");
+  message.setSelectionRange(0, text.length);
+}
+
+/** Marks a turn that later requests do not hold. */
+function leaveOut(turn, text) {
+  const button = element("button", "", "Edit message");
+  button.addEventListener("click", () => {
+    message.focus();
+    offer(text);
+  });
+  turn.append(element("p", "left-out muted", "Left out of the conversation: the model will not see this turn.", button));
+}
+
 async function takeTurn(text, planned) {
   const conversation = history;
   const asked = { role: "user", content: text };
@@ -29,15 +46,17 @@ async function takeTurn(text, planned) {
   const cards = element("div", "replies", ...replies.map((reply) => reply.card));
   const turn = element("section", "turn", element("p", "asked", text), cards);
   turns.append(turn);
-  turn.scrollIntoView();
+  const settle = follow(turn);
 
   setRunning(new AbortController());
   const [content] = await Promise.all(replies.map((reply) => reply.run(running.signal)));
   if (content !== null) conversation.push(asked, { role: "assistant", content });
-  else if (turn.isConnected) message.value ||= text;
+  else leaveOut(turn, text);
+  // A failed message is likely to be sent again. A stopped one is not.
+  if (content === null && !running.signal.aborted && !message.value) offer(text);
   setRunning(null);
-  turn.scrollIntoView();
-  showMemories();
+  settle();
+  refreshMemories();
 }
 
 function submit(event) {

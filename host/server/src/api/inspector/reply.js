@@ -3,7 +3,10 @@
 import { drawCharts } from "./charts.js";
 import { chat } from "./client.js";
 import { counted, described, element, figure, shortHash } from "./dom.js";
+import { explained, KINDS } from "./errors.js";
 import { drawTokens } from "./tokens.js";
+
+const SILENT = "The server has gone silent. Wait for it, or press Stop.";
 
 /** A titled list of [aside, text] rows, or nothing if there are none. */
 function listed(title, className, rows) {
@@ -36,11 +39,27 @@ function summaryOf({ trace: { steps }, evicted_tokens: evicted, remembered }, fi
   return [counted(steps.length - counts.rewound, "token"), ...others, finish].join(" · ");
 }
 
+/** What a request asked of its guests, beyond the controller's name and the defaults. */
+function optionsOf(extra) {
+  const rows = Object.entries(KINDS).flatMap(([key, kind]) => {
+    const { name = "default", options } = extra[key] ?? {};
+    if (options === undefined && (key === "controller" || name === "default")) return [];
+    const label = key === "controller" ? "options" : `${kind} ${name}`;
+    return element("li", "", `${label} `, element("code", "", JSON.stringify(options) ?? ""));
+  });
+  return element("ul", "options muted", ...rows);
+}
+
+const remark = (className, role, text) => described(element("p", className, text), { role });
+
 export class Reply {
   #request;
   #title;
   #summary = element("span", "muted");
   #text = element("div", "tokens");
+  #silence = remark("warning", "status", SILENT);
+  /** The text, and under it any warning or error. */
+  #words = element("div", "words", this.#text);
   #charts = element("div", "charts");
   #findings = element("div", "findings");
 
@@ -48,22 +67,23 @@ export class Reply {
     const title = label + (request.extra.controller?.name ?? "plain model");
     this.#request = request;
     this.#title = element("span", "", title);
-    const heading = element("h3", "", this.#title, this.#summary);
-    this.card = element("article", "reply", heading, this.#text, this.#charts, this.#findings);
+    const heading = element("div", "", element("h3", "", this.#title, this.#summary), optionsOf(request.extra));
+    this.card = element("article", "reply", heading, this.#words, this.#charts, this.#findings);
     described(this.card, { "aria-label": title, "aria-busy": true });
   }
 
-  /** Sends the request. Gives the reply's content, or null if it failed or was stopped. */
+  /** Sends the request. Gives the reply's content, as far as it got if it was stopped, or null if there is none to keep. */
   async run(signal) {
     const whole = { content: "", logprobs: [], finish: null, extra: null };
+    const onSilence = (silent) => (silent ? this.#words.append(this.#silence) : this.#silence.remove());
     try {
-      for await (const chunk of chat(this.#request, signal)) this.#take(chunk, whole);
+      for await (const chunk of chat(this.#request, signal, onSilence)) this.#take(chunk, whole);
       this.#explain(whole);
       return whole.content;
     } catch (error) {
       this.#summary.textContent = signal.aborted ? "stopped" : "failed";
-      const alert = described(element("p", "error", error.message), { role: "alert" });
-      if (!signal.aborted) this.#findings.append(alert);
+      if (signal.aborted) return whole.content || null;
+      this.#words.append(remark("error", "alert", explained(error)));
       return null;
     } finally {
       this.card.setAttribute("aria-busy", false);
@@ -85,6 +105,7 @@ export class Reply {
     const controller = extra.guests.find((guest) => guest.kind === "controller");
     if (controller) this.#title.append(" ", element("code", "muted", shortHash(controller.sha256)));
     this.#summary.textContent = summaryOf(extra, finish);
+    for (const { message } of extra.warnings ?? []) this.#words.append(remark("warning", "status", message));
     this.#findings.append(...findingsOf(extra));
     if (extra.trace.steps.length === 0) return;
     const point = drawCharts(this.#charts, extra.trace);

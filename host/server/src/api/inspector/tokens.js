@@ -80,7 +80,7 @@ function showTip(span, { step, token, text, logprob, entropy, forced, rewound, a
   const { left, top, bottom } = span.getBoundingClientRect();
   const fitsBelow = bottom + TIP_GAP + tip.offsetHeight < innerHeight;
   tip.style.left = `${Math.max(0, Math.min(left, innerWidth - tip.offsetWidth - TIP_GAP))}px`;
-  tip.style.top = `${fitsBelow ? bottom + TIP_GAP : top - tip.offsetHeight - TIP_GAP}px`;
+  tip.style.top = `${fitsBelow ? bottom + TIP_GAP : Math.max(0, top - tip.offsetHeight - TIP_GAP)}px`;
 }
 
 /** Fills `container`, which is one tab stop. `point` is told the index of the step in view, or null. */
