@@ -73,7 +73,8 @@ def test_a_client_that_leaves_during_prefill_ends_it(serve, tiny_gpt_oss):
 
 def test_a_client_that_stops_reading_loses_its_slot(serve, tiny_qwen2):
     # It takes over ten thousand tokens, and a short window keeps each of them cheap.
-    server = serve(tiny_qwen2, ONE_AT_A_TIME | {"kv.window": 128, "kv.keep_first": 32, "model.threads": 1})
+    window = {"kv.overflow": "slide", "kv.window": 128, "kv.keep_first": 32}
+    server = serve(tiny_qwen2, ONE_AT_A_TIME | window | {"model.threads": 1})
     # The largest chunks fill the socket's buffers soonest.
     bulky = {"logprobs": 20, "return_tokens_as_token_ids": True, "extra": {"hooks": False}}
     with unread(server, **ENDLESS, stream=True, **bulky):

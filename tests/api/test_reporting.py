@@ -37,7 +37,7 @@ def test_health_describes_what_was_loaded(serve, tiny_gpt_oss):
             "recall_layers": [1, 3],
             "unavailable": {},
         },
-        "kv": {"overflow": "slide", "window": None, "spill": True, "spill_bytes_limit": 4096 << 20},
+        "kv": {"overflow": "error", "window": None, "spill": True, "spill_bytes_limit": 4096 << 20},
         "memory_pressure": 0,
     }
     assert {name: health[name] for name in expected} == expected

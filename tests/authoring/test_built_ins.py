@@ -189,9 +189,17 @@ def test_steer_changes_the_reply_unless_its_scale_is_zero(server, pick):
 
 def test_tripwire_halts_only_above_its_threshold(server, pick):
     tripped = complete(server, pick("tripwire", threshold=0.7), logit_bias=STUCK)
-    assert tripped["usage"]["completion_tokens"] == 1
+    assert len(steps(tripped)) == 1
     assert "read 0.731" in json.dumps(tripped["extra"])
     assert complete(server, pick("tripwire", threshold=0.75), logit_bias=STUCK)["usage"]["completion_tokens"] == 24
+
+
+def test_tripwire_withholds_the_token_that_fired_it(server):
+    request = {"prompt": "The tide is", "max_tokens": 4, "logit_bias": STUCK, "extra": {"controller": "tripwire"}}
+    reply = server.complete(**request)
+    assert (text(reply), reply["usage"]["completion_tokens"]) == ("", 0)
+    events = server.stream("/v1/completions", **request)
+    assert "".join(text(event) for event in events[:-1] if event["choices"]) == ""
 
 
 def test_reasoning_budget_moves_from_reasoning_to_the_answer(harmony_server, pick):

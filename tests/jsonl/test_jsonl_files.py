@@ -74,6 +74,8 @@ HARMLESS = {
     "blank-lines": lambda reader: saved(["", *reader.lines(), ""], "\n \t\r\n"),
     "tabs": lambda reader: saved([f"\t{line}\t" for line in reader.lines(separators=(",\t", ":\t"))]),
     "escapes-key-order": lambda reader: saved(reader.lines(ensure_ascii=True, sort_keys=True)),
+    "array": lambda reader: json.dumps(reader.records).encode(),
+    "indented-array": lambda reader: codecs.BOM_UTF8 + saved(json.dumps(reader.records, indent=2).split("\n"), "\r\n"),
 }
 # Each with the line that is at fault, and a word of the cause.
 REFUSED = {
@@ -82,7 +84,8 @@ REFUSED = {
     "cut-short": (lambda reader: saved(reader.lines())[:-8], 3, "eof"),
     "trailing-comma": (lambda reader: saved(reader.lines())[:-1] + b",}", 3, "trailing comma"),
     "code-fence": (lambda reader: saved(["```json", *reader.lines(), "```"]), 1, "json"),
-    "array": (lambda reader: json.dumps(reader.records, indent=2).encode(), 1, "json"),
+    "array-cut-short": (lambda reader: b"[" + saved(reader.lines(), ",\n"), 3, "eof"),
+    "array-with-a-number": (lambda reader: b"[" + saved([*reader.lines(), "7]"], ",\n"), 4, "object"),
 }
 
 
@@ -90,6 +93,12 @@ REFUSED = {
 def test_a_harmless_difference_gives_the_same_result(reader, clean, form):
     process, result = reader.read(HARMLESS[form](reader))
     assert result == clean, process.stderr
+
+
+def test_half_an_emoji_is_a_replacement_character(reader):
+    content = saved(reader.lines())
+    (process, cut), (_, mended) = (reader.read(content.replace(b"dawn", half)) for half in [rb"\ud83d", rb"\ufffd"])
+    assert cut and cut == mended, process.stderr
 
 
 def test_a_missing_line_gives_another_result(reader, clean):

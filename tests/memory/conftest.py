@@ -16,6 +16,6 @@ def namespace() -> str:
 @pytest.fixture(scope="session")
 def sliding_server(smollm2, probe):
     """Real weights, whose real KV holds 256 tokens and keeps the first 32. It has the scripted controller."""
-    settings = {"model.quantize": "Q8_0", "kv.window": 256, "kv.keep_first": 32}
+    settings = {"model.quantize": "Q8_0", "kv.overflow": "slide", "kv.window": 256, "kv.keep_first": 32}
     with Server(smollm2, settings, guests=[probe]) as server:
         yield server

@@ -235,11 +235,12 @@ def test_documents_and_conversations_are_read_as_people_save_them(llama, tmp_pat
     turns = [{"role": "user", "content": prose(20)}, {"role": "assistant", "content": prose(40)}]
     lines = [json.dumps({"text": prose(40)}), json.dumps({"messages": turns})]
     saved = {"plain.jsonl": "\n".join(lines), "windows.txt": "\ufeff" + "\r\n \r\n".join(lines) + "\r\n"}
+    saved["array.json"] = "[" + ",\n".join(lines) + "]"
     reports = []
     for name, text in saved.items():
         distil(**llama | {"data": written(tmp_path / name, text)}, prompt="Hello?", out=tmp_path / f"{name}.out")
         reports.append(report_of(tmp_path / f"{name}.out"))
-    assert reports[0]["stages"] == reports[1]["stages"]
+    assert reports[0]["stages"] == reports[1]["stages"] == reports[2]["stages"]
     assert [sample["prompt"] for sample in reports[0]["stages"][0]["samples"]] == ["Hello?"]
 
 

@@ -68,6 +68,16 @@ def test_a_rewind_leaves_no_trace_of_the_tokens_that_it_took_back(server, refere
     assert logprobs(reply) == pytest.approx(never_there, abs=EXACT_TOLERANCE)
 
 
+def test_a_hold_that_outgrows_the_pool_fails_its_request_and_not_the_next(serve, lively_students):
+    server = serve(lively_students["llama"], {"kv.pool_mib": 1, "server.max_concurrency": 1})
+    request = {"prompt": [5], "max_tokens": 300, "ignore_eos": True, "extra": under("phrase-ban", phrases=["x" * 128])}
+    response = server.post("/v1/completions", **request)
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "VRAM_OOM")
+    *_, failure, done = server.stream("/v1/completions", **request)
+    assert (failure["error"]["code"], done) == ("VRAM_OOM", "[DONE]")
+    assert generate(server, [5], 20)["usage"]["completion_tokens"] == 20
+
+
 def test_steering_changes_the_reply_unless_its_scale_is_zero(server):
     prompt = random_prompt(20)
     plain = generate(server, prompt, 24, extra={"hooks": False})

@@ -8,6 +8,7 @@ from support.server import eventually
 
 CONTEXT = 256
 SHORT = EXACT | {"model.context_length": CONTEXT, "kv.keep_first": 32}
+SLIDE = {"kv.overflow": "slide"}
 SMALL_POOL = EXACT | {"kv.pool_mib": 1}
 PAGE_TOKENS = 32
 # What becomes of evicted text is tested with memory.
@@ -16,7 +17,7 @@ NO_RECALL = {"memory": {"recall": False}}
 
 @pytest.fixture(scope="module")
 def sliding(tiny_llama):
-    with Server(tiny_llama, SHORT) as server:
+    with Server(tiny_llama, SHORT | SLIDE) as server:
         yield server
 
 
@@ -28,7 +29,7 @@ def roomy(tiny_llama):
 
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_gpt_oss"])
 def test_generation_goes_on_past_the_context_and_says_what_it_evicted(serve, request, model):
-    server = serve(request.getfixturevalue(model), SHORT)
+    server = serve(request.getfixturevalue(model), SHORT | SLIDE)
     reply = generate(server, prompt_of(100), 2 * CONTEXT, extra=NO_RECALL)
     evicted, total = reply["extra"]["evicted_tokens"], reply["usage"]["total_tokens"]
     assert reply["usage"]["completion_tokens"] == 2 * CONTEXT
@@ -45,7 +46,7 @@ def test_nothing_changes_until_the_context_is_full(sliding, roomy):
 
 
 def test_a_window_slides_before_the_context_is_full(serve, tiny_llama):
-    server = serve(tiny_llama, {"kv.window": 128, "kv.keep_first": 32})
+    server = serve(tiny_llama, SLIDE | {"kv.window": 128, "kv.keep_first": 32})
     assert generate(server, prompt_of(20), 400, extra=NO_RECALL)["extra"]["evicted_tokens"] >= 419 - 128 - 32
 
 
@@ -71,15 +72,12 @@ def test_strict_refuses_an_oversized_prompt(serve, tiny_llama, stream):
     assert (reply["usage"]["completion_tokens"], reply["extra"]["evicted_tokens"]) == (6, 0)
 
 
-def test_strict_fails_a_request_that_outgrows_the_pool_and_serves_the_next(serve, tiny_llama, roomy):
+def test_a_pool_smaller_than_the_context_bounds_a_request_and_serves_the_next(serve, tiny_llama, roomy):
     server = serve(tiny_llama, SMALL_POOL, config=STRICT)
     capacity = engine(server)["pages_total"] * PAGE_TOKENS
-    growing = {"prompt": prompt_of(capacity - 40), "max_tokens": 200, "ignore_eos": True}
-    for request in [growing, {"prompt": prompt_of(capacity + 40)}]:
-        assert error_of(server.post(COMPLETIONS, **request), 503)["code"] == "VRAM_OOM"
-
-    *chunks, failure, done = server.stream(COMPLETIONS, **growing, return_token_ids=True)
-    assert chunks and (failure["error"]["code"], done) == ("VRAM_OOM", "[DONE]")
+    assert error_of(server.post(COMPLETIONS, prompt=prompt_of(capacity + 40)))["code"] == "context_length_exceeded"
+    reply = generate(server, prompt_of(capacity - 40), 200)
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (40, "length")
     assert ids(generate(server, prompt_of(50), 20)) == ids(generate(roomy, prompt_of(50), 20))
     eventually(lambda: engine(server)["pages_used"] == 0, "the pages to be freed")
 
