@@ -48,6 +48,22 @@ def test_keys_share_no_cached_prefix(guarded):
     assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, True, False]
 
 
+def test_requests_share_a_cached_prefix_only_under_one_salt(guarded):
+    def is_cached(key, salt):
+        request = {"prompt": list(range(400, 700)), "max_tokens": 1, "cache_salt": salt}
+        reply = send(guarded, "POST", COMPLETIONS, key, json=request).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    turns = [(KEY, "a"), (KEY, "b"), (KEY, None), (OTHER_KEY, "a"), (KEY, "a"), (KEY, None)]
+    assert [is_cached(*turn) for turn in turns] == [False, False, False, False, True, True]
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, RESPONSES])
+def test_a_salt_that_cannot_be_honoured_is_refused(guarded, route):
+    for salt in [7, "a" * 1025]:
+        assert refusal(guarded.post(route, **greeting(route), cache_salt=salt))["param"] == "cache_salt"
+
+
 def test_a_key_may_come_from_the_environment(serve, tiny_llama):
     server = serve(tiny_llama, env={"WS_HOST_API_KEY": KEY})
     assert [send(server, "GET", "/v1/models", key).status_code for key in [None, KEY]] == [401, 200]

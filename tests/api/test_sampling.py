@@ -51,6 +51,11 @@ def test_without_a_seed_replies_vary(server):
     assert tokens(server, temperature=2) != tokens(server, temperature=2)
 
 
+def test_a_seed_of_minus_one_is_no_seed_and_any_other_is_fixed(server):
+    assert tokens(server, temperature=2, seed=-1) != tokens(server, temperature=2, seed=-1)
+    assert tokens(server, temperature=2, seed=-2) == tokens(server, temperature=2, seed=-2)
+
+
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}], ids=str)
 def test_the_narrowest_truncation_is_greedy(server, narrow):
     assert tokens(server, temperature=1.5, seed=1, **narrow) == tokens(server)

@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 import pytest
-from exchanges import CHAT, OBAN_TOOL, bounded, calls, content, finish_reasons, joined, refusal, user
+from exchanges import CHAT, OBAN_TOOL, bounded, calls, content, finish_reasons, function, joined, refusal, user
 
 from support import vocabulary
 
@@ -93,3 +93,15 @@ def test_a_bias_cannot_override_a_schema(tiny_server):
 def test_a_schema_that_cannot_be_compiled_is_refused(tiny_server, schema):
     response = tiny_server.post(CHAT, messages=[user("Hello.")], response_format=schema_format(schema))
     assert refusal(response)["param"].startswith("response_format")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [("^(?=.*[0-9]).{8,}$", "look-ahead"), ("(?<!a)b", "look-behind"), (r"(a)\1", "backreferences"), ("(", "unclosed")],
+)
+def test_a_pattern_that_cannot_be_compiled_is_refused_with_its_cause(tiny_server, pattern, cause):
+    tool = function("sign_up", password={"type": "string", "pattern": pattern})
+    wanted = schema_format(tool["function"]["parameters"])
+    tool["function"]["strict"] = True
+    for fields in [{"response_format": wanted}, {"tools": [tool], "tool_choice": "required"}]:
+        assert cause in refusal(tiny_server.post(CHAT, messages=[user("Hello.")], max_tokens=1, **fields))["message"]

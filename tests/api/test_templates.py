@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 from exchanges import CHAT, TOOL, prompt_ids, refusal, said, tool_exchange, user
@@ -63,6 +64,16 @@ def test_a_template_that_knows_no_tools_still_shows_the_whole_exchange(tiny_serv
     tools, exchange = text.split("Tide at Oban?")
     assert "Tide height." in tools and "port" in tools
     assert exchange.index("tide") < exchange.index("Oban") < exchange.index("2.1 m")
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"], ids=["crlf", "cr"])
+def test_a_templates_line_ends_do_not_change_the_prompt(serve, tiny_llama, tmp_path, end):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    source = "{% for m in messages %}\n<|im_start|>{{ m.role + '\n' + m.content }}<|im_end|>\n{% endfor %}\nReply:\n"
+    (folder / "chat_template.jinja").write_text(source, newline=end)
+    messages = [user("A message keeps\r\nits own.")]
+    expected = rendered(AutoTokenizer.from_pretrained(folder), messages, chat_template=source)
+    assert prompt_ids(serve(folder), messages) == expected
 
 
 def test_a_model_without_a_template_completes_text_and_refuses_chat(serve, tmp_path):

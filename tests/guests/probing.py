@@ -1,5 +1,6 @@
 """Requests under the controllers of `probe-guest`, and what their replies hold."""
 
+import json
 from hashlib import sha256
 
 from support.server import eventually, read_events
@@ -11,6 +12,11 @@ PRINTABLE = {"allow": [2**32 - 1] * 2}
 
 def scripted(**script) -> dict:
     return {"controller": {"name": "probe", "options": script}, "trace": True}
+
+
+def tripwire_asset(bias: float) -> str:
+    """A probe for the tiny Llama that always fires if `bias` is above 0, and otherwise never."""
+    return json.dumps({"version": 1, "kind": "probe", "layers": [{"layer": 1, "vector": [0] * 64, "bias": bias}]})
 
 
 def run_script(server, max_tokens=8, prompt=PROMPT, **script) -> dict:
