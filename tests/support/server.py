@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -56,6 +57,8 @@ class Server:
 
     `settings` become `--set` arguments, `config` is a file or the content of one, and each of `guests` (a `.wasm`
     file or an `.assets` folder) is copied into a new guests folder. `api_key` is what the clients send.
+    `memory_mib` caps the process's writable memory, past which an allocation aborts it. `launcher` is a command that
+    ends by becoming the one that follows it.
     """
 
     def __init__(
@@ -69,6 +72,9 @@ class Server:
         env: dict[str, str] | None = None,
         args: Iterable[str] = (),
         wait: bool = True,
+        device: str = "cpu",
+        memory_mib: int | None = None,
+        launcher: Iterable[str | Path] = (),
     ):
         self._folder = Path(tempfile.mkdtemp(prefix="ws-host-test-"))
         self.guests_dir, self.data_dir = self._folder / "guests", self._folder / "data"
@@ -77,8 +83,8 @@ class Server:
         for guest in guests:
             (shutil.copytree if guest.is_dir() else shutil.copy)(guest, self.guests_dir / guest.name)
 
-        command = [binary(), "serve", "--host", "127.0.0.1", "--port", "0", "--device", "cpu", "--model", model]
-        command += ["--guests", self.guests_dir, "--data", self.data_dir, *args]
+        command = [*launcher, binary(), "serve", "--host", "127.0.0.1", "--port", "0", "--device", device]
+        command += ["--model", model, "--guests", self.guests_dir, "--data", self.data_dir, *args]
         if isinstance(config, dict):
             (self._folder / "config.json").write_text(json.dumps(config))
             config = self._folder / "config.json"
@@ -96,6 +102,9 @@ class Server:
                 command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=environment(env), cwd=self._folder
             )
         try:
+            if memory_mib:
+                # Not the address space, of which Wasmtime reserves gigabytes for each guest.
+                resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (memory_mib << 20,) * 2)
             self.url = eventually(self._announced_url, "the server to listen")
             self.port = int(self.url.rpartition(":")[2])
             self.http.base_url = self.url
