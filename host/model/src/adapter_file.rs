@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use half::bf16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -16,34 +15,6 @@ const VERSION: &str = "1";
 
 /// A result whose error does not yet name the file.
 type Checked<T> = std::result::Result<T, String>;
-
-impl Weights {
-    /// Names a model whatever its file format and quantisation, neither of which changes a norm: the
-    /// 64-bit FNV-1a hash of its sizes, and of its norms' weights rounded to BF16.
-    pub fn fingerprint(&self) -> String {
-        let spec = &self.spec;
-        let sizes = [
-            spec.layers.len(),
-            spec.hidden_size,
-            spec.intermediate_size,
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            spec.experts,
-        ];
-        // A student has its teacher's other sizes and its norms.
-        let mixers = spec.student.iter().flat_map(|own| own.ranks.into_iter().chain([own.taps]));
-        let sizes = sizes.into_iter().chain(mixers).flat_map(|size| (size as u32).to_le_bytes());
-        let norms =
-            self.layers.iter().flat_map(|layer| [&layer.attention_norm, &layer.expert_norm]);
-        let norms = norms.chain([&self.output_norm]).flatten();
-        let bytes = sizes.chain(norms.flat_map(|&weight| bf16::from_f32(weight).to_le_bytes()));
-        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-        });
-        format!("{hash:016x}")
-    }
-}
 
 impl Workspace {
     /// Reads and checks a file that was made for this model, and refuses one made for another.
@@ -116,6 +87,7 @@ fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec
         ("version", VERSION.to_owned()),
         ("base_name", base_name.to_owned()),
         ("base_fingerprint", base.fingerprint()),
+        ("base_sample", base.sample()),
         ("layers", layers.join(",")),
     ];
     let sizes = sizes.into_iter().map(|(key, size)| (key, size.to_string()));
@@ -178,7 +150,21 @@ impl<'a> Reader<'a> {
                  the loaded model's fingerprint is {ours}"
             ));
         }
-        Ok(())
+        let Ok(sample) = self.text("base_sample") else {
+            tracing::warn!(
+                base = name,
+                "this adapter has no sample of its base model's weights, so it cannot tell that model from a fine-tune of it"
+            );
+            return Ok(());
+        };
+        match base.first_changed(sample) {
+            Ok(None) => Ok(()),
+            Ok(Some(part)) => Err(format!(
+                "this adapter is for another base model, {name}; the loaded model differs from it \
+                 in {part}, as a fine-tune would"
+            )),
+            Err(()) => Err("`base_sample`: expected a type and weights for each matrix".into()),
+        }
     }
 
     /// The tensors' shapes are not yet checked.
@@ -265,11 +251,18 @@ impl<'a> Reader<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType;
+    use crate::blocks::Encoder;
     use crate::synth::{self, Recipe};
+    use crate::{DType, Matrix};
 
     fn model(dtype: DType, seed: u64) -> Weights {
         synth::weights(&synth::tiny_llama(), &Recipe { seed, ..Recipe::uniform(dtype) })
+    }
+
+    fn quantised(base: &Weights, dtype: DType) -> Weights {
+        let mut weights = base.clone();
+        weights.quantize(Encoder::new(dtype).unwrap());
+        weights
     }
 
     fn workspace(base: &Weights, shared: bool) -> Workspace {
@@ -289,7 +282,8 @@ mod tests {
 
     #[test]
     fn a_saved_workspace_loads_unchanged_on_another_quantisation() {
-        let (base, other) = (model(DType::F32, 0), model(DType::Q4_0, 0));
+        let base = model(DType::F32, 0);
+        let other = quantised(&base, DType::Q4_0);
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("adapter.safetensors");
         let plain = Workspace { adapter: None, ..workspace(&base, true) };
@@ -305,6 +299,25 @@ mod tests {
         let bytes = encode(&workspace(&base, true), &base, "the-first").unwrap();
         let error = decode(&bytes, &model(DType::Q8_0, 1)).map(drop).unwrap_err();
         assert!(error.contains("another base model, the-first"), "{error}");
+    }
+
+    #[test]
+    fn a_fine_tune_is_refused_where_every_quantisation_of_the_base_is_accepted() {
+        let base = model(DType::F32, 0);
+        let bytes = encode(&workspace(&base, true), &base, "the-first").unwrap();
+        for dtype in [DType::F16, DType::BF16, DType::Q8_0, DType::Q4_0, DType::Mxfp4] {
+            assert_eq!(decode(&bytes, &quantised(&base, dtype)).map(drop), Ok(()), "{dtype}");
+        }
+        let mut tuned = base.clone();
+        let matrix = &mut tuned.layers[2].output.weight;
+        let mut values = vec![0.0; matrix.rows() * matrix.cols()];
+        for (index, row) in values.chunks_mut(matrix.cols()).enumerate() {
+            matrix.dequantize_row(index, row);
+            row.iter_mut().for_each(|weight| *weight *= 1.02);
+        }
+        *matrix = Matrix::from_f32(matrix.rows(), matrix.cols(), &values);
+        let error = decode(&bytes, &tuned).map(drop).unwrap_err();
+        assert!(error.contains("the-first") && error.contains("attention of layer 2"), "{error}");
     }
 
     #[test]

@@ -39,6 +39,12 @@ pub trait Backend: Send {
     /// [`Row::workspace`].
     fn reading(&mut self, output: usize) -> Result<Reading, BackendError>;
 
+    /// The rows of the last step, by their index, in which a value was too large for the type that
+    /// the device keeps it in, and was clamped.
+    fn clamped_rows(&mut self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// Copies each page to its partner, which may be itself, turning its keys by `shift` positions
     /// without applying [`crate::Rope::scale`] again. No page is both a source and another's target.
     fn move_pages(
@@ -103,6 +109,8 @@ pub struct Reading {
     pub slots: Vec<f32>,
     /// For each hook, the norm of what was added to the residual, after clipping.
     pub write_norms: Vec<f32>,
+    /// For each hook, the share of the write that clipping left; 1 if it was not clipped.
+    pub write_shares: Vec<f32>,
     /// For each hook, the norm of all keys and values synthesised in this step, before RoPE.
     pub kv_norms: Vec<f32>,
 }
@@ -320,7 +328,7 @@ pub enum BackendError {
     /// This backend cannot run this model or these options.
     #[error("{0}")]
     Unsupported(String),
-    /// The device or its driver failed.
+    /// The device or its driver failed. After a step that gives this, no other can be trusted.
     #[error("device failure: {0}")]
     Device(String),
 }

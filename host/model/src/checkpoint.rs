@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::blocks::Encoder;
 use crate::error::{Error, Result};
 use crate::inventory::Label;
-use crate::{DType, Tokenizer, Weights, gguf, hf};
+use crate::{DType, SamplingDefaults, Tokenizer, Weights, gguf, hf};
 
 /// How to load a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,12 +27,15 @@ pub struct Checkpoint {
     pub tokenizer: Arc<Tokenizer>,
     /// What was really loaded, as in `BF16`, `Q4_K_M` or `MXFP4`.
     pub quant_kind: String,
+    /// How to sample when a request does not say.
+    pub sampling: SamplingDefaults,
 }
 
 /// What a format's reader yields.
 pub(crate) struct Loaded {
     pub(crate) weights: Weights,
     pub(crate) tokenizer: Tokenizer,
+    pub(crate) sampling: SamplingDefaults,
     /// What the file claims to hold.
     pub(crate) label: Option<Label>,
     pub(crate) format: Format,
@@ -53,14 +56,14 @@ impl Checkpoint {
 
     pub(crate) fn open_with_format(source: &str, options: &LoadOptions) -> Result<(Self, Format)> {
         let encoder = options.quantize.map(Encoder::new).transpose()?;
-        let (name, Loaded { mut weights, tokenizer, mut label, format }) = load(source)?;
+        let (name, Loaded { mut weights, tokenizer, sampling, mut label, format }) = load(source)?;
         if let Some(encoder) = encoder
             && weights.quantize(encoder) > 0
         {
             label = Some(Label::uniform(encoder.dtype()));
         }
         let quant_kind = weights.quant_kind(label).to_owned();
-        Ok((Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind }, format))
+        Ok((Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind, sampling }, format))
     }
 }
 

@@ -55,6 +55,12 @@ pub enum Error {
     /// The tokenizer failed on a text.
     #[error("cannot tokenise the text: {0}")]
     Tokenize(String),
+    /// The caller had no use for the rest of a text.
+    #[error("tokenising was stopped after {tokens} tokens")]
+    Interrupted {
+        /// How many there were by then.
+        tokens: usize,
+    },
 }
 
 impl Error {

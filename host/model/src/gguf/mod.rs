@@ -11,7 +11,7 @@ use crate::assemble::assemble;
 use crate::checkpoint::{Format, Loaded};
 use crate::error::{Error, Result};
 use crate::inventory::Label;
-use crate::{DType, Matrix, Tokenizer, names};
+use crate::{DType, Matrix, SamplingDefaults, Tokenizer, names};
 
 pub(crate) fn load(path: &Path) -> Result<Loaded> {
     let (metadata, mut tensors) = container::read(path)?;
@@ -26,7 +26,8 @@ pub(crate) fn load(path: &Path) -> Result<Loaded> {
     let tokenizer = Tokenizer::from_gguf(&metadata, &weights.spec)?;
     let label =
         metadata.value("general.file_type").and_then(|file_type| label(file_type.as_u64()?));
-    Ok(Loaded { weights, tokenizer, label, format: Format::Gguf(rope) })
+    let sampling = SamplingDefaults::from_gguf(&metadata);
+    Ok(Loaded { weights, tokenizer, sampling, label, format: Format::Gguf(rope) })
 }
 
 /// One tensor of any GGUF file, whatever its architecture. The fastest axis gives the columns, and

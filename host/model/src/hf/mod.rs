@@ -13,7 +13,7 @@ use crate::assemble::assemble;
 use crate::checkpoint::{Format, Loaded};
 use crate::error::{Error, Result};
 use crate::fields::Fields;
-use crate::{ModelSpec, Tokenizer, names};
+use crate::{ModelSpec, SamplingDefaults, Tokenizer, names};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -32,8 +32,16 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     let config = Fields::from_json(&folder.join(CONFIG))?;
     let blueprint = describe::blueprint(&config)?;
     let weights = assemble(blueprint, &names::HF, shards::read(folder)?)?;
-    let tokenizer = Tokenizer::from_folder(folder, &config, weights.spec.vocab_size)?;
-    Ok(Loaded { weights, tokenizer, label: None, format: Format::Folder(folder.to_owned()) })
+    let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
+    let tokenizer = Tokenizer::from_folder(folder, &config, &generation, weights.spec.vocab_size)?;
+    let sampling = SamplingDefaults::from_generation_config(&generation);
+    Ok(Loaded {
+        weights,
+        tokenizer,
+        sampling,
+        label: None,
+        format: Format::Folder(folder.to_owned()),
+    })
 }
 
 /// The model that a `config.json` describes.

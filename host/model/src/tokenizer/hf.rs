@@ -10,15 +10,19 @@ use super::{Conventions, Tokenizer};
 use crate::Token;
 use crate::error::{Error, Result};
 use crate::fields::{Fields, read_text};
-use crate::hf::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::hf::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
 
 impl Tokenizer {
-    /// `config` is the model's.
-    pub(crate) fn from_folder(folder: &Path, config: &Fields, vocab_size: usize) -> Result<Self> {
+    /// `config` and `generation` are the model's two files of settings.
+    pub(crate) fn from_folder(
+        folder: &Path,
+        config: &Fields,
+        generation: &Fields,
+        vocab_size: usize,
+    ) -> Result<Self> {
         let path = folder.join(TOKENIZER);
         let json = read_text(&path)?;
         let settings = Fields::from_optional_json(&folder.join(TOKENIZER_CONFIG))?;
-        let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
         let chat_template = chat_template(folder, &settings)?;
         let adds_bos = settings.get::<bool>("add_bos_token")?;
         let ids = |key: &str| [generation.tokens(key), config.tokens(key)].concat();

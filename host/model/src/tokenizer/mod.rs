@@ -43,6 +43,9 @@ pub enum Part<'a> {
     Token(Token),
 }
 
+/// Says whether to go on tokenising, given the count of tokens so far.
+pub type Proceed<'a> = &'a dyn Fn(usize) -> bool;
+
 /// What a checkpoint says about the use of its vocabulary.
 #[derive(Default)]
 struct Conventions {
@@ -64,7 +67,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// A tokenizer for tests. Ids 0 to 255 are bytes, and `specials` follow in order. `stops` names
+    /// A tokenizer that needs no model. Ids 0 to 255 are bytes, and `specials` follow in order. `stops` names
     /// some of them, the first being the EOS. There is no BOS.
     pub fn of_bytes(specials: &[&str], stops: &[&str], chat_template: Option<&str>) -> Self {
         let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
@@ -117,12 +120,22 @@ impl Tokenizer {
 
     /// Tokenises text in which the names of special tokens stand for them. No BOS is added.
     pub fn encode_markup(&self, text: &str) -> Result<Vec<Token>> {
-        self.encode_parts(&self.specials.split(text))
+        self.encode_parts(&self.split_markup(text))
     }
 
     /// Tokenises a prompt as if its parts were one string, except that markup in the texts stays
     /// text. Adjacent texts are joined, and special tokens swallow the whitespace that they would.
     pub fn encode_parts(&self, parts: &[Part<'_>]) -> Result<Vec<Token>> {
+        self.encode_parts_while(parts, &|_| true)
+    }
+
+    /// The same, for a prompt that may be far too long. Before each piece of text, `proceed` is
+    /// given the count of tokens so far; if it says no, the result is [`Error::Interrupted`].
+    pub fn encode_parts_while(
+        &self,
+        parts: &[Part<'_>],
+        proceed: Proceed<'_>,
+    ) -> Result<Vec<Token>> {
         let mut tokens = Vec::new();
         let mut text = Cow::Borrowed("");
         let mut before = None;
@@ -131,15 +144,20 @@ impl Tokenizer {
                 Part::Text(more) if text.is_empty() => text = Cow::Borrowed(more),
                 Part::Text(more) => text.to_mut().push_str(more),
                 Part::Token(token) => {
-                    self.encode_between(before, &text, Some(token), &mut tokens)?;
+                    self.encode_between(before, &text, Some(token), proceed, &mut tokens)?;
                     tokens.push(token);
                     text = Cow::Borrowed("");
                     before = Some(token);
                 }
             }
         }
-        self.encode_between(before, &text, None, &mut tokens)?;
+        self.encode_between(before, &text, None, proceed, &mut tokens)?;
         Ok(tokens)
+    }
+
+    /// Cuts text at the names of special tokens, which become those tokens.
+    pub fn split_markup<'a>(&self, text: &'a str) -> Vec<Part<'a>> {
+        self.specials.split(text)
     }
 
     fn encode_between(
@@ -147,18 +165,25 @@ impl Tokenizer {
         before: Option<Token>,
         text: &str,
         after: Option<Token>,
+        proceed: Proceed<'_>,
         tokens: &mut Vec<Token>,
     ) -> Result<()> {
-        let text = self.specials.trim(before, text, after);
-        match &self.pipeline {
-            Some(pipeline) => pipeline
-                .encode(text, before.is_none(), &self.specials, tokens)
-                .map_err(|cause| Error::Tokenize(cause.to_string())),
-            None => {
-                tokens.extend(text.bytes().map(Token::from));
-                Ok(())
+        let (mut rest, mut opens) = (self.specials.trim(before, text, after), before.is_none());
+        while !rest.is_empty() {
+            if !proceed(tokens.len()) {
+                return Err(Error::Interrupted { tokens: tokens.len() });
             }
+            rest = match &self.pipeline {
+                Some(pipeline) => pipeline
+                    .encode_piece(rest, std::mem::take(&mut opens), &self.specials, tokens)
+                    .map_err(|cause| Error::Tokenize(cause.to_string()))?,
+                None => {
+                    tokens.extend(rest.bytes().map(Token::from));
+                    ""
+                }
+            };
         }
+        Ok(())
     }
 
     /// The special token of this name.

@@ -19,8 +19,14 @@ use crate::Token;
 pub(super) const SPACE: &str = "\u{2581}";
 
 /// The longest run of whitespace, or of anything else, that is split by a regular expression in one
-/// go. The engine gives up silently once its backtracking has taken a million steps.
-const MAX_RUN_CHARS: usize = 100_000;
+/// go. The engine gives up silently once its backtracking has taken a million steps. Digits are
+/// grouped in threes, so this is a multiple of 3.
+const MAX_RUN_CHARS: usize = 99_999;
+/// The crate takes about a hundred bytes of memory for each byte of text, so a long text goes
+/// through it in pieces: at least this long, and cut between two words.
+const PIECE_BYTES: usize = 32 << 10;
+/// A piece with no gap between words is cut here.
+const MAX_PIECE_BYTES: usize = 1 << 20;
 
 /// Turns the crate's panics, which some inconsistent vocabularies cause, into errors.
 pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -37,6 +43,8 @@ pub(super) struct Pipeline {
     /// Whether the vocabulary is spelled in GPT-2's alphabet, one character to a byte.
     byte_level: bool,
     adds_leading_space: bool,
+    /// Whether every piece gets a space, even one that begins with its own.
+    normalizer_adds_space: bool,
     unknown: Option<Token>,
 }
 
@@ -59,7 +67,8 @@ impl Pipeline {
             serde_json::to_value(inner.get_decoder())?,
         ]);
         let byte_level = find_step(&steps, "ByteLevel").is_some();
-        let adds_leading_space = find_step(&steps, "Prepend").is_some()
+        let normalizer_adds_space = find_step(&steps, "Prepend").is_some();
+        let adds_leading_space = normalizer_adds_space
             || find_step(&steps, "Metaspace").is_some_and(|step| step["prepend_scheme"] != "never");
         let named = |name: &str| inner.token_to_id(name);
         let unknown = match (&bpe, inner.get_model()) {
@@ -68,7 +77,15 @@ impl Pipeline {
             (None, ModelWrapper::WordLevel(model)) => named(&model.unk_token),
             (None, _) => named("<unk>"),
         };
-        Ok(Self { inner, bpe, later_pre_tokenizer, byte_level, adds_leading_space, unknown })
+        Ok(Self {
+            inner,
+            bpe,
+            later_pre_tokenizer,
+            byte_level,
+            adds_leading_space,
+            normalizer_adds_space,
+            unknown,
+        })
     }
 
     pub(super) fn adds_leading_space(&self) -> bool {
@@ -140,39 +157,37 @@ impl Pipeline {
         })))
     }
 
-    /// Appends the tokens of a text. `opens` says that nothing comes before it.
-    pub(super) fn encode(
+    /// Appends the tokens of a text's first piece, and returns the rest of the text. `opens` says
+    /// that nothing comes before it.
+    pub(super) fn encode_piece<'a>(
         &self,
-        text: &str,
+        text: &'a str,
         opens: bool,
         specials: &Specials,
         tokens: &mut Vec<Token>,
-    ) -> Result<()> {
+    ) -> Result<&'a str> {
         let pre_tokenizer =
             if opens { self.inner.get_pre_tokenizer() } else { self.later_pre_tokenizer.as_ref() };
-        let mut rest = text;
-        while !rest.is_empty() {
-            let (piece, later) =
-                rest.split_at(if self.byte_level { safe_len(rest) } else { rest.len() });
-            guarded(|| {
-                let added = self.inner.get_added_vocabulary();
-                let mut words = added.extract_and_normalize(self.inner.get_normalizer(), piece);
-                if let Some(pre_tokenizer) = pre_tokenizer {
-                    pre_tokenizer.pre_tokenize(&mut words)?;
+        let piece = first_piece(text);
+        let (piece, rest) =
+            text.split_at(if self.byte_level { safe_len(piece) } else { piece.len() });
+        guarded(|| {
+            let added = self.inner.get_added_vocabulary();
+            let mut words = added.extract_and_normalize(self.inner.get_normalizer(), piece);
+            if let Some(pre_tokenizer) = pre_tokenizer {
+                pre_tokenizer.pre_tokenize(&mut words)?;
+            }
+            for (word, _, added) in
+                words.get_splits(OffsetReferential::Normalized, OffsetType::None)
+            {
+                match added {
+                    Some(added) => tokens.extend(added.iter().map(|token| token.id)),
+                    None => self.encode_word(word, specials, tokens)?,
                 }
-                for (word, _, added) in
-                    words.get_splits(OffsetReferential::Normalized, OffsetType::None)
-                {
-                    match added {
-                        Some(added) => tokens.extend(added.iter().map(|token| token.id)),
-                        None => self.encode_word(word, specials, tokens)?,
-                    }
-                }
-                Ok(())
-            })?;
-            rest = later;
-        }
-        Ok(())
+            }
+            Ok(())
+        })?;
+        Ok(rest.strip_prefix(' ').filter(|_| self.normalizer_adds_space).unwrap_or(rest))
     }
 
     /// A vocabulary's merges may be able to build a marker out of text. That one is spelled out.
@@ -233,6 +248,19 @@ fn byte_alphabet() -> HashMap<char, u8> {
 fn fallback_byte(name: &str) -> Option<u8> {
     let digits = name.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
+}
+
+/// A text up to a single space between two letters, which no token spans in any vocabulary that
+/// splits at words.
+fn first_piece(text: &str) -> &str {
+    let text = &text[..text.floor_char_boundary(MAX_PIECE_BYTES)];
+    let start = text.floor_char_boundary(PIECE_BYTES);
+    let mut spaces = text[start..].match_indices(' ').map(|(at, _)| start + at);
+    let gap = spaces.find(|&at| {
+        text[..at].ends_with(char::is_alphanumeric)
+            && text[at + 1..].starts_with(char::is_alphanumeric)
+    });
+    &text[..gap.unwrap_or(text.len())]
 }
 
 /// The length of the longest prefix that has no run over [`MAX_RUN_CHARS`].

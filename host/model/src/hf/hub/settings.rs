@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use crate::error::{Error, Result};
+use crate::path_variable;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
@@ -25,11 +26,11 @@ pub(super) struct Settings {
 impl Settings {
     /// `id` is for the error's sake.
     pub fn from_env(id: &str) -> Result<Self> {
-        let folder = |name: &str| variable(name).map(PathBuf::from);
-        let user_cache = folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let home = folder("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
+        let user_cache =
+            path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let home = path_variable("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
         let in_home = |name: &str| home.as_ref().map(|home| home.join(name));
-        let cache = folder("HF_HUB_CACHE").or_else(|| in_home("hub")).ok_or_else(|| {
+        let cache = path_variable("HF_HUB_CACHE").or_else(|| in_home("hub")).ok_or_else(|| {
             Error::not_found(id, "there is no home folder for the hub's cache; set HF_HOME")
         })?;
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
