@@ -41,7 +41,13 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
-    /// SQLite failed, as on a full disk.
+    /// The disk, or the user's share of it, is full.
+    #[error("the memory database cannot grow, as on a full disk; forgetting still works: {0}")]
+    NoRoom(String),
+    /// The file that was opened is no longer at its path, so nothing written to it would last.
+    #[error("{} was removed or replaced while it was open; put it back, or restart", .0.display())]
+    Moved(PathBuf),
+    /// SQLite failed.
     #[error("the memory database failed: {0}")]
     Database(rusqlite::Error),
     /// FAISS failed.
@@ -58,10 +64,27 @@ pub enum Error {
     Erase(Box<Error>),
 }
 
+impl Error {
+    /// Whether a full disk is the cause.
+    pub fn is_no_room(&self) -> bool {
+        match self {
+            Self::Fold(cause) | Self::Erase(cause) => cause.is_no_room(),
+            other => matches!(other, Self::NoRoom(_)),
+        }
+    }
+}
+
 // Not `#[from]`: the messages above hold their causes, which a chain would print again.
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        Self::Database(error)
+        use rusqlite::ffi::{SQLITE_FULL, SQLITE_IOERR_SHMSIZE, SQLITE_IOERR_WRITE};
+        // SQLite reports a quota, or a limit on a file's size, as a failed write.
+        match error.sqlite_error().map(|cause| cause.extended_code.get()) {
+            Some(SQLITE_FULL | SQLITE_IOERR_WRITE | SQLITE_IOERR_SHMSIZE) => {
+                Self::NoRoom(error.to_string())
+            }
+            _ => Self::Database(error),
+        }
     }
 }
 

@@ -27,5 +27,5 @@ pub use minilm::Embedder;
 pub use policy::{Admission, Hit, Policy};
 pub use scope::Scope;
 pub use settings::Settings;
-pub use store::{Imported, Namespace, Store, Written};
+pub use store::{ERASURE_PENDING, Imported, Namespace, Store, Written};
 pub use transient::Transient;

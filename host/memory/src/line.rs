@@ -2,13 +2,18 @@
 
 use std::io::{BufRead, Read};
 
+use chrono::DateTime;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use ws_model::json;
 
 use crate::episode::now;
 use crate::{Episode, Error, Key, Kind, Scope};
 
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
+/// An array is read whole.
+const MAX_ARRAY_BYTES: u64 = 1 << 30;
 /// Of a line that states none.
 const IMPORTANCE: f32 = 0.5;
 /// In seconds this is thousands of years away, and in milliseconds it is 1973.
@@ -62,26 +67,20 @@ impl Line {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        /// Read alone first, since another version may have other fields.
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: Option<u64>,
-        }
-
         if !text.starts_with('{') {
             return Err("expected a JSON object".into());
         }
-        let describe =
-            |error: serde_json::Error| error.to_string().replace(" line 1 column", " column");
-        match serde_json::from_str::<Versioned>(text).map_err(describe)?.version {
-            None | Some(VERSION) => {
-                serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
-                    .map_err(|error| {
-                        format!("`{}`: {}", error.path().clone(), describe(error.into_inner()))
-                    })
-            }
-            Some(other) => Err(format!("expected version {VERSION}, found {other}")),
+        let mut fields: Map<String, Value> =
+            serde_json::from_slice(&json::mend_surrogates(text.as_bytes()))
+                .map_err(|error| error.to_string().replace(" line 1 column", " column"))?;
+        fields.retain(|_, value| !value.is_null());
+        fields.iter_mut().for_each(|(name, value)| respell(name, value));
+        // Checked first, since another version may have other fields.
+        if let Some(other) = fields.get("version").filter(|&version| *version != VERSION) {
+            return Err(format!("expected version {VERSION}, found {other}"));
         }
+        serde_path_to_error::deserialize(Value::Object(fields))
+            .map_err(|error| format!("`{}`: {}", error.path(), error.inner()))
     }
 
     fn check(self, owner: &str, namespace: Option<&str>) -> Result<Entry, String> {
@@ -123,30 +122,68 @@ impl Line {
     }
 }
 
-/// Reads and checks every line. `namespace` overrides theirs.
+/// Gives a field the type that an export has, where other programs' spelling leaves no doubt.
+fn respell(name: &str, value: &mut Value) {
+    let text = value.as_str().map(str::trim);
+    let number = value.as_f64().or_else(|| text?.parse().ok()).filter(|number| number.is_finite());
+    *value = match (name, text, number) {
+        ("importance", _, Some(number)) => number.into(),
+        ("time", _, Some(seconds)) => (seconds.floor() as i64).into(),
+        ("time", Some(text), _) => match DateTime::parse_from_rfc3339(text) {
+            Ok(time) => time.timestamp().into(),
+            Err(_) => return,
+        },
+        ("version" | "id" | "recalls" | "superseded_by", _, Some(number))
+            if number.fract() == 0.0 && !value.is_i64() =>
+        {
+            (number as i64).into()
+        }
+        ("kind", Some(text), _) => text.to_lowercase().into(),
+        // With a comma in it, it could be one tag or several.
+        ("tags", Some(text), _) if !text.contains(',') => {
+            Some(text).filter(|tag| !tag.is_empty()).into_iter().collect()
+        }
+        _ => return,
+    };
+}
+
+/// Reads and checks every line, or every item of an array. `namespace` overrides theirs.
 pub(crate) fn read_all(
     input: &mut dyn BufRead,
     owner: &str,
     namespace: Option<&str>,
 ) -> Result<Vec<Entry>, Error> {
+    let entry = |text: &str| Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));
     let mut entries = Vec::new();
     let mut bytes = Vec::new();
     for line in 1.. {
         let refuse = |message: String| Error::Import { line, message };
         bytes.clear();
-        let length = Read::take(&mut *input, MAX_BYTES + 1).read_until(b'\n', &mut bytes)?;
-        if length == 0 {
+        if Read::take(&mut *input, MAX_BYTES + 1).read_until(b'\n', &mut bytes)? == 0 {
             break;
         }
-        if length as u64 > MAX_BYTES {
-            return Err(refuse(format!("expected at most {MAX_BYTES} bytes")));
+        let start = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start();
+        let is_array = entries.is_empty() && start.starts_with(b"[");
+        let most = if is_array { MAX_ARRAY_BYTES } else { MAX_BYTES };
+        if is_array {
+            Read::take(&mut *input, most).read_to_end(&mut bytes)?;
+        }
+        if bytes.len() as u64 > most {
+            return Err(refuse(format!("expected at most {most} bytes")));
         }
         let text = str::from_utf8(&bytes)
             .map_err(|error| refuse(format!("save the file as UTF-8: {error}")))?;
         let text = text.trim_start_matches('\u{feff}').trim();
+        if is_array {
+            let at = |inner: usize, message| Error::Import { line: line + inner - 1, message };
+            let items = json::records(text).map_err(|bad| at(bad.line.max(1), bad.cause))?;
+            let read = |(number, (inner, item)): (usize, (usize, &str))| {
+                entry(item).map_err(|cause| at(inner, format!("item {number}: {cause}")))
+            };
+            return (1..).zip(items).map(read).collect();
+        }
         if !text.is_empty() {
-            let entry = Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));
-            entries.push(entry.map_err(|mut cause| {
+            entries.push(entry(text).map_err(|mut cause| {
                 if text.contains('\r') {
                     cause += "; end lines with LF or CRLF, not CR alone";
                 }

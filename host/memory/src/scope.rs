@@ -1,7 +1,5 @@
 //! Whose episodes.
 
-use sha2::{Digest, Sha256};
-
 use crate::Error;
 
 const MAX_NAME: usize = 128;
@@ -14,7 +12,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// Checks the namespace's name. `owner` is as [`Scope::owner_of`] gives it.
+    /// Checks the namespace's name. The owner may be any text.
     pub fn new(owner: &str, namespace: &str) -> Result<Self, Error> {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.:@".contains(c);
         let found = match namespace.chars().find(|&c| !is_allowed(c)) {
@@ -30,11 +28,6 @@ impl Scope {
             "expected a namespace of 1 to {MAX_NAME} ASCII letters, digits and `-_.:@`, \
              found {found}"
         )))
-    }
-
-    /// The owner that an API key stands for: its SHA-256 in hex, or empty without a key.
-    pub fn owner_of(api_key: Option<&str>) -> String {
-        api_key.map_or_else(String::new, |key| format!("{:x}", Sha256::digest(key)))
     }
 
     /// Whose namespace it is.

@@ -1,19 +1,25 @@
 //! SQLite: connections and transactions here, and each table's statements in its module.
 
 pub(crate) mod episodes;
+mod erasure;
 pub(crate) mod keys;
 pub(crate) mod namespaces;
 pub(crate) mod postings;
+mod reserve;
 mod schema;
 
 use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
 
+pub(crate) use erasure::{owe_erasure, owed_erasure};
 pub(crate) use namespaces::Shelf;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
+use self::reserve::Reserve;
+use self::schema::Refusal;
 use crate::Error;
 
 /// How long to wait for another process's write.
@@ -22,70 +28,148 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// One file, with a connection for each thread that is using it.
 pub(crate) struct Database {
     path: PathBuf,
+    /// The database and its log, each with the device and inode that it had when it was opened.
+    files: [(PathBuf, Option<(u64, u64)>); 2],
     idle: Mutex<Vec<Connection>>,
+    /// Keeps the log in being, since SQLite removes it with its last connection.
+    anchor: Mutex<Connection>,
     /// Queues this process's writers, which SQLite would leave to sleep and poll.
     writer: Mutex<()>,
+    /// Writers wait for a rewrite of the files, so rewrites get at most half of the time.
+    next_rewrite: Mutex<Instant>,
+    reserve: Reserve,
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
 }
 
 impl Database {
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
         let refuse = |reason: String| Error::Open { path: path.into(), reason };
-        // SQLite gives names such as `:memory:` a meaning of their own.
-        let path = std::path::absolute(path).map_err(|error| refuse(error.to_string()))?;
-        create_private(&path).map_err(|error| refuse(error.to_string()))?;
-        let connection = connect(&path).map_err(|error| refuse(error.to_string()))?;
-        schema::migrate(&connection).map_err(|error| refuse(error.to_string()))?;
-        Ok(Self { path, idle: Mutex::new(vec![connection]), writer: Mutex::new(()) })
+        let unwritable = |error: std::io::Error| match error.kind() {
+            std::io::ErrorKind::StorageFull => Error::NoRoom(error.to_string()),
+            _ => refuse(error.to_string()),
+        };
+        create_private(path).map_err(unwritable)?;
+        // SQLite gives names such as `:memory:` a meaning of their own, and follows links.
+        let path = path.canonicalize().map_err(unwritable)?;
+        let open = || {
+            let connection = connect(&path).map_err(Refusal::from);
+            connection.and_then(|made| schema::migrate(&made).map(|()| made)).map_err(|refusal| {
+                let reason = refusal.to_string();
+                match refusal {
+                    Refusal::Sqlite(error) => Some(Error::from(error)),
+                    _ => None,
+                }
+                .filter(|error| matches!(error, Error::NoRoom(_)))
+                .unwrap_or_else(|| refuse(reason))
+            })
+        };
+        let reserve = Reserve::beside(&path);
+        let anchor = match open() {
+            Err(Error::NoRoom(_)) if reserve.release() => open(),
+            opened => opened,
+        }?;
+        let mut log = path.clone().into_os_string();
+        log.push("-wal");
+        Ok(Self {
+            files: [path.clone(), log.into()].map(|file| (file.clone(), identity(&file))),
+            path,
+            idle: Mutex::default(),
+            anchor: Mutex::new(anchor),
+            writer: Mutex::new(()),
+            next_rewrite: Mutex::new(Instant::now()),
+            reserve,
+        })
+    }
+
+    /// Fails if a commit would go to a file that no later process can find.
+    fn check_files(&self) -> Result<(), Error> {
+        let moved = self.files.iter().find(|(file, opened)| identity(file) != *opened);
+        let Some((file, _)) = moved else { return Ok(()) };
+        // What the log holds was acknowledged, and would otherwise go with this process.
+        let _ = empty_log(&lock(&self.anchor));
+        Err(Error::Moved(file.clone()))
     }
 
     /// A connection to read with. Each statement sees the latest commit of any process.
     pub(crate) fn connect(&self) -> Result<Lease<'_>, Error> {
+        self.check_files()?;
         let idle = lock(&self.idle).pop();
         let connection = idle.map_or_else(|| connect(&self.path), Ok)?;
         Ok(Lease { database: self, connection: Some(connection) })
     }
 
-    /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not.
+    /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not. It fails
+    /// rather than take the space that deleting needs.
     pub(crate) fn change<T>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let _writer = lock(&self.writer);
-        let connection = self.connect()?;
-        let transaction = Transaction::new_unchecked(&connection, TransactionBehavior::Immediate)?;
-        let value = work(&transaction)?;
-        transaction.commit()?;
-        Ok(value)
+        self.transact(&*self.connect()?, |transaction| {
+            let value = work(transaction)?;
+            self.reserve.fill(transaction).map(|()| value)
+        })
     }
 
-    /// If an erasure is owed, rewrites the files so that no deleted byte is left in them, and
-    /// calls `also` to do the same for the files beside them.
-    pub(crate) fn erase(
+    /// Runs `work` in one transaction if no other writer of this process is at work.
+    pub(crate) fn change_if_idle(
         &self,
-        also: impl FnOnce(&Connection) -> Result<(), Error>,
+        work: impl FnOnce(&Connection) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        let writer = self.writer.try_lock();
+        if matches!(writer, Err(TryLockError::WouldBlock)) {
+            return Ok(());
+        }
+        self.transact(&*self.connect()?, work)
+    }
+
+    /// Runs a deletion in one transaction, with the reserve's space if the disk is full.
+    pub(crate) fn delete<T>(
+        &self,
+        work: impl Fn(&Connection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let _writer = lock(&self.writer);
         let connection = self.connect()?;
-        let last: Option<i64> =
-            connection.query_row("SELECT max(id) FROM erasures", [], |row| row.get(0))?;
-        let Some(last) = last else { return Ok(()) };
-        also(&connection)?;
-        // FTS5 keeps a deleted term until its segments merge, a page keeps stray copies of rows
-        // that have moved, and the log keeps old pages.
-        connection.execute_batch("INSERT INTO terms (terms) VALUES ('optimize'); VACUUM;")?;
-        if connection
-            .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))?
-        {
-            return Err(std::io::Error::other("another program is reading the database").into());
+        self.with_room(&connection, || self.transact(&connection, &work))
+    }
+
+    fn with_room<T>(
+        &self,
+        connection: &Connection,
+        work: impl Fn() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        match work() {
+            Err(Error::NoRoom(_)) => {
+                self.reserve.release();
+                // Even if the log cannot be emptied, it may be able to grow now.
+                let _ = empty_log(connection);
+                work()
+            }
+            outcome => outcome,
         }
-        connection.execute("DELETE FROM erasures WHERE id <= ?1", [last])?;
-        Ok(())
+    }
+
+    fn transact<T>(
+        &self,
+        connection: &Connection,
+        work: impl FnOnce(&Connection) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let transaction = Transaction::new_unchecked(connection, TransactionBehavior::Immediate)?;
+        let value = work(&transaction)?;
+        transaction.commit()?;
+        self.check_files().map(|()| value)
     }
 }
 
-/// Notes, in the transaction that deletes, that [`Database::erase`] has work to do.
-pub(crate) fn owe_erasure(transaction: &Connection) -> Result<(), Error> {
-    Ok(transaction.execute_batch("INSERT INTO erasures DEFAULT VALUES")?)
+/// Moves the log's pages into the database, and cuts the log to nothing.
+fn empty_log(connection: &Connection) -> Result<(), Error> {
+    if connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))? {
+        return Err(std::io::Error::other("another program is reading the database").into());
+    }
+    Ok(())
 }
 
 /// A connection that goes back to its pool.
@@ -121,6 +205,7 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     connection.busy_timeout(PATIENCE)?;
     connection.set_prepared_statement_cache_capacity(32);
     connection.pragma_update(None, "synchronous", "FULL")?;
+    connection.pragma_update(None, "secure_delete", true)?;
     connection.pragma_update(None, "foreign_keys", true)?;
     Ok(connection)
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
+use super::{episodes, postings};
 use crate::{Error, Scope};
 
 const COLUMNS: &str = "id, name, embedder, embedder_name, width, epoch, stored, live";
@@ -81,6 +82,48 @@ pub(crate) fn of_owner(connection: &Connection, owner: &str) -> Result<Vec<Shelf
     Ok(shelves.collect::<Result<_, _>>()?)
 }
 
+/// Each owner that has a namespace.
+pub(crate) fn owners(connection: &Connection) -> Result<Vec<String>, Error> {
+    let mut select = connection.prepare("SELECT DISTINCT owner FROM namespaces ORDER BY owner")?;
+    let owners = select.query_map([], |row| row.get(0))?;
+    Ok(owners.collect::<Result<_, _>>()?)
+}
+
+pub(crate) fn set_owner(transaction: &Connection, id: i64, owner: &str) -> Result<(), Error> {
+    transaction.execute("UPDATE namespaces SET owner = ?2 WHERE id = ?1", params![id, owner])?;
+    Ok(())
+}
+
+/// Moves the episodes and keys of `from` into `to`, and deletes `from`. Ids stay as they are.
+pub(crate) fn merge(transaction: &Connection, from: Shelf, to: &Shelf) -> Result<(), Error> {
+    let origin = Origin { identity: to.embedder.clone(), name: &to.embedder_name, width: to.width };
+    let from = from.accept(&origin)?;
+    episodes::each(transaction, from.id, |episode| match episode.superseded_by {
+        None => postings::replace(transaction, to.id, episode.id, &episode.text()),
+        Some(_) => Ok(()),
+    })?;
+    for sql in [
+        "UPDATE episodes SET namespace = ?2 WHERE namespace = ?1",
+        "UPDATE OR IGNORE keys SET namespace = ?2 WHERE namespace = ?1",
+        "UPDATE namespaces SET (stored, live) =
+             (SELECT sum(stored), sum(live) FROM namespaces WHERE id IN (?1, ?2)) WHERE id = ?2",
+    ] {
+        transaction.execute(sql, [from.id, to.id])?;
+    }
+    renew_epoch(transaction, to.id)?;
+    delete(transaction, from.id)
+}
+
+/// Deletes up to `limit` of a namespace's episodes, or else of its keys; false if it had neither.
+pub(crate) fn delete_some(transaction: &Connection, id: i64, limit: usize) -> Result<bool, Error> {
+    let episodes = "DELETE FROM episodes WHERE id IN
+                        (SELECT id FROM episodes WHERE namespace = ?1 LIMIT ?2)";
+    let keys = "DELETE FROM keys WHERE namespace = ?1 AND key IN
+                    (SELECT key FROM keys WHERE namespace = ?1 LIMIT 64 * ?2)";
+    let values = [id, limit as i64];
+    Ok(transaction.execute(episodes, values)? > 0 || transaction.execute(keys, values)? > 0)
+}
+
 /// The epoch of every namespace.
 pub(crate) fn epochs(connection: &Connection) -> Result<HashSet<String>, Error> {
     let mut select = connection.prepare("SELECT epoch FROM namespaces")?;
@@ -95,9 +138,8 @@ pub(crate) fn renew_epoch(transaction: &Connection, id: i64) -> Result<(), Error
     Ok(())
 }
 
-/// Deletes a namespace with its episodes and keys.
+/// Deletes a namespace that has no episodes, with its keys.
 pub(crate) fn delete(transaction: &Connection, id: i64) -> Result<(), Error> {
-    transaction.execute("DELETE FROM episodes WHERE namespace = ?1", [id])?;
     transaction.execute("DELETE FROM namespaces WHERE id = ?1", [id])?;
     Ok(())
 }

@@ -21,6 +21,17 @@ pub(super) fn add(transaction: &Connection, shelf: i64, id: i64, text: &str) -> 
     Ok(())
 }
 
+/// Files an episode's terms under another namespace.
+pub(super) fn replace(
+    transaction: &Connection,
+    shelf: i64,
+    id: i64,
+    text: &str,
+) -> Result<(), Error> {
+    transaction.prepare_cached("DELETE FROM terms WHERE rowid = ?1")?.execute([id])?;
+    add(transaction, shelf, id, text)
+}
+
 /// Up to `limit` live episodes that hold the most and the rarest of `terms`.
 pub(crate) fn best(
     connection: &Connection,

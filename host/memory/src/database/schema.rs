@@ -24,9 +24,13 @@ pub(super) enum Refusal {
 
 /// Brings an empty or older database to the newest version. It writes nothing to one it refuses.
 pub(super) fn migrate(connection: &Connection) -> Result<(), Refusal> {
-    let found = version(connection)?;
+    if version(connection)? == 0 {
+        // Lets a deletion give space back on a disk that has no room for a rewrite.
+        connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
+    }
     use_log(connection)?;
-    if found == MIGRATIONS.len() {
+    // A second read also creates the log, if the file has only now been given one.
+    if version(connection)? == MIGRATIONS.len() {
         return Ok(());
     }
     let transaction = Transaction::new_unchecked(connection, TransactionBehavior::Immediate)?;

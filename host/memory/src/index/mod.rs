@@ -3,6 +3,7 @@
 //! An index belongs to one epoch of a namespace. Within an epoch it only has to read the episodes
 //! above its last id, because whoever uses it checks each result against the database.
 
+mod build;
 mod file;
 mod vectors;
 
@@ -13,7 +14,8 @@ use std::sync::{Arc, Mutex};
 use rusqlite::Connection;
 pub(crate) use vectors::Vectors;
 
-use crate::database::{Shelf, episodes, lock, namespaces};
+use self::build::Build;
+use crate::database::{Database, Shelf, episodes, lock, namespaces};
 use crate::{Error, Scope};
 
 /// Vectors read from the database at a time.
@@ -25,6 +27,7 @@ type Shared = Arc<Mutex<Slot>>;
 
 /// The indexes in RAM, and the folder of their files.
 pub(crate) struct Indexes {
+    database: Arc<Database>,
     folder: PathBuf,
     limit: usize,
     /// The most recently used is last.
@@ -32,8 +35,8 @@ pub(crate) struct Indexes {
 }
 
 impl Indexes {
-    pub(crate) fn new(folder: PathBuf, limit: usize) -> Self {
-        Self { folder, limit, slots: Mutex::default() }
+    pub(crate) fn new(database: Arc<Database>, folder: PathBuf, limit: usize) -> Self {
+        Self { database, folder, limit, slots: Mutex::default() }
     }
 
     /// Runs `work` with the slot of `scope` locked. Take this before the database's write lock.
@@ -49,7 +52,12 @@ impl Indexes {
             Some(at) => slots.remove(at).1,
             None => {
                 let (folder, scope) = (self.folder.clone(), scope.clone());
-                Arc::new(Mutex::new(Slot { folder, scope, open: None }))
+                Arc::new(Mutex::new(Slot {
+                    database: self.database.clone(),
+                    folder,
+                    scope,
+                    open: None,
+                }))
             }
         };
         slots.push((scope.clone(), slot.clone()));
@@ -84,6 +92,7 @@ impl Indexes {
 
 /// The place of one namespace's index, which is loaded on first use.
 pub(crate) struct Slot {
+    database: Arc<Database>,
     folder: PathBuf,
     scope: Scope,
     open: Option<Open>,
@@ -94,6 +103,33 @@ struct Open {
     vectors: Vectors,
     /// How many of them the file holds.
     saved: usize,
+    /// The graph that will replace a scan which has grown too long.
+    build: Option<Build>,
+    /// Whether that build has been started. One that fails is not tried again.
+    has_built: bool,
+}
+
+impl Open {
+    fn new(shelf: &Shelf, vectors: Vectors) -> Self {
+        let saved = vectors.ids.len();
+        Self { epoch: shelf.epoch.clone(), vectors, saved, build: None, has_built: false }
+    }
+
+    fn take_graph(&mut self, build: Build) {
+        match build.wait() {
+            Ok(graph) => (self.vectors, self.saved) = (graph, 0),
+            Err(error) => tracing::warn!(%error, "cannot build a memory index"),
+        }
+    }
+}
+
+/// Adds the next live episodes to an index; false if there are none.
+fn read_batch(connection: &Connection, shelf: i64, vectors: &mut Vectors) -> Result<bool, Error> {
+    let rows = episodes::vectors(connection, shelf, vectors.last_id(), BATCH)?;
+    if !rows.is_empty() {
+        vectors.add(&rows)?;
+    }
+    Ok(!rows.is_empty())
 }
 
 impl Slot {
@@ -106,25 +142,20 @@ impl Slot {
         // Taken out, so that a failure leaves no half-changed index behind.
         let known = self.open.take().filter(|open| open.epoch == shelf.epoch);
         let known = known.or_else(|| self.load(connection, shelf));
-        let mut open = match known.filter(|open| suits(&open.vectors, shelf)) {
+        let mut open = match known.filter(|open| !is_mostly_dead(&open.vectors, shelf)) {
             Some(open) => open,
-            None => {
-                let vectors = Vectors::new(shelf.width, shelf.live)?;
-                if vectors.is_graph {
-                    tracing::info!(namespace = %shelf.name, episodes = shelf.live, "building a memory index");
-                }
-                Open { epoch: shelf.epoch.clone(), vectors, saved: 0 }
-            }
+            None => Open::new(shelf, Vectors::flat(shelf.width)?),
         };
-        loop {
-            let rows = episodes::vectors(connection, shelf.id, open.vectors.last_id(), BATCH)?;
-            if rows.is_empty() {
-                break;
-            }
-            open.vectors.add(&rows)?;
+        if let Some(build) = open.build.take_if(|build| build.is_finished()) {
+            open.take_graph(build);
         }
+        while read_batch(connection, shelf.id, &mut open.vectors)? {}
         let count = open.vectors.ids.len();
-        if count - open.saved > MAX_UNSAVED.min(count / 8) {
+        if !open.vectors.is_graph && shelf.live > vectors::MAX_SCANNED {
+            if !std::mem::replace(&mut open.has_built, true) {
+                open.build = Some(Build::start(self.database.clone(), shelf)?);
+            }
+        } else if count - open.saved > MAX_UNSAVED.min(count / 8) {
             // The database is the truth, so a file that cannot be written costs only time.
             if let Err(error) = self.save(connection, shelf, &open.vectors) {
                 tracing::warn!(namespace = %shelf.name, %error, "cannot save a memory index");
@@ -142,6 +173,17 @@ impl Slot {
         }
     }
 
+    /// The same, and waits for any graph, so that a process that is about to end saves it.
+    pub(crate) fn complete(&mut self, connection: &Connection) -> Result<(), Error> {
+        self.refresh(connection)?;
+        if let Some(open) = &mut self.open
+            && let Some(build) = open.build.take()
+        {
+            open.take_graph(build);
+        }
+        self.refresh(connection)
+    }
+
     /// Drops the index from RAM.
     pub(crate) fn clear(&mut self) {
         self.open = None;
@@ -157,9 +199,7 @@ impl Slot {
             return None;
         }
         match file::load(&path).and_then(|vectors| check_history(connection, shelf, vectors)) {
-            Ok(vectors) => {
-                Some(Open { epoch: shelf.epoch.clone(), saved: vectors.ids.len(), vectors })
-            }
+            Ok(vectors) => Some(Open::new(shelf, vectors)),
             Err(error) => {
                 tracing::warn!(namespace = %shelf.name, %error, "rebuilding a memory index");
                 None
@@ -178,10 +218,9 @@ impl Slot {
     }
 }
 
-/// False once a namespace has outgrown a scan, or most of its index is superseded or folded.
-fn suits(vectors: &Vectors, shelf: &Shelf) -> bool {
-    let is_outgrown = !vectors.is_graph && shelf.live > vectors::MAX_SCANNED;
-    !is_outgrown && vectors.ids.len() <= 2 * shelf.live + 64
+/// Whether most of an index is superseded or folded.
+fn is_mostly_dead(vectors: &Vectors, shelf: &Shelf) -> bool {
+    vectors.ids.len() > 2 * shelf.live + 64
 }
 
 /// Refuses a file from another history of the same epoch, as after a backup is restored: there,

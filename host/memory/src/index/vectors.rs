@@ -22,18 +22,23 @@ pub(crate) struct Vectors {
 }
 
 impl Vectors {
-    /// An empty index of the kind that suits `expected` vectors.
-    pub(super) fn new(width: usize, expected: usize) -> Result<Self, Error> {
-        let is_graph = expected > MAX_SCANNED;
-        let kind = if is_graph { GRAPH } else { "Flat" };
+    /// An empty index that is scanned.
+    pub(super) fn flat(width: usize) -> Result<Self, Error> {
+        Self::new(width, "Flat")
+    }
+
+    /// An empty graph.
+    pub(super) fn graph(width: usize) -> Result<Self, Error> {
+        let (graph, space) = (Self::new(width, GRAPH)?, ParameterSpace::new()?);
+        space.set_index_parameter(&graph.faiss, "efConstruction", EF_CONSTRUCTION)?;
+        space.set_index_parameter(&graph.faiss, "efSearch", EF_SEARCH)?;
+        Ok(graph)
+    }
+
+    fn new(width: usize, kind: &str) -> Result<Self, Error> {
         // At length 1, L2 ranks as the cosine does.
         let faiss = faiss::index_factory(width as u32, kind, MetricType::L2)?;
-        if is_graph {
-            let space = ParameterSpace::new()?;
-            space.set_index_parameter(&faiss, "efConstruction", EF_CONSTRUCTION)?;
-            space.set_index_parameter(&faiss, "efSearch", EF_SEARCH)?;
-        }
-        Ok(Self { faiss, ids: Vec::new(), is_graph })
+        Ok(Self { faiss, ids: Vec::new(), is_graph: kind == GRAPH })
     }
 
     /// The newest episode in it, or 0.

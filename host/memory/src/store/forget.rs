@@ -1,31 +1,56 @@
 //! Erasing episodes.
 
+use std::time::Duration;
+
 use rusqlite::Connection;
 
 use super::Store;
 use crate::database::{episodes, keys, namespaces, owe_erasure};
 use crate::{Error, Scope};
 
+/// The most episodes deleted in one transaction, so that other writers get their turns.
+const BATCH: usize = 512;
+
 /// Erases the episodes with these ids, or with none the whole namespace.
 pub(super) fn forget(store: &Store, scope: &Scope, ids: Option<&[i64]>) -> Result<usize, Error> {
-    let count = store.database.change(|transaction| {
-        let Some(shelf) = namespaces::find(transaction, scope)? else { return Ok(0) };
-        match ids {
-            Some(ids) => delete_episodes(transaction, shelf.id, ids),
-            None => {
-                namespaces::delete(transaction, shelf.id)?;
-                owe_erasure(transaction)?;
-                Ok(shelf.stored)
-            }
-        }
-    })?;
+    let count = match ids {
+        Some(ids) => store.database.delete(|transaction| {
+            let shelf = namespaces::find(transaction, scope)?;
+            shelf.map_or(Ok(0), |shelf| delete_episodes(transaction, shelf.id, ids))
+        })?,
+        None => delete_namespace(store, scope)?,
+    };
     if count > 0 {
         store.indexes.with(scope, |slot| slot.clear());
     }
     // Even if nothing was deleted now, an earlier call may have been cut short.
-    let erased = store.database.erase(|connection| store.indexes.sweep(connection));
-    erased.map_err(|error| Error::Erase(Box::new(error)))?;
+    let swept = store.indexes.sweep(&*store.database.connect()?);
+    swept.and_then(|()| store.database.erase()).map_err(|error| Error::Erase(Box::new(error)))?;
     Ok(count)
+}
+
+/// On a full disk, the batches shrink until their log fits.
+fn delete_namespace(store: &Store, scope: &Scope) -> Result<usize, Error> {
+    let Some(shelf) = namespaces::find(&*store.database.connect()?, scope)? else { return Ok(0) };
+    let mut batch = BATCH;
+    loop {
+        let goes_on = store.database.delete(|transaction| {
+            owe_erasure(transaction)?;
+            namespaces::renew_epoch(transaction, shelf.id)?;
+            let any = namespaces::delete_some(transaction, shelf.id, batch)?;
+            if !any {
+                namespaces::delete(transaction, shelf.id)?;
+            }
+            Ok(any)
+        });
+        match goes_on {
+            Ok(false) => return Ok(shelf.stored),
+            // The writers' lock is not fair, and would come straight back to this thread.
+            Ok(true) => std::thread::sleep(Duration::from_millis(1)),
+            Err(Error::NoRoom(_)) if batch > 1 => batch /= 2,
+            Err(error) => return Err(error),
+        }
+    }
 }
 
 fn delete_episodes(transaction: &Connection, shelf: i64, ids: &[i64]) -> Result<usize, Error> {

@@ -2,27 +2,35 @@
 
 mod fold;
 mod forget;
+mod owners;
 mod search;
 mod transfer;
 mod write;
 
 use std::io::{BufRead, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use rusqlite::Connection;
 use serde::Serialize;
 
 use crate::database::namespaces::Origin;
-use crate::database::{Database, Shelf, episodes, keys, namespaces};
-use crate::index::Indexes;
+use crate::database::{Database, Shelf, episodes, keys, lock, namespaces, owed_erasure};
+use crate::index::{Indexes, Slot};
 use crate::{Cue, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings};
+
+/// What to tell whoever forgot something, while [`Store::owes_erasure`] is true.
+pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
+    the database, so its files may hold traces of them; forget again once there is room";
 
 /// Every owner's episodes. Threads may share one, and processes may open the same file.
 pub struct Store {
-    database: Database,
+    database: Arc<Database>,
     indexes: Indexes,
     settings: Settings,
     embedder: Arc<dyn Embed>,
+    /// Recalls that are not yet counted on disk.
+    recalls: Mutex<Vec<(Scope, Vec<i64>)>>,
 }
 
 /// What a namespace holds.
@@ -65,9 +73,10 @@ impl Store {
     /// `PATH.index`. Only writing, searching and importing use the embedder.
     pub fn open(path: &Path, settings: Settings, embedder: Arc<dyn Embed>) -> Result<Self, Error> {
         settings.validate()?;
-        let database = Database::open(path)?;
-        let indexes = Indexes::new(path.with_added_extension("index"), settings.open_indexes);
-        Ok(Self { database, indexes, settings, embedder })
+        let database = Arc::new(Database::open(path)?);
+        let folder = path.with_added_extension("index");
+        let indexes = Indexes::new(database.clone(), folder, settings.open_indexes);
+        Ok(Self { database, indexes, settings, embedder, recalls: Mutex::default() })
     }
 
     /// Embeds a text to search for.
@@ -95,7 +104,7 @@ impl Store {
         let mut written = write::write(self, scope, drafts, policy)?;
         if !written.stored.is_empty() {
             let folded = fold::fold(self, scope, policy);
-            self.refresh_index(scope);
+            self.refresh_index(scope, Slot::refresh);
             written.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
         }
         Ok(written)
@@ -113,15 +122,43 @@ impl Store {
         search::search(self, scope, cue, top_k, policy)
     }
 
-    /// Notes that these episodes were recalled. It waits for the disk, as a search does not.
-    pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) -> Result<(), Error> {
-        if ids.is_empty() {
-            return Ok(());
+    /// Notes that these episodes were recalled. A count is not worth a wait or a failure: while
+    /// another thread writes, it is left for the next call, and on a full disk it is lost.
+    pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) {
+        let mut recalls = lock(&self.recalls);
+        recalls.extend((!ids.is_empty()).then(|| (scope.clone(), ids.to_vec())));
+        if recalls.is_empty() {
+            return;
         }
-        self.database.change(|transaction| {
-            let Some(shelf) = namespaces::find(transaction, scope)? else { return Ok(()) };
-            ids.iter().try_for_each(|&id| episodes::count_recall(transaction, shelf.id, id))
-        })
+        drop(recalls);
+        let counted = self.database.change_if_idle(|transaction| {
+            let recalls = std::mem::take(&mut *lock(&self.recalls));
+            for (scope, ids) in recalls {
+                let Some(shelf) = namespaces::find(transaction, &scope)? else { continue };
+                ids.iter().try_for_each(|&id| episodes::count_recall(transaction, shelf.id, id))?;
+            }
+            Ok(())
+        });
+        if let Err(error) = counted {
+            tracing::warn!(%error, "cannot count recalls");
+        }
+    }
+
+    /// Every owner that has a namespace.
+    pub fn owners(&self) -> Result<Vec<String>, Error> {
+        namespaces::owners(&*self.database.connect()?)
+    }
+
+    /// Gives all of one owner's namespaces to another, and returns how many. Two of one name become
+    /// one, which fails if their embedders differ.
+    pub fn transfer(&self, from: &str, to: &str) -> Result<usize, Error> {
+        owners::transfer(self, from, to)
+    }
+
+    /// Whether the files may still hold traces of forgotten episodes, because the disk had no room
+    /// to rewrite them. The next `forget` tries again.
+    pub fn owes_erasure(&self) -> Result<bool, Error> {
+        Ok(owed_erasure(&*self.database.connect()?)?.is_some())
     }
 
     /// What `scope` holds; none if nothing was written to it.
@@ -187,8 +224,12 @@ impl Store {
     }
 
     /// Indexes what was just committed. If that fails the commit stands, and a search tries again.
-    fn refresh_index(&self, scope: &Scope) {
-        let refreshed = self.indexes.with(scope, |slot| slot.refresh(&*self.database.connect()?));
+    fn refresh_index(
+        &self,
+        scope: &Scope,
+        refresh: fn(&mut Slot, &Connection) -> Result<(), Error>,
+    ) {
+        let refreshed = self.indexes.with(scope, |slot| refresh(slot, &*self.database.connect()?));
         if let Err(error) = refreshed {
             tracing::warn!(namespace = scope.namespace(), %error, "cannot update a memory index");
         }

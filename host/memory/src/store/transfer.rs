@@ -9,6 +9,7 @@ use super::{Imported, Store};
 use crate::database::keys::{self, Fate};
 use crate::database::{episodes, namespaces};
 use crate::embed::unit_vectors;
+use crate::index::Slot;
 use crate::line::{Entry, Line, read_all};
 use crate::{Error, Scope};
 
@@ -84,7 +85,7 @@ pub(super) fn import(
         Ok(added)
     })?;
     for scope in entries.iter().map(|entry| &entry.scope).collect::<HashSet<_>>() {
-        store.refresh_index(scope);
+        store.refresh_index(scope, Slot::complete);
     }
     Ok(Imported { added, repeated: entries.len() - added })
 }

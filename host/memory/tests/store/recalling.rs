@@ -17,7 +17,7 @@ fn an_episode_is_found_by_meaning_with_its_snapshot_and_an_unrelated_cue_finds_n
     assert_eq!((hits[0].episode.snapshot.clone(), hits[0].overlap), (vec![0.25, -1.0], 1.0));
     assert!(found(store, "violin lessons").is_empty());
 
-    store.count_recalls(&scope(), &[hits[0].episode.id]).unwrap();
+    store.count_recalls(&scope(), &[hits[0].episode.id]);
     assert_eq!(listed(store).iter().map(|episode| episode.recalls).collect::<Vec<_>>(), [1, 0]);
 }
 
@@ -117,7 +117,7 @@ fn a_hit_that_weighs_nothing_is_left_out() {
 fn scopes_never_meet_even_with_room_for_one_index() {
     let Fixture { store, .. } = &Fixture::with(Settings { open_indexes: 1, ..Settings::default() });
     let ids = write(store, &["locker code 4821"]).stored;
-    let stranger = Scope::new(&Scope::owner_of(Some("key")), "notes").unwrap();
+    let stranger = Scope::new("tenant:other", "notes").unwrap();
     for other in [stranger, Scope::new("", "Notes").unwrap()] {
         assert_eq!(store.seen(&other, &[Key::new(&["locker code 4821"], 0)]).unwrap(), [false]);
         store.write(&other, vec![draft("locker code 9999")], &mut Plain).unwrap();

@@ -19,7 +19,7 @@ fn an_export_imports_as_it_was_and_only_once() {
     let (Fixture { store: from, .. }, Fixture { store: to, .. }) =
         &(Fixture::new(), Fixture::new());
     let ids = write(from, &["port is 1111", "port is 2222"]).stored;
-    from.count_recalls(&scope(), &ids[1..]).unwrap();
+    from.count_recalls(&scope(), &ids[1..]);
     let tags = vec!["sea".into()];
     let full = Draft { tags, snapshot: vec![0.1, 2.0], key: None, ..draft("two\nlines") };
     from.write(&scope(), vec![full], &mut Plain).unwrap();
