@@ -1,6 +1,7 @@
 //! What a chat request says, apart from sampling.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -34,6 +35,10 @@ impl Role {
             Self::Assistant => "assistant",
             Self::Tool => "tool",
         }
+    }
+
+    pub(crate) fn is_instruction(self) -> bool {
+        matches!(self, Self::System | Self::Developer)
     }
 }
 
@@ -162,16 +167,24 @@ impl Default for Conversation {
 
 impl Conversation {
     /// The messages as guests see them, each result joined to the call that it answers.
-    pub fn engine_messages(&self) -> Vec<ws_engine::Message> {
-        let pair = |call: &ToolCall| (call.name.clone(), call.arguments.clone());
-        self.with_answered_calls()
-            .map(|(message, answered)| ws_engine::Message {
+    pub fn engine_messages<'a>(&'a self) -> Vec<ws_engine::Message> {
+        let mut made = HashMap::new();
+        let convert = |message: &'a Message| {
+            let mut calls = Vec::new();
+            for call in &message.tool_calls {
+                let pair = (Arc::from(call.name.as_str()), Arc::from(call.arguments.as_str()));
+                made.insert(call.id.as_str(), pair.clone());
+                calls.push(pair);
+            }
+            calls.extend(message.tool_call_id.as_deref().and_then(|id| made.get(id).cloned()));
+            ws_engine::Message {
                 role: message.role.name().to_owned(),
                 text: message.content.clone(),
                 reasoning: message.reasoning.clone(),
-                calls: message.tool_calls.iter().chain(answered).map(pair).collect(),
-            })
-            .collect()
+                calls,
+            }
+        };
+        self.messages.iter().map(convert).collect()
     }
 
     /// The index of the last user message or tool result, at whose start recalled text is read.
@@ -188,6 +201,17 @@ impl Conversation {
             calls.extend(message.tool_calls.iter().map(|call| (call.id.as_str(), call)));
             (message, message.tool_call_id.as_deref().and_then(|id| calls.get(id).copied()))
         })
+    }
+
+    /// The same request with other messages.
+    pub(crate) fn with_messages(&self, messages: Vec<Message>) -> Self {
+        Self {
+            messages,
+            tools: self.tools.clone(),
+            tool_choice: self.tool_choice.clone(),
+            response_format: self.response_format.clone(),
+            ..*self
+        }
     }
 
     /// The tools that the prompt describes.

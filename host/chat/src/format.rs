@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ws_model::{Family, Token, Tokenizer};
+use ws_model::{Family, Proceed, Token, Tokenizer};
 
 use crate::grammar::Grammars;
 use crate::harmony::Harmony;
 use crate::reply::Syntax;
 use crate::template::Template;
-use crate::{Conversation, Error, Prepared, ReplyParser};
+use crate::{Conversation, Error, Prepared, ReplyParser, Schemas};
 
 /// Settings of a [`ChatFormat`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,14 @@ pub struct FormatOptions {
     /// The date that prompts state, as `YYYY-MM-DD`. None is today's, so cached prefixes that hold
     /// it last a day. An empty string leaves the date out of Harmony's system message.
     pub date: Option<String>,
+}
+
+/// A conversation as tokens.
+pub struct Prompt {
+    /// What the model reads.
+    pub tokens: Vec<Token>,
+    /// Where the content of the last user message or tool result begins.
+    turn_at: Option<usize>,
 }
 
 enum Dialect {
@@ -48,17 +56,51 @@ impl ChatFormat {
         conversation: &Conversation,
         stops: &[String],
     ) -> Result<Prepared, Error> {
+        self.prepare_rendered(conversation, self.render(conversation, &|_| true)?, stops)
+    }
+
+    /// Checks a conversation and writes its prompt. It fails if `proceed` says no.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        proceed: Proceed<'_>,
+    ) -> Result<Prompt, Error> {
         conversation.validate()?;
-        let ((prompt, turn_at), syntax) = match self.dialect.as_ref().map_err(Error::clone)? {
-            Dialect::Harmony(harmony) => (harmony.render(conversation)?, harmony.syntax()),
-            Dialect::Template(template) => {
-                (template.render(conversation)?, template.syntax(conversation))
-            }
+        let (tokens, turn_at) = match self.dialect()? {
+            Dialect::Harmony(harmony) => harmony.render(conversation, proceed)?,
+            Dialect::Template(template) => template.render(conversation, proceed)?,
         };
+        Ok(Prompt { tokens, turn_at })
+    }
+
+    /// The schemas that [`Self::prepare_rendered`] will compile, if there are any.
+    pub fn schemas(&self, conversation: &Conversation) -> Result<Option<Schemas>, Error> {
+        Schemas::of(conversation, self.syntax(conversation)?)
+    }
+
+    /// Prepares a chat request whose prompt is written.
+    pub fn prepare_rendered(
+        &self,
+        conversation: &Conversation,
+        Prompt { tokens: prompt, turn_at }: Prompt,
+        stops: &[String],
+    ) -> Result<Prepared, Error> {
+        let syntax = self.syntax(conversation)?;
         let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true)?;
         let constraint = self.grammars.constraint(conversation, syntax)?;
         let recall_at = self.recall_at(&prompt, turn_at);
         Ok(Prepared { prompt, recall_at, parser, constraint })
+    }
+
+    fn dialect(&self) -> Result<&Dialect, Error> {
+        self.dialect.as_ref().map_err(Error::clone)
+    }
+
+    fn syntax(&self, conversation: &Conversation) -> Result<Syntax, Error> {
+        Ok(match self.dialect()? {
+            Dialect::Harmony(harmony) => harmony.syntax(),
+            Dialect::Template(template) => template.syntax(conversation),
+        })
     }
 
     /// Prepares a plain completion of these tokens, whose reply is content alone.

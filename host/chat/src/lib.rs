@@ -11,12 +11,15 @@ mod grammar;
 mod harmony;
 mod prepared;
 mod reply;
+mod slide;
 mod template;
 
 pub use conversation::{
     Conversation, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice,
 };
 pub use error::Error;
-pub use format::{ChatFormat, FormatOptions};
+pub use format::{ChatFormat, FormatOptions, Prompt};
+pub use grammar::Schemas;
 pub use prepared::Prepared;
 pub use reply::{Delta, Reply, ReplyParser};
+pub use slide::{Cut, Slid};

@@ -4,21 +4,41 @@ use llguidance::Matcher;
 use ws_engine::Constraint;
 use ws_model::Token;
 
-const MAX_CAUSE_CHARS: usize = 400;
+const MAX_LINE_BYTES: usize = 400;
+/// What llguidance says that a client could not understand or act on, and what to say instead.
+const REWORDED: [(&str, &str); 3] = [
+    ("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf"),
+    (
+        "consider making your grammar left-recursive if it's right-recursive",
+        "the schema allows too many alternatives here",
+    ),
+    ("NoExtensionBias", "no JSON value fits it"),
+];
 
 #[derive(Clone)]
 pub(crate) struct ReplyConstraint {
     matcher: Matcher,
     stop_tokens: Vec<Token>,
     vocab_size: usize,
+    /// Whether the reply's content may be any text.
+    free_text: bool,
     /// Tokens taken.
     length: usize,
 }
 
 impl ReplyConstraint {
-    pub fn new(matcher: Matcher, mut stop_tokens: Vec<Token>, vocab_size: usize) -> Self {
+    pub fn new(
+        matcher: Matcher,
+        mut stop_tokens: Vec<Token>,
+        vocab_size: usize,
+        free_text: bool,
+    ) -> Self {
         stop_tokens.retain(|&token| (token as usize) < vocab_size);
-        Self { matcher, stop_tokens, vocab_size, length: 0 }
+        Self { matcher, stop_tokens, vocab_size, free_text, length: 0 }
+    }
+
+    fn may_end(&mut self) -> Result<bool, String> {
+        Ok(self.matcher.is_stopped() || self.matcher.is_accepting().map_err(cause)?)
     }
 }
 
@@ -27,7 +47,7 @@ impl Constraint for ReplyConstraint {
         let mut words = self.matcher.compute_mask_or_eos().map_err(cause)?.as_slice().to_vec();
         // llguidance keeps a spare bit, which can make a spare word.
         words.resize(self.vocab_size.div_ceil(32), 0);
-        let may_end = self.matcher.is_stopped() || self.matcher.is_accepting().map_err(cause)?;
+        let may_end = self.may_end()?;
         for &token in &self.stop_tokens {
             let (word, bit) = (&mut words[token as usize / 32], 1u32 << (token % 32));
             *word = if may_end { *word | bit } else { *word & !bit };
@@ -49,9 +69,21 @@ impl Constraint for ReplyConstraint {
         }
         Ok(())
     }
+
+    fn is_satisfied(&mut self, more_text: bool) -> bool {
+        (self.free_text || !more_text) && self.may_end() == Ok(true)
+    }
 }
 
-/// The first line of an llguidance error; the others are dumps of its state.
+/// An llguidance error as one line, without the dumps that follow it in tags. A regex's error has
+/// its cause in the last line, below the pattern and a row of carets.
 pub(super) fn cause(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().chars().take(MAX_CAUSE_CHARS).collect()
+    let text = error.to_string();
+    let lines = text.lines().take_while(|line| !line.starts_with('<')).map(str::trim);
+    let lines: Vec<&str> = lines.filter(|line| line.contains(|c| !"^~ ".contains(c))).collect();
+    let (first, last) = lines.split_at(lines.len().min(2));
+    let kept = first.iter().chain(&last[last.len().saturating_sub(2)..]);
+    let kept = kept.map(|line| &line[..line.floor_char_boundary(MAX_LINE_BYTES)]);
+    let joined = kept.collect::<Vec<_>>().join(" ");
+    REWORDED.iter().fold(joined, |text, (theirs, ours)| text.replace(theirs, ours))
 }

@@ -5,22 +5,24 @@ mod lark;
 mod schema;
 
 use std::sync::{Arc, OnceLock};
+use std::thread;
 
 pub(crate) use constraint::ReplyConstraint;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use serde::{Deserialize, Serialize};
 use ws_model::{Token, Tokenizer};
 
 use self::lark::Outline;
-use self::schema::Schema;
+use self::schema::{MAX_OPTIONAL, Schema};
 use crate::reply::Syntax;
-use crate::{Conversation, Error, ResponseFormat, ToolChoice};
+use crate::{Conversation, Error, ResponseFormat, Tool, ToolChoice};
 
 /// The trie cannot hold a longer token.
 const MAX_TOKEN_BYTES: usize = 1000;
-/// The compiler's advice, which a client has no way to follow.
-const ONE_OF_ADVICE: &str = "Enable 'coerce_one_of' option to approximate oneOf with anyOf";
+/// Enough for a chain of about two thousand `$ref`s.
+const TRIAL_STACK_BYTES: usize = 32 << 20;
 
 /// Compiles the grammars of one model.
 pub(crate) struct Grammars {
@@ -40,43 +42,91 @@ impl Grammars {
         conversation: &Conversation,
         syntax: Syntax,
     ) -> Result<Option<ReplyConstraint>, Error> {
-        let Some(field) = demanding_field(conversation, syntax) else { return Ok(None) };
-        let mut schemas = Vec::new();
-        let mut outline = Outline {
-            functions: Vec::new(),
+        let Some(schemas) = Schemas::of(conversation, syntax)? else { return Ok(None) };
+        let outline = Outline {
+            functions: callable(conversation).map(|(_, tool)| tool.name.as_str()).collect(),
             must_call: conversation.must_call(),
             free_answer: conversation.response_format == ResponseFormat::Text,
         };
-        let only = match &conversation.tool_choice {
-            ToolChoice::Function(name) => Some(name),
-            _ => None,
-        };
-        for (index, tool) in conversation.offered_tools().iter().enumerate() {
-            if only.is_none_or(|name| *name == tool.name) {
-                schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
-                outline.functions.push(&tool.name);
-            }
-        }
-        if !outline.must_call {
-            schemas.extend(Schema::answer(lark::ANSWER, &conversation.response_format)?);
-        }
-
         let stop_tokens = syntax.stop_tokens(&self.tokenizer);
         let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer, &stop_tokens));
-        let factory = factory.as_ref().map_err(|cause| Error::new(field, cause))?;
-        let mut grammars = vec![GrammarWithLexer::from_lark(outline.lark(syntax, &self.tokenizer))];
-        grammars.extend(schemas.iter().map(|schema| schema.grammar.clone()));
-        let matcher = compile(factory, grammars).map_err(|cause| {
-            // The compiler does not say which schema it failed on.
-            let alone = schemas.iter().find_map(|schema| {
-                Some((schema.field.as_str(), compile(factory, vec![schema.grammar.clone()]).err()?))
-            });
-            let (field, cause) = alone.unwrap_or((field, cause));
-            let cause = cause.replace(ONE_OF_ADVICE, "Use anyOf");
-            Error::new(field, format!("the schema cannot be enforced: {cause}"))
-        })?;
-        Ok(Some(ReplyConstraint::new(matcher, stop_tokens, self.tokenizer.vocab_size())))
+        let factory = factory.as_ref().map_err(|cause| Error::new(&schemas.field, cause))?;
+        let lark = outline.lark(syntax, &self.tokenizer);
+        let matcher = schemas.compile(factory, lark, 2 * TRIAL_STACK_BYTES)?;
+        let free_text = outline.free_answer && !outline.must_call;
+        Ok(Some(ReplyConstraint::new(matcher, stop_tokens, self.tokenizer.vocab_size(), free_text)))
     }
+}
+
+/// The schemas that one reply must follow.
+///
+/// The compiler recurses on them, and can take memory that is exponential in their size. Neither
+/// fault can be caught, so a server sends them to another process for a [`Schemas::trial`] first.
+#[derive(Serialize, Deserialize)]
+pub struct Schemas {
+    /// The field of the request that calls for a grammar.
+    pub field: String,
+    schemas: Vec<Schema>,
+}
+
+impl Schemas {
+    /// None if any reply will do.
+    pub(crate) fn of(conversation: &Conversation, syntax: Syntax) -> Result<Option<Self>, Error> {
+        let Some(field) = demanding_field(conversation, syntax) else { return Ok(None) };
+        let mut schemas = Vec::new();
+        for (index, tool) in callable(conversation) {
+            schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
+        }
+        if !conversation.must_call() {
+            schemas.extend(Schema::answer(lark::ANSWER, &conversation.response_format)?);
+        }
+        Ok(Some(Self { field: field.into(), schemas }))
+    }
+
+    /// Does the work of compiling them, on half the usual stack and with no model. If this returns,
+    /// whatever its result, so will preparing the request.
+    pub fn trial(&self) -> Result<(), Error> {
+        let tokenizer = Tokenizer::of_bytes(&["<end>"], &["<end>"], None);
+        let factory = build_factory(&tokenizer, tokenizer.stop_tokens())
+            .map_err(|cause| Error::new(&self.field, cause))?;
+        let names = self.schemas.iter().filter_map(|schema| schema.grammar.name.as_deref());
+        let choices: String = names.map(|name| format!(" | @{name}")).collect();
+        self.compile(&factory, format!("start: \"?\"{choices}\n"), TRIAL_STACK_BYTES).map(drop)
+    }
+
+    fn compile(
+        &self,
+        factory: &ParserFactory,
+        lark: String,
+        stack: usize,
+    ) -> Result<Matcher, Error> {
+        let mut grammars = vec![GrammarWithLexer::from_lark(lark)];
+        grammars.extend(self.schemas.iter().map(|schema| schema.grammar.clone()));
+        let work = || {
+            compile(factory, grammars).map_err(|cause| {
+                // The compiler does not say which schema it failed on.
+                let alone = self.schemas.iter().find_map(|schema| {
+                    Some((&schema.field, compile(factory, vec![schema.grammar.clone()]).err()?))
+                });
+                let (field, cause) = alone.unwrap_or((&self.field, cause));
+                Error::new(field, format!("the schema cannot be enforced: {cause}"))
+            })
+        };
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().name("grammar".into()).stack_size(stack);
+            let thread = builder.spawn_scoped(scope, work).map_err(|error| {
+                Error::new(&self.field, format!("no thread can compile the schema: {error}"))
+            })?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+}
+
+/// The tools that the reply may call, each with its index in the request.
+fn callable(conversation: &Conversation) -> impl Iterator<Item = (usize, &Tool)> {
+    conversation.offered_tools().iter().enumerate().filter(|(_, tool)| {
+        !matches!(&conversation.tool_choice, ToolChoice::Function(name) if *name != tool.name)
+    })
 }
 
 /// The request's field that calls for a grammar, if any does.
@@ -110,7 +160,11 @@ fn build_factory(tokenizer: &Tokenizer, stop_tokens: &[Token]) -> Result<ParserF
     let trie = TokTrie::from(&TokRxInfo::new(size, end), &words);
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(constraint::cause)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // The defaults give out at about 400 optional properties.
+    limits.max_items_in_row = 16 * MAX_OPTIONAL;
+    limits.step_max_items = 500 * MAX_OPTIONAL;
     Ok(factory)
 }
 

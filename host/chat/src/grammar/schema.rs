@@ -1,17 +1,23 @@
 //! The client's schemas, made ready for the grammar compiler.
 
+use std::collections::HashSet;
+
 use llguidance::api::GrammarWithLexer;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::{Error, ResponseFormat, Tool};
 
 const MAX_SCHEMA_BYTES: usize = 256 * 1024;
+/// Any of an object's optional properties may come next, so a step's work grows with their number.
+pub(super) const MAX_OPTIONAL: usize = 1000;
 /// One space, or one indented line break. With no bound, a small model may never leave a gap.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 /// Keywords by which an object can need properties that it does not list.
 const WIDENING: [&str; 6] =
     ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct Schema {
     /// Where the request has it.
     pub field: String,
@@ -68,8 +74,26 @@ impl Schema {
                 format!("expected a schema of at most {MAX_SCHEMA_BYTES} bytes, found {bytes}");
             return Err(Error::new(field, message));
         }
+        let optional = most_optional(&schema);
+        if optional > MAX_OPTIONAL {
+            let message = format!(
+                "expected at most {MAX_OPTIONAL} optional properties in an object, found {optional}"
+            );
+            return Err(Error::new(field, message));
+        }
         let grammar =
             GrammarWithLexer { name: Some(name), json_schema: Some(schema), lark_grammar: None };
         Ok(Self { field, grammar })
     }
+}
+
+/// The most optional properties that any one object of a schema lists.
+fn most_optional(schema: &Value) -> usize {
+    let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let required: HashSet<&str> = required.collect();
+    let listed = schema["properties"].as_object().into_iter().flat_map(Map::keys);
+    let optional = listed.filter(|key| !required.contains(key.as_str())).count();
+    let members = schema.as_object().into_iter().flat_map(Map::values);
+    let inner = members.chain(schema.as_array().into_iter().flatten()).map(most_optional);
+    inner.fold(optional, usize::max)
 }

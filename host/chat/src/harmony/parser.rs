@@ -9,7 +9,7 @@ use super::header::Header;
 use crate::reply::{Deltas, Section};
 
 /// Text longer than this is a body whose `<|message|>` is missing.
-const MAX_HEADER_BYTES: usize = 256;
+pub(super) const MAX_HEADER_BYTES: usize = 256;
 
 /// Starts inside the first header, where the prompt ends.
 #[derive(Clone)]

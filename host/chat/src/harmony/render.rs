@@ -1,7 +1,8 @@
 //! Writes a conversation as Harmony tokens. Markers are placed by id, so no text can become one.
 
-use ws_model::Token;
+use ws_model::{Part, Proceed, Token};
 
+use super::parser::MAX_HEADER_BYTES;
 use super::{Harmony, typescript};
 use crate::conversation::is_name_char;
 use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role};
@@ -31,16 +32,15 @@ impl Harmony {
     pub fn render(
         &self,
         conversation: &Conversation,
+        proceed: Proceed<'_>,
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let messages = &conversation.messages;
-        let is_instruction =
-            |message: &&Message| matches!(message.role, Role::System | Role::Developer);
-        let leading = messages.iter().take_while(is_instruction).count();
+        let leading = messages.iter().take_while(|message| message.role.is_instruction()).count();
         let last_answer = messages
             .iter()
             .rposition(|message| message.role == Role::Assistant && message.tool_calls.is_empty());
 
-        let mut prompt = Prompt { harmony: self, tokens: Vec::new(), body_at: 0 };
+        let mut prompt = Prompt { harmony: self, proceed, tokens: Vec::new(), body_at: 0 };
         let mut turn_at = None;
         prompt.message(Heading::by("system"), &self.system_text(conversation))?;
         let developer = developer_text(conversation, &messages[..leading]);
@@ -135,13 +135,16 @@ fn function(name: &str) -> String {
     format!("functions.{}", word(name))
 }
 
-/// A name as one word, so that it cannot add a recipient to its header.
+/// A name as one word, so that it cannot add a recipient to its header. Every result repeats its
+/// call's name, so a name is cut to what a header can hold.
 fn word(name: &str) -> String {
-    name.replace(|character: char| !is_name_char(character) && !character.is_alphanumeric(), "_")
+    name[..name.floor_char_boundary(MAX_HEADER_BYTES)]
+        .replace(|character: char| !is_name_char(character) && !character.is_alphanumeric(), "_")
 }
 
 struct Prompt<'a> {
     harmony: &'a Harmony,
+    proceed: Proceed<'a>,
     tokens: Vec<Token>,
     /// Where the latest message's text begins.
     body_at: usize,
@@ -201,7 +204,8 @@ impl Prompt<'_> {
 
     fn text(&mut self, text: &str) -> Result<(), Error> {
         if !text.is_empty() {
-            let tokens = self.harmony.tokenizer.encode(text);
+            let proceed = |more| (self.proceed)(self.tokens.len() + more);
+            let tokens = self.harmony.tokenizer.encode_parts_while(&[Part::Text(text)], &proceed);
             self.tokens.extend(tokens.map_err(|error| Error::new("messages", error))?);
         }
         Ok(())

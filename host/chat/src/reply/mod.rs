@@ -105,7 +105,11 @@ impl From<Reply> for ws_engine::Message {
             role: "assistant".to_owned(),
             text: reply.content,
             reasoning: Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty()),
-            calls: reply.calls.into_iter().map(|call| (call.name, call.arguments)).collect(),
+            calls: reply
+                .calls
+                .into_iter()
+                .map(|call| (call.name.into(), call.arguments.into()))
+                .collect(),
         }
     }
 }

@@ -35,7 +35,9 @@ impl Jinja {
                 environment.add_global(name, text.into_owned());
             }
         }
-        environment.add_template_owned(NAME, without_generation_tags(source))?;
+        // Python's Jinja reads every kind of line end in a template as `\n`.
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&source))?;
         Ok(Self(environment))
     }
 

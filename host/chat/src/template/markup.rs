@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use serde_json::Value;
-use ws_model::{Part, Token, Tokenizer};
+use ws_model::{Part, Proceed, Token, Tokenizer};
 
 use crate::Error;
 
@@ -84,7 +84,12 @@ impl Markup {
     }
 
     /// Tokenises a template's output.
-    pub fn encode(&self, rendered: &str, tokenizer: &Tokenizer) -> Result<Vec<Token>, Error> {
+    pub fn encode(
+        &self,
+        rendered: &str,
+        tokenizer: &Tokenizer,
+        proceed: Proceed<'_>,
+    ) -> Result<Vec<Token>, Error> {
         // Each marker, with the text before it.
         let mut pieces = Vec::new();
         let mut start = 0;
@@ -106,7 +111,7 @@ impl Markup {
             }
             parts.extend(token.map(Part::Token));
         }
-        tokenizer.encode_parts(&parts).map_err(|error| Error::new("messages", error))
+        tokenizer.encode_parts_while(&parts, proceed).map_err(|error| Error::new("messages", error))
     }
 
     /// Breaks whole markers, and the halves at either end that neighbouring text could complete,

@@ -8,7 +8,8 @@ mod pyjson;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use ws_model::{Token, Tokenizer};
+use ws_model::json::mend_surrogates;
+use ws_model::{Proceed, Token, Tokenizer};
 
 use self::jinja::Jinja;
 use self::markup::Markup;
@@ -48,9 +49,10 @@ impl Template {
     pub fn render(
         &self,
         conversation: &Conversation,
+        proceed: Proceed<'_>,
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let text = self.text(conversation)?;
-        let tokens = self.markup.encode(&text, &self.tokenizer)?;
+        let tokens = self.markup.encode(&text, &self.tokenizer, proceed)?;
         if tokens.is_empty() {
             return Err(Error::new("messages", "the model's chat template made nothing of them"));
         }
@@ -158,7 +160,8 @@ fn function_json(tool: &Tool) -> Value {
 fn call_json(call: &ToolCall) -> Value {
     let arguments: Value = match call.arguments.trim() {
         "" => json!({}),
-        text => serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+        text => serde_json::from_slice(&mend_surrogates(text.as_bytes()))
+            .unwrap_or_else(|_| json!(text)),
     };
     json!({"name": call.name, "arguments": arguments})
 }

@@ -68,7 +68,7 @@ fn a_second_call_ends_the_turn_unless_calls_may_be_parallel() {
     let mut transcript = model.prepare(&conversation).transcript();
     let tokens = model.tokens(&tagged("tide", OBAN).repeat(2));
     assert!(tokens.into_iter().any(|token| transcript.push(token)));
-    assert_eq!(transcript.reply().calls, [("tide".to_owned(), OBAN.to_owned())]);
+    assert_eq!(transcript.reply().calls, [("tide".into(), OBAN.into())]);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_refusal_names_the_field() {
 fn guests_see_a_result_with_the_call_that_it_answers() {
     let messages = tide_loop("2.1 m").engine_messages();
     assert_eq!(messages[2].role, "tool");
-    assert_eq!(messages[2].calls, [("tide".to_owned(), OBAN.to_owned())]);
+    assert_eq!(messages[2].calls, [("tide".into(), OBAN.into())]);
 }
 
 #[test]
