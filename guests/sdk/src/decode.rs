@@ -62,6 +62,7 @@ pub fn ask(question: &str) {
 }
 
 /// Ends the turn; the token being handled is its last. The reply's `extra` carries the reason.
+/// If that leaves a required format unmet, the turn ends with `length` in place of `stop`.
 pub fn halt(reason: &str) {
     imports::halt(reason);
 }

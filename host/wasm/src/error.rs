@@ -30,8 +30,10 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The guest's `start` returned an error, which is the request's doing.
-    #[error("guest `{name}` refused to start: {message}")]
+    #[error("the {kind} guest `{name}` refused to start: {message}")]
     Refused {
+        /// Its kind, since guests of different kinds may share a name.
+        kind: Kind,
         /// The guest.
         name: String,
         /// What it said.

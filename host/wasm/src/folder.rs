@@ -4,14 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::files::{Listing, Stamp, check_name, entries};
-use crate::limits::mib;
+use crate::assets::{AssetFolder, Assets};
+use crate::files::{Listing, Stamp, check_name};
 use crate::program::{Program, sha256, too_large};
 use crate::{Kind, Limits};
-
-/// A guest's assets by name. They are held in memory, so that a running request keeps its version
-/// of them and the engine's thread reads no file.
-pub(crate) type Assets = BTreeMap<String, Arc<[u8]>>;
 
 #[derive(Clone)]
 pub(crate) struct Folder {
@@ -19,11 +15,19 @@ pub(crate) struct Folder {
     pub limits: Limits,
     guests: BTreeMap<String, GuestFile>,
     assets: BTreeMap<String, AssetFolder>,
+    /// Why the folder could not be listed, for as long as it never has been.
+    unlisted: Option<String>,
 }
 
 impl Folder {
     pub fn new(dir: PathBuf, limits: Limits) -> Self {
-        Self { dir, limits, guests: BTreeMap::new(), assets: BTreeMap::new() }
+        Self {
+            dir,
+            limits,
+            guests: BTreeMap::new(),
+            assets: BTreeMap::new(),
+            unlisted: Some("it has not been read".into()),
+        }
     }
 
     pub fn reconfigure(&mut self, dir: PathBuf, limits: Limits) {
@@ -57,16 +61,21 @@ impl Folder {
             Ok(listing) => listing,
             Err(error) => {
                 tracing::warn!("guests stay as they are: {}: {error}", self.dir.display());
+                if let Some(cause) = &mut self.unlisted {
+                    *cause = format!("{}: {error}", self.dir.display());
+                }
                 return;
             }
         };
+        let is_first = self.unlisted.take().is_some();
         for name in self.guests.keys().filter(|name| !listing.guests.contains_key(*name)) {
             tracing::info!(guest = name.as_str(), "removed");
         }
         self.guests.retain(|name, _| listing.guests.contains_key(name));
         self.assets.retain(|name, _| listing.assets.contains_key(name));
         for (name, path) in &listing.guests {
-            let file = self.guests.entry(name.clone()).or_default();
+            let new = || GuestFile { from_start: is_first, ..GuestFile::default() };
+            let file = self.guests.entry(name.clone()).or_insert_with(new);
             let error = file.refresh(name, path, self.limits).err();
             report(name, &mut file.error, error);
         }
@@ -85,8 +94,19 @@ impl Folder {
         self.guests.iter().map(|(name, file)| (name.as_str(), file.program.as_deref()))
     }
 
-    pub fn assets(&self, name: &str) -> Arc<Assets> {
-        self.assets.get(name).map(|folder| folder.assets.clone()).unwrap_or_default()
+    /// None if the guest has no folder of them.
+    pub fn assets(&self, name: &str) -> Option<Arc<Assets>> {
+        self.assets.get(name)?.assets.clone()
+    }
+
+    /// Why the guest of this name cannot run as the operator meant it to. A file that turns up
+    /// broken later is no such reason: then the built-in is the last good version, and stays.
+    pub fn fault(&self, name: &str) -> Option<&str> {
+        let file = self.guests.get(name).filter(|file| file.from_start && file.program.is_none());
+        let assets = self.assets.get(name).filter(|folder| folder.assets.is_none());
+        (self.unlisted.as_deref())
+            .or(file.and_then(|file| file.error.as_deref()))
+            .or(assets.and_then(|folder| folder.error.as_deref()))
     }
 
     pub fn file_error(&self, name: &str) -> Option<&str> {
@@ -111,6 +131,8 @@ fn report(name: &str, kept: &mut Option<String>, error: Option<String>) {
 #[derive(Clone, Default)]
 struct GuestFile {
     program: Option<Arc<Program>>,
+    /// Whether it was there when the folder was first read.
+    from_start: bool,
     /// While the file has this stamp, it holds `program`.
     stamp: Option<Stamp>,
     /// The hash and the error of the last content that did not load.
@@ -143,49 +165,6 @@ impl GuestFile {
             self.program = Some(Arc::new(program));
         }
         self.stamp = settled.then_some(stamp);
-        Ok(())
-    }
-}
-
-#[derive(Clone, Default)]
-struct AssetFolder {
-    assets: Arc<Assets>,
-    /// While the files are these, they hold `assets`.
-    stamps: Option<Vec<(String, Stamp)>>,
-    error: Option<String>,
-}
-
-impl AssetFolder {
-    fn refresh(&mut self, dir: &Path, limits: Limits) -> Result<(), String> {
-        let mut stamps = Vec::new();
-        for (name, path) in entries(dir).map_err(|error| error.to_string())? {
-            let stamp = Stamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
-            if stamp.is_file {
-                stamps.push((name, stamp));
-            }
-        }
-        if self.stamps.as_ref() == Some(&stamps) {
-            return Ok(());
-        }
-        let total =
-            stamps.iter().fold(0, |total: u64, (_, stamp)| total.saturating_add(stamp.length));
-        let limit = limits.assets_mib;
-        if total > mib(limit) as u64 {
-            return Err(format!(
-                "expected at most {limit} MiB (guests.limits.assets_mib), found {total} bytes"
-            ));
-        }
-        let settled = stamps.iter().all(|(_, stamp)| stamp.is_settled());
-        let mut assets = Assets::new();
-        for (name, stamp) in &stamps {
-            let bytes = stamp.read(&dir.join(name)).map_err(|error| format!("{name}: {error}"))?;
-            assets.insert(name.clone(), bytes.into());
-        }
-        // Requests keep sharing one copy for as long as the content is the same.
-        if *self.assets != assets {
-            self.assets = Arc::new(assets);
-        }
-        self.stamps = settled.then_some(stamps);
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use ws_engine::{Controller, Fault, Gate, Message, Strength, Tick, Turn};
 use ws_model::Tokenizer;
 
+use crate::assets::Assets;
 use crate::call::{Export, Outcome};
-use crate::folder::Assets;
 use crate::instance::Instance;
 use crate::live::Live;
 use crate::program::Program;
@@ -50,6 +50,11 @@ impl Guest {
         &self.program.sha256
     }
 
+    /// One SHA-256 of its assets' names and contents, in hex; none if it has no assets.
+    pub fn assets_sha256(&self) -> Option<&str> {
+        self.assets.sha256()
+    }
+
     /// Makes an instance and runs its `start` on `options`, a JSON object. It blocks.
     pub fn start_controller(
         &self,
@@ -91,7 +96,7 @@ impl Guest {
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
         instance.connect(Box::new(Live { turn, tokenizer, assets: self.assets.clone() }), tape);
         match instance.invoke(&Export::Start { options: options.into() }) {
-            Outcome::Refused(message) => Err(Error::Refused { name: name.into(), message }),
+            Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),
             Outcome::Fault(cause) => Err(Error::Failed { name: name.into(), cause }),
             _ => Ok(instance),
         }

@@ -55,7 +55,10 @@ impl request::HostMessage for State {
         let calls = self.message(&handle)?.calls.clone();
         let sizes = calls.iter().map(|(name, arguments)| ITEM_COST + name.len() + arguments.len());
         self.meter.call(sizes.sum())?;
-        Ok(calls)
+        Ok(calls
+            .iter()
+            .map(|(name, arguments)| (name.to_string(), arguments.to_string()))
+            .collect())
     }
 
     fn drop(&mut self, handle: Resource<MessageIndex>) -> Result<()> {

@@ -6,6 +6,7 @@
 //!
 //! Whatever compiles or runs a guest blocks, and must not be called from async code.
 
+mod assets;
 mod bindings;
 mod builtin;
 mod call;
@@ -40,5 +41,5 @@ pub use limits::Limits;
 pub use program::{Checked, check};
 pub use recording::{Recorder, Recording};
 pub use registry::{GuestStatus, Registry, Source};
-pub use replay::{Difference, Place, Replay, Verdict, replay};
+pub use replay::{AssetOrigin, Difference, Place, Replay, Verdict, replay};
 pub use watcher::{ConfigWatch, Watcher};

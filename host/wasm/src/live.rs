@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ws_engine::{Fault, Recalled, Turn};
 use ws_model::{Token, Tokenizer};
 
+use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::{Float, Hex};
-use crate::folder::Assets;
 
 pub(crate) struct Live {
     pub turn: Turn,
@@ -45,7 +45,7 @@ impl Imports for Live {
             Call::Encode(text) => self.encode("encode", &text).map(Value::Tokens),
             Call::Special(name) => Ok(Value::Token(self.tokenizer.special(&name))),
             Call::Spell(tokens) => self.spell(&tokens, room).map(Value::Bytes),
-            Call::Asset(name) => Ok(Value::Asset(self.assets.get(&name).cloned().map(Hex))),
+            Call::Asset(name) => Ok(Value::Asset(self.assets.get(&name).map(Hex))),
             Call::Note(key, json) => turn.note(key, &json).map(nothing),
             Call::Tokens(first) => Ok(Value::Tokens(turn.tokens(first))),
             Call::Top(count) => {

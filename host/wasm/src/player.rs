@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex};
 use ws_engine::Fault;
 use ws_model::Token;
 
-use crate::Recording;
+use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::Hex;
 use crate::recording::{Entry, Exchange};
 use crate::registry::lock;
+use crate::{AssetOrigin, Recording};
 
 /// Why a call to the guest did not go as recorded.
 pub(crate) enum Stop {
@@ -31,6 +32,9 @@ pub(crate) struct Player {
     /// Answers that hold for the whole run, by their call's JSON.
     constants: HashMap<String, Answer>,
     spellings: BTreeMap<Token, Hex>,
+    /// They take the place of the recorded ones.
+    assets: Option<Arc<Assets>>,
+    pub assets_read: BTreeMap<String, AssetOrigin>,
     /// The reply so far, rebuilt from ticks and rewinds.
     tokens: Vec<Token>,
     /// The rest concerns the call in progress.
@@ -46,13 +50,13 @@ fn key(call: &Call) -> String {
 }
 
 impl Player {
-    pub fn new(recording: &Recording) -> Self {
+    pub fn new(recording: &Recording, assets: Option<Arc<Assets>>) -> Self {
         let exchanges = recording.calls.iter().flat_map(|entry| &entry.imports);
         let constants = exchanges
             .filter(|exchange| exchange.call.is_constant())
             .map(|exchange| (key(&exchange.call), exchange.result.clone()))
             .collect();
-        Self { constants, spellings: recording.spellings.clone(), ..Self::default() }
+        Self { constants, spellings: recording.spellings.clone(), assets, ..Self::default() }
     }
 
     pub fn begin(&mut self, entry: &Entry) {
@@ -86,8 +90,24 @@ impl Player {
         Ok(recorded.result)
     }
 
-    fn read(&self, call: &Call, room: usize) -> Option<Answer> {
+    fn read_asset(&mut self, name: &str, call: &Call) -> Option<Answer> {
+        let recorded = self.constants.get(&key(call));
+        let Some(assets) = &self.assets else {
+            if let Some(Ok(Value::Asset(Some(_)))) = recorded {
+                self.assets_read.insert(name.into(), AssetOrigin::Recorded);
+            }
+            return recorded.cloned();
+        };
+        let installed = Ok(Value::Asset(assets.get(name).map(Hex)));
+        let changed = recorded.is_some_and(|recorded| *recorded != installed);
+        let origin = if changed { AssetOrigin::Changed } else { AssetOrigin::Installed };
+        self.assets_read.insert(name.into(), origin);
+        Some(installed)
+    }
+
+    fn read(&mut self, call: &Call, room: usize) -> Option<Answer> {
         let recorded = match call {
+            Call::Asset(name) => return self.read_asset(name, call),
             _ if call.is_constant() => self.constants.get(&key(call)),
             // A rewind changes these.
             Call::Tokens(_) | Call::Signal(_) | Call::Slots => {

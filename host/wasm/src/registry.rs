@@ -30,6 +30,8 @@ pub struct GuestStatus {
     pub kind: Option<Kind>,
     /// Of the version that new requests get; none if there is none.
     pub sha256: Option<String>,
+    /// Of the assets that they get; none if there are none.
+    pub assets_sha256: Option<String>,
     /// Where it comes from.
     pub source: Source,
     /// Why the file or the assets now in the folder are not the ones in use.
@@ -57,7 +59,7 @@ impl Registry {
         Arc::new(Self { current: Mutex::new(Arc::new(folder)), changing: Mutex::new(()) })
     }
 
-    fn folder(&self) -> Arc<Folder> {
+    pub(crate) fn folder(&self) -> Arc<Folder> {
         lock(&self.current).clone()
     }
 
@@ -109,12 +111,17 @@ impl Registry {
     pub fn get(&self, kind: Kind, name: &str) -> Result<Arc<Guest>, Error> {
         check_name(name)?;
         let folder = self.folder();
+        let unloaded = |error| Error::Invalid(format!("guest `{name}` did not load: {error}"));
+        if let Some(error) = folder.fault(name) {
+            return Err(unloaded(error));
+        }
         if let Some(program) = folder.program(kind, name).or_else(|| builtin::find(kind, name)) {
-            let (program, assets, limits) = (program.clone(), folder.assets(name), folder.limits);
+            let (program, limits) = (program.clone(), folder.limits);
+            let assets = folder.assets(name).unwrap_or_default();
             return Ok(Arc::new(Guest { name: name.into(), program, assets, limits }));
         }
         if let Some(error) = folder.file_error(name) {
-            return Err(Error::Invalid(format!("guest `{name}` did not load: {error}")));
+            return Err(unloaded(error));
         }
         let known = self.list().into_iter().filter(|guest| guest.kind == Some(kind));
         let known = known.map(|guest| guest.name).collect();
@@ -154,6 +161,7 @@ fn status(folder: &Folder, name: &str, program: Option<&Program>, source: Source
         name: name.into(),
         kind: program.map(|program| program.kind),
         sha256: program.map(|program| program.sha256.clone()),
+        assets_sha256: folder.assets(name).and_then(|assets| assets.sha256().map(String::from)),
         source,
         error: file_error.or(folder.assets_error(name)).map(String::from),
     }

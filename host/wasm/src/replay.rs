@@ -1,17 +1,19 @@
 //! Runs a guest against a recording, up to the first decision that differs.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
+use crate::assets::Assets;
 use crate::call::{Export, Outcome, brief};
 use crate::instance::Instance;
 use crate::player::{Player, Stop};
 use crate::program::Program;
 use crate::recording::check_version;
 use crate::registry::lock;
-use crate::{Error, Guest, Limits, Recording};
+use crate::{Error, Limits, Recording, Registry};
 
 /// What a replay found. Its `Display` is a report for a person.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -20,10 +22,35 @@ pub struct Replay {
     pub matched: usize,
     /// Whether the guest's file is the one that was recorded.
     pub same_code: bool,
+    /// The assets that the guest read, and where each came from.
+    pub assets: BTreeMap<String, AssetOrigin>,
     /// Whether the recording stops short of the run's end.
     pub truncated: bool,
     /// How the replay ended.
     pub verdict: Verdict,
+}
+
+/// Where an asset that a replayed guest read came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AssetOrigin {
+    /// The recording, since the guest has no assets installed.
+    Recorded,
+    /// The guests folder, where it is as recorded.
+    Installed,
+    /// The guests folder, where it has changed or is missing.
+    Changed,
+}
+
+impl Replay {
+    /// Whether the guest read the recorded assets, and made the recorded decisions.
+    pub fn matches(&self) -> bool {
+        self.verdict == Verdict::Same && !self.has_changed_assets()
+    }
+
+    fn has_changed_assets(&self) -> bool {
+        self.assets.values().any(|&origin| origin == AssetOrigin::Changed)
+    }
 }
 
 /// How a replay ended.
@@ -63,19 +90,30 @@ pub struct Place {
     pub step: Option<u32>,
 }
 
-/// Runs the guest in `bytes` against a recording, with no model and no assets. It blocks.
+/// Runs the guest in `bytes` against a recording, with no model and the recorded assets. It blocks.
 pub fn replay(recording: &Recording, bytes: &[u8], limits: Limits) -> Result<Replay, Error> {
-    run(recording, &Program::load(&recording.guest, bytes, limits)?, limits)
+    run(recording, &Program::load(&recording.guest, bytes, limits)?, None, limits)
 }
 
-impl Guest {
-    /// Like [`replay`], for a guest from a registry.
-    pub fn replay(&self, recording: &Recording) -> Result<Replay, Error> {
-        run(recording, &self.program, self.limits)
+impl Registry {
+    /// Like [`replay`], for the guest as it is installed, or for `code` in its place. If that guest
+    /// has a folder of assets, they take the place of the recorded ones.
+    pub fn replay(&self, recording: &Recording, code: Option<&[u8]>) -> Result<Replay, Error> {
+        let (name, folder) = (&recording.guest, self.folder());
+        let program = match code {
+            Some(bytes) => Arc::new(Program::load(name, bytes, folder.limits)?),
+            None => self.get(recording.kind, name)?.program.clone(),
+        };
+        run(recording, &program, folder.assets(name), folder.limits)
     }
 }
 
-fn run(recording: &Recording, program: &Program, limits: Limits) -> Result<Replay, Error> {
+fn run(
+    recording: &Recording,
+    program: &Program,
+    assets: Option<Arc<Assets>>,
+    limits: Limits,
+) -> Result<Replay, Error> {
     check_version(Some(recording.version.into()))?;
     let (expected, found) = (recording.kind, program.kind);
     if expected != found {
@@ -87,7 +125,7 @@ fn run(recording: &Recording, program: &Program, limits: Limits) -> Result<Repla
     }
     let name = recording.guest.as_str().into();
     let mut instance = Instance::new(name, program.linked()?, limits, recording.facts.clone())?;
-    let player = Arc::new(Mutex::new(Player::new(recording)));
+    let player = Arc::new(Mutex::new(Player::new(recording, assets)));
     instance.connect(Box::new(player.clone()), None);
 
     let (mut matched, mut verdict) = (0, Verdict::Same);
@@ -102,7 +140,8 @@ fn run(recording: &Recording, program: &Program, limits: Limits) -> Result<Repla
         matched += 1;
     }
     let same_code = program.sha256 == recording.sha256;
-    Ok(Replay { matched, same_code, truncated: recording.truncated, verdict })
+    let assets = std::mem::take(&mut lock(&player).assets_read);
+    Ok(Replay { matched, same_code, assets, truncated: recording.truncated, verdict })
 }
 
 fn judge(export: &Export, recorded: &Outcome, found: &Outcome, stop: Option<Stop>) -> Verdict {
@@ -139,12 +178,23 @@ impl fmt::Display for Replay {
         match &self.verdict {
             Verdict::Same => {
                 let note = if self.truncated { ", where the recording was cut short" } else { "" };
-                write!(formatter, "no difference in {} calls{note}", self.matched)
+                let found = if self.matches() { "no difference" } else { "the same decisions" };
+                write!(formatter, "{found} in {} calls{note}", self.matched)?;
             }
-            Verdict::Differs(difference) => write!(formatter, "{difference}"),
+            Verdict::Differs(difference) => write!(formatter, "{difference}")?,
             Verdict::Unanswered { place, call } => {
-                write!(formatter, "stopped at {place}: the recording cannot answer {call}")
+                write!(formatter, "stopped at {place}: the recording cannot answer {call}")?;
             }
         }
+        self.assets.iter().try_for_each(|(name, origin)| match origin {
+            AssetOrigin::Installed => Ok(()),
+            AssetOrigin::Changed => {
+                write!(formatter, "\n  the asset {name:?} differs from the recorded one")
+            }
+            AssetOrigin::Recorded => write!(
+                formatter,
+                "\n  the asset {name:?} is not installed, so the recorded one was read"
+            ),
+        })
     }
 }

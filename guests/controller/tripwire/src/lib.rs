@@ -1,4 +1,5 @@
 //! Halts the turn when a linear probe from `ws-host direction` fires on the residual stream.
+//! The token of that step is not sent.
 
 use serde::Deserialize;
 use ws_guest::vectors::{self, Kind, LayerVector};
@@ -40,6 +41,8 @@ impl Controller for Tripwire {
     fn step(&mut self, _: Tick) {
         let (probability, layer) = (self.probe.probability(), self.probe.layer);
         if probability > self.threshold {
+            // If the token cannot be taken back, only failing the request keeps it from the client.
+            assert!(decode::rewind(1) == 1, "the host's `guests.max_rewound` is used up");
             decode::halt(&format!("tripwire: the probe of layer {layer} read {probability:.3}"));
         }
     }
@@ -66,9 +69,9 @@ mod tests {
     }
 
     #[test]
-    fn it_halts_when_the_deepest_probe_passes_the_threshold() {
+    fn it_halts_without_the_token_when_the_deepest_probe_passes_the_threshold() {
         let run = host("probe").run::<Tripwire>(json!({})).unwrap();
-        assert_eq!(run.text, "a");
+        assert_eq!(run.text, "");
         assert_eq!(run.halted.unwrap(), "tripwire: the probe of layer 5 read 0.731");
     }
 

@@ -101,10 +101,17 @@ impl FakeHost {
             residuals: BTreeMap::new(),
             probes: BTreeMap::new(),
             slots: vec![vec![0.0; 256]; 6],
-            signals: ["memory-hits", "slot-drift", "virtual-entries", "evicted"]
-                .into_iter()
-                .map(|name| (name.to_owned(), 0.0))
-                .collect(),
+            signals: [
+                "memory-hits",
+                "slot-drift",
+                "virtual-entries",
+                "evicted",
+                "dropped",
+                "clipped",
+            ]
+            .into_iter()
+            .map(|name| (name.to_owned(), 0.0))
+            .collect(),
             seed: 0,
             max_tokens: 256,
         }

@@ -49,7 +49,7 @@ fn a_memory_policy_judges_the_episodes_that_it_is_lent() {
     assert!(policy.weigh(hit(stale, 0.9)).unwrap() > policy.weigh(hit(stale, 0.1)).unwrap());
     assert!(policy.worth(episode).unwrap() > 0.0);
 
-    let replay = guest.replay(&recorder.recordings()[0]).unwrap();
+    let replay = registry().replay(&recorder.recordings()[0], None).unwrap();
     assert_eq!((replay.verdict, replay.matched), (Verdict::Same, 5));
 }
 

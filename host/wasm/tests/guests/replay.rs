@@ -51,11 +51,10 @@ fn a_read_that_the_recording_cannot_answer_is_named() {
 #[test]
 fn a_long_run_is_cut_short_and_still_replays() {
     let limits = Limits { recording_mib: 1, ..Limits::default() };
-    let guest = install(&controller("", &"(call $report (i32.const 0))".repeat(500)), limits);
-    let guest = guest.unwrap();
-    let recording = record(&guest, 0, 100);
+    let code = controller("", &"(call $report (i32.const 0))".repeat(500));
+    let recording = record(&install(&code, limits).unwrap(), 0, 100);
     assert!(serde_json::to_string(&recording).unwrap().len() < (1 << 20) + (64 << 10));
-    let found = guest.replay(&recording).unwrap();
+    let found = replay(&recording, &code, limits).unwrap();
     assert!(found.truncated && found.verdict == Verdict::Same && found.matched > 1, "{found:?}");
 }
 

@@ -1,0 +1,80 @@
+//! A guest's assets, and the folder that they are read from.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::Limits;
+use crate::files::{Stamp, entries};
+use crate::limits::mib;
+use crate::program::sha256;
+
+/// A guest's assets by name. They are held in memory, so that a running request keeps its version
+/// of them and the engine's thread reads no file.
+#[derive(Default)]
+pub(crate) struct Assets {
+    files: BTreeMap<String, Arc<[u8]>>,
+    sha256: Option<String>,
+}
+
+impl Assets {
+    /// The digest is that of what `sha256sum` prints for the files, in the order of their names.
+    fn new(files: BTreeMap<String, Arc<[u8]>>) -> Self {
+        let lines = files.iter().map(|(name, bytes)| format!("{}  {name}\n", sha256(bytes)));
+        let listing: String = lines.collect();
+        Self { sha256: (!files.is_empty()).then(|| sha256(listing.as_bytes())), files }
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<[u8]>> {
+        self.files.get(name).cloned()
+    }
+
+    /// None if there are no files.
+    pub fn sha256(&self) -> Option<&str> {
+        self.sha256.as_deref()
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct AssetFolder {
+    /// None until a version has loaded.
+    pub assets: Option<Arc<Assets>>,
+    /// While the files are these, they hold `assets`.
+    pub stamps: Option<Vec<(String, Stamp)>>,
+    pub error: Option<String>,
+}
+
+impl AssetFolder {
+    pub fn refresh(&mut self, dir: &Path, limits: Limits) -> Result<(), String> {
+        let mut stamps = Vec::new();
+        for (name, path) in entries(dir).map_err(|error| error.to_string())? {
+            let stamp = Stamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
+            if stamp.is_file {
+                stamps.push((name, stamp));
+            }
+        }
+        if self.stamps.as_ref() == Some(&stamps) {
+            return Ok(());
+        }
+        let total =
+            stamps.iter().fold(0, |total: u64, (_, stamp)| total.saturating_add(stamp.length));
+        let limit = limits.assets_mib;
+        if total > mib(limit) as u64 {
+            return Err(format!(
+                "expected at most {limit} MiB (guests.limits.assets_mib), found {total} bytes"
+            ));
+        }
+        let settled = stamps.iter().all(|(_, stamp)| stamp.is_settled());
+        let mut files = BTreeMap::new();
+        for (name, stamp) in &stamps {
+            let bytes = stamp.read(&dir.join(name)).map_err(|error| format!("{name}: {error}"))?;
+            files.insert(name.clone(), bytes.into());
+        }
+        // Requests keep sharing one copy for as long as the content is the same.
+        if self.assets.as_ref().is_none_or(|assets| assets.files != files) {
+            self.assets = Some(Arc::new(Assets::new(files)));
+        }
+        self.stamps = settled.then_some(stamps);
+        Ok(())
+    }
+}
