@@ -17,8 +17,8 @@ pub(crate) struct Hooks<'a> {
     adapter: Option<&'a Adapter>,
     /// For each hook, `[outputs, hidden]`, before anything was written.
     pub residuals: Vec<Vec<f32>>,
-    /// For each hook, `[outputs]`.
-    write_norms: Vec<Vec<f32>>,
+    /// For each hook, `[outputs, 2]`: the write's norm, and the share of it that clipping left.
+    writes: Vec<Vec<f32>>,
     /// For each hook, by [`Row::slot`].
     kv_norms: Vec<Vec<f32>>,
 }
@@ -41,7 +41,7 @@ impl<'a> Hooks<'a> {
             options,
             adapter: options.workspace.as_deref().and_then(|workspace| workspace.adapter.as_ref()),
             residuals: Vec::new(),
-            write_norms: Vec::new(),
+            writes: Vec::new(),
             kv_norms: vec![vec![0.0; options.max_sequences]; options.hooked_layers.len()],
         }
     }
@@ -95,16 +95,16 @@ impl<'a> Hooks<'a> {
         let width = self.spec.hidden_size;
         self.residuals.push(outputs_of(sites, hidden, width));
 
-        let mut norms = vec![0.0f32; sites.len()];
+        let mut writes = vec![[0.0, 1.0]; sites.len()];
         let mut tasks: Vec<_> =
-            sites.iter().zip(hidden.chunks_exact_mut(width)).zip(&mut norms).collect();
+            sites.iter().zip(hidden.chunks_exact_mut(width)).zip(&mut writes).collect();
         tasks.retain(|((site, _), _)| {
             site.direction(hook).is_some() || self.delta(site, hook).is_some()
         });
         self.machine.team.for_each(tasks.into_iter(), |((site, residual), written)| {
             *written = self.write(site, hook, residual);
         });
-        self.write_norms.push(outputs_of(sites, &norms, 1));
+        self.writes.push(outputs_of(sites, writes.as_flattened(), 2));
     }
 
     /// The adapter, slots and strength of a site's delta, if it has one at this hook.
@@ -114,8 +114,8 @@ impl<'a> Hooks<'a> {
         (strength != 0.0).then_some((adapter, inputs.slots, strength))
     }
 
-    /// Adds the sum of a site's direction and delta, clipped, and returns the norm of that.
-    fn write(&self, site: &Site<'_>, hook: usize, residual: &mut [f32]) -> f32 {
+    /// Adds the sum of a site's direction and delta, clipped, and returns that norm and share.
+    fn write(&self, site: &Site<'_>, hook: usize, residual: &mut [f32]) -> [f32; 2] {
         let mut sum =
             site.direction(hook).map_or_else(|| vec![0.0; residual.len()], <[f32]>::to_vec);
         if let Some((adapter, slots, strength)) = self.delta(site, hook) {
@@ -125,7 +125,7 @@ impl<'a> Hooks<'a> {
             (norm(&sum), f64::from(self.options.max_write_ratio) * norm(residual));
         let scale = if length > limit { limit / length } else { 1.0 };
         add_scaled(residual, &sum, scale as f32);
-        (scale * length) as f32
+        [(scale * length) as f32, scale as f32]
     }
 
     /// Probes the residuals and updates the slots, for each output whose site has a workspace.
@@ -142,9 +142,10 @@ impl<'a> Hooks<'a> {
             }
             let slots =
                 workspace.next_slots(inputs.slots, &[probes.as_slice(), inputs.offers].concat());
-            let write_norms = self.write_norms.iter().map(|norms| norms[output]).collect();
+            let (write_norms, write_shares) =
+                self.writes.iter().map(|all| (all[2 * output], all[2 * output + 1])).unzip();
             let kv_norms = self.kv_norms.iter().map(|norms| norms[site.row.slot]).collect();
-            *reading = Some(Reading { probes, slots, write_norms, kv_norms });
+            *reading = Some(Reading { probes, slots, write_norms, write_shares, kv_norms });
         });
         readings
     }

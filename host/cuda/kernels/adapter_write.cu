@@ -16,6 +16,7 @@ struct WriteArgs {
     const float *head_scale, *entry_bias, *logit_bias;
     const HookCache* caches;
     Norms* norms;
+    u32* clamps;
 };
 
 extern "C" __global__ void __launch_bounds__(1024) kernel(WriteArgs args, u64* stamp) {
@@ -39,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(WriteArgs args, u64* s
         auto number = [&](int dim) { return projection[head * HEAD_DIM + dim] * scales[head] + biases[entry * 2 * KV + head * HEAD_DIM + dim]; };
         float a = number(is_key ? pair : 2 * pair), b = number(is_key ? pair + HALF : 2 * pair + 1);
         squares += a * a + b * b;
-        store_kv_pair(cache.pages, first + entry, head, 2 * pair, is_key ? rotate(a, b, rotations[pair]) : pack_finite(a, b));
+        store_kv_pair(cache.pages, first + entry, head, 2 * pair, checked(args.clamps, is_key ? rotate(a, b, rotations[pair]) : pack_finite(a, b), args.sources[output]));
     }
     if (threadIdx.x < count) cache.biases[first + threadIdx.x] = logit_bias;
     squares = block_reduce(squares, Sum(), 0.f);

@@ -55,6 +55,15 @@ DEVICE u32 pack_f16(float low, float high) {
     return bits;
 }
 
+DEVICE bool is_clamped(u32 bits) { return (bits & 0x7fff) == 0x7bff || (bits >> 16 & 0x7fff) == 0x7bff; }
+
+// Passes on two F16 values of a token, and tells the host if either has saturated. `clamps` is host
+// memory: a flag for the step, then one for each of its tokens.
+DEVICE u32 checked(u32* clamps, u32 bits, u32 token) {
+    if (is_clamped(bits)) clamps[0] = 1, clamps[1 + token] = 1;
+    return bits;
+}
+
 DEVICE float2 unpack_f16(u32 bits) {
     float2 pair;
     asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"

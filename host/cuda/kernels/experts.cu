@@ -30,6 +30,7 @@ struct ExpertsArgs {
     float* parts;                // [tokens][ACTIVE_EXPERTS][HIDDEN]
     Exchange* exchange;
     u32 token_count, unused;
+    u32* clamps;
 };
 
 template <int ROWS, int INPUTS, bool IS_DOWN> struct Product {
@@ -222,7 +223,11 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
         if (tile == NO_TILE || parts[i].row < 0 || pair >= P::PAIRS) continue;
         float a = (i ? sum.y : sum.x) * rows.x + rows.z, b = (i ? sum.w : sum.z) * rows.y + rows.w;
         if (P::DOWN) ((float2*)args.parts)[parts[i].row * P::PAIRS + pair] = {a * parts[i].weight, b * parts[i].weight};
-        else publish(activations + parts[i].row * padded(INTERMEDIATE) + pair, gated(a, b));
+        else {
+            f16 bits = gated(a, b);
+            publish(activations + parts[i].row * padded(INTERMEDIATE) + pair, bits);
+            checked(args.clamps, bits, parts[i].row / ACTIVE_EXPERTS);
+        }
     }
     return tile != NO_TILE;
 }

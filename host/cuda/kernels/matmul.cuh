@@ -22,6 +22,7 @@ struct MatmulArgs {
     const float2* rotations;  // [tokens][HEAD_DIM / 2]: cos and sin.
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
+    u32* clamps;
 };
 
 // A gate/up product learns its expert from its predecessor. The down product that follows can know
@@ -59,9 +60,14 @@ DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {
     return args.weights + (u64)(expert * TILES + tile) * (CHUNKS * CHUNK_BYTES);
 }
 
+// The row of the input that a column reads, which in a gate/up product is its token.
+DEVICE u32 column_token(const MatmulArgs& args, u32 column) {
+    if (!LATE_EXPERT) return column;
+    return ROUTING == ROUTING_LISTED ? __ldcg(&args.visits[column].token) : 0;
+}
+
 DEVICE const f16* column_input(const MatmulArgs& args, u32 column) {
-    if (LATE_EXPERT) column = ROUTING == ROUTING_LISTED ? __ldcg(&args.visits[column].token) : 0;
-    return args.input + (u64)column * (CHUNKS * CHUNK);
+    return args.input + (u64)column_token(args, column) * (CHUNKS * CHUNK);
 }
 
 // What the epilogue reads about a column, kept apart so that it can be fetched early.
@@ -95,10 +101,12 @@ DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, 
     float2* row = (float2*)args.output + (u64)(target.row * SPLITS + split) * (OUTPUT_STRIDE / 2);
     row[pair] = make_float2(a * target.weight, b * target.weight);
 #elif EPILOGUE == EPILOGUE_GLU
-    ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = gated(a, b);
+    f16 bits = gated(a, b);
+    ((f16*)args.output)[(u64)target.row * OUTPUT_STRIDE + pair] = bits;
+    if (is_clamped(bits)) checked(args.clamps, bits, column_token(args, target.row));
 #else
     u32 head = (FIRST_PAIR + pair) / (HEAD_DIM / 2), dim = (FIRST_PAIR + pair) % (HEAD_DIM / 2) * 2;
-    u32 bits = head < HEADS + KV_HEADS ? rotate(a, b, target.rotation) : pack_finite(a, b);
+    u32 bits = checked(args.clamps, head < HEADS + KV_HEADS ? rotate(a, b, target.rotation) : pack_finite(a, b), target.row);
     if (head < HEADS)
         ((u32*)args.output)[target.row * (HEADS * HEAD_DIM / 2) + FIRST_PAIR + pair] = bits;
     else if (target.entry >= 0)

@@ -29,6 +29,7 @@ struct NormArgs {
     const u8* router;                   // Packed as F16.
     const float4* router_rows;
     float* router_logits;
+    u32* clamps;
 };
 
 constexpr int QUADS = HIDDEN / 4, EACH = ceil_div(QUADS, THREADS);
@@ -163,7 +164,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
         if (HOOK >= HOOK_WORKSPACE) {
             float inverse = rsqrtf(squares / HIDDEN + WORKSPACE_EPS);
             FOR_OWN_QUADS ((uint2*)(args.probe_inputs + output * padded(HIDDEN)))[at] = pack_quad(x[i], {1.f, 1.f, 1.f, 1.f}, inverse);
-            if (threadIdx.x == 0) args.norms[output].write[args.hook] = fminf(write_norm, limit);
+            if (threadIdx.x == 0) {
+                args.norms[output].write[args.hook] = fminf(write_norm, limit);
+                args.norms[output].share[args.hook] = write_norm > limit ? limit / write_norm : 1.f;
+            }
         }
     }
     if (write_norm > 0.f) {
@@ -180,4 +184,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
         if (writes && !args.sources) ((float4*)args.new_residual)[token * QUADS + at] = x[i];
     }
     router.multiply(args, normed);
+    if (writes) FOR_OWN_QUADS checked(args.clamps, normed[i].x, token), checked(args.clamps, normed[i].y, token);
 }

@@ -34,5 +34,5 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(UpdateArgs args, u64* 
     if (!args.readings) return;
     for (int cell = threadIdx.x; cell < HOOKS * PROBE_DIM; cell += blockDim.x)
         reading->probes[cell] = args.probes[(cell / PROBE_DIM * gridDim.x + output) * PROBE_STRIDE + cell % PROBE_DIM];
-    if (threadIdx.x < 2 * HOOKS) ((float*)&reading->norms)[threadIdx.x] = ((const float*)(args.norms + output))[threadIdx.x];
+    if (threadIdx.x < 3 * HOOKS) ((float*)&reading->norms)[threadIdx.x] = ((const float*)(args.norms + output))[threadIdx.x];
 }

@@ -15,6 +15,7 @@ struct alignas(16) WorkInfo {
 // One output's norms, for each hook.
 struct Norms {
     float write[HOOKS], kv[HOOKS];
+    float share[HOOKS];  // What clipping left of the write.
 };
 
 DEVICE float sigmoid(float value) { return 1.f / (1.f + __expf(-value)); }

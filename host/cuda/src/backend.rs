@@ -1,21 +1,30 @@
 //! The backend: a model's shards, run one after another.
 
+use std::collections::BTreeSet;
+
 use ws_model::{
-    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, GpuInfo, Output, PageId,
-    PoolSizes, Reading, Row, SpilledPage, Token, Weights,
+    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, GpuInfo, ModelSpec, Output,
+    PageId, PoolSizes, Reading, Row, SpilledPage, Token, Weights,
 };
 
-use crate::driver::{self, Result};
+use crate::driver::{self, Identity, Result};
 use crate::nvrtc::Nvrtc;
 use crate::pages::{HostPage, Place};
 use crate::shard::Shard;
-use crate::{hosted, placement};
+use crate::{hosted, model, placement};
 
-/// How many GPUs can be used. The error says what is missing.
-pub fn device_count() -> Result<usize> {
-    let count = driver::device_count()?;
-    Nvrtc::get()?;
-    Ok(count)
+/// Whether a GPU can be used, and for this model if there is one. The error says why not.
+pub fn check_gpu(ordinal: usize, spec: Option<&ModelSpec>) -> Result<()> {
+    let Identity { name, sm, driver_version } = driver::identify(ordinal)?;
+    if sm < 80 {
+        return Err(BackendError::Unavailable(format!(
+            "{name} has compute capability {}.{}, and the kernels need 8.0 or later",
+            sm / 10,
+            sm % 10
+        )));
+    }
+    Nvrtc::find(sm, driver_version)?;
+    spec.map_or(Ok(()), model::check_shape)
 }
 
 /// Which GPUs to use, and how.
@@ -65,8 +74,7 @@ fn misuse(what: &str) -> BackendError {
 impl CudaBackend {
     /// Copies the weights to the devices, and compiles every kernel that a step can need.
     pub fn new(weights: &Weights, options: BackendOptions, cuda: CudaOptions) -> Result<Self> {
-        Nvrtc::get()?;
-        let parts = placement::split(weights.layers.len(), &cuda)?;
+        let parts = placement::split(&weights.spec, &cuda)?;
         let device =
             parts.iter().map(|part| part.gpu.name.as_str()).collect::<Vec<_>>().join(" + ");
         let mut info = BackendInfo {
@@ -157,6 +165,11 @@ impl Backend for CudaBackend {
                 .map(|workspace| self.shards[0].readback.reading(workspace, output)),
         };
         reading.ok_or_else(|| misuse("reading"))
+    }
+
+    fn clamped_rows(&mut self) -> Vec<usize> {
+        let rows: BTreeSet<usize> = self.shards.iter_mut().flat_map(Shard::clamped_rows).collect();
+        rows.into_iter().collect()
     }
 
     fn move_pages(

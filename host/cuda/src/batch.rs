@@ -178,6 +178,11 @@ impl Batch {
         Ok(shape)
     }
 
+    /// The index of the row that a token of the step belongs to; none for padding.
+    pub fn row_of(&self, token: usize) -> Option<usize> {
+        (self.tokens.get(token)?.row as usize).checked_sub(1)
+    }
+
     /// The description's parts, in the order of [`Layout`].
     pub fn parts(&self) -> [&[u8]; 7] {
         [

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use cudarc::driver::result::device;
 use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute,
 };
@@ -29,6 +30,7 @@ fn check(status: sys::CUresult) -> Result<()> {
     status.result().map_err(failure)
 }
 
+/// How many GPUs the driver lists. The error says what is missing.
 pub fn device_count() -> Result<usize> {
     // SAFETY: loading the driver's library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
@@ -39,6 +41,33 @@ pub fn device_count() -> Result<usize> {
     CudaContext::device_count().map(|count| count as usize).map_err(|error| {
         BackendError::Unavailable(format!("the NVIDIA driver did not start: {error}"))
     })
+}
+
+/// What is known about a GPU before any of its memory is taken.
+pub struct Identity {
+    pub name: String,
+    /// Compute capability, as in 90.
+    pub sm: u32,
+    /// The newest CUDA that the driver supports, as in 13000.
+    pub driver_version: i32,
+}
+
+pub fn identify(ordinal: usize) -> Result<Identity> {
+    let count = device_count()?;
+    if ordinal >= count {
+        return Err(BackendError::Unavailable(format!(
+            "there is no cuda:{ordinal}: found {count} CUDA devices"
+        )));
+    }
+    let device = device::get(ordinal as i32).map_err(failure)?;
+    // SAFETY: the driver has just given this handle.
+    let attribute = |which| unsafe { device::get_attribute(device, which) }.map_err(failure);
+    let sm = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+        + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let mut driver_version = 0;
+    // SAFETY: the pointer is to a live integer.
+    check(unsafe { sys::cuDriverGetVersion(&mut driver_version) })?;
+    Ok(Identity { name: device::get_name(device).map_err(failure)?, sm: sm as u32, driver_version })
 }
 
 /// What kernels are planned and compiled for.
@@ -72,18 +101,11 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
-        let count = device_count()?;
-        if ordinal >= count {
-            return Err(BackendError::Unavailable(format!(
-                "there is no cuda:{ordinal}: found {count} CUDA devices"
-            )));
-        }
+        let Identity { name, sm, driver_version } = identify(ordinal)?;
         let context = CudaContext::new(ordinal).map_err(failure)?;
         let attribute = |which| context.attribute(which).map_err(failure);
-        let sm = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
-            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let chip = Chip {
-            sm: sm as u32,
+            sm,
             hopper: sm == 90,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 as usize,
@@ -91,11 +113,7 @@ impl Gpu {
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )? as usize,
         };
-        let mut driver_version = 0;
-        // SAFETY: the pointer is to a live integer.
-        check(unsafe { sys::cuDriverGetVersion(&mut driver_version) })?;
-        let (name, stream) =
-            (context.name().map_err(failure)?, context.new_stream().map_err(failure)?);
+        let stream = context.new_stream().map_err(failure)?;
         Ok(Arc::new(Self { context, stream, chip, name, driver_version }))
     }
 

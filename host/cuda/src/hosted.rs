@@ -58,7 +58,7 @@ pub fn read(
     let outputs = rows.last().map_or(0, |last| last.0 + 1);
     for shard in shards.iter_mut().filter(|_| outputs > 0) {
         let Some(buffers) = &shard.planner.workspace else { continue };
-        let mut norms = vec![0f32; outputs * 2 * hooks];
+        let mut norms = vec![0f32; outputs * 3 * hooks];
         shard.gpu.bind()?;
         shard.gpu.download(buffers.norms, &mut norms)?;
         for hook in
@@ -66,8 +66,10 @@ pub fn read(
         {
             for (&(output, _), (residuals, reading)) in rows.iter().zip(&mut gathered) {
                 residuals.push(shard.readback.residual(&shard.planner, output, hook)?);
-                reading.write_norms.push(norms[output * 2 * hooks + hook]);
-                reading.kv_norms.push(norms[(output * 2 + 1) * hooks + hook]);
+                let norm = |kind: usize| norms[(output * 3 + kind) * hooks + hook];
+                reading.write_norms.push(norm(0));
+                reading.kv_norms.push(norm(1));
+                reading.write_shares.push(norm(2));
             }
         }
     }

@@ -14,13 +14,15 @@ use crate::source::{Kernel, Target};
 
 pub struct Kernels {
     gpu: Arc<Gpu>,
+    nvrtc: &'static Nvrtc,
     target: Target,
     loaded: HashMap<Kernel, Function>,
 }
 
 impl Kernels {
-    pub fn new(gpu: &Arc<Gpu>, target: Target) -> Self {
-        Self { gpu: gpu.clone(), target, loaded: HashMap::new() }
+    pub fn new(gpu: &Arc<Gpu>, target: Target) -> Result<Self> {
+        let nvrtc = Nvrtc::find(gpu.chip.sm, gpu.driver_version)?;
+        Ok(Self { gpu: gpu.clone(), nvrtc, target, loaded: HashMap::new() })
     }
 
     /// Makes sure that the launches' kernels are loaded, compiling the missing ones in parallel.
@@ -33,10 +35,10 @@ impl Kernels {
         if missing.is_empty() {
             return Ok(());
         }
-        let target = &self.target;
+        let (nvrtc, target) = (self.nvrtc, &self.target);
         let cubins = missing
             .into_par_iter()
-            .map(|kernel| Ok((kernel, cubin(target, kernel)?)))
+            .map(|kernel| Ok((kernel, cubin(nvrtc, target, kernel)?)))
             .collect::<Result<Vec<_>>>()?;
         self.gpu.bind()?;
         for (kernel, cubin) in cubins {
@@ -57,8 +59,8 @@ impl Kernels {
 }
 
 /// A cache file is the machine code behind its own digest, so a torn write is never loaded.
-fn cubin(target: &Target, kernel: &Kernel) -> Result<Vec<u8>> {
-    let (nvrtc, source) = (Nvrtc::get()?, target.source(kernel));
+fn cubin(nvrtc: &Nvrtc, target: &Target, kernel: &Kernel) -> Result<Vec<u8>> {
+    let source = target.source(kernel);
     let key = Sha256::digest(format!("{:?} {:?} {source}", nvrtc.version, target.options));
     let path: Option<PathBuf> =
         dirs::cache_dir().map(|cache| cache.join(format!("ws-host/kernels/{key:x}")));

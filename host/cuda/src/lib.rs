@@ -26,6 +26,7 @@ mod source;
 mod student;
 mod workspace;
 
-pub use backend::{CudaBackend, CudaOptions, device_count};
+pub use backend::{CudaBackend, CudaOptions, check_gpu};
+pub use driver::device_count;
 pub use pass::Overrides;
 pub use profile::StageTime;

@@ -172,19 +172,24 @@ impl DeviceLayer {
     }
 }
 
+/// Refuses sizes that the kernels cannot be compiled for.
+pub fn check_shape(spec: &ModelSpec) -> Result<()> {
+    let supported = spec.head_dim.is_multiple_of(32)
+        && spec.head_dim <= 128
+        && spec.hidden_size.is_multiple_of(4)
+        && spec.active_experts <= 32;
+    if supported {
+        return Ok(());
+    }
+    Err(BackendError::Unsupported(format!(
+        "the CUDA backend expects heads of 32, 64, 96 or 128, a width divisible by 4 and at most 32 active experts, found {}, {} and {}",
+        spec.head_dim, spec.hidden_size, spec.active_experts
+    )))
+}
+
 impl DeviceModel {
     pub fn place(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
         let spec = &weights.spec;
-        let supported = spec.head_dim.is_multiple_of(32)
-            && spec.head_dim <= 128
-            && spec.hidden_size.is_multiple_of(4)
-            && spec.active_experts <= 32;
-        if !supported {
-            return Err(BackendError::Unsupported(format!(
-                "the CUDA backend expects heads of 32, 64, 96 or 128, a width divisible by 4 and at most 32 active experts, found {}, {} and {}; use --device cpu",
-                spec.head_dim, spec.hidden_size, spec.active_experts
-            )));
-        }
         let mut place_matrix =
             |matrix: &Matrix| place(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
         let embedding =

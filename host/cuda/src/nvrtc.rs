@@ -1,13 +1,14 @@
 //! NVIDIA's run-time compiler. cudarc's loader is fixed to one major version and takes no path, so
 //! the library is opened here.
 
+use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use libloading::Library;
-use ws_model::BackendError;
+use ws_model::{BackendError, path_variable};
 
 use crate::driver::Result;
 
@@ -18,6 +19,8 @@ type CopyFn = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
 pub struct Nvrtc {
     pub version: (c_int, c_int),
+    /// The compute capabilities that it compiles for, as in 90.
+    architectures: Vec<c_int>,
     create: unsafe extern "C" fn(
         *mut Program,
         *const c_char,
@@ -34,24 +37,55 @@ pub struct Nvrtc {
 }
 
 fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = std::env::var_os("WS_NVRTC") {
-        return vec![path.into()];
+    if let Some(path) = path_variable("WS_NVRTC") {
+        return vec![path];
     }
-    let toolkit = std::env::var_os("CUDA_HOME").unwrap_or_else(|| "/usr/local/cuda".into());
-    let folders = [PathBuf::new(), PathBuf::from(toolkit).join("lib64")];
+    let toolkit = path_variable("CUDA_HOME").unwrap_or_else(|| "/usr/local/cuda".into());
+    let folders = [PathBuf::new(), toolkit.join("lib64")];
     let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
     folders.iter().flat_map(|folder| names.map(|name| folder.join(name))).collect()
 }
 
 impl Nvrtc {
-    pub fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Option<Nvrtc>> = OnceLock::new();
-        LOADED.get_or_init(|| candidates().into_iter().find_map(Self::open)).as_ref().ok_or_else(|| {
-            BackendError::Unavailable(format!(
-                "NVRTC was not found (tried {:?}); install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, and name its libnvrtc.so in WS_NVRTC",
-                candidates()
-            ))
-        })
+    /// The first library that can compile for this chip, and whose code this driver can load.
+    pub fn find(sm: u32, driver_version: i32) -> Result<&'static Self> {
+        static LOADED: OnceLock<Vec<Nvrtc>> = OnceLock::new();
+        let mut objections = BTreeSet::new();
+        for nvrtc in
+            LOADED.get_or_init(|| candidates().into_iter().filter_map(Self::open).collect())
+        {
+            let Some(objection) = nvrtc.objection(sm, driver_version) else { return Ok(nvrtc) };
+            let (major, minor) = nvrtc.version;
+            objections.insert(format!("NVRTC {major}.{minor} {objection}"));
+        }
+        if objections.is_empty() {
+            objections.insert(format!("NVRTC was not found (tried {:?})", candidates()));
+        }
+        let advice = match driver_version {
+            ..12000 => "update the NVIDIA driver to 525 or later",
+            12000..13000 => {
+                "install PyPI's nvidia-cuda-nvrtc-cu12, and name its libnvrtc.so in WS_NVRTC"
+            }
+            _ => {
+                "install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, and name its libnvrtc.so in WS_NVRTC"
+            }
+        };
+        let objections = Vec::from_iter(objections).join("; ");
+        Err(BackendError::Unavailable(format!("{objections}; {advice}")))
+    }
+
+    fn objection(&self, sm: u32, driver_version: i32) -> Option<String> {
+        let (major, newest) = (self.version.0, driver_version / 1000);
+        // 12.0 lacks `cvt.satfinite` for F16.
+        if self.version < (12, 1) {
+            Some("is too old, since the kernels need 12.1 or later".into())
+        } else if major > newest {
+            Some(format!("needs a driver for CUDA {major}, and this one is for CUDA {newest}"))
+        } else if !self.architectures.contains(&(sm as c_int)) {
+            Some(format!("cannot compile for this GPU, which is sm_{sm}"))
+        } else {
+            None
+        }
     }
 
     fn open(path: PathBuf) -> Option<Self> {
@@ -63,8 +97,16 @@ impl Nvrtc {
             library
                 .get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")
                 .ok()?(&mut version.0, &mut version.1);
+            let fill = |name: &str, target: *mut c_int| {
+                Some(library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name).ok()?(target))
+            };
+            let mut count = 0;
+            fill("nvrtcGetNumSupportedArchs", &mut count)?;
+            let mut architectures = vec![0; usize::try_from(count).ok()?];
+            fill("nvrtcGetSupportedArchs", architectures.as_mut_ptr())?;
             Some(Self {
                 version,
+                architectures,
                 create: *library.get("nvrtcCreateProgram").ok()?,
                 compile: *library.get("nvrtcCompileProgram").ok()?,
                 destroy: *library.get("nvrtcDestroyProgram").ok()?,

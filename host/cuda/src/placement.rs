@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ws_model::{
-    BackendError, BackendInfo, BackendOptions, CacheKind, PAGE_TOKENS, PoolSizes, Weights,
+    BackendError, BackendInfo, BackendOptions, CacheKind, ModelSpec, PAGE_TOKENS, PoolSizes,
+    Weights,
 };
 
-use crate::CudaOptions;
 use crate::arena::Arena;
 use crate::driver::{Chip, Gpu, Result};
 use crate::model::DeviceModel;
 use crate::pages::KV_VALUE_BYTES;
 use crate::pass::Planner;
+use crate::{CudaOptions, check_gpu};
 
 /// Left free for kernels and graphs.
 const RESERVE_BYTES: u64 = 256 << 20;
@@ -27,7 +28,8 @@ pub struct Part {
     available: u64,
 }
 
-pub fn split(layers: usize, cuda: &CudaOptions) -> Result<Vec<Part>> {
+pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<Part>> {
+    let layers = spec.layers.len();
     let shards = if cuda.shards.is_empty() { &[(cuda.ordinal, layers)][..] } else { &cuda.shards };
     let counts: Vec<_> = shards.iter().map(|shard| shard.1).collect();
     if counts.contains(&0)
@@ -39,13 +41,8 @@ pub fn split(layers: usize, cuda: &CudaOptions) -> Result<Vec<Part>> {
     }
     let mut first = 0;
     let part = |&(ordinal, count): &(usize, usize)| {
+        check_gpu(ordinal, Some(spec))?;
         let gpu = Gpu::open(ordinal)?;
-        if gpu.chip.sm < 80 {
-            return Err(BackendError::Unavailable(format!(
-                "{} has compute capability {}; 80 or more is needed",
-                gpu.name, gpu.chip.sm
-            )));
-        }
         let sharing = shards.iter().filter(|shard| shard.0 == ordinal).count() as u64;
         let available = gpu.memory()?.0.min(cuda.vram_limit_bytes.unwrap_or(u64::MAX)) / sharing;
         first += count;

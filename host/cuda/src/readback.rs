@@ -37,6 +37,8 @@ pub struct Readback {
     listed: usize,
     residuals: Pinned<f32>,
     fetched_hooks: Vec<usize>,
+    /// A flag for the step, then one for each of its tokens.
+    clamps: Pinned<u32>,
 }
 
 impl Readback {
@@ -57,12 +59,24 @@ impl Readback {
                 info.options.hooked_layers.len() * outputs * info.spec.hidden_size,
             )?,
             fetched_hooks: Vec::new(),
+            clamps: Pinned::new(gpu, 1 + info.options.max_step_tokens)?,
         })
     }
 
-    /// Where kernels put the draws, and the workspace's readings.
-    pub fn addresses(&self) -> (Address, Address) {
-        (self.drawn.address(), self.readings.address())
+    /// Where kernels put the draws, the workspace's readings, and the flags of clamped values.
+    pub fn addresses(&self) -> (Address, Address, Address) {
+        (self.drawn.address(), self.readings.address(), self.clamps.address())
+    }
+
+    /// The tokens that kernels have flagged since the last call.
+    pub fn take_clamped_tokens(&mut self) -> Vec<usize> {
+        let flags = self.clamps.values();
+        if flags[0] == 0 {
+            return Vec::new();
+        }
+        let tokens = (0..flags.len() - 1).filter(|token| flags[1 + token] != 0).collect();
+        flags.fill(0);
+        tokens
     }
 
     /// Forgets the last step's answers.
@@ -89,6 +103,7 @@ impl Readback {
         Reading {
             write_norms: take(hooks),
             kv_norms: take(hooks),
+            write_shares: take(hooks),
             probes: take(hooks * workspace.shape.probe_dim),
             slots: take(workspace.initial.len()),
         }

@@ -39,11 +39,11 @@ impl Shard {
         let mut memory = Arena::new(&gpu, copy_chunk_bytes);
         let mut planner = Planner::new(&mut memory, weights, info, part.chip, part.layers)?;
         let readback = Readback::new(&gpu, info)?;
-        (planner.drawn, planner.readings) = readback.addresses();
+        (planner.drawn, planner.readings, planner.clamps) = readback.addresses();
         planner.on_host = workspace_on_host;
         let mut shard = Self {
             graphs: HashMap::new(),
-            kernels: Kernels::new(&gpu, Target::new(info, part.chip)),
+            kernels: Kernels::new(&gpu, Target::new(info, part.chip))?,
             batch: Batch::default(),
             staging: Pinned::new(&gpu, description_bytes(info))?,
             planner,
@@ -111,6 +111,11 @@ impl Shard {
         }
         self.readback.begin(self.batch.outputs);
         self.gpu.synchronize()
+    }
+
+    /// The rows of the last step in which a kernel clamped a value.
+    pub fn clamped_rows(&mut self) -> impl Iterator<Item = usize> {
+        self.readback.take_clamped_tokens().into_iter().filter_map(|token| self.batch.row_of(token))
     }
 
     /// Queues a copy of a page.

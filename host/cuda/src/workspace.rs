@@ -18,7 +18,7 @@ pub fn work_words(workspace: &Workspace) -> usize {
 
 /// Words in the kernels' `Reading`.
 pub fn reading_words(workspace: &Workspace) -> usize {
-    workspace.layers.len() * (2 + workspace.shape.probe_dim) + workspace.initial.len()
+    workspace.layers.len() * (3 + workspace.shape.probe_dim) + workspace.initial.len()
 }
 
 /// The kernels' files give each buffer's shape.
@@ -84,7 +84,7 @@ impl DeviceWorkspace {
                 .zeroed(outputs * shape.slots * joined.next_multiple_of(CHUNK) * 2)?,
             updates: arena.zeroed(outputs * workspace.initial.len() * 8)?,
             slots: arena.zeroed(outputs * workspace.initial.len() * 4)?,
-            norms: arena.zeroed(outputs * hooks * 8)?,
+            norms: arena.zeroed(outputs * hooks * 12)?,
             adapter: workspace
                 .adapter
                 .as_ref()

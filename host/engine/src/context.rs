@@ -17,7 +17,7 @@ const RECALL_DISTANCE: usize = 128;
 /// How long a sequence may be.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
-    /// Positions that the model can take.
+    /// Positions that the sequence can take.
     pub context: usize,
     /// Real tokens that are kept; none if the sequence does not slide.
     window: Option<usize>,
@@ -28,23 +28,48 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
-    pub fn new(info: &BackendInfo, options: &EngineOptions) -> Self {
+    /// The most tokens that a sequence can hold at once.
+    pub fn context(info: &BackendInfo, options: &EngineOptions) -> usize {
         let context = options.context_length.unwrap_or(info.spec.context_length);
-        // Sliding also keeps a sequence within the pool, with room for its virtual KV.
-        let pool = info.pools.full * PAGE_TOKENS;
-        let pool = if pool == 0 { context } else { pool - (pool / 4).min(4096) };
-        let window = options.window.unwrap_or(context).min(context).min(pool);
-        Self {
-            context,
-            window: (options.overflow == Overflow::Slide).then_some(window),
-            keep: options.keep_first.min(window / 4).next_multiple_of(PAGE_TOKENS),
-            attention_window: info.spec.window.max(1),
-        }
+        pool_tokens(info).map_or(context, |pool| pool.min(context))
+    }
+
+    /// For a sequence whose first `pinned` tokens must stay. If they leave no room to slide in, it
+    /// does not slide.
+    pub fn new(
+        info: &BackendInfo,
+        options: &EngineOptions,
+        overflow: Overflow,
+        pinned: usize,
+    ) -> Self {
+        let context = Self::context(info, options);
+        // Sliding also leaves room in the pool for the sequence's virtual KV.
+        let most =
+            pool_tokens(info).map_or(context, |pool| pool - (pool / 4).min(4096)).min(context);
+        let asked = options.window.unwrap_or(most).min(most);
+        let first = options.keep_first.min(asked / 4).next_multiple_of(PAGE_TOKENS);
+        let keep = first.max(pinned.next_multiple_of(PAGE_TOKENS));
+        // Long instructions stretch a short window, so that they do not crowd out all else.
+        let window = if keep > first { asked.max(keep + asked / 2).min(most) } else { asked };
+        let attention_window = info.spec.window.max(1);
+        let has_room = keep == first || keep + attention_window + PAGE_TOKENS <= most;
+        let window = (overflow == Overflow::Slide && has_room).then_some(window);
+        Self { context, window, keep, attention_window }
+    }
+
+    /// The most tokens that the sequence keeps.
+    pub fn limit(&self) -> usize {
+        self.window.unwrap_or(self.context)
     }
 
     pub fn slides(&self) -> bool {
         self.window.is_some()
     }
+}
+
+/// None if no layer has full attention.
+fn pool_tokens(info: &BackendInfo) -> Option<usize> {
+    Some(info.pools.full * PAGE_TOKENS).filter(|&tokens| tokens > 0)
 }
 
 /// A text that is being encoded behind the written tokens, in the sequence's own pages. Those are

@@ -2,7 +2,7 @@
 
 use ws_model::BackendError;
 
-/// A failure of one request. The engine carries on after any of them.
+/// A failure of one request. The engine carries on, unless its device failed in a step.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The request makes no sense.
@@ -49,6 +49,12 @@ pub enum Error {
     /// The client stopped reading without leaving.
     #[error("the client fell {0} tokens behind")]
     Stalled(usize),
+    /// The request's deadline passed.
+    #[error("the request did not end in time")]
+    Timeout,
+    /// A fault in the engine's own code ended the step.
+    #[error("a step panicked; see the log")]
+    Panic,
     /// The model's arithmetic overflowed, or its weights are damaged.
     #[error("the model produced logits that are not finite; its weights may be damaged")]
     NotFinite,

@@ -1,13 +1,14 @@
 //! The engine as other threads see it.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use ws_model::{Backend, BackendInfo, Token};
+use ws_model::{Backend, BackendError, BackendInfo, Token};
 
+use crate::context::Bounds;
 use crate::device::{Device, lock};
 use crate::scheduler::Scheduler;
 use crate::{Error, Event, Request, Turn, TurnOptions};
@@ -26,7 +27,7 @@ pub struct EngineOptions {
     pub max_backlog: usize,
     /// Whether requests reuse each other's KV.
     pub prefix_cache: bool,
-    /// What happens when a sequence outgrows the context.
+    /// What happens when a sequence outgrows the context, unless its request says otherwise.
     pub overflow: Overflow,
     /// When sliding, the most real tokens to keep; none keeps as many as the context and the pool hold.
     pub window: Option<usize>,
@@ -41,9 +42,9 @@ pub struct EngineOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Overflow {
     /// The tokens after the first ones are evicted, and it carries on.
-    #[default]
     Slide,
     /// A prompt is refused, and a reply ends.
+    #[default]
     Error,
 }
 
@@ -55,7 +56,7 @@ impl Default for EngineOptions {
             max_mixed_tokens: 512,
             max_backlog: 8192,
             prefix_cache: true,
-            overflow: Overflow::Slide,
+            overflow: Overflow::Error,
             window: None,
             keep_first: 256,
             spill_bytes: 0,
@@ -88,6 +89,8 @@ pub struct Stats {
     pub squeezes: u64,
     /// Real tokens that ended sequences had evicted.
     pub evicted_tokens: u64,
+    /// Times that the device clamped a sequence's values to F16's range in a step.
+    pub clamps: u64,
     /// Steps run.
     pub steps: u64,
     /// Time that the backend took over them.
@@ -161,8 +164,22 @@ pub(crate) enum Mail {
 #[derive(Default)]
 pub(crate) struct Board {
     pub stats: Mutex<Stats>,
-    /// Sequences submitted and not yet ended.
+    /// Sequences that have a place reserved, or were submitted and have not ended.
     pub live: AtomicUsize,
+    /// What stopped the engine.
+    pub failure: OnceLock<BackendError>,
+}
+
+/// Places in the queue, held while their requests are made. Dropping it gives them back.
+pub struct Reservation {
+    board: Arc<Board>,
+    places: usize,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.board.live.fetch_sub(self.places, Ordering::Relaxed);
+    }
 }
 
 /// A thread that owns a backend and runs continuous batches on it. Dropping it fails the requests
@@ -193,14 +210,22 @@ impl Engine {
         self.device.info()
     }
 
-    /// The most tokens in a prompt and its reply.
+    /// The most tokens in a prompt and its reply: what both the model and the KV pool can hold.
     pub fn context_length(&self) -> usize {
-        self.options.context_length.unwrap_or(self.info().spec.context_length)
+        Bounds::context(self.info(), &self.options)
     }
 
-    /// Whether the thread still runs.
-    pub fn is_alive(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    /// The most tokens that a sliding sequence keeps, if its first `pinned` are never evicted.
+    pub fn window(&self, pinned: usize) -> usize {
+        Bounds::new(self.info(), &self.options, Overflow::Slide, pinned).limit()
+    }
+
+    /// Why the engine takes no more requests, if it has stopped.
+    pub fn failure(&self) -> Option<String> {
+        match self.board.failure.get() {
+            Some(cause) => Some(format!("{}: {cause}", Error::Stopped)),
+            None => self.thread.as_ref()?.is_finished().then(|| Error::Stopped.to_string()),
+        }
     }
 
     /// The current load.
@@ -222,15 +247,32 @@ impl Engine {
         self.submit_all(vec![request])?.pop().ok_or(Error::Stopped)
     }
 
-    /// Queues all of the requests, in order, or none of them.
-    pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Error> {
-        requests.iter().try_for_each(|request| self.check(request))?;
+    /// Takes places in the queue, so that no work is done for a request that cannot get in.
+    pub fn reserve(&self, places: usize) -> Result<Reservation, Error> {
         let room = self.info().options.max_sequences + self.options.max_queue;
-        let admit = |live: usize| Some(live + requests.len()).filter(|&live| live <= room);
+        let admit = |live: usize| Some(live + places).filter(|&live| live <= room);
         self.board
             .live
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit)
             .map_err(|_| Error::Overloaded(self.stats().queued))?;
+        Ok(Reservation { board: self.board.clone(), places })
+    }
+
+    /// Queues all of the requests, in order, or none of them.
+    pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Error> {
+        self.submit_reserved(self.reserve(requests.len())?, requests)
+    }
+
+    /// The same, with a place reserved for each.
+    pub fn submit_reserved(
+        &self,
+        mut reservation: Reservation,
+        requests: Vec<Request>,
+    ) -> Result<Vec<Generation>, Error> {
+        assert_eq!(reservation.places, requests.len(), "each request needs one place");
+        requests.iter().try_for_each(|request| self.check(request))?;
+        // The scheduler gives the places back.
+        reservation.places = 0;
         let (arrival, generations) = requests
             .into_iter()
             .map(|request| {
@@ -264,7 +306,10 @@ impl Engine {
             .try_for_each(|&(token, _)| known("logit_bias", token))?;
         let (prompt, context) = (request.prompt.len(), self.context_length());
         let needed = prompt + usize::from(request.max_tokens != Some(0));
-        if self.options.overflow == Overflow::Error && needed > context {
+        let overflow = request.overflow.unwrap_or(self.options.overflow);
+        if !Bounds::new(self.info(), &self.options, overflow, request.pinned).slides()
+            && needed > context
+        {
             return Err(Error::ContextLength { prompt, context });
         }
         Ok(())

@@ -84,7 +84,8 @@ impl Inflow {
                 .map_err(|fault| Error::Memory(fault.0))?;
         }
 
-        let latent = &mut turn.state().latent;
+        let state = &mut *turn.state();
+        let (latent, unread) = (&mut state.latent, &mut state.losses.unread_tokens);
         if let (Some(memory), Some(cue)) = (&mut self.memory, latent.cues.pop_front()) {
             let (answer, awaited) = channel();
             let reply = ReplyTo { answer, _alarm: Alarm(self.engine.clone()) };
@@ -97,12 +98,13 @@ impl Inflow {
             if let Some(workspace) = turn.workspace() {
                 latent.offer_folded(&features, workspace.shape.probe_dim);
             }
+            *unread += tokens.len().saturating_sub(room);
             tokens.truncate(room);
             self.texts.extend(
                 (!tokens.is_empty() && ttl_steps > 0).then_some(Text { tokens, ttl_steps }),
             );
             while self.queued_tokens() > room {
-                self.texts.pop_front();
+                *unread += self.texts.pop_front().map_or(0, |oldest| oldest.tokens.len());
             }
         }
         Ok(())

@@ -35,8 +35,10 @@ impl LatentStep {
         step: u32,
     ) -> Result<Option<Self>, Starved> {
         let (hooks, adapted) = (turn.hooks(), is_adapted(turn));
-        let latent = &turn.state().latent;
-        if turn.workspace().is_none() || !(hooks.probes || adapted) {
+        let state = turn.state();
+        // Only the workspace's reading shows whether a direction was clipped.
+        let (latent, steered) = (&state.latent, state.steering.iter().any(Option::is_some));
+        if turn.workspace().is_none() || !(hooks.probes || adapted || steered) {
             return Ok(None);
         }
         let place = context.tokens.len() - 1;

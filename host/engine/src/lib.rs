@@ -19,9 +19,10 @@ mod sequence;
 mod steering;
 mod turn;
 mod virtual_kv;
+mod warning;
 
 pub use error::Error;
-pub use handle::{Engine, EngineOptions, Generation, Overflow, Stats};
+pub use handle::{Engine, EngineOptions, Generation, Overflow, Reservation, Stats};
 pub use policy::{
     Constraint, Controller, Fault, Gate, Memory, Message, RecallReply, Recalled, Strength, Tick,
     Transcript,
@@ -30,3 +31,4 @@ pub use request::{
     Event, Finish, Note, Outcome, Proposal, Request, Sampling, Scored, Trace, TraceStep,
 };
 pub use turn::{Hooks, Turn, TurnOptions};
+pub use warning::Warning;

@@ -1,5 +1,7 @@
 //! The traits through which other crates take part in a step. All of them run on the engine thread.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use ws_model::Token;
 
@@ -35,7 +37,8 @@ pub struct Message {
     /// The assistant's reasoning.
     pub reasoning: Option<String>,
     /// The name and JSON arguments of each call made; for a tool's result, the call it answers.
-    pub calls: Vec<(String, String)>,
+    /// They are shared, since any number of results may answer one large call.
+    pub calls: Vec<(Arc<str>, Arc<str>)>,
 }
 
 /// Why a guest's call failed. The engine adds the guest's name.
@@ -71,6 +74,9 @@ pub trait Constraint: Send {
     fn push(&mut self, token: Token) -> Result<(), String>;
     /// Forgets all but the first `length` tokens.
     fn truncate(&mut self, length: usize) -> Result<(), String>;
+    /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
+    /// is added to it first.
+    fn is_satisfied(&mut self, more_text: bool) -> bool;
 }
 
 /// Reads a reply as it grows, to find stop strings.

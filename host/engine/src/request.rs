@@ -1,9 +1,11 @@
 //! What goes into the engine and what comes back.
 
+use std::time::Instant;
+
 use serde::Serialize;
 use ws_model::Token;
 
-use crate::{Constraint, Controller, Gate, Memory, Strength, Transcript, Turn};
+use crate::{Constraint, Controller, Gate, Memory, Overflow, Strength, Transcript, Turn, Warning};
 
 /// The request's own sampling settings. [`ws_model::Draw`] defines how they combine.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,6 +49,15 @@ pub struct Request {
     /// None runs until the model stops or the context is full; when sliding, for one context's
     /// worth of tokens. 0 only reads the prompt.
     pub max_tokens: Option<usize>,
+    /// What happens if the sequence outgrows the context; none is the engine's own setting.
+    pub overflow: Option<Overflow>,
+    /// The first tokens of the prompt, which sliding never evicts.
+    pub pinned: usize,
+    /// Tokens that the caller has already cut out of the prompt. They count as evicted.
+    pub evicted: usize,
+    /// When the sequence fails with [`Error::Timeout`](crate::Error::Timeout), whether or not
+    /// anybody reads its events.
+    pub deadline: Option<Instant>,
     /// How tokens are picked.
     pub sampling: Sampling,
     /// Tokens that end the turn. They are delivered like any other.
@@ -55,7 +66,7 @@ pub struct Request {
     pub top_logprobs: usize,
     /// Whether to send [`Event::Prompt`].
     pub score_prompt: bool,
-    /// Requests share cached prefixes only within one scope, such as an API key's name.
+    /// Requests share cached prefixes only within one scope, such as a tenant's name.
     pub cache_scope: String,
     /// None continues at every step.
     pub controller: Option<Box<dyn Controller>>,
@@ -78,6 +89,10 @@ impl Request {
             prompt,
             turn,
             max_tokens: None,
+            overflow: None,
+            pinned: 0,
+            evicted: 0,
+            deadline: None,
             sampling: Sampling::default(),
             stop_tokens: Vec::new(),
             top_logprobs: 0,
@@ -137,6 +152,10 @@ pub enum Finish {
 pub struct Outcome {
     /// Why it ended.
     pub finish: Finish,
+    /// Whether the controller ended the turn before the reply had its required format.
+    pub malformed: bool,
+    /// What the host's limits took from the turn.
+    pub warnings: Vec<Warning>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
     /// Empty unless the turn was traced.

@@ -51,16 +51,23 @@ impl Scheduler {
         scheduler
     }
 
-    /// Steps until the [`Engine`](crate::Engine) is dropped, and sleeps while there is no work.
+    /// Steps until the [`Engine`](crate::Engine) is dropped or the device fails, and sleeps while
+    /// there is no work.
     pub fn run(mut self, inbox: &Receiver<Mail>) {
-        let bounds = Bounds::new(self.device.info(), &self.options);
         let mut busy = false;
-        loop {
-            let awaited = if busy { None } else { inbox.recv().ok() };
+        while self.board.failure.get().is_none() {
+            let awaited = if busy { None } else { self.sleep(inbox) };
             for mail in awaited.into_iter().chain(inbox.try_iter()) {
                 match mail {
                     Mail::Arrival(requests) => {
                         self.waiting.extend(requests.into_iter().map(|(request, client)| {
+                            let overflow = request.overflow.unwrap_or(self.options.overflow);
+                            let bounds = Bounds::new(
+                                self.device.info(),
+                                &self.options,
+                                overflow,
+                                request.pinned,
+                            );
                             Sequence::new(request, client, bounds, self.mail.clone())
                         }))
                     }
@@ -74,12 +81,20 @@ impl Scheduler {
                 }
             }
             busy = catch_unwind(AssertUnwindSafe(|| self.step())).unwrap_or_else(|_| {
-                self.fail_running(
-                    &BackendError::Device("a step panicked; see the log".into()).into(),
-                );
+                self.fail_running(&Error::Panic);
                 self.retire();
                 true
             });
+        }
+    }
+
+    /// Waits for mail, or for the first deadline of the sequences that are parked.
+    fn sleep(&self, inbox: &Receiver<Mail>) -> Option<Mail> {
+        match self.running.iter().chain(&self.waiting).filter_map(Sequence::deadline).min() {
+            Some(deadline) => {
+                inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+            }
+            None => inbox.recv().ok(),
         }
     }
 
@@ -96,6 +111,7 @@ impl Scheduler {
             self.stats.steps += 1;
             match outputs {
                 Ok(outputs) => {
+                    self.report_clamps();
                     let mut outputs = outputs.into_iter().enumerate();
                     for sequence in &mut self.running {
                         let drew = sequence.advance(&mut outputs, &mut self.cache);
@@ -104,11 +120,26 @@ impl Scheduler {
                 }
                 Err(error) => {
                     tracing::error!(%error, "a step failed");
+                    // A CUDA error is sticky: only a new process can use the device again.
+                    if matches!(error, BackendError::Device(_)) {
+                        self.board.failure.get_or_init(|| error.clone());
+                    }
                     self.fail_running(&error.into());
                 }
             }
         }
         self.retire() || changed
+    }
+
+    fn report_clamps(&mut self) {
+        for row in self.device.backend().clamped_rows() {
+            if self.stats.clamps == 0 {
+                tracing::warn!("activations passed F16's range and were clamped; replies say when");
+            }
+            self.stats.clamps += 1;
+            let mut planned = self.running.iter_mut().filter(|sequence| sequence.row().is_some());
+            planned.nth(row).into_iter().for_each(Sequence::mark_clamped);
+        }
     }
 
     fn fail_running(&mut self, error: &Error) {
@@ -216,10 +247,14 @@ impl Scheduler {
 
     /// Removes the sequences that are over or abandoned, and publishes the load. True if there were any.
     fn retire(&mut self) -> bool {
-        let max_backlog = self.options.max_backlog;
+        let (max_backlog, now) = (self.options.max_backlog, Instant::now());
         let is_over = |sequence: &mut Sequence| {
             if sequence.end.is_none() && sequence.client.backlog() > max_backlog {
                 sequence.end = Some(Err(Error::Stalled(max_backlog)));
+            }
+            if sequence.end.is_none() && sequence.deadline().is_some_and(|deadline| deadline <= now)
+            {
+                sequence.end = Some(Err(Error::Timeout));
             }
             sequence.end.is_some() || sequence.client.is_gone()
         };

@@ -105,12 +105,22 @@ pub(crate) struct VirtualKv {
     /// These two shrink under pressure.
     max_synthesised: usize,
     nvirt: usize,
+    /// Whether any text has had to give way before its lifetime was over.
+    pub displaced_text: bool,
 }
 
 impl VirtualKv {
     pub fn new(max_entries: usize, nvirt: usize) -> Self {
         let (recalled, synthesised, shelf) = Default::default();
-        Self { recalled, synthesised, shelf, max_entries, max_synthesised: max_entries, nvirt }
+        Self {
+            recalled,
+            synthesised,
+            shelf,
+            max_entries,
+            max_synthesised: max_entries,
+            nvirt,
+            displaced_text: false,
+        }
     }
 
     pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
@@ -136,7 +146,9 @@ impl VirtualKv {
         });
         let most = 4 * self.max_entries.div_ceil(PAGE_TOKENS) + 16;
         while self.recalled.iter().map(|segment| segment.pages.len()).sum::<usize>() > most {
-            self.recalled.pop_front().into_iter().for_each(|oldest| oldest.release(cache));
+            let Some(oldest) = self.recalled.pop_front() else { break };
+            self.displaced_text |= oldest.life.until > birth.step;
+            oldest.release(cache);
         }
     }
 
@@ -200,6 +212,9 @@ impl VirtualKv {
     }
 
     fn cap_recalled(&mut self, step: u32) -> usize {
+        let lives = self.recalled.iter().map(|segment| segment.life);
+        let wanted: usize = lives.filter(|life| life.until > step).map(|life| life.entries).sum();
+        self.displaced_text |= wanted > self.max_entries;
         keep_newest(
             self.recalled.iter_mut().map(|segment| &mut segment.life),
             step,
@@ -299,6 +314,7 @@ impl VirtualKv {
     /// gone, the oldest text. False if there is nothing left to give.
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
         if self.synthesised.is_empty() && self.nvirt == 0 {
+            self.displaced_text |= !self.recalled.is_empty();
             return self.recalled.pop_front().map(|oldest| oldest.release(cache)).is_some();
         }
         self.synthesised

@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(KdaArgs args, u64* 
             for (int dim = threadIdx.x % 32; dim < HEAD_DIM; dim += 32) squares += reads[token][dim] * reads[token][dim];
             float scale = rsqrtf(warp_reduce(squares, Sum()) / HEAD_DIM + NORM_EPS);
             f16* output = args.output + (u64)(first + token) * padded(WIDTH) + head * HEAD_DIM;
-            for (int dim = threadIdx.x % 32; dim < HEAD_DIM; dim += 32) output[dim] = pack_f16(reads[token][dim] * scale * steps[token].gate[dim], 0.f);
+            for (int dim = threadIdx.x % 32; dim < HEAD_DIM; dim += 32) output[dim] = checked(args.clamps, pack_f16(reads[token][dim] * scale * steps[token].gate[dim], 0.f), first + token);
         }
         __syncthreads();
     }

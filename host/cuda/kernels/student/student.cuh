@@ -36,6 +36,7 @@ struct TpaArgs {
     f16* output;
     u32 pool;
     u32 window;  // Huge in a full-attention layer.
+    u32* clamps;
 };
 
 // KDA's projections: queries, keys and values, then the low-rank inputs of two gates, and strengths.
@@ -61,6 +62,7 @@ struct KdaArgs {
     const float* convolution;            // [TAPS][3 * WIDTH]
     const float *forget_out, *gate_out;  // [HEAD_DIM][WIDTH]
     const float *forget_bias, *rates, *gains;
+    u32* clamps;
 };
 
 DEVICE float* head_state(const KdaArgs& args, u32 page, u32 head) {

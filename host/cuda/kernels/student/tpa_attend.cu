@@ -86,6 +86,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(TpaArgs args, u6
         // The share of the softmax that the sink leaves.
         float gate = args.sinks ? sigmoid(top / LOG2_E + logf(mass) - args.sinks[head]) : 1.f;
         float scale = gate / (mass * VALUE_RANK);
-        ((u32*)(args.output + (u64)token * padded(WIDTH) + head * HEAD_DIM))[pair] = pack_f16(sum.x * scale, sum.y * scale);
+        ((u32*)(args.output + (u64)token * padded(WIDTH) + head * HEAD_DIM))[pair] = checked(args.clamps, pack_f16(sum.x * scale, sum.y * scale), token);
     }
 }

@@ -38,6 +38,7 @@ impl Pass<'_> {
             buffers.parts,
             buffers.exchange,
             pair(self.shape.tokens, 0),
+            self.planner.clamps,
         ];
         self.push("experts", kernel, [chip.multiprocessors, 1, 1], args);
         info.spec.active_experts

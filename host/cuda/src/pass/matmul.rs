@@ -205,7 +205,8 @@ impl Pass<'_> {
         let routes = [buffers.items, buffers.visits, buffers.router_logits];
         let attention =
             [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
-        self.push(role.stage(), kernel, grid, [&operands[..], &routes, &attention].concat());
+        let args = [&operands[..], &routes, &attention, &[self.planner.clamps]].concat();
+        self.push(role.stage(), kernel, grid, args);
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
 

@@ -77,9 +77,10 @@ pub struct Planner {
     caches: Vec<LayerCache>,
     /// Where the step's description is put.
     pub description: Address,
-    /// Where the draws' results and the workspace's readings go.
+    /// Where the draws' results, the workspace's readings and the flags of clamped values go.
     pub drawn: Address,
     pub readings: Address,
+    pub clamps: Address,
     /// Whether probes, slots and projections are left to the host.
     pub on_host: bool,
     pub overrides: Overrides,
@@ -128,6 +129,7 @@ impl Planner {
             description: arena.zeroed(description_bytes(info))?,
             drawn: 0,
             readings: 0,
+            clamps: 0,
             on_host: false,
             overrides: Overrides::new(),
         })

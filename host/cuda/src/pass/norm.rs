@@ -95,6 +95,7 @@ impl Pass<'_> {
         let defines =
             [("THREADS", threads), ("PARTS", parts), ("HOOK", mode), ("ROUTER_PAIRS", pairs)];
         let kernel = Kernel::new(File::Norm, threads, &defines);
-        self.push(stage, kernel, [blocks, groups, 1], [&args[..], &workspace, &routing].concat());
+        let args = [&args[..], &workspace, &routing, &[self.planner.clamps]].concat();
+        self.push(stage, kernel, [blocks, groups, 1], args);
     }
 }

@@ -24,7 +24,7 @@ impl Pass<'_> {
 
         if let Some(tensors) = mixer.kda {
             let own = [described, rows, buffers.mixed, cache, buffers.steps, buffers.attended];
-            let args = [own, tensors].concat();
+            let args = [&own[..], &tensors, &[self.planner.clamps]].concat();
             let prepare = Kernel::new(File::KdaPrepare, spec.head_dim, &defines);
             self.push("kda_prepare", prepare, [tokens, spec.heads, 1], args.clone());
             let scan = Kernel::new(File::KdaScan, 4 * spec.head_dim, &defines);
@@ -41,6 +41,7 @@ impl Pass<'_> {
             model.layers[self.layer].sinks,
             buffers.attended,
             pair(windowed.into(), if windowed { spec.window.min(1 << 30) } else { 1 << 30 }),
+            self.planner.clamps,
         ];
         self.push(
             "tpa_store",

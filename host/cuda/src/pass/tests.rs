@@ -89,7 +89,7 @@ fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
 /// `make test` installs NVRTC, which needs no GPU. `ws-host selftest` checks the results.
 #[test]
 fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
-    let nvrtc = Nvrtc::get().unwrap();
+    let nvrtc = Nvrtc::find(H100.sm, 13000).unwrap();
     let recipes = [
         Recipe {
             embedding: DType::Q4K,

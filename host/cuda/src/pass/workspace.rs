@@ -50,7 +50,7 @@ impl Pass<'_> {
             "adapter_write",
             Kernel::new(File::AdapterWrite, 1024, &[]),
             grid,
-            [&inputs[..], &adapter.writing, &[workspace.norms]].concat(),
+            [&inputs[..], &adapter.writing, &[workspace.norms, self.planner.clamps]].concat(),
         );
     }
 

@@ -4,6 +4,7 @@ mod step;
 
 use std::mem::take;
 use std::sync::mpsc::Sender;
+use std::time::Instant;
 
 use self::step::Chunk;
 pub(crate) use self::step::Plan;
@@ -55,6 +56,7 @@ impl Sequence {
         let mut context =
             Context::new(bounds, tokens, &request.cache_scope, request.recall_at, virtual_kv);
         let mut inflow = Inflow::new(request.memory.take(), engine);
+        turn.state().latent.evicted = request.evicted;
         // A prompt that is scored has to be run whole, sliding as it goes.
         if !request.score_prompt {
             inflow.report_evicted(&turn, context.trim_prompt());
@@ -89,6 +91,17 @@ impl Sequence {
 
     pub fn written(&self) -> usize {
         self.context.written
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.reply.request.deadline
+    }
+
+    /// Notes that the device clamped a value of the step that just ran. That KV stays out of the
+    /// prefix cache, where another request would take it with no warning.
+    pub fn mark_clamped(&mut self) {
+        self.turn.state().losses.clamped_steps += 1;
+        self.context.touch(self.context.written);
     }
 
     pub fn evicted(&self) -> usize {
@@ -184,7 +197,11 @@ impl Sequence {
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
         // A text that is waiting is what the pages are wanted for, and may not fit whatever else goes.
         self.context.abandon_text(cache);
-        self.inflow.texts.pop_front().is_some() || self.context.virtual_kv.squeeze(cache)
+        let Some(text) = self.inflow.texts.pop_front() else {
+            return self.context.virtual_kv.squeeze(cache);
+        };
+        self.turn.state().losses.unread_tokens += text.tokens.len();
+        true
     }
 
     /// Only for a sequence that is running, and so has its pages on the device.
@@ -195,12 +212,16 @@ impl Sequence {
     /// Tells the controller and the client how the sequence ended.
     pub fn close(mut self) {
         let Some(end) = self.end.take() else { return };
-        let event = match end.and_then(|finish| self.reply.finish(&finish).map(|()| finish)) {
-            Ok(finish) => {
+        let event = match end.and_then(|finish| Ok((self.reply.finish(&finish)?, finish))) {
+            Ok((malformed, finish)) => {
                 self.reply.release(&self.client, true);
                 let mut state = self.turn.state();
+                state.losses.displaced_text = self.context.virtual_kv.displaced_text;
+                let max_write_ratio = self.turn.device().info().options.max_write_ratio;
                 Event::Finished(Box::new(Outcome {
                     finish,
+                    malformed,
+                    warnings: state.losses.warnings(max_write_ratio),
                     cached_tokens: self.cached_tokens.unwrap_or(0),
                     trace: take(&mut state.trace),
                     evicted_tokens: state.latent.evicted,

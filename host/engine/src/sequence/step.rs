@@ -234,6 +234,7 @@ impl Sequence {
         } else {
             Reading::default()
         };
+        self.turn.note_clipping(&reading.write_shares);
         if !self.turn.hooks().probes {
             (reading.probes, reading.slots) = (Vec::new(), Vec::new());
         }

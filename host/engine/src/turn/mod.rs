@@ -12,10 +12,11 @@ use ws_model::{Steering, Token};
 pub use self::workspace::Hooks;
 use self::workspace::Latent;
 use crate::device::{Device, lock};
+use crate::warning::Losses;
 use crate::{Fault, Note, Trace};
 
 /// Bytes of notes that one turn's trace holds.
-const MAX_NOTE_BYTES: usize = 4 << 20;
+pub(crate) const MAX_NOTE_BYTES: usize = 4 << 20;
 /// The largest magnitude of a logit offset or of a direction's component. Sums and squares of
 /// such values stay finite in F32.
 const MAX_MAGNITUDE: f32 = 1e15;
@@ -84,6 +85,7 @@ pub(crate) struct TurnState {
     pub ending: Option<Ending>,
     pub latent: Latent,
     pub trace: Trace,
+    pub losses: Losses,
     note_bytes: usize,
 }
 
@@ -116,6 +118,7 @@ impl Turn {
             ending: None,
             latent: Latent::new(device.info().options.workspace.as_deref(), &options.hooks),
             trace: Trace::default(),
+            losses: Losses::default(),
             note_bytes: 0,
         };
         Self { device, options, state: Arc::new(Mutex::new(state)) }
@@ -167,6 +170,8 @@ impl Turn {
         if self.options.trace && state.note_bytes <= MAX_NOTE_BYTES {
             let step = state.current.map(|(step, _)| step);
             state.trace.notes.push(Note { step, key, value });
+        } else if self.options.trace {
+            state.losses.notes += 1;
         }
         Ok(())
     }
@@ -187,7 +192,9 @@ impl Turn {
 
     /// A scalar by name: `withheld` (tokens that can be rewound now), `rewound` (tokens undone),
     /// `memory-hits` (picks of the last search), `slot-drift` (how far the slots moved in this
-    /// step), `virtual-entries` (those that it saw) or `evicted` (real tokens given up so far).
+    /// step), `virtual-entries` (those that it saw), `evicted` (real tokens given up so far),
+    /// `dropped` (tokens of text that did not fit in virtual KV) or `clipped` (layers whose
+    /// direction has been).
     pub fn signal(&self, name: &str) -> Option<f32> {
         let state = self.state();
         let latent = &state.latent;
@@ -199,6 +206,8 @@ impl Turn {
             }
             "virtual-entries" => Some((latent.entries.0 + latent.entries.1) as f32),
             "evicted" => Some(latent.evicted as f32),
+            "dropped" => Some(state.losses.unread_tokens as f32),
+            "clipped" => Some(state.losses.clipped.len() as f32),
             "withheld" => Some(self.rewindable(&state) as f32),
             "rewound" => Some(state.rewound as f32),
             _ => None,
@@ -337,5 +346,17 @@ impl Turn {
         state.steering[hook] = direction.map(Arc::from);
         state.steering_changed = true;
         Ok(())
+    }
+
+    /// Notes the directions that the last pass clipped, given the share that it wrote at each hook.
+    pub(crate) fn note_clipping(&self, write_shares: &[f32]) {
+        let TurnState { steering, losses, .. } = &mut *self.state();
+        let layers = &self.device.info().options.hooked_layers;
+        for ((&share, direction), &layer) in write_shares.iter().zip(&*steering).zip(layers) {
+            if share < 1.0 && direction.is_some() {
+                let least = losses.clipped.entry(layer).or_insert(share);
+                *least = least.min(share);
+            }
+        }
     }
 }

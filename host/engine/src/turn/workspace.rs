@@ -208,10 +208,12 @@ impl Turn {
         if !self.device.info().spec.has_virtual_kv() {
             return fault("broadcast: this model can have no virtual KV; /health says why".into());
         }
+        let state = &mut *self.state();
+        let (latent, unread) = (&mut state.latent, &mut state.losses.unread_tokens);
+        *unread += text.tokens.len().saturating_sub(self.options.hooks.max_entries);
         text.tokens.truncate(self.options.hooks.max_entries);
-        let latent = &mut self.state().latent;
         if latent.texts.len() == MAX_QUEUED {
-            latent.texts.pop_front();
+            *unread += latent.texts.pop_front().map_or(0, |(oldest, _)| oldest.tokens.len());
         }
         latent.texts.push_back((text, latent.ttl_steps));
         Ok(())

@@ -44,14 +44,13 @@ fn preempted_sequences_resume_with_their_steering_and_lose_nothing() {
 }
 
 #[test]
-fn a_sequence_that_outgrows_the_pool_fails_and_the_next_one_works() {
+fn the_pool_bounds_the_context_and_the_next_sequence_works() {
     let engine = cramped_engine(6);
-    for (length, max_tokens) in [(400, 1), (100, 400)] {
-        let failed =
-            collect(engine.submit(request(&engine, prompt(0, length), max_tokens)).unwrap());
-        assert!(matches!(failed, Err(Error::KvExhausted { .. })), "{failed:?}");
-        assert_eq!(run(&engine, request(&engine, prompt(1, 100), 50)).reply.len(), 50);
-    }
+    let refused = engine.submit(request(&engine, prompt(0, 400), 1)).err();
+    assert!(matches!(refused, Some(Error::ContextLength { context: 192, .. })), "{refused:?}");
+    let full = run(&engine, request(&engine, prompt(0, 100), 400));
+    assert_eq!((full.reply.len(), full.outcome.finish), (92, Finish::Length));
+    assert_eq!(run(&engine, request(&engine, prompt(1, 100), 50)).reply.len(), 50);
 }
 
 #[test]
@@ -92,8 +91,10 @@ fn a_client_that_stops_reading_is_cut_off() {
 
 #[test]
 fn the_context_bounds_prompt_and_reply() {
-    let engine =
-        start(BackendOptions::default(), EngineOptions { context_length: Some(40), ..strict() });
+    let engine = start(
+        BackendOptions::default(),
+        EngineOptions { context_length: Some(40), ..Default::default() },
+    );
     let refused = engine.submit(request(&engine, prompt(0, 40), 1));
     assert!(matches!(refused, Err(Error::ContextLength { prompt: 40, context: 40 })));
     let cut = run(&engine, request(&engine, prompt(0, 37), 100));

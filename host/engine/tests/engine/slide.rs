@@ -6,7 +6,7 @@ use ws_model::{BackendOptions, CacheKind, ModelSpec, Token};
 use crate::support::*;
 
 fn sliding(context: usize) -> EngineOptions {
-    EngineOptions { context_length: Some(context), keep_first: 32, ..Default::default() }
+    EngineOptions { context_length: Some(context), keep_first: 32, ..slides() }
 }
 
 #[derive(Clone, Default)]
@@ -88,10 +88,7 @@ fn sliding_leaves_shared_pages_as_they_were() {
 
 #[test]
 fn a_sliding_sequence_stays_within_a_small_pool() {
-    let engine = start(
-        BackendOptions { kv_bytes: pools(12), ..Default::default() },
-        EngineOptions::default(),
-    );
+    let engine = start(BackendOptions { kv_bytes: pools(12), ..Default::default() }, slides());
     let found = run(&engine, request(&engine, prompt(0, 50), 1000));
     assert_eq!(found.reply.len(), 1000);
     assert!(found.outcome.evicted_tokens > 600);

@@ -68,7 +68,7 @@ fn after_a_rewind_the_state_is_as_if_it_had_never_gone_there() {
 fn sequences_short_of_states_are_spilled_or_recomputed_and_lose_nothing() {
     let alone = cold();
     for spill_bytes in [0, 1 << 30] {
-        let engine = serve(with_states(12), EngineOptions { spill_bytes, ..strict() });
+        let engine = serve(with_states(12), EngineOptions { spill_bytes, ..Default::default() });
         let holding = |engine: &Engine, seed| {
             let request = controlled(request(engine, prompt(seed, 20), 40), |_, _| Ok(()));
             request.turn.withhold(6).unwrap();
@@ -87,7 +87,7 @@ fn sequences_short_of_states_are_spilled_or_recomputed_and_lose_nothing() {
 
 #[test]
 fn a_hold_that_outgrows_the_states_fails_and_the_next_request_works() {
-    let engine = serve(with_states(12), strict());
+    let engine = serve(with_states(12), EngineOptions::default());
     let greedy = controlled(request(&engine, prompt(0, 5), 100), |_, _| Ok(()));
     greedy.turn.withhold(90).unwrap();
     let failed = collect(engine.submit(greedy).unwrap());
@@ -109,7 +109,7 @@ fn a_prefix_is_reused_where_its_state_was_kept() {
 
 #[test]
 fn sliding_changes_nothing_since_no_layer_sees_what_is_evicted() {
-    let options = EngineOptions { context_length: Some(256), keep_first: 32, ..Default::default() };
+    let options = EngineOptions { context_length: Some(256), keep_first: 32, ..slides() };
     let (sliding, whole) = (serve(BackendOptions::default(), options), cold());
     let found = run(&sliding, request(&sliding, prompt(0, 200), 300));
     assert!(found.outcome.evicted_tokens > 200);

@@ -42,8 +42,8 @@ pub fn with_workspace(adapted: bool) -> BackendOptions {
     BackendOptions { workspace: Some(workspace.into()), ..Default::default() }
 }
 
-pub fn strict() -> EngineOptions {
-    EngineOptions { overflow: Overflow::Error, ..Default::default() }
+pub fn slides() -> EngineOptions {
+    EngineOptions { overflow: Overflow::Slide, ..Default::default() }
 }
 
 /// This many pages in each pool.
@@ -64,7 +64,7 @@ pub fn cold_engine() -> Engine {
 }
 
 pub fn cramped_engine(pages: u64) -> Engine {
-    start(BackendOptions { kv_bytes: pools(pages), ..Default::default() }, strict())
+    start(BackendOptions { kv_bytes: pools(pages), ..Default::default() }, EngineOptions::default())
 }
 
 pub fn prompt(seed: u32, length: u32) -> Vec<Token> {

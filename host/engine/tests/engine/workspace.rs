@@ -176,7 +176,10 @@ fn a_rewind_takes_back_slots_entries_and_broadcasts() {
 
 #[test]
 fn under_pressure_virtual_kv_shrinks_before_a_request_fails() {
-    let engine = start(BackendOptions { kv_bytes: pools(10), ..with_workspace(true) }, strict());
+    let engine = start(
+        BackendOptions { kv_bytes: pools(10), ..with_workspace(true) },
+        EngineOptions::default(),
+    );
     let found = run(&engine, request(&engine, prompt(0, 100), 200));
     assert_eq!(found.reply.len(), 200);
     assert!(engine.stats().squeezes > 0);
@@ -188,7 +191,7 @@ fn without_spill_an_older_plain_sequence_waits_for_one_that_cannot_be_recomputed
     let engine = start_on(
         &dense_spec(),
         BackendOptions { kv_bytes: pools(6), ..Default::default() },
-        strict(),
+        EngineOptions::default(),
     );
     let (plain, touched) =
         (request(&engine, prompt(0, 40), 250), request(&engine, prompt(1, 40), 200));
@@ -205,7 +208,7 @@ fn a_guest_that_broadcasts_without_end_holds_a_bounded_number_of_pages() {
     let engine = start_on(
         &dense_spec(),
         BackendOptions { kv_bytes: pools(20), ..Default::default() },
-        strict(),
+        EngineOptions::default(),
     );
     let request =
         hooked(&engine, prompt(0, 10), 100, Hooks { max_entries: 64, ..Hooks::default() });
@@ -216,8 +219,10 @@ fn a_guest_that_broadcasts_without_end_holds_a_bounded_number_of_pages() {
 
 #[test]
 fn without_sliding_recalled_text_and_reply_stay_within_the_context() {
-    let engine =
-        start(BackendOptions::default(), EngineOptions { context_length: Some(100), ..strict() });
+    let engine = start(
+        BackendOptions::default(),
+        EngineOptions { context_length: Some(100), ..Default::default() },
+    );
     let request = request(&engine, prompt(0, 60), 100);
     request.turn.broadcast(text(1, 30)).unwrap();
     assert_eq!(run(&engine, request).reply.len(), 10);
@@ -242,7 +247,7 @@ proptest! {
 
     #[test]
     fn no_sequence_sees_another_though_they_are_batched_slid_and_spilled(plans in prop::collection::vec((0..3u32, 180..250u32, 0..250usize, 1..40u32), 4)) {
-        let options = EngineOptions { spill_bytes: SPILL, window: Some(256), keep_first: 32, ..Default::default() };
+        let options = EngineOptions { spill_bytes: SPILL, window: Some(256), keep_first: 32, ..slides() };
         let crowded = start(BackendOptions { kv_bytes: pools(30), max_step_tokens: 50, ..with_workspace(true) }, options);
         let alone = start(with_workspace(true), EngineOptions { prefix_cache: false, ..options });
         let generations = crowded.submit_all(plans.iter().map(|&plan| busy(&crowded, plan)).collect()).unwrap();
