@@ -7,7 +7,9 @@ model:
   source: null
   # The name that clients see. null: the checkpoint's.
   name: null
-  # auto, cpu, cuda or cuda:N.
+  # More names for it. Once there are profiles, a name with a colon must be listed here.
+  aliases: []
+  # cpu, cuda, cuda:N, or auto: the first GPU that can run the model, or else the CPU.
   device: auto
   # Consecutive layers for each of several GPUs, as in
   # [{device: "cuda:0", layers: 12}, {device: "cuda:1", layers: 12}]. null: all on `device`.
@@ -77,13 +79,15 @@ retention:
 kv:
   # Memory for KV pages. null: the backend decides.
   pool_mib: null
-  # Whether requests under one API key reuse each other's prompts.
+  # Whether requests of one tenant or key, with the same cache_salt, reuse each other's prompts.
   prefix_cache: true
-  # When a sequence outgrows its context: slide evicts its middle, and error ends or refuses it.
-  overflow: slide
+  # error refuses a prompt that does not fit, and ends a reply where the context does. slide evicts
+  # the oldest turns. A request's `extra.overflow` overrides this.
+  overflow: error
   # The most tokens that a sliding sequence keeps. null: what the context and the pool hold.
   window: null
   # The first tokens, which are never evicted: at most a quarter of the window, in pages of 32.
+  # A chat's system prompt and tools are kept whole, however long.
   keep_first: 256
   # Whether KV moves to host memory when the pool is full, in place of being computed again.
   spill: true
@@ -123,6 +127,8 @@ server:
   header_timeout_s: 75
   # For its body to arrive.
   body_timeout_s: 30
+  # For a client to read what it has been sent.
+  send_timeout_s: 60
   # For running requests to finish after SIGTERM.
   drain_timeout_s: 30
   # The largest JSON body.
@@ -131,9 +137,10 @@ server:
   max_n: 16
   # The largest JSON schema.
   max_schema_bytes: 131072
-  # Bearer tokens for the API; WS_HOST_API_KEY adds one. With none, the API is open.
+  # Bearer tokens for the API; WS_HOST_API_KEY adds one. With none, the API is open. Keys of one
+  # tenant share its memory, as in [{key: "${TEAM_KEY}", tenant: team}].
   api_keys: []
-  # The bearer token that uploads and deletes guests; WS_HOST_ADMIN_KEY replaces it. null: off.
+  # The key that uploads, deletes and records guests; WS_HOST_ADMIN_KEY replaces it. null: off.
   admin_key: null
   # Origins whose pages may call the API, such as https://app.example, or "*".
   cors_origins: []

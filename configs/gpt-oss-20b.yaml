@@ -1,4 +1,5 @@
-# gpt-oss-20b, as stored, within 17 GB of GPU memory. --model names a local copy instead.
+# gpt-oss-20b, as stored. --model names a local copy instead. The KV pool takes the GPU memory that
+# is free; with `kv: {pool_mib: 2048}` the whole server fits in 17 GB, with a shorter context.
 
 model:
   source: openai/gpt-oss-20b
@@ -11,7 +12,3 @@ hooks:
 retention:
   virt_kv_max_tokens_per_layer: 1024
   virt_kv_ttl_steps: 2048
-
-kv:
-  # All running sequences share the pool. Raise it, or remove it, on a larger card.
-  pool_mib: 2048

@@ -1,5 +1,4 @@
-# Nothing is evicted, and no KV leaves the device. A prompt that is too long for the context gets a
-# 400 `context_length_exceeded`, and a request that outgrows the KV pool even alone gets `VRAM_OOM`.
+# No KV leaves the device: a sequence that is preempted computes its KV again.
 
 kv:
   overflow: error

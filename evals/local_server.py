@@ -36,7 +36,8 @@ def spawn(
     """Starts a server on a free loopback port."""
     command = [binary, "serve", *flags, "--host", "127.0.0.1", "--port", "0"]
     # The access log would print a line for each request.
-    environment = os.environ | {"WS_HOST_API_KEY": "", "WS_HOST_LOG": "warn"}
+    environment = os.environ | {"WS_HOST_LOG": "warn"}
+    environment.pop("WS_HOST_API_KEY", None)
     if admin_key:
         environment["WS_HOST_ADMIN_KEY"] = admin_key
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment)

@@ -42,7 +42,7 @@ stage=$(mktemp -d "$TOOLS/scratch.XXXXXX")
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage/$name/completions" dist
 strip -o "$stage/$name/ws-host" "$built"
-cp -R README.md LICENSE configs deploy docs "$stage/$name"
+cp -R README.md CHANGELOG.md LICENSE configs deploy docs "$stage/$name"
 scripts/notices.sh "$stage/$name/third-party" "$blas" "$lapack" "$fortran" "$openmp" "$cxx" ${quadmath:+"$quadmath"}
 for shell in bash zsh fish; do
   "$built" completions "$shell" >"$stage/$name/completions/ws-host.$shell"

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 
-use crate::commands;
 use crate::config::{Config, Override, Source};
+use crate::{commands, schema_trial};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,7 +37,7 @@ pub enum Command {
     Selftest(commands::selftest::Args),
     /// Write, build, check and replay guests
     Guest(commands::guest::Args),
-    /// List, export, import and forget what is remembered
+    /// List, export, import, move and forget what is remembered
     Memory(commands::memory::Args),
     /// Measure what recall gains on long tool-using tasks
     Eval(commands::eval::Args),
@@ -55,6 +55,9 @@ pub enum Command {
     /// Print a shell's completion script
     #[command(after_help = commands::completions::EXAMPLES)]
     Completions(commands::completions::Args),
+    /// Compile schemas from stdin under limits, as a server does before it compiles them itself
+    #[command(name = schema_trial::COMMAND, hide = true)]
+    SchemaTrial,
 }
 
 /// The flags that find the settings and the guests folder.
@@ -83,6 +86,11 @@ impl ConfigArgs {
             overrides.push(Override::new("guests.dir", guests));
         }
         let secret = |name: &str| std::env::var(name).ok().filter(|key| !key.is_empty());
+        // Most likely a variable that a script failed to fill, and the server would then be open.
+        ensure!(
+            std::env::var_os("WS_HOST_API_KEY").is_none() || secret("WS_HOST_API_KEY").is_some(),
+            "WS_HOST_API_KEY is set and holds no key; give it one, or unset it"
+        );
         Ok(Source {
             file: self.config.clone(),
             overrides,

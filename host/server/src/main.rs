@@ -8,6 +8,7 @@ mod evaluation;
 mod logging;
 mod recall;
 mod runtime;
+mod schema_trial;
 mod state;
 
 use std::process::ExitCode;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
         Command::Direction(args) => commands::direction::run(args),
         Command::Student(args) => commands::student::run(args),
         Command::Completions(args) => commands::completions::run(args),
+        Command::SchemaTrial => schema_trial::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use ws_wasm::Registry;
+use ws_wasm::{Kind, Registry};
 
 use crate::config::Config;
 use crate::recall::Memories;
@@ -57,6 +57,15 @@ impl AppState {
     /// Puts new settings in force for the requests to come.
     pub fn set_config(&self, config: Config) {
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(config);
+    }
+
+    /// Fails if the operator's `default` guest did not load. It may be there to guard every reply, so
+    /// the built-in must not stand in for it.
+    pub fn check_default_guests(&self) -> Result<(), ws_wasm::Error> {
+        if !self.config().hooks.enabled {
+            return Ok(());
+        }
+        self.guests.get(Kind::Controller, "default").map(drop)
     }
 
     /// The model, or why there is none.

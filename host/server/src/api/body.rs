@@ -7,20 +7,30 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
+use super::admission::BodyShare;
 use super::error::ApiError;
 
 /// The whole body. One that declares itself too large is refused before any of it is read.
-pub async fn read(body: Body, limit: usize, patience: Duration) -> Result<Vec<u8>, ApiError> {
+pub async fn read(
+    body: Body,
+    limit: usize,
+    patience: Duration,
+    share: &mut BodyShare,
+) -> Result<Vec<u8>, ApiError> {
     if HttpBody::size_hint(&body).lower() > limit as u64 {
         return Err(too_large(limit));
     }
-    timeout(patience, collect(body.into_data_stream(), limit)).await.unwrap_or_else(|_| {
+    timeout(patience, collect(body.into_data_stream(), limit, share)).await.unwrap_or_else(|_| {
         let message = format!("the body did not arrive within {patience:?}");
         Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message))
     })
 }
 
-async fn collect(mut chunks: BodyDataStream, limit: usize) -> Result<Vec<u8>, ApiError> {
+async fn collect(
+    mut chunks: BodyDataStream,
+    limit: usize,
+    share: &mut BodyShare,
+) -> Result<Vec<u8>, ApiError> {
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk
@@ -28,6 +38,7 @@ async fn collect(mut chunks: BodyDataStream, limit: usize) -> Result<Vec<u8>, Ap
         if bytes.len() + chunk.len() > limit {
             return Err(too_large(limit));
         }
+        share.grow(bytes.len() + chunk.len(), limit)?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)

@@ -72,6 +72,18 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message.to_string())
     }
 
+    /// The request has outlasted its time.
+    pub fn timeout() -> Self {
+        let message = "the request did not end within server.request_timeout_s";
+        Self::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message)
+    }
+
+    /// A prompt does not fit. `input` is the route's name for the field that holds it.
+    pub fn too_long(message: impl Display, input: &str) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message.to_string())
+            .with_param(input)
+    }
+
     /// The server is at fault.
     pub fn internal(cause: impl Display) -> Self {
         tracing::error!(%cause, "a request failed");
@@ -85,9 +97,7 @@ impl ApiError {
         match &error {
             Error::Invalid { field, .. } => with(StatusCode::BAD_REQUEST, "invalid_value")
                 .with_param(if *field == "prompt" { input } else { *field }),
-            Error::ContextLength { .. } => {
-                with(StatusCode::BAD_REQUEST, "context_length_exceeded").with_param(input)
-            }
+            Error::ContextLength { .. } => Self::too_long(&error, input),
             Error::KvExhausted { .. } | Error::Backend(BackendError::OutOfMemory { .. }) => {
                 Self::unavailable("VRAM_OOM", &error)
             }
@@ -98,7 +108,8 @@ impl ApiError {
             Error::Stalled(_) => with(StatusCode::REQUEST_TIMEOUT, "client_stalled"),
             Error::Stopped => Self::unavailable("engine_stopped", &error),
             Error::Memory(_) => Self::internal(&error).with_code("memory_error"),
-            Error::NotFinite | Error::Backend(_) => Self::internal(&error),
+            Error::Timeout => Self::timeout(),
+            Error::NotFinite | Error::Panic | Error::Backend(_) => Self::internal(&error),
         }
     }
 
@@ -115,6 +126,10 @@ impl ApiError {
             recall::Error::Store(error @ ws_memory::Error::OtherEmbedder { .. }) => {
                 Self::new(StatusCode::CONFLICT, "other_embedder", error.to_string())
             }
+            recall::Error::Store(error) if error.is_no_room() => Self {
+                status: StatusCode::INSUFFICIENT_STORAGE,
+                ..Self::internal(error).with_code("memory_error")
+            },
             error => Self::internal(error).with_code("memory_error"),
         }
     }

@@ -8,6 +8,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
+use crate::config::Overflow;
 use crate::recall::{self, MAX_PROMPT_TOKENS, MAX_TOP_K};
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
@@ -24,6 +25,8 @@ pub struct Extra {
     pub hooks: Option<Hooks>,
     /// The memory to use.
     pub memory: Option<Memory>,
+    /// What happens if the prompt or the reply outgrows the context.
+    pub overflow: Option<Overflow>,
     /// Whether the reply lists every step.
     pub trace: Option<bool>,
     /// Whether the reply holds a recording of each guest's run.
@@ -38,10 +41,14 @@ impl Extra {
 
     /// Fills what is absent here from a profile. A guest is taken whole, with its options.
     pub fn over(self, profile: Self) -> Self {
+        let inherited = |guest: Option<GuestChoice>| {
+            guest.map(|guest| GuestChoice { from_profile: true, ..guest })
+        };
         Self {
-            controller: self.controller.or(profile.controller),
-            gate: self.gate.or(profile.gate),
-            memory_policy: self.memory_policy.or(profile.memory_policy),
+            controller: self.controller.or(inherited(profile.controller)),
+            gate: self.gate.or(inherited(profile.gate)),
+            memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
+            overflow: self.overflow.or(profile.overflow),
             hooks: merged(self.hooks, profile.hooks, Hooks::over),
             memory: merged(self.memory, profile.memory, Memory::over),
             trace: self.trace.or(profile.trace),
@@ -64,12 +71,14 @@ pub struct GuestChoice {
     pub name: String,
     /// What its `start` is given.
     pub options: Map<String, Value>,
+    /// Whether the operator wrote those, rather than the client.
+    pub from_profile: bool,
 }
 
 impl GuestChoice {
     /// That guest, with no options.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), options: Map::new() }
+        Self { name: name.into(), options: Map::new(), from_profile: false }
     }
 }
 
@@ -98,7 +107,7 @@ impl<'de> Deserialize<'de> for GuestChoice {
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<GuestChoice, A::Error> {
                 let Fields { name, options } =
                     Fields::deserialize(MapAccessDeserializer::new(map))?;
-                Ok(GuestChoice { name, options: options.unwrap_or_default() })
+                Ok(GuestChoice { name, options: options.unwrap_or_default(), from_profile: false })
             }
         }
 

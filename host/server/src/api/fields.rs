@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use ws_model::json::mend_surrogates;
 
 use super::error::ApiError;
 
@@ -27,7 +28,7 @@ impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         check_shape(body)?;
-        match serde_json::from_slice(body) {
+        match serde_json::from_slice(&mend_surrogates(body)) {
             Ok(Value::Object(unread)) => Ok(Self { prefix: String::new(), unread }),
             Ok(_) => Err(ApiError::malformed("the body must be a JSON object")),
             Err(error) => Err(ApiError::malformed(format!("the body is not valid JSON: {error}"))),

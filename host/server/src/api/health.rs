@@ -163,3 +163,102 @@ pub(super) async fn report(State(api): State<Api>) -> (StatusCode, Json<Health>)
     };
     (if error.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(health))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use ws_cpu::{CpuBackend, CpuOptions};
+    use ws_engine::{Event, Request, TurnOptions};
+    use ws_model::synth::{self, Recipe};
+    use ws_model::*;
+    use ws_wasm::{Limits, Registry};
+
+    use super::*;
+    use crate::api::{Admission, Metrics};
+    use crate::state::AppState;
+
+    struct Failing(BackendInfo, BackendError);
+
+    impl Backend for Failing {
+        fn info(&self) -> &BackendInfo {
+            &self.0
+        }
+
+        fn step(&mut self, _: &[Row<'_>]) -> Result<Vec<Output>, BackendError> {
+            Err(self.1.clone())
+        }
+
+        fn top(&mut self, _: usize, _: usize) -> Result<Vec<(Token, f32)>, BackendError> {
+            unreachable!()
+        }
+
+        fn residual(&mut self, _: usize, _: usize) -> Result<Vec<f32>, BackendError> {
+            unreachable!()
+        }
+
+        fn reading(&mut self, _: usize) -> Result<Reading, BackendError> {
+            unreachable!()
+        }
+
+        fn move_pages(
+            &mut self,
+            _: CacheKind,
+            _: &[(PageId, PageId)],
+            _: i32,
+        ) -> Result<(), BackendError> {
+            unreachable!()
+        }
+
+        fn spill(&mut self, _: CacheKind, _: PageId) -> Result<SpilledPage, BackendError> {
+            unreachable!()
+        }
+
+        fn restore(&mut self, _: &SpilledPage, _: PageId) -> Result<(), BackendError> {
+            unreachable!()
+        }
+    }
+
+    /// The report of a server once a request's step has failed with this error.
+    fn health_after(error: BackendError) -> (StatusCode, Health) {
+        let weights = synth::weights(&synth::tiny_llama(), &Recipe::uniform(DType::F32));
+        let options = BackendOptions { kv_bytes: Some(1 << 20), ..BackendOptions::default() };
+        let working = CpuBackend::new(weights.clone(), options, CpuOptions::default()).unwrap();
+        let checkpoint = Checkpoint {
+            name: "tiny".into(),
+            weights,
+            tokenizer: Arc::new(Tokenizer::of_bytes(&[], &[], None)),
+            quant_kind: "F32".into(),
+            sampling: SamplingDefaults::default(),
+        };
+        let backend = Box::new(Failing(working.info().clone(), error));
+        let runtime = Runtime::start(checkpoint, backend, &Config::default()).unwrap();
+        let request = Request::new(vec![1], runtime.engine.turn(TurnOptions::default()));
+        assert!(matches!(
+            runtime.engine.submit(request).unwrap().blocking_next(),
+            Event::Failed(_)
+        ));
+
+        let guests = Registry::open(tempfile::tempdir().unwrap().path(), Limits::default());
+        let app = Arc::new(AppState::new(Config::default(), guests, true));
+        app.finish_loading(ModelState::Ready(Arc::new(runtime)));
+        let api =
+            Api { app, metrics: Arc::new(Metrics::new()), admission: Arc::new(Admission::new()) };
+        let (status, Json(health)) =
+            futures_util::FutureExt::now_or_never(report(State(api))).unwrap();
+        (status, health)
+    }
+
+    #[test]
+    fn a_device_error_is_reported_with_its_cause() {
+        let (status, health) = health_after(BackendError::Device("an illegal address".into()));
+        assert_eq!((status, health.status), (StatusCode::SERVICE_UNAVAILABLE, "error"));
+        assert!(health.error.unwrap().to_string().contains("an illegal address"));
+    }
+
+    #[test]
+    fn a_step_that_only_lacked_memory_leaves_the_server_healthy() {
+        let error = BackendError::OutOfMemory { what: "graphs".into(), needed: 2, available: 1 };
+        assert_eq!(health_after(error).0, StatusCode::OK);
+    }
+}

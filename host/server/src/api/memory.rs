@@ -1,4 +1,4 @@
-//! `/v1/memory/NAMESPACE`. Each API key has its own namespaces.
+//! `/v1/memory/NAMESPACE`. Each owner has its own namespaces.
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use ws_memory::Scope;
+use ws_memory::{ERASURE_PENDING, Scope};
 
 use super::error::ApiError;
 use super::middleware::Caller;
@@ -38,7 +38,7 @@ fn read<T>(
 ) -> Result<(Scope, T), ApiError> {
     let Path(name) = namespace.map_err(|rejection| ApiError::invalid("namespace", rejection))?;
     let Query(query) = query.map_err(|rejection| ApiError::invalid("query", rejection))?;
-    let scope = Scope::new(&caller.scope, &name);
+    let scope = Scope::new(&caller.owner, &name);
     Ok((scope.map_err(|error| ApiError::invalid("namespace", error))?, query))
 }
 
@@ -94,7 +94,14 @@ pub(super) async fn forget(
                 let error = ApiError::new(StatusCode::NOT_FOUND, "episode_not_found", message);
                 Err(error.with_param("id"))
             }
-            (deleted, _) => Ok(Json(json!({"namespace": scope.namespace(), "deleted": deleted}))),
+            (deleted, _) => {
+                let mut reply = json!({"namespace": scope.namespace(), "deleted": deleted});
+                if store.owes_erasure().map_err(ApiError::from_memory)? {
+                    reply["warnings"] =
+                        json!([{"code": "erasure_pending", "message": ERASURE_PENDING}]);
+                }
+                Ok(Json(reply))
+            }
         }
     })
     .await

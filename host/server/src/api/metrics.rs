@@ -100,6 +100,7 @@ fn register_engine(stats: Stats, registry: &mut Registry) {
         ("preemptions", "Times that a sequence gave up its pages", stats.preemptions),
         ("spills", "Times that KV moved to host memory", stats.spills),
         ("squeezes", "Times that virtual KV shrank to make room", stats.squeezes),
+        ("clamps", "Times that a step clamped a sequence's values to F16's range", stats.clamps),
         ("evicted_tokens", "Tokens that ended sequences had evicted", stats.evicted_tokens),
         ("prompt_tokens", "Prompt tokens of admitted sequences", stats.prompt_tokens),
         ("cached_tokens", "Prompt tokens that came from the prefix cache", stats.cached_tokens),

@@ -1,5 +1,6 @@
 //! The HTTP API. `docs/api.md` describes it, and `openapi.json` specifies it.
 
+mod admission;
 mod body;
 mod chat;
 mod completions;
@@ -27,6 +28,7 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::IntoResponse;
 use axum::routing::{get, post, put};
 
+use self::admission::Admission;
 pub use self::chat::parse_conversation;
 use self::error::ApiError;
 pub use self::extra::Extra;
@@ -39,6 +41,7 @@ use crate::state::{AppState, ModelState};
 struct Api {
     app: Arc<AppState>,
     metrics: Arc<Metrics>,
+    admission: Arc<Admission>,
 }
 
 impl Api {
@@ -48,10 +51,15 @@ impl Api {
             _ if self.app.is_draining() => {
                 Err(ApiError::unavailable("draining", "the server is stopping"))
             }
-            ModelState::Ready(runtime) if !runtime.engine.is_alive() => {
-                Err(ApiError::unavailable("engine_stopped", ws_engine::Error::Stopped))
+            ModelState::Ready(runtime) => {
+                if let Some(cause) = runtime.engine.failure() {
+                    return Err(ApiError::unavailable("engine_stopped", cause));
+                }
+                let loaded = self.app.check_default_guests();
+                loaded
+                    .map(|()| runtime)
+                    .map_err(|error| ApiError::unavailable("invalid_guest", error))
             }
-            ModelState::Ready(runtime) => Ok(runtime),
             ModelState::Loading => {
                 Err(ApiError::unavailable("model_loading", "the model is still loading"))
             }
@@ -62,7 +70,11 @@ impl Api {
 
 /// Every route, behind the middleware.
 pub fn router(state: Arc<AppState>) -> Router {
-    let api = Api { app: state, metrics: Arc::new(Metrics::new()) };
+    let api = Api {
+        app: state,
+        metrics: Arc::new(Metrics::new()),
+        admission: Arc::new(Admission::new()),
+    };
     Router::new()
         .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
         .route("/v1/completions", post(pipeline::generate::<completions::Completions>))

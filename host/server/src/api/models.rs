@@ -1,7 +1,5 @@
 //! `/v1/models`, and what a request's `model` means.
 
-use std::collections::BTreeMap;
-
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
@@ -11,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::{Api, Extra};
+use crate::config::Config;
 use crate::runtime::Runtime;
 
 /// What serves a request.
@@ -21,29 +20,33 @@ pub struct Served {
     pub profile: Extra,
 }
 
-/// The loaded model serves any name. One that ends in `:PROFILE` picks that profile, which must
-/// exist if the rest is the model's own name; other names have colons of their own.
-pub fn resolve(
-    asked: Option<&str>,
-    loaded: &str,
-    profiles: &BTreeMap<String, Value>,
-) -> Result<Served, ApiError> {
-    let asked = asked.filter(|asked| *asked != loaded).unwrap_or_default();
-    let of_loaded = asked.strip_prefix(loaded).and_then(|rest| rest.strip_prefix(':'));
-    let suffix = of_loaded.or(asked.rsplit_once(':').map(|(_, suffix)| suffix));
-    match (suffix.and_then(|suffix| profiles.get_key_value(suffix)), of_loaded) {
-        (Some((name, profile)), _) => Ok(Served {
-            name: format!("{loaded}:{name}"),
+/// The loaded model serves any name. One that ends in `:PROFILE` picks that profile. A profile may
+/// be a guard, so on a server that has any, a suffix that names none is refused; only the model's
+/// own names may have colons of their own.
+pub fn resolve(asked: Option<&str>, loaded: &str, config: &Config) -> Result<Served, ApiError> {
+    let is_own =
+        |name: &str| name == loaded || config.model.aliases.iter().any(|alias| alias == name);
+    let plain = Served { name: loaded.into(), profile: Extra::default() };
+    let Some((base, suffix)) =
+        asked.filter(|name| !is_own(name)).and_then(|name| name.rsplit_once(':'))
+    else {
+        return Ok(plain);
+    };
+    match config.profiles.get(suffix) {
+        Some(profile) => Ok(Served {
+            name: format!("{loaded}:{suffix}"),
             profile: Extra::deserialize(profile).map_err(ApiError::internal)?,
         }),
-        (None, Some(unknown)) => {
-            let known: Vec<&String> = profiles.keys().collect();
-            let message =
-                format!("{loaded} has no profile `{unknown}`; its profiles are {known:?}");
+        None if config.uses_profiles() || is_own(base) => {
+            let known: Vec<&String> = config.profiles.keys().collect();
+            let message = format!(
+                "{loaded} has no profile `{suffix}`; its profiles are {known:?}, and any other name \
+                 with a colon must be in model.aliases"
+            );
             Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
                 .with_param("model"))
         }
-        (None, None) => Ok(Served { name: loaded.into(), profile: Extra::default() }),
+        None => Ok(plain),
     }
 }
 
@@ -62,7 +65,8 @@ fn describe(api: &Api, runtime: &Runtime, id: &str) -> Value {
 pub(super) async fn list(State(api): State<Api>) -> Result<Json<Value>, ApiError> {
     let (runtime, config) = (api.runtime()?, api.app.config());
     let profiles = config.profiles.keys().map(|profile| format!("{}:{profile}", runtime.name));
-    let ids = std::iter::once(runtime.name.clone()).chain(profiles);
+    let ids =
+        std::iter::once(runtime.name.clone()).chain(config.model.aliases.clone()).chain(profiles);
     let data: Vec<Value> = ids.map(|id| describe(&api, &runtime, &id)).collect();
     Ok(Json(json!({"object": "list", "data": data})))
 }
@@ -74,21 +78,37 @@ pub(super) async fn retrieve(
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|rejection| ApiError::invalid("model", rejection))?;
     let runtime = api.runtime()?;
-    let served = resolve(Some(&id), &runtime.name, &api.app.config().profiles)?;
-    Ok(Json(describe(&api, &runtime, &served.name)))
+    let config = api.app.config();
+    let served = resolve(Some(&id), &runtime.name, &config)?;
+    let name = if config.model.aliases.contains(&id) { id } else { served.name };
+    Ok(Json(describe(&api, &runtime, &name)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn name(config: &Config, asked: &str) -> Option<String> {
+        resolve(Some(asked), "tiny:1b", config).ok().map(|served| served.name)
+    }
+
     #[test]
-    fn any_name_is_served_but_an_unknown_profile_of_the_loaded_model() {
-        let profiles = BTreeMap::from([("traced".to_owned(), json!({"trace": true}))]);
-        let name = |asked| resolve(Some(asked), "tiny", &profiles).ok().map(|served| served.name);
-        assert_eq!(name("tiny:traced").as_deref(), Some("tiny:traced"));
-        assert_eq!(name("other:traced").as_deref(), Some("tiny:traced"));
-        assert_eq!(name("other:20b").as_deref(), Some("tiny"));
-        assert_eq!(name("tiny:20b"), None);
+    fn with_profiles_a_suffix_must_be_one_unless_the_whole_name_is_the_models() {
+        let mut config = Config::default();
+        config.profiles.insert("traced".into(), json!({"trace": true}));
+        config.model.aliases = vec!["gpt-oss:20b".into(), "old:traced".into()];
+        for asked in ["tiny:1b:traced", "other:traced", "gpt-oss:20b:traced"] {
+            assert_eq!(name(&config, asked).as_deref(), Some("tiny:1b:traced"));
+        }
+        for asked in ["tiny:1b", "other", "gpt-oss:20b", "old:traced"] {
+            assert_eq!(name(&config, asked).as_deref(), Some("tiny:1b"));
+        }
+        assert_eq!(name(&config, "other:tarced"), None);
+    }
+
+    #[test]
+    fn without_profiles_only_a_suffix_on_the_models_own_name_is_refused() {
+        assert_eq!(name(&Config::default(), "other:20b").as_deref(), Some("tiny:1b"));
+        assert_eq!(name(&Config::default(), "tiny:1b:traced"), None);
     }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
+use ws_model::json;
 
 const MAX_CONFIG_BYTES: u64 = 4 << 20;
 
@@ -26,6 +27,23 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
         anyhow!("{name}, line {line}: the text is not UTF-8")
     })?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The lines of a file's text that are not blank, each with its place, for errors.
+pub fn plain_lines<'a>(path: &Path, text: &'a str) -> Vec<(String, &'a str)> {
+    placed(path, json::lines(text))
+}
+
+/// The same for a file of JSON, which may also be one array of the records.
+pub fn records<'a>(path: &Path, text: &'a str) -> Result<Vec<(String, &'a str)>> {
+    Ok(placed(path, json::records(text).map_err(|bad| anyhow!("{}, {bad}", path.display()))?))
+}
+
+fn placed<'a>(path: &Path, numbered: Vec<(usize, &'a str)>) -> Vec<(String, &'a str)> {
+    numbered
+        .into_iter()
+        .map(|(line, text)| (format!("{}, line {line}", path.display()), text))
+        .collect()
 }
 
 /// Parses YAML into JSON's data model, with merge keys applied.

@@ -62,7 +62,11 @@ impl Config {
                 applied.push(key);
             }
         }
-        let config = Config { data: self.data.clone(), ..serde_json::from_value(settings)? };
+        let config = Config {
+            data: self.data.clone(),
+            had_profiles: self.uses_profiles(),
+            ..serde_json::from_value(settings)?
+        };
         Ok(Update { config, applied, deferred })
     }
 }

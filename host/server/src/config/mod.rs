@@ -2,10 +2,12 @@
 //!
 //! `configs/default.yaml` shows every key.
 
+mod access;
 mod document;
 mod keys;
 mod live;
 mod paths;
+mod respell;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -22,7 +24,8 @@ use serde_json::{Map, Value};
 use ws_engine::TurnOptions;
 use ws_model::DType;
 
-pub use document::read_text;
+pub use access::{ApiKey, TENANT_PREFIX, check_tenant};
+pub use document::{plain_lines, read_text, records};
 pub use source::{Override, Source};
 pub use values::{Device, HooksDevice, LogFormat, Overflow, Precision, Shard};
 pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
@@ -52,12 +55,21 @@ pub struct Config {
     /// What `--data` named; read it with [`Self::data_folder`].
     #[serde(skip)]
     data: Option<PathBuf>,
+    /// Whether a reload has removed a profile; read it with [`Self::uses_profiles`].
+    #[serde(skip)]
+    had_profiles: bool,
 }
 
 impl Config {
     /// The data folder, which may not exist yet.
     pub fn data_folder(&self) -> PathBuf {
         self.data.clone().unwrap_or_else(paths::platform_data)
+    }
+
+    /// Whether a model name's suffix must be a profile. That outlasts the profiles themselves, since
+    /// a file that is saved half way loses them while their clients carry on.
+    pub fn uses_profiles(&self) -> bool {
+        self.had_profiles || !self.profiles.is_empty()
     }
 
     /// The database of episodes.
@@ -74,6 +86,8 @@ pub struct ModelConfig {
     pub source: Option<String>,
     /// The name that clients see. None takes the checkpoint's.
     pub name: Option<String>,
+    /// More names for it.
+    pub aliases: Vec<String>,
     /// Where the model runs.
     pub device: Device,
     /// Consecutive layers for each of several GPUs. None puts all on `device`.
@@ -100,6 +114,7 @@ impl Default for ModelConfig {
         Self {
             source: None,
             name: None,
+            aliases: Vec::new(),
             device: Device::Auto,
             device_map: None,
             quantize: None,
@@ -157,6 +172,9 @@ pub struct ServerConfig {
     /// How long a request's body may take to arrive.
     #[serde(rename = "body_timeout_s", with = "values::seconds")]
     pub body_timeout: Duration,
+    /// How long a client may leave a response unread.
+    #[serde(rename = "send_timeout_s", with = "values::seconds")]
+    pub send_timeout: Duration,
     /// How long running requests get to finish after SIGTERM.
     #[serde(rename = "drain_timeout_s", with = "values::seconds")]
     pub drain_timeout: Duration,
@@ -167,7 +185,7 @@ pub struct ServerConfig {
     /// The largest JSON schema.
     pub max_schema_bytes: usize,
     /// Bearer tokens for the API. With none, it is open.
-    pub api_keys: Vec<String>,
+    pub api_keys: Vec<ApiKey>,
     /// The bearer token that changes guests. With none, those routes are off.
     pub admin_key: Option<String>,
     /// Origins whose pages may call the API, or `*`.
@@ -190,6 +208,7 @@ impl Default for ServerConfig {
             request_timeout: Duration::from_secs(600),
             header_timeout: Duration::from_secs(75),
             body_timeout: Duration::from_secs(30),
+            send_timeout: Duration::from_secs(60),
             drain_timeout: Duration::from_secs(30),
             max_body_bytes: 8 << 20,
             max_n: 16,

@@ -11,10 +11,7 @@ pub(super) fn platform_data() -> PathBuf {
 
 /// Expands a leading `~`, and takes a relative path from `base`.
 pub(super) fn resolve(path: &Path, base: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), dirs::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => base.join(path),
-    }
+    base.join(ws_model::expand_home(path))
 }
 
 /// Resolves every path in a tree of settings.

@@ -9,7 +9,8 @@ use serde_path_to_error::Segment;
 
 use super::document::{Document, parse_yaml};
 use super::keys::{self, Problem};
-use super::{Config, paths, validate};
+use super::{ApiKey, Config, access, paths, respell, validate};
+use crate::api::Extra;
 
 /// One setting from the command line.
 #[derive(Clone, Debug)]
@@ -68,7 +69,7 @@ impl Source {
     }
 
     /// The same for a running server. It refuses a file with no settings, which is how a file looks
-    /// in the middle of a save, and which would drop the API keys.
+    /// in the middle of a save.
     pub fn reload(&self) -> Result<Config> {
         self.read(false)
     }
@@ -95,15 +96,26 @@ impl Source {
 
     fn build(&self, mut settings: Value, defaults: &Value) -> Result<Config, Problem> {
         keys::check(&mut settings, defaults)?;
-        let mut config: Config = serde_path_to_error::deserialize(settings).map_err(|error| {
+        let mut config: Config = respell::deserialize(&mut settings).map_err(|error| {
             match dotted(error.path()).as_str() {
                 // serde's message would quote the secret.
-                key @ "server.api_keys" => Problem::new(key, "expected a list of strings"),
+                key @ "server.api_keys" => Problem::new(
+                    key,
+                    "expected a list of strings, or of objects with `key` and `tenant`",
+                ),
                 key @ "server.admin_key" => Problem::new(key, "expected a string"),
                 key => Problem::new(key, error.inner()),
             }
         })?;
-        config.server.api_keys.extend(self.api_key.clone());
+        for profile in config.profiles.values_mut() {
+            // Validation reports one that is wrong, as it was typed.
+            let mut respelt = profile.clone();
+            if respell::deserialize::<Extra>(&mut respelt).is_ok() {
+                *profile = respelt;
+            }
+        }
+        access::expand_variables(&mut config.server)?;
+        config.server.api_keys.extend(self.api_key.clone().map(ApiKey::Alone));
         if self.admin_key.is_some() {
             config.server.admin_key.clone_from(&self.admin_key);
         }

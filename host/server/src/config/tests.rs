@@ -52,7 +52,7 @@ fn the_other_shipped_configs_do_what_their_names_say() {
     assert_eq!((strict.overflow, strict.spill_bytes()), (Overflow::Error, 0));
     let gpt_oss = shipped("gpt-oss-20b.yaml").load().unwrap();
     assert_eq!(gpt_oss.model.checkpoint(), ("openai/gpt-oss-20b", None));
-    assert_eq!(gpt_oss.kv.pool_mib, Some(2048));
+    assert_eq!(gpt_oss.kv.pool_mib, None);
 }
 
 #[test]
@@ -68,6 +68,17 @@ fn a_bom_crlf_and_stray_tabs_change_nothing() {
     for text in [format!("\u{feff}{CLEAN}"), CLEAN.replace('\n', "\r\n"), untidy] {
         assert_eq!(tree(&load(&text)), tree(&load(CLEAN)), "{text:?}");
     }
+}
+
+#[test]
+fn quotes_and_capitals_change_nothing_where_the_meaning_is_plain() {
+    let clean = "model: {context_length: 1024, device: 'cuda:1', name: 'ON', threads: 2}\n\
+                 kv: {overflow: slide, spill: false}\nhooks: {layers: [1], max_write_ratio: 0.25}";
+    let typed = "model: {context_length: '1024', device: 'CUDA:1', name: 'ON', threads: 2.0}\n\
+                 kv: {overflow: SLIDE, spill: No}\nhooks: {layers: ['1'], max_write_ratio: ' 0.25'}";
+    assert_eq!(tree(&load(typed)), tree(&load(clean)));
+    let outcome = load_as("ws.yaml", "model: {context_length: '1,024'}", &[]);
+    assert_refused(outcome, &["model.context_length", "1,024"]);
 }
 
 #[test]
@@ -195,7 +206,7 @@ fn keys_from_the_environment_join_the_configured_ones() {
     let overrides = vec!["server={api_keys: [a], admin_key: old}".parse().unwrap()];
     let (api_key, admin_key) = (Some("b".to_owned()), Some("new".to_owned()));
     let config = Source { overrides, api_key, admin_key, ..Source::default() }.load().unwrap();
-    assert_eq!(config.server.api_keys, ["a", "b"]);
+    assert_eq!(config.server.api_keys, ["a", "b"].map(|key| ApiKey::Alone(key.into())));
     assert_eq!(config.server.admin_key.as_deref(), Some("new"));
 }
 

@@ -1,5 +1,6 @@
 //! The rules that a setting's type does not express.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 use ws_model::MAX_NVIRT;
 
 use super::keys::Problem;
-use super::{Config, Device, HooksConfig, ModelConfig, Precision, ServerConfig};
+use super::{Config, Device, HooksConfig, ModelConfig, Precision, ServerConfig, check_tenant};
 use crate::api::Extra;
 use crate::recall::MAX_TOP_K;
 
@@ -51,6 +52,11 @@ fn check_model(model: &ModelConfig) -> Checked {
     for (key, text) in [("model.source", &model.source), ("model.name", &model.name)] {
         require(text.as_deref() != Some(""), key, "expected a name, found an empty string")?;
     }
+    require(
+        !model.aliases.contains(&String::new()),
+        "model.aliases",
+        "expected names, found an empty string",
+    )?;
     within("model.context_length", model.context_length, 2..=MAX_TOKENS)?;
     within("model.threads", model.threads, 1..=1024)?;
     within("model.copy_chunk_kib", Some(model.copy_chunk_kib), 1..=1 << 20)?;
@@ -158,11 +164,28 @@ fn check_access(server: &ServerConfig) -> Checked {
     require(is_word(&server.host), "server.host", "expected an address or a host name")?;
     // No message quotes a key, as it would end up in the log.
     let form = "expected a key of ASCII characters, without spaces";
-    require(server.api_keys.iter().all(|key| is_word(key)), "server.api_keys", form)?;
+    let mut tenants = HashMap::new();
+    for entry in &server.api_keys {
+        const KEY: &str = "server.api_keys";
+        require(is_word(entry.secret()), KEY, form)?;
+        entry.tenant().map_or(Ok(()), check_tenant).map_err(|cause| Problem::new(KEY, cause))?;
+        if let Some(tenant) = entry.tenant() {
+            let first = *tenants.entry(entry.secret()).or_insert(tenant);
+            require(
+                first == tenant,
+                KEY,
+                format!("one key is given to both `{first}` and `{tenant}`"),
+            )?;
+        }
+    }
     if let Some(key) = &server.admin_key {
         require(is_word(key), "server.admin_key", form)?;
         let cause = "it is also an API key, which would let clients change guests";
-        require(!server.api_keys.contains(key), "server.admin_key", cause)?;
+        require(
+            server.api_keys.iter().all(|entry| entry.secret() != key),
+            "server.admin_key",
+            cause,
+        )?;
     }
     for origin in &server.cors_origins {
         let host = origin.split_once("://").map_or("", |(_, host)| host);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Device {
-    /// The first GPU if there is one, or else the CPU.
+    /// The first GPU that can run the model, or else the CPU.
     Auto,
     /// The CPU.
     Cpu,
@@ -60,14 +60,23 @@ pub enum HooksDevice {
     Cpu,
 }
 
-/// `kv.overflow`.
+/// `kv.overflow`, and a request's `extra.overflow`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Overflow {
     /// The first tokens and a window are kept, and the rest is evicted.
     Slide,
-    /// The request fails.
+    /// A prompt that does not fit is refused, and a reply ends where the context does.
     Error,
+}
+
+impl From<Overflow> for ws_engine::Overflow {
+    fn from(overflow: Overflow) -> Self {
+        match overflow {
+            Overflow::Slide => Self::Slide,
+            Overflow::Error => Self::Error,
+        }
+    }
 }
 
 /// `model.precision`.

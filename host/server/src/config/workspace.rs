@@ -152,7 +152,7 @@ impl Default for KvConfig {
         Self {
             pool_mib: None,
             prefix_cache: true,
-            overflow: Overflow::Slide,
+            overflow: Overflow::Error,
             window: None,
             keep_first: 256,
             spill: true,

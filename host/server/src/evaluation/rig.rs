@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Map, Value};
-use ws_chat::{Conversation, Prepared, Reply};
+use ws_chat::{Conversation, Cut, Prepared, Reply};
 use ws_engine::{Event, Hooks, Outcome, Request, Scored, Turn, TurnOptions};
 use ws_memory::Scope;
 use ws_model::{Family, PAGE_TOKENS, Token};
@@ -158,7 +158,7 @@ impl Rig {
         let (policy, context) = (&self.memory_policy, exchange.context.clone());
         let session =
             Session::open(memories, scope, options, &policy.guest, &policy.options, context)?;
-        session.attach(&mut exchange.request)?;
+        session.attach(&mut exchange.request, &Cut::default(), "")?;
         Ok(session)
     }
 

@@ -16,6 +16,8 @@ const NEAR_BYTES: usize = 4096;
 /// or after it, and may go on into the reply.
 pub struct Layout {
     prompt: Vec<Token>,
+    /// For each passage, whether it was left out of the prompt. Missing entries mean that it was not.
+    absent: Vec<bool>,
     evicted: Vec<Token>,
     /// The first index of the prompt at which `evicted` fits.
     start: usize,
@@ -26,8 +28,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(prompt: Vec<Token>) -> Self {
-        Self { prompt, evicted: Vec::new(), start: 0, spans: Vec::new(), lost: 0..0 }
+    pub fn new(prompt: Vec<Token>, absent: Vec<bool>) -> Self {
+        Self { prompt, absent, evicted: Vec::new(), start: 0, spans: Vec::new(), lost: 0..0 }
     }
 
     /// Takes the next evicted tokens, and returns those of them that are not the prompt's.
@@ -38,7 +40,7 @@ impl Layout {
         tokenizer: &Tokenizer,
     ) -> &[Token] {
         if self.evicted.is_empty() {
-            self.spans = locate(passages, &decode(tokenizer, &self.prompt));
+            self.spans = locate(passages, &self.absent, &decode(tokenizer, &self.prompt));
         }
         let earlier = self.evicted.len();
         self.evicted.extend_from_slice(tokens);
@@ -55,14 +57,17 @@ impl Layout {
     pub fn is_lost(&self, passage: usize) -> bool {
         let overlaps =
             |span: &Range<usize>| span.start < self.lost.end && self.lost.start < span.end;
-        self.spans.get(passage).is_some_and(overlaps)
+        self.absent.get(passage) == Some(&true) || self.spans.get(passage).is_some_and(overlaps)
     }
 }
 
 /// Finds each passage after the one before. One that is not found is placed where that one ends.
-fn locate(passages: &[Draft], prompt: &str) -> Vec<Range<usize>> {
+fn locate(passages: &[Draft], absent: &[bool], prompt: &str) -> Vec<Range<usize>> {
     let (mut end, mut misses) = (0, 0);
-    let span = |passage: &Draft| {
+    let span = |(index, passage): (usize, &Draft)| {
+        if absent.get(index) == Some(&true) {
+            return end..end;
+        }
         let reach = if misses < MAX_MISSES { prompt.len() } else { NEAR_BYTES };
         let Some(gap) = super::text::head(&prompt[end..], reach).find(&passage.outcome) else {
             misses += 1;
@@ -72,7 +77,7 @@ fn locate(passages: &[Draft], prompt: &str) -> Vec<Range<usize>> {
         end = start + passage.outcome.len();
         start..end
     };
-    passages.iter().map(span).collect()
+    passages.iter().enumerate().map(span).collect()
 }
 
 #[cfg(test)]
@@ -87,7 +92,7 @@ mod tests {
         let passages = ["one", "two", "one", "six"].map(|text| said_by(USER, text));
         let lost = |layout: &Layout| [0, 1, 2, 3].map(|passage| layout.is_lost(passage));
 
-        let mut layout = Layout::new(tokens("one two one six"));
+        let mut layout = Layout::new(tokens("one two one six"), Vec::new());
         assert_eq!(lost(&layout), [false; 4]);
         assert!(layout.evict(&tokens("two o"), &passages, &tokenizer).is_empty());
         assert_eq!(lost(&layout), [false, true, true, false]);

@@ -1,18 +1,14 @@
 //! What the sessions of a process share: the store, the embedder and some threads.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use ws_memory::{Cue, Embed, Embedder, Settings, Store, Transient};
 
+use super::lane::Lane;
 use super::{Error, lock};
-
-/// Embedding is itself parallel; more than one, so that a long recall does not hold up the rest.
-const WORKERS: usize = 4;
-
-pub(super) type Job = Box<dyn FnOnce() + Send>;
+use crate::config::ApiKey;
 
 /// A handle on the process's memory. Nothing is opened, loaded or started until it is needed.
 #[derive(Clone)]
@@ -23,15 +19,16 @@ struct Shared {
     settings: Settings,
     embedder: Arc<dyn Embed>,
     store: Mutex<Option<Arc<Store>>>,
-    workers: Mutex<Option<Sender<Job>>>,
+    /// By owner.
+    lanes: Mutex<HashMap<String, Lane>>,
 }
 
 impl Memories {
     /// Memory whose database is the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
         let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
-        let (store, workers) = (Mutex::default(), Mutex::default());
-        Self(Arc::new(Shared { path, settings, embedder, store, workers }))
+        let (store, lanes) = (Mutex::default(), Mutex::default());
+        Self(Arc::new(Shared { path, settings, embedder, store, lanes }))
     }
 
     /// The store, opened or created by the first call that succeeds. It blocks.
@@ -45,6 +42,22 @@ impl Memories {
         Ok(store.insert(Arc::new(opened)).clone())
     }
 
+    /// Gives each tenant what its keys stored before they were its own. It blocks.
+    pub fn hand_to_tenants(&self, keys: &[ApiKey]) {
+        for key in keys.iter().filter(|_| self.0.path.exists()) {
+            let Some(tenant) = key.tenant() else { continue };
+            match self.store().and_then(|store| Ok(store.transfer(&key.digest(), &key.owner())?)) {
+                Ok(0) => {}
+                Ok(namespaces) => {
+                    tracing::info!(tenant, namespaces, "a key's memory has passed to its tenant")
+                }
+                Err(error) => {
+                    tracing::error!(tenant, %error, "a key's memory could not pass to its tenant")
+                }
+            }
+        }
+    }
+
     pub(super) fn cue(&self, text: &str) -> Result<Cue, Error> {
         Ok(Cue::new(&*self.0.embedder, text)?)
     }
@@ -53,26 +66,7 @@ impl Memories {
         Transient::new(&self.0.settings, self.0.embedder.clone())
     }
 
-    /// The queue of the worker threads, which end when its last sender is dropped.
-    pub(super) fn workers(&self) -> Result<Sender<Job>, Error> {
-        let mut workers = lock(&self.0.workers);
-        if let Some(workers) = &*workers {
-            return Ok(workers.clone());
-        }
-        let (sender, receiver) = mpsc::channel::<Job>();
-        let receiver = Arc::new(Mutex::new(receiver));
-        for _ in 0..WORKERS {
-            let receiver = receiver.clone();
-            let work = move || {
-                let next = || lock(&receiver).recv();
-                while let Ok(job) = next() {
-                    job();
-                }
-            };
-            thread::Builder::new().name("recall".into()).spawn(work).map_err(|error| {
-                Error::Host(format!("cannot start a thread to recall: {error}"))
-            })?;
-        }
-        Ok(workers.insert(sender).clone())
+    pub(super) fn lane(&self, owner: &str) -> Lane {
+        lock(&self.0.lanes).entry(owner.into()).or_default().clone()
     }
 }

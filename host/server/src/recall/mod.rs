@@ -14,7 +14,7 @@
 //! session.add_to_prompt(&mut raw_tokens)?;               // options.prompt_tokens > 0
 //! let prepared = chat.prepare(&conversation, stops)?;
 //! let mut request = Request { recall_at: prepared.recall_at(), ..Request::new(prompt, turn) };
-//! session.attach(&mut request)?;                         // each choice, before it is submitted
+//! session.attach(&mut request, &cut, owner)?;            // each choice, before it is submitted
 //! let stored: usize = session.commit(&outcome)?;         // each choice that finishes; durable
 //! let recalled: Vec<Recollection> = session.recalled();
 //!
@@ -25,6 +25,7 @@
 
 mod cue;
 mod evicted;
+mod lane;
 mod layout;
 mod memories;
 mod passages;

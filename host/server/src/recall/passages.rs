@@ -1,6 +1,7 @@
 //! A conversation, cut into the passages that memory deals in.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use ws_engine::Message;
 use ws_memory::{Draft, Episode, Key};
@@ -20,9 +21,17 @@ const LEAD_BYTES: usize = 200;
 /// A shorter text says little on its own: it may be a bare answer, or be in another by chance.
 const BRIEF_BYTES: usize = 24;
 
+/// Where a passage was said.
+pub struct Origin {
+    /// The message's index.
+    pub message: usize,
+    /// Counted from the end of that message's text.
+    pub bytes: Range<usize>,
+}
+
 /// Passages in the order that they were said. A draft's outcome is a stretch of one message, and
 /// its tag is that message's role. Those that are to be stored have a key.
-pub fn passages(messages: &[Message]) -> Vec<Draft> {
+pub fn passages(messages: &[Message]) -> Vec<(Draft, Origin)> {
     let mut passages = Vec::new();
     let mut repeats: HashMap<Key, usize> = HashMap::new();
     for (index, message) in messages.iter().enumerate() {
@@ -47,7 +56,11 @@ pub fn passages(messages: &[Message]) -> Vec<Draft> {
                 Key::new(&parts, *repeat - 1)
             });
             let (goal, decision) = (goal.to_owned(), decision.clone());
-            passages.push(Draft { goal, decision, key, ..said_by(role, chunk) });
+            // A chunk is a slice of the message's text.
+            let from_end =
+                message.text.as_bytes().as_ptr_range().end.addr() - chunk.as_ptr().addr();
+            let origin = Origin { message: index, bytes: from_end - chunk.len()..from_end };
+            passages.push((Draft { goal, decision, key, ..said_by(role, chunk) }, origin));
         }
     }
     passages
@@ -61,7 +74,9 @@ pub fn said_by(role: &str, text: &str) -> Draft {
 /// The call that a tool's result answers, as `name(arguments)`; empty if it is not known.
 pub fn call_answered(result: &Message) -> String {
     result.calls.last().map_or_else(String::new, |(name, arguments)| {
-        format!("{}({})", text::head(name, LEAD_BYTES), text::head(arguments.trim(), LEAD_BYTES))
+        // Cut before it is trimmed, since many results may answer one call that is mostly blank.
+        let arguments = text::head(arguments, 8 * LEAD_BYTES).trim();
+        format!("{}({})", text::head(name, LEAD_BYTES), text::head(arguments, LEAD_BYTES))
     })
 }
 
@@ -115,7 +130,8 @@ pub mod tests {
     }
 
     fn stored(messages: &[Message]) -> Vec<Draft> {
-        passages(messages).into_iter().filter(|passage| passage.key.is_some()).collect()
+        let drafts = passages(messages).into_iter().map(|(draft, _)| draft);
+        drafts.filter(|passage| passage.key.is_some()).collect()
     }
 
     #[test]

@@ -35,27 +35,27 @@ pub struct Searcher {
     passages: Arc<[Draft]>,
     layout: Layout,
     evicted: Evicted,
+    /// For each passage, whether its loss has been handled.
+    handled: Vec<bool>,
     /// The texts that this sequence has been given.
     given: HashSet<String>,
 }
 
 impl Searcher {
-    /// For a sequence with this prompt, which holds `passages` and the texts in `given`.
+    /// For a sequence whose prompt has this layout of `passages`, and holds the texts in `given`.
     pub fn new(
         session: Arc<Shared>,
         passages: Arc<[Draft]>,
-        prompt: Vec<Token>,
+        layout: Layout,
         given: HashSet<String>,
     ) -> Self {
         let evicted = Evicted::new(session.memories.clone());
-        Self { session, passages, layout: Layout::new(prompt), evicted, given }
+        Self { handled: vec![false; passages.len()], session, passages, layout, evicted, given }
     }
 
     /// Takes the tokens that were evicted since the last call, and answers a cue.
     pub fn recall(&mut self, evicted: &[Token], cue: &str) -> Result<Vec<Recalled>, Error> {
-        if !evicted.is_empty() {
-            self.evict(evicted)?;
-        }
+        self.evict(evicted)?;
         let mut picks = self.find(cue)?;
         sort_for_reading(&mut picks);
         let mut recalled = Vec::new();
@@ -77,7 +77,7 @@ impl Searcher {
     }
 
     fn search(&mut self, text: &str, policy: &mut dyn Policy) -> Result<Vec<Found>, Error> {
-        let Self { session, passages: said, layout, evicted, given } = self;
+        let Self { session, passages: said, layout, evicted, given, .. } = self;
         let (stocked, top_k) = (session.stocked()?, session.options.top_k);
         if text.is_empty() || top_k == 0 || (stocked.is_none() && evicted.is_empty()) {
             return Ok(Vec::new());
@@ -115,16 +115,19 @@ impl Searcher {
     /// The prompt's part is taken from the conversation's own passages, which have no template
     /// about them and keep a result with its call. The reply's part is decoded.
     fn evict(&mut self, tokens: &[Token]) -> Result<(), Error> {
-        let Self { session, passages: said, layout, evicted, .. } = self;
-        let visible: Vec<usize> = (0..said.len()).filter(|&at| !layout.is_lost(at)).collect();
-        let generated = layout.evict(tokens, &said[..], &session.tokenizer);
+        let Self { session, passages: said, layout, evicted, handled, .. } = self;
+        let generated =
+            if tokens.is_empty() { &[] } else { layout.evict(tokens, said, &session.tokenizer) };
         let written = passages::between_markers(&session.tokenizer, generated);
-        let lost: Vec<&Draft> =
-            visible.into_iter().filter(|&at| layout.is_lost(at)).map(|at| &said[at]).collect();
+        let is_news =
+            |&at: &usize| layout.is_lost(at) && !std::mem::replace(&mut handled[at], true);
+        let lost: Vec<&Draft> = (0..said.len()).filter(is_news).map(|at| &said[at]).collect();
 
         // The store answers for what it has judged, which it may have superseded or forgotten.
         let mut judged = HashSet::new();
-        if let Some((store, scope)) = session.stocked()? {
+        if !lost.is_empty()
+            && let Some((store, scope)) = session.stocked()?
+        {
             let keys: Vec<Key> = lost.iter().filter_map(|passage| passage.key).collect();
             let seen = store.seen(scope, &keys)?;
             judged.extend(keys.into_iter().zip(seen).filter_map(|(key, seen)| seen.then_some(key)));

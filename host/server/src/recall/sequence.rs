@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 
 use ws_engine::{Memory, RecallReply};
 use ws_model::Token;
 
+use super::lane::{Job, Lane};
 use super::lock;
-use super::memories::Job;
 use super::search::Searcher;
 
 /// A cue, with the tokens that were evicted since the one before.
@@ -32,13 +31,13 @@ pub struct SequenceMemory {
     has_source: bool,
     evicted: Vec<Token>,
     desk: Arc<Desk>,
-    workers: Sender<Job>,
+    lane: Lane,
 }
 
 impl SequenceMemory {
-    pub fn new(searcher: Searcher, has_scope: bool, workers: Sender<Job>) -> Self {
+    pub fn new(searcher: Searcher, has_source: bool, lane: Lane) -> Self {
         let desk = Desk { questions: Mutex::default(), searcher: Mutex::new(searcher) };
-        Self { has_source: has_scope, evicted: Vec::new(), desk: Arc::new(desk), workers }
+        Self { has_source, evicted: Vec::new(), desk: Arc::new(desk), lane }
     }
 }
 
@@ -56,7 +55,7 @@ impl Memory for SequenceMemory {
                 desk.answer_next();
             }
         });
-        if self.workers.send(job).is_err() {
+        if self.lane.run(job).is_err() {
             // The engine counts a dropped reply as a failure.
             lock(&self.desk.questions).clear();
         }

@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ws_chat::Conversation;
-use ws_engine::{Message, Outcome, Proposal, Request};
+use ws_chat::{Conversation, Cut};
+use ws_engine::{Message, Outcome, Proposal, Request, Warning};
 use ws_memory::{Draft, Scope, Store};
 use ws_model::{Token, Tokenizer};
 use ws_wasm::{Context, Guest};
 
+use super::layout::Layout;
+use super::passages::Origin;
 use super::policy::Curator;
 use super::search::{Searcher, sort_for_reading};
 use super::sequence::SequenceMemory;
@@ -37,6 +39,8 @@ pub(super) struct Shared {
 struct Reading {
     cue: String,
     passages: Arc<[Draft]>,
+    /// For each passage.
+    origins: Vec<Origin>,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ struct Log {
     counted: usize,
     /// The whole texts of those that went into the prompt.
     in_prompt: HashSet<String>,
+    /// Passages that were too early in the conversation to be proposed, and that the store lacks.
+    unproposed: usize,
 }
 
 impl Session {
@@ -91,16 +97,25 @@ impl Session {
     }
 
     /// Gives one choice its memory, and the turn's cue unless that is answered in the prompt. The
-    /// caller sets the request's `recall_at`.
-    pub fn attach(&self, request: &mut Request) -> Result<(), Error> {
-        let Shared { memories, options, scope, log, .. } = &*self.0;
+    /// caller sets the request's `recall_at`. What `cut` left out of the prompt counts as evicted.
+    /// Its searches wait only for others of the same `owner`.
+    pub fn attach(&self, request: &mut Request, cut: &Cut, owner: &str) -> Result<(), Error> {
+        let Shared { memories, options, scope, log, messages, .. } = &*self.0;
         let reading = self.0.reading(&request.prompt);
         if !options.recall {
             return Ok(());
         }
         let (passages, given) = (reading.passages.clone(), lock(log).in_prompt.clone());
-        let searcher = Searcher::new(self.0.clone(), passages, request.prompt.clone(), given);
-        let memory = SequenceMemory::new(searcher, scope.is_some(), memories.workers()?);
+        let is_absent = |Origin { message, bytes }: &Origin| {
+            let role = messages.get(*message).map_or("", |message| &message.role);
+            cut.loses(*message, role, bytes.clone())
+        };
+        let absent: Vec<bool> = reading.origins.iter().map(is_absent).collect();
+        let has_source = scope.is_some() || absent.contains(&true);
+        let layout = Layout::new(request.prompt.clone(), absent);
+        let searcher = Searcher::new(self.0.clone(), passages, layout, given);
+        let lane = memories.lane(owner);
+        let memory = SequenceMemory::new(searcher, has_source, lane);
         request.memory = Some(Box::new(memory));
         if options.prompt_tokens == 0 && !reading.cue.is_empty() {
             request.turn.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
@@ -119,25 +134,31 @@ impl Session {
         let passages = shared.reading(&[]).passages.iter();
         let stated: Vec<&Draft> = passages.filter(|passage| passage.key.is_some()).collect();
         let (skipped, latest) = stated.split_at(stated.len().saturating_sub(MAX_WRITES));
-        if !skipped.is_empty() {
-            tracing::debug!(
-                passages = skipped.len(),
-                "the start of a conversation is not proposed"
-            );
-        }
         let with_snapshot =
             |&passage: &&Draft| Draft { snapshot: outcome.snapshot.clone(), ..passage.clone() };
         let proposed = outcome.proposals.iter().cloned().map(draft_of);
         let drafts: Vec<Draft> = latest.iter().map(with_snapshot).chain(proposed).collect();
 
         let store = shared.memories.store()?;
-        store.count_recalls(scope, &shared.take_uncounted())?;
+        store.count_recalls(scope, &shared.take_uncounted());
+        let skipped: Vec<_> = skipped.iter().filter_map(|passage| passage.key).collect();
+        let unproposed = store.seen(scope, &skipped)?.into_iter().filter(|seen| !seen).count();
+        lock(&shared.log).unproposed = unproposed;
         if drafts.is_empty() {
             return Ok(0);
         }
         let mut curator = lock(&shared.curator);
         let written = store.write(scope, drafts, &mut *curator);
         Ok(written.map_err(|error| curator.blame(error.into()))?.stored.len())
+    }
+
+    /// What the latest commit could not do.
+    pub fn warning(&self) -> Option<Warning> {
+        let count = lock(&self.0.log).unproposed;
+        (count > 0).then(|| Warning {
+            code: "memory_skipped",
+            message: format!("{count} passages at the start of the conversation were not remembered, since a request proposes only its latest {MAX_WRITES}"),
+        })
     }
 
     /// What any choice has recalled so far, each once, in the order that it was read.
@@ -151,9 +172,13 @@ impl Session {
         if !options.recall || options.prompt_tokens == 0 {
             return Ok(Vec::new());
         }
-        let Reading { cue, passages } = self.0.reading(prompt);
-        let mut searcher =
-            Searcher::new(self.0.clone(), passages.clone(), Vec::new(), HashSet::new());
+        let Reading { cue, passages, .. } = self.0.reading(prompt);
+        let mut searcher = Searcher::new(
+            self.0.clone(),
+            passages.clone(),
+            Layout::new(Vec::new(), Vec::new()),
+            HashSet::new(),
+        );
         let (mut picks, mut room) = (Vec::new(), options.prompt_tokens);
         for mut found in searcher.find(cue)? {
             let whole = found.report.text.clone();
@@ -202,7 +227,8 @@ impl Shared {
         self.reading.get_or_init(|| {
             let unmarked = self.without_markers(prompt);
             let messages = unmarked.as_deref().unwrap_or(&self.messages[..]);
-            Reading { cue: cue::of_turn(messages), passages: passages::passages(messages).into() }
+            let (passages, origins): (Vec<_>, _) = passages::passages(messages).into_iter().unzip();
+            Reading { cue: cue::of_turn(messages), passages: passages.into(), origins }
         })
     }
 

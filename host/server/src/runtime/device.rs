@@ -5,7 +5,7 @@ use std::sync::Once;
 use anyhow::{Context, Result, ensure};
 use ws_cpu::{CpuBackend, CpuOptions};
 use ws_cuda::{CudaBackend, CudaOptions};
-use ws_model::{Backend, BackendOptions, Weights};
+use ws_model::{Backend, BackendOptions, ModelSpec, Weights};
 
 use crate::config::{Config, Device, HooksDevice, ModelConfig, Precision};
 
@@ -16,7 +16,7 @@ pub fn make_backend_with(
     options: BackendOptions,
 ) -> Result<Box<dyn Backend>> {
     let model = &config.model;
-    if let Some(ordinal) = choose_gpu(model)? {
+    if let Some(ordinal) = choose_gpu(model, Some(&weights.spec))? {
         let shards = model.shards();
         let mapped: usize = shards.iter().map(|(_, layers)| layers).sum();
         let count = weights.spec.layers.len();
@@ -42,34 +42,46 @@ pub fn make_backend_with(
     Ok(Box::new(CpuBackend::new(weights.clone(), options, cpu)?))
 }
 
-/// The ordinal of the GPU to run on, or of the first of several; none means the CPU.
-pub fn choose_gpu(model: &ModelConfig) -> Result<Option<usize>> {
+/// The ordinal of the GPU to run on, or of the first of several; none means the CPU. With a `spec`,
+/// a GPU counts only if it can run that model.
+pub fn choose_gpu(model: &ModelConfig, spec: Option<&ModelSpec>) -> Result<Option<usize>> {
+    let require = |key: &str, ordinal: usize| {
+        ws_cuda::check_gpu(ordinal, spec)
+            .with_context(|| format!("{key}: CUDA cannot be used on cuda:{ordinal}"))
+    };
     let shards = model.shards();
     if let Some(&(first, _)) = shards.first() {
-        shards.iter().try_for_each(|&(ordinal, _)| require_gpu("model.device_map", ordinal))?;
+        shards.iter().try_for_each(|&(ordinal, _)| require("model.device_map", ordinal))?;
         return Ok(Some(first));
     }
     match model.device {
         Device::Cpu => Ok(None),
         Device::Auto if model.precision == Precision::F32 => Ok(None),
-        Device::Auto => {
-            static EXPLAINED: Once = Once::new();
-            let reason = match ws_cuda::device_count() {
-                Ok(0) => "the driver lists no GPU".to_owned(),
-                Ok(_) => return Ok(Some(0)),
-                Err(error) => error.to_string(),
-            };
-            EXPLAINED.call_once(|| {
-                tracing::info!(%reason, "CUDA cannot be used, so the model runs on the CPU");
-            });
-            Ok(None)
-        }
-        Device::Cuda(ordinal) => require_gpu("model.device", ordinal).map(|()| Some(ordinal)),
+        Device::Auto => Ok(first_usable_gpu(spec)),
+        Device::Cuda(ordinal) => require("model.device", ordinal).map(|()| Some(ordinal)),
     }
 }
 
-fn require_gpu(key: &str, ordinal: usize) -> Result<()> {
-    let count = ws_cuda::device_count().with_context(|| format!("{key}: CUDA cannot be used"))?;
-    ensure!(ordinal < count, "{key}: found cuda:{ordinal}, and there are {count} GPUs");
-    Ok(())
+/// Logs once why any GPU was passed over.
+fn first_usable_gpu(spec: Option<&ModelSpec>) -> Option<usize> {
+    static EXPLAINED: Once = Once::new();
+    let count = ws_cuda::device_count();
+    let mut reasons = Vec::new();
+    let usable = (0..*count.as_ref().unwrap_or(&0)).find(|&ordinal| {
+        let checked = ws_cuda::check_gpu(ordinal, spec);
+        checked.inspect_err(|error| reasons.push(format!("cuda:{ordinal}: {error}"))).is_ok()
+    });
+    EXPLAINED.call_once(|| match (usable, reasons.join("; ")) {
+        (Some(_), reason) if reason.is_empty() => {}
+        (Some(ordinal), reason) => tracing::warn!(%reason, "the model runs on cuda:{ordinal}"),
+        (None, reason) if reason.is_empty() => {
+            let reason =
+                count.err().map_or("the driver lists no GPU".into(), |error| error.to_string());
+            tracing::info!(%reason, "CUDA cannot be used, so the model runs on the CPU");
+        }
+        (None, reason) => {
+            tracing::warn!(%reason, "CUDA cannot be used, so the model runs on the CPU")
+        }
+    });
+    usable
 }

@@ -9,11 +9,14 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use ws_chat::{ChatFormat, FormatOptions};
 use ws_engine::{Engine, EngineOptions};
-use ws_model::{Backend, BackendOptions, Checkpoint, LoadOptions, Tokenizer, Weights, Workspace};
+use ws_model::{
+    Backend, BackendOptions, Checkpoint, LoadOptions, SamplingDefaults, Tokenizer, Weights,
+    Workspace,
+};
 
 pub use self::device::{choose_gpu, make_backend_with};
 pub use self::layers::{hooked_layers, no_virtual_kv, recall_layers};
-use crate::config::{Config, HooksConfig, ModelConfig, Overflow};
+use crate::config::{Config, HooksConfig, ModelConfig};
 
 /// A model that can generate.
 pub struct Runtime {
@@ -27,6 +30,8 @@ pub struct Runtime {
     pub name: String,
     /// The types that the weights really have.
     pub quant_kind: String,
+    /// How to sample when a request does not say.
+    pub sampling: SamplingDefaults,
 }
 
 impl Runtime {
@@ -36,12 +41,19 @@ impl Runtime {
         backend: Box<dyn Backend>,
         config: &Config,
     ) -> Result<Self> {
-        let Checkpoint { name, weights, tokenizer, quant_kind } = checkpoint;
+        let Checkpoint { name, weights, tokenizer, quant_kind, sampling } = checkpoint;
         let format = FormatOptions { date: config.model.harmony_date.clone() };
         let chat = ChatFormat::new(tokenizer.clone(), weights.spec.family, format);
         drop(weights);
         return_freed_memory();
-        Ok(Self { engine: start_engine(backend, config)?, tokenizer, chat, name, quant_kind })
+        Ok(Self {
+            engine: start_engine(backend, config)?,
+            tokenizer,
+            chat,
+            name,
+            quant_kind,
+            sampling,
+        })
     }
 
     /// The probes, the slots and any adapter. There are none when no layer is hooked.
@@ -59,6 +71,13 @@ pub fn load(config: &Config) -> Result<Runtime> {
     let backend = make_backend(&checkpoint.weights, config)?;
     let runtime = Runtime::start(checkpoint, backend, config)?;
     let info = runtime.engine.info();
+    let wanted = config.model.context_length.unwrap_or(info.spec.context_length);
+    if runtime.engine.context_length() < wanted {
+        let held = runtime.engine.context_length();
+        tracing::warn!(
+            "the KV pool holds {held} of the context's {wanted} tokens; kv.pool_mib sets its size"
+        );
+    }
     tracing::info!(
         model = %runtime.name,
         quant_kind = %runtime.quant_kind,
@@ -110,7 +129,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
     recall_layers(&weights.spec, &config.recall)?;
     let workspace = make_workspace(weights, &config.hooks)?;
     let server = &config.server;
-    let on_gpu = choose_gpu(&config.model)?.is_some();
+    let on_gpu = choose_gpu(&config.model, Some(&weights.spec))?.is_some();
     let step_tokens = server.max_step_tokens.unwrap_or(if on_gpu { 2048 } else { 256 });
     Ok(BackendOptions {
         max_sequences: server.max_concurrency,
@@ -147,10 +166,7 @@ pub fn start_engine(backend: Box<dyn Backend>, config: &Config) -> Result<Engine
         max_queue: config.server.max_queue,
         max_mixed_tokens: config.server.max_mixed_tokens,
         prefix_cache: kv.prefix_cache,
-        overflow: match kv.overflow {
-            Overflow::Slide => ws_engine::Overflow::Slide,
-            Overflow::Error => ws_engine::Overflow::Error,
-        },
+        overflow: kv.overflow.into(),
         window: kv.window,
         keep_first: kv.keep_first,
         spill_bytes: kv.spill_bytes(),

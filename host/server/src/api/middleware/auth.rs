@@ -4,8 +4,6 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use sha2::{Digest, Sha256};
-use subtle::{Choice, ConstantTimeEq};
 
 use crate::api::error::ApiError;
 use crate::api::{Api, inspector};
@@ -14,8 +12,10 @@ use crate::config::ServerConfig;
 /// Who sent a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Caller {
-    /// Stands for the API key, so that keys share no cached prefix. Empty on an open server.
-    pub scope: String,
+    /// Whose memory and cached prefixes it uses; see [`ApiKey::owner`](crate::config::ApiKey::owner).
+    pub owner: String,
+    /// Whether it may see the guests' assets and the profiles' options.
+    pub is_operator: bool,
 }
 
 /// Refuses a request without the key that its route needs, and gives the rest a [`Caller`].
@@ -25,8 +25,12 @@ pub(in crate::api) async fn authenticate(
     next: Next,
 ) -> Result<Response, ApiError> {
     let config = api.app.config();
-    let caller =
-        admit(&config.server, request.method(), request.uri().path(), bearer(request.headers()))?;
+    let (server, headers) = (&config.server, request.headers());
+    let owner = admit(server, request.method(), request.uri().path(), bearer(headers))?;
+    let admin_key = headers.get("x-admin-key").and_then(|key| key.to_str().ok());
+    let is_operator = admin_key.is_some_and(|key| server.is_admin_key(key))
+        || (api.app.loopback && is_private(server, headers));
+    let caller = Caller { owner, is_operator };
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }
@@ -36,21 +40,26 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
 }
 
-/// Compares digests, and all of them, so that the time taken shows nothing of any key.
-fn is_among(given: &str, keys: &[String]) -> bool {
-    let given = Sha256::digest(given);
-    let matches = keys.iter().map(|key| Sha256::digest(key)[..].ct_eq(&given[..]));
-    matches.fold(Choice::from(0), |found, this| found | this).into()
+/// Whether a loopback server shows no sign of serving anybody but the user who started it.
+fn is_private(server: &ServerConfig, headers: &HeaderMap) -> bool {
+    let is_proxied = ["forwarded", "x-forwarded-for", "x-real-ip"]
+        .iter()
+        .any(|name| headers.contains_key(*name));
+    server.api_keys.is_empty()
+        && server.allowed_hosts.is_empty()
+        && server.cors_origins.is_empty()
+        && !is_proxied
 }
 
+/// The request's owner.
 fn admit(
     server: &ServerConfig,
     method: &Method,
     path: &str,
     key: Option<&str>,
-) -> Result<Caller, ApiError> {
-    let api_key = key.filter(|key| is_among(key, &server.api_keys));
-    let is_admin = key.is_some_and(|key| is_among(key, server.admin_key.as_slice()));
+) -> Result<String, ApiError> {
+    let api_key = key.and_then(|key| server.find_key(key));
+    let is_admin = key.is_some_and(|key| server.is_admin_key(key));
     let unknown = |which: &str| {
         let message = format!("expected `Authorization: Bearer KEY` with {which}");
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
@@ -59,7 +68,7 @@ fn admit(
 
     if path.starts_with("/v1/guests/") && !method.is_safe() {
         return match (is_admin, &server.admin_key, api_key) {
-            (true, ..) => Ok(Caller::default()),
+            (true, ..) => Ok(String::new()),
             (_, None, _) => forbidden(
                 "admin_disabled",
                 "guests cannot be changed over HTTP until server.admin_key is set",
@@ -74,8 +83,8 @@ fn admit(
     let is_public = matches!(path, "/health" | "/healthz") || inspector::serves(path);
     let is_open = server.api_keys.is_empty() || is_public;
     match api_key {
-        Some(key) => Ok(Caller { scope: format!("{:x}", Sha256::digest(key)) }),
-        None if is_open || (is_admin && path == "/v1/guests") => Ok(Caller::default()),
+        Some(key) => Ok(key.owner()),
+        None if is_open || (is_admin && path == "/v1/guests") => Ok(String::new()),
         None => unknown("one of the server's API keys"),
     }
 }
@@ -83,14 +92,15 @@ fn admit(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::ApiKey;
 
     fn keyed() -> ServerConfig {
-        let api_keys = vec!["one".into(), "two".into()];
+        let api_keys = ["one", "two"].map(|key| ApiKey::Alone(key.into())).into();
         ServerConfig { api_keys, admin_key: Some("boss".into()), ..ServerConfig::default() }
     }
 
     #[test]
-    fn each_key_has_its_own_scope_and_health_needs_none() {
+    fn each_key_has_its_own_owner_and_health_needs_none() {
         let post = |key| admit(&keyed(), &Method::POST, "/v1/completions", key);
         assert_ne!(post(Some("one")).unwrap(), post(Some("two")).unwrap());
         for key in [None, Some(""), Some("on"), Some("boss")] {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Number, Value};
 use ws_chat::Conversation;
 use ws_engine::Sampling;
-use ws_model::Token;
+use ws_model::{SamplingDefaults, Token};
 
 use crate::api::Extra;
 use crate::api::error::ApiError;
@@ -15,6 +15,7 @@ use crate::api::fields::{Fields, at_most, decode};
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
 const MAX_LOGIT_BIASES: usize = 4096;
 
 /// What the model reads.
@@ -47,7 +48,7 @@ pub struct Job {
     /// None runs until the model stops, or for as long as one context holds.
     pub max_tokens: Option<usize>,
     /// How tokens are picked.
-    pub sampling: Sampling,
+    pub sampling: SamplingFields,
     /// None is random.
     pub seed: Option<u64>,
     /// Strings that end the reply.
@@ -58,6 +59,8 @@ pub struct Job {
     pub top_logprobs: usize,
     /// Whether the prompt's logprobs are wanted.
     pub score_prompt: bool,
+    /// Keeps its cached prefixes apart from those of its owner's other requests.
+    pub cache_salt: String,
     /// The request's own `extra`.
     pub extra: Extra,
 }
@@ -77,6 +80,7 @@ impl Job {
             ignore_eos: body.flag("ignore_eos")?,
             top_logprobs: 0,
             score_prompt: false,
+            cache_salt: cache_salt(body)?,
             extra: body.object_as("extra")?.unwrap_or_default(),
         })
     }
@@ -97,18 +101,49 @@ pub fn include_usage(body: &mut Fields) -> Result<bool, ApiError> {
     body.object("stream_options")?.map_or(Ok(false), |mut options| options.flag("include_usage"))
 }
 
-fn sampling(body: &mut Fields) -> Result<Sampling, ApiError> {
+/// The sampling fields that a request has.
+pub struct SamplingFields {
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<u32>,
+    min_p: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    logit_bias: Vec<(Token, f32)>,
+}
+
+impl SamplingFields {
+    /// Takes the others from the model.
+    pub fn over(self, model: SamplingDefaults) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(model.temperature as f32),
+            top_p: self.top_p.unwrap_or(model.top_p as f32),
+            top_k: self.top_k.unwrap_or(model.top_k),
+            min_p: self.min_p.unwrap_or(model.min_p as f32),
+            presence_penalty: self.presence_penalty.unwrap_or(model.presence_penalty as f32),
+            frequency_penalty: self.frequency_penalty.unwrap_or(model.frequency_penalty as f32),
+            logit_bias: self.logit_bias,
+        }
+    }
+}
+
+fn sampling(body: &mut Fields) -> Result<SamplingFields, ApiError> {
     // Other servers write "no limit" as -1.
-    let top_k = body.within("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(0);
-    Ok(Sampling {
-        temperature: body.within("temperature", 0.0..=2.0_f32)?.unwrap_or(1.0),
-        top_p: body.within("top_p", 0.0..=1.0_f32)?.unwrap_or(1.0),
-        top_k: u32::try_from(top_k).unwrap_or(0),
-        min_p: body.within("min_p", 0.0..=1.0_f32)?.unwrap_or(0.0),
-        presence_penalty: body.within("presence_penalty", -2.0..=2.0_f32)?.unwrap_or(0.0),
-        frequency_penalty: body.within("frequency_penalty", -2.0..=2.0_f32)?.unwrap_or(0.0),
+    let top_k = body.within("top_k", -1..=i64::from(u32::MAX))?;
+    Ok(SamplingFields {
+        temperature: body.within("temperature", 0.0..=2.0_f32)?,
+        top_p: body.within("top_p", 0.0..=1.0_f32)?,
+        top_k: top_k.map(|count| u32::try_from(count).unwrap_or(0)),
+        min_p: body.within("min_p", 0.0..=1.0_f32)?,
+        presence_penalty: body.within("presence_penalty", -2.0..=2.0_f32)?,
+        frequency_penalty: body.within("frequency_penalty", -2.0..=2.0_f32)?,
         logit_bias: logit_bias(body)?,
     })
+}
+
+fn cache_salt(body: &mut Fields) -> Result<String, ApiError> {
+    let salt: String = body.take("cache_salt")?.unwrap_or_default();
+    at_most("cache_salt", salt.len(), MAX_SALT_BYTES, "bytes").map(|()| salt)
 }
 
 fn logit_bias(body: &mut Fields) -> Result<Vec<(Token, f32)>, ApiError> {
@@ -123,7 +158,10 @@ fn logit_bias(body: &mut Fields) -> Result<Vec<(Token, f32)>, ApiError> {
 }
 
 fn seed(body: &mut Fields) -> Result<Option<u64>, ApiError> {
-    let Some(number) = body.take::<Number>("seed")? else { return Ok(None) };
+    // Other servers write "random" as -1.
+    let Some(number) = body.take::<Number>("seed")?.filter(|seed| seed.as_i64() != Some(-1)) else {
+        return Ok(None);
+    };
     match number.as_u64().or(number.as_i64().map(i64::cast_unsigned)) {
         None => Err(body.invalid("seed", format!("expected a 64-bit integer, found {number}"))),
         seed => Ok(seed),
@@ -154,9 +192,10 @@ mod tests {
 
     #[test]
     fn other_servers_ways_of_asking_for_nothing_are_accepted() {
-        let job = read(r#"{"top_k": -1, "stop": "", "logit_bias": {}, "extra": null}"#).unwrap();
-        assert_eq!(job.sampling, Sampling::default());
-        assert!(job.stops.is_empty());
+        let job = read(r#"{"top_k": -1, "seed": -1, "stop": "", "logit_bias": {}, "extra": null}"#)
+            .unwrap();
+        assert_eq!((job.sampling.top_k, job.seed), (Some(0), None));
+        assert!(job.stops.is_empty() && job.sampling.logit_bias.is_empty());
     }
 
     #[test]

@@ -1,25 +1,27 @@
 //! From a job to sequences in the engine's queue. All of this blocks.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use tokio::sync::OwnedSemaphorePermit;
 use ws_chat::{Prepared, ReplyParser};
 use ws_engine::{Generation, Hooks, Request, Turn, TurnOptions};
 use ws_model::Token;
 use ws_wasm::{Context, Recorder};
 
 use super::endless::Skipping;
-use super::policies::Policies;
+use super::policies::{Policies, Policy};
 use super::remembering::Remembering;
-use super::render::{Unrendered, check_length, may_evict};
+use super::render::{Rendered, Renderer};
 use super::report::{Guests, Report};
-use super::{Format, Header, Job};
+use super::{Format, Header, Input, Job};
+use crate::api::admission::Waiter;
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
-use crate::api::{Extra, models, random_id};
-use crate::config::{Config, Overflow};
+use crate::api::{Api, Extra, models, random_id};
+use crate::config::Config;
 use crate::recall::Session;
 use crate::runtime::Runtime;
-use crate::state::AppState;
 
 /// A larger limit means the same, since a request times out long before it.
 const MAX_REPLY_TOKENS: usize = 1 << 30;
@@ -37,9 +39,9 @@ pub struct Launched {
 }
 
 /// Who asks, and what serves them.
-pub struct Setting {
-    /// The guests and the memory.
-    pub app: Arc<AppState>,
+pub(in crate::api) struct Setting {
+    /// The guests, the memory and the turns.
+    pub api: Api,
     /// The settings as they were when the request arrived.
     pub config: Arc<Config>,
     /// The model.
@@ -48,67 +50,103 @@ pub struct Setting {
     pub caller: Caller,
     /// The namespace in its headers.
     pub namespace: Option<String>,
+    /// When it times out.
+    pub deadline: Instant,
+    /// Whether its client is still there.
+    pub waiter: Waiter,
+    /// A large body's turn, which lasts until its prompts are tokens.
+    pub turn_to_read: Option<OwnedSemaphorePermit>,
 }
 
-/// Renders the job's prompts, starts its guests, and queues all of its choices or none.
-pub fn launch<F: Format>(
+/// Takes places in the queue, renders the job's prompts, starts its guests, and queues all of its
+/// choices or none. That order puts the cheapest refusals first.
+pub(in crate::api) fn launch<F: Format>(
     job: Job,
     ignored_fields: Vec<String>,
     setting: Setting,
 ) -> Result<(Header, Launched), ApiError> {
-    let Setting { app, config, runtime, caller, namespace } = setting;
-    let served = models::resolve(job.model.as_deref(), &runtime.name, &config.profiles)?;
+    let Setting { api, config, runtime, caller, namespace, deadline, mut waiter, turn_to_read } =
+        setting;
+    let (app, engine) = (&api.app, &runtime.engine);
+    let served = models::resolve(job.model.as_deref(), &runtime.name, &config)?;
     let extra = job.extra.over(Extra::in_namespace(namespace)).over(served.profile);
     let (trace, record) = (extra.trace == Some(true), extra.record == Some(true));
-    let hooks = hooks(&extra, &config)?;
+    let (hooks, overflow) = (hooks(&extra, &config)?, extra.overflow.unwrap_or(config.kv.overflow));
     let policies = Policies::find(&extra, &app.guests, &config)?;
     let remembering =
-        Remembering::plan(&extra, &caller, &app.guests, &config, &runtime.engine.info().spec)?;
-    let scoped = remembering.as_ref().is_some_and(Remembering::is_scoped);
-    let seed = job.seed.unwrap_or_else(rand::random);
-    let longest = match config.kv.overflow {
-        Overflow::Slide => MAX_REPLY_TOKENS,
-        Overflow::Error => runtime.engine.context_length(),
-    };
+        Remembering::plan(&extra, &caller, &app.guests, &config, &engine.info().spec)?;
+    let scoped = remembering.as_ref().filter(|plan| plan.is_scoped());
+    let mut recorded = policies.iter().chain(scoped.map(|plan| &plan.policy)).filter(|_| record);
+    recorded.try_for_each(|policy| policy.check_recordable(&caller))?;
+    let choices = job.n * if let Input::Prompts(prompts) = &job.input { prompts.len() } else { 1 };
+    let from_engine = |error| ApiError::from_engine(error, F::INPUT);
+    let reservation = engine.reserve(choices).map_err(from_engine)?;
 
-    let (mut requests, mut writers, mut parsers) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut prompts, mut sessions, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
+    let seed = job.seed.unwrap_or_else(rand::random);
+    let new_turn = |choice: usize| {
+        let configured = config.turn_options(choice_seed(seed, choice), trace);
+        engine.turn(TurnOptions { hooks, ..configured })
+    };
+    let context = |turn: &Turn, messages: &Arc<[_]>, recorders: Option<&mut Vec<Recorder>>| {
+        let recorder =
+            recorders.filter(|_| record).map(|kept| kept.push_mut(Recorder::default()).clone());
+        Context {
+            turn: turn.clone(),
+            tokenizer: runtime.tokenizer.clone(),
+            messages: messages.clone(),
+            recorder,
+        }
+    };
     let (mut recorders, mut memory_recorders) = (Vec::new(), Vec::new());
-    for unrendered in Unrendered::all(job.input, &runtime.tokenizer)? {
-        let new_turn = |choice: usize| {
-            let configured = config.turn_options(choice_seed(seed, choice), trace);
-            runtime.engine.turn(TurnOptions { hooks, ..configured })
-        };
+
+    let mut renderer = Renderer {
+        runtime: &runtime,
+        config: &config,
+        admission: &api.admission,
+        waiter: &mut waiter,
+        overflow,
+        stops: &job.stops,
+        n: job.n,
+        max_tokens: job.max_tokens,
+    };
+    let mut ready = Vec::new();
+    for unrendered in renderer.split::<F>(job.input)? {
         let turns: Vec<Turn> = (0..job.n).map(new_turn).collect();
         let messages = unrendered.messages.clone();
-        let context = |turn: &Turn, record: bool, kept: &mut Vec<Recorder>| {
-            let recorder = record.then(Recorder::default);
-            kept.extend(recorder.clone());
-            let (tokenizer, messages) = (runtime.tokenizer.clone(), messages.clone());
-            Context { turn: turn.clone(), tokenizer, messages, recorder }
+        let open = |plan: &Remembering, recorders: Option<&mut Vec<Recorder>>| {
+            plan.open(&app.memories, context(&turns[0], &messages, recorders), &caller)
         };
-        let mut open = |plan: &Remembering| {
-            plan.open(&app.memories, context(&turns[0], record && scoped, &mut memory_recorders))
-        };
-        let mut session = remembering.as_ref().filter(|_| scoped).map(&mut open).transpose()?;
-        let prepared = unrendered.render::<F>(session.as_ref(), &job.stops, &runtime)?;
-        let length = prepared.prompt().len();
-        check_length::<F>(length, job.n, &runtime, &config)?;
+        let mut session = scoped.map(|plan| open(plan, Some(&mut memory_recorders))).transpose()?;
+        let rendered = renderer.render::<F>(unrendered, session.as_ref())?;
         // With no namespace, only a sequence that can outgrow its window has anything to recall.
-        if !scoped && may_evict(length, job.max_tokens, &runtime, &config) {
-            session = remembering.as_ref().map(&mut open).transpose()?;
+        if scoped.is_none() && renderer.may_evict(rendered.whole.len()) {
+            session = remembering.as_ref().map(|plan| open(plan, None)).transpose()?;
         }
+        ready.push((rendered, messages, turns, session));
+    }
+    drop(turn_to_read);
+
+    let sampling = job.sampling.over(runtime.sampling);
+    let (mut requests, mut writers, mut parsers) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut prompts, mut sessions, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
+    for (Rendered { prepared, whole, cut, pinned }, messages, turns, session) in ready {
         if job.ignore_eos {
             hidden = ignored_stops(&prepared)?;
         }
         for turn in &turns {
+            waiter.check()?;
             let mut request = Request {
-                max_tokens: job.max_tokens.map(|limit| limit.min(longest)),
-                sampling: job.sampling.clone(),
+                max_tokens: job.max_tokens.map(|limit| limit.min(MAX_REPLY_TOKENS)),
+                overflow: Some(overflow.into()),
+                pinned,
+                evicted: whole.len().saturating_sub(prepared.prompt().len()),
+                deadline: Some(deadline),
+                sampling: sampling.clone(),
                 stop_tokens: prepared.stop_tokens().to_vec(),
                 top_logprobs: job.top_logprobs,
                 score_prompt: job.score_prompt,
-                cache_scope: caller.scope.clone(),
+                // No owner's name holds a line break, so no salt can spell another's scope.
+                cache_scope: format!("{}\n{}", caller.owner, job.cache_salt),
                 constraint: prepared.constraint(),
                 transcript: Some(prepared.transcript()),
                 recall_at: prepared.recall_at(),
@@ -119,33 +157,41 @@ pub fn launch<F: Format>(
                 request.transcript =
                     Some(Box::new(Skipping::new(prepared.transcript(), hidden.clone())));
             }
-            policies.start(&mut request, context(turn, record, &mut recorders))?;
+            policies.start(
+                &mut request,
+                context(turn, &messages, Some(&mut recorders)),
+                &caller,
+            )?;
             if let Some(session) = &session {
-                session.attach(&mut request).map_err(ApiError::from_memory)?;
+                session.attach(&mut request, &cut, &caller.owner).map_err(ApiError::from_memory)?;
             }
             requests.push(request);
-            writers.push(session.clone().filter(|_| scoped));
+            writers.push(session.clone().filter(|_| scoped.is_some()));
             parsers.push(prepared.parser());
         }
-        prompts.push(prepared.prompt().to_vec());
+        prompts.push(whole);
         sessions.extend(session);
     }
-    let generations = runtime
-        .engine
-        .submit_all(requests)
-        .map_err(|error| ApiError::from_engine(error, F::INPUT))?;
+    let generations = engine.submit_reserved(reservation, requests).map_err(from_engine)?;
 
     let header = Header {
         id: random_id(),
         created: chrono::Utc::now().timestamp(),
         model: served.name,
         tokenizer: runtime.tokenizer.clone(),
+        sampling: runtime.sampling,
+        overflow,
         prompts,
         n: job.n,
     };
     recorders.append(&mut memory_recorders);
-    let memory_policy = remembering.as_ref().map(Remembering::describe);
-    let guests = Guests { started: policies.describe(), memory_policy, scoped, recorders };
+    let memory_policy = remembering.as_ref().map(|plan| plan.policy.describe());
+    let guests = Guests {
+        started: policies.iter().map(Policy::describe).collect(),
+        memory_policy,
+        scoped: scoped.is_some(),
+        recorders,
+    };
     let report = Report::new(&header, guests, sessions, ignored_fields, trace);
     let generations = generations.into_iter().zip(writers).collect();
     Ok((header, Launched { generations, parsers, hidden, report }))

@@ -35,9 +35,8 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
         return None;
     }
     Some(match name {
-        "controller" | "gate" | "memory_policy" | "hooks" | "memory" | "trace" | "record" => {
-            "this field belongs inside `extra`"
-        }
+        "controller" | "gate" | "memory_policy" | "hooks" | "memory" | "overflow" | "trace"
+        | "record" => "this field belongs inside `extra`",
         "extra_body" => "only the Python SDK unpacks this; put its fields at the top level",
         "functions" | "function_call" => "use `tools` and `tool_choice`",
         "audio" | "modalities" => "this server writes only text",

@@ -26,8 +26,8 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{FutureExt, stream};
 use serde_json::Value;
-use tokio::time::timeout;
-use ws_model::{Token, Tokenizer};
+use tokio::time::{timeout, timeout_at};
+use ws_model::{SamplingDefaults, Token, Tokenizer};
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
 use self::launch::Setting;
@@ -36,11 +36,12 @@ pub use self::report::{Summary, Usage};
 use self::run::Run;
 pub use self::run::{FinishReason, Piece};
 pub use self::sse::Events;
+use super::admission::Waiter;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::middleware::Caller;
 use super::{Api, blocking, body};
-use crate::config::ServerConfig;
+use crate::config::{Overflow, ServerConfig};
 
 /// The longest silence in a stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -57,6 +58,10 @@ pub struct Header {
     pub model: String,
     /// Spells tokens.
     pub tokenizer: Arc<Tokenizer>,
+    /// The model's own, which the request's fields go over.
+    pub sampling: SamplingDefaults,
+    /// What the request, its profile or the settings ask for.
+    pub overflow: Overflow,
     /// Choice `i` answers prompt `i / n`.
     pub prompts: Vec<Vec<Token>>,
     /// Choices for each prompt.
@@ -109,20 +114,29 @@ pub(super) async fn generate<F: Format>(
     let arrived = Instant::now();
     let config = api.app.config();
     let ServerConfig { max_body_bytes, body_timeout, request_timeout, .. } = config.server;
-    let bytes = body::read(request_body, max_body_bytes, body_timeout).await?;
+    let (deadline, mut share) = (arrived + request_timeout, api.admission.body_share());
+    let bytes = body::read(request_body, max_body_bytes, body_timeout, &mut share).await?;
+    let (runtime, metrics) = (api.runtime()?, api.metrics.clone());
     let namespace = remembering::header_namespace(&headers);
-    let setting =
-        Setting { app: api.app.clone(), config, runtime: api.runtime()?, caller, namespace };
-    let (format, launched, streamed) = blocking(move || {
-        let mut fields = Fields::parse(&bytes)?;
-        let (job, options) = F::read(&mut fields, &setting.config.server)?;
-        let ignored = leftovers::ignored(fields)?;
-        let streamed = job.stream;
-        let (header, launched) = launch::launch::<F>(job, ignored, setting)?;
-        Ok((F::new(options, header), launched, streamed))
-    })
-    .await?;
-    let run = Run::new(launched, F::INPUT, arrived, request_timeout, api.metrics);
+    let (waiter, _waiting) = Waiter::new();
+    let launching = async {
+        let turn_to_read = api.admission.turn_to_read(bytes.len()).await;
+        let setting =
+            Setting { api, config, runtime, caller, namespace, deadline, waiter, turn_to_read };
+        blocking(move || {
+            let mut fields = Fields::parse(&bytes)?;
+            drop(bytes);
+            let (job, options) = F::read(&mut fields, &setting.config.server)?;
+            let ignored = leftovers::ignored(fields)?;
+            let streamed = job.stream;
+            let (header, launched) = launch::launch::<F>(job, ignored, setting)?;
+            Ok((F::new(options, header), launched, streamed, share))
+        })
+        .await
+    };
+    let (format, launched, streamed, share) =
+        timeout_at(deadline.into(), launching).await.map_err(|_| ApiError::timeout())??;
+    let run = Run::new(launched, F::INPUT, arrived, deadline, metrics, share);
     if streamed { Ok(stream_reply(format, run)) } else { fold_reply(format, run).await }
 }
 

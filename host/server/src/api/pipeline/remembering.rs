@@ -1,7 +1,6 @@
 //! What a request does with memory: checks what it asks for, and opens a session for each prompt.
 
 use axum::http::HeaderMap;
-use serde_json::Value;
 use ws_memory::Scope;
 use ws_model::ModelSpec;
 use ws_wasm::{Context, Kind, Registry};
@@ -24,7 +23,8 @@ pub struct Remembering {
     /// With none, only the request's own evicted text is recalled.
     scope: Option<Scope>,
     options: Options,
-    policy: Policy,
+    /// The memory policy.
+    pub policy: Policy,
 }
 
 impl Remembering {
@@ -38,7 +38,7 @@ impl Remembering {
     ) -> Result<Option<Self>, ApiError> {
         let asked = extra.memory.clone().unwrap_or_default();
         let options = asked.options(config.memory.top_k);
-        let scope = (asked.namespace.map(|name| Scope::new(&caller.scope, &name)).transpose())
+        let scope = (asked.namespace.map(|name| Scope::new(&caller.owner, &name)).transpose())
             .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
         let plain = !spec.has_virtual_kv()
             || !config.hooks.enabled
@@ -54,7 +54,8 @@ impl Remembering {
         let defaults = &config.guests.default_options.memory_policy;
         let policy =
             Policy::find(registry, Kind::MemoryPolicy, extra.memory_policy.as_ref(), defaults)?;
-        let recalls_evicted = options.recall && config.kv.overflow == Overflow::Slide;
+        let recalls_evicted =
+            options.recall && extra.overflow.unwrap_or(config.kv.overflow) == Overflow::Slide;
         Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))
     }
 
@@ -64,14 +65,14 @@ impl Remembering {
     }
 
     /// Opens one prompt's session. It blocks.
-    pub fn open(&self, memories: &Memories, context: Context) -> Result<Session, ApiError> {
-        let Policy { guest, options } = &self.policy;
+    pub fn open(
+        &self,
+        memories: &Memories,
+        context: Context,
+        caller: &Caller,
+    ) -> Result<Session, ApiError> {
+        let Policy { guest, options, .. } = &self.policy;
         Session::open(memories, self.scope.clone(), self.options, guest, options, context)
-            .map_err(ApiError::from_memory)
-    }
-
-    /// The policy's entry in the reply's `extra.guests`.
-    pub fn describe(&self) -> Value {
-        self.policy.describe()
+            .map_err(|error| self.policy.conceal(ApiError::from_memory(error), caller))
     }
 }

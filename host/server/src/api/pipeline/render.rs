@@ -1,16 +1,21 @@
-//! From a job's input to the prompts that the model reads.
+//! From a job's input to the prompts that the model reads, if they fit.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use ws_chat::{Conversation, Prepared};
+use ws_chat::{Conversation, Cut, Prepared, Prompt as ChatPrompt, Slid};
 use ws_engine::Message;
-use ws_model::{PAGE_TOKENS, Token, Tokenizer};
+use ws_model::{Proceed, Token, Tokenizer};
 
 use super::{Format, Input, Prompt};
+use crate::api::admission::{Admission, Waiter};
 use crate::api::error::ApiError;
 use crate::config::{Config, Overflow};
 use crate::recall::Session;
 use crate::runtime::Runtime;
+
+/// A prompt is counted to this many tokens past the context, so that most refusals give its length.
+const COUNTED_EXCESS: usize = 1 << 16;
 
 /// One prompt, before memory has added to it.
 pub struct Unrendered {
@@ -24,24 +29,60 @@ enum Body {
     Raw(Vec<Token>),
 }
 
-impl Unrendered {
+/// One prompt, ready for the engine.
+pub struct Rendered {
+    /// What the model reads, and what reads its reply.
+    pub prepared: Prepared,
+    /// The prompt before any messages were left out.
+    pub whole: Vec<Token>,
+    /// What was left out.
+    pub cut: Cut,
+    /// The first tokens, which hold the instructions and the tools.
+    pub pinned: usize,
+}
+
+/// Renders one request's prompts. All of this blocks.
+pub struct Renderer<'a> {
+    /// The model.
+    pub runtime: &'a Runtime,
+    /// The settings.
+    pub config: &'a Config,
+    /// Gives turns to compile schemas.
+    pub admission: &'a Admission,
+    /// Whom the work is for.
+    pub waiter: &'a mut Waiter,
+    /// What becomes of a prompt that does not fit.
+    pub overflow: Overflow,
+    /// Strings that end the reply.
+    pub stops: &'a [String],
+    /// Choices for each prompt.
+    pub n: usize,
+    /// The most tokens in a reply.
+    pub max_tokens: Option<usize>,
+}
+
+impl Renderer<'_> {
     /// Each of a job's prompts.
-    pub fn all(input: Input, tokenizer: &Tokenizer) -> Result<Vec<Self>, ApiError> {
-        let raw = |prompt: Prompt| -> Result<Self, ApiError> {
+    pub fn split<F: Format>(&self, input: Input) -> Result<Vec<Unrendered>, ApiError> {
+        let tokenizer = &self.runtime.tokenizer;
+        let raw = |prompt: Prompt| -> Result<Unrendered, ApiError> {
             let (tokens, text) = match prompt {
-                Prompt::Text(text) => (encode(tokenizer, &text)?, text),
+                Prompt::Text(text) => {
+                    (self.tokenise::<F, _>(|proceed| encode(tokenizer, &text, proceed))?, text)
+                }
                 Prompt::Tokens(tokens) => {
+                    self.check_length::<F>(tokens.len())?;
                     let text = decode(tokenizer, &tokens);
                     (tokens, text)
                 }
             };
             let message = Message { role: "user".into(), text, ..Message::default() };
-            Ok(Self { messages: Arc::from([message]), body: Body::Raw(tokens) })
+            Ok(Unrendered { messages: Arc::from([message]), body: Body::Raw(tokens) })
         };
         match input {
             Input::Chat(conversation) => {
                 let messages = conversation.engine_messages().into();
-                Ok(vec![Self { messages, body: Body::Chat(conversation) }])
+                Ok(vec![Unrendered { messages, body: Body::Chat(conversation) }])
             }
             Input::Prompts(prompts) => prompts.into_iter().map(raw).collect(),
         }
@@ -49,73 +90,137 @@ impl Unrendered {
 
     /// Lets in any text that the session recalls for the prompt, and applies the chat format.
     pub fn render<F: Format>(
-        self,
+        &mut self,
+        prompt: Unrendered,
         session: Option<&Session>,
-        stops: &[String],
-        runtime: &Runtime,
-    ) -> Result<Prepared, ApiError> {
-        let prepared = match self.body {
+    ) -> Result<Rendered, ApiError> {
+        match prompt.body {
             Body::Chat(mut conversation) => {
                 if let Some(session) = session {
                     session
                         .add_to_conversation(&mut conversation)
                         .map_err(ApiError::from_memory)?;
                 }
-                runtime.chat.prepare(&conversation, stops)
+                self.render_chat::<F>(&conversation)
             }
             Body::Raw(mut tokens) => {
                 if let Some(session) = session {
                     session.add_to_prompt(&mut tokens).map_err(ApiError::from_memory)?;
                 }
-                runtime.chat.prepare_completion(tokens, stops)
+                self.check_length::<F>(tokens.len())?;
+                let prepared = self.runtime.chat.prepare_completion(tokens.clone(), self.stops);
+                Ok(Rendered {
+                    prepared: prepared.map_err(invalid::<F>)?,
+                    whole: tokens,
+                    cut: Cut::default(),
+                    pinned: 0,
+                })
             }
+        }
+    }
+
+    fn render_chat<F: Format>(
+        &mut self,
+        conversation: &Conversation,
+    ) -> Result<Rendered, ApiError> {
+        let chat = &self.runtime.chat;
+        let prompt = self
+            .tokenise::<F, _>(|proceed| chat.render(conversation, proceed).map_err(invalid::<F>))?;
+        let whole = prompt.tokens.clone();
+        self.check_length::<F>(whole.len())?;
+        let Slid { prompt, pinned, cut } = match self.overflow {
+            Overflow::Slide => self.slide::<F>(conversation, prompt)?,
+            Overflow::Error => Slid { prompt, pinned: 0, cut: Cut::default() },
         };
-        prepared.map_err(|error| ApiError::invalid(F::param(error.field), error.message))
+        let _turn = match chat.schemas(conversation).map_err(invalid::<F>)? {
+            Some(schemas) => self.admission.turn_to_compile(
+                &schemas,
+                F::param(schemas.field.clone()),
+                self.waiter,
+            )?,
+            None => None,
+        };
+        let prepared =
+            chat.prepare_rendered(conversation, prompt, self.stops).map_err(invalid::<F>)?;
+        Ok(Rendered { prepared, whole, cut, pinned })
+    }
+
+    fn slide<F: Format>(
+        &self,
+        conversation: &Conversation,
+        prompt: ChatPrompt,
+    ) -> Result<Slid, ApiError> {
+        let Runtime { chat, engine, .. } = self.runtime;
+        let slid = chat.slide(conversation, prompt, |pinned| engine.window(pinned), &|_| {
+            !self.waiter.is_gone()
+        });
+        slid.ok_or_else(|| {
+            let context = engine.context_length();
+            let message = format!("the system prompt and the tools, which are never cut, leave no room for the last message in the context's {context} tokens");
+            ApiError::too_long(message, F::INPUT)
+        })
+    }
+
+    /// Runs `work`, and has it stop once the prompt is far too long or nobody waits for it.
+    fn tokenise<F: Format, T>(
+        &self,
+        work: impl FnOnce(Proceed<'_>) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let (context, reached) = (self.runtime.engine.context_length(), Cell::new(0));
+        let most =
+            if self.overflow == Overflow::Slide { usize::MAX } else { context + COUNTED_EXCESS };
+        let outcome = work(&|tokens| {
+            reached.set(tokens);
+            tokens <= most && !self.waiter.is_gone()
+        });
+        self.waiter.check()?;
+        if reached.get() > most {
+            let message = format!(
+                "the prompt has over {} tokens, and the context holds {context} with the reply",
+                reached.get()
+            );
+            return Err(ApiError::too_long(message, F::INPUT));
+        }
+        outcome
+    }
+
+    /// Refuses a prompt that is too long, before it is copied for `n` choices and their guests start.
+    fn check_length<F: Format>(&self, prompt: usize) -> Result<(), ApiError> {
+        let (context, most, n) =
+            (self.runtime.engine.context_length(), self.config.server.max_body_bytes, self.n);
+        match self.overflow {
+            Overflow::Error if prompt + usize::from(self.max_tokens != Some(0)) > context => {
+                let error = ws_engine::Error::ContextLength { prompt, context };
+                Err(ApiError::from_engine(error, F::INPUT))
+            }
+            // Each choice indexes the evicted text anew, so `n` would multiply what a body can cost.
+            Overflow::Slide if prompt > context && n > 1 && prompt.saturating_mul(n) > most => {
+                let allowed = (most / prompt).max(1);
+                let problem = format!(
+                    "expected at most {allowed} for a prompt of {prompt} tokens, found {n}"
+                );
+                Err(ApiError::invalid("n", problem))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a sequence with this prompt can come to lose any of it. It errs toward yes, since
+    /// broadcast text takes positions too.
+    pub fn may_evict(&self, prompt: usize) -> bool {
+        let engine = &self.runtime.engine;
+        let held = prompt + self.config.retention.virt_kv_max_tokens_per_layer;
+        held.saturating_add(self.max_tokens.unwrap_or(engine.context_length())) >= engine.window(0)
     }
 }
 
-/// Refuses a prompt that is too long, before it is copied for `n` choices and their guests start.
-pub fn check_length<F: Format>(
-    prompt: usize,
-    n: usize,
-    runtime: &Runtime,
-    config: &Config,
-) -> Result<(), ApiError> {
-    let (context, most) = (runtime.engine.context_length(), config.server.max_body_bytes);
-    match config.kv.overflow {
-        Overflow::Error if prompt > context => {
-            let error = ws_engine::Error::ContextLength { prompt, context };
-            Err(ApiError::from_engine(error, F::INPUT))
-        }
-        // Each choice evicts the prompt's middle anew, so `n` would multiply what a body can cost.
-        Overflow::Slide if prompt > context && n > 1 && prompt.saturating_mul(n) > most => {
-            let allowed = (most / prompt).max(1);
-            let problem =
-                format!("expected at most {allowed} for a prompt of {prompt} tokens, found {n}");
-            Err(ApiError::invalid("n", problem))
-        }
-        _ => Ok(()),
-    }
+fn invalid<F: Format>(error: ws_chat::Error) -> ApiError {
+    ApiError::invalid(F::param(error.field), error.message)
 }
 
-/// Whether a sequence can come to slide. It errs toward yes: the window is less than the pool, and
-/// broadcast text takes positions too.
-pub fn may_evict(
-    prompt: usize,
-    max_tokens: Option<usize>,
-    runtime: &Runtime,
-    config: &Config,
-) -> bool {
-    let context = runtime.engine.context_length();
-    let pool = Some(runtime.engine.info().pools.full * PAGE_TOKENS / 2).filter(|&half| half > 0);
-    let window = [config.kv.window, pool].into_iter().flatten().fold(context, usize::min);
-    let held = prompt + config.retention.virt_kv_max_tokens_per_layer;
-    held.saturating_add(max_tokens.unwrap_or(context)) >= window
-}
-
-fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<Token>, ApiError> {
-    let mut tokens =
-        tokenizer.encode_markup(text).map_err(|error| ApiError::invalid("prompt", error))?;
+fn encode(tokenizer: &Tokenizer, text: &str, proceed: Proceed<'_>) -> Result<Vec<Token>, ApiError> {
+    let tokens = tokenizer.encode_parts_while(&tokenizer.split_markup(text), proceed);
+    let mut tokens = tokens.map_err(|error| ApiError::invalid("prompt", error))?;
     if let Some(bos) =
         tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos))
     {

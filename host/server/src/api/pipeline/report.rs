@@ -58,6 +58,7 @@ pub struct Report {
     /// One for each prompt, or none.
     sessions: Vec<Session>,
     ignored_fields: Vec<String>,
+    warnings: Vec<Value>,
     traced: bool,
     tokenizer: Arc<Tokenizer>,
     /// Each choice's part of `extra`.
@@ -83,6 +84,7 @@ impl Report {
             guests,
             sessions,
             ignored_fields,
+            warnings: Vec::new(),
             traced,
             tokenizer: Arc::clone(&header.tokenizer),
             choices: vec![Value::Null; header.prompts.len() * header.n],
@@ -95,6 +97,12 @@ impl Report {
             self.usage.cached += outcome.cached_tokens;
         }
         self.evicted_tokens += outcome.evicted_tokens;
+        for warning in &outcome.warnings {
+            let entry = self.warnings.push_mut(json!(warning));
+            if self.choices.len() > 1 {
+                entry["choice"] = json!(choice);
+            }
+        }
         let mut entry = json!({"halt_reason": null});
         match &outcome.finish {
             Finish::Halted(reason) => entry["halt_reason"] = json!(reason),
@@ -146,6 +154,12 @@ impl Report {
         if !recorders.is_empty() {
             let recordings = recorders.iter().flat_map(Recorder::recordings);
             extra["recordings"] = recordings.map(|recording| json!(recording)).collect();
+        }
+        self.warnings.extend(
+            self.sessions.iter().filter_map(Session::warning).map(|warning| json!(warning)),
+        );
+        if !self.warnings.is_empty() {
+            extra["warnings"] = json!(self.warnings);
         }
         if !self.ignored_fields.is_empty() {
             extra["ignored_fields"] = json!(self.ignored_fields);

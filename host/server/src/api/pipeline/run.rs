@@ -2,9 +2,8 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::http::StatusCode;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use serde::Serialize;
 use tokio::time::Sleep;
@@ -15,6 +14,7 @@ use ws_model::Token;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
+use crate::api::admission::BodyShare;
 use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
@@ -26,7 +26,7 @@ use crate::recall::Session;
 pub enum FinishReason {
     /// The model, a stop string or a guest ended the turn.
     Stop,
-    /// A limit cut it short.
+    /// A limit cut it short, or a guest ended it before it had its required format.
     Length,
     /// The model ended it with calls to answer.
     ToolCalls,
@@ -60,12 +60,13 @@ pub struct Run {
     /// The route's name for the field that holds the prompt.
     input: &'static str,
     arrived: Instant,
-    timeout: Duration,
     deadline: Pin<Box<Sleep>>,
     metrics: Arc<Metrics>,
     span: Span,
     /// `completed`, `cancelled` or an error's code.
     outcome: &'static str,
+    /// The guests hold the body's text for as long as the request runs.
+    _body: BodyShare,
 }
 
 /// One event of one choice.
@@ -103,13 +104,14 @@ fn events_of(
 }
 
 impl Run {
-    /// Follows a request that must end within `timeout` of when it `arrived`.
+    /// Follows a request that must end by `deadline`.
     pub fn new(
         launched: Launched,
         input: &'static str,
         arrived: Instant,
-        timeout: Duration,
+        deadline: Instant,
         metrics: Arc<Metrics>,
+        body: BodyShare,
     ) -> Self {
         let Launched { generations, parsers, hidden, report } = launched;
         Self {
@@ -120,8 +122,8 @@ impl Run {
             report,
             input,
             arrived,
-            timeout,
-            deadline: Box::pin(tokio::time::sleep(timeout.saturating_sub(arrived.elapsed()))),
+            deadline: Box::pin(tokio::time::sleep_until(deadline.into())),
+            _body: body,
             metrics,
             span: Span::current(),
             outcome: "cancelled",
@@ -138,10 +140,7 @@ impl Run {
         };
         let piece = match event {
             Some(arrival) => arrival.and_then(|arrival| self.read(arrival)),
-            None => {
-                let message = format!("the request did not end within {:?}", self.timeout);
-                Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message))
-            }
+            None => Err(ApiError::timeout()),
         };
         let piece = piece.inspect_err(|error| self.outcome = error.code())?;
         if self.unfinished > 0 {
@@ -184,15 +183,17 @@ impl Run {
         self.report.end_choice(choice, &outcome);
         let parser = &mut self.parsers[choice];
         let mut deltas = parser.finish();
-        let reason = match outcome.finish {
+        let reason = match &outcome.finish {
+            _ if outcome.malformed => FinishReason::Length,
             Finish::Length if !parser.stopped() => FinishReason::Length,
             Finish::Stop if !parser.reply().calls.is_empty() => FinishReason::ToolCalls,
-            Finish::Asked(question) if !question.is_empty() => {
-                deltas.push(Delta::Content(question));
-                FinishReason::Stop
-            }
             _ => FinishReason::Stop,
         };
+        if let Finish::Asked(question) = outcome.finish
+            && !question.is_empty()
+        {
+            deltas.push(Delta::Content(question));
+        }
         Piece { choice, deltas, finish: Some(reason), ..Piece::default() }
     }
 }

@@ -12,7 +12,7 @@ use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::TokenLogprob;
 use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
-use crate::config::ServerConfig;
+use crate::config::{Overflow, ServerConfig};
 
 /// A response on its way out.
 pub struct Responses {
@@ -55,7 +55,7 @@ impl Responses {
             "usage": null,
             "previous_response_id": null,
             "store": false,
-            "truncation": "disabled",
+            "truncation": if self.header.overflow == Overflow::Slide { "auto" } else { "disabled" },
         });
         for (name, value) in &self.options.settings {
             response[name] = value.clone();
@@ -101,7 +101,14 @@ impl Format for Responses {
         flat.replace("response_format", "text.format")
     }
 
-    fn new(options: Options, header: Header) -> Self {
+    fn new(mut options: Options, header: Header) -> Self {
+        for (name, default) in
+            [("temperature", header.sampling.temperature), ("top_p", header.sampling.top_p)]
+        {
+            if options.settings[name].is_null() {
+                options.settings[name] = json!(default);
+            }
+        }
         Self { options, header, output: Output::default(), cut_short: false }
     }
 

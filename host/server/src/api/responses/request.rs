@@ -7,7 +7,7 @@ use crate::api::conversation::{self, Layout};
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, token_limit};
-use crate::config::ServerConfig;
+use crate::config::{Overflow, ServerConfig};
 
 /// What the reply holds besides its output.
 pub struct Options {
@@ -26,12 +26,26 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
     let top_logprobs = body.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let logprobs =
         top_logprobs > 0 || include.iter().any(|name| name == "message.output_text.logprobs");
-    let job = Job {
+    let overflow = truncation(body)?;
+    let mut job = Job {
         max_tokens: token_limit(body, "max_output_tokens", 1)?,
         top_logprobs,
         ..Job::read(input, body)?
     };
+    job.extra.overflow = job.extra.overflow.or(overflow);
     Ok((job, Options { settings, logprobs }))
+}
+
+fn truncation(body: &mut Fields) -> Result<Option<Overflow>, ApiError> {
+    match body.take::<String>("truncation")?.as_deref() {
+        None => Ok(None),
+        Some("auto") => Ok(Some(Overflow::Slide)),
+        Some("disabled") => Ok(Some(Overflow::Error)),
+        Some(other) => {
+            Err(body
+                .invalid("truncation", format!("expected `auto` or `disabled`, found `{other}`")))
+        }
+    }
 }
 
 fn settings(body: &Fields) -> Map<String, Value> {
@@ -41,11 +55,11 @@ fn settings(body: &Fields) -> Map<String, Value> {
         ("metadata", json!({})),
         ("parallel_tool_calls", json!(true)),
         ("reasoning", Value::Null),
-        ("temperature", json!(1.0)),
+        ("temperature", Value::Null),
         ("text", json!({"format": {"type": "text"}})),
         ("tool_choice", json!("auto")),
         ("tools", json!([])),
-        ("top_p", json!(1.0)),
+        ("top_p", Value::Null),
     ];
     (defaults.into_iter())
         .map(|(name, default)| (name.to_owned(), body.peek(name).cloned().unwrap_or(default)))

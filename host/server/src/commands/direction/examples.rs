@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use ws_chat::{Message, Role};
+use ws_model::json::mend_surrogates;
 
-use crate::config::read_text;
+use crate::config::{plain_lines, read_text, records};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -48,11 +49,7 @@ pub fn read(path: &Path) -> Result<Vec<Example>> {
     let is_json = path.extension().is_some_and(|end| end == "jsonl" || end == "json")
         || text.trim_start().starts_with('{');
     let mut examples = Vec::new();
-    for (index, line) in text.lines().map(str::trim).enumerate() {
-        if line.is_empty() {
-            continue;
-        }
-        let place = format!("{}, line {}", path.display(), index + 1);
+    for (place, line) in if is_json { records(path, &text)? } else { plain_lines(path, &text) } {
         let (prompt, reply) = if is_json {
             parse_json(line).with_context(|| place.clone())?
         } else {
@@ -65,7 +62,8 @@ pub fn read(path: &Path) -> Result<Vec<Example>> {
 }
 
 fn parse_json(line: &str) -> Result<(Prompt, Option<String>)> {
-    let mut messages = match serde_json::from_str::<JsonLine>(line)? {
+    let mut messages = match serde_json::from_slice::<JsonLine>(&mend_surrogates(line.as_bytes()))?
+    {
         JsonLine { messages: None, text: Some(text) } => return Ok((Prompt::Text(text), None)),
         JsonLine { messages: Some(messages), text: None } => {
             messages.into_iter().map(message).collect::<Result<Vec<_>>>()?

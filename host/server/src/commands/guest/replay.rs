@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ws_wasm::{Limits, Recording, Registry, Replay, Verdict};
+use ws_wasm::{Limits, Recording, Registry};
 
 use super::check::{Module, read};
 use crate::cli::ConfigArgs;
@@ -20,25 +20,27 @@ pub struct Args {
     settings: ConfigArgs,
 }
 
-/// Reports on each recording, and fails unless every decision was the recorded one.
+/// Reports on each recording, and fails unless every asset and decision was the recorded one.
 pub fn run(args: Args) -> Result<()> {
     let config = args.settings.source()?.load()?.guests;
     let limits = config.limits;
     let mut recordings =
         load(&args.file, limits).with_context(|| args.file.display().to_string())?;
 
-    let same = if let Some(path) = &args.guest {
-        let module = Module::load(path, limits)?;
-        let kind = module.checked.kind;
+    let module = args.guest.as_ref().map(|path| Module::load(path, limits)).transpose()?;
+    if let Some(kind) = module.as_ref().map(|module| module.checked.kind) {
         recordings.retain(|recording| recording.kind == kind);
         ensure!(!recordings.is_empty(), "{} has no recording of a {kind}", args.file.display());
-        report(&recordings, |recording| ws_wasm::replay(recording, &module.bytes, limits))?
-    } else {
-        let registry = Registry::open(config.folder(), limits);
-        report(&recordings, |recording| {
-            registry.get(recording.kind, &recording.guest)?.replay(recording)
-        })?
-    };
+    }
+    let (registry, mut same) = (Registry::open(config.folder(), limits), true);
+    for recording in &recordings {
+        let guest = format!("{} `{}`", recording.kind, recording.guest);
+        let code = module.as_ref().map(|module| module.bytes.as_slice());
+        let outcome = registry.replay(recording, code).with_context(|| guest.clone())?;
+        let code = if outcome.same_code { "the recorded code" } else { "changed code" };
+        println!("{guest} ({code}): {outcome}");
+        same &= outcome.matches();
+    }
     ensure!(same, "the replay did not match the recording");
     Ok(())
 }
@@ -50,20 +52,4 @@ fn load(path: &Path, limits: Limits) -> Result<Vec<Recording>> {
     let recordings = Recording::parse(&json)?;
     ensure!(!recordings.is_empty(), "expected a recording, found none; the request ran no guest");
     Ok(recordings)
-}
-
-/// Prints how each replay went, and returns whether all matched.
-fn report(
-    recordings: &[Recording],
-    replay: impl Fn(&Recording) -> Result<Replay, ws_wasm::Error>,
-) -> Result<bool> {
-    let mut same = true;
-    for recording in recordings {
-        let guest = format!("{} `{}`", recording.kind, recording.guest);
-        let outcome = replay(recording).with_context(|| guest.clone())?;
-        let code = if outcome.same_code { "the recorded code" } else { "changed code" };
-        println!("{guest} ({code}): {outcome}");
-        same &= outcome.verdict == Verdict::Same;
-    }
-    Ok(same)
 }

@@ -97,6 +97,7 @@ impl Comparison<'_> {
         for (what, found, expected) in [
             ("probes", found.probes, expected.probes),
             ("slots", found.slots, expected.slots),
+            ("clipping", found.write_shares, expected.write_shares),
             (
                 "norms",
                 [found.write_norms, found.kv_norms].concat(),

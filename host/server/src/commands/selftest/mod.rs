@@ -2,6 +2,7 @@
 //! reference, and compares them.
 
 mod cases;
+mod clamps;
 mod compare;
 mod oracle;
 mod script;
@@ -42,14 +43,16 @@ fn cpu(
 /// Fails if any case is out of tolerance.
 pub fn run(args: Args) -> Result<()> {
     let config = ModelArgs { device: args.device, ..ModelArgs::default() }.config()?;
-    let gpu = runtime::choose_gpu(&config.model)?;
+    let gpu = runtime::choose_gpu(&config.model, None)?;
     let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };
     let mut cases = cases::all();
     cases.retain(|case| gpu.is_some() || case.variant == Variant::Plain);
-    cases.retain(|case| {
-        args.only.is_empty() || args.only.iter().any(|text| case.name.contains(text))
-    });
-    ensure!(!cases.is_empty(), "--only: no case's name contains any of {:?}", args.only);
+    let is_wanted =
+        |name: &str| args.only.is_empty() || args.only.iter().any(|text| name.contains(text));
+    cases.retain(|case| is_wanted(&case.name));
+    let clamping_gpu = gpu.filter(|_| is_wanted(clamps::NAME));
+    let count = cases.len() + usize::from(clamping_gpu.is_some());
+    ensure!(count > 0, "--only: no case's name contains any of {:?}", args.only);
 
     println!(
         "Largest errors allowed: {} nats in a logprob, {} of a residual's norm",
@@ -87,7 +90,16 @@ pub fn run(args: Args) -> Result<()> {
         report.faults.iter().take(4).for_each(|fault| println!("         {fault}"));
         failed += usize::from(!report.faults.is_empty());
     }
-    println!("selftest: {} passed, {failed} failed", cases.len() - failed);
+    if let Some(ordinal) = clamping_gpu {
+        let cuda = CudaOptions { ordinal, ..CudaOptions::default() };
+        let faults = clamps::check(|weights, options| {
+            Ok(Box::new(CudaBackend::new(weights, options, cuda.clone())?))
+        })?;
+        println!("{:<6} {}", if faults.is_empty() { "ok" } else { "FAILED" }, clamps::NAME);
+        faults.iter().take(4).for_each(|fault| println!("         {fault}"));
+        failed += usize::from(!faults.is_empty());
+    }
+    println!("selftest: {} passed, {failed} failed", count - failed);
     ensure!(failed == 0, "this device disagrees with the reference");
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! HTTP/1 connections, and their drain.
 
-use std::time::Duration;
-
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
+
+use crate::config::ServerConfig;
 
 /// The open connections. Each holds a receiver of `closing` until it ends.
 pub struct Connections {
@@ -22,15 +22,22 @@ impl Connections {
     }
 
     /// Serves a connection in a task of its own. `header_timeout` also ends an idle one.
-    pub fn serve(&self, stream: TcpStream, header_timeout: Duration) {
+    pub fn serve(&self, stream: TcpStream, limits: &ServerConfig) {
         // A token is a small write, and must not wait for the last one's acknowledgement.
         if let Err(error) = stream.set_nodelay(true) {
             tracing::debug!(%error, "cannot set TCP_NODELAY");
         }
+        // The kernel then ends a connection whose client has stopped reading, which ends its request.
+        #[cfg(target_os = "linux")]
+        if let Err(error) =
+            socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits.send_timeout))
+        {
+            tracing::debug!(%error, "cannot set TCP_USER_TIMEOUT");
+        }
         let service = TowerToHyperService::new(self.router.clone());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(header_timeout)
+            .header_read_timeout(limits.header_timeout)
             .serve_connection(TokioIo::new(stream), service);
         let mut closing = self.closing.subscribe();
         tokio::spawn(async move {

@@ -1,6 +1,7 @@
 //! `ws-host serve`: listens at once, loads the model behind that, and drains on a signal.
 
 mod connections;
+mod keys;
 mod reload;
 
 use std::io::Write;
@@ -14,7 +15,7 @@ use ws_model::BackendError;
 use ws_wasm::Registry;
 
 use self::connections::Connections;
-use self::reload::KeyGuard;
+use self::keys::KeyGuard;
 use crate::cli::ModelArgs;
 use crate::config::{Config, Override, Source};
 use crate::state::{AppState, ModelState};
@@ -24,7 +25,7 @@ use crate::{api, logging, runtime};
 pub const EXAMPLES: &str = "\
 Environment:
   WS_HOST_API_KEY    A key that clients may use, beside those in server.api_keys
-  WS_HOST_ADMIN_KEY  The key that may upload and delete guests
+  WS_HOST_ADMIN_KEY  The key that may change guests, and record them
   WS_HOST_LOG        The log's filter [default: info]
 
 Examples:
@@ -52,7 +53,12 @@ pub fn run(args: Args) -> Result<()> {
     source.overrides.extend(args.port.map(|port| Override::new("server.port", port)));
     let config = source.load()?;
     logging::start(config.server.log_format.unwrap_or_else(logging::server_format));
-    let executor = tokio::runtime::Runtime::new().context("cannot start the server's threads")?;
+    // A chat template may recurse as deeply as a body nests.
+    let executor = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(8 << 20)
+        .build()
+        .context("cannot start the server's threads")?;
     let outcome = executor.block_on(serve(source, config));
     // Work that outlived the drain must not hold up the exit.
     executor.shutdown_background();
@@ -71,11 +77,13 @@ async fn serve(source: Source, mut config: Config) -> Result<()> {
 
     let loopback = address.ip().to_canonical().is_loopback();
     let mut keys = KeyGuard::new(loopback);
-    keys.secure(&mut config);
+    keys.secure(&mut config)?;
     let folder = config.guests.folder();
     tracing::info!(%address, guests = %folder.display(), "starting");
     let guests = Registry::open(folder, config.guests.limits);
     let state = Arc::new(AppState::new(config, guests, loopback));
+    state.check_default_guests()?;
+    state.memories.hand_to_tenants(&state.config().server.api_keys);
     let watcher = reload::watch(source, keys, state.clone())?;
     let mut loader = std::pin::pin!(load(&state));
     let mut loading = true;
@@ -85,7 +93,7 @@ async fn serve(source: Source, mut config: Config) -> Result<()> {
         tokio::select! {
             // axum's `accept` waits out errors, such as too many open files.
             (stream, _) = axum::serve::Listener::accept(&mut listener) => {
-                connections.serve(stream, state.config().server.header_timeout);
+                connections.serve(stream, &state.config().server);
             }
             outcome = &mut loader, if loading => {
                 loading = false;

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use ws_chat::{Conversation, Role};
 
 use crate::api::parse_conversation;
-use crate::config::read_text;
+use crate::config::{read_text, records};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -19,14 +19,10 @@ pub struct Line {
     pub conversation: Conversation,
 }
 
-/// Reads every line that is not blank.
+/// Reads every line that is not blank, or every item of an array.
 pub fn read(path: &Path) -> Result<Vec<Line>> {
     let mut lines = Vec::new();
-    for (index, line) in read_text(path, MAX_FILE_BYTES)?.lines().map(str::trim).enumerate() {
-        if line.is_empty() {
-            continue;
-        }
-        let place = format!("{}, line {}", path.display(), index + 1);
+    for (place, line) in records(path, &read_text(path, MAX_FILE_BYTES)?)? {
         let conversation = parse_conversation(line.as_bytes()).map_err(|error| {
             anyhow!("{place}: {}", error.to_string().replace(" line 1 column", " column"))
         })?;

@@ -5,11 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use ws_chat::{Conversation, Role};
+use ws_model::json::mend_surrogates;
 use ws_model::{Token, Tokenizer};
 
 use crate::api::parse_conversation;
 use crate::commands::train::replies::Renderer;
-use crate::config::read_text;
+use crate::config::{read_text, records};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// The tokenizer takes many times a text's size in memory, so it gets about this much at once.
@@ -38,12 +39,9 @@ impl Documents {
             return Ok(Self(vec![(path.display().to_string(), Document::Text(text))]));
         }
         let mut documents = Vec::new();
-        for (index, line) in text.lines().map(str::trim).enumerate() {
-            if !line.is_empty() {
-                let place = format!("{}, line {}", path.display(), index + 1);
-                let document = parse(line).with_context(|| place.clone())?;
-                documents.push((place, document));
-            }
+        for (place, line) in records(path, &text)? {
+            let document = parse(line).with_context(|| place.clone())?;
+            documents.push((place, document));
         }
         Ok(Self(documents))
     }
@@ -76,7 +74,7 @@ impl Documents {
 }
 
 fn parse(line: &str) -> Result<Document> {
-    let mut value: Value = match serde_json::from_str(line) {
+    let mut value: Value = match serde_json::from_slice(&mend_surrogates(line.as_bytes())) {
         Ok(value) => value,
         Err(cause) => {
             // Its own line number is always 1.

@@ -1,175 +1,59 @@
-//! `ws-host memory`: the store of episodes. It may be in use by a server meanwhile.
+//! The commands that work on one owner's namespaces.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::DateTime;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::NamedTempFile;
-use ws_memory::{Embedder, Episode, Imported, Kind, Scope, Store};
+use ws_memory::{ERASURE_PENDING, Embedder, Episode, Imported, Kind, Scope, Store};
 
-use crate::cli::ConfigArgs;
+use super::owners;
 use crate::config::Config;
-
-const EXAMPLES: &str = r#"An import has one episode a line, and needs only some text:
-  {"outcome": "The staging database listens on port 5433."}
-
-Examples:
-  ws-host memory list                                      The namespaces
-  ws-host memory list --namespace project-x                Its episodes
-  ws-host memory export --out backup.jsonl                 Every namespace
-  ws-host memory import notes.jsonl --namespace project-x  Add episodes
-  ws-host memory forget --namespace project-x --id 7       Erase one"#;
 
 /// Of an episode's text in a table.
 const SHOWN_CHARS: usize = 100;
 
-/// The subcommands of `memory`.
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
+/// The embedder is loaded only if something is embedded.
+fn open(config: &Config) -> Result<Store> {
+    let settings = config.memory.clone();
+    let embedder = Arc::new(Embedder::new(&settings.embedder));
+    Ok(Store::open(&config.memory_file(), settings, embedder)?)
 }
 
-#[derive(clap::Subcommand)]
-enum Command {
-    /// List the namespaces, or the episodes of one
-    List {
-        /// The namespace whose episodes to list
-        #[arg(long)]
-        namespace: Option<String>,
-        /// List only so many of the newest episodes
-        #[arg(long, requires = "namespace")]
-        limit: Option<usize>,
-        /// Print JSON instead of a table
-        #[arg(long)]
-        json: bool,
-        #[command(flatten)]
-        access: Access,
-    },
-    /// Write episodes as JSON lines
-    Export {
-        /// The namespace to export [default: all]
-        #[arg(long)]
-        namespace: Option<String>,
-        /// The file to write [default: stdout]
-        #[arg(long, value_name = "FILE")]
-        out: Option<PathBuf>,
-        #[command(flatten)]
-        access: Access,
-    },
-    /// Add episodes from JSON lines, all or none; those imported before are skipped
-    Import {
-        /// The file to read, or - for stdin
-        file: PathBuf,
-        /// The namespace to add to [default: the one that each line names]
-        #[arg(long)]
-        namespace: Option<String>,
-        #[command(flatten)]
-        access: Access,
-    },
-    /// Erase a namespace, or some of its episodes
-    Forget {
-        /// The namespace
-        #[arg(long)]
-        namespace: String,
-        /// Erase only these episodes
-        #[arg(long = "id", value_name = "ID", value_delimiter = ',')]
-        ids: Vec<i64>,
-        #[command(flatten)]
-        access: Access,
-    },
-}
-
-/// Which store, and whose namespaces in it.
-#[derive(clap::Args)]
-struct Access {
-    /// The API key that owns the namespaces, or '' for none [default: the settings' only key]
-    #[arg(long, value_name = "KEY")]
-    api_key: Option<String>,
-    #[command(flatten)]
-    settings: ConfigArgs,
-}
-
-/// Runs the subcommand.
-pub fn run(args: Args) -> Result<()> {
-    let outcome = match args.command {
-        Command::List { namespace: None, json, access, .. } => access.load()?.namespaces(json),
-        Command::List { namespace: Some(namespace), limit, json, access } => {
-            access.load()?.episodes(&namespace, limit.unwrap_or(usize::MAX), json)
-        }
-        Command::Export { namespace, out, access } => {
-            access.load()?.export(namespace.as_deref(), out.as_deref())
-        }
-        Command::Import { file, namespace, access } => {
-            access.load()?.import(&file, namespace.as_deref())
-        }
-        Command::Forget { namespace, ids, access } => access.load()?.forget(&namespace, &ids),
-    };
-    outcome.or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
-}
-
-/// Whether a reader such as `head` has had enough.
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    let cause = match error.downcast_ref::<ws_memory::Error>() {
-        Some(ws_memory::Error::Io(cause)) => Some(cause),
-        _ => error.downcast_ref::<io::Error>(),
-    };
-    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
-}
-
-impl Access {
-    fn load(self) -> Result<Owned> {
-        let config = self.settings.source()?.load()?;
-        let key = match (self.api_key.as_deref(), config.server.api_keys.as_slice()) {
-            (Some(""), _) | (None, []) => None,
-            (Some(key), _) => Some(key),
-            (None, [only]) => Some(only.as_str()),
-            (None, _) => bail!("the settings have several API keys; pick one with --api-key"),
-        };
-        let owner = Scope::owner_of(key);
-        Ok(Owned { config, owner })
-    }
+/// The store, unless opening it would create it.
+pub fn existing(config: &Config) -> Result<Option<Store>> {
+    config.memory_file().exists().then(|| open(config)).transpose()
 }
 
 /// One owner's part of the store.
-struct Owned {
-    config: Config,
-    owner: String,
+pub struct Owned {
+    pub config: Config,
+    pub owner: String,
 }
 
 impl Owned {
-    /// The embedder is loaded only if something is embedded.
-    fn open(&self) -> Result<Store> {
-        let settings = self.config.memory.clone();
-        let embedder = Arc::new(Embedder::new(&settings.embedder));
-        Ok(Store::open(&self.config.memory_file(), settings, embedder)?)
-    }
-
-    /// The store, unless opening it would create it.
-    fn existing(&self) -> Result<Option<Store>> {
-        self.config.memory_file().exists().then(|| self.open()).transpose()
-    }
-
     fn find(&self, namespace: &str) -> Result<(Store, Scope)> {
         let scope = Scope::new(&self.owner, namespace)?;
-        match self.existing()? {
+        match existing(&self.config)? {
             Some(store) if store.namespace(&scope)?.is_some() => Ok((store, scope)),
             _ => bail!("{}", self.lacks(&format!("namespace `{namespace}`"))),
         }
     }
 
     fn lacks(&self, what: &str) -> String {
-        let whose = if self.owner.is_empty() { "without --api-key" } else { "for this API key" };
-        format!("{} has no {what} {whose}", self.config.memory_file().display())
+        let (file, whose) = (self.config.memory_file(), owners::describe(&self.owner));
+        format!(
+            "{} has no {what} for {whose}; `ws-host memory owners` lists who has any",
+            file.display()
+        )
     }
 
-    fn namespaces(&self, json: bool) -> Result<()> {
-        let namespaces = match self.existing()? {
+    pub fn namespaces(&self, json: bool) -> Result<()> {
+        let namespaces = match existing(&self.config)? {
             Some(store) => store.namespaces(&self.owner)?,
             None => Vec::new(),
         };
@@ -188,9 +72,9 @@ impl Owned {
         Ok(())
     }
 
-    fn episodes(&self, namespace: &str, limit: usize, json: bool) -> Result<()> {
+    pub fn episodes(&self, namespace: &str, limit: usize, json: bool) -> Result<()> {
         let scope = Scope::new(&self.owner, namespace)?;
-        let mut episodes = match self.existing()? {
+        let mut episodes = match existing(&self.config)? {
             Some(store) => store.newest(&scope, i64::MAX, limit)?,
             None => Vec::new(),
         };
@@ -209,11 +93,11 @@ impl Owned {
         Ok(out.flush()?)
     }
 
-    fn export(&self, namespace: Option<&str>, file: Option<&Path>) -> Result<()> {
+    pub fn export(&self, namespace: Option<&str>, file: Option<&Path>) -> Result<()> {
         let (store, scopes) = match namespace {
             Some(namespace) => self.find(namespace).map(|(store, scope)| (store, vec![scope]))?,
             None => {
-                let store = self.existing()?.with_context(|| self.lacks("namespaces"))?;
+                let store = existing(&self.config)?.with_context(|| self.lacks("namespaces"))?;
                 let mut scopes = Vec::new();
                 for held in store.namespaces(&self.owner)? {
                     scopes.push(Scope::new(&self.owner, &held.name)?);
@@ -246,7 +130,7 @@ impl Owned {
         Ok(())
     }
 
-    fn import(&self, file: &Path, namespace: Option<&str>) -> Result<()> {
+    pub fn import(&self, file: &Path, namespace: Option<&str>) -> Result<()> {
         let mut lines: Box<dyn BufRead> = if file == Path::new("-") {
             Box::new(io::stdin().lock())
         } else {
@@ -261,7 +145,7 @@ impl Owned {
             bar.set_length(all as u64);
             bar.set_position(done as u64);
         };
-        let Imported { added, repeated } = (self.open()?)
+        let Imported { added, repeated } = open(&self.config)?
             .import(&self.owner, namespace, &mut lines, &mut progress)
             .with_context(|| format!("nothing was imported from {}", file.display()))?;
         bar.finish_and_clear();
@@ -269,17 +153,49 @@ impl Owned {
         Ok(())
     }
 
-    fn forget(&self, namespace: &str, ids: &[i64]) -> Result<()> {
-        let scope = Scope::new(&self.owner, namespace)?;
-        // Called even for what is gone, which finishes an erasure that was cut short.
-        let count = match self.existing()? {
-            Some(store) if ids.is_empty() => store.forget_namespace(&scope)?,
-            Some(store) => store.forget(&scope, ids)?,
-            None => 0,
+    /// With no namespace, it erases all of them.
+    pub fn forget(&self, namespace: Option<String>, ids: &[i64]) -> Result<()> {
+        let wanted = match (&namespace, ids) {
+            (None, _) => "episodes".to_owned(),
+            (Some(name), []) => format!("episodes in `{name}`"),
+            (Some(name), _) => format!("such episode in `{name}`"),
         };
-        let wanted = if ids.is_empty() { "episodes" } else { "such episode" };
-        ensure!(count > 0, "{}", self.lacks(&format!("{wanted} in `{namespace}`")));
+        let store = existing(&self.config)?.with_context(|| self.lacks(&wanted))?;
+        let names = match namespace {
+            Some(name) => vec![name],
+            None => store.namespaces(&self.owner)?.into_iter().map(|held| held.name).collect(),
+        };
+        let mut count = 0;
+        for name in names {
+            let scope = Scope::new(&self.owner, &name)?;
+            // Called even for what is gone, which finishes an erasure that was cut short.
+            count += if ids.is_empty() {
+                store.forget_namespace(&scope)?
+            } else {
+                store.forget(&scope, ids)?
+            };
+        }
+        ensure!(count > 0, "{}", self.lacks(&wanted));
         println!("forgot {}", counted(count));
+        if store.owes_erasure()? {
+            eprintln!("warning: {ERASURE_PENDING}");
+        }
+        Ok(())
+    }
+
+    pub fn move_to(&self, tenant: &str) -> Result<()> {
+        let heir = owners::of_tenant(tenant)?;
+        ensure!(
+            heir != self.owner,
+            "the tenant `{tenant}` has these namespaces already; name their owner with --owner"
+        );
+        let store = existing(&self.config)?.with_context(|| self.lacks("namespaces"))?;
+        let count = store.transfer(&self.owner, &heir).context("nothing was moved")?;
+        ensure!(count > 0, "{}", self.lacks("namespaces"));
+        println!(
+            "moved {count} namespace{} to the tenant `{tenant}`",
+            if count == 1 { "" } else { "s" }
+        );
         Ok(())
     }
 }

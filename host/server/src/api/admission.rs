@@ -1,0 +1,158 @@
+//! What bounds the memory and the work that requests take before the engine has them.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use sha2::{Digest, Sha256};
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use ws_chat::Schemas;
+
+use super::error::ApiError;
+use crate::schema_trial;
+
+/// A body up to this size neither waits nor counts, so large ones cannot shut ordinary requests out.
+const SMALL_BODY_BYTES: usize = 256 << 10;
+/// The larger bodies of all requests together may take this many times `server.max_body_bytes`.
+const LARGE_BODIES: usize = 32;
+/// Schemas whose trial took less are compiled without waiting for a turn.
+const QUICK_TRIAL: Duration = Duration::from_millis(100);
+const MAX_VERDICTS: usize = 4096;
+
+/// Shared by all requests.
+pub struct Admission {
+    body_bytes: Arc<AtomicUsize>,
+    /// Turns to parse and tokenise a large body, which takes many times its size.
+    large_bodies: Arc<Semaphore>,
+    /// Turns to compile schemas that are new or slow.
+    compilers: Arc<Semaphore>,
+    /// By the schemas' digest: how long their trial took, or why they failed it.
+    verdicts: Mutex<HashMap<[u8; 32], Result<Duration, String>>>,
+}
+
+/// One body's share of the bound on all of them. Dropping it gives that back. The default is
+/// counted with no other.
+#[derive(Default)]
+pub struct BodyShare {
+    all: Arc<AtomicUsize>,
+    own: usize,
+}
+
+impl BodyShare {
+    /// Counts a body that has reached `length` bytes, where one may have `limit`.
+    pub fn grow(&mut self, length: usize, limit: usize) -> Result<(), ApiError> {
+        let more = length.saturating_sub(SMALL_BODY_BYTES + self.own);
+        self.own += more;
+        if more > 0 && self.all.fetch_add(more, Ordering::Relaxed) + more > LARGE_BODIES * limit {
+            return Err(ApiError::overloaded("too many large requests are in progress"));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for BodyShare {
+    fn drop(&mut self) {
+        self.all.fetch_sub(self.own, Ordering::Relaxed);
+    }
+}
+
+/// Tells blocking work whether anybody still waits for it.
+pub struct Waiter(oneshot::Sender<()>);
+
+impl Waiter {
+    /// The waiter is gone once the second value is dropped.
+    pub fn new() -> (Self, oneshot::Receiver<()>) {
+        let (sender, receiver) = oneshot::channel();
+        (Self(sender), receiver)
+    }
+
+    /// Whether the client has left or the request has timed out.
+    pub fn is_gone(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    /// Fails, with an error that nobody will read, if the waiter is gone.
+    pub fn check(&self) -> Result<(), ApiError> {
+        if self.is_gone() { Err(abandoned()) } else { Ok(()) }
+    }
+}
+
+fn abandoned() -> ApiError {
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "cancelled", "nobody waits for this request")
+}
+
+impl Admission {
+    /// Gives each kind of heavy work half of the cores.
+    pub fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let turns = || Arc::new(Semaphore::new((cores / 2).clamp(2, 8)));
+        Self {
+            body_bytes: Arc::default(),
+            large_bodies: turns(),
+            compilers: turns(),
+            verdicts: Mutex::default(),
+        }
+    }
+
+    /// The share of a body that has not begun.
+    pub fn body_share(&self) -> BodyShare {
+        BodyShare { all: self.body_bytes.clone(), own: 0 }
+    }
+
+    /// Waits for a turn if a body of this length needs one.
+    pub async fn turn_to_read(&self, length: usize) -> Option<OwnedSemaphorePermit> {
+        if length <= SMALL_BODY_BYTES {
+            return None;
+        }
+        self.large_bodies.clone().acquire_owned().await.ok()
+    }
+
+    /// Makes sure that this process survives compiling the schemas, and takes a turn to do so if they
+    /// need one. `param` is the field to blame. It blocks.
+    pub fn turn_to_compile(
+        &self,
+        schemas: &Schemas,
+        param: String,
+        waiter: &mut Waiter,
+    ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
+        let json = serde_json::to_vec(schemas).map_err(ApiError::internal)?;
+        let digest: [u8; 32] = Sha256::digest(&json).into();
+        let verdicts = || self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
+        let refuse =
+            |cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
+        match verdicts().get(&digest) {
+            Some(Ok(took)) if *took < QUICK_TRIAL => return Ok(None),
+            Some(Err(cause)) => return Err(refuse(cause.clone())),
+            _ => {}
+        }
+        let turn = Handle::current().block_on(async {
+            tokio::select! {
+                biased;
+                () = waiter.0.closed() => Err(abandoned()),
+                turn = self.compilers.clone().acquire_owned() => Ok(turn.ok()),
+            }
+        })?;
+        let known = verdicts().get(&digest).cloned();
+        let verdict = match known {
+            Some(verdict) => verdict,
+            None => {
+                let started = Instant::now();
+                let failed = |error| {
+                    ApiError::internal(format!("the process that tries schemas failed: {error}"))
+                };
+                let verdict =
+                    schema_trial::attempt(&json).map_err(failed)?.map(|()| started.elapsed());
+                let mut verdicts = verdicts();
+                if verdicts.len() == MAX_VERDICTS {
+                    verdicts.clear();
+                }
+                verdicts.entry(digest).or_insert(verdict).clone()
+            }
+        };
+        verdict.map_err(refuse)?;
+        waiter.check().map(|()| turn)
+    }
+}
