@@ -1,9 +1,10 @@
 # `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, `make guests` rebuilds
-# the built-in guests, and `make dist` packs a tarball. Each installs what it needs: compilers, CMake, BLAS and Chromium
-# with apt-get, and the rest into TOOLS, which is safe to delete.
+# the built-in guests, `make fuzz` fuzzes the parsers, and `make dist` packs a tarball. Each installs what it needs:
+# compilers, CMake, BLAS and Chromium with apt-get, and the rest into TOOLS, which is safe to delete.
 #
 #   make serve ARGS='--config configs/server.yaml'
 #   make test-e2e ARGS='tests/api -k stream'
+#   make fuzz ARGS='60 gguf schema'
 
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ws-host-dev
 PYTHON := $(TOOLS)/python/bin/python
@@ -20,7 +21,7 @@ GUESTS := --manifest-path guests/Cargo.toml
 # Empty when the wasm target comes from rustup.
 WITH_WASM = WS_WASM_TOOLCHAIN="$${WS_WASM_TOOLCHAIN:-$$(ls -d "$(TOOLS)/rust-wasm/bin" 2>/dev/null)}"
 
-.PHONY: build serve dist guests test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
+.PHONY: build serve dist guests fuzz test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
 .NOTPARALLEL:
 
 build: setup-build
@@ -34,6 +35,9 @@ dist: setup-build
 
 guests: setup-wasm
 	$(WITH_WASM) guests/build.sh
+
+fuzz: setup-build
+	@scripts/fuzz.sh $(ARGS)
 
 test: setup lint test-rust test-guests test-e2e
 
