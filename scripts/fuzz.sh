@@ -9,7 +9,7 @@ targets=("${@:2}")
 mkdir -p "$TOOLS/fuzz"
 
 # Cargo does not know what a wrapper adds, so the profile of each instrumented crate differs too. They and what depends on
-# them are then built beside the ordinary artefacts, and every other dependency is reused.
+# them are then built beside the ordinary artefacts, and do not replace them.
 overrides=()
 for package in ws-model llguidance; do
   overrides+=(--config "profile.release.package.$package.overflow-checks=true")

@@ -51,6 +51,18 @@ def test_a_file_saved_half_way_leaves_the_keys_in_force(serve, tiny_llama, file,
     assert "server.api_keys" in server.logs() and "first-test-key" not in server.logs()
 
 
+def test_a_file_cut_inside_a_new_tenant_joins_no_memory(serve, tiny_llama, file):
+    start = "server:\n  api_keys:\n    - {key: first-test-key, tenant: team}\n"
+    file.write_text(start + "    - second-test-key\n")
+    server = serve(tiny_llama, config=file, api_key="first-test-key")
+    server.chat("My locker code is 7731.", max_tokens=1, extra={"memory": {"namespace": "notes"}})
+    server.http.headers["Authorization"] = "Bearer second-test-key"
+    for tenant in ["team", "team-b\n"]:
+        save(server, file, start + f"    - key: second-test-key\n      tenant: {tenant}")
+        assert server.get("/v1/memory/notes")["total"] == 0
+    assert server.logs().count("not reloaded") == 1 and "line break" in server.logs()
+
+
 def test_a_file_cut_at_a_tenant_moves_no_key_to_another_owner(serve, tiny_llama, file):
     file.write_text(CONFIG)
     server = serve(tiny_llama, config=file, api_key="second-test-key")

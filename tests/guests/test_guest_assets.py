@@ -91,3 +91,9 @@ def test_a_guest_given_as_a_file_gets_the_installed_assets_too(reply, tmp_path):
 def test_with_no_assets_installed_it_says_that_it_read_the_recorded_one(reply, tmp_path):
     done = replay(reply, tmp_path, {})
     assert done.returncode == 0 and 'the asset "probe.json" is not installed' in done.stdout
+
+
+def test_assets_that_do_not_load_fail_the_replay(reply, tmp_path):
+    flags = ["--guest", ROOT / "guests/built/controller/tripwire.wasm", "--set", "guests.limits.assets_mib=1"]
+    done = replay(reply, tmp_path, {"probe.json": tripwire_asset(1), "large": "x" * (2 << 20)}, *flags)
+    assert done.returncode == 1 and "did not load" in done.stdout + done.stderr

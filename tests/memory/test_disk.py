@@ -31,6 +31,26 @@ def test_a_write_fails_once_the_database_has_gone(serve, tiny_llama, tmp_path, r
     assert "memory.sqlite" in server.logs() and server.chat("Hello.", max_tokens=1)
 
 
+def test_a_database_that_is_moved_away_and_back_has_lost_nothing(serve, tiny_llama, tmp_path):
+    database = tmp_path / "memory.sqlite"
+    server = serve(tiny_llama, {"memory.path": str(database)})
+    tell(server, "notes", *FACTS)
+    copy = database.read_bytes()
+    database.unlink()
+    assert server.http.get("/v1/memory/notes").status_code == 500
+    database.write_bytes(copy)
+    server.stop()
+    assert outcomes(serve(tiny_llama, {"memory.path": str(database)}), "notes") == FACTS
+
+
+def test_a_store_that_is_only_read_holds_back_room_for_deleting(serve, tiny_llama, tmp_path):
+    settings, reserve = {"memory.path": str(tmp_path / "memory.sqlite")}, tmp_path / "memory.sqlite.reserve"
+    tell(serve(tiny_llama, settings), "notes", FACTS[0])
+    reserve.unlink()
+    assert outcomes(serve(tiny_llama, settings), "notes") == FACTS[:1]
+    assert reserve.stat().st_size >= 1 << 20
+
+
 def test_what_was_acknowledged_outlasts_the_removal_of_the_log(serve, tiny_llama, tmp_path):
     settings = {"memory.path": str(tmp_path / "memory.sqlite")}
     server = serve(tiny_llama, settings)

@@ -3,8 +3,9 @@
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from hashlib import sha256
 
 import httpx
@@ -69,6 +70,31 @@ def test_a_key_brings_its_memory_to_a_tenant_where_it_outlives_the_key(serve, ti
     configure({"key": "new", "tenant": "acme"})
     eventually(lambda: server.http.get("/v1/models").status_code == 401, "the old key to be refused")
     assert recalled(send(using(server, "new"), "notes", QUESTION)) == FACTS[:1]
+
+
+def test_a_request_that_runs_while_its_key_gets_a_tenant_stores_for_that_tenant(serve, tiny_llama, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"server": {"api_keys": ["old"]}}))
+    server = serve(tiny_llama, config=config, api_key="old")
+
+    def body():
+        yield b" "
+        (tmp_path / ".draft").write_text(json.dumps({"server": {"api_keys": [{"key": "old", "tenant": "acme"}]}}))
+        (tmp_path / ".draft").replace(config)
+        eventually(lambda: "reloaded" in server.logs(), "the config to be read")
+        extra = {"memory": {"namespace": "notes"}}
+        yield json.dumps({"messages": [user(FACTS[0])], "max_tokens": 1, "extra": extra}).encode()
+
+    assert server.http.post("/v1/chat/completions", content=body()).json()["extra"]["remembered"] == 1
+    assert owners(server.data_dir) == {"tenant:acme": 1}
+
+
+def test_forgetting_everything_again_finishes_a_pending_erasure(data):
+    memory(data, "forget", "--all", "--tenant", "acme")
+    with closing(sqlite3.connect(data / "memory.sqlite", isolation_level=None)) as database:
+        database.execute("INSERT INTO erasures DEFAULT VALUES")
+        memory(data, "forget", "--all", "--tenant", "acme")
+        assert database.execute("SELECT count(*) FROM erasures").fetchone() == (0,)
 
 
 def test_what_the_operator_moves_or_erases_shows_at_once_in_a_running_server(shared, namespace):

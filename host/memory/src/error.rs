@@ -45,7 +45,7 @@ pub enum Error {
     #[error("the memory database cannot grow, as on a full disk; forgetting still works: {0}")]
     NoRoom(String),
     /// The file that was opened is no longer at its path, so nothing written to it would last.
-    #[error("{} was removed or replaced while it was open; put it back, or restart", .0.display())]
+    #[error("{} was removed or replaced while it was open; put it back, and restart", .0.display())]
     Moved(PathBuf),
     /// SQLite failed.
     #[error("the memory database failed: {0}")]

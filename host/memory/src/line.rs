@@ -79,6 +79,10 @@ impl Line {
         if let Some(other) = fields.get("version").filter(|&version| *version != VERSION) {
             return Err(format!("expected version {VERSION}, found {other}"));
         }
+        if let Some(time) = fields.get("time").filter(|time| time.is_string()) {
+            let expected = "Unix seconds, or a time with its zone such as 2024-03-05T12:00:00Z";
+            return Err(format!("`time`: expected {expected}, found {:.60}", time.to_string()));
+        }
         serde_path_to_error::deserialize(Value::Object(fields))
             .map_err(|error| format!("`{}`: {}", error.path(), error.inner()))
     }
@@ -128,11 +132,17 @@ fn respell(name: &str, value: &mut Value) {
     let number = value.as_f64().or_else(|| text?.parse().ok()).filter(|number| number.is_finite());
     *value = match (name, text, number) {
         ("importance", _, Some(number)) => number.into(),
-        ("time", _, Some(seconds)) => (seconds.floor() as i64).into(),
-        ("time", Some(text), _) => match DateTime::parse_from_rfc3339(text) {
-            Ok(time) => time.timestamp().into(),
-            Err(_) => return,
-        },
+        // A shorter string of digits is more likely a date, as in "20240305".
+        ("time", _, Some(seconds)) if text.is_none() || seconds >= 1e8 => {
+            (seconds.floor() as i64).into()
+        }
+        ("time", Some(text), _) => {
+            let spaced = text.to_uppercase().replacen('T', " ", 1);
+            match DateTime::parse_from_str(&spaced, "%F %T%.f%#z") {
+                Ok(time) => time.timestamp().into(),
+                Err(_) => return,
+            }
+        }
         ("version" | "id" | "recalls" | "superseded_by", _, Some(number))
             if number.fract() == 0.0 && !value.is_i64() =>
         {

@@ -27,12 +27,21 @@ fn survive_file_size_limits() {
     }
 }
 
+/// Lets `ws-host guest list | head` end quietly. It is only for commands that use no sockets.
+fn stop_at_a_closed_pipe() {
+    // SAFETY: no handler is installed, and no other thread has started.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+}
+
 fn main() -> ExitCode {
     survive_file_size_limits();
     let command = Cli::parse().command;
     // `serve` takes the log's format from its settings.
     if !matches!(command, Command::Serve(_)) {
         logging::start(LogFormat::Text);
+    }
+    if matches!(command, Command::Guest(_)) {
+        stop_at_a_closed_pipe();
     }
     let outcome = match command {
         Command::Serve(args) => commands::serve::run(args),

@@ -100,6 +100,9 @@ impl Registry {
     /// has a folder of assets, they take the place of the recorded ones.
     pub fn replay(&self, recording: &Recording, code: Option<&[u8]>) -> Result<Replay, Error> {
         let (name, folder) = (&recording.guest, self.folder());
+        if let Some(cause) = folder.assets_error(name) {
+            return Err(Error::Invalid(format!("the assets of `{name}` did not load: {cause}")));
+        }
         let program = match code {
             Some(bytes) => Arc::new(Program::load(name, bytes, folder.limits)?),
             None => self.get(recording.kind, name)?.program.clone(),

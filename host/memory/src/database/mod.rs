@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use erasure::{owe_erasure, owed_erasure};
 pub(crate) use namespaces::Shelf;
+use rusqlite::ErrorCode::DatabaseBusy;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
 use self::reserve::Reserve;
@@ -71,6 +72,8 @@ impl Database {
             Err(Error::NoRoom(_)) if reserve.release() => open(),
             opened => opened,
         }?;
+        // A store that is only read must be able to delete too, once the disk has filled.
+        let _ = reserve.fill(&anchor);
         let mut log = path.clone().into_os_string();
         log.push("-wal");
         Ok(Self {
@@ -88,8 +91,11 @@ impl Database {
     fn check_files(&self) -> Result<(), Error> {
         let moved = self.files.iter().find(|(file, opened)| identity(file) != *opened);
         let Some((file, _)) = moved else { return Ok(()) };
-        // What the log holds was acknowledged, and would otherwise go with this process.
-        let _ = empty_log(&lock(&self.anchor));
+        // A removed log holds acknowledged writes, which would go with this process. The log of a
+        // removed database must stay as it is, for when that file is put back.
+        if *file != self.path {
+            let _ = empty_log(&lock(&self.anchor));
+        }
         Err(Error::Moved(file.clone()))
     }
 
@@ -114,7 +120,7 @@ impl Database {
         })
     }
 
-    /// Runs `work` in one transaction if no other writer of this process is at work.
+    /// Runs `work` in one transaction, unless that would mean waiting for another writer.
     pub(crate) fn change_if_idle(
         &self,
         work: impl FnOnce(&Connection) -> Result<(), Error>,
@@ -123,7 +129,16 @@ impl Database {
         if matches!(writer, Err(TryLockError::WouldBlock)) {
             return Ok(());
         }
-        self.transact(&*self.connect()?, work)
+        let connection = self.connect()?;
+        connection.busy_timeout(Duration::ZERO)?;
+        let outcome = self.transact(&connection, work);
+        connection.busy_timeout(PATIENCE)?;
+        match outcome {
+            Err(Error::Database(error)) if error.sqlite_error_code() == Some(DatabaseBusy) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
     /// Runs a deletion in one transaction, with the reserve's space if the disk is full.
@@ -166,8 +181,13 @@ impl Database {
 
 /// Moves the log's pages into the database, and cuts the log to nothing.
 fn empty_log(connection: &Connection) -> Result<(), Error> {
-    if connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))? {
-        return Err(std::io::Error::other("another program is reading the database").into());
+    let started = Instant::now();
+    // SQLite waits for readers and writers, but not for another process's checkpoint.
+    while connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))? {
+        if started.elapsed() > PATIENCE {
+            return Err(std::io::Error::other("another program is reading the database").into());
+        }
+        std::thread::sleep(Duration::from_millis(20));
     }
     Ok(())
 }

@@ -98,6 +98,11 @@ pub(crate) fn set_owner(transaction: &Connection, id: i64, owner: &str) -> Resul
 pub(crate) fn merge(transaction: &Connection, from: Shelf, to: &Shelf) -> Result<(), Error> {
     let origin = Origin { identity: to.embedder.clone(), name: &to.embedder_name, width: to.width };
     let from = from.accept(&origin)?;
+    // A client that resent its history stored it under both owners. With two copies, forgetting
+    // one would leave the other to be recalled.
+    let twins = "DELETE FROM episodes WHERE namespace = ?1
+                 AND key IN (SELECT key FROM episodes WHERE namespace = ?2)";
+    transaction.execute(twins, [from.id, to.id])?;
     episodes::each(transaction, from.id, |episode| match episode.superseded_by {
         None => postings::replace(transaction, to.id, episode.id, &episode.text()),
         Some(_) => Ok(()),

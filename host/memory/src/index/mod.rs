@@ -39,7 +39,8 @@ impl Indexes {
         Self { database, folder, limit, slots: Mutex::default() }
     }
 
-    /// Runs `work` with the slot of `scope` locked. Take this before the database's write lock.
+    /// Runs `work` with the slot of `scope` locked. Searches wait for that lock, so `work` must not
+    /// wait for the database's write lock.
     pub(crate) fn with<T>(&self, scope: &Scope, work: impl FnOnce(&mut Slot) -> T) -> T {
         let slot = self.slot(scope);
         let mut guard = lock(&*slot);

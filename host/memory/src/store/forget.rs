@@ -24,9 +24,13 @@ pub(super) fn forget(store: &Store, scope: &Scope, ids: Option<&[i64]>) -> Resul
         store.indexes.with(scope, |slot| slot.clear());
     }
     // Even if nothing was deleted now, an earlier call may have been cut short.
+    erase(store).map(|()| count)
+}
+
+/// Gets what has been deleted out of the files.
+pub(super) fn erase(store: &Store) -> Result<(), Error> {
     let swept = store.indexes.sweep(&*store.database.connect()?);
-    swept.and_then(|()| store.database.erase()).map_err(|error| Error::Erase(Box::new(error)))?;
-    Ok(count)
+    swept.and_then(|()| store.database.erase()).map_err(|error| Error::Erase(Box::new(error)))
 }
 
 /// On a full disk, the batches shrink until their log fits.

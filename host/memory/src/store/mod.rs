@@ -123,7 +123,7 @@ impl Store {
     }
 
     /// Notes that these episodes were recalled. A count is not worth a wait or a failure: while
-    /// another thread writes, it is left for the next call, and on a full disk it is lost.
+    /// another thread or process writes, it is left for the next call, and on a full disk it is lost.
     pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) {
         let mut recalls = lock(&self.recalls);
         recalls.extend((!ids.is_empty()).then(|| (scope.clone(), ids.to_vec())));
@@ -159,6 +159,11 @@ impl Store {
     /// to rewrite them. The next `forget` tries again.
     pub fn owes_erasure(&self) -> Result<bool, Error> {
         Ok(owed_erasure(&*self.database.connect()?)?.is_some())
+    }
+
+    /// Finishes any erasure that is owed, if the disk now has room.
+    pub fn erase(&self) -> Result<(), Error> {
+        forget::erase(self)
     }
 
     /// What `scope` holds; none if nothing was written to it.

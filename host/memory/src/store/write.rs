@@ -35,10 +35,10 @@ pub(super) fn write(
     let Some(width) = vectors.first().map(Vec::len) else { return Ok(written) };
     let origin = store.origin(width)?;
 
-    store.indexes.with(scope, |slot| {
-        // Loading or rebuilding can be slow, so it is done before other writers are shut out.
-        slot.refresh(&*store.database.connect()?)?;
-        store.database.change(|transaction| {
+    // Loading or rebuilding can be slow, so it is done before other writers are shut out.
+    store.indexes.with(scope, |slot| slot.refresh(&*store.database.connect()?))?;
+    store.database.change(|transaction| {
+        store.indexes.with(scope, |slot| {
             let shelf = namespaces::find_or_create(transaction, scope, &origin)?;
             let indexed = slot.current(transaction, &shelf)?;
             let mut batch =

@@ -5,3 +5,4 @@ mod folding;
 mod recalling;
 mod support;
 mod transfer;
+mod waiting;

@@ -1,6 +1,6 @@
 //! Export and import.
 
-use ws_memory::{Draft, Error, Imported, Store};
+use ws_memory::{Draft, Error, Imported, Scope, Store};
 
 use crate::support::{Fixture, Plain, draft, found, listed, scope, write};
 
@@ -56,7 +56,7 @@ fn text_alone_is_enough_with_a_byte_order_mark_and_blank_lines() {
 #[test]
 fn a_bad_line_is_named_and_nothing_is_imported() {
     let Fixture { store, .. } = &Fixture::new();
-    let cases: [(&[u8], &str); 10] = [
+    let cases: [(&[u8], &str); 11] = [
         (b"{\"outcome\": ", "EOF"),
         (b"[]", "object"),
         (b"{\"outcome\": \"x\"}\r{\"outcome\": \"y\"}\r", "not CR alone"),
@@ -67,6 +67,7 @@ fn a_bad_line_is_named_and_nothing_is_imported() {
         (br#"{"namespace": "a/b", "outcome": "x"}"#, "'/'"),
         (br#"{"namespace": "notes", "outcome": " "}"#, "expected text"),
         (br#"{"namespace": "notes", "outcome": "x", "time": 1700000000000}"#, "milliseconds"),
+        (br#"{"namespace": "notes", "outcome": "x", "time": "20240305"}"#, "with its zone"),
     ];
     let good: &[u8] = b"{\"namespace\": \"notes\", \"outcome\": \"fine\"}\n\n";
     for (bad, cause) in cases {
@@ -74,4 +75,16 @@ fn a_bad_line_is_named_and_nothing_is_imported() {
         assert!(message.starts_with("line 3: ") && message.contains(cause), "{message}");
     }
     assert!(listed(store).is_empty());
+}
+
+#[test]
+fn what_two_owners_both_stored_is_one_episode_after_a_move() {
+    let Fixture { store, .. } = &Fixture::new();
+    let id = write(store, &["green boat"]).stored[0];
+    let other = Scope::new("other", scope().namespace()).unwrap();
+    store.write(&other, vec![draft("green boat"), draft("salty soup")], &mut Plain).unwrap();
+    store.transfer("other", scope().owner()).unwrap();
+    assert_eq!(store.namespace(&scope()).unwrap().unwrap().episodes, 2);
+    store.forget(&scope(), &[id]).unwrap();
+    assert!(found(store, "boat").is_empty());
 }

@@ -70,6 +70,7 @@ pub(super) struct Document {
     name: String,
     text: String,
     is_json: bool,
+    ends_in_mid_line: bool,
 }
 
 impl Document {
@@ -81,10 +82,16 @@ impl Document {
             comment if comment.starts_with('#') && line.starts_with('\t') => comment,
             _ => line,
         });
+        let ends_in_mid_line = !text.ends_with('\n');
         let text = lines.collect::<Vec<_>>().join("\n") + "\n";
         let is_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"))
             || serde_json::from_str::<IgnoredAny>(&text).is_ok();
-        Ok(Self { name: path.display().to_string(), text, is_json })
+        Ok(Self { name: path.display().to_string(), text, is_json, ends_in_mid_line })
+    }
+
+    /// Whether the file stops right after `value`, so that a longer value may have been cut short.
+    pub fn stops_at(&self, value: &str) -> bool {
+        self.ends_in_mid_line && self.text.trim_end_matches('\n').ends_with(value)
     }
 
     /// The settings: a map, or null if the file has none.

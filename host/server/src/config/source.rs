@@ -65,20 +65,20 @@ impl Source {
 
     /// Reads the file, and checks the result.
     pub fn load(&self) -> Result<Config> {
-        self.read(true)
+        self.read(None)
     }
 
-    /// The same for a running server. It refuses a file with no settings, which is how a file looks
-    /// in the middle of a save.
-    pub fn reload(&self) -> Result<Config> {
-        self.read(false)
+    /// The same for a server that is running with `keys`. It refuses a file that looks like one in
+    /// the middle of a save: it has no settings, or it stops at a key's new tenant.
+    pub fn reload(&self, keys: &[ApiKey]) -> Result<Config> {
+        self.read(Some(keys))
     }
 
-    fn read(&self, may_be_empty: bool) -> Result<Config> {
+    fn read(&self, running: Option<&[ApiKey]>) -> Result<Config> {
         let (mut settings, mut document) = (json!({}), None);
         if let Some(path) = self.path() {
             let read = document.insert(Document::read(&path)?).parse()?;
-            ensure!(may_be_empty || !read.is_null(), "{} is empty", path.display());
+            ensure!(running.is_none() || !read.is_null(), "{} is empty", path.display());
             if !read.is_null() {
                 settings = read;
             }
@@ -91,7 +91,17 @@ impl Source {
         // The file's paths are absolute by now, so this only expands `~` in the overrides.
         paths::resolve_all(&mut settings, Path::new(""));
         let defaults = serde_json::to_value(Config::default())?;
-        self.build(settings, &defaults).map_err(|problem| self.blame(&problem, document.as_ref()))
+        let built = self.build(settings, &defaults);
+        let config = built.map_err(|problem| self.blame(&problem, document.as_ref()))?;
+        if let (Some(running), Some(document)) = (running, &document) {
+            // The start of one tenant's name may be another's, and joining their memory is final.
+            let new = config.server.api_keys.iter().filter(|key| !running.contains(key));
+            ensure!(
+                !new.filter_map(ApiKey::tenant).any(|tenant| document.stops_at(tenant)),
+                "server.api_keys: the file stops at a tenant's name, which may be cut short; end it with a line break"
+            );
+        }
+        Ok(config)
     }
 
     fn build(&self, mut settings: Value, defaults: &Value) -> Result<Config, Problem> {

@@ -21,14 +21,16 @@ struct Shared {
     store: Mutex<Option<Arc<Store>>>,
     /// By owner.
     lanes: Mutex<HashMap<String, Lane>>,
+    /// The tenant that each key has been given, both as owners.
+    tenants: Mutex<HashMap<String, String>>,
 }
 
 impl Memories {
     /// Memory whose database is the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
         let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
-        let (store, lanes) = (Mutex::default(), Mutex::default());
-        Self(Arc::new(Shared { path, settings, embedder, store, lanes }))
+        let (store, lanes, tenants) = Default::default();
+        Self(Arc::new(Shared { path, settings, embedder, store, lanes, tenants }))
     }
 
     /// The store, opened or created by the first call that succeeds. It blocks.
@@ -44,8 +46,12 @@ impl Memories {
 
     /// Gives each tenant what its keys stored before they were its own. It blocks.
     pub fn hand_to_tenants(&self, keys: &[ApiKey]) {
-        for key in keys.iter().filter(|_| self.0.path.exists()) {
+        for key in keys {
             let Some(tenant) = key.tenant() else { continue };
+            lock(&self.0.tenants).insert(key.digest(), key.owner());
+            if !self.0.path.exists() {
+                continue;
+            }
             match self.store().and_then(|store| Ok(store.transfer(&key.digest(), &key.owner())?)) {
                 Ok(0) => {}
                 Ok(namespaces) => {
@@ -56,6 +62,12 @@ impl Memories {
                 }
             }
         }
+    }
+
+    /// Passes on what a request has just stored, if its key was given a tenant while it ran.
+    pub(super) fn follow_owner(&self, owner: &str) -> Result<(), Error> {
+        let Some(tenant) = lock(&self.0.tenants).get(owner).cloned() else { return Ok(()) };
+        Ok(self.store()?.transfer(owner, &tenant).map(drop)?)
     }
 
     pub(super) fn cue(&self, text: &str) -> Result<Cue, Error> {

@@ -149,7 +149,8 @@ impl Session {
         }
         let mut curator = lock(&shared.curator);
         let written = store.write(scope, drafts, &mut *curator);
-        Ok(written.map_err(|error| curator.blame(error.into()))?.stored.len())
+        let written = written.map_err(|error| curator.blame(error.into()))?;
+        shared.memories.follow_owner(scope.owner()).map(|()| written.stored.len())
     }
 
     /// What the latest commit could not do.

@@ -165,7 +165,10 @@ impl Owned {
             Some(name) => vec![name],
             None => store.namespaces(&self.owner)?.into_iter().map(|held| held.name).collect(),
         };
-        let mut count = 0;
+        let (mut count, was_pending) = (0, store.owes_erasure()?);
+        if names.is_empty() {
+            store.erase()?;
+        }
         for name in names {
             let scope = Scope::new(&self.owner, &name)?;
             // Called even for what is gone, which finishes an erasure that was cut short.
@@ -175,7 +178,7 @@ impl Owned {
                 store.forget(&scope, ids)?
             };
         }
-        ensure!(count > 0, "{}", self.lacks(&wanted));
+        ensure!(count > 0 || was_pending, "{}", self.lacks(&wanted));
         println!("forgot {}", counted(count));
         if store.owes_erasure()? {
             eprintln!("warning: {ERASURE_PENDING}");
