@@ -40,8 +40,14 @@ def file(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["server:\n  api_keys:", "server:", "server:\n  api_keys: []", "server:\n  api_keys:\n    - first"],
-    ids=["at-the-keys", "at-the-section", "empty-list", "inside-a-key"],
+    [
+        "server:\n  api_keys:",
+        "server:",
+        "server:\n  api_keys: []",
+        "server:\n  api_keys:\n    - first",
+        "server:\n  api_keys:\n    - $",
+    ],
+    ids=["at-the-keys", "at-the-section", "empty-list", "inside-a-key", "inside-a-variable"],
 )
 def test_a_file_saved_half_way_leaves_the_keys_in_force(serve, tiny_llama, file, text):
     file.write_text("server:\n  api_keys:\n    - first-test-key\n")
@@ -49,6 +55,13 @@ def test_a_file_saved_half_way_leaves_the_keys_in_force(serve, tiny_llama, file,
     save(server, file, text)
     assert [status(server, key) for key in [None, "first", "first-test-key"]] == [401, 401, 200]
     assert "server.api_keys" in server.logs() and "first-test-key" not in server.logs()
+
+
+def test_a_file_cut_at_a_profiles_guest_leaves_that_guest_in_force(serve, tiny_llama, file):
+    file.write_text("profiles:\n  safe:\n    controller: loop-breaker\n")
+    server = serve(tiny_llama, config=file)
+    save(server, file, "profiles:\n  safe:\n    controller:\n")
+    assert server.chat("Hello.", model="any:safe", max_tokens=1)["extra"]["guests"][0]["name"] == "loop-breaker"
 
 
 def test_a_file_cut_inside_a_new_tenant_joins_no_memory(serve, tiny_llama, file):

@@ -69,6 +69,12 @@ def test_free_text_still_ends_with_stop(probe_server, ending, fields):
     assert reasons(probe_server.chat(**REQUEST, **fields, extra=ending)) == ("stop", "stop")
 
 
+def test_harmony_that_is_free_to_call_a_strict_tool_or_not_ends_with_stop(serve, tiny_gpt_oss, probe, ending):
+    strict = OBAN_TOOL | {"function": OBAN_TOOL["function"] | {"strict": True}}
+    reply = serve(tiny_gpt_oss, guests=[probe]).chat(**REQUEST, tools=[strict], extra=ending)
+    assert reasons(reply) == ("stop", "stop")
+
+
 @pytest.mark.parametrize(("how", "reason"), [("halt", "stop"), ("ask", "length")])
 def test_a_value_that_is_complete_is_spoilt_only_by_a_question(probe_server, how, reason):
     digit = {"type": "json_schema", "json_schema": {"name": "digit", "schema": {"enum": [7]}}}

@@ -101,6 +101,12 @@ def test_a_refusal_that_quotes_a_profiles_options_goes_only_to_the_operator(keye
     assert SECRET in ask(keyed, {"model": "any:broken"}, {"X-Admin-Key": ADMIN_KEY}).text
 
 
+def test_nor_is_a_client_told_the_default_options(serve, tiny_llama):
+    config = {"server": {"api_keys": [KEY]}, "guests": {"default_options": {"gate": {"threshold": SECRET}}}}
+    response = ask(serve(tiny_llama, config=config, api_key=KEY), {})
+    assert response.status_code == 400 and SECRET not in response.text
+
+
 def test_a_refusal_does_not_quote_an_asset_to_a_client(keyed):
     response = ask(keyed, {"extra": {"controller": {"name": "tripwire", "options": {"asset": "other.json"}}}})
     assert response.status_code == 400 and SECRET not in response.text

@@ -1,5 +1,6 @@
 """The memory and the work that a request takes follow the size of its body, and end when its client leaves."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -80,3 +81,29 @@ def test_a_request_that_cannot_be_queued_is_refused_before_its_guests_start(serv
     with unread(server, COMPLETIONS, prompt="Once", max_tokens=130_000, ignore_eos=True, n=2):
         wait_for(server, running=1, queued=1)
         assert refusal(server.post(COMPLETIONS, **refusing), 429)["code"] == "overloaded"
+
+
+def test_values_inside_a_calls_arguments_count_against_a_limit(shared):
+    server, arguments = shared("tiny_llama"), "[" + ",".join(["[" * 100 + "0" + "]" * 100] * 39_000) + "]"
+    call = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": arguments}}
+    error = refusal(server.post(CHAT, messages=[user("Tide?"), {"role": "assistant", "tool_calls": [call]}]))
+    assert "JSON values in the calls' arguments" in error["message"]
+    assert_serves(server)
+
+
+def test_scoring_more_than_can_be_held_is_refused(shared):
+    fields = {"prompt": [5] * 10_000, "n": 16, "echo": True, "logprobs": 20, "max_tokens": 0}
+    error = refusal(shared("tiny_llama").post(COMPLETIONS, **fields, extra={"overflow": "slide"}))
+    assert error["param"] == "logprobs" and "3360000" in error["message"]
+
+
+def test_the_metadata_of_waiting_responses_takes_no_more_than_its_text(serve_capped, tiny_llama):
+    server = serve_capped(tiny_llama, SLIDING | {"server.max_concurrency": 1})
+    metadata = {"a": json.loads("[" + ",".join(["[" * 55 + "]" * 55] * 2250) + "]")}
+    with ExitStack() as connections:
+        connections.enter_context(unread(server, COMPLETIONS, prompt="Moss", max_tokens=1 << 20, ignore_eos=True))
+        wait_for(server, running=1)
+        for count in range(1, 131):
+            connections.enter_context(unread(server, RESPONSES, input="Tide?", metadata=metadata))
+            wait_for(server, queued=count)
+    assert_serves(server)

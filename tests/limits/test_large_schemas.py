@@ -1,13 +1,15 @@
 """A large schema is enforced or is refused with a cause, and the server outlives it either way."""
 
 import json
+from contextlib import ExitStack
 from functools import reduce
 
 import pytest
-from straining import assert_serves
+from straining import assert_serves, unread, wait_for
 
 from api.exchanges import CHAT, RESPONSES, refusal, user
 from support import vocabulary
+from support.server import eventually
 
 WAYS = ["response_format", "required tool", "responses"]
 PATHS = {"response_format": "response_format", "required tool": "tools", "responses": "text.format"}
@@ -120,3 +122,20 @@ def test_a_pattern_that_is_too_deep_is_refused_with_its_cause(shared, schema, ca
     server = shared("tiny_llama")
     assert cause in refusal(send(server, "response_format", schema))["message"]
     assert_serves(server)
+
+
+def test_requests_that_each_hold_a_large_grammar_are_bounded_together(serve, tiny_llama):
+    schema = linked(12, lambda next: closed(dict.fromkeys("ab", next | {"type": "object"}), required=["a", "b"]), {})
+    server = serve(tiny_llama, {"server.max_concurrency": 1, "kv.overflow": "slide"})
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"name": "form", "schema": schema}}}
+    statuses = []
+    with ExitStack() as streams:
+        endless = {"prompt": "Moss", "max_tokens": 1 << 20, "ignore_eos": True}
+        streams.enter_context(unread(server, "/v1/completions", **endless))
+        wait_for(server, running=1)
+        while 429 not in statuses and len(statuses) < 40:
+            body = {"messages": [user("Fill it in.")], "stream": True, **fields}
+            statuses.append(streams.enter_context(server.http.stream("POST", CHAT, json=body)).status_code)
+    assert set(statuses[:-1]) == {200} and statuses[-1] == 429
+    wait_for(server, running=0, queued=0)
+    eventually(lambda: send(server, "response_format", schema).status_code == 200, "the memory to be given back")

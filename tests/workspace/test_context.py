@@ -126,6 +126,13 @@ def test_sliding_through_an_agents_loop_keeps_its_task_and_each_result_with_its_
     assert_reads_as_one_of(each_format, opening + loop, shortenings, tools=[TOOL])
 
 
+def test_the_task_stays_when_the_last_call_is_too_long_to_keep(each_format):
+    call = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": numbered("x", 3000)}}
+    loop = [said("assistant", None, tool_calls=[call]), said("tool", "ok", tool_call_id="c")]
+    read = [steps(each_format, [SYSTEM, user(task), *loop], SLIDE)[1] for task in ["Go.", "Go and chart the tides."]]
+    assert read[0] < read[1]
+
+
 def test_an_instruction_in_the_middle_outlasts_the_turns_around_it(each_format):
     later, last = said("system", "Answer in Gaelic."), user("And now?")
     shortenings = [[SYSTEM, later, *TURNS[-2 * kept :], last] for kept in range(1, 20)]

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
+use ws_model::json::{MAX_VALUES, depth_and_values};
 
 use crate::Error;
 
@@ -239,6 +240,12 @@ impl Conversation {
                     format!("expected the id of an earlier tool call, found {found:?}"),
                 ));
             }
+        }
+        let calls = self.messages.iter().flat_map(|message| &message.tool_calls);
+        let values: usize = calls.map(|call| depth_and_values(call.arguments.as_bytes()).1).sum();
+        if values > MAX_VALUES {
+            let expected = format!("at most {MAX_VALUES} JSON values in the calls' arguments");
+            return Err(Error::new("messages", format!("expected {expected}, found {values}")));
         }
         let mut names = HashSet::new();
         for (index, tool) in self.tools.iter().enumerate() {

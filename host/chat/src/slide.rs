@@ -160,6 +160,7 @@ impl Slider<'_> {
         let last_turn = turns.first().copied().unwrap_or(last);
         let least = [
             from(last_turn),
+            from(last),
             Cut { task: None, ..from(last_turn) },
             Cut { task: None, ..from(last) },
         ];
@@ -173,7 +174,7 @@ impl Slider<'_> {
             ..cut.clone()
         };
         let leaves_room = |cut: &&Cut| self.render(keeping(cut, 0), share(2)).is_some();
-        let cut = least.iter().find(leaves_room).unwrap_or(&least[2]);
+        let cut = least.iter().find(leaves_room).unwrap_or(&least[3]);
         // Steps of about a hundredth of what will fit spare most of the renders.
         let step = (length * limit / whole / 100).max(1);
         self.largest(length / step, share(3), |nth| keeping(cut, (nth + 1) * step))

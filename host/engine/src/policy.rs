@@ -75,8 +75,8 @@ pub trait Constraint: Send {
     /// Forgets all but the first `length` tokens.
     fn truncate(&mut self, length: usize) -> Result<(), String>;
     /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
-    /// is added to it first.
-    fn is_satisfied(&mut self, more_text: bool) -> bool;
+    /// is added to it first. `has_calls` says whether a call has begun.
+    fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool;
 }
 
 /// Reads a reply as it grows, to find stop strings.

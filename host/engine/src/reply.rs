@@ -257,19 +257,20 @@ impl Reply {
     /// Makes the controller's last call, and returns [`Outcome::malformed`](crate::Outcome).
     pub fn finish(&mut self, finish: &Finish) -> Result<bool, Error> {
         let request = &mut self.request;
+        let mut reply =
+            request.transcript.as_mut().map(|transcript| transcript.reply()).unwrap_or_default();
+        let has_calls = !reply.calls.is_empty();
         let malformed = request.constraint.as_mut().is_some_and(|constraint| match finish {
-            Finish::Halted(_) => !constraint.is_satisfied(false),
-            Finish::Asked(question) => !constraint.is_satisfied(!question.is_empty()),
+            Finish::Halted(_) => !constraint.is_satisfied(false, has_calls),
+            Finish::Asked(question) => !constraint.is_satisfied(!question.is_empty(), has_calls),
             Finish::Stop | Finish::Length => false,
         });
         let Some(controller) = &mut request.controller else { return Ok(malformed) };
-        let mut reply =
-            request.transcript.as_mut().map(|transcript| transcript.reply()).unwrap_or_default();
         reply.role = "assistant".into();
         let reason = match finish {
             _ if malformed => "length",
             Finish::Length => "length",
-            Finish::Stop if !reply.calls.is_empty() => "tool_calls",
+            Finish::Stop if has_calls => "tool_calls",
             Finish::Stop | Finish::Halted(_) | Finish::Asked(_) => "stop",
         };
         controller.finish(reason, &reply).map_err(|fault| blame(controller.name(), fault))?;

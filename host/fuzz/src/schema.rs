@@ -55,7 +55,7 @@ fn walk(model: &Model, conversation: &Conversation, rng: &mut StdRng) -> Option<
         let token = *allowed.choose(rng).expect("the grammar allows no token");
         tokens.push(token);
         if prepared.stop_tokens().contains(&token) {
-            assert!(constraint.is_satisfied(false));
+            assert!(constraint.is_satisfied(false, true));
             return Some(read(&prepared, &tokens));
         }
         constraint.push(token).ok()?;

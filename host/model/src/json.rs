@@ -26,6 +26,30 @@ pub fn mend_surrogates(json: &[u8]) -> Cow<'_, [u8]> {
     mended
 }
 
+/// The most values that are parsed for one request's body, and again for its calls' arguments. A
+/// parsed value is many times larger than its text can be.
+pub const MAX_VALUES: usize = 1 << 20;
+
+/// The deepest nesting in a text, and about how many values it has, found without parsing it.
+pub fn depth_and_values(json: &[u8]) -> (usize, usize) {
+    let (mut depth, mut deepest, mut values) = (0_usize, 0, 0);
+    let (mut in_string, mut escaped) = (false, false);
+    for &byte in json {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' if in_string => escaped = true,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    (deepest, values)
+}
+
 /// Why a file's array could not be read.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]

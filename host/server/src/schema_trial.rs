@@ -7,7 +7,7 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use anyhow::{Result, ensure};
 use ws_chat::Schemas;
@@ -17,9 +17,12 @@ pub const COMMAND: &str = "schema-trial";
 /// The child's heap and stack together.
 const MAX_MIB: libc::rlim_t = 256;
 const MAX_CPU_SECONDS: libc::rlim_t = 3;
+/// Ends a child that is stuck without using the CPU.
+const MAX_SECONDS: u32 = 60;
 
-/// Runs a child on serialised [`Schemas`]. The inner error says which limit they met. It blocks.
-pub fn attempt(schemas: &[u8]) -> io::Result<Result<(), String>> {
+/// Runs a child on serialised [`Schemas`], and returns the bytes that their grammar takes. The inner
+/// error says which limit they met. It blocks.
+pub fn attempt(schemas: &[u8]) -> io::Result<Result<usize, String>> {
     // The link works even after an upgrade has replaced the file.
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
@@ -27,15 +30,19 @@ pub fn attempt(schemas: &[u8]) -> io::Result<Result<(), String>> {
         .arg(COMMAND)
         // OpenBLAS would start a thread with a large buffer for each core.
         .env("OPENBLAS_NUM_THREADS", "1")
+        // Running out of memory while a backtrace is captured deadlocks.
+        .envs([("RUST_BACKTRACE", "0"), ("RUST_LIB_BACKTRACE", "0")])
         .stdin(Stdio::piped())
-        .stdout(Stdio::null())
+        .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
     // If the child stops reading, its status says why.
     let _ = child.stdin.take().map(|mut input| input.write_all(schemas));
-    let status = child.wait()?;
+    let Output { status, stdout, .. } = child.wait_with_output()?;
     match status.signal() {
-        _ if status.success() => Ok(Ok(())),
+        _ if status.success() => {
+            String::from_utf8_lossy(&stdout).parse().map(Ok).map_err(io::Error::other)
+        }
         Some(libc::SIGXCPU) => {
             Ok(Err(format!("it takes over {MAX_CPU_SECONDS} seconds to compile")))
         }
@@ -63,8 +70,19 @@ pub fn run() -> Result<()> {
             error
         );
     }
+    // SAFETY: it takes no pointer.
+    unsafe { libc::alarm(MAX_SECONDS) };
     let mut input = Vec::new();
     io::stdin().read_to_end(&mut input)?;
-    let _ = serde_json::from_slice::<Schemas>(&input)?.trial();
+    let (schemas, before) = (serde_json::from_slice::<Schemas>(&input)?, resident_bytes());
+    let _grammar = schemas.trial();
+    print!("{}", resident_bytes().saturating_sub(before));
     Ok(())
+}
+
+/// This process's heap and stacks; 0 on a system other than Linux.
+fn resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let field = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+    field.and_then(|kib| kib.trim().parse::<usize>().ok()).unwrap_or(0) << 10
 }

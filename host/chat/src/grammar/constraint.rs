@@ -70,8 +70,10 @@ impl Constraint for ReplyConstraint {
         Ok(())
     }
 
-    fn is_satisfied(&mut self, more_text: bool) -> bool {
-        (self.free_text || !more_text) && self.may_end() == Ok(true)
+    fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool {
+        // Free text is whole wherever it stops, even inside the markup of its message.
+        (self.free_text && !has_calls)
+            || ((self.free_text || !more_text) && self.may_end() == Ok(true))
     }
 }
 

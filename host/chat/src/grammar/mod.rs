@@ -84,14 +84,14 @@ impl Schemas {
     }
 
     /// Does the work of compiling them, on half the usual stack and with no model. If this returns,
-    /// whatever its result, so will preparing the request.
-    pub fn trial(&self) -> Result<(), Error> {
+    /// whatever its result, so will preparing the request. The result holds the grammar's memory.
+    pub fn trial(&self) -> Result<impl Sized, Error> {
         let tokenizer = Tokenizer::of_bytes(&["<end>"], &["<end>"], None);
         let factory = build_factory(&tokenizer, tokenizer.stop_tokens())
             .map_err(|cause| Error::new(&self.field, cause))?;
         let names = self.schemas.iter().filter_map(|schema| schema.grammar.name.as_deref());
         let choices: String = names.map(|name| format!(" | @{name}")).collect();
-        self.compile(&factory, format!("start: \"?\"{choices}\n"), TRIAL_STACK_BYTES).map(drop)
+        self.compile(&factory, format!("start: \"?\"{choices}\n"), TRIAL_STACK_BYTES)
     }
 
     fn compile(

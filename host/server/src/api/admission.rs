@@ -18,6 +18,11 @@ use crate::schema_trial;
 const SMALL_BODY_BYTES: usize = 256 << 10;
 /// The larger bodies of all requests together may take this many times `server.max_body_bytes`.
 const LARGE_BODIES: usize = 32;
+/// What compiled grammars and prompts' scores may take, over all requests. Neither follows the size
+/// of a body.
+const WORKING_BYTES: usize = 1 << 30;
+/// A request's first bytes of those do not count.
+const SMALL_WORKING_BYTES: usize = 2 << 20;
 /// Schemas whose trial took less are compiled without waiting for a turn.
 const QUICK_TRIAL: Duration = Duration::from_millis(100);
 const MAX_VERDICTS: usize = 4096;
@@ -25,35 +30,50 @@ const MAX_VERDICTS: usize = 4096;
 /// Shared by all requests.
 pub struct Admission {
     body_bytes: Arc<AtomicUsize>,
+    working_bytes: Arc<AtomicUsize>,
     /// Turns to parse and tokenise a large body, which takes many times its size.
     large_bodies: Arc<Semaphore>,
     /// Turns to compile schemas that are new or slow.
     compilers: Arc<Semaphore>,
-    /// By the schemas' digest: how long their trial took, or why they failed it.
-    verdicts: Mutex<HashMap<[u8; 32], Result<Duration, String>>>,
+    /// By the schemas' digest: what their trial took, or why they failed it.
+    verdicts: Mutex<HashMap<[u8; 32], Result<Cost, String>>>,
 }
 
-/// One body's share of the bound on all of them. Dropping it gives that back. The default is
-/// counted with no other.
+#[derive(Clone, Copy)]
+struct Cost {
+    time: Duration,
+    bytes: usize,
+}
+
+/// One request's share of a bound on memory. Dropping it gives that back. The default is counted
+/// with no other.
 #[derive(Default)]
-pub struct BodyShare {
+pub struct Share {
     all: Arc<AtomicUsize>,
     own: usize,
 }
 
-impl BodyShare {
+impl Share {
     /// Counts a body that has reached `length` bytes, where one may have `limit`.
     pub fn grow(&mut self, length: usize, limit: usize) -> Result<(), ApiError> {
-        let more = length.saturating_sub(SMALL_BODY_BYTES + self.own);
+        self.add(length.saturating_sub(SMALL_BODY_BYTES + self.own), LARGE_BODIES * limit)
+    }
+
+    /// Counts the bytes of a grammar or of a prompt's scores.
+    pub fn charge(&mut self, bytes: usize) -> Result<(), ApiError> {
+        self.add(bytes.saturating_sub(SMALL_WORKING_BYTES), WORKING_BYTES)
+    }
+
+    fn add(&mut self, more: usize, budget: usize) -> Result<(), ApiError> {
         self.own += more;
-        if more > 0 && self.all.fetch_add(more, Ordering::Relaxed) + more > LARGE_BODIES * limit {
+        if more > 0 && self.all.fetch_add(more, Ordering::Relaxed) + more > budget {
             return Err(ApiError::overloaded("too many large requests are in progress"));
         }
         Ok(())
     }
 }
 
-impl Drop for BodyShare {
+impl Drop for Share {
     fn drop(&mut self) {
         self.all.fetch_sub(self.own, Ordering::Relaxed);
     }
@@ -91,6 +111,7 @@ impl Admission {
         let turns = || Arc::new(Semaphore::new((cores / 2).clamp(2, 8)));
         Self {
             body_bytes: Arc::default(),
+            working_bytes: Arc::default(),
             large_bodies: turns(),
             compilers: turns(),
             verdicts: Mutex::default(),
@@ -98,8 +119,13 @@ impl Admission {
     }
 
     /// The share of a body that has not begun.
-    pub fn body_share(&self) -> BodyShare {
-        BodyShare { all: self.body_bytes.clone(), own: 0 }
+    pub fn body_share(&self) -> Share {
+        Share { all: self.body_bytes.clone(), own: 0 }
+    }
+
+    /// The share of a request that has no grammar or scores yet.
+    pub fn working_share(&self) -> Share {
+        Share { all: self.working_bytes.clone(), own: 0 }
     }
 
     /// Waits for a turn if a body of this length needs one.
@@ -117,6 +143,7 @@ impl Admission {
         schemas: &Schemas,
         param: String,
         waiter: &mut Waiter,
+        share: &mut Share,
     ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
         let json = serde_json::to_vec(schemas).map_err(ApiError::internal)?;
         let digest: [u8; 32] = Sha256::digest(&json).into();
@@ -124,7 +151,9 @@ impl Admission {
         let refuse =
             |cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
         match verdicts().get(&digest) {
-            Some(Ok(took)) if *took < QUICK_TRIAL => return Ok(None),
+            Some(Ok(cost)) if cost.time < QUICK_TRIAL => {
+                return share.charge(cost.bytes).map(|()| None);
+            }
             Some(Err(cause)) => return Err(refuse(cause.clone())),
             _ => {}
         }
@@ -143,8 +172,9 @@ impl Admission {
                 let failed = |error| {
                     ApiError::internal(format!("the process that tries schemas failed: {error}"))
                 };
-                let verdict =
-                    schema_trial::attempt(&json).map_err(failed)?.map(|()| started.elapsed());
+                let verdict = schema_trial::attempt(&json)
+                    .map_err(failed)?
+                    .map(|bytes| Cost { time: started.elapsed(), bytes });
                 let mut verdicts = verdicts();
                 if verdicts.len() == MAX_VERDICTS {
                     verdicts.clear();
@@ -152,7 +182,7 @@ impl Admission {
                 verdicts.entry(digest).or_insert(verdict).clone()
             }
         };
-        verdict.map_err(refuse)?;
+        share.charge(verdict.map_err(refuse)?.bytes)?;
         waiter.check().map(|()| turn)
     }
 }

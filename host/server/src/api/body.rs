@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-use super::admission::BodyShare;
+use super::admission::Share;
 use super::error::ApiError;
 
 /// The whole body. One that declares itself too large is refused before any of it is read.
@@ -15,7 +15,7 @@ pub async fn read(
     body: Body,
     limit: usize,
     patience: Duration,
-    share: &mut BodyShare,
+    share: &mut Share,
 ) -> Result<Vec<u8>, ApiError> {
     if HttpBody::size_hint(&body).lower() > limit as u64 {
         return Err(too_large(limit));
@@ -29,7 +29,7 @@ pub async fn read(
 async fn collect(
     mut chunks: BodyDataStream,
     limit: usize,
-    share: &mut BodyShare,
+    share: &mut Share,
 ) -> Result<Vec<u8>, ApiError> {
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {

@@ -5,14 +5,12 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use ws_model::json::mend_surrogates;
+use ws_model::json::{MAX_VALUES, depth_and_values, mend_surrogates};
 
 use super::error::ApiError;
 
 /// The deepest nesting of arrays and objects in a body.
 const MAX_DEPTH: usize = 64;
-/// The most values in a body. A parsed value is many times larger than its text can be.
-const MAX_VALUES: usize = 1 << 20;
 /// Below this, a float holds every integer.
 const EXACT_INTEGERS: f64 = (1_u64 << 53) as f64;
 
@@ -179,24 +177,9 @@ pub fn kind(value: &Value) -> &'static str {
 
 /// Bounds a body's nesting and size before any of it is allocated.
 fn check_shape(body: &[u8]) -> Result<(), ApiError> {
-    let (mut depth, mut values) = (0_usize, 0_usize);
-    let (mut in_string, mut escaped) = (false, false);
-    for &byte in body {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' if in_string => escaped = true,
-            b'"' => in_string = !in_string,
-            _ if in_string => {}
-            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            b',' => values += 1,
-            _ => {}
-        }
-        if depth > MAX_DEPTH {
-            return Err(ApiError::malformed(format!(
-                "the body nests over {MAX_DEPTH} levels deep"
-            )));
-        }
+    let (depth, values) = depth_and_values(body);
+    if depth > MAX_DEPTH {
+        return Err(ApiError::malformed(format!("the body nests over {MAX_DEPTH} levels deep")));
     }
     if values > MAX_VALUES {
         let message = format!("expected at most {MAX_VALUES} values in the body, found {values}");

@@ -7,7 +7,7 @@ use axum::extract::{Path, State};
 use serde_json::{Value, json};
 use ws_wasm::GuestStatus;
 
-use super::admission::BodyShare;
+use super::admission::Share;
 use super::error::ApiError;
 use super::{Api, blocking, body};
 
@@ -28,7 +28,7 @@ pub(super) async fn put(
     let Path(name) = name.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
     let (limit, patience) =
         (api.app.guests.limits().module_bytes(), api.app.config().server.body_timeout);
-    let bytes = body::read(file, limit, patience, &mut BodyShare::default()).await?;
+    let bytes = body::read(file, limit, patience, &mut Share::default()).await?;
     let status = blocking(move || api.app.guests.put(&name, &bytes).map_err(refusal)).await?;
     Ok(Json(status))
 }

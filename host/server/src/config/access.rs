@@ -110,6 +110,9 @@ fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<String,
             .filter(|value| !value.is_empty())
             .ok_or_else(|| format!("the environment variable {name} is not set, or is empty"))
     };
+    if text == "$" {
+        return Err("expected the name of an environment variable after `$`".into());
+    }
     if let Some(name) =
         text.strip_prefix('$').filter(|name| is_name(name) && *name == name.to_uppercase())
     {

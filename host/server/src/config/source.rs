@@ -68,13 +68,13 @@ impl Source {
         self.read(None)
     }
 
-    /// The same for a server that is running with `keys`. It refuses a file that looks like one in
-    /// the middle of a save: it has no settings, or it stops at a key's new tenant.
-    pub fn reload(&self, keys: &[ApiKey]) -> Result<Config> {
-        self.read(Some(keys))
+    /// The same for a server that has the settings `running`. It refuses a file that looks like one
+    /// in the middle of a save.
+    pub fn reload(&self, running: &Config) -> Result<Config> {
+        self.read(Some(running))
     }
 
-    fn read(&self, running: Option<&[ApiKey]>) -> Result<Config> {
+    fn read(&self, running: Option<&Config>) -> Result<Config> {
         let (mut settings, mut document) = (json!({}), None);
         if let Some(path) = self.path() {
             let read = document.insert(Document::read(&path)?).parse()?;
@@ -94,12 +94,7 @@ impl Source {
         let built = self.build(settings, &defaults);
         let config = built.map_err(|problem| self.blame(&problem, document.as_ref()))?;
         if let (Some(running), Some(document)) = (running, &document) {
-            // The start of one tenant's name may be another's, and joining their memory is final.
-            let new = config.server.api_keys.iter().filter(|key| !running.contains(key));
-            ensure!(
-                !new.filter_map(ApiKey::tenant).any(|tenant| document.stops_at(tenant)),
-                "server.api_keys: the file stops at a tenant's name, which may be cut short; end it with a line break"
-            );
+            check_whole(document, &config, running)?;
         }
         Ok(config)
     }
@@ -149,6 +144,26 @@ impl Source {
             None => anyhow!("{problem}"),
         }
     }
+}
+
+/// Refuses changes that a file which is cut short would make, and that would do harm meanwhile.
+fn check_whole(document: &Document, config: &Config, running: &Config) -> Result<()> {
+    // The start of one tenant's name may be another's, and joining their memory is final.
+    let new = config.server.api_keys.iter().filter(|key| !running.server.api_keys.contains(key));
+    ensure!(
+        !new.filter_map(ApiKey::tenant).any(|tenant| document.stops_at(tenant)),
+        "server.api_keys: the file stops at a tenant's name, which may be cut short; end it with a line break"
+    );
+    for (name, before) in &running.profiles {
+        for kind in ["controller", "gate", "memory_policy"] {
+            let now = config.profiles.get(name).and_then(|profile| profile.get(kind));
+            ensure!(
+                now != Some(&Value::Null) || before.get(kind).is_none_or(Value::is_null),
+                "profiles.{name}.{kind}: it has lost its value; to run the default, leave the key out"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The key of a path, leaving out positions in lists.

@@ -244,5 +244,5 @@ fn a_reload_refuses_a_file_that_has_been_emptied() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let source = Source { file: Some(file.path().into()), ..Source::default() };
     assert!(source.load().is_ok());
-    assert_refused(source.reload(&[]), &["is empty"]);
+    assert_refused(source.reload(&Config::default()), &["is empty"]);
 }

@@ -15,7 +15,7 @@ use super::remembering::Remembering;
 use super::render::{Rendered, Renderer};
 use super::report::{Guests, Report};
 use super::{Format, Header, Input, Job};
-use crate::api::admission::Waiter;
+use crate::api::admission::{Share, Waiter};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
 use crate::api::{Api, Extra, models, random_id};
@@ -36,6 +36,8 @@ pub struct Launched {
     pub hidden: Vec<Token>,
     /// What the reply will say about the run.
     pub report: Report,
+    /// What its grammar and its scores take.
+    pub share: Share,
 }
 
 /// Who asks, and what serves them.
@@ -108,6 +110,7 @@ pub(in crate::api) fn launch<F: Format>(
         stops: &job.stops,
         n: job.n,
         max_tokens: job.max_tokens,
+        share: api.admission.working_share(),
     };
     let mut ready = Vec::new();
     for unrendered in renderer.split::<F>(job.input)? {
@@ -125,6 +128,11 @@ pub(in crate::api) fn launch<F: Format>(
         ready.push((rendered, messages, turns, session));
     }
     drop(turn_to_read);
+    if job.score_prompt {
+        let tokens = ready.iter().map(|(rendered, ..)| rendered.whole.len()).sum();
+        renderer.admit_scores(tokens, job.top_logprobs)?;
+    }
+    let share = renderer.share;
 
     let sampling = job.sampling.over(runtime.sampling);
     let (mut requests, mut writers, mut parsers) = (Vec::new(), Vec::new(), Vec::new());
@@ -194,7 +202,7 @@ pub(in crate::api) fn launch<F: Format>(
     };
     let report = Report::new(&header, guests, sessions, ignored_fields, trace);
     let generations = generations.into_iter().zip(writers).collect();
-    Ok((header, Launched { generations, parsers, hidden, report }))
+    Ok((header, Launched { generations, parsers, hidden, report, share }))
 }
 
 /// The config's hooks, under the request's switches.

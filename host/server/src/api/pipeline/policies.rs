@@ -86,10 +86,10 @@ impl Policy {
             .with_param("extra.record"))
     }
 
-    /// A refusal may quote a profile's options, or an asset that did not parse. Then it goes to the
+    /// A refusal may quote the config's options, or an asset that did not parse. Then it goes to the
     /// log and the operator alone.
     pub fn conceal(&self, error: ApiError, caller: &Caller) -> ApiError {
-        let is_secret = self.from_profile || error.message().contains(ASSET_ERROR);
+        let is_secret = self.has_configured_options || error.message().contains(ASSET_ERROR);
         if caller.is_operator || !is_secret || error.code() != "guest_refused" {
             return error;
         }

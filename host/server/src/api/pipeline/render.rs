@@ -8,14 +8,20 @@ use ws_engine::Message;
 use ws_model::{Proceed, Token, Tokenizer};
 
 use super::{Format, Input, Prompt};
-use crate::api::admission::{Admission, Waiter};
+use crate::api::admission::{Admission, Share, Waiter};
 use crate::api::error::ApiError;
+use crate::api::fields::at_most;
 use crate::config::{Config, Overflow};
 use crate::recall::Session;
 use crate::runtime::Runtime;
 
 /// A prompt is counted to this many tokens past the context, so that most refusals give its length.
 const COUNTED_EXCESS: usize = 1 << 16;
+
+/// The most logprobs, alternatives included, that a request's prompts are scored with.
+const MAX_SCORES: usize = 1 << 20;
+/// About what each takes until the reply is sent.
+const SCORE_BYTES: usize = 400;
 
 /// One prompt, before memory has added to it.
 pub struct Unrendered {
@@ -59,6 +65,8 @@ pub struct Renderer<'a> {
     pub n: usize,
     /// The most tokens in a reply.
     pub max_tokens: Option<usize>,
+    /// What its grammar and its scores take.
+    pub share: Share,
 }
 
 impl Renderer<'_> {
@@ -137,6 +145,7 @@ impl Renderer<'_> {
                 &schemas,
                 F::param(schemas.field.clone()),
                 self.waiter,
+                &mut self.share,
             )?,
             None => None,
         };
@@ -203,6 +212,18 @@ impl Renderer<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Makes room for scoring prompts of so many tokens in all, with `alternatives` for each.
+    pub fn admit_scores(&mut self, tokens: usize, alternatives: usize) -> Result<(), ApiError> {
+        let scores = tokens * self.n * (1 + alternatives);
+        at_most(
+            "logprobs",
+            scores,
+            MAX_SCORES,
+            "scores (echoed tokens times `n` times one more than `logprobs`)",
+        )?;
+        self.share.charge(scores * SCORE_BYTES)
     }
 
     /// Whether a sequence with this prompt can come to lose any of it. It errs toward yes, since

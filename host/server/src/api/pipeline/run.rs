@@ -14,7 +14,7 @@ use ws_model::Token;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
-use crate::api::admission::BodyShare;
+use crate::api::admission::Share;
 use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
@@ -65,8 +65,8 @@ pub struct Run {
     span: Span,
     /// `completed`, `cancelled` or an error's code.
     outcome: &'static str,
-    /// The guests hold the body's text for as long as the request runs.
-    _body: BodyShare,
+    /// The body's text, the grammar and the scores are held for as long as the request runs.
+    _shares: [Share; 2],
 }
 
 /// One event of one choice.
@@ -111,9 +111,9 @@ impl Run {
         arrived: Instant,
         deadline: Instant,
         metrics: Arc<Metrics>,
-        body: BodyShare,
+        body: Share,
     ) -> Self {
-        let Launched { generations, parsers, hidden, report } = launched;
+        let Launched { generations, parsers, hidden, report, share } = launched;
         Self {
             unfinished: generations.len(),
             events: generations.into_iter().enumerate().map(events_of).collect(),
@@ -123,7 +123,7 @@ impl Run {
             input,
             arrived,
             deadline: Box::pin(tokio::time::sleep_until(deadline.into())),
-            _body: body,
+            _shares: [body, share],
             metrics,
             span: Span::current(),
             outcome: "cancelled",

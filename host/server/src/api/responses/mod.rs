@@ -4,7 +4,7 @@ mod item;
 mod output;
 mod request;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::output::{Output, Sink};
 use self::request::Options;
@@ -17,6 +17,8 @@ use crate::config::{Overflow, ServerConfig};
 /// A response on its way out.
 pub struct Responses {
     options: Options,
+    /// The settings to repeat, as JSON. Parsed, they could take many times their size.
+    settings: String,
     header: Header,
     output: Output,
     cut_short: bool,
@@ -57,8 +59,9 @@ impl Responses {
             "store": false,
             "truncation": if self.header.overflow == Overflow::Slide { "auto" } else { "disabled" },
         });
-        for (name, value) in &self.options.settings {
-            response[name] = value.clone();
+        let settings: Map<String, Value> = serde_json::from_str(&self.settings).unwrap_or_default();
+        for (name, value) in settings {
+            response[name] = value;
         }
         response
     }
@@ -109,7 +112,8 @@ impl Format for Responses {
                 options.settings[name] = json!(default);
             }
         }
-        Self { options, header, output: Output::default(), cut_short: false }
+        let settings = Value::Object(std::mem::take(&mut options.settings)).to_string();
+        Self { options, settings, header, output: Output::default(), cut_short: false }
     }
 
     fn open(&mut self, out: &mut Events) {

@@ -1,5 +1,7 @@
 //! The API keys of a running server, which no reload may weaken.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use rand::distr::{Alphanumeric, SampleString};
 
@@ -14,14 +16,15 @@ pub struct KeyGuard {
     loopback: bool,
     /// The keys of the last settings that were accepted.
     configured: Vec<ApiKey>,
-    admin_key: Option<String>,
+    /// Every key that has been accepted, the admin's too. A slow save may be read more than once.
+    known: HashSet<String>,
     generated: Option<String>,
 }
 
 impl KeyGuard {
     /// A guard that has seen no settings yet.
     pub fn new(loopback: bool) -> Self {
-        Self { loopback, configured: Vec::new(), admin_key: None, generated: None }
+        Self { loopback, configured: Vec::new(), known: HashSet::new(), generated: None }
     }
 
     /// Refuses settings that look like a file saved half way, and adds a key if one is needed. That
@@ -29,13 +32,17 @@ impl KeyGuard {
     pub fn secure(&mut self, config: &mut Config) -> Result<()> {
         let keys = &mut config.server.api_keys;
         self.check_change(keys)?;
-        if let (Some(old), Some(new)) = (&self.admin_key, &config.server.admin_key) {
+        let admin_key = config.server.admin_key.as_deref();
+        let secrets: Vec<&str> = keys.iter().map(ApiKey::secret).chain(admin_key).collect();
+        for &new in secrets.iter().filter(|&&secret| !self.known.contains(secret)) {
+            let mut removed = self.known.iter().filter(|old| !secrets.contains(&old.as_str()));
             ensure!(
-                old == new || !old.starts_with(new),
-                "server.admin_key: it is the start of the last one, as in a file that was cut short"
+                !removed.any(|old| old.starts_with(new)),
+                "server.{}: a new key is the start of a removed one, as in a file that was cut short",
+                if admin_key == Some(new) { "admin_key" } else { "api_keys" }
             );
         }
-        self.admin_key.clone_from(&config.server.admin_key);
+        self.known.extend(secrets.into_iter().map(str::to_owned));
         self.configured.clone_from(keys);
         if self.loopback || !keys.is_empty() {
             return Ok(());
@@ -55,17 +62,9 @@ impl KeyGuard {
             self.configured.is_empty() || !wanted.is_empty(),
             "server.api_keys: it has no key left, and only a restart can open the server"
         );
-        let is_new = |key: &&ApiKey| self.configured.iter().all(|old| old.secret() != key.secret());
-        let new: Vec<&ApiKey> = wanted.iter().filter(is_new).collect();
         for old in &self.configured {
             let mut same = wanted.iter().filter(|key| key.secret() == old.secret()).peekable();
-            if same.peek().is_none() {
-                let is_cut = new.iter().any(|key| old.secret().starts_with(key.secret()));
-                ensure!(
-                    !is_cut,
-                    "server.api_keys: a new key is the start of a removed one, as in a file that was cut short"
-                );
-            } else if let Some(tenant) = old.tenant() {
+            if let Some(tenant) = old.tenant().filter(|_| same.peek().is_some()) {
                 ensure!(
                     same.any(|key| key.tenant() == Some(tenant)),
                     "server.api_keys: a key of the tenant `{tenant}` can move only at a restart"
@@ -106,6 +105,16 @@ mod tests {
             guard.secure(&mut config).is_ok()
         });
         assert_eq!(accepted, [true, false, true, true]);
+    }
+
+    #[test]
+    fn a_key_that_an_earlier_cut_removed_is_still_known() {
+        let mut guard = KeyGuard::new(true);
+        let saves = ["[first, second]", "[first]", "[first, s]", "[first, second]"];
+        assert_eq!(
+            saves.map(|keys| keys_after(&mut guard, keys).is_ok()),
+            [true, true, false, true]
+        );
     }
 
     #[test]

@@ -24,7 +24,7 @@ pub fn watch(source: Source, mut keys: KeyGuard, state: Arc<AppState>) -> Result
 }
 
 fn reload(source: &Source, keys: &mut KeyGuard, state: &AppState) -> Result<()> {
-    let mut wanted = source.reload(&state.config().server.api_keys)?;
+    let mut wanted = source.reload(&state.config())?;
     keys.secure(&mut wanted)?;
     let update = state.config().update(&wanted)?;
     for key in &update.deferred {
