@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
-use ws_model::json::{MAX_VALUES, depth_and_values};
+use ws_core::files::json::{MAX_VALUES, depth_and_values};
 
 use crate::Error;
 
@@ -168,7 +168,7 @@ impl Default for Conversation {
 
 impl Conversation {
     /// The messages as guests see them, each result joined to the call that it answers.
-    pub fn engine_messages<'a>(&'a self) -> Vec<ws_engine::Message> {
+    pub fn engine_messages<'a>(&'a self) -> Vec<ws_core::policy::Message> {
         let mut made = HashMap::new();
         let convert = |message: &'a Message| {
             let mut calls = Vec::new();
@@ -178,7 +178,7 @@ impl Conversation {
                 calls.push(pair);
             }
             calls.extend(message.tool_call_id.as_deref().and_then(|id| made.get(id).cloned()));
-            ws_engine::Message {
+            ws_core::policy::Message {
                 role: message.role.name().to_owned(),
                 text: message.content.clone(),
                 reasoning: message.reasoning.clone(),

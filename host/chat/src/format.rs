@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ws_model::{Family, Proceed, Token, Tokenizer};
+use ws_core::{Family, Token};
+use ws_tokenizer::{Proceed, Tokenizer};
 
 use crate::grammar::Grammars;
 use crate::harmony::Harmony;

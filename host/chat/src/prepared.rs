@@ -1,7 +1,7 @@
 //! A request that is ready for the engine.
 
-use ws_engine::{Constraint, Transcript};
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Constraint, Transcript};
 
 use crate::ReplyParser;
 use crate::grammar::ReplyConstraint;

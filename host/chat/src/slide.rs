@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use ws_model::{Proceed, Token};
+use ws_core::Token;
+use ws_tokenizer::Proceed;
 
 use crate::{ChatFormat, Conversation, Message, Prompt, Role};
 

@@ -1,9 +1,10 @@
 //! The [`Backend`] itself: check a step, run the pass, and read its outputs.
 
-use ws_model::{
+use ws_core::{
     Backend, BackendError, BackendInfo, BackendOptions, CacheKind, Draw, Output, PageId, PoolSizes,
-    Reading, Row, SpilledPage, Token, Weights,
+    Reading, Row, SpilledPage, Token,
 };
+use ws_model::Weights;
 
 use crate::forward::{Decoder, Pass};
 use crate::logits::{self, Softmax};

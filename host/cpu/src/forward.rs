@@ -1,8 +1,7 @@
 //! The forward pass: one for every family, over all the tokens of a step at once.
 
-use ws_model::{
-    BackendError, BackendOptions, CacheKind, Expert, Layer, Linear, Mixer, Reading, Row, Weights,
-};
+use ws_core::{BackendError, BackendOptions, CacheKind, Reading, Row};
+use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
 use crate::cache::Pages;

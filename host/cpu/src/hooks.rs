@@ -1,7 +1,7 @@
 //! What happens around the frozen model in one pass: entries are synthesised before it, hooked
 //! residuals are read and written during it, and the slots are updated after it.
 
-use ws_model::{Adapter, BackendOptions, Entries, ModelSpec, Reading, Row, WorkspaceRow};
+use ws_core::{Adapter, BackendOptions, Entries, ModelSpec, Reading, Row, WorkspaceRow};
 
 use crate::attention::Attention;
 use crate::cache::Synthesised;

@@ -1,6 +1,6 @@
 //! The model's own view of one output: logprobs, entropy, and the likeliest tokens.
 
-use ws_model::{Output, Token};
+use ws_core::{Output, Token};
 
 use crate::simd::{Isa, Kernel, LANES, Simd};
 

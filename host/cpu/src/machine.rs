@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::thread;
 
-use ws_model::BackendError;
+use ws_core::BackendError;
 
 use crate::simd::Isa;
 use crate::team::Team;

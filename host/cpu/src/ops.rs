@@ -1,6 +1,6 @@
 //! The operations that work on one token at a time. Activations are `[tokens, width]`.
 
-use ws_model::{Activation, Pairing, Rope};
+use ws_core::{Activation, Pairing, Rope};
 
 use crate::machine::Machine;
 use crate::simd::{Kernel, LANES, Simd};

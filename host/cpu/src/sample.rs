@@ -6,7 +6,7 @@
 
 use std::f32::consts::LN_2;
 
-use ws_model::{Draw, Token, gumbel, noise_bits};
+use ws_core::{Draw, Token, gumbel, noise_bits};
 
 use crate::logits::peak;
 use crate::simd::{Isa, Kernel, LANES, Simd};

@@ -1,6 +1,6 @@
 //! The tokens of a step, in the order of their activations.
 
-use ws_model::{Row, WorkspaceRow};
+use ws_core::{Row, WorkspaceRow};
 
 use crate::ops::gather;
 

@@ -9,11 +9,12 @@
 
 use std::error::Error;
 
-use ws_cuda::{CudaBackend, CudaOptions, Overrides};
-use ws_model::{
-    Backend, BackendOptions, Checkpoint, Draw, Entries, LoadOptions, PAGE_TOKENS, Row, StatePages,
-    VirtualPage, Workspace, WorkspaceRow, WorkspaceShape, synth,
+use ws_core::{
+    Backend, BackendOptions, Draw, Entries, PAGE_TOKENS, Row, StatePages, VirtualPage, Workspace,
+    WorkspaceRow, WorkspaceShape,
 };
+use ws_cuda::{CudaBackend, CudaOptions, Overrides};
+use ws_model::{Checkpoint, LoadOptions, synth};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -101,7 +102,7 @@ fn main() -> Result<()> {
     let weights = Checkpoint::open(&model, &LoadOptions::default())?.weights;
     let hooked_layers: Vec<_> = (1..weights.layers.len()).step_by(4).collect();
     let mut workspace =
-        Workspace::seeded(&weights.spec, &hooked_layers, WorkspaceShape::default(), 0);
+        Workspace::seeded(weights.spec.hidden_size, &hooked_layers, WorkspaceShape::default(), 0);
     workspace.adapter = Some(synth::adapter(&weights.spec, &workspace, 4, 8, false, 0));
     let options = BackendOptions {
         hooked_layers,

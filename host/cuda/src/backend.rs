@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use ws_model::{
+use ws_core::{
     Backend, BackendError, BackendInfo, BackendOptions, CacheKind, GpuInfo, ModelSpec, Output,
-    PageId, PoolSizes, Reading, Row, SpilledPage, Token, Weights,
+    PageId, PoolSizes, Reading, Row, SpilledPage, Token,
 };
+use ws_model::Weights;
 
 use crate::driver::{self, Identity, Result};
 use crate::nvrtc::Nvrtc;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use ws_model::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token, WorkspaceRow};
+use ws_core::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token, WorkspaceRow};
 
 use crate::driver::{Address, Gpu, Result};
 use crate::pass::{PREFILL_SPAN_QUERIES, decode_spans};

@@ -1,6 +1,6 @@
 //! Working memory, sized once for the largest step.
 
-use ws_model::{BackendOptions, ModelSpec};
+use ws_core::{BackendOptions, ModelSpec};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};

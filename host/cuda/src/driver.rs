@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute,
 };
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
-use ws_model::BackendError;
+use ws_core::BackendError;
 
 use crate::pass::Launch;
 

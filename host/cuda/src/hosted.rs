@@ -1,7 +1,7 @@
 //! The workspace's slots and projections on the CPU, between steps and off the graph.
 
 use rayon::prelude::*;
-use ws_model::{Reading, Row, Workspace, WorkspaceRow};
+use ws_core::{Reading, Row, Workspace, WorkspaceRow};
 
 use crate::driver::Result;
 use crate::shard::Shard;

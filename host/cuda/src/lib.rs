@@ -1,4 +1,4 @@
-//! A [`ws_model::Backend`] for NVIDIA GPUs of compute capability 8.0 and later.
+//! A [`ws_core::Backend`] for NVIDIA GPUs of compute capability 8.0 and later.
 //!
 //! The driver and NVRTC are loaded at run time, so this builds without CUDA. Kernels are compiled
 //! for the model's exact shape at first start and cached on disk. A step is a list of launches

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use ws_model::{BackendError, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Weights};
+use ws_core::{BackendError, ModelSpec, Pairing};
+use ws_model::{Layer, Linear, Matrix, Mixer, Weights};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};

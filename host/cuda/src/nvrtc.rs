@@ -8,7 +8,8 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use libloading::Library;
-use ws_model::{BackendError, path_variable};
+use ws_core::BackendError;
+use ws_core::files::path_variable;
 
 use crate::driver::Result;
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, PoolSizes};
+use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, PoolSizes};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Gpu, Pinned, Result};

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ws_model::{
+use ws_core::{
     BackendError, BackendInfo, BackendOptions, CacheKind, ModelSpec, PAGE_TOKENS, PoolSizes,
-    Weights,
 };
+use ws_model::Weights;
 
 use crate::arena::Arena;
 use crate::driver::{Chip, Gpu, Result};

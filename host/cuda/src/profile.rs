@@ -1,6 +1,6 @@
 //! Where a step's time goes.
 
-use ws_model::Row;
+use ws_core::Row;
 
 use crate::CudaBackend;
 use crate::driver::{Buffer, Result};

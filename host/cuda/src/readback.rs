@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use ws_model::{BackendInfo, Output, Reading, Token, Workspace};
+use ws_core::{BackendInfo, Output, Reading, Token, Workspace};
 
 use crate::driver::{Address, Gpu, Pinned, Result};
 use crate::kernels::Kernels;

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ws_model::{BackendError, BackendInfo, CacheKind, Row, Weights};
+use ws_core::{BackendError, BackendInfo, CacheKind, Row};
+use ws_model::Weights;
 
 use crate::arena::Arena;
 use crate::batch::{Batch, Shape};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use ws_model::{Steering, Token};
+use ws_core::{Steering, Token};
 
 use crate::driver::{Address, Buffer, Gpu, Result};
 

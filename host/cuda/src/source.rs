@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use ws_model::{Activation, BackendInfo, MAX_OFFERS, WorkspaceShape};
+use ws_core::{Activation, BackendInfo, MAX_OFFERS, WorkspaceShape};
 
 use crate::driver::Chip;
 use crate::readback::LIST_LENGTH;

@@ -1,8 +1,9 @@
 //! A student's layers on the device, and the sizes that its kernels imply.
 
 use bytemuck::{Pod, Zeroable};
+use ws_core::{ModelSpec, Row};
 use ws_model::student::Kda;
-use ws_model::{Linear, Mixer, ModelSpec, Row};
+use ws_model::{Linear, Mixer};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};

@@ -1,7 +1,8 @@
 //! The workspace's parameters and working memory on a device.
 
 use half::f16;
-use ws_model::{Adapter, BackendInfo, Linear, Matrix, Workspace};
+use ws_core::{Adapter, BackendInfo, Workspace};
+use ws_model::{Linear, Matrix};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};

@@ -3,7 +3,7 @@
 //! A token's *place* is its index here. Its *position* is its place, plus the gap that text
 //! recalled before generation has opened in front of it.
 
-use ws_model::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
+use ws_core::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
 
 use crate::cache::{KvCache, PageTable, Swap};
 use crate::inflow::Text;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ws_model::{Backend, BackendInfo};
+use ws_core::{Backend, BackendInfo};
 
 /// Locks a mutex whose contents stay valid if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,6 +1,6 @@
 //! Why a request failed, sorted by whose doing it was.
 
-use ws_model::BackendError;
+use ws_core::BackendError;
 
 /// A failure of one request. The engine carries on, unless its device failed in a step.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use serde::Serialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use ws_model::{Backend, BackendError, BackendInfo, Token};
+use ws_core::{Backend, BackendError, BackendInfo, Token};
 
 use crate::context::Bounds;
 use crate::device::{Device, lock};

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Memory, Recalled};
 
 use crate::handle::Mail;
-use crate::{Error, Memory, Recalled, Turn};
+use crate::{Error, Turn};
 
 type Answer = Result<Vec<Recalled>, String>;
 

@@ -1,6 +1,6 @@
 //! The workspace's part in one step of one sequence.
 
-use ws_model::{Entries, WorkspaceRow};
+use ws_core::{Entries, WorkspaceRow};
 
 use crate::Turn;
 use crate::cache::KvCache;

@@ -1,4 +1,4 @@
-//! Continuous batching over a [`ws_model::Backend`], with a policy around each token.
+//! Continuous batching over a [`ws_core::Backend`], with a policy around each token.
 //!
 //! Make a [`Turn`], start guests on it, put both in a [`Request`], and read [`Event`]s from the
 //! [`Generation`] that [`Engine::submit`] returns.
@@ -11,7 +11,6 @@ mod handle;
 mod inflow;
 mod latent;
 mod offsets;
-mod policy;
 mod reply;
 mod request;
 mod scheduler;
@@ -23,10 +22,6 @@ mod warning;
 
 pub use error::Error;
 pub use handle::{Engine, EngineOptions, Generation, Overflow, Reservation, Stats};
-pub use policy::{
-    Constraint, Controller, Fault, Gate, Memory, Message, RecallReply, Recalled, Strength, Tick,
-    Transcript,
-};
 pub use request::{
     Event, Finish, Note, Outcome, Proposal, Request, Sampling, Scored, Trace, TraceStep,
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ws_model::Token;
+use ws_core::Token;
 
 use crate::Sampling;
 

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ws_model::{Draw, Token};
+use ws_core::policy::{Fault, Tick};
+use ws_core::{Draw, Token};
 
 use crate::handle::Client;
 use crate::offsets::Offsets;
 use crate::turn::Ending;
-use crate::{Error, Event, Fault, Finish, Request, Scored, Tick, TraceStep};
+use crate::{Error, Event, Finish, Request, Scored, TraceStep};
 
 /// The log target that gets a line for every step of every sequence.
 const STEP_LOG: &str = "ws_engine::step";

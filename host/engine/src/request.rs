@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use serde::Serialize;
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Constraint, Controller, Gate, Memory, Strength, Transcript};
 
-use crate::{Constraint, Controller, Gate, Memory, Overflow, Strength, Transcript, Turn, Warning};
+use crate::{Overflow, Turn, Warning};
 
-/// The request's own sampling settings. [`ws_model::Draw`] defines how they combine.
+/// The request's own sampling settings. [`ws_core::Draw`] defines how they combine.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -197,7 +198,7 @@ pub struct Trace {
 pub struct TraceStep {
     /// The tick's fields.
     #[serde(flatten)]
-    pub tick: crate::Tick,
+    pub tick: ws_core::policy::Tick,
     /// Whether a controller forced the token.
     pub forced: bool,
     /// Whether it was undone later.

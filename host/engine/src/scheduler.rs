@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
-use ws_model::BackendError;
+use ws_core::BackendError;
 
 use crate::cache::KvCache;
 use crate::context::Bounds;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use ws_model::Steering;
+use ws_core::Steering;
 
 /// Changes that are remembered. A sequence with more is never recomputed, so its history can go.
 const MAX_CHANGES: usize = 256;

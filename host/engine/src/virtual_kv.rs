@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use ws_model::{CacheKind, Entries, PAGE_TOKENS, PageId, Token, VirtualPage};
+use ws_core::{CacheKind, Entries, PAGE_TOKENS, PageId, Token, VirtualPage};
 
 use crate::Error;
 use crate::cache::{KvCache, Spilled};

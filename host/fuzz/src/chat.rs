@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 use ws_chat::{
     ChatFormat, Conversation, Delta, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
 };
-use ws_model::{Family, Token, Tokenizer};
+use ws_core::{Family, Token};
+use ws_tokenizer::Tokenizer;
 
 pub struct Model {
     pub tokenizer: Arc<Tokenizer>,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use ws_chat::{Conversation, Message, Role, ToolCall};
-use ws_model::Token;
+use ws_core::Token;
 
 use crate::chat::{HARMONY, check_rewind, question, read};
 

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use ws_chat::{Conversation, Reply, ResponseFormat, ToolChoice};
-use ws_model::Token;
+use ws_core::Token;
 
 use crate::chat::{CHATML, HARMONY, Model, question, read};
 

@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use chrono::DateTime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use ws_model::json;
+use ws_core::files::json;
 
 use crate::episode::now;
 use crate::{Episode, Error, Key, Kind, Scope};

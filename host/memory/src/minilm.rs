@@ -68,7 +68,7 @@ struct Model {
 
 impl Model {
     fn load(source: &str) -> Result<Self, Failure> {
-        let folder = ws_model::fetch_files(source, &FILES)?;
+        let folder = ws_hub::fetch_files(source, &FILES)?;
         let [config, tokenizer, weights] = FILES.map(|name| folder.join(name));
         let config: Config = serde_json::from_slice(&read(&config)?)
             .map_err(|error| format!("expected a BERT's config.json: {error}"))?;

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use ws_core::{Adapter, Error, MAX_NVIRT, ModelSpec, Result, Workspace, WorkspaceShape};
 
+use crate::Weights;
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
-use crate::{Adapter, MAX_NVIRT, ModelSpec, Weights, Workspace, WorkspaceShape};
 
 const FORMAT: &str = "ws-host-adapter";
 const VERSION: &str = "1";
@@ -16,58 +16,25 @@ const VERSION: &str = "1";
 /// A result whose error does not yet name the file.
 type Checked<T> = std::result::Result<T, String>;
 
-impl Workspace {
-    /// Reads and checks a file that was made for this model, and refuses one made for another.
-    pub fn load(path: &Path, base: &Weights) -> Result<Self> {
-        decode(&Bytes::map(path)?, base).map_err(|cause| Error::invalid(path.display(), cause))
-    }
+/// Reads and checks a file that was made for this model, and refuses one made for another.
+pub fn load(path: &Path, base: &Weights) -> Result<Workspace> {
+    decode(&Bytes::map(path)?, base).map_err(|cause| Error::invalid(path.display(), cause))
+}
 
-    /// Writes a file that [`Workspace::load`] accepts for `base`, replacing any old one whole.
-    /// `base_name` is for people.
-    pub fn save(&self, path: &Path, base: &Weights, base_name: &str) -> Result<()> {
-        let failed =
-            |cause: String| Error::Argument(format!("cannot write {}: {cause}", path.display()));
-        let bytes = encode(self, base, base_name).map_err(failed)?;
-        decode(&bytes, base).map_err(failed)?;
-        let draft = path.with_added_extension(format!("{}.part", std::process::id()));
-        let written = std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, path));
-        written.map_err(|cause| {
-            // The draft may never have been made.
-            let _ = std::fs::remove_file(&draft);
-            failed(cause.to_string())
-        })
-    }
-
-    /// Each tensor's name in a file, its shape there, and its numbers.
-    pub fn tensors(&self, spec: &ModelSpec) -> Vec<(&'static str, Vec<usize>, &[f32])> {
-        let WorkspaceShape { probe_dim, slots, slot_dim, .. } = self.shape;
-        let (hooks, hidden) = (self.layers.len(), spec.hidden_size);
-        let mut tensors = vec![
-            ("probes", vec![hooks, probe_dim, hidden], &self.probes),
-            ("initial", vec![slots, slot_dim], &self.initial),
-            ("query", vec![probe_dim, slot_dim], &self.query),
-            ("update", vec![2 * slot_dim, probe_dim + slot_dim], &self.update),
-            ("update_bias", vec![2 * slot_dim], &self.update_bias),
-        ];
-        if let Some(adapter) = &self.adapter {
-            let (nvirt, rank) = (adapter.nvirt, adapter.rank);
-            let width = 2 * spec.kv_heads * spec.head_dim;
-            let projectors = if adapter.projector.len() == width * slot_dim { 1 } else { hooks };
-            tensors.extend([
-                ("mix", vec![nvirt, slots], &adapter.mix),
-                ("projector", vec![projectors, width, slot_dim], &adapter.projector),
-                ("head_scale", vec![hooks, 2 * spec.kv_heads], &adapter.head_scale),
-                ("entry_bias", vec![hooks, nvirt, width], &adapter.entry_bias),
-                ("logit_bias", vec![hooks], &adapter.logit_bias),
-                ("delta_in", vec![hooks, rank, hidden], &adapter.delta_in),
-                ("delta_gate", vec![hooks, rank, slot_dim], &adapter.delta_gate),
-                ("delta_gate_bias", vec![hooks, rank], &adapter.delta_gate_bias),
-                ("delta_out", vec![hooks, rank, hidden], &adapter.delta_out),
-                ("layer_gate", vec![hooks], &adapter.layer_gate),
-            ]);
-        }
-        tensors.into_iter().map(|(name, shape, values)| (name, shape, values.as_slice())).collect()
-    }
+/// Writes a file that [`load`] accepts for `base`, replacing any old one whole.
+/// `base_name` is for people.
+pub fn save(workspace: &Workspace, path: &Path, base: &Weights, base_name: &str) -> Result<()> {
+    let failed =
+        |cause: String| Error::Argument(format!("cannot write {}: {cause}", path.display()));
+    let bytes = encode(workspace, base, base_name).map_err(failed)?;
+    decode(&bytes, base).map_err(failed)?;
+    let draft = path.with_added_extension(format!("{}.part", std::process::id()));
+    let written = std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, path));
+    written.map_err(|cause| {
+        // The draft may never have been made.
+        let _ = std::fs::remove_file(&draft);
+        failed(cause.to_string())
+    })
 }
 
 fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec<u8>> {
@@ -267,7 +234,7 @@ mod tests {
 
     fn workspace(base: &Weights, shared: bool) -> Workspace {
         let shape = WorkspaceShape { probe_dim: 8, slots: 3, slot_dim: 12, iterations: 2 };
-        let plain = Workspace::seeded(&base.spec, &[1, 3], shape, 0);
+        let plain = Workspace::seeded(base.spec.hidden_size, &[1, 3], shape, 0);
         Workspace { adapter: Some(synth::adapter(&base.spec, &plain, 2, 5, shared, 0)), ..plain }
     }
 
@@ -288,8 +255,8 @@ mod tests {
         let path = folder.path().join("adapter.safetensors");
         let plain = Workspace { adapter: None, ..workspace(&base, true) };
         for saved in [workspace(&base, true), workspace(&base, false), plain] {
-            saved.save(&path, &base, "tiny").unwrap();
-            assert!(Workspace::load(&path, &other).unwrap() == saved);
+            save(&saved, &path, &base, "tiny").unwrap();
+            assert!(load(&path, &other).unwrap() == saved);
         }
     }
 

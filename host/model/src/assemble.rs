@@ -1,9 +1,10 @@
 //! Builds [`Weights`] from named tensors, for every family and both formats.
 
-use crate::error::Result;
+use ws_core::{CacheKind, Family, ModelSpec, Result};
+
 use crate::names::{Names, Stacks};
 use crate::tensors::Tensors;
-use crate::{CacheKind, Expert, Family, Layer, Linear, Mixer, ModelSpec, Weights, student};
+use crate::{Expert, Layer, Linear, Mixer, Weights, student};
 
 /// A checked description, and the optional tensors that it calls for. Optional tensors that it
 /// does not call for are used if they are there.

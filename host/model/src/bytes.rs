@@ -6,8 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::Mmap;
-
-use crate::error::{Error, Result};
+use ws_core::{Error, Result};
 
 enum Storage {
     Mapped(Mmap),

@@ -1,12 +1,15 @@
 //! From a path or a hub id to weights and a tokenizer.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+use ws_core::{Error, Result};
+use ws_tokenizer::Tokenizer;
+
 use crate::blocks::Encoder;
-use crate::error::{Error, Result};
 use crate::inventory::Label;
-use crate::{DType, SamplingDefaults, Tokenizer, Weights, gguf, hf};
+use crate::loaded::{Format, Loaded};
+use crate::{DType, SamplingDefaults, Weights, gguf, hf};
 
 /// How to load a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,22 +32,6 @@ pub struct Checkpoint {
     pub quant_kind: String,
     /// How to sample when a request does not say.
     pub sampling: SamplingDefaults,
-}
-
-/// What a format's reader yields.
-pub(crate) struct Loaded {
-    pub(crate) weights: Weights,
-    pub(crate) tokenizer: Tokenizer,
-    pub(crate) sampling: SamplingDefaults,
-    /// What the file claims to hold.
-    pub(crate) label: Option<Label>,
-    pub(crate) format: Format,
-}
-
-/// What a checkpoint was read from, with what an export needs and the description does not keep.
-pub(crate) enum Format {
-    Folder(PathBuf),
-    Gguf(gguf::RopeSettings),
 }
 
 impl Checkpoint {
@@ -72,7 +59,10 @@ fn load(source: &str) -> Result<(String, Loaded)> {
     match path.metadata() {
         Ok(metadata) if metadata.is_dir() => Ok((local_name(path), hf::load(path)?)),
         Ok(_) => Ok((local_name(path), gguf::load(path)?)),
-        Err(_) if hf::is_hub_id(source) => Ok((source.to_owned(), hf::load(&hf::fetch(source)?)?)),
+        Err(_) if ws_hub::is_hub_id(source) => {
+            let folder = ws_hub::fetch_model(source, &|config| hf::read_spec(config).map(drop))?;
+            Ok((source.to_owned(), hf::load(&folder)?))
+        }
         Err(cause) => {
             let expected = "a GGUF file, a Hugging Face folder or a hub id such as owner/name";
             Err(Error::not_found(source, format!("{cause}; expected {expected}")))

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use ws_core::Error;
 
 /// How a matrix's rows are encoded. All but [`DType::Mxfp4Hf`] have GGUF's byte layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

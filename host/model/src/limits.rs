@@ -1,11 +1,10 @@
 //! The bounds on a model's description. Sizes are read through these before anything is built from
 //! them, so no later product overflows.
 
-use crate::error::{Error, Result};
-use crate::fields::Fields;
-use crate::{CacheKind, ModelSpec};
+use ws_core::files::Fields;
+use ws_core::{CacheKind, Error, ModelSpec, Result};
 
-/// [`crate::VirtualPage::layers`] has one bit for each.
+/// [`ws_core::VirtualPage::layers`] has one bit for each.
 pub(crate) const LAYERS: usize = 128;
 pub(crate) const VOCAB: usize = 1 << 22;
 pub(crate) const WIDTH: usize = 1 << 18;

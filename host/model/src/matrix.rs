@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use crate::DType;
-use crate::blocks;
+use ws_core::{Error, Result};
+
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
+use crate::{DType, blocks};
 
 /// Equally spaced rows of bytes.
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! How a model's makers say that it should be sampled.
 
-use crate::fields::Fields;
+use ws_core::files::Fields;
 
 /// The values for a request that gives none. A checkpoint may state any of them.
 #[derive(Clone, Copy, Debug, PartialEq)]

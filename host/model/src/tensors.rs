@@ -6,9 +6,9 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use ws_core::{Error, Result};
 
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
 use crate::{DType, Matrix, blocks};
 
 /// What a tensor's bytes mean.

@@ -1,7 +1,9 @@
 //! A decoder's tensors under one set of names, whatever file they came from.
 
+use ws_core::ModelSpec;
+
+use crate::Matrix;
 use crate::student::{Kda, Tpa};
-use crate::{Matrix, ModelSpec};
 
 /// `weight · x + bias`.
 #[derive(Clone, Debug)]

@@ -4,11 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
+use ws_runtime::Runtime;
+use ws_runtime::config::Config;
+use ws_runtime::recall::Memories;
 use ws_wasm::{Kind, Registry};
-
-use crate::config::Config;
-use crate::recall::Memories;
-use crate::runtime::Runtime;
 
 /// How far the model has come. It leaves `Loading` once, for good.
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
-use ws_model::{CacheKind, ModelSpec};
+use ws_core::{CacheKind, ModelSpec};
 
 use crate::ops::{add_scaled, binary, dot, numbers, unary};
 

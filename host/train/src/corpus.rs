@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
-use ws_model::{ModelSpec, Token};
+use ws_core::{ModelSpec, Token};
 
 use crate::Error;
 use crate::attention::{Attention, Run};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
-use ws_model::{Linear, Matrix, Mixer, ModelSpec, Token, Weights};
+use ws_core::{ModelSpec, Token};
+use ws_model::{Linear, Matrix, Mixer, Weights};
 
 use crate::ops::{
     Frozen, Rotation, activate, choose_experts, indices, numbers, rms_norm, stored_row, tensor,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
-use ws_model::{CacheKind, ModelSpec};
+use ws_core::{CacheKind, ModelSpec};
 
 use crate::Hooking;
 use crate::attention::{Attention, Run};

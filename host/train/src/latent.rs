@@ -1,9 +1,9 @@
-//! The workspace's arithmetic on batches, with gradients. It mirrors [`ws_model::Workspace`], whose
+//! The workspace's arithmetic on batches, with gradients. It mirrors [`ws_core::Workspace`], whose
 //! comments name the sizes.
 
 use candle_core::{D, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax};
-use ws_model::WORKSPACE_EPS;
+use ws_core::WORKSPACE_EPS;
 
 use crate::ops::{indices, tensor};
 
@@ -45,7 +45,7 @@ fn rms_norm(input: &Tensor) -> Result<Tensor> {
 }
 
 impl Latent {
-    /// Takes tensors in the order and shapes of [`ws_model::Workspace::tensors`].
+    /// Takes tensors in the order and shapes of [`ws_core::Workspace::tensors`].
     pub fn new(tensors: &[Tensor], iterations: usize) -> Self {
         let [
             probes,

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
-use ws_model::Token;
+use ws_core::Token;
 
 use crate::decoder::Decoder;
 use crate::ops::{numbers, tensor, unary};

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Tensor};
 use rayon::prelude::*;
+use ws_core::{Activation, ModelSpec, Pairing, Rope};
 pub use ws_model::student::delta::{add_scaled, dot};
-use ws_model::{Activation, ModelSpec, Pairing, Rope};
 
 pub fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
     tensor.detach().flatten_all()?.to_vec1()

@@ -7,7 +7,7 @@
 use candle_core::{Result, Tensor, Var};
 use rand::Rng;
 use rand::rngs::SmallRng;
-use ws_model::{Adapter, ModelSpec, Workspace, WorkspaceShape};
+use ws_core::{Adapter, ModelSpec, Workspace, WorkspaceShape};
 
 use crate::corpus::Corpus;
 use crate::latent::Latent;

@@ -2,7 +2,7 @@
 
 use clap::Parser;
 use serde::Serialize;
-use ws_model::{MAX_NVIRT, ModelSpec, WorkspaceShape};
+use ws_core::{MAX_NVIRT, ModelSpec, WorkspaceShape};
 
 use crate::Error;
 

@@ -6,7 +6,8 @@ use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use serde::Serialize;
-use ws_model::{Weights, Workspace};
+use ws_core::Workspace;
+use ws_model::Weights;
 
 use crate::corpus::{Corpus, Text, Trie};
 use crate::decoder::Decoder;

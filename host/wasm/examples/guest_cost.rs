@@ -8,9 +8,12 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ws_core::BackendOptions;
+use ws_core::policy::{Fault, Tick};
 use ws_cpu::{CpuBackend, CpuOptions};
-use ws_engine::{Engine, EngineOptions, Fault, Tick, TurnOptions};
-use ws_model::{BackendOptions, DType, Tokenizer, synth};
+use ws_engine::{Engine, EngineOptions, TurnOptions};
+use ws_model::{DType, synth};
+use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Guest, Kind, Limits, Registry};
 
 const RUNS: usize = 500;

@@ -4,8 +4,8 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use ws_engine::{Fault, Message, Tick};
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Fault, Message, Tick};
 
 use crate::exact::{Float, Hex, float};
 use crate::{Admission, Episode, Hit};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use wasmtime::Result;
 use wasmtime::component::Resource;
-use ws_engine::Fault;
+use ws_core::policy::Fault;
 
 use crate::bindings::ws::host::episodes;
 use crate::call::{Export, Outcome};

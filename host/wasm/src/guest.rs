@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use ws_engine::{Controller, Fault, Gate, Message, Strength, Tick, Turn};
-use ws_model::Tokenizer;
+use ws_core::policy::{Controller, Fault, Gate, Message, Strength, Tick};
+use ws_engine::Turn;
+use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
 use crate::call::{Export, Outcome};

@@ -2,8 +2,8 @@
 
 use wasmtime::component::Resource;
 use wasmtime::{Result, bail, format_err};
-use ws_engine::Message;
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::Message;
 
 use crate::bindings::ws::host::{decode, memory, observe, request, types, workspace};
 use crate::call::{Call, ITEM_COST, Value};

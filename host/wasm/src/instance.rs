@@ -118,7 +118,7 @@ impl Instance {
     }
 }
 
-fn tick(now: &ws_engine::Tick) -> types::Tick {
+fn tick(now: &ws_core::policy::Tick) -> types::Tick {
     types::Tick { step: now.step, token: now.token, logprob: now.logprob, entropy: now.entropy }
 }
 

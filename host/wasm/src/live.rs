@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use ws_engine::{Fault, Recalled, Turn};
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_core::policy::{Fault, Recalled};
+use ws_engine::Turn;
+use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use ws_engine::Fault;
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::Fault;
 
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
@@ -172,7 +172,7 @@ impl Imports for Arc<Mutex<Player>> {
 
 #[cfg(test)]
 mod tests {
-    use ws_engine::Tick;
+    use ws_core::policy::Tick;
 
     use super::*;
     use crate::call::{Export, Outcome};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::Tokenizer;
 
 use crate::call::{Call, Export, Outcome, Value};
 use crate::exact::Hex;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use wasmtime::component::ResourceTable;
 use wasmtime::{Result, bail};
-use ws_engine::Message;
+use ws_core::policy::Message;
 
 use crate::Limits;
 use crate::call::{Call, Imports, Value};

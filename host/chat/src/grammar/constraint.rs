@@ -1,8 +1,8 @@
 //! A compiled grammar, followed token by token.
 
 use llguidance::Matcher;
-use ws_engine::Constraint;
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::Constraint;
 
 const MAX_LINE_BYTES: usize = 400;
 /// What llguidance says that a client could not understand or act on, and what to say instead.

@@ -1,7 +1,7 @@
 //! The grammar around the schemas, in llguidance's Lark. `@NAME` is a schema and `<[ID]>` a token.
 
 use serde_json::Value;
-use ws_model::Tokenizer;
+use ws_tokenizer::Tokenizer;
 
 use crate::harmony::Markers;
 use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax};

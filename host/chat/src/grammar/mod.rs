@@ -12,7 +12,8 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde::{Deserialize, Serialize};
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::Tokenizer;
 
 use self::lark::Outline;
 use self::schema::{MAX_OPTIONAL, Schema};

@@ -8,7 +8,8 @@ mod typescript;
 use std::sync::Arc;
 
 pub(crate) use parser::HarmonyParser;
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::Tokenizer;
 
 use crate::Error;
 use crate::reply::Syntax;

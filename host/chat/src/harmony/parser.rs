@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use ws_model::Token;
+use ws_core::Token;
 
 use super::Markers;
 use super::header::Header;

@@ -1,6 +1,7 @@
 //! Writes a conversation as Harmony tokens. Markers are placed by id, so no text can become one.
 
-use ws_model::{Part, Proceed, Token};
+use ws_core::Token;
+use ws_tokenizer::{Part, Proceed};
 
 use super::parser::MAX_HEADER_BYTES;
 use super::{Harmony, typescript};

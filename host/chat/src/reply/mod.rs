@@ -99,7 +99,7 @@ impl Reply {
     }
 }
 
-impl From<Reply> for ws_engine::Message {
+impl From<Reply> for ws_core::policy::Message {
     fn from(reply: Reply) -> Self {
         Self {
             role: "assistant".to_owned(),

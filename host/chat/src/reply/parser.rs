@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::Tokenizer;
 
 use super::calls::CallParser;
 use super::stops::StopMatcher;

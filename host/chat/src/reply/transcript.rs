@@ -1,7 +1,7 @@
 //! The engine's view of a reply, which a controller can rewind.
 
-use ws_engine::{Message, Transcript};
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Message, Transcript};
 
 use super::ReplyParser;
 

@@ -6,7 +6,7 @@ use chrono::{Local, NaiveDate, NaiveTime};
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::json;
-use ws_model::Tokenizer;
+use ws_tokenizer::Tokenizer;
 
 use super::pyjson::Style;
 

@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use serde_json::Value;
-use ws_model::{Part, Proceed, Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::{Part, Proceed, Tokenizer};
 
 use crate::Error;
 

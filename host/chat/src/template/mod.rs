@@ -8,8 +8,9 @@ mod pyjson;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use ws_model::json::mend_surrogates;
-use ws_model::{Proceed, Token, Tokenizer};
+use ws_core::Token;
+use ws_core::files::json::mend_surrogates;
+use ws_tokenizer::{Proceed, Tokenizer};
 
 use self::jinja::Jinja;
 use self::markup::Markup;

@@ -1,5 +1,5 @@
 use ws_chat::{Conversation, Delta, ResponseFormat, ToolChoice};
-use ws_model::Family;
+use ws_core::Family;
 
 use crate::support::{CHATML, Model, OBAN, ask, ask_tide, reply, tagged, tide_loop};
 

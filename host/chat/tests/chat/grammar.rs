@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 use ws_chat::{Conversation, ResponseFormat, Tool, ToolChoice};
-use ws_engine::Constraint;
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::Constraint;
 
 use crate::support::{CHATML, Model, OBAN, ask, ask_tide, tagged, tide_loop};
 

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use ws_chat::Prepared;
-use ws_model::Token;
+use ws_core::Token;
 
 use crate::support::{CHATML, HARMONY_MARKERS, Model, ask, ask_tide, read, reply};
 
@@ -134,7 +134,7 @@ proptest! {
             transcript.push(token);
         }
         transcript.truncate(cut);
-        let expected = ws_engine::Message::from(read(&prepared, &tokens[..cut.min(tokens.len())]));
+        let expected = ws_core::policy::Message::from(read(&prepared, &tokens[..cut.min(tokens.len())]));
         prop_assert_eq!(transcript.reply(), expected);
     }
 

@@ -4,7 +4,8 @@ use serde_json::json;
 use ws_chat::{
     ChatFormat, Conversation, Delta, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
 };
-use ws_model::{Family, Token, Tokenizer};
+use ws_core::{Family, Token};
+use ws_tokenizer::Tokenizer;
 
 pub const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content }}\
     <|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}";

@@ -1,6 +1,6 @@
 use serde_json::json;
 use ws_chat::{Message, Role};
-use ws_model::Family;
+use ws_core::Family;
 
 use crate::support::{CHATML, Model, ask, ask_tide, filled_with, tagged, tide_loop};
 

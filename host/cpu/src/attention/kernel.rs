@@ -4,7 +4,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, Row};
+use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, Row};
 
 use crate::cache::{Element, LINE, Line, Pool, page_table, visible};
 use crate::simd::{Kernel, LANES, Simd, prefetch};

@@ -5,7 +5,7 @@ mod kernel;
 mod tests;
 
 use half::f16;
-use ws_model::{CacheKind, ModelSpec, Row};
+use ws_core::{CacheKind, ModelSpec, Row};
 
 use self::kernel::Attend;
 use crate::cache::{Element, Pages, Pool, Synthesised};

@@ -1,6 +1,7 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_model::{CacheKind, ModelSpec, Row, VirtualPage, synth};
+use ws_core::{CacheKind, ModelSpec, Row, VirtualPage};
+use ws_model::synth;
 
 use super::{Heads, empty};
 use crate::Precision;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ws_model::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
+use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
 
 pub(crate) use self::pages::{Pages, Synthesised, foreign_page};
 use crate::simd::{LANES, Simd};

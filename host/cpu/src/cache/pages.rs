@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use ws_model::{BackendError, PageId, SpilledPage};
+use ws_core::{BackendError, PageId, SpilledPage};
 
 use super::{Element, LINE, Line, Page, Pool};
 use crate::ops::{Rotation, turn};
@@ -12,7 +12,7 @@ use crate::team::Team;
 pub(crate) struct Synthesised {
     pub page: PageId,
     pub entry: usize,
-    /// The layer's [`ws_model::ModelSpec::cache_index`].
+    /// The layer's [`ws_core::ModelSpec::cache_index`].
     pub rank: usize,
     /// `[kv_heads, head_dim]`, after RoPE.
     pub keys: Vec<f32>,

@@ -1,9 +1,9 @@
-//! Holds callers to the [`ws_model::Backend`] contract, so that a mistake is an error that names
+//! Holds callers to the [`ws_core::Backend`] contract, so that a mistake is an error that names
 //! it, and not a panic or a quietly wrong answer.
 
 use std::collections::HashSet;
 
-use ws_model::{
+use ws_core::{
     BackendError, BackendInfo, BackendOptions, CacheKind, Draw, ModelSpec, PageId, Row, Token,
 };
 

@@ -1,6 +1,6 @@
 //! The workspace's part of the contract.
 
-use ws_model::{
+use ws_core::{
     Adapter, BackendError, BackendInfo, CacheKind, Entries, MAX_NVIRT, MAX_OFFERS, ModelSpec,
     PAGE_TOKENS, Row, Workspace, WorkspaceShape,
 };

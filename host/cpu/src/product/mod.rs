@@ -13,7 +13,8 @@ mod tests;
 
 use std::ops::Range;
 
-use ws_model::{Activation, BackendError, DType, Linear, Matrix};
+use ws_core::{Activation, BackendError};
+use ws_model::{DType, Linear, Matrix};
 
 use self::quantize::{Rounded, UNIT};
 use crate::machine::{Machine, Precision};

@@ -1,6 +1,7 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_model::{Activation, DType, Linear, Matrix, synth};
+use ws_core::Activation;
+use ws_model::{DType, Linear, Matrix, synth};
 
 use crate::Precision;
 use crate::machine::Machine;

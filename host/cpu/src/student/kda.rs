@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use ws_core::{BackendError, CacheKind, ModelSpec};
 use ws_model::student::delta::{self, Steps, dot};
 use ws_model::student::{Kda, UNIT_EPS};
-use ws_model::{BackendError, CacheKind, ModelSpec};
 
 use super::{Call, Student};
 use crate::simd::{Kernel, LANES, Simd};

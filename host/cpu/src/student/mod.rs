@@ -3,8 +3,9 @@
 mod kda;
 mod tpa;
 
-use ws_model::student::StudentSpec;
-use ws_model::{BackendError, CacheKind, ModelSpec, PageId, PoolSizes, Row, SpilledPage};
+use ws_core::{
+    BackendError, CacheKind, ModelSpec, PageId, PoolSizes, Row, SpilledPage, StudentSpec,
+};
 
 use crate::cache::{Pages, live_entries, page_table};
 use crate::machine::Machine;

@@ -1,8 +1,8 @@
 //! Tensor product attention, straight from the cached factors: no key or value is ever formed.
 
+use ws_core::{BackendError, ModelSpec, PAGE_TOKENS, StudentSpec};
+use ws_model::student::Tpa;
 use ws_model::student::delta::{add_scaled, dot};
-use ws_model::student::{StudentSpec, Tpa};
-use ws_model::{BackendError, ModelSpec, PAGE_TOKENS};
 
 use super::{Call, Pool, Student};
 use crate::cache::{page_table, visible};

@@ -4,10 +4,9 @@
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
+use ws_core::{Backend, Entries, Output, PageId, Row, Token, VirtualPage, Workspace, WorkspaceRow};
 use ws_cpu::{CpuBackend, Precision};
-use ws_model::{
-    Backend, Entries, Output, PageId, Row, Token, VirtualPage, Workspace, WorkspaceRow, synth,
-};
+use ws_model::synth;
 
 use crate::support::{
     ENTRIES, adapted, assert_same, exact, gpt_oss, row, shown, start_with, synthesis,

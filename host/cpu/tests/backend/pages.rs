@@ -1,8 +1,9 @@
 //! Moving, turning, spilling and restoring pages.
 
+use ws_core::{Backend, CacheKind, PageId, Pairing, Row};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_model::DType;
 use ws_model::synth::{self, Recipe};
-use ws_model::{Backend, CacheKind, DType, PageId, Pairing, Row};
 
 use crate::support::{
     ENTRIES, PAGES, adapted, exact, gap, gpt_oss, logprobs, options, prompt, row, shown, start,

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use ws_core::{Backend, Draw, Output, PageId, Row, Token, VirtualPage};
 use ws_cpu::Precision;
-use ws_model::{Backend, Draw, Output, PageId, Row, Token, VirtualPage, synth};
+use ws_model::synth;
 
 use crate::support::{
     PAGES, WINDOW, WRITE_RATIO, assert_same, exact, gpt_oss, norm, prompt, row, start,

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use ws_core::{
+    Backend, BackendOptions, CacheKind, Draw, Entries, ModelSpec, Output, PageId, Pairing, Rope,
+    Row, Token, VirtualPage, Workspace, WorkspaceRow, WorkspaceShape,
+};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::synth::{self, Recipe};
-use ws_model::{
-    Backend, BackendOptions, CacheKind, DType, Draw, Entries, ModelSpec, Output, PageId, Pairing,
-    Rope, Row, Token, VirtualPage, Weights, Workspace, WorkspaceRow, WorkspaceShape,
-};
+use ws_model::{DType, Weights};
 
 pub const PAGES: &[PageId] = &[3, 1, 0, 2];
 pub const WINDOW: usize = 24;
@@ -56,7 +57,8 @@ pub fn start_with(spec: &ModelSpec, precision: Precision, workspace: &Workspace)
 /// A workspace whose adapter's entries are far from shut.
 pub fn adapted(spec: &ModelSpec) -> Workspace {
     let shape = WorkspaceShape { probe_dim: 16, slots: 3, slot_dim: 24, iterations: 2 };
-    let mut workspace = Workspace::seeded(spec, &options(spec, None).hooked_layers, shape, 1);
+    let mut workspace =
+        Workspace::seeded(spec.hidden_size, &options(spec, None).hooked_layers, shape, 1);
     let mut adapter = synth::adapter(spec, &workspace, 4, 3, false, 2);
     adapter.logit_bias = vec![1.5, 2.5];
     workspace.adapter = Some(adapter);

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use ws_cpu::{CpuBackend, CpuOptions, Precision};
-use ws_model::{
-    Backend, Entries, Linear, ModelSpec, Pairing, Row, Token, VirtualPage, Weights, Workspace,
-    WorkspaceRow, synth,
+use ws_core::{
+    Backend, Entries, ModelSpec, Pairing, Row, Token, VirtualPage, Workspace, WorkspaceRow,
 };
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_model::{Linear, Weights, synth};
 
 use crate::support::{
     ENTRIES, WRITE_RATIO, adapted, exact, gap, gpt_oss, logprobs, norm, options, prompt, row,

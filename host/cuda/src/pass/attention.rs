@@ -1,6 +1,6 @@
 //! Launches of the attention kernels.
 
-use ws_model::{CacheKind, ModelSpec};
+use ws_core::{CacheKind, ModelSpec};
 
 use super::{Pass, Planner, pair};
 use crate::source::{File, Kernel};

@@ -1,6 +1,6 @@
 //! Launches of the feed-forward block.
 
-use ws_model::ModelSpec;
+use ws_core::ModelSpec;
 
 use super::matmul::Role;
 use super::{Pass, Planner, pair};

@@ -1,6 +1,6 @@
 //! Launches of the matrix products, and the choice of their block shapes.
 
-use ws_model::CacheKind;
+use ws_core::CacheKind;
 
 use super::{Pass, Planner, pair};
 use crate::driver::Address;

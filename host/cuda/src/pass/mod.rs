@@ -12,7 +12,8 @@ mod workspace;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ws_model::{BackendInfo, MAX_OFFERS, Weights};
+use ws_core::{BackendInfo, MAX_OFFERS};
+use ws_model::Weights;
 
 pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
 pub use self::experts::exchange_bytes;
@@ -72,7 +73,7 @@ pub struct Planner {
     pub model: DeviceModel,
     pub workspace: Option<DeviceWorkspace>,
     pub buffers: Buffers,
-    /// Indexed by [`ws_model::CacheKind`].
+    /// Indexed by [`ws_core::CacheKind`].
     pub pools: [Pool; 3],
     caches: Vec<LayerCache>,
     /// Where the step's description is put.

@@ -1,6 +1,6 @@
 //! Launches of a student's TPA and KDA layers.
 
-use ws_model::CacheKind;
+use ws_core::CacheKind;
 
 use super::{Pass, Planner, Role, pair};
 use crate::source::{File, Kernel, output_stride};

@@ -1,9 +1,9 @@
 use std::collections::HashSet;
 
 use rayon::prelude::*;
-use ws_model::student::StudentSpec;
+use ws_core::{BackendOptions, PoolSizes, StudentSpec, Workspace, WorkspaceShape};
+use ws_model::DType;
 use ws_model::synth::{self, Recipe};
-use ws_model::{BackendOptions, DType, PoolSizes, Workspace, WorkspaceShape};
 
 use super::*;
 use crate::nvrtc::Nvrtc;
@@ -16,7 +16,7 @@ const A100: Chip = Chip { sm: 80, multiprocessors: 108, shared_bytes: 163 << 10,
 
 fn planner(weights: &Weights, chip: Chip) -> Planner {
     let spec = weights.spec.clone();
-    let mut workspace = Workspace::seeded(&spec, &[0, 1], WorkspaceShape::default(), 0);
+    let mut workspace = Workspace::seeded(spec.hidden_size, &[0, 1], WorkspaceShape::default(), 0);
     workspace.adapter = Some(synth::adapter(&spec, &workspace, 4, 8, false, 0));
     let options = BackendOptions {
         max_sequences: 100,

@@ -6,7 +6,7 @@ mod spill;
 mod states;
 
 use sha2::{Digest, Sha256};
-use ws_model::{CacheKind, PAGE_TOKENS, PageId, Token};
+use ws_core::{CacheKind, PAGE_TOKENS, PageId, Token};
 
 pub(crate) use self::moves::Swap;
 use self::pool::{PageKey, Pool};

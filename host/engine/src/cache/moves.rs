@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ws_model::{CacheKind, PAGE_TOKENS, PageId, PoolSizes};
+use ws_core::{CacheKind, PAGE_TOKENS, PageId, PoolSizes};
 
 use super::{KvCache, PageTable, Spilled};
 use crate::Error;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ws_model::PageId;
+use ws_core::PageId;
 
 /// A digest of a scope and of every token up to a page's end.
 pub(crate) type PageKey = [u8; 32];

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ws_model::SpilledPage;
+use ws_core::SpilledPage;
 
 /// A page in host memory, which counts against its budget until it is dropped.
 pub(crate) struct Spilled {

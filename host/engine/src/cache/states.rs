@@ -4,7 +4,7 @@
 //! state at every place that a rewind may return to. One that ends a whole page of tokens also
 //! serves the prefix cache.
 
-use ws_model::{PAGE_TOKENS, PageId, StatePages};
+use ws_core::{PAGE_TOKENS, PageId, StatePages};
 
 use super::{KvCache, PageTable};
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ws_model::{Draw, Output, Reading, Row, VirtualPage};
+use ws_core::{Draw, Output, Reading, Row, VirtualPage};
 
 use super::Sequence;
 use crate::cache::KvCache;

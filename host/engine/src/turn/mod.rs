@@ -7,13 +7,14 @@ mod workspace;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use ws_model::{Steering, Token};
+use ws_core::policy::Fault;
+use ws_core::{Steering, Token};
 
 pub use self::workspace::Hooks;
 use self::workspace::Latent;
 use crate::device::{Device, lock};
 use crate::warning::Losses;
-use crate::{Fault, Note, Trace};
+use crate::{Note, Trace};
 
 /// Bytes of notes that one turn's trace holds.
 pub(crate) const MAX_NOTE_BYTES: usize = 4 << 20;

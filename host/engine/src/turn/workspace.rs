@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use ws_model::{MAX_OFFERS, Reading, Workspace};
+use ws_core::policy::{Fault, Recalled, Strength};
+use ws_core::{MAX_OFFERS, Reading, Workspace};
 
 use super::{Turn, check_magnitude, fault};
-use crate::{Fault, Proposal, Recalled, Strength};
+use crate::Proposal;
 
 /// Texts and cues that may wait to be handled.
 const MAX_QUEUED: usize = 1024;

@@ -1,5 +1,5 @@
+use ws_core::BackendOptions;
 use ws_engine::*;
-use ws_model::BackendOptions;
 
 use crate::support::*;
 

@@ -18,7 +18,7 @@ fn a_cached_prefix_gives_the_cold_result_on_both_sides_of_the_window() {
 fn a_prefix_whose_window_is_gone_is_not_reused() {
     // The full pool keeps all 2500 tokens, while the window pool has long since reused its first pages.
     let backend =
-        ws_model::BackendOptions { max_sequences: 1, max_step_tokens: 64, ..Default::default() };
+        ws_core::BackendOptions { max_sequences: 1, max_step_tokens: 64, ..Default::default() };
     let (warm, cold) = (start(backend, EngineOptions::default()), cold_engine());
     run(&warm, request(&warm, prompt(0, 2500), 1));
     assert_eq!(run(&warm, request(&warm, prompt(0, 2500), 1)).outcome.cached_tokens, 2496);

@@ -1,7 +1,8 @@
 use std::sync::{Arc, Mutex};
 
+use ws_core::policy::{Memory, RecallReply};
+use ws_core::{BackendOptions, CacheKind, ModelSpec, Token};
 use ws_engine::*;
-use ws_model::{BackendOptions, CacheKind, ModelSpec, Token};
 
 use crate::support::*;
 

@@ -1,6 +1,5 @@
+use ws_core::{BackendOptions, CacheKind, ModelSpec, PoolSizes, StudentSpec};
 use ws_engine::*;
-use ws_model::student::StudentSpec;
-use ws_model::{BackendOptions, CacheKind, ModelSpec, PoolSizes};
 
 use crate::support::*;
 

@@ -1,9 +1,9 @@
+use ws_core::policy::{Controller, Fault, Message, Recalled, Tick};
+use ws_core::{BackendOptions, CacheKind, ModelSpec, PoolSizes, Token, Workspace, WorkspaceShape};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_engine::*;
+use ws_model::DType;
 use ws_model::synth::{self, Recipe};
-use ws_model::{
-    BackendOptions, CacheKind, DType, ModelSpec, PoolSizes, Token, Workspace, WorkspaceShape,
-};
 
 pub fn spec() -> ModelSpec {
     ModelSpec {
@@ -33,7 +33,7 @@ pub fn start(backend: BackendOptions, options: EngineOptions) -> Engine {
 
 pub fn with_workspace(adapted: bool) -> BackendOptions {
     let mut workspace = Workspace::seeded(
-        &spec(),
+        spec().hidden_size,
         &[1],
         WorkspaceShape { probe_dim: 8, slots: 3, slot_dim: 8, iterations: 1 },
         0,

@@ -2,8 +2,9 @@ use std::sync::mpsc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use ws_core::BackendOptions;
+use ws_core::policy::{Memory, RecallReply};
 use ws_engine::*;
-use ws_model::BackendOptions;
 
 use crate::support::*;
 

@@ -2,9 +2,9 @@
 
 use half::{bf16, f16};
 use rayon::prelude::*;
+use ws_core::{Error, Result};
 
 use super::mxfp4::half_scale;
-use crate::error::{Error, Result};
 use crate::{DType, Matrix};
 
 type EncodeRow = fn(&[f32], &mut [u8]);

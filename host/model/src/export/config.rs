@@ -1,12 +1,12 @@
 //! The `config.json` of an export.
 
 use serde_json::{Map, Value, json};
+use ws_core::files::{Fields, hf_folder};
+use ws_core::{Activation, CacheKind, Error, Family, ModelSpec, Result};
 
 use super::{rope, student};
-use crate::error::{Error, Result};
-use crate::fields::Fields;
-use crate::gguf::RopeSettings;
-use crate::{Activation, CacheKind, Checkpoint, Family, ModelSpec, Weights, hf};
+use crate::loaded::RopeSettings;
+use crate::{Checkpoint, Weights, hf};
 
 pub(super) type Config = Map<String, Value>;
 
@@ -109,7 +109,7 @@ pub(super) fn for_weights(origin: &Config, weights: &Weights) -> Result<Value> {
 
 /// Whether loading this configuration gives this model.
 pub(super) fn describes(config: &Config, spec: &ModelSpec) -> bool {
-    hf::read_spec(&Fields::new(hf::CONFIG, config.clone())).is_ok_and(|read| {
+    hf::read_spec(&Fields::new(hf_folder::CONFIG, config.clone())).is_ok_and(|read| {
         let window =
             if spec.layers.contains(&CacheKind::Window) { read.window } else { spec.window };
         let same_rope = rope::agree(&read.rope, &spec.rope);

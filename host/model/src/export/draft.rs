@@ -5,8 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-
-use crate::error::{Error, Result};
+use ws_core::{Error, Result};
 
 /// Fails unless [`write_folder`](super::write_folder) would accept `out`, so that a caller can
 /// find out before it does long work.

@@ -1,8 +1,10 @@
 //! A model's tensors under Hugging Face's names and layouts: the reverse of assembling.
 
+use ws_core::{Family, ModelSpec, Pairing};
+
 use super::entry::Entry;
 use crate::names::{HF, Stacks};
-use crate::{Expert, Family, Layer, Linear, Mixer, ModelSpec, Pairing, Weights};
+use crate::{Expert, Layer, Linear, Mixer, Weights};
 
 /// Every tensor of the folder, in the order of the forward pass.
 pub(super) fn entries(weights: &Weights) -> Vec<Entry> {

@@ -17,14 +17,15 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use indicatif::DecimalBytes;
+use ws_core::files::hf_folder;
+use ws_core::{Error, Result};
 
 use self::draft::Draft;
 pub use self::draft::check_vacant;
 use self::entry::Entry;
 pub use self::origin::Origin;
-use crate::checkpoint::Format;
-use crate::error::{Error, Result};
-use crate::{Checkpoint, LoadOptions, Weights, hf};
+use crate::loaded::Format;
+use crate::{Checkpoint, LoadOptions, Weights};
 
 /// Opens a GGUF file, a Hugging Face folder or a hub id, with its matrices as they are stored.
 pub fn open(source: &str) -> Result<(Checkpoint, Origin)> {
@@ -50,7 +51,7 @@ pub fn write_folder(
     let entries = layout::entries(weights);
     let draft = Draft::begin(out)?;
     let write = || -> io::Result<()> {
-        write_file(&draft.path().join(hf::CONFIG), format!("{config:#}\n").as_bytes())?;
+        write_file(&draft.path().join(hf_folder::CONFIG), format!("{config:#}\n").as_bytes())?;
         for (name, bytes) in &origin.files {
             write_file(&draft.path().join(name), bytes)?;
         }

@@ -4,14 +4,16 @@ use std::fmt;
 use std::path::Path;
 
 use serde_json::Value;
+use ws_core::files::hf_folder::{
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG,
+};
+use ws_core::files::read_text;
+use ws_core::{Error, Result};
 
 use super::config::{self, Config};
 use crate::Checkpoint;
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
-use crate::fields::read_text;
-use crate::gguf::RopeSettings;
-use crate::hf::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::loaded::RopeSettings;
 
 /// What is copied from a folder that has it. Only other programs read those that are spelled out.
 const COMPANIONS: [&str; 9] = [

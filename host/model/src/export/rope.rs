@@ -3,10 +3,10 @@
 use std::f64::consts::TAU;
 
 use serde_json::{Value, json};
+use ws_core::{Family, ModelSpec, Rope};
 
 use super::config::shortest;
-use crate::gguf::{RopeSettings, Scaling};
-use crate::{Family, ModelSpec, Rope};
+use crate::loaded::{RopeSettings, Scaling};
 
 /// The context that Llama 3's scaling is stated against. Any other gives the same frequencies with
 /// other bounds.

@@ -7,10 +7,10 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 use serde_json::{Map, json};
+use ws_core::files::hf_folder::{INDEX, WEIGHTS};
 
 use super::entry::{Entry, Piece};
 use super::write_file;
-use crate::hf::{INDEX, WEIGHTS};
 
 /// The most in one file, unless a single tensor is larger. File systems let one thread at a time
 /// write to a file, so a large model is written faster as many.

@@ -1,12 +1,12 @@
 //! A student's part of `config.json`, and its layers' tensors.
 
 use serde_json::{Value, json};
+use ws_core::{CacheKind, Family, ModelSpec, STUDENT_WINDOW, StudentSpec};
 
 use super::config::{Config, family_names, mask_name, set};
 use super::layout::LayerWriter;
 use crate::names::HF;
-use crate::student::{Kda, StudentSpec, Tpa, WINDOW, names};
-use crate::{CacheKind, Family, ModelSpec};
+use crate::student::{Kda, Tpa, names};
 
 /// A teacher's keys that would mislead about its student.
 const DROPPED: [&str; 3] = ["architectures", "use_sliding_window", "max_window_layers"];
@@ -18,7 +18,7 @@ pub(super) fn describe(config: &mut Config, spec: &ModelSpec, sizes: StudentSpec
         _ => names::TPA,
     };
     let mechanisms: Vec<&str> = spec.layers.iter().map(mechanism).collect();
-    let window = if spec.window == 0 { WINDOW } else { spec.window };
+    let window = if spec.window == 0 { STUDENT_WINDOW } else { spec.window };
     let fields = json!({
         "model_type": names::MODEL_TYPE,
         "teacher_model_type": family_names(spec.family).0,

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
+use ws_core::files::Fields;
+use ws_core::{Error, Result};
 
 use super::cursor::{Cursor, Parsed};
 use crate::DType;
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
-use crate::fields::Fields;
 use crate::tensors::{Encoding, Tensor, Tensors};
 
 /// The most keys, and the most tensors.

@@ -1,29 +1,16 @@
 //! A model's description, from GGUF metadata.
 
+use ws_core::files::Fields;
+use ws_core::{Error, Family, ModelSpec, Pairing, Result, Rope, SWIGLU_LIMIT, Yarn};
+
 use crate::assemble::Blueprint;
-use crate::error::{Error, Result};
-use crate::family::SWIGLU_LIMIT;
-use crate::fields::Fields;
 use crate::limits::{self, size};
+use crate::loaded::{RopeSettings, Scaling};
+use crate::names;
 use crate::tensors::Tensors;
-use crate::{Family, ModelSpec, Pairing, Rope, Yarn, names};
 
 /// Llama 3's divisor for each RoPE frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-/// RoPE as the metadata states it, before any stated scale or divisors.
-#[derive(Clone, Copy)]
-pub(crate) struct RopeSettings {
-    pub(crate) theta: f64,
-    pub(crate) scaling: Scaling,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Scaling {
-    /// Every frequency is divided by this, which may be 1.
-    Linear(f64),
-    Yarn(Yarn),
-}
 
 /// Takes the tensors that belong to the description.
 pub(super) fn blueprint(

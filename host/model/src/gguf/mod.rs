@@ -6,12 +6,13 @@ mod describe;
 
 use std::path::Path;
 
-pub(crate) use self::describe::{RopeSettings, Scaling};
+use ws_core::{Error, Result};
+use ws_tokenizer::Tokenizer;
+
 use crate::assemble::assemble;
-use crate::checkpoint::{Format, Loaded};
-use crate::error::{Error, Result};
 use crate::inventory::Label;
-use crate::{DType, Matrix, SamplingDefaults, Tokenizer, names};
+use crate::loaded::{Format, Loaded};
+use crate::{DType, Matrix, SamplingDefaults, names};
 
 pub(crate) fn load(path: &Path) -> Result<Loaded> {
     let (metadata, mut tensors) = container::read(path)?;

@@ -1,12 +1,12 @@
 //! A model's description, from `config.json`. What is absent gets transformers' default.
 
+use ws_core::files::Fields;
+use ws_core::{CacheKind, Family, ModelSpec, Result, SWIGLU_LIMIT};
+
 use super::rope::rope;
 use crate::assemble::Blueprint;
-use crate::error::Result;
-use crate::family::SWIGLU_LIMIT;
-use crate::fields::Fields;
 use crate::limits::{self, size};
-use crate::{CacheKind, Family, ModelSpec, student};
+use crate::student;
 
 pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
     let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;

@@ -1,27 +1,19 @@
-//! Reading a Hugging Face folder, and filling one from the hub.
+//! Reading a Hugging Face folder.
 
 mod describe;
-mod hub;
 mod rope;
 mod shards;
 
 use std::path::Path;
 
-pub use self::hub::fetch_files;
-pub(crate) use self::hub::{fetch, is_hub_id};
-use crate::assemble::assemble;
-use crate::checkpoint::{Format, Loaded};
-use crate::error::{Error, Result};
-use crate::fields::Fields;
-use crate::{ModelSpec, SamplingDefaults, Tokenizer, names};
+use ws_core::files::Fields;
+use ws_core::files::hf_folder::{CONFIG, GENERATION_CONFIG};
+use ws_core::{Error, ModelSpec, Result};
+use ws_tokenizer::Tokenizer;
 
-pub(crate) const CONFIG: &str = "config.json";
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
+use crate::assemble::assemble;
+use crate::loaded::{Format, Loaded};
+use crate::{SamplingDefaults, names};
 
 pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     if !folder.join(CONFIG).exists() {
@@ -47,10 +39,4 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
 /// The model that a `config.json` describes.
 pub(crate) fn read_spec(config: &Fields) -> Result<ModelSpec> {
     Ok(describe::blueprint(config)?.spec)
-}
-
-/// Whether a name is safe as one step of both a path and a URL.
-fn is_plain_name(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }

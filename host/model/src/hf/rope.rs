@@ -2,9 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use crate::error::Result;
-use crate::fields::Fields;
-use crate::{Family, Pairing, Rope, Yarn};
+use ws_core::files::Fields;
+use ws_core::{Family, Pairing, Result, Rope, Yarn};
 
 pub(super) fn rope(
     config: &Fields,

@@ -1,53 +1,19 @@
 //! The safetensors files of a folder.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use serde_json::{Map, Value};
+use ws_core::files::hf_folder::weight_files;
+use ws_core::{Error, Result};
 
-use super::{INDEX, WEIGHTS};
 use crate::DType;
 use crate::bytes::Bytes;
-use crate::error::{Error, Result};
-use crate::fields::Fields;
 use crate::tensors::{Encoding, Tensor, Tensors};
-
-/// The files that should hold a folder's weights.
-pub(super) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
-    if folder.join(WEIGHTS).exists() {
-        Ok(BTreeSet::from([WEIGHTS.to_owned()]))
-    } else if folder.join(INDEX).exists() {
-        indexed_names(&folder.join(INDEX))
-    } else {
-        Err(Error::invalid(
-            folder.display(),
-            format!("expected {WEIGHTS} or {INDEX}, found neither"),
-        ))
-    }
-}
-
-/// The files that an index names. It may not lead out of its folder.
-pub(super) fn indexed_names(path: &Path) -> Result<BTreeSet<String>> {
-    let index = Fields::from_json(path)?;
-    let plain = |name: &&str| name.ends_with(".safetensors") && super::is_plain_name(name);
-    let shards = index.require::<&Map<String, Value>>("weight_map")?.values();
-    shards
-        .map(|shard| match shard.as_str().filter(plain) {
-            Some(name) => Ok(name.to_owned()),
-            None => {
-                let complaint =
-                    format!("should name .safetensors files in its own folder, found {shard}");
-                Err(index.invalid("weight_map", complaint))
-            }
-        })
-        .collect()
-}
 
 pub(super) fn read(folder: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::new(folder.display());
-    for name in file_names(folder)? {
+    for name in weight_files(folder)? {
         read_file(&folder.join(name), &mut tensors)?;
     }
     Ok(tensors)

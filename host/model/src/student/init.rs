@@ -6,10 +6,10 @@ use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
+use ws_core::{CacheKind, Error, ModelSpec, Result, StudentSpec};
 
-use super::{Factors, Kda, StudentSpec, Tpa};
-use crate::error::{Error, Result};
-use crate::{CacheKind, DType, Linear, Matrix, Mixer, ModelSpec, Weights};
+use super::{Factors, Kda, Tpa};
+use crate::{DType, Linear, Matrix, Mixer, Weights};
 
 /// The standard deviation of KDA's projections.
 const KDA_STD: f32 = 0.02;

@@ -1,13 +1,14 @@
 //! A student's part of `config.json`, and its layers' tensors.
 
+use ws_core::files::Fields;
+use ws_core::{CacheKind, ModelSpec, Result, StudentSpec};
+
 use super::names::{self, MECHANISMS_KEY, RANK_KEYS, TAPS_KEY, VERSION, VERSION_KEY};
-use super::{Factors, Kda, StudentSpec, Tpa};
-use crate::error::Result;
-use crate::fields::Fields;
+use super::{Factors, Kda, Tpa};
 use crate::limits::size;
 use crate::names::HF;
 use crate::tensors::Tensors;
-use crate::{CacheKind, Linear, Mixer, ModelSpec};
+use crate::{Linear, Mixer};
 
 const MAX_RANK: usize = 64;
 const MAX_TAPS: usize = 16;

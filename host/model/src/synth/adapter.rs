@@ -1,7 +1,6 @@
 //! A random adapter.
 
-use crate::seeded::Stream;
-use crate::{Adapter, ModelSpec, Workspace};
+use ws_core::{Adapter, ModelSpec, Stream, Workspace};
 
 /// An adapter for a model from [`super::weights`]. Its entries draw about as much attention as real
 /// tokens do, and its deltas are about a fifth of the residual. With `shared`, the layers have one

@@ -9,14 +9,11 @@ mod student;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use ws_core::{CacheKind, Family, ModelSpec, Pairing, Rope, SWIGLU_LIMIT, Yarn};
 
 pub use self::adapter::adapter;
 pub use self::matrix::matrix;
-use crate::family::SWIGLU_LIMIT;
-use crate::{
-    CacheKind, DType, Expert, Family, Layer, Linear, Matrix, Mixer, ModelSpec, Pairing, Rope,
-    Weights, Yarn,
-};
+use crate::{DType, Expert, Layer, Linear, Matrix, Mixer, Weights};
 
 /// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
 /// the blocks of its type gets Q8_0, or failing that F32.

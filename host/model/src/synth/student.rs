@@ -1,8 +1,10 @@
 //! Random TPA and KDA layers.
 
+use ws_core::{CacheKind, ModelSpec, StudentSpec};
+
 use super::Maker;
-use crate::student::{Factors, Kda, StudentSpec, Tpa};
-use crate::{CacheKind, DType, Linear, Mixer, ModelSpec};
+use crate::student::{Factors, Kda, Tpa};
+use crate::{DType, Linear, Mixer};
 
 impl Maker {
     pub(super) fn student_mixer(

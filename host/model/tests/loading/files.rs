@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use ws_model::{Checkpoint, Error, LoadOptions, Matrix};
+use ws_core::Error;
+use ws_model::{Checkpoint, LoadOptions, Matrix};
 
 const TOKENS: [&str; 8] = ["<s>", "<|end|>", "<tool_call>", "a", "b", "ab", "Ġ", "<"];
 

@@ -3,7 +3,8 @@
 use std::fs;
 
 use serde_json::json;
-use ws_model::{CacheKind, Checkpoint, LoadOptions};
+use ws_core::CacheKind;
+use ws_model::{Checkpoint, LoadOptions};
 
 use crate::files::{Folder, assert_refused, open, row};
 

@@ -4,7 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::{any, prop_assert, proptest};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
-use ws_model::{DType, LoadOptions, Pairing};
+use ws_core::Pairing;
+use ws_model::{DType, LoadOptions};
 
 use crate::files::{Gguf, assert_refused, open_gguf, row};
 

@@ -3,7 +3,8 @@
 use std::fs;
 
 use serde_json::json;
-use ws_model::{LoadOptions, Part, Tokenizer};
+use ws_model::LoadOptions;
+use ws_tokenizer::{Part, Tokenizer};
 
 use crate::files::{Folder, Gguf, assert_refused, open};
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use ws_model::Token;
+use ws_core::Token;
 
 use super::pipeline::{Events, Header, Summary, Usage};
 

@@ -6,9 +6,8 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use ws_model::BackendError;
-
-use crate::recall;
+use ws_core::BackendError;
+use ws_runtime::recall;
 
 /// The most bytes of a message or a `param`, either of which may quote the request.
 const MAX_TEXT_BYTES: usize = 2048;

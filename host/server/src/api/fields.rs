@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use ws_model::json::{MAX_VALUES, depth_and_values, mend_surrogates};
+use ws_core::files::json::{MAX_VALUES, depth_and_values, mend_surrogates};
 
 use super::error::ApiError;
 
@@ -190,8 +190,9 @@ fn check_shape(body: &[u8]) -> Result<(), ApiError> {
 
 #[cfg(test)]
 mod tests {
+    use ws_runtime::config::extra::Extra;
+
     use super::*;
-    use crate::api::Extra;
 
     fn fields(body: &str) -> Fields {
         Fields::parse(body.as_bytes()).unwrap()

@@ -8,13 +8,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Serialize;
 use serde_json::Value;
+use ws_core::Token;
 use ws_engine::Stats;
-use ws_model::Token;
+use ws_runtime::Runtime;
+use ws_runtime::config::{Config, HooksDevice, Overflow};
+use ws_runtime::load::{no_virtual_kv, recall_layers};
 
 use super::Api;
 use super::error::ApiError;
-use crate::config::{Config, HooksDevice, Overflow};
-use crate::runtime::{Runtime, no_virtual_kv, recall_layers};
 use crate::state::ModelState;
 
 /// The reply. Every field is always there, as null where it is not known.
@@ -168,10 +169,12 @@ pub(super) async fn report(State(api): State<Api>) -> (StatusCode, Json<Health>)
 mod tests {
     use std::sync::Arc;
 
+    use ws_core::*;
     use ws_cpu::{CpuBackend, CpuOptions};
     use ws_engine::{Event, Request, TurnOptions};
     use ws_model::synth::{self, Recipe};
     use ws_model::*;
+    use ws_tokenizer::Tokenizer;
     use ws_wasm::{Limits, Registry};
 
     use super::*;

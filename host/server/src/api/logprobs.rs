@@ -1,8 +1,9 @@
 //! Tokens with their logprobs, as chat completions and responses report them.
 
 use serde::Serialize;
+use ws_core::Token;
 use ws_engine::Scored;
-use ws_model::{Token, Tokenizer};
+use ws_tokenizer::Tokenizer;
 
 /// What OpenAI reports for a token of no probability, since JSON has no infinity.
 const LOWEST_LOGPROB: f32 = -9999.0;

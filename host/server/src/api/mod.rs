@@ -7,7 +7,6 @@ mod completions;
 mod conversation;
 mod envelope;
 mod error;
-mod extra;
 mod fields;
 mod guests;
 mod health;
@@ -27,13 +26,12 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::IntoResponse;
 use axum::routing::{get, post, put};
+use ws_runtime::Runtime;
 
 use self::admission::Admission;
 pub use self::chat::parse_conversation;
 use self::error::ApiError;
-pub use self::extra::Extra;
 use self::metrics::Metrics;
-use crate::runtime::Runtime;
 use crate::state::{AppState, ModelState};
 
 /// What the routes share.

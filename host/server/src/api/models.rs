@@ -6,11 +6,12 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use ws_runtime::Runtime;
+use ws_runtime::config::Config;
+use ws_runtime::config::extra::Extra;
 
+use super::Api;
 use super::error::ApiError;
-use super::{Api, Extra};
-use crate::config::Config;
-use crate::runtime::Runtime;
 
 /// What serves a request.
 pub struct Served {

@@ -5,7 +5,7 @@
 //! through such a residual, so training from end to end stalls. Here each mixer instead reads the
 //! teacher's residual, and is fitted to what the teacher's attention makes of it.
 
-use ws_model::Token;
+use ws_core::Token;
 
 use super::layers::Frame;
 use super::math::{Shape, add_scaled, dot};

@@ -2,7 +2,8 @@
 //!
 //! The cut is made in the weights, so the engine runs the control just as it is trained.
 
-use ws_model::{CacheKind, Mixer, Weights};
+use ws_core::CacheKind;
+use ws_model::{Mixer, Weights};
 
 /// A forget gate with this bias keeps exactly nothing, and so has no gradient to reopen it.
 const FORGET_ALL: f32 = 1e4;

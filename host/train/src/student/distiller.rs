@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde_json::{Map, Value};
-use ws_model::{Token, Weights};
+use ws_core::Token;
+use ws_model::Weights;
 
 use super::checkpoint::{self, Header, Reader};
 use super::layers::Frame;

@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 use serde_json::{Map, Value};
-use ws_model::{Layer, Linear, Matrix, Mixer, Token, Weights};
+use ws_core::Token;
+use ws_model::{Layer, Linear, Matrix, Mixer, Weights};
 
 use super::{Data, Settings};
 

@@ -1,7 +1,7 @@
 //! How far a student's pass is from its teacher's, and the gradient of that distance.
 
 use rayon::prelude::*;
-use ws_model::Token;
+use ws_core::Token;
 
 use super::math::{Grid, dot, exp, largest, set_product, sum, wide};
 use super::network::{Network, Pass, Pulls};

@@ -1,6 +1,7 @@
 //! A whole decoder in F32, be it the teacher or the student.
 
-use ws_model::{Token, Weights};
+use ws_core::Token;
+use ws_model::Weights;
 
 use super::Phase;
 use super::layers::{Experts, ExpertsTrace, Frame, Mixer, MixerTrace, Norm, dequantize};

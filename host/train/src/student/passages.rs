@@ -3,7 +3,7 @@
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
-use ws_model::Token;
+use ws_core::Token;
 
 use super::math::Shape;
 

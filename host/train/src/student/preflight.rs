@@ -1,7 +1,8 @@
 //! What must hold before a distillation starts.
 
+use ws_core::ModelSpec;
 use ws_model::student::delta::CHUNK;
-use ws_model::{Layer, Linear, ModelSpec, Weights};
+use ws_model::{Layer, Linear, Weights};
 
 use super::loss::HEAD_TOKENS;
 use super::{Data, Phase, Settings};

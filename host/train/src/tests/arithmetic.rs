@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
-use ws_cpu::{CpuBackend, CpuOptions, Precision};
-use ws_model::{
-    Backend, BackendOptions, Draw, Entries, ModelSpec, Row, Token, VirtualPage, Weights, Workspace,
-    WorkspaceRow, synth,
+use ws_core::{
+    Backend, BackendOptions, Draw, Entries, ModelSpec, Row, Token, VirtualPage, Workspace,
+    WorkspaceRow,
 };
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_model::{Weights, synth};
 
 use super::{example, gpt_oss, hooking, tokens, weights};
 use crate::corpus::{Corpus, Text, Trie};
@@ -38,7 +39,7 @@ struct Served {
 impl Case {
     fn new(spec: &ModelSpec, shared: bool) -> Self {
         let (weights, hooking) = (weights(spec), hooking());
-        let plain = Workspace::seeded(spec, &hooking.layers, hooking.shape, 1);
+        let plain = Workspace::seeded(spec.hidden_size, &hooking.layers, hooking.shape, 1);
         let adapter = Some(synth::adapter(spec, &plain, hooking.nvirt, 4, shared, 2));
         let mut trie = Trie::default();
         let examples = [example(0, tokens(5, 7)), example(1, tokens(7, 8))];

@@ -1,6 +1,7 @@
 //! The trainer through its public interface.
 
-use ws_model::{ModelSpec, synth};
+use ws_core::ModelSpec;
+use ws_model::synth;
 
 use super::{example, gpt_oss, hooking, tokens, weights};
 use crate::{Data, Error, Gating, Settings, Trainer};

@@ -3,8 +3,9 @@
 mod arithmetic;
 mod learning;
 
+use ws_core::{CacheKind, ModelSpec, Token, WorkspaceShape};
 use ws_model::synth::{self, Recipe};
-use ws_model::{CacheKind, DType, ModelSpec, Token, Weights, WorkspaceShape};
+use ws_model::{DType, Weights};
 
 use crate::{Example, Hooking};
 

@@ -5,9 +5,12 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::Value;
 use wit_component::StringEncoding;
+use ws_core::BackendOptions;
+use ws_core::policy::{Controller, Message, Tick};
 use ws_cpu::{CpuBackend, CpuOptions};
-use ws_engine::{Controller, Engine, EngineOptions, Message, Tick, TurnOptions};
-use ws_model::{BackendOptions, DType, Tokenizer, synth};
+use ws_engine::{Engine, EngineOptions, TurnOptions};
+use ws_model::{DType, synth};
+use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Error, Guest, Kind, Limits, Recorder, Recording, Registry};
 
 /// The host's worlds, with as much of WASI as the tests call.

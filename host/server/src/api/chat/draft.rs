@@ -3,7 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use ws_chat::Delta;
-use ws_model::{Token, Tokenizer};
+use ws_core::Token;
+use ws_tokenizer::Tokenizer;
 
 use super::request::Options;
 use crate::api::logprobs::TokenLogprob;

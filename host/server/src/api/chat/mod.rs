@@ -5,7 +5,8 @@ mod request;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use ws_model::Token;
+use ws_core::Token;
+use ws_runtime::config::ServerConfig;
 
 use self::draft::Draft;
 use self::request::Options;
@@ -15,7 +16,6 @@ use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::TokenLogprob;
 use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
-use crate::config::ServerConfig;
 
 /// A chat completion on its way out.
 pub struct Chat {

@@ -1,12 +1,12 @@
 //! Reads a chat completion request.
 
 use ws_chat::{Conversation, Message, Role, ToolCall};
+use ws_runtime::config::ServerConfig;
 
 use crate::api::conversation::{self, Layout};
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, include_usage, token_limit};
-use crate::config::ServerConfig;
 
 /// What the reply holds besides its messages.
 #[derive(Clone, Copy)]

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 use serde_json::{Map, Value};
+use ws_core::Token;
 use ws_engine::Scored;
-use ws_model::{Token, Tokenizer};
+use ws_tokenizer::Tokenizer;
 
 use crate::api::logprobs::{finite, spell};
 

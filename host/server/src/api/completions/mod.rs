@@ -6,7 +6,8 @@ mod request;
 use serde::Serialize;
 use serde_json::Value;
 use ws_chat::Delta;
-use ws_model::Token;
+use ws_core::Token;
+use ws_runtime::config::ServerConfig;
 
 use self::logprobs::{Logprobs, Speller};
 use self::request::Options;
@@ -16,7 +17,6 @@ use super::fields::Fields;
 use super::pipeline::{
     Events, FinishReason, Format, Header, Job, Piece, Prompt, Summary, decode_prompt,
 };
-use crate::config::ServerConfig;
 
 const OBJECT: &str = "text_completion";
 

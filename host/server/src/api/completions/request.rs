@@ -1,11 +1,11 @@
 //! Reads a text completion request.
 
 use serde_json::Value;
+use ws_runtime::config::ServerConfig;
 
 use crate::api::error::ApiError;
 use crate::api::fields::{Fields, at_most, decode, kind};
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
-use crate::config::ServerConfig;
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;

@@ -4,15 +4,15 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use ws_runtime::config::ServerConfig;
 
 use crate::api::error::ApiError;
 use crate::api::{Api, inspector};
-use crate::config::ServerConfig;
 
 /// Who sent a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Caller {
-    /// Whose memory and cached prefixes it uses; see [`ApiKey::owner`](crate::config::ApiKey::owner).
+    /// Whose memory and cached prefixes it uses; see [`ApiKey::owner`](ws_runtime::config::ApiKey::owner).
     pub owner: String,
     /// Whether it may see the guests' assets and the profiles' options.
     pub is_operator: bool,
@@ -91,8 +91,9 @@ fn admit(
 
 #[cfg(test)]
 mod tests {
+    use ws_runtime::config::ApiKey;
+
     use super::*;
-    use crate::config::ApiKey;
 
     fn keyed() -> ServerConfig {
         let api_keys = ["one", "two"].map(|key| ApiKey::Alone(key.into())).into();

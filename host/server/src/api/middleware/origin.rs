@@ -11,10 +11,10 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use ws_runtime::config::ServerConfig;
 
 use crate::api::Api;
 use crate::api::error::ApiError;
-use crate::config::ServerConfig;
 
 /// Refuses foreign requests to a loopback server, and answers CORS for the listed origins alone.
 pub(in crate::api) async fn check_origin(

@@ -1,7 +1,7 @@
 //! `ignore_eos`: end-of-turn tokens are hidden from the readers that would end the reply at them.
 
-use ws_engine::{Message, Transcript};
-use ws_model::Token;
+use ws_core::Token;
+use ws_core::policy::{Message, Transcript};
 
 /// A transcript that never sees some tokens.
 pub struct Skipping {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::{Number, Value};
 use ws_chat::Conversation;
+use ws_core::Token;
 use ws_engine::Sampling;
-use ws_model::{SamplingDefaults, Token};
+use ws_model::SamplingDefaults;
+use ws_runtime::config::extra::Extra;
 
-use crate::api::Extra;
 use crate::api::error::ApiError;
 use crate::api::fields::{Fields, at_most, decode};
 

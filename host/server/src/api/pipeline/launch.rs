@@ -5,8 +5,12 @@ use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
 use ws_chat::{Prepared, ReplyParser};
+use ws_core::Token;
 use ws_engine::{Generation, Hooks, Request, Turn, TurnOptions};
-use ws_model::Token;
+use ws_runtime::Runtime;
+use ws_runtime::config::Config;
+use ws_runtime::config::extra::Extra;
+use ws_runtime::recall::Session;
 use ws_wasm::{Context, Recorder};
 
 use super::endless::Skipping;
@@ -18,10 +22,7 @@ use super::{Format, Header, Input, Job};
 use crate::api::admission::{Share, Waiter};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
-use crate::api::{Api, Extra, models, random_id};
-use crate::config::Config;
-use crate::recall::Session;
-use crate::runtime::Runtime;
+use crate::api::{Api, models, random_id};
 
 /// A larger limit means the same, since a request times out long before it.
 const MAX_REPLY_TOKENS: usize = 1 << 30;

@@ -27,7 +27,10 @@ use axum::{Extension, Json};
 use futures_util::{FutureExt, stream};
 use serde_json::Value;
 use tokio::time::{timeout, timeout_at};
-use ws_model::{SamplingDefaults, Token, Tokenizer};
+use ws_core::Token;
+use ws_model::SamplingDefaults;
+use ws_runtime::config::{Overflow, ServerConfig};
+use ws_tokenizer::Tokenizer;
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
 use self::launch::Setting;
@@ -41,7 +44,6 @@ use super::error::ApiError;
 use super::fields::Fields;
 use super::middleware::Caller;
 use super::{Api, blocking, body};
-use crate::config::{Overflow, ServerConfig};
 
 /// The longest silence in a stream.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);

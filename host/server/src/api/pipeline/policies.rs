@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use serde_json::{Map, Value, json};
 use ws_engine::Request;
+use ws_runtime::config::Config;
+use ws_runtime::config::extra::{Extra, GuestChoice};
 use ws_wasm::{Context, Guest, Kind, Registry};
 
 use crate::api::error::ApiError;
-use crate::api::extra::{Extra, GuestChoice};
 use crate::api::middleware::Caller;
-use crate::config::Config;
 
 const DEFAULT: &str = "default";
 /// How the SDK's `json_asset` begins its reason.

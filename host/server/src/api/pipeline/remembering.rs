@@ -1,16 +1,16 @@
 //! What a request does with memory: checks what it asks for, and opens a session for each prompt.
 
 use axum::http::HeaderMap;
+use ws_core::ModelSpec;
 use ws_memory::Scope;
-use ws_model::ModelSpec;
+use ws_runtime::config::extra::Extra;
+use ws_runtime::config::{Config, Overflow};
+use ws_runtime::recall::{Memories, Options, Session};
 use ws_wasm::{Context, Kind, Registry};
 
 use super::policies::Policy;
 use crate::api::error::ApiError;
-use crate::api::extra::Extra;
 use crate::api::middleware::Caller;
-use crate::config::{Config, Overflow};
-use crate::recall::{Memories, Options, Session};
 
 /// The namespace that a request's headers name, for clients that cannot send `extra`.
 pub fn header_namespace(headers: &HeaderMap) -> Option<String> {

@@ -4,16 +4,17 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use ws_chat::{Conversation, Cut, Prepared, Prompt as ChatPrompt, Slid};
-use ws_engine::Message;
-use ws_model::{Proceed, Token, Tokenizer};
+use ws_core::Token;
+use ws_core::policy::Message;
+use ws_runtime::Runtime;
+use ws_runtime::config::{Config, Overflow};
+use ws_runtime::recall::Session;
+use ws_tokenizer::{Proceed, Tokenizer};
 
 use super::{Format, Input, Prompt};
 use crate::api::admission::{Admission, Share, Waiter};
 use crate::api::error::ApiError;
 use crate::api::fields::at_most;
-use crate::config::{Config, Overflow};
-use crate::recall::Session;
-use crate::runtime::Runtime;
 
 /// A prompt is counted to this many tokens past the context, so that most refusals give its length.
 const COUNTED_EXCESS: usize = 1 << 16;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use ws_engine::{Finish, Outcome};
-use ws_model::Tokenizer;
+use ws_runtime::recall::Session;
+use ws_tokenizer::Tokenizer;
 use ws_wasm::Recorder;
 
 use super::Header;
 use crate::api::logprobs::spell;
-use crate::recall::Session;
 
 /// Token counts over all choices. A prompt counts once, however many choices it has.
 #[derive(Clone, Copy, Debug, Default)]

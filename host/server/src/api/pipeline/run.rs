@@ -9,8 +9,9 @@ use serde::Serialize;
 use tokio::time::Sleep;
 use tracing::{Instrument, Span};
 use ws_chat::{Delta, ReplyParser};
+use ws_core::Token;
 use ws_engine::{Event, Finish, Generation, Outcome, Scored};
-use ws_model::Token;
+use ws_runtime::recall::Session;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
@@ -18,7 +19,6 @@ use crate::api::admission::Share;
 use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
-use crate::recall::Session;
 
 /// OpenAI's `finish_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -5,6 +5,7 @@ mod output;
 mod request;
 
 use serde_json::{Map, Value, json};
+use ws_runtime::config::{Overflow, ServerConfig};
 
 use self::output::{Output, Sink};
 use self::request::Options;
@@ -12,7 +13,6 @@ use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::TokenLogprob;
 use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
-use crate::config::{Overflow, ServerConfig};
 
 /// A response on its way out.
 pub struct Responses {

@@ -2,12 +2,12 @@
 
 use serde_json::{Map, Value, json};
 use ws_chat::{Conversation, Message, Role, ToolCall};
+use ws_runtime::config::{Overflow, ServerConfig};
 
 use crate::api::conversation::{self, Layout};
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, token_limit};
-use crate::config::{Overflow, ServerConfig};
 
 /// What the reply holds besides its output.
 pub struct Options {

@@ -1,6 +1,7 @@
 //! A layer's feed-forward half: one block, or a router and its experts.
 
-use ws_model::{Activation, Layer, ModelSpec};
+use ws_core::{Activation, ModelSpec};
+use ws_model::Layer;
 
 use super::Projection;
 use crate::ops::{activation_terms, choose_experts};

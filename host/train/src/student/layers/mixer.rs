@@ -1,6 +1,7 @@
 //! The half of a layer in which tokens read each other.
 
-use ws_model::{CacheKind, Layer, Linear, Matrix, ModelSpec};
+use ws_core::{CacheKind, ModelSpec};
+use ws_model::{Layer, Linear, Matrix};
 
 use super::attention::Attention;
 use super::kda::{Kda, KdaTrace};

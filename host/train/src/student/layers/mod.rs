@@ -13,13 +13,12 @@ mod projection;
 mod recurrence;
 mod tpa;
 
+use ws_core::ModelSpec;
+
 pub use self::experts::{Experts, ExpertsTrace};
 pub use self::mixer::{Mixer, MixerTrace};
 pub use self::norm::Norm;
 pub use self::projection::{Projection, dequantize};
-
-use ws_model::ModelSpec;
-
 use super::math::Shape;
 use crate::ops::Rotation;
 

@@ -3,7 +3,7 @@
 //! A row of factors is `[H, rank]` and then `[rank, D]`, for each of the three. RoPE is linear, so
 //! attention may turn the heads in place of the second factors.
 
-use ws_model::ModelSpec;
+use ws_core::ModelSpec;
 
 use crate::student::math::{Grid, add_scaled, dot, wide};
 

@@ -2,10 +2,9 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use ws_core::{Backend, BackendOptions, CacheKind, Draw, ModelSpec, Row, StatePages, Token};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
-use ws_model::{
-    Backend, BackendOptions, CacheKind, Draw, ModelSpec, Row, StatePages, Token, Weights, synth,
-};
+use ws_model::{Weights, synth};
 
 use super::{gpt_oss, llama, student_of, tokens, weights};
 use crate::loss::log_softmax;

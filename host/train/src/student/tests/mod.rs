@@ -3,9 +3,9 @@
 mod arithmetic;
 mod running;
 
-use ws_model::student::StudentSpec;
+use ws_core::{Activation, ModelSpec, Rope, StudentSpec, Token};
 use ws_model::synth::{self, Recipe};
-use ws_model::{Activation, DType, ModelSpec, Rope, Token, Weights};
+use ws_model::{DType, Weights};
 
 const VOCAB: u32 = 96;
 

@@ -1,6 +1,6 @@
 //! Whole distillations, their checkpoints and their refusals.
 
-use ws_model::ModelSpec;
+use ws_core::ModelSpec;
 
 use super::{gpt_oss, llama, student_of, tokens, weights};
 use crate::Error;

@@ -1,0 +1,88 @@
+//! `ws-host guest build`: compiles a crate, checks the module, and puts it in the guests folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use notify::{Event, RecursiveMode, Watcher};
+use ws_runtime::ConfigArgs;
+use ws_runtime::config::GuestsConfig;
+
+use super::cargo::{self, Built};
+use super::check::Module;
+
+/// How long the sources must be left alone before a rebuild, because one save is several events.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// The flags of `guest build`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The crate's folder. The guest takes the package's name
+    #[arg(default_value = ".")]
+    path: PathBuf,
+    /// Build and install again whenever a source file changes
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    settings: ConfigArgs,
+}
+
+/// Builds once, or until interrupted.
+pub fn run(args: Args) -> Result<()> {
+    let guests = args.settings.source()?.load()?.guests;
+    ensure!(
+        args.path.join("Cargo.toml").is_file(),
+        "{} has no Cargo.toml; `ws-host guest new NAME` makes a crate",
+        args.path.display()
+    );
+    let folder = args.path.canonicalize()?;
+    if args.watch { watch(&folder, &guests) } else { install(&folder, &guests) }
+}
+
+fn install(folder: &Path, guests: &GuestsConfig) -> Result<()> {
+    let Built { name, module } = cargo::build(folder)?;
+    let module = Module::load(&module, guests.limits)?;
+
+    // A server ignores the hidden file, and sees the whole of the new one appear at once.
+    let dir = guests.folder();
+    let hidden = dir.join(format!(".{name}.{}.part", std::process::id()));
+    let path = dir.join(format!("{name}.wasm"));
+    let written = fs::create_dir_all(&dir)
+        .and_then(|()| fs::write(&hidden, &module.bytes))
+        .and_then(|()| fs::rename(&hidden, &path));
+    if written.is_err() {
+        fs::remove_file(&hidden).ok();
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))?;
+    println!("Installed {}: {module}", path.display());
+    Ok(())
+}
+
+fn watch(folder: &Path, guests: &GuestsConfig) -> Result<()> {
+    let (sender, changes) = mpsc::channel();
+    let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
+        if event.is_ok_and(|event| changes_a_source(&event)) {
+            sender.send(()).ok();
+        }
+    })?;
+    // Not the whole folder, which holds cargo's own output.
+    watcher.watch(folder, RecursiveMode::NonRecursive)?;
+    watcher.watch(&folder.join("src"), RecursiveMode::Recursive).context("cannot watch src/")?;
+    loop {
+        if let Err(error) = install(folder, guests) {
+            eprintln!("error: {error:#}; the installed guest is unchanged");
+        }
+        println!("Watching {} for changes.", folder.display());
+        changes.recv().context("the file watcher stopped")?;
+        while changes.recv_timeout(QUIET).is_ok() {}
+    }
+}
+
+/// Reading is an event too, and a build reads every source.
+fn changes_a_source(event: &Event) -> bool {
+    let is_source =
+        |path: &PathBuf| path.extension().is_some_and(|end| end == "rs" || end == "toml");
+    !event.kind.is_access() && event.paths.iter().any(is_source)
+}

@@ -1,0 +1,112 @@
+//! The traits through which other crates take part in a step. All of them run on the engine thread.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Token;
+
+/// All that is pushed to a guest each step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tick {
+    /// Counts generated tokens from 0.
+    pub step: u32,
+    /// The token being handled.
+    pub token: Token,
+    /// The model's own, in nats.
+    pub logprob: f32,
+    /// The model's own, in nats.
+    pub entropy: f32,
+}
+
+/// A gate's answer; each part runs from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Strength {
+    /// For virtual KV.
+    pub kv: f32,
+    /// For the residual delta.
+    pub residual: f32,
+}
+
+/// A message of the conversation, as guests see it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    /// `system`, `developer`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// The visible text.
+    pub text: String,
+    /// The assistant's reasoning.
+    pub reasoning: Option<String>,
+    /// The name and JSON arguments of each call made; for a tool's result, the call it answers.
+    /// They are shared, since any number of results may answer one large call.
+    pub calls: Vec<(Arc<str>, Arc<str>)>,
+}
+
+/// Why a guest's call failed. The engine adds the guest's name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Fault(pub String);
+
+/// Decides what happens around each token of one sequence, through that sequence's
+/// [`Turn`](crate::Turn).
+pub trait Controller: Send {
+    /// The name that errors give.
+    fn name(&self) -> &str;
+    /// Handles a token before the client sees it.
+    fn step(&mut self, now: Tick) -> Result<(), Fault>;
+    /// The last call, made when the turn ends well. `reason` is OpenAI's `finish_reason`.
+    fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault>;
+}
+
+/// Decides how strongly the adapter writes to one sequence.
+pub trait Gate: Send {
+    /// The name that errors give.
+    fn name(&self) -> &str;
+    /// Runs before the controller.
+    fn open(&mut self, now: Tick) -> Result<Strength, Fault>;
+}
+
+/// Limits a reply to a grammar. Errors are messages for the client.
+pub trait Constraint: Send {
+    /// The tokens that may come next, in the layout of [`crate::Draw::mask`]; none allows all.
+    /// Once the grammar is complete, it allows only tokens that end the turn.
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, String>;
+    /// Takes a token that the mask allowed. Tokens that end the turn are not passed.
+    fn push(&mut self, token: Token) -> Result<(), String>;
+    /// Forgets all but the first `length` tokens.
+    fn truncate(&mut self, length: usize) -> Result<(), String>;
+    /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
+    /// is added to it first. `has_calls` says whether a call has begun.
+    fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool;
+}
+
+/// Reads a reply as it grows, to find stop strings.
+pub trait Transcript: Send {
+    /// Takes the next token, an end-of-turn token included; true if a stop string has matched.
+    fn push(&mut self, token: Token) -> bool;
+    /// Forgets all but the first `length` tokens.
+    fn truncate(&mut self, length: usize);
+    /// The reply so far.
+    fn reply(&mut self) -> Message;
+}
+
+/// Text on its way into virtual KV.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recalled {
+    /// What the model reads. Tokens past the retention cap are dropped.
+    pub tokens: Vec<Token>,
+    /// Offered to slot attention for one step, folded to a probe's width; empty for none.
+    pub features: Vec<f32>,
+}
+
+/// Takes the result of a recall, on any thread: the picks in reading order, or a message for the
+/// client. Dropping it counts as a failure.
+pub type RecallReply = Box<dyn FnOnce(Result<Vec<Recalled>, String>) + Send>;
+
+/// One sequence's access to memory. Its methods must only hand work to another thread.
+pub trait Memory: Send {
+    /// Starts a search. The sequence is parked until `reply` is called.
+    fn recall(&mut self, cue: String, reply: RecallReply);
+    /// Takes consecutive tokens that have left the real KV, so that later searches can find them.
+    fn evicted(&mut self, tokens: Vec<Token>);
+}

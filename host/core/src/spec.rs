@@ -1,0 +1,251 @@
+//! One description for every supported decoder. Backends branch on these fields, never on a
+//! model's name.
+
+use std::f64::consts::TAU;
+
+/// The family a checkpoint came from. It decides tensor names and the chat format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// OpenAI's gpt-oss.
+    GptOss,
+    /// Llama and its relatives, such as SmolLM2.
+    Llama,
+    /// Qwen2 and Qwen2.5.
+    Qwen2,
+    /// Phi-3.
+    Phi3,
+}
+
+/// What a layer keeps of the past. Each kind has a page pool of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheKind {
+    /// Every earlier token.
+    Full,
+    /// The last [`ModelSpec::window`] tokens.
+    Window,
+    /// A recurrent state of one size, whatever came before. Only a student has such layers.
+    State,
+}
+
+impl CacheKind {
+    /// Every kind, in the order of their numbers.
+    pub const ALL: [Self; 3] = [Self::Full, Self::Window, Self::State];
+}
+
+/// How a feed-forward block joins its gate and up projections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `silu(gate) * up`.
+    SwiGlu,
+    /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u` = `up` clamped to
+    /// `-limit..=limit`.
+    ClampedSwiGlu {
+        /// The sigmoid's slope.
+        alpha: f32,
+        /// The clamp.
+        limit: f32,
+    },
+}
+
+/// Which two dimensions of a head rotate together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `i` with `i + head_dim / 2`.
+    Halves,
+    /// `2i` with `2i + 1`, as llama.cpp stores Llama.
+    Adjacent,
+}
+
+/// Rotary position embedding, reduced to what a backend needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// Radians per position for each pair: `[head_dim / 2]`. The angle is their F32 product.
+    pub frequencies: Vec<f32>,
+    /// Multiplies cos and sin, for queries and keys alike.
+    pub scale: f32,
+    /// The order of the query and key rows in this checkpoint.
+    pub pairing: Pairing,
+}
+
+/// YaRN's settings, under transformers' meanings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Yarn {
+    /// How far the context was stretched.
+    pub factor: f64,
+    /// The context before stretching.
+    pub original_context: f64,
+    /// Pairs that turn more often than this within the original context are left alone.
+    pub beta_fast: f64,
+    /// Pairs that turn less often than this are slowed by the whole factor.
+    pub beta_slow: f64,
+    /// Whether the ramp's bounds are rounded outward. gpt-oss does not round them.
+    pub truncate: bool,
+}
+
+impl Rope {
+    /// Unscaled RoPE.
+    pub fn plain(head_dim: usize, theta: f64, pairing: Pairing) -> Self {
+        let frequencies = (0..head_dim / 2)
+            .map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64) as f32)
+            .collect();
+        Self { frequencies, scale: 1.0, pairing }
+    }
+
+    /// RoPE under YaRN, which applies at every position.
+    pub fn yarn(head_dim: usize, theta: f64, pairing: Pairing, yarn: Yarn) -> Self {
+        let pair_turning = |turns: f64| {
+            head_dim as f64 * (yarn.original_context / (turns * TAU)).ln() / (2.0 * theta.ln())
+        };
+        let (mut low, mut high) = (pair_turning(yarn.beta_fast), pair_turning(yarn.beta_slow));
+        if yarn.truncate {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(head_dim as f64 - 1.0));
+        let mut rope = Self::plain(head_dim, theta, pairing);
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+            let ramp = ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+            *frequency = (f64::from(*frequency) * (1.0 - ramp + ramp / yarn.factor)) as f32;
+        }
+        rope.scale = (0.1 * yarn.factor.max(1.0).ln() + 1.0) as f32;
+        rope
+    }
+}
+
+/// A decoder's shape and arithmetic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelSpec {
+    /// Where the checkpoint came from.
+    pub family: Family,
+    /// Rows of the embedding and the head. The tokenizer may know fewer ids.
+    pub vocab_size: usize,
+    /// Width of the residual stream.
+    pub hidden_size: usize,
+    /// Width inside one feed-forward block or expert.
+    pub intermediate_size: usize,
+    /// Query heads. Head `h` reads KV head `h / (heads / kv_heads)`.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Width of one head. Scores are divided by its square root.
+    pub head_dim: usize,
+    /// Each layer's cache.
+    pub layers: Vec<CacheKind>,
+    /// Keys that a window layer sees, the query's own included; 0 if there is no such layer.
+    pub window: usize,
+    /// Experts in each layer; 1 in a dense model.
+    pub experts: usize,
+    /// Experts that each token visits; 1 in a dense model.
+    pub active_experts: usize,
+    /// The feed-forward nonlinearity.
+    pub activation: Activation,
+    /// RMSNorm's epsilon.
+    pub norm_eps: f32,
+    /// Position embedding.
+    pub rope: Rope,
+    /// The length that the model was trained for.
+    pub context_length: usize,
+    /// None unless this is a hybrid student.
+    pub student: Option<StudentSpec>,
+}
+
+impl ModelSpec {
+    /// How many layers keep a cache of this kind.
+    pub fn count_layers(&self, kind: CacheKind) -> usize {
+        self.layers.iter().filter(|&&layer| layer == kind).count()
+    }
+
+    /// Whether a layer can attend to virtual KV: it has full attention, over plain keys and values.
+    pub fn takes_virtual_kv(&self, layer: usize) -> bool {
+        self.layers[layer] == CacheKind::Full && self.student.is_none()
+    }
+
+    /// Whether any layer can.
+    pub fn has_virtual_kv(&self) -> bool {
+        (0..self.layers.len()).any(|layer| self.takes_virtual_kv(layer))
+    }
+
+    /// A layer's rank among those of its own kind, which is its place within a page.
+    pub fn cache_index(&self, layer: usize) -> usize {
+        self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()
+    }
+
+    /// The description of some consecutive layers on their own.
+    pub fn with_layers(&self, layers: std::ops::Range<usize>) -> Self {
+        Self { layers: self.layers[layers].to_vec(), ..self.clone() }
+    }
+
+    /// Words in a token mask.
+    pub fn mask_words(&self) -> usize {
+        self.vocab_size.div_ceil(32)
+    }
+}
+
+/// The sizes that only a student has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StudentSpec {
+    /// TPA's ranks for queries, keys and values.
+    pub ranks: [usize; 3],
+    /// Tokens that KDA's convolution spans, the newest included.
+    pub taps: usize,
+}
+
+impl Default for StudentSpec {
+    fn default() -> Self {
+        Self { ranks: [32, 4, 4], taps: 4 }
+    }
+}
+
+/// The window of a student whose teacher has none.
+pub const STUDENT_WINDOW: usize = 128;
+
+impl StudentSpec {
+    /// The student of a teacher: TPA with a window, then three KDA layers, and so on.
+    pub fn of(self, teacher: &ModelSpec) -> ModelSpec {
+        let cache = |layer| if layer % 4 == 0 { CacheKind::Window } else { CacheKind::State };
+        ModelSpec {
+            layers: (0..teacher.layers.len()).map(cache).collect(),
+            window: if teacher.window == 0 {
+                STUDENT_WINDOW
+            } else {
+                teacher.window.min(STUDENT_WINDOW)
+            },
+            rope: Rope { pairing: Pairing::Halves, ..teacher.rope.clone() },
+            student: Some(self),
+            ..teacher.clone()
+        }
+    }
+
+    /// Numbers that a TPA layer keeps for each token: the factors of its keys and values.
+    pub fn factor_values(&self, spec: &ModelSpec) -> usize {
+        (self.ranks[1] + self.ranks[2]) * (spec.heads + spec.head_dim)
+    }
+
+    /// Numbers that a KDA layer keeps for a sequence: for each head, `[D, D]` of state and the
+    /// convolution's last inputs, `[3, taps - 1, D]`.
+    pub fn state_values(&self, spec: &ModelSpec) -> usize {
+        spec.heads * spec.head_dim * (spec.head_dim + 3 * (self.taps - 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yarn_gives_gpt_oss_its_unrounded_frequencies() {
+        let yarn = Yarn {
+            factor: 32.0,
+            original_context: 4096.0,
+            beta_fast: 32.0,
+            beta_slow: 1.0,
+            truncate: false,
+        };
+        let rope = Rope::yarn(64, 150_000.0, Pairing::Halves, yarn);
+        for (pair, expected) in
+            [(9, 0.031_705_696), (12, 0.006_794_959_5), (17, 1.293_187e-4), (31, 3.023_511_4e-7)]
+        {
+            assert!((rope.frequencies[pair] / expected - 1.0).abs() < 1e-5, "pair {pair}");
+        }
+        assert!((rope.scale - 1.346_573_6).abs() < 1e-6);
+    }
+}

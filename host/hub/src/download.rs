@@ -1,0 +1,162 @@
+//! Bringing the files of one commit into the cache.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sha2::{Digest, Sha256};
+use ws_core::{Error, Result};
+
+use super::cache::Cache;
+use super::client::{Body, Client, Metadata};
+use super::is_hash;
+use super::settings::Settings;
+
+/// How many times in a row a transfer that got no further is tried again.
+const RETRIES: u32 = 3;
+/// The wait after the first such try. Each adds as much again.
+const PAUSE: Duration = Duration::from_millis(500);
+/// Smaller files come without a log line or a progress bar.
+const LARGE_BYTES: u64 = 8 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
+
+/// A download of what `main` was when it started, so that no push to the hub can mix revisions.
+pub(super) struct Download<'a> {
+    id: &'a str,
+    cache: Cache,
+    client: Client<'a>,
+    commit: String,
+}
+
+impl<'a> Download<'a> {
+    /// Learns the commit by asking about a file that the repository must have.
+    pub fn start(settings: &'a Settings, id: &'a str, name: &str) -> Result<Self> {
+        if settings.offline {
+            let cache = settings.cache.display();
+            let cause =
+                format!("no such path, the cache in {cache} lacks it, and HF_HUB_OFFLINE is set");
+            return Err(Error::not_found(id, cause));
+        }
+        let client = Client::new(settings, id);
+        let found = client.head("main", name).map_err(|cause| failed(id, name, cause))?;
+        let commit = found.ok_or_else(|| absent(id, name))?.commit;
+        Ok(Self { id, cache: Cache::new(&settings.cache, id), client, commit })
+    }
+
+    pub fn required(&self, name: &str) -> Result<PathBuf> {
+        self.optional(name)?.ok_or_else(|| absent(self.id, name))
+    }
+
+    /// None if the repository has no such file.
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        let path = self.cache.snapshot(&self.commit).join(name);
+        if path.exists() {
+            return Ok(Some(path));
+        }
+        let found = self.client.head(&self.commit, name);
+        let Some(metadata) = found.map_err(|cause| failed(self.id, name, cause))? else {
+            return Ok(None);
+        };
+        let added = self.cache.add(&self.commit, name, &metadata.etag, |file| {
+            self.transfer(name, metadata.size, file)?;
+            verify(&metadata, file)
+        });
+        added.map_err(|cause| self.not_stored(name, &cause))?;
+        Ok(Some(path))
+    }
+
+    /// Makes this commit the cache's `main`, and returns its folder.
+    pub fn finish(self) -> Result<PathBuf> {
+        self.cache.set_main(&self.commit).map_err(|cause| self.not_stored("refs/main", &cause))?;
+        Ok(self.cache.snapshot(&self.commit))
+    }
+
+    /// Appends to a file until it has at least `size` bytes.
+    fn transfer(&self, name: &str, size: u64, file: &mut File) -> io::Result<()> {
+        let bar = self.progress_bar(name, size);
+        let mut held = file.metadata()?.len();
+        let (mut furthest, mut stalls) = (held, 0);
+        while held < size {
+            let outcome = match self.client.get(&self.commit, name, held) {
+                Ok(body) => append(body, size, file, &bar),
+                Err(failure) if failure.is_passing() => Err(io::Error::other(failure)),
+                Err(failure) => return Err(io::Error::other(failure)),
+            };
+            held = file.metadata()?.len();
+            stalls = if held > furthest { 0 } else { stalls + 1 };
+            furthest = furthest.max(held);
+            if stalls > RETRIES {
+                outcome?;
+                return Err(io::Error::other(format!("expected {size} bytes, found {held}")));
+            }
+            thread::sleep(PAUSE * stalls);
+        }
+        Ok(())
+    }
+
+    fn progress_bar(&self, name: &str, size: u64) -> ProgressBar {
+        if size < LARGE_BYTES {
+            return ProgressBar::hidden();
+        }
+        tracing::info!(model = self.id, file = name, bytes = size, "downloading");
+        let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+        ProgressBar::new(size)
+            .with_style(
+                ProgressStyle::with_template(template)
+                    .unwrap_or_else(|_| ProgressStyle::default_bar()),
+            )
+            .with_message(name.to_owned())
+            .with_finish(ProgressFinish::AndClear)
+    }
+
+    fn not_stored(&self, name: &str, cause: &io::Error) -> Error {
+        failed(self.id, &format!("{name} into {}", self.cache.folder().display()), cause)
+    }
+}
+
+/// Stores a body, stopping one byte past `size`: that is enough to show that it is too long.
+fn append(body: Body, size: u64, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
+    file.set_len(body.start)?;
+    bar.set_position(body.start);
+    bar.reset_eta();
+    let bytes = body.bytes.take((size - body.start).saturating_add(1));
+    io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, bytes), &mut bar.wrap_write(file))
+        .map(drop)
+}
+
+/// Checks the size, and the SHA-256 if the ETag is one. A wrong file is emptied, so that the next
+/// try starts afresh.
+fn verify(metadata: &Metadata, file: &mut File) -> io::Result<()> {
+    let Metadata { etag, size, .. } = metadata;
+    let held = file.metadata()?.len();
+    let complaint = if held != *size {
+        format!("expected {size} bytes, found more")
+    } else if let Some(found) = is_hash(etag, 64).then(|| sha256(file)).transpose()?
+        && !found.eq_ignore_ascii_case(etag)
+    {
+        format!("expected the SHA-256 {etag}, found {found}")
+    } else {
+        return Ok(());
+    };
+    file.set_len(0)?;
+    Err(io::Error::other(complaint))
+}
+
+fn sha256(file: &mut File) -> io::Result<String> {
+    let mut hasher = Sha256::new();
+    file.rewind()?;
+    io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, file), &mut hasher)?;
+    Ok(format!("{:x}", hasher.finalize()))
+}
+
+fn absent(id: &str, name: &str) -> Error {
+    Error::not_found(id, format!("no such path, and the hub has no {name} for it"))
+}
+
+fn failed(id: &str, what: &str, cause: impl Display) -> Error {
+    Error::not_found(id, format!("no such path, and downloading {what} failed: {cause}"))
+}

@@ -1,0 +1,117 @@
+//! Models from the Hugging Face hub, through the cache that its other clients share.
+//!
+//! The `hf-hub` crate is not used, because it cannot keep this one's promises. Version 1.0 neither
+//! resumes nor verifies a plain download, stores the body of a failed `GET` as the file, and waits
+//! only ten seconds for another process. Version 0.5 needs headers on a ranged `GET` that some
+//! mirrors send only for `HEAD`.
+
+mod cache;
+mod client;
+mod download;
+#[cfg(test)]
+mod mock;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+use ws_core::files::Fields;
+use ws_core::files::hf_folder::{
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
+    indexed_files, is_plain_name, weight_files,
+};
+use ws_core::{Error, Result};
+
+use self::cache::Cache;
+use self::download::Download;
+use self::settings::Settings;
+
+/// Whether a source has the form `owner/name`.
+pub fn is_hub_id(source: &str) -> bool {
+    source.split_once('/').is_some_and(|(owner, name)| {
+        is_plain_name(owner) && is_plain_name(name) && !name.ends_with(".gguf")
+    })
+}
+
+/// Checks a model's `config.json`, so that one that cannot run is refused before its weights are
+/// fetched.
+pub type CheckConfig<'a> = &'a dyn Fn(&Fields) -> Result<()>;
+
+/// The folder that holds a model. The network is used only if the cache lacks something.
+pub fn fetch_model(id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
+    model_folder(&Settings::from_env(id)?, id, check)
+}
+
+/// A folder that holds these files of a hub repository, all from one revision. The network is used
+/// only if the cache lacks one of them. A local folder is returned as it is.
+pub fn fetch_files(id_or_folder: &str, names: &[&str]) -> Result<PathBuf> {
+    if Path::new(id_or_folder).is_dir() {
+        return Ok(id_or_folder.into());
+    }
+    if !is_hub_id(id_or_folder) {
+        let cause = "expected a folder or a hub id such as owner/name";
+        return Err(Error::not_found(id_or_folder, cause));
+    }
+    files_folder(&Settings::from_env(id_or_folder)?, id_or_folder, names)
+}
+
+fn files_folder(settings: &Settings, id: &str, names: &[&str]) -> Result<PathBuf> {
+    if names.is_empty() || !names.iter().all(|name| name.split('/').all(is_plain_name)) {
+        let complaint = format!("expected the names of files inside {id}, found {names:?}");
+        return Err(Error::Argument(complaint));
+    }
+    let cached = Cache::new(&settings.cache, id).main_snapshot();
+    if let Some(folder) = cached.filter(|folder| holds(folder, names)) {
+        return Ok(folder);
+    }
+    let download = Download::start(settings, id, names[0])?;
+    for name in names {
+        download.required(name)?;
+    }
+    download.finish()
+}
+
+fn model_folder(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
+    let cached = Cache::new(&settings.cache, id).main_snapshot();
+    match cached.filter(|folder| is_loadable(folder)) {
+        None => download_model(settings, id, check),
+        Some(folder) if settings.offline || folder.join(TOKENIZER_CONFIG).exists() => Ok(folder),
+        Some(folder) => Ok(download_model(settings, id, check).unwrap_or_else(|error| {
+            tracing::warn!(%error, "using the cached model, which lacks {TOKENIZER_CONFIG}");
+            folder
+        })),
+    }
+}
+
+fn holds(folder: &Path, names: &[&str]) -> bool {
+    names.iter().all(|name| folder.join(name).exists())
+}
+
+/// Whether a folder has every file that loading cannot do without.
+fn is_loadable(folder: &Path) -> bool {
+    holds(folder, &[CONFIG, TOKENIZER])
+        && weight_files(folder)
+            .is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
+}
+
+/// Optional files come first, so that an interrupted download never looks complete.
+fn download_model(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
+    let download = Download::start(settings, id, CONFIG)?;
+    check(&Fields::from_json(&download.required(CONFIG)?)?)?;
+    for name in [GENERATION_CONFIG, CHAT_TEMPLATE, TOKENIZER_CONFIG] {
+        download.optional(name)?;
+    }
+    download.required(TOKENIZER)?;
+    if download.optional(WEIGHTS)?.is_none() {
+        for name in indexed_files(&download.required(INDEX)?)? {
+            download.required(&name)?;
+        }
+    }
+    download.finish()
+}
+
+/// Whether a text is a hash of so many hexadecimal digits.
+fn is_hash(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

@@ -1,0 +1,57 @@
+//! The variables that Hugging Face's own tools obey.
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use ws_core::files::path_variable;
+use ws_core::{Error, Result};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
+
+/// Where the hub and its cache are. It holds a secret, so it is not `Debug`.
+pub(super) struct Settings {
+    pub cache: PathBuf,
+    /// Without a final slash.
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+    /// The longest silence in a reply.
+    pub timeout: Duration,
+    /// Whether `HTTPS_PROXY` and its like are obeyed.
+    pub proxy_from_env: bool,
+}
+
+impl Settings {
+    /// `id` is for the error's sake.
+    pub fn from_env(id: &str) -> Result<Self> {
+        let user_cache =
+            path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let home = path_variable("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
+        let in_home = |name: &str| home.as_ref().map(|home| home.join(name));
+        let cache = path_variable("HF_HUB_CACHE").or_else(|| in_home("hub")).ok_or_else(|| {
+            Error::not_found(id, "there is no home folder for the hub's cache; set HF_HOME")
+        })?;
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(in_home("token")?).ok());
+        let offline = variable("HF_HUB_OFFLINE").is_some_and(|value| {
+            matches!(value.to_ascii_lowercase().as_str(), "1" | "true" | "yes" | "on")
+        });
+        let seconds =
+            variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse::<u32>().ok());
+        let seconds = seconds.filter(|&seconds| seconds > 0).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        Ok(Self {
+            cache,
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline,
+            timeout: Duration::from_secs(u64::from(seconds)),
+            proxy_from_env: true,
+        })
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -1,0 +1,284 @@
+//! `ws-host bench`: times the real engine on random prompts.
+
+use std::cell::LazyCell;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::Serialize;
+use ws_engine::{Event, Generation, Request, Turn, TurnOptions};
+use ws_model::synth;
+use ws_runtime::config::Config;
+use ws_runtime::{ModelArgs, Runtime, load};
+use ws_wasm::{Context, Kind, Registry};
+
+/// The flags of `ws-host bench`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Prompt lengths
+    #[arg(long, value_delimiter = ',', default_value = "512", value_parser = clap::value_parser!(u32).range(1..))]
+    depth: Vec<u32>,
+    /// Numbers of concurrent sequences
+    #[arg(long, value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    batch: Vec<u32>,
+    /// Decode steps to time
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: u32,
+    /// What runs beside the model
+    #[arg(long, value_delimiter = ',', default_value = "off")]
+    hooks: Vec<Hooks>,
+    /// Runs of each row, after one to warm up; the median is reported
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    repeats: u32,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Hooks {
+    /// The plain model
+    Off,
+    /// The worst case: controller and gate, a direction at every hooked layer, an adapter (a random
+    /// one unless hooks.adapter is set), the gate held open and the virtual cache full
+    On,
+    /// As `on`, but each sequence has a separately compiled controller and its own directions
+    Distinct,
+}
+
+/// Rates are summed over the batch.
+#[derive(Serialize)]
+struct Row {
+    depth: u32,
+    batch: u32,
+    hooks: Hooks,
+    prefill_tok_s: f64,
+    decode_tok_s: f64,
+    /// The backend's part of a decode step. The rest is the scheduler and the guests.
+    device_us: f64,
+    /// What a hooked layer saw when the timing of decode began.
+    virtual_entries: usize,
+    /// The pages that the batch held when it ended.
+    cache_bytes: u64,
+}
+
+struct Timing {
+    prefill: f64,
+    decode: f64,
+    device_us: f64,
+    virtual_entries: usize,
+    cache_bytes: u64,
+}
+
+struct Bench {
+    runtime: Runtime,
+    config: Config,
+    /// Opened at first use, so that the plain model's run compiles no guest.
+    guests: LazyCell<Arc<Registry>, Box<dyn FnOnce() -> Arc<Registry>>>,
+    random: StdRng,
+}
+
+fn await_token(generation: &mut Generation) -> Result<()> {
+    match generation.blocking_next() {
+        Event::Token(_) => Ok(()),
+        Event::Failed(error) => Err(error.into()),
+        _ => bail!("the context ended first; lower --depth or --tokens"),
+    }
+}
+
+fn virtual_entries(turn: &Turn) -> usize {
+    turn.signal("virtual-entries").unwrap_or(0.0) as usize
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+impl Bench {
+    /// Installs a copy of the default controller whose bytes differ, so that it shares no code.
+    fn own_controller(&self, index: u32) -> Result<String> {
+        let name = format!("controller-{index}");
+        if self.guests.get(Kind::Controller, &name).is_err() {
+            let bytes = ws_wasm::built_in_bytes(Kind::Controller, "default")
+                .context("there is no default controller")?;
+            let custom_section =
+                [&[0, name.len() as u8 + 1, name.len() as u8], name.as_bytes()].concat();
+            self.guests.put(&name, &[bytes, &custom_section].concat())?;
+        }
+        Ok(name)
+    }
+
+    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the routing.
+    fn request(&mut self, index: u32, depth: u32, hooks: Hooks) -> Result<Request> {
+        let options = self.config.turn_options(self.random.random(), false);
+        let switches = if hooks == Hooks::Off { ws_engine::Hooks::OFF } else { options.hooks };
+        let turn = self.runtime.engine.turn(TurnOptions { hooks: switches, ..options });
+        let prompt = (0..depth).map(|_| self.random.random_range(0..turn.vocab_size())).collect();
+        let mut request = Request::new(prompt, turn.clone());
+        let (controller, seed) = match hooks {
+            Hooks::Off => return Ok(request),
+            Hooks::On => ("default".into(), 0),
+            Hooks::Distinct => (self.own_controller(index)?, index.into()),
+        };
+        let mut random = StdRng::seed_from_u64(seed);
+        for layer in turn.hooked_layers() {
+            turn.steer(
+                layer,
+                Some((0..turn.hidden_size()).map(|_| random.random_range(-0.1..0.1)).collect()),
+            )?;
+        }
+        let context = || Context {
+            turn: turn.clone(),
+            tokenizer: self.runtime.tokenizer.clone(),
+            messages: [].into(),
+            recorder: None,
+        };
+        request.controller = Some(
+            self.guests.get(Kind::Controller, &controller)?.start_controller(context(), "{}")?,
+        );
+        request.gate = Some(
+            self.guests.get(Kind::Gate, "default")?.start_gate(context(), r#"{"threshold": 0}"#)?,
+        );
+        Ok(request)
+    }
+
+    /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
+    /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
+    /// are then somewhat deeper than `depth`.
+    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: Hooks) -> Result<Timing> {
+        let requests: Vec<_> =
+            (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
+        let turn = requests.last().context("the batch is empty")?.turn.clone();
+        let engine = &self.runtime.engine;
+        let preemptions = engine.stats().preemptions;
+        let submitted = Instant::now();
+        let mut generations = engine.submit_all(requests)?;
+        let last = generations.last_mut().context("the batch is empty")?;
+        await_token(last)?;
+        let prefill = submitted.elapsed();
+        let limits = self.config.turn_hooks();
+        let filling =
+            if hooks == Hooks::Off { 0 } else { limits.max_entries.div_ceil(limits.nvirt.max(1)) };
+        (0..filling).try_for_each(|_| await_token(last))?;
+        let (virtual_entries, before, filled) =
+            (virtual_entries(&turn), engine.stats(), Instant::now());
+        (0..tokens).try_for_each(|_| await_token(last))?;
+        let decoding = filled.elapsed();
+
+        let stats = engine.stats();
+        ensure!(
+            stats.running == batch as usize && stats.preemptions == preemptions,
+            "the {batch} sequences did not all run to the end together: the KV pool or the context is too small"
+        );
+        drop(generations);
+        while engine.stats().running > 0 {
+            std::thread::yield_now();
+        }
+        let rate = |count: u32, seconds: f64| f64::from(batch) * f64::from(count) / seconds;
+        Ok(Timing {
+            prefill: rate(depth, prefill.as_secs_f64()),
+            decode: rate(tokens, decoding.as_secs_f64()),
+            virtual_entries,
+            cache_bytes: stats.cache_bytes,
+            device_us: (stats.device_seconds - before.device_seconds) * 1e6
+                / (stats.steps - before.steps).max(1) as f64,
+        })
+    }
+}
+
+fn load(config: &Config, hooked: bool) -> Result<Runtime> {
+    let checkpoint = load::open_checkpoint(&config.model)?;
+    let mut options = load::backend_options(&checkpoint.weights, config)?;
+    if let Some(workspace) =
+        options.workspace.as_mut().filter(|workspace| hooked && workspace.adapter.is_none())
+    {
+        let adapter = synth::adapter(
+            &checkpoint.weights.spec,
+            workspace,
+            config.turn_hooks().nvirt.max(1),
+            8,
+            false,
+            0,
+        );
+        Arc::make_mut(workspace).adapter = Some(adapter);
+    }
+    let backend = load::make_backend_with(&checkpoint.weights, config, options)?;
+    Runtime::start(checkpoint, backend, config)
+}
+
+/// Times each combination of depth, batch and hooks.
+pub fn run(args: Args) -> Result<()> {
+    let mut config = args.model.config()?;
+    let largest = args.batch.iter().copied().max().unwrap_or(1) as usize;
+    config.server.max_concurrency = config.server.max_concurrency.max(largest);
+    // No client waits between tokens here, so prompts may fill each step.
+    config.server.max_mixed_tokens = usize::MAX;
+    // Random prompts would only fill it.
+    config.kv.prefix_cache = false;
+    let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
+    let (path, limits) = (folder.path().to_owned(), config.guests.limits);
+    let guests = LazyCell::new(Box::new(move || Registry::open(path, limits)) as Box<_>);
+    let runtime = load(&config, args.hooks != [Hooks::Off])?;
+    let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
+
+    if !args.json {
+        println!(
+            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>10} {:>15} {:>10}",
+            "depth",
+            "batch",
+            "hooks",
+            "prefill tok/s",
+            "decode tok/s",
+            "device µs",
+            "virtual entries",
+            "cache MiB"
+        );
+    }
+    let mut rows = Vec::new();
+    for (&depth, &batch) in
+        args.depth.iter().flat_map(|depth| args.batch.iter().map(move |batch| (depth, batch)))
+    {
+        for &hooks in &args.hooks {
+            bench.once(depth, batch, args.tokens.min(8), hooks)?;
+            let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
+            let runs = runs.collect::<Result<Vec<_>>>()?;
+            let row = Row {
+                depth,
+                batch,
+                hooks,
+                prefill_tok_s: median(runs.iter().map(|run| run.prefill).collect()),
+                decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
+                device_us: median(runs.iter().map(|run| run.device_us).collect()),
+                virtual_entries: runs[0].virtual_entries,
+                cache_bytes: runs[0].cache_bytes,
+            };
+            if !args.json {
+                let hooks = format!("{hooks:?}").to_lowercase();
+                println!(
+                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>10.0} {:>15} {:>10.1}",
+                    row.prefill_tok_s,
+                    row.decode_tok_s,
+                    row.device_us,
+                    row.virtual_entries,
+                    row.cache_bytes as f64 / f64::from(1 << 20)
+                );
+            }
+            rows.push(row);
+        }
+    }
+    if args.json {
+        let Runtime { name, quant_kind, engine, .. } = &bench.runtime;
+        let device = &engine.info().device;
+        println!(
+            "{:#}",
+            serde_json::json!({"model": name, "quant_kind": quant_kind, "device": device, "tokens": args.tokens, "rows": rows})
+        );
+    }
+    Ok(())
+}

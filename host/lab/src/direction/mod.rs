@@ -1,0 +1,150 @@
+//! `ws-host direction`: fits the asset that the `steer` and `tripwire` guests read.
+
+mod examples;
+mod fit;
+mod residuals;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use ws_runtime::config::Override;
+use ws_runtime::{ModelArgs, load};
+
+use self::fit::{Probe, Vectors};
+use self::residuals::{Plan, Reading};
+
+/// Shown under `--help`.
+pub const EXAMPLES: &str = r#"Each file has one example a line: either a user's message in plain text, or JSON:
+  {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
+  {"text": "Read as it stands, with no chat template"}
+A last message from the assistant is the example's reply. Residuals are read at the reply's
+tokens, or with no reply at the prompt's last token.
+
+Examples:
+  ws-host direction --positive joyful.jsonl --negative gloomy.jsonl --out guests/steer.assets/joy
+  ws-host direction --probe --layers 13 --reply-tokens 16 \
+      --positive legal.txt --negative other.txt --out guests/tripwire.assets/legal"#;
+
+/// The flags of `direction`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Examples that have the trait
+    #[arg(long, value_name = "FILE")]
+    positive: PathBuf,
+    /// Examples that lack it, or have its opposite
+    #[arg(long, value_name = "FILE")]
+    negative: PathBuf,
+    /// The JSON file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Fit a logistic probe for `tripwire`, instead of a direction for `steer`
+    #[arg(long)]
+    probe: bool,
+    /// The layers to fit, which a server must hook to use them [default: hooks.layers]
+    #[arg(long, value_name = "L,L", value_delimiter = ',')]
+    layers: Vec<usize>,
+    /// Read the first N tokens of each reply, generating one where none is given
+    #[arg(long, value_name = "N")]
+    reply_tokens: Option<u16>,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+/// The file that is written.
+#[derive(Serialize)]
+struct Asset<'a> {
+    version: u32,
+    kind: &'static str,
+    model: &'a str,
+    hidden_size: usize,
+    layers: Vec<AssetLayer>,
+}
+
+#[derive(Serialize)]
+struct AssetLayer {
+    layer: usize,
+    vector: Vec<f32>,
+    bias: f32,
+}
+
+/// Reads the examples through the model, fits each layer, and writes the asset.
+pub fn run(args: Args) -> Result<()> {
+    let mut source = args.model.source()?;
+    source.overrides.push(Override::new("hooks.enabled", true));
+    if !args.layers.is_empty() {
+        source.overrides.push(Override::new("hooks.layers", args.layers.clone()));
+    }
+    let config = source.load()?;
+    let (positive, negative) = (examples::read(&args.positive)?, examples::read(&args.negative)?);
+    ensure!(
+        !args.probe || positive.len().min(negative.len()) >= 2,
+        "--probe: expected at least 2 examples in each file, so that some can be held out"
+    );
+    ensure!(!args.out.is_dir(), "--out: expected a file, found the folder {}", args.out.display());
+
+    let runtime = load::load(&config)?;
+    let info = runtime.engine.info();
+    let hooked = &info.options.hooked_layers;
+    ensure!(!hooked.is_empty(), "no layer is hooked; name some with --layers");
+    let style =
+        ProgressStyle::with_template("reading examples {wide_bar} {pos}/{len}, {eta} left")?;
+    let progress = ProgressBar::new((positive.len() + negative.len()) as u64)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    // A tripwire sees one token at a time, so a probe is fitted to single tokens too.
+    let plan = Plan { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
+    let positive = residuals::collect(&runtime, &positive, plan, &progress)?;
+    let negative = residuals::collect(&runtime, &negative, plan, &progress)?;
+    drop(progress);
+
+    let mut layers = Vec::new();
+    for (hook, &layer) in hooked.iter().enumerate() {
+        let (positive, negative) = (at_hook(&positive, hook), at_hook(&negative, hook));
+        ensure!(positive != negative, "the two files give the same residuals at layer {layer}");
+        let fit = if args.probe { fit_probe } else { fit_direction };
+        layers.push(fit(layer, &positive, &negative));
+    }
+    let kind = if args.probe { "probe" } else { "direction" };
+    let hidden_size = info.spec.hidden_size;
+    let asset = Asset { version: 1, kind, model: &runtime.name, hidden_size, layers };
+    write(&args.out, &asset).with_context(|| format!("cannot write {}", args.out.display()))?;
+    println!("wrote {}", args.out.display());
+    Ok(())
+}
+
+/// Each example's residuals at one hooked layer.
+fn at_hook(readings: &[Reading], hook: usize) -> Vec<&Vectors> {
+    readings.iter().map(|reading| reading[hook].as_slice()).collect()
+}
+
+fn fit_direction(layer: usize, positive: &[&Vectors], negative: &[&Vectors]) -> AssetLayer {
+    let vector = fit::difference_of_means(positive, negative);
+    let typical = fit::mean(positive.iter().chain(negative).copied().flatten());
+    let (norm, typical) = (fit::norm(&vector), fit::norm(&typical));
+    println!(
+        "layer {layer}: norm {norm:.3}, {:.1}% of the mean residual's",
+        100.0 * norm / typical
+    );
+    AssetLayer { layer, vector, bias: 0.0 }
+}
+
+fn fit_probe(layer: usize, positive: &[&Vectors], negative: &[&Vectors]) -> AssetLayer {
+    let (right, total) = fit::held_out_score(positive, negative);
+    let percent = 100.0 * right as f64 / total as f64;
+    println!("layer {layer}: held-out accuracy {percent:.1}% ({right} of {total} residuals)");
+    let Probe { vector, bias } = Probe::fit(positive, negative);
+    AssetLayer { layer, vector, bias }
+}
+
+/// Writes by renaming, so that a running server never reads half of the file.
+fn write(path: &Path, asset: &Asset) -> Result<()> {
+    let name = path.file_name().context("the path has no file name")?;
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
+    let draft = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
+    std::fs::write(&draft, serde_json::to_vec(asset)?)?;
+    Ok(std::fs::rename(draft, path)?)
+}

@@ -1,0 +1,217 @@
+//! Plays one item under each condition.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use ws_chat::{Conversation, Message, Reply, Role};
+use ws_memory::Scope;
+use ws_runtime::recall;
+use ws_runtime::recall::{Memories, Options};
+
+use crate::evaluation::rig::Rig;
+use crate::evaluation::tasks::item::{Item, Step};
+use crate::evaluation::tasks::{Condition, Task};
+
+/// How an item went under one condition.
+#[derive(Serialize)]
+pub struct Trial {
+    /// Whether every step was got right within the budget.
+    pub solved: bool,
+    /// Whether the first search for the needed fact found it; none if there was no such search.
+    pub retrieved: Option<bool>,
+    /// Requests that repeated a step.
+    pub retries: usize,
+    pub attempts: Vec<Attempt>,
+}
+
+/// One request.
+#[derive(Serialize)]
+pub struct Attempt {
+    pub step: usize,
+    pub expected: String,
+    /// The answer, or the call's arguments.
+    pub reply: String,
+    pub right: bool,
+    /// What the model was given, in the prompt or as virtual KV.
+    pub recalled: Vec<String>,
+    /// As `usage` counts them: those that were evicted are included.
+    pub prompt_tokens: usize,
+    /// Those of them that retrieval put there.
+    pub added_tokens: usize,
+    pub evicted_tokens: usize,
+    /// Recalled entries that the first step saw.
+    pub virtual_entries: usize,
+}
+
+/// What the items of a task share.
+pub struct Player<'a> {
+    pub rig: &'a Rig,
+    pub memories: &'a Memories,
+    pub task: Task,
+    pub top_k: usize,
+    /// The most requests that a trial may make.
+    pub budget: usize,
+}
+
+/// One item in play.
+struct Game<'a> {
+    player: &'a Player<'a>,
+    item: &'a Item,
+    /// Where its earlier requests went, if it has any.
+    scope: Option<Scope>,
+    /// `[steps][attempts]`: what the retriever found. The conditions that differ from latent recall
+    /// only in how they show it use these, which pairs them exactly and embeds nothing again.
+    found: Vec<Vec<Vec<String>>>,
+}
+
+impl Player<'_> {
+    /// Plays the item with this number, which names its namespace.
+    pub fn play(
+        &self,
+        number: usize,
+        item: &Item,
+        conditions: &[Condition],
+    ) -> Result<Vec<(Condition, Trial)>> {
+        let mut game =
+            Game { player: self, item, scope: None, found: vec![Vec::new(); item.steps.len()] };
+        if !item.earlier.is_empty() && conditions.iter().any(|condition| condition.retrieves()) {
+            game.scope = Some(Scope::new("", &format!("{}-{number}", self.task.name()))?);
+            game.send_earlier_requests()?;
+        }
+        let mut conditions = conditions.to_vec();
+        conditions.sort_by_key(|&condition| condition != Condition::LatentRecall);
+        conditions.into_iter().map(|condition| Ok((condition, game.trial(condition)?))).collect()
+    }
+
+    fn reading(&self) -> Options {
+        Options { write: false, top_k: self.top_k, ..Options::default() }
+    }
+}
+
+impl Game<'_> {
+    fn send_earlier_requests(&self) -> Result<()> {
+        for statement in &self.item.earlier {
+            let mut conversation = self.item.opening.clone();
+            conversation.messages.push(Message::new(Role::User, statement.as_str()));
+            self.use_memory(&conversation, Options { recall: false, ..Options::default() })?;
+        }
+        Ok(())
+    }
+
+    /// Makes a request for its reads and writes alone, and returns what it recalled.
+    fn use_memory(&self, conversation: &Conversation, options: Options) -> Result<Vec<String>> {
+        let Player { rig, memories, .. } = *self.player;
+        let mut exchange = rig.prepare(conversation, rig.hooks)?;
+        exchange.request.max_tokens = Some(1);
+        let session = rig.attach(&mut exchange, memories, self.scope.clone(), options)?;
+        session.commit(&rig.reply(exchange)?.1)?;
+        Ok(session.recalled().into_iter().map(|recalled| recalled.text).collect())
+    }
+
+    fn trial(&mut self, condition: Condition) -> Result<Trial> {
+        let item = self.item;
+        let mut conversation = item.opening.clone();
+        if condition == Condition::FullContext && !item.earlier.is_empty() {
+            conversation.messages.push(Message::new(Role::User, item.earlier.join("\n")));
+            conversation.messages.push(Message::new(Role::Assistant, "I have noted these facts."));
+        }
+        let mut trial = Trial { solved: false, retrieved: None, retries: 0, attempts: Vec::new() };
+        for (index, step) in item.steps.iter().enumerate() {
+            conversation.messages.extend_from_slice(&step.before);
+            for retry in 0.. {
+                if trial.attempts.len() == self.player.budget {
+                    return Ok(trial);
+                }
+                step.pose(&mut conversation);
+                let (attempt, reply) = self.attempt(&conversation, condition, index, retry)?;
+                conversation.messages.extend(step.aftermath(&reply));
+                if step.needs_memory && condition.retrieves() {
+                    let holds_it = |text: &String| text.contains(step.expected.as_str());
+                    trial.retrieved.get_or_insert(attempt.recalled.iter().any(holds_it));
+                }
+                let right = attempt.right;
+                trial.retries += usize::from(retry > 0);
+                trial.attempts.push(attempt);
+                if right {
+                    break;
+                }
+            }
+        }
+        Ok(Trial { solved: true, ..trial })
+    }
+
+    /// What the retriever found at this try of a step, or at the latest one before it.
+    fn retrieve(
+        &mut self,
+        conversation: &Conversation,
+        step: usize,
+        retry: usize,
+    ) -> Result<Vec<String>> {
+        if self.found[step].is_empty() {
+            let texts = self.use_memory(conversation, self.player.reading())?;
+            self.found[step].push(texts);
+        }
+        let tries = &self.found[step];
+        Ok(tries[retry.min(tries.len() - 1)].clone())
+    }
+
+    fn attempt(
+        &mut self,
+        conversation: &Conversation,
+        condition: Condition,
+        index: usize,
+        retry: usize,
+    ) -> Result<(Attempt, Reply)> {
+        let (player, item) = (self.player, self.item);
+        let (rig, step): (&Rig, &Step) = (player.rig, &item.steps[index]);
+        let mut recalled = match condition {
+            Condition::TextRetrieval | Condition::HookedLayers => {
+                self.retrieve(conversation, index, retry)?
+            }
+            Condition::WrongEpisode if step.needs_memory => vec![item.wrong.clone()],
+            _ => Vec::new(),
+        };
+        let hooks = match condition {
+            Condition::HookedLayers => rig.recalling_at(&rig.subject.hooked_layers),
+            _ => rig.hooks,
+        };
+        let mut exchange = rig.prepare(conversation, hooks)?;
+        let sent_tokens = exchange.request.prompt.len();
+        if condition == Condition::TextRetrieval {
+            let mut enriched = conversation.clone();
+            recall::put_in_conversation(&mut enriched, &recalled);
+            exchange = rig.prepare(&enriched, hooks)?;
+        } else {
+            recalled.iter().try_for_each(|text| rig.broadcast(&exchange.request.turn, text))?;
+        }
+        let session = (condition == Condition::LatentRecall)
+            .then(|| {
+                rig.attach(&mut exchange, player.memories, self.scope.clone(), player.reading())
+            })
+            .transpose()?;
+
+        let prompt_tokens = exchange.request.prompt.len();
+        let (reply, outcome) = rig.reply(exchange)?;
+        if let Some(session) = session {
+            recalled = session.recalled().into_iter().map(|recalled| recalled.text).collect();
+            self.found[index].push(recalled.clone());
+        }
+        let must_evict =
+            step.needs_memory && player.task.slides() && condition != Condition::FullContext;
+        ensure!(
+            !must_evict || outcome.evicted_tokens > 0,
+            "a prompt of {prompt_tokens} tokens was not cut to the window, so it tests no recall"
+        );
+        let attempt = Attempt {
+            step: index,
+            expected: step.expected.clone(),
+            reply: reply.calls.first().map_or(&reply.content, |call| &call.arguments).clone(),
+            right: step.is_right(&reply),
+            recalled,
+            prompt_tokens,
+            added_tokens: prompt_tokens.saturating_sub(sent_tokens),
+            evicted_tokens: outcome.evicted_tokens,
+            virtual_entries: outcome.trace.steps.first().map_or(0, |step| step.recalled_entries),
+        };
+        Ok((attempt, reply))
+    }
+}

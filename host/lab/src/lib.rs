@@ -1,0 +1,11 @@
+//! The commands that measure, check and train a model. Each has its `Args` and its `run`.
+
+pub mod bench;
+pub mod calibrate;
+pub mod direction;
+pub mod eval;
+mod evaluation;
+pub mod fluency_guard;
+pub mod selftest;
+pub mod student;
+pub mod train;

@@ -1,0 +1,177 @@
+//! The generated models.
+
+use ws_core::{
+    BackendOptions, CacheKind, ModelSpec, Pairing, Rope, StudentSpec, Workspace, WorkspaceShape,
+};
+use ws_model::synth::{self, Recipe};
+use ws_model::{DType, Weights};
+
+use super::script;
+
+/// How a GPU runs a case.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Plain,
+    PortableKernels,
+    WorkspaceOnHost,
+    /// Both on one card.
+    TwoShards,
+}
+
+pub struct Case {
+    pub name: String,
+    spec: ModelSpec,
+    recipe: Recipe,
+    /// Gives value and up matrices another type than their neighbours, as K-quant mixes do.
+    mixed: bool,
+    pub variant: Variant,
+}
+
+impl Case {
+    pub fn new(name: &str, spec: ModelSpec, recipe: Recipe) -> Self {
+        Self { name: name.into(), spec, recipe, mixed: false, variant: Variant::Plain }
+    }
+
+    /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of slot
+    /// attention and a shared projector.
+    pub fn options(&self, weights: &Weights) -> BackendOptions {
+        let (spec, usual) = (&weights.spec, weights.spec.experts > 1);
+        let mut hooked_layers = vec![0, 1, spec.layers.len() - 1];
+        hooked_layers.dedup();
+        let awkward = WorkspaceShape { probe_dim: 42, slots: 5, slot_dim: 70, iterations: 2 };
+        let mut workspace = Workspace::seeded(
+            spec.hidden_size,
+            &hooked_layers,
+            if usual { WorkspaceShape::default() } else { awkward },
+            0,
+        );
+        workspace.adapter = Some(synth::adapter(
+            spec,
+            &workspace,
+            script::NVIRT,
+            if usual { 8 } else { 3 },
+            !usual,
+            0,
+        ));
+        BackendOptions {
+            max_sequences: script::MAX_ROWS,
+            max_step_tokens: script::MAX_TOKENS,
+            // A student needs a few states for each row.
+            kv_bytes: Some(if spec.student.is_some() { 4 << 30 } else { 2 << 30 }),
+            hooked_layers,
+            workspace: Some(workspace.into()),
+            ..BackendOptions::default()
+        }
+    }
+
+    /// Rounding can tip a close routing decision, which would change every later token. So before
+    /// the last layer a bias settles which experts win, though not their weights. In the last, where
+    /// a tie touches one output only, routing is free.
+    pub fn weights(&self) -> Weights {
+        let (spec, mut weights) = (&self.spec, synth::weights(&self.spec, &self.recipe));
+        for (index, layer) in weights.layers.iter_mut().enumerate() {
+            let bias = layer.router.as_mut().and_then(|router| router.bias.as_mut());
+            if let Some(bias) = bias.filter(|_| index + 1 < spec.layers.len()) {
+                (0..spec.active_experts)
+                    .for_each(|rank| bias[(index + 3 * rank) % spec.experts] += 20.0);
+            }
+            if self.mixed {
+                for linear in [layer.mixer.inputs_mut().swap_remove(2), &mut layer.experts[0].up] {
+                    let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
+                    linear.weight = synth::matrix(
+                        DType::Q8_0,
+                        rows,
+                        cols,
+                        (cols as f32).sqrt().recip(),
+                        index as u64,
+                    );
+                }
+            }
+        }
+        weights
+    }
+}
+
+fn llama(hidden_size: usize, heads: usize, kv_heads: usize, head_dim: usize) -> ModelSpec {
+    let rope = Rope::plain(head_dim, 10_000.0, Pairing::Adjacent);
+    ModelSpec {
+        hidden_size,
+        heads,
+        kv_heads,
+        head_dim,
+        rope,
+        vocab_size: 4099,
+        intermediate_size: 352,
+        ..synth::tiny_llama()
+    }
+}
+
+pub fn all() -> Vec<Case> {
+    let published = |dense, experts| Recipe { experts, ..Recipe::uniform(dense) };
+    let (gguf, real) = (published(DType::Q8_0, DType::Mxfp4), || synth::gpt_oss_20b(2, 32));
+    let tied = |dtype| Recipe { head: None, ..Recipe::uniform(dtype) };
+    let tiny = DType::ALL.map(|dtype| {
+        Case::new(
+            &format!("tiny gpt-oss, {dtype:?}"),
+            synth::tiny_gpt_oss(),
+            Recipe::uniform(dtype),
+        )
+    });
+    let others = [
+        Case {
+            mixed: true,
+            ..Case::new("tiny llama, mixed types", llama(160, 9, 3, 64), tied(DType::Q5_0))
+        },
+        Case::new("tiny llama, heads of 96", llama(192, 2, 2, 96), tied(DType::F16)),
+        Case {
+            variant: Variant::PortableKernels,
+            ..Case::new(
+                "tiny llama, portable kernels",
+                llama(256, 4, 2, 128),
+                Recipe::uniform(DType::Q4K),
+            )
+        },
+        Case::new(
+            "tiny llama, 20 heads of 128 a group",
+            llama(256, 20, 1, 128),
+            Recipe::uniform(DType::Q4_0),
+        ),
+        Case {
+            variant: Variant::WorkspaceOnHost,
+            ..Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
+        },
+        Case {
+            variant: Variant::TwoShards,
+            ..Case::new("tiny gpt-oss, two shards", synth::tiny_gpt_oss(), gguf)
+        },
+        Case::new("20b widths, GGUF types", real(), gguf),
+        Case::new("20b widths, Hugging Face types", real(), published(DType::BF16, DType::Mxfp4Hf)),
+        Case {
+            variant: Variant::PortableKernels,
+            ..Case::new("20b widths, portable kernels", real(), gguf)
+        },
+    ];
+    tiny.into_iter().chain(others).chain(students()).collect()
+}
+
+fn students() -> [Case; 4] {
+    let (usual, bf16) = (StudentSpec::default(), Recipe::uniform(DType::BF16));
+    let mut awkward = StudentSpec { ranks: [5, 3, 2], taps: 3 }.of(&llama(160, 3, 3, 96));
+    awkward.layers[2] = CacheKind::Full;
+    let untapped = StudentSpec { taps: 1, ..usual }.of(&llama(256, 2, 2, 128));
+    [
+        Case {
+            variant: Variant::TwoShards,
+            ..Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
+        },
+        Case {
+            mixed: true,
+            ..Case::new("tiny student, awkward sizes", awkward, Recipe::uniform(DType::Q4_0))
+        },
+        Case {
+            variant: Variant::PortableKernels,
+            ..Case::new("tiny student, portable kernels", untapped, Recipe::uniform(DType::Q8_0))
+        },
+        Case::new("student of 20b widths", usual.of(&synth::gpt_oss_20b(2, 8)), bf16),
+    ]
+}

@@ -1,0 +1,227 @@
+//! Runs the script on two backends, and judges the differences.
+
+use anyhow::{Context, Result};
+use ws_core::{Backend, Output};
+use ws_model::Weights;
+
+use super::oracle;
+use super::script::{self, Chunk, Step};
+
+/// Draws of one step that are checked against the sampling rule, which needs all of the logits.
+const CHECKED_DRAWS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    /// For logprobs and entropies, in nats.
+    pub logprob: f32,
+    /// For a residual's error, as a share of its norm.
+    pub residual: f32,
+    /// Under this margin, a routing decision may go either way.
+    routing_margin: f32,
+}
+
+impl Tolerance {
+    /// F16 operands carry 11 bits.
+    pub const GPU: Self = Self { logprob: 0.02, residual: 0.004, routing_margin: 0.01 };
+    /// The fast CPU kernels round activations to 8 bits.
+    pub const CPU: Self = Self { logprob: 0.3, residual: 0.05, routing_margin: 0.12 };
+}
+
+/// The largest errors, and what was out of tolerance.
+#[derive(Default)]
+pub struct Report {
+    pub logprob: f32,
+    pub residual: f32,
+    pub outputs: usize,
+    /// Outputs whose logits were not compared, though their residuals were.
+    pub ties: usize,
+    pub draws: usize,
+    pub faults: Vec<String>,
+}
+
+struct Comparison<'a> {
+    weights: &'a Weights,
+    device: &'a mut dyn Backend,
+    reference: &'a mut dyn Backend,
+    tolerance: Tolerance,
+    report: Report,
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let error: f32 =
+        found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+    if found.len() != expected.len() {
+        return f32::INFINITY;
+    }
+    (error / expected.iter().map(|value| value * value).sum::<f32>().max(f32::MIN_POSITIVE)).sqrt()
+}
+
+impl Comparison<'_> {
+    fn judge(&mut self, error: f32, limit: f32, what: impl FnOnce() -> String) {
+        if error.is_nan() || error > limit {
+            self.report.faults.push(format!("{} is off by {error}", what()));
+        }
+    }
+
+    fn output(&mut self, step: &str, index: usize, found: Output, expected: Output) -> Result<()> {
+        self.report.outputs += 1;
+        let mut last_residual = Vec::new();
+        for hook in 0..self.reference.info().options.hooked_layers.len() {
+            last_residual = self.reference.residual(index, hook)?;
+            let error = relative_error(&self.device.residual(index, hook)?, &last_residual);
+            self.report.residual = self.report.residual.max(error);
+            self.judge(error, self.tolerance.residual, || {
+                format!("{step}, output {index}: hook {hook}'s residual")
+            });
+        }
+        if oracle::routing_margin(self.weights, &last_residual) < self.tolerance.routing_margin {
+            self.report.ties += 1;
+            return Ok(());
+        }
+        let mut errors = vec![("the entropy", found.entropy - expected.entropy)];
+        if found.token == expected.token {
+            errors.push(("the logprob", found.logprob - expected.logprob));
+        }
+        let tops = self.device.top(index, 5)?.into_iter().zip(self.reference.top(index, 5)?);
+        errors.extend(tops.map(|(found, expected)| ("a top logprob", found.1 - expected.1)));
+        for (what, error) in errors {
+            self.report.logprob = self.report.logprob.max(error.abs());
+            self.judge(error.abs(), self.tolerance.logprob, || {
+                format!("{step}, output {index}: {what}")
+            });
+        }
+        Ok(())
+    }
+
+    fn reading(&mut self, step: &str, index: usize) -> Result<()> {
+        let (found, expected) = (self.device.reading(index)?, self.reference.reading(index)?);
+        for (what, found, expected) in [
+            ("probes", found.probes, expected.probes),
+            ("slots", found.slots, expected.slots),
+            ("clipping", found.write_shares, expected.write_shares),
+            (
+                "norms",
+                [found.write_norms, found.kv_norms].concat(),
+                [expected.write_norms, expected.kv_norms].concat(),
+            ),
+        ] {
+            self.judge(relative_error(&found, &expected), self.tolerance.residual, || {
+                format!("{step}, output {index}: the reading of {what}")
+            });
+        }
+        Ok(())
+    }
+
+    /// Rounding may change a pick, so the device is held to the rule on its own logits.
+    fn draw(&mut self, step: &str, index: usize, chunk: &Chunk, found: Output) -> Result<()> {
+        self.report.draws += 1;
+        let best = self.device.top(index, 40)?;
+        let all = self.device.top(index, self.weights.spec.vocab_size)?;
+        if !oracle::allows(&chunk.draw, &all, found.token) {
+            let expected = oracle::pick(&chunk.draw, &all);
+            self.report.faults.push(format!(
+                "{step}, output {index}: drew {}, expected {expected:?}",
+                found.token
+            ));
+        }
+        if !all.starts_with(&best) || best.len() != 40 {
+            self.report
+                .faults
+                .push(format!("{step}, output {index}: the top tokens are not the likeliest"));
+        }
+        let own = all.iter().find(|entry| entry.0 == found.token).map_or(f32::NAN, |entry| entry.1);
+        self.judge((own - found.logprob).abs(), 1e-4, || {
+            format!("{step}, output {index}: the drawn token's logprob")
+        });
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Vec<Output>> {
+        if step.shuffles {
+            script::shuffle_pages(self.device, &step.chunks[0])?;
+            script::shuffle_pages(self.reference, &step.chunks[0])?;
+        }
+        let rows: Vec<_> = step.chunks.iter().map(Chunk::row).collect();
+        let (found, expected) = (self.device.step(&rows)?, self.reference.step(&rows)?);
+        anyhow::ensure!(
+            found.len() == expected.len(),
+            "{}: expected {} outputs, found {}",
+            step.name,
+            expected.len(),
+            found.len()
+        );
+        for (index, (&found, &expected)) in found.iter().zip(&expected).enumerate() {
+            self.output(&step.name, index, found, expected)?;
+        }
+        let mut first = 0;
+        for (number, chunk) in step.chunks.iter().enumerate() {
+            let last = first + chunk.outputs() - 1;
+            if (first..last).any(|index| found[index].token != expected[index].token) {
+                self.report.faults.push(format!(
+                    "{}, row {number}: other tokens were scored than its targets",
+                    step.name
+                ));
+            }
+            if number.is_multiple_of(step.chunks.len().div_ceil(CHECKED_DRAWS)) {
+                self.draw(&step.name, last, chunk, found[last])?;
+            }
+            if chunk.latent.is_some() {
+                self.reading(&step.name, last)?;
+            }
+            first = last + 1;
+        }
+        Ok(found)
+    }
+}
+
+pub fn compare(
+    weights: &Weights,
+    device: &mut dyn Backend,
+    reference: &mut dyn Backend,
+    tolerance: Tolerance,
+) -> Result<Report> {
+    let workspace =
+        reference.info().options.workspace.clone().context("the reference has no workspace")?;
+    let mut comparison =
+        Comparison { weights, device, reference, tolerance, report: Report::default() };
+    let mut history = Vec::new();
+    for step in script::write(&weights.spec, &workspace) {
+        let outputs = comparison.step(&step)?;
+        if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
+            comparison
+                .report
+                .faults
+                .push(format!("{}: the outputs differ from the first time", step.name));
+        }
+        history.push(outputs);
+    }
+    Ok(comparison.report)
+}
+
+#[cfg(test)]
+mod tests {
+    use ws_core::ModelSpec;
+    use ws_cpu::Precision;
+    use ws_model::DType;
+    use ws_model::synth::{self, Recipe};
+
+    use super::super::cases::Case;
+    use super::super::cpu;
+    use super::*;
+
+    #[test]
+    fn a_window_that_is_one_token_short_fails_and_the_right_one_passes() {
+        let spec = ModelSpec { intermediate_size: 64, ..synth::tiny_gpt_oss() };
+        let case = Case::new("", spec.clone(), Recipe::uniform(DType::F32));
+        let weights = case.weights();
+        let options = case.options(&weights);
+        let faults = |window| {
+            let tested = Weights { spec: ModelSpec { window, ..spec.clone() }, ..weights.clone() };
+            let [mut device, mut reference] =
+                [&tested, &weights].map(|weights| cpu(weights, &options, Precision::F32).unwrap());
+            compare(&weights, device.as_mut(), reference.as_mut(), Tolerance::GPU).unwrap().faults
+        };
+        assert_eq!(faults(128), [""; 0]);
+        assert!(faults(127)[0].contains("window's edge"));
+    }
+}

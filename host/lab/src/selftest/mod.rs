@@ -1,0 +1,105 @@
+//! `ws-host selftest`: runs generated models on this machine's device and on the exact CPU
+//! reference, and compares them.
+
+mod cases;
+mod clamps;
+mod compare;
+mod oracle;
+mod script;
+
+use anyhow::{Result, ensure};
+use ws_core::{Backend, BackendOptions};
+use ws_cpu::{CpuBackend, CpuOptions, Precision};
+use ws_cuda::{CudaBackend, CudaOptions};
+use ws_model::Weights;
+use ws_runtime::{ModelArgs, load};
+
+use self::cases::Variant;
+use self::compare::Tolerance;
+
+/// The flags of `ws-host selftest`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// auto, cpu, cuda or cuda:N [default: auto]
+    #[arg(long)]
+    device: Option<String>,
+    /// Run only the cases whose names contain one of these
+    #[arg(long, value_name = "TEXT", value_delimiter = ',')]
+    only: Vec<String>,
+}
+
+fn cpu(
+    weights: &Weights,
+    options: &BackendOptions,
+    precision: Precision,
+) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(CpuBackend::new(
+        weights.clone(),
+        options.clone(),
+        CpuOptions { precision, threads: None },
+    )?))
+}
+
+/// Fails if any case is out of tolerance.
+pub fn run(args: Args) -> Result<()> {
+    let config = ModelArgs { device: args.device, ..ModelArgs::default() }.config()?;
+    let gpu = load::choose_gpu(&config.model, None)?;
+    let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };
+    let mut cases = cases::all();
+    cases.retain(|case| gpu.is_some() || case.variant == Variant::Plain);
+    let is_wanted =
+        |name: &str| args.only.is_empty() || args.only.iter().any(|text| name.contains(text));
+    cases.retain(|case| is_wanted(&case.name));
+    let clamping_gpu = gpu.filter(|_| is_wanted(clamps::NAME));
+    let count = cases.len() + usize::from(clamping_gpu.is_some());
+    ensure!(count > 0, "--only: no case's name contains any of {:?}", args.only);
+
+    println!(
+        "Largest errors allowed: {} nats in a logprob, {} of a residual's norm",
+        tolerance.logprob, tolerance.residual
+    );
+    let mut failed = 0;
+    for case in &cases {
+        let weights = case.weights();
+        let options = case.options(&weights);
+        let mut device = match gpu {
+            Some(ordinal) => {
+                let cuda = CudaOptions {
+                    ordinal,
+                    portable_kernels: case.variant == Variant::PortableKernels,
+                    workspace_on_host: case.variant == Variant::WorkspaceOnHost,
+                    shards: match case.variant {
+                        Variant::TwoShards => {
+                            vec![(ordinal, 1), (ordinal, weights.layers.len() - 1)]
+                        }
+                        _ => Vec::new(),
+                    },
+                    ..CudaOptions::default()
+                };
+                Box::new(CudaBackend::new(&weights, options.clone(), cuda)?)
+            }
+            None => cpu(&weights, &options, Precision::Fast)?,
+        };
+        let mut reference = cpu(&weights, &options, Precision::F32)?;
+        let report = compare::compare(&weights, device.as_mut(), reference.as_mut(), tolerance)?;
+        let verdict = if report.faults.is_empty() { "ok" } else { "FAILED" };
+        println!(
+            "{verdict:<6} {:<37} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",
+            case.name, report.logprob, report.residual, report.outputs, report.ties, report.draws
+        );
+        report.faults.iter().take(4).for_each(|fault| println!("         {fault}"));
+        failed += usize::from(!report.faults.is_empty());
+    }
+    if let Some(ordinal) = clamping_gpu {
+        let cuda = CudaOptions { ordinal, ..CudaOptions::default() };
+        let faults = clamps::check(|weights, options| {
+            Ok(Box::new(CudaBackend::new(weights, options, cuda.clone())?))
+        })?;
+        println!("{:<6} {}", if faults.is_empty() { "ok" } else { "FAILED" }, clamps::NAME);
+        faults.iter().take(4).for_each(|fault| println!("         {fault}"));
+        failed += usize::from(!faults.is_empty());
+    }
+    println!("selftest: {} passed, {failed} failed", count - failed);
+    ensure!(failed == 0, "this device disagrees with the reference");
+    Ok(())
+}

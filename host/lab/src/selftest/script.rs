@@ -1,0 +1,292 @@
+//! The steps that both backends run: every batch size that picks different kernels, and every kind
+//! of setting that a row can carry.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use ws_core::{
+    Backend, BackendError, CacheKind, Draw, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS, PageId,
+    Row, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceRow,
+};
+
+pub const MAX_ROWS: usize = 256;
+pub const MAX_TOKENS: usize = 2048;
+pub const NVIRT: usize = 4;
+
+/// Sequence 0 is long, and sequence 1 crosses the window's edge. The others stay within a page.
+const LONG_TOKENS: usize = 2400;
+const LONG_SEQUENCES: usize = 2;
+const SHUFFLED: &str = "after spilling and moving pages";
+
+/// A row that owns its parts.
+#[derive(Clone)]
+pub struct Chunk {
+    slot: usize,
+    place: usize,
+    /// The row's tokens, and the one after them.
+    tokens: Vec<Token>,
+    targets: usize,
+    pages: Vec<PageId>,
+    state: StatePages,
+    virtual_pages: Vec<VirtualPage>,
+    steering: Steering,
+    pub draw: Draw,
+    pub latent: Option<Latent>,
+}
+
+/// An owned [`WorkspaceRow`].
+#[derive(Clone)]
+pub struct Latent {
+    slots: Vec<f32>,
+    offers: Vec<f32>,
+    entries: Option<Entries>,
+    kv_strength: Vec<f32>,
+    delta_strength: Vec<f32>,
+}
+
+impl Chunk {
+    pub fn outputs(&self) -> usize {
+        self.targets + 1
+    }
+
+    pub fn row(&self) -> Row<'_> {
+        let length = self.tokens.len() - 1;
+        Row {
+            slot: self.slot,
+            tokens: &self.tokens[..length],
+            place: self.place,
+            // Odd sequences sit far from their places, where rotations need their full precision.
+            position: self.place + self.slot % 2 * 100_000,
+            full_pages: &self.pages,
+            window_pages: &self.pages,
+            state: Some(self.state),
+            virtual_pages: &self.virtual_pages,
+            steering: &self.steering,
+            steered_from: length / 2,
+            targets: &self.tokens[1..=self.targets],
+            draw: Some(self.draw.clone()),
+            workspace: self.latent.as_ref().map(|latent| WorkspaceRow {
+                slots: &latent.slots,
+                offers: &latent.offers,
+                entries: latent.entries,
+                kv_strength: &latent.kv_strength,
+                delta_strength: &latent.delta_strength,
+            }),
+        }
+    }
+}
+
+pub struct Step {
+    pub name: String,
+    pub chunks: Vec<Chunk>,
+    /// The earlier step that this one repeats after a rewind, and must equal exactly.
+    pub repeats: Option<usize>,
+    /// Whether [`shuffle_pages`] comes first.
+    pub shuffles: bool,
+}
+
+/// Sends some pages of a chunk of sequence 1 on a trip: spilled, overwritten, restored elsewhere,
+/// and moved home with their keys turned.
+pub fn shuffle_pages(backend: &mut dyn Backend, chunk: &Chunk) -> Result<(), BackendError> {
+    let (own, spare) = (pages_of(1), synthesised_page(MAX_ROWS));
+    let trips = [
+        (CacheKind::Full, own[0]),
+        (CacheKind::Full, synthesised_page(1)),
+        (CacheKind::Window, own[9]),
+    ];
+    let state = chunk.state.from.map(|page| (CacheKind::State, page));
+    for (kind, page) in trips.into_iter().chain(state) {
+        if backend.info().spec.layers.contains(&kind) {
+            let spilled = backend.spill(kind, page)?;
+            backend.move_pages(kind, &[(own[1], page)], 0)?;
+            backend.restore(&spilled, spare)?;
+            backend.move_pages(kind, &[(spare, page)], -1000)?;
+            backend.move_pages(kind, &[(page, page)], 37)?;
+        }
+    }
+    Ok(())
+}
+
+struct Writer<'a> {
+    spec: &'a ModelSpec,
+    workspace: &'a Workspace,
+    random: StdRng,
+    /// Entries synthesised so far, for each sequence.
+    synthesised: Vec<usize>,
+    lengths: Vec<usize>,
+    /// The page of the state after each (sequence, place), and how many have been handed out.
+    states: HashMap<(usize, usize), PageId>,
+    state_count: PageId,
+    steps: Vec<Step>,
+}
+
+/// The long sequences' pages are interleaved and run backward, so that no table is the identity.
+fn pages_of(slot: usize) -> Vec<PageId> {
+    let long_pages = LONG_TOKENS / PAGE_TOKENS;
+    match slot < LONG_SEQUENCES {
+        true => {
+            (0..long_pages).rev().map(|page| (page * LONG_SEQUENCES + slot) as PageId).collect()
+        }
+        false => vec![(long_pages * LONG_SEQUENCES + slot) as PageId],
+    }
+}
+
+fn synthesised_page(slot: usize) -> PageId {
+    pages_of(MAX_ROWS + slot)[0]
+}
+
+impl Writer<'_> {
+    fn values(&mut self, count: usize, range: std::ops::Range<f32>) -> Vec<f32> {
+        (0..count).map(|_| self.random.random_range(range.clone())).collect()
+    }
+
+    fn latent(&mut self, slot: usize, length: usize) -> Latent {
+        let (workspace, first) = (self.workspace, self.synthesised[slot]);
+        let (hooks, count) = (workspace.layers.len(), self.random.random_range(1..=NVIRT));
+        let entries = (length == 1 && first + count < PAGE_TOKENS && self.spec.student.is_none())
+            .then(|| Entries { page: synthesised_page(slot), first, count });
+        self.synthesised[slot] += entries.map_or(0, |entries| entries.count);
+        let offers =
+            [0, 0, 1, MAX_OFFERS][self.random.random_range(0..4)] * workspace.shape.probe_dim;
+        let mut strengths = || {
+            self.values(hooks, -0.2..1.0)
+                .into_iter()
+                .map(|strength| strength.max(0.0))
+                .collect::<Vec<_>>()
+        };
+        let (kv_strength, mut delta_strength) = (strengths(), strengths());
+        // The last layer's router must see the residual that is captured there.
+        delta_strength[hooks - 1] = 0.0;
+        Latent {
+            slots: self.values(workspace.initial.len(), -1.0..1.0),
+            offers: self.values(offers, -2.0..2.0),
+            entries,
+            kv_strength,
+            delta_strength,
+        }
+    }
+
+    fn draw(&mut self) -> Draw {
+        let (spec, random) = (self.spec, &mut self.random);
+        let offsets = (0..spec.vocab_size as Token).step_by(random.random_range(2..50));
+        let offsets: Arc<[_]> =
+            offsets.map(|token| (token, random.random_range(-5.0..5.0))).collect();
+        let mask: Arc<[u32]> = (0..spec.mask_words())
+            .map(|_| random.random::<u32>() & random.random::<u32>())
+            .collect();
+        Draw {
+            forced: random
+                .random_bool(0.1)
+                .then(|| random.random_range(0..spec.vocab_size as Token)),
+            temperature: [0.0, 0.6, 1.0, 1.7][random.random_range(0..4)],
+            top_k: [0, 0, 0, 1, 40][random.random_range(0..5)],
+            top_p: [1.0, 1.0, 0.9, 0.3][random.random_range(0..4)],
+            min_p: [0.0, 0.0, 0.05][random.random_range(0..3)],
+            noise: random.random(),
+            offsets: random.random_bool(0.5).then_some(offsets),
+            mask: random.random_bool(0.5).then_some(mask),
+        }
+    }
+
+    fn chunk(&mut self, slot: usize, length: usize, targets: usize) -> Chunk {
+        let (spec, place) = (self.spec, self.lengths[slot]);
+        self.lengths[slot] += length;
+        let state =
+            StatePages { from: self.states.get(&(slot, place)).copied(), to: self.state_count };
+        self.states.insert((slot, place + length), state.to);
+        self.state_count += 1;
+        // One direction in three is small, and one is large enough to be clipped.
+        let size = [0.0, 0.2, 10.0][self.random.random_range(0..3)];
+        let direction = (size > 0.0).then(|| {
+            (0..spec.hidden_size).map(|_| self.random.random_range(-size..size)).collect()
+        });
+        // Once the long sequence is written, some rows read its first pages as virtual KV.
+        let shown = if self.lengths[0] >= 1024 && self.random.random_bool(0.4) { 3 } else { 0 };
+        let recalled = pages_of(0).into_iter().take(if slot > 0 { shown } else { 0 });
+        let mut virtual_pages: Vec<_> = recalled
+            .map(|page| VirtualPage {
+                page,
+                entries: self.random.random(),
+                layers: self.random.random(),
+                synthesised: false,
+            })
+            .collect();
+        let latent = self.random.random_bool(0.7).then(|| self.latent(slot, length));
+        virtual_pages.push(VirtualPage {
+            page: synthesised_page(slot),
+            entries: (1 << self.synthesised[slot]) - 1,
+            layers: self.workspace.layers.iter().map(|layer| 1 << layer).sum(),
+            synthesised: true,
+        });
+        virtual_pages.retain(|page| page.entries != 0 && spec.student.is_none());
+        Chunk {
+            slot,
+            place,
+            virtual_pages,
+            latent,
+            tokens: (0..=length)
+                .map(|_| self.random.random_range(0..spec.vocab_size as Token))
+                .collect(),
+            targets: targets.min(length - 1),
+            pages: pages_of(slot),
+            state,
+            steering: vec![direction],
+            draw: self.draw(),
+        }
+    }
+
+    /// A step of (slot, tokens) rows, with as many targets as fit.
+    fn step(&mut self, name: &str, rows: impl IntoIterator<Item = (usize, usize)>) {
+        let rows: Vec<_> = rows.into_iter().collect();
+        let targets = 128 / rows.iter().filter(|row| row.1 > 1).count().max(1);
+        let chunks = rows.iter().map(|&(slot, length)| self.chunk(slot, length, targets)).collect();
+        let tokens: usize = rows.iter().map(|row| row.1).sum();
+        self.steps.push(Step {
+            name: format!("{name} ({} rows, {tokens} tokens)", rows.len()),
+            chunks,
+            repeats: None,
+            shuffles: name == SHUFFLED,
+        });
+    }
+}
+
+pub fn write(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
+    let mut writer = Writer {
+        spec,
+        random: StdRng::seed_from_u64(1),
+        workspace,
+        synthesised: vec![0; MAX_ROWS],
+        lengths: vec![0; MAX_ROWS],
+        states: HashMap::new(),
+        state_count: 0,
+        steps: Vec::new(),
+    };
+    for length in [1, 2, 3, 7, 14, 30, 60, 9] {
+        writer.step("first chunks", [(1, length)]);
+    }
+    let before_edge = writer.steps.len();
+    for _ in 0..4 {
+        writer.step("decode across the window's edge", [(1, 1)]);
+    }
+    let chunks = writer.steps[before_edge].chunks.clone();
+    writer.steps.push(Step {
+        name: "rewind".into(),
+        chunks,
+        repeats: Some(before_edge),
+        shuffles: false,
+    });
+    writer.lengths[1] -= 3;
+    writer.step("prefill after a rewind", [(1, 200)]);
+
+    writer.step(SHUFFLED, [(1, 1)]);
+    writer.step("long prefill", [(0, 1100)]);
+    writer.step("mixed", [(2, 1), (0, 1000), (1, 1), (3, 5)]);
+    writer.step("many prompts", (4..100).map(|slot| (slot, 2 + slot % 5)));
+    writer.step("deep decode", [(0, 1)]);
+    for rows in [2, 3, 8, 13, 32, 50, 100, MAX_ROWS] {
+        writer.step("batched decode", (0..rows).map(|slot| (slot, 1)));
+    }
+    writer.steps
+}

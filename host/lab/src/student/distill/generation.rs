@@ -1,0 +1,102 @@
+//! Has a student that was just written continue some prompts, through the real engine.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ws_chat::{Conversation, Message, Role};
+use ws_core::Token;
+use ws_engine::{Event, Request};
+use ws_model::{Checkpoint, LoadOptions};
+use ws_runtime::config::{Config, Device};
+use ws_runtime::{Runtime, load};
+use ws_train::student::Sample;
+
+use super::documents;
+use crate::train::replies::Renderer;
+
+const QUESTIONS: [&str; 3] = [
+    "Why is the sky blue?",
+    "Give me a tip for keeping houseplants alive.",
+    "Tell me a story about a lighthouse.",
+];
+const BEGINNINGS: [&str; 3] =
+    ["The sky is blue because", "To keep a houseplant alive,", "Once upon a time,"];
+
+struct Prompt {
+    text: String,
+    tokens: Vec<Token>,
+    stop_tokens: Vec<Token>,
+}
+
+/// Prompts as tokens.
+pub struct Prompts {
+    prompts: Vec<Prompt>,
+    reply_tokens: usize,
+}
+
+impl Prompts {
+    /// With `chat`, each is a user's message. Built-in ones stand in for an empty list.
+    pub fn new(
+        given: &[String],
+        chat: bool,
+        renderer: &Renderer,
+        reply_tokens: usize,
+    ) -> Result<Self> {
+        let built_in = if chat { QUESTIONS } else { BEGINNINGS }.map(str::to_owned);
+        let mut prompts = Vec::new();
+        for text in if given.is_empty() { built_in.as_slice() } else { given } {
+            ensure!(!text.is_empty(), "--prompt: expected some text, found none");
+            let prepared = if chat {
+                let messages = vec![Message::new(Role::User, text.as_str())];
+                renderer.chat.prepare(&Conversation { messages, ..Conversation::default() }, &[])?
+            } else {
+                renderer
+                    .chat
+                    .prepare_completion(documents::encode(&renderer.tokenizer, text)?, &[])?
+            };
+            let (tokens, stop_tokens) =
+                (prepared.prompt().to_vec(), prepared.stop_tokens().to_vec());
+            prompts.push(Prompt { text: text.clone(), tokens, stop_tokens });
+        }
+        Ok(Self { prompts, reply_tokens })
+    }
+
+    /// Greedy replies from the model in a folder, on the CPU and with no guests. Any markup that it
+    /// writes is kept.
+    pub fn run(&self, folder: &Path) -> Result<Vec<Sample>> {
+        let mut config = Config::default();
+        config.model.device = Device::Cpu;
+        config.hooks.enabled = false;
+        config.server.max_concurrency = 1;
+        let source = folder.to_str().context("--out: the path is not UTF-8")?;
+        let checkpoint = Checkpoint::open(source, &LoadOptions::default())?;
+        let backend = load::make_backend(&checkpoint.weights, &config)?;
+        let runtime = Runtime::start(checkpoint, backend, &config)?;
+        self.prompts.iter().map(|prompt| self.reply(&runtime, &config, prompt)).collect()
+    }
+
+    fn reply(&self, runtime: &Runtime, config: &Config, prompt: &Prompt) -> Result<Sample> {
+        let turn = runtime.engine.turn(config.turn_options(0, false));
+        let mut request = Request {
+            max_tokens: Some(self.reply_tokens),
+            stop_tokens: prompt.stop_tokens.clone(),
+            ..Request::new(prompt.tokens.clone(), turn)
+        };
+        request.sampling.temperature = 0.0;
+        let (mut generation, mut bytes) = (runtime.engine.submit(request)?, Vec::new());
+        loop {
+            match generation.blocking_next() {
+                Event::Prompt(_) => {}
+                Event::Token(scored) => {
+                    bytes.extend_from_slice(runtime.tokenizer.bytes(scored.token))
+                }
+                Event::Finished(_) => break,
+                Event::Failed(error) => return Err(error.into()),
+            }
+        }
+        Ok(Sample {
+            prompt: prompt.text.clone(),
+            reply: String::from_utf8_lossy(&bytes).into_owned(),
+        })
+    }
+}

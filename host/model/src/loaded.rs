@@ -1,0 +1,39 @@
+//! What the reader of a checkpoint format returns.
+
+use std::path::PathBuf;
+
+use ws_core::Yarn;
+use ws_tokenizer::Tokenizer;
+
+use crate::inventory::Label;
+use crate::{SamplingDefaults, Weights};
+
+/// A checkpoint, before any quantisation.
+pub(crate) struct Loaded {
+    pub(crate) weights: Weights,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) sampling: SamplingDefaults,
+    /// What the file claims to hold.
+    pub(crate) label: Option<Label>,
+    pub(crate) format: Format,
+}
+
+/// What a checkpoint was read from, with what an export needs and the description does not keep.
+pub(crate) enum Format {
+    Folder(PathBuf),
+    Gguf(RopeSettings),
+}
+
+/// RoPE as GGUF metadata states it, before any stated scale or divisors.
+#[derive(Clone, Copy)]
+pub(crate) struct RopeSettings {
+    pub(crate) theta: f64,
+    pub(crate) scaling: Scaling,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scaling {
+    /// Every frequency is divided by this, which may be 1.
+    Linear(f64),
+    Yarn(Yarn),
+}

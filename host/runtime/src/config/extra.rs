@@ -1,0 +1,293 @@
+//! A request's `extra`: the guests that it runs under, and what the reply reports about them.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde_json::{Map, Value};
+
+use crate::config::Overflow;
+use crate::recall;
+use crate::recall::{MAX_PROMPT_TOKENS, MAX_TOP_K};
+
+/// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+pub struct Extra {
+    /// Decides what happens around each token.
+    pub controller: Option<GuestChoice>,
+    /// Decides how strongly the adapter writes.
+    pub gate: Option<GuestChoice>,
+    /// Decides what is remembered.
+    pub memory_policy: Option<GuestChoice>,
+    /// Which hooks run.
+    pub hooks: Option<Hooks>,
+    /// The memory to use.
+    pub memory: Option<Memory>,
+    /// What happens if the prompt or the reply outgrows the context.
+    pub overflow: Option<Overflow>,
+    /// Whether the reply lists every step.
+    pub trace: Option<bool>,
+    /// Whether the reply holds a recording of each guest's run.
+    pub record: Option<bool>,
+}
+
+impl Extra {
+    /// An `extra` that says nothing but this.
+    pub fn in_namespace(namespace: Option<String>) -> Self {
+        Self { memory: Some(Memory { namespace, ..Memory::default() }), ..Self::default() }
+    }
+
+    /// Fills what is absent here from a profile. A guest is taken whole, with its options.
+    pub fn over(self, profile: Self) -> Self {
+        let inherited = |guest: Option<GuestChoice>| {
+            guest.map(|guest| GuestChoice { from_profile: true, ..guest })
+        };
+        Self {
+            controller: self.controller.or(inherited(profile.controller)),
+            gate: self.gate.or(inherited(profile.gate)),
+            memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
+            overflow: self.overflow.or(profile.overflow),
+            hooks: merged(self.hooks, profile.hooks, Hooks::over),
+            memory: merged(self.memory, profile.memory, Memory::over),
+            trace: self.trace.or(profile.trace),
+            record: self.record.or(profile.record),
+        }
+    }
+}
+
+fn merged<T>(own: Option<T>, base: Option<T>, over: fn(T, T) -> T) -> Option<T> {
+    match (own, base) {
+        (Some(own), Some(base)) => Some(over(own, base)),
+        (own, base) => own.or(base),
+    }
+}
+
+/// A guest, written as `"NAME"` or as `{"name": "NAME", "options": {...}}`.
+#[derive(Clone, Debug)]
+pub struct GuestChoice {
+    /// Its name in the registry.
+    pub name: String,
+    /// What its `start` is given.
+    pub options: Map<String, Value>,
+    /// Whether the operator wrote those, rather than the client.
+    pub from_profile: bool,
+}
+
+impl GuestChoice {
+    /// That guest, with no options.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), options: Map::new(), from_profile: false }
+    }
+}
+
+impl<'de> Deserialize<'de> for GuestChoice {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Fields {
+            name: String,
+            options: Option<Map<String, Value>>,
+        }
+
+        struct NameOrFields;
+
+        impl<'de> Visitor<'de> for NameOrFields {
+            type Value = GuestChoice;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a guest's name, or an object with `name` and `options`")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<GuestChoice, E> {
+                Ok(GuestChoice::named(name))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<GuestChoice, A::Error> {
+                let Fields { name, options } =
+                    Fields::deserialize(MapAccessDeserializer::new(map))?;
+                Ok(GuestChoice { name, options: options.unwrap_or_default(), from_profile: false })
+            }
+        }
+
+        deserializer.deserialize_any(NameOrFields)
+    }
+}
+
+/// `extra.hooks`, written as a boolean or as an object of switches.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hooks {
+    /// Asks for the plain model, with no guest.
+    pub off: bool,
+    /// They count only when hooks are on.
+    pub switches: Switches,
+}
+
+/// Each replaces the setting of its name under `hooks` in the config.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Switches {
+    /// Whether a gate runs.
+    pub gate: Option<bool>,
+    /// Whether the adapter synthesises virtual KV.
+    pub kv_append: Option<bool>,
+    /// Whether it adds its delta to the residual.
+    pub residual_delta: Option<bool>,
+    /// Whether probes update the slots.
+    pub probes: Option<bool>,
+    /// Entries synthesised in a step.
+    pub nvirt: Option<usize>,
+}
+
+impl Hooks {
+    fn over(self, base: Self) -> Self {
+        let (own, base) = (self.switches, base.switches);
+        let switches = Switches {
+            gate: own.gate.or(base.gate),
+            kv_append: own.kv_append.or(base.kv_append),
+            residual_delta: own.residual_delta.or(base.residual_delta),
+            probes: own.probes.or(base.probes),
+            nvirt: own.nvirt.or(base.nvirt),
+        };
+        Self { off: self.off, switches }
+    }
+
+    /// The engine's hooks, given those of the config.
+    pub fn apply(self, configured: ws_engine::Hooks) -> ws_engine::Hooks {
+        if self.off {
+            return ws_engine::Hooks::OFF;
+        }
+        let own = self.switches;
+        ws_engine::Hooks {
+            kv_append: own.kv_append.unwrap_or(configured.kv_append),
+            residual_delta: own.residual_delta.unwrap_or(configured.residual_delta),
+            probes: own.probes.unwrap_or(configured.probes),
+            nvirt: own.nvirt.unwrap_or(configured.nvirt),
+            ..configured
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Hooks {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct FlagOrSwitches;
+
+        impl<'de> Visitor<'de> for FlagOrSwitches {
+            type Value = Hooks;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a boolean, or an object of switches")
+            }
+
+            fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<Hooks, E> {
+                Ok(Hooks { off: !enabled, switches: Switches::default() })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Hooks, A::Error> {
+                let switches = Switches::deserialize(MapAccessDeserializer::new(map))?;
+                Ok(Hooks { off: false, switches })
+            }
+        }
+
+        deserializer.deserialize_any(FlagOrSwitches)
+    }
+}
+
+/// `extra.memory`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+pub struct Memory {
+    /// Without one, only text evicted from the request itself can be recalled.
+    pub namespace: Option<String>,
+    recall: Option<bool>,
+    write: Option<bool>,
+    #[serde(default, deserialize_with = "top_k")]
+    top_k: Option<usize>,
+    #[serde(default, deserialize_with = "prompt_tokens")]
+    prompt_tokens: Option<usize>,
+}
+
+impl Memory {
+    fn over(self, base: Self) -> Self {
+        Self {
+            namespace: self.namespace.or(base.namespace),
+            recall: self.recall.or(base.recall),
+            write: self.write.or(base.write),
+            top_k: self.top_k.or(base.top_k),
+            prompt_tokens: self.prompt_tokens.or(base.prompt_tokens),
+        }
+    }
+
+    /// What is asked for, with the config's `top_k` and defaults for the rest.
+    pub fn options(&self, top_k: usize) -> recall::Options {
+        let defaults = recall::Options::default();
+        recall::Options {
+            recall: self.recall.unwrap_or(defaults.recall),
+            write: self.write.unwrap_or(defaults.write),
+            top_k: self.top_k.unwrap_or(top_k),
+            prompt_tokens: self.prompt_tokens.unwrap_or(defaults.prompt_tokens),
+        }
+    }
+}
+
+fn top_k<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    within(from, 1..=MAX_TOP_K)
+}
+
+fn prompt_tokens<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    within(from, 0..=MAX_PROMPT_TOKENS)
+}
+
+fn within<'de, D: Deserializer<'de>>(
+    from: D,
+    range: RangeInclusive<usize>,
+) -> Result<Option<usize>, D::Error> {
+    match Option::<usize>::deserialize(from)? {
+        Some(count) if !range.contains(&count) => {
+            let (least, most) = range.into_inner();
+            Err(de::Error::custom(format!("expected {least} to {most}, found {count}")))
+        }
+        count => Ok(count),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn extra(value: Value) -> Extra {
+        serde_json::from_value(value).unwrap()
+    }
+
+    #[test]
+    fn a_requests_guest_replaces_the_profiles_with_its_options() {
+        let profile =
+            extra(json!({"controller": {"name": "a", "options": {"x": 1}}, "trace": true}));
+        let merged = extra(json!({"controller": "b", "trace": null})).over(profile);
+        let controller = merged.controller.unwrap();
+        assert_eq!((controller.name.as_str(), controller.options.len()), ("b", 0));
+        assert_eq!(merged.trace, Some(true));
+    }
+
+    #[test]
+    fn switches_and_memory_settings_go_over_the_profiles_one_by_one() {
+        let profile =
+            extra(json!({"hooks": {"nvirt": 2}, "memory": {"namespace": "a", "top_k": 3}}));
+        let own = extra(json!({"hooks": {"probes": false}, "memory": {"namespace": "b"}}));
+        let merged = own.over(profile);
+        let hooks = merged.hooks.unwrap().apply(ws_engine::Hooks::default());
+        assert_eq!((hooks.nvirt, hooks.probes, hooks.kv_append), (2, false, true));
+        let memory = merged.memory.unwrap();
+        assert_eq!((memory.namespace.as_deref(), memory.options(1).top_k), (Some("b"), 3));
+    }
+
+    #[test]
+    fn a_misspelt_switch_is_refused_by_name() {
+        let error = serde_json::from_value::<Extra>(json!({"hooks": {"probe": true}})).unwrap_err();
+        assert!(error.to_string().contains("unknown field `probe`"), "{error}");
+    }
+}

@@ -1,0 +1,274 @@
+//! The settings, and how they are read: built-in defaults, then a file, then overrides.
+//!
+//! `configs/default.yaml` shows every key.
+
+mod access;
+mod document;
+pub mod extra;
+mod keys;
+mod live;
+mod paths;
+mod respell;
+mod source;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod values;
+mod workspace;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use access::{ApiKey, TENANT_PREFIX, check_tenant};
+pub use document::{plain_lines, read_text, records};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+pub use source::{Override, Source};
+pub use values::{Device, HooksDevice, LogFormat, Overflow, Precision, Shard};
+pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
+use ws_engine::TurnOptions;
+use ws_model::DType;
+
+/// Every setting, checked.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// What to load, and where to run it.
+    pub model: ModelConfig,
+    /// Where guests reach into the model.
+    pub hooks: HooksConfig,
+    /// Where recalled text is seen.
+    pub recall: RecallConfig,
+    /// How much virtual KV is kept.
+    pub retention: RetentionConfig,
+    /// The KV cache.
+    pub kv: KvConfig,
+    /// The store of episodes, and its search.
+    pub memory: ws_memory::Settings,
+    /// HTTP and scheduling.
+    pub server: ServerConfig,
+    /// The guests and their sandbox.
+    pub guests: GuestsConfig,
+    /// Named `extra` objects, picked with `MODEL:PROFILE`. Each parses as [`crate::config::extra::Extra`].
+    pub profiles: BTreeMap<String, Value>,
+    /// What `--data` named; read it with [`Self::data_folder`].
+    #[serde(skip)]
+    data: Option<PathBuf>,
+    /// Whether a reload has removed a profile; read it with [`Self::uses_profiles`].
+    #[serde(skip)]
+    had_profiles: bool,
+}
+
+impl Config {
+    /// The data folder, which may not exist yet.
+    pub fn data_folder(&self) -> PathBuf {
+        self.data.clone().unwrap_or_else(paths::platform_data)
+    }
+
+    /// Whether a model name's suffix must be a profile. That outlasts the profiles themselves, since
+    /// a file that is saved half way loses them while their clients carry on.
+    pub fn uses_profiles(&self) -> bool {
+        self.had_profiles || !self.profiles.is_empty()
+    }
+
+    /// The database of episodes.
+    pub fn memory_file(&self) -> PathBuf {
+        self.memory.path.clone().unwrap_or_else(|| self.data_folder().join("memory.sqlite"))
+    }
+}
+
+/// `model.*`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelConfig {
+    /// A GGUF file, a Hugging Face folder or a hub id. None is the default model.
+    pub source: Option<String>,
+    /// The name that clients see. None takes the checkpoint's.
+    pub name: Option<String>,
+    /// More names for it.
+    pub aliases: Vec<String>,
+    /// Where the model runs.
+    pub device: Device,
+    /// Consecutive layers for each of several GPUs. None puts all on `device`.
+    pub device_map: Option<Vec<Shard>>,
+    /// The type that matrices are converted to at load.
+    #[serde(with = "values::dtype")]
+    pub quantize: Option<DType>,
+    /// The arithmetic.
+    pub precision: Precision,
+    /// The most tokens in a prompt and its reply. None is the model's trained length.
+    pub context_length: Option<usize>,
+    /// The CPU backend's threads. None uses every core.
+    pub threads: Option<usize>,
+    /// The size of each copy of weights to a GPU.
+    pub copy_chunk_kib: usize,
+    /// The most GPU memory to use. None allows all that is free.
+    pub vram_limit_mib: Option<u64>,
+    /// The date that prompts state, as `YYYY-MM-DD`. None is today's, and empty leaves it out.
+    pub harmony_date: Option<String>,
+}
+
+impl Default for ModelConfig {
+    fn default() -> Self {
+        Self {
+            source: None,
+            name: None,
+            aliases: Vec::new(),
+            device: Device::Auto,
+            device_map: None,
+            quantize: None,
+            precision: Precision::Fast,
+            context_length: None,
+            threads: None,
+            copy_chunk_kib: 1024,
+            vram_limit_mib: None,
+            harmony_date: None,
+        }
+    }
+}
+
+impl ModelConfig {
+    /// The checkpoint to open, and the type to convert it to.
+    pub fn checkpoint(&self) -> (&str, Option<DType>) {
+        match &self.source {
+            Some(source) => (source, self.quantize),
+            None => ("HuggingFaceTB/SmolLM2-360M-Instruct", self.quantize.or(Some(DType::Q8_0))),
+        }
+    }
+
+    /// The ordinal and the count of layers of each GPU in `device_map`.
+    pub fn shards(&self) -> Vec<(usize, usize)> {
+        let on_gpu = |shard: &Shard| match shard.device {
+            Device::Cuda(ordinal) => Some((ordinal, shard.layers)),
+            Device::Auto | Device::Cpu => None,
+        };
+        self.device_map.iter().flatten().filter_map(on_gpu).collect()
+    }
+}
+
+/// `server.*`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerConfig {
+    /// The address or name to listen on.
+    pub host: String,
+    /// 0 takes any free port.
+    pub port: u16,
+    /// The most sequences in a batch.
+    pub max_concurrency: usize,
+    /// The most tokens in a step. None depends on the device.
+    pub max_step_tokens: Option<usize>,
+    /// The most prompt tokens in a step that other sequences decode in.
+    pub max_mixed_tokens: usize,
+    /// The most sequences that may wait for a place in the batch.
+    pub max_queue: usize,
+    /// How long a request may take, from its arrival to its last token.
+    #[serde(rename = "request_timeout_s", with = "values::seconds")]
+    pub request_timeout: Duration,
+    /// How long a connection may wait for a request's headers.
+    #[serde(rename = "header_timeout_s", with = "values::seconds")]
+    pub header_timeout: Duration,
+    /// How long a request's body may take to arrive.
+    #[serde(rename = "body_timeout_s", with = "values::seconds")]
+    pub body_timeout: Duration,
+    /// How long a client may leave a response unread.
+    #[serde(rename = "send_timeout_s", with = "values::seconds")]
+    pub send_timeout: Duration,
+    /// How long running requests get to finish after SIGTERM.
+    #[serde(rename = "drain_timeout_s", with = "values::seconds")]
+    pub drain_timeout: Duration,
+    /// The largest JSON body.
+    pub max_body_bytes: usize,
+    /// The most choices in one request.
+    pub max_n: usize,
+    /// The largest JSON schema.
+    pub max_schema_bytes: usize,
+    /// Bearer tokens for the API. With none, it is open.
+    pub api_keys: Vec<ApiKey>,
+    /// The bearer token that changes guests. With none, those routes are off.
+    pub admin_key: Option<String>,
+    /// Origins whose pages may call the API, or `*`.
+    pub cors_origins: Vec<String>,
+    /// `Host` names that a loopback listener accepts besides its own.
+    pub allowed_hosts: Vec<String>,
+    /// None is JSON for `serve` when stderr is no terminal, and text otherwise.
+    pub log_format: Option<LogFormat>,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        Self {
+            host: "127.0.0.1".into(),
+            port: 8000,
+            max_concurrency: 64,
+            max_step_tokens: None,
+            max_mixed_tokens: 512,
+            max_queue: 1024,
+            request_timeout: Duration::from_secs(600),
+            header_timeout: Duration::from_secs(75),
+            body_timeout: Duration::from_secs(30),
+            send_timeout: Duration::from_secs(60),
+            drain_timeout: Duration::from_secs(30),
+            max_body_bytes: 8 << 20,
+            max_n: 16,
+            max_schema_bytes: 128 << 10,
+            api_keys: Vec::new(),
+            admin_key: None,
+            cors_origins: Vec::new(),
+            allowed_hosts: Vec::new(),
+            log_format: None,
+        }
+    }
+}
+
+/// `guests.*`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GuestsConfig {
+    /// The guests folder. [`Source::load`] fills it in; read it with [`Self::folder`].
+    dir: Option<PathBuf>,
+    /// The sandbox's budgets.
+    pub limits: ws_wasm::Limits,
+    /// The most tokens that a controller may withhold.
+    pub max_withheld: u32,
+    /// The most tokens that it may undo in one turn.
+    pub max_rewound: u32,
+    /// The most forced tokens that it may queue.
+    pub max_forced: u32,
+    /// Options for the guests called `default`.
+    pub default_options: DefaultOptions,
+}
+
+impl Default for GuestsConfig {
+    fn default() -> Self {
+        let TurnOptions { max_withheld, max_rewound, max_forced, .. } = TurnOptions::default();
+        Self {
+            dir: None,
+            limits: ws_wasm::Limits::default(),
+            max_withheld,
+            max_rewound,
+            max_forced,
+            default_options: DefaultOptions::default(),
+        }
+    }
+}
+
+impl GuestsConfig {
+    /// The guests folder, which may not exist yet.
+    pub fn folder(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(|| paths::platform_data().join("guests"))
+    }
+}
+
+/// `guests.default_options.*`. A request's own options go over these, key by key.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DefaultOptions {
+    /// For the default controller.
+    pub controller: Map<String, Value>,
+    /// For the default gate.
+    pub gate: Map<String, Value>,
+    /// For the default memory policy.
+    pub memory_policy: Map<String, Value>,
+}

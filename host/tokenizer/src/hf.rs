@@ -1,0 +1,85 @@
+//! A tokenizer from `tokenizer.json` and the files beside it.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tokenizers::AddedToken;
+use ws_core::files::hf_folder::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
+use ws_core::files::{Fields, read_text};
+use ws_core::{Error, Result, Token};
+
+use super::pipeline::{Pipeline, guarded};
+use super::{Conventions, Tokenizer};
+
+impl Tokenizer {
+    /// `config` and `generation` are the model's two files of settings.
+    pub fn from_folder(
+        folder: &Path,
+        config: &Fields,
+        generation: &Fields,
+        vocab_size: usize,
+    ) -> Result<Self> {
+        let path = folder.join(TOKENIZER);
+        let json = read_text(&path)?;
+        let settings = Fields::from_optional_json(&folder.join(TOKENIZER_CONFIG))?;
+        let chat_template = chat_template(folder, &settings)?;
+        let adds_bos = settings.get::<bool>("add_bos_token")?;
+        let ids = |key: &str| [generation.tokens(key), config.tokens(key)].concat();
+
+        guarded(|| {
+            let mut inner: tokenizers::Tokenizer = json.parse()?;
+            inner.with_truncation(None)?.with_padding(None);
+            let opener = opener(&inner);
+            let bos = named_special(&mut inner, &settings, "bos_token")?;
+            let eos = named_special(&mut inner, &settings, "eos_token")?;
+            let stops = ids("eos_token_id");
+            let conventions = Conventions {
+                bos: opener.or(bos).or(ids("bos_token_id").first().copied()),
+                eos: eos.or(stops.first().copied()),
+                adds_bos: adds_bos.unwrap_or(opener.is_some()),
+                stops,
+                chat_template,
+            };
+            Self::new("hf-json", Pipeline::new(inner)?, conventions, vocab_size)
+        })
+        .map_err(|cause| Error::invalid(path.display(), cause))
+    }
+}
+
+/// The token that the post-processor puts before a text.
+fn opener(inner: &tokenizers::Tokenizer) -> Option<Token> {
+    let first =
+        |processed: bool| inner.encode_fast("a", processed).ok()?.get_ids().first().copied();
+    first(true).filter(|&token| Some(token) != first(false))
+}
+
+/// The token that a setting names. Being named there makes it special.
+fn named_special(
+    inner: &mut tokenizers::Tokenizer,
+    settings: &Fields,
+    key: &str,
+) -> tokenizers::Result<Option<Token>> {
+    let name = settings.value(key).and_then(|value| value.as_str().or(value["content"].as_str()));
+    let Some(name) = name else { return Ok(None) };
+    let token = inner.token_to_id(name);
+    if token.is_some() && !inner.get_added_vocabulary().get_vocab().contains_key(name) {
+        inner.add_special_tokens([AddedToken::from(name, true)])?;
+    }
+    Ok(token)
+}
+
+/// The template's own file wins. Of a list, the one called `default` is taken, or else the first.
+fn chat_template(folder: &Path, settings: &Fields) -> Result<Option<String>> {
+    let path = folder.join(CHAT_TEMPLATE);
+    if path.exists() {
+        return read_text(&path).map(Some);
+    }
+    let template = match settings.value("chat_template") {
+        Some(Value::Array(named)) => {
+            let chosen = named.iter().find(|entry| entry["name"] == "default").or(named.first());
+            chosen.and_then(|entry| entry["template"].as_str())
+        }
+        _ => settings.get::<&str>("chat_template")?,
+    };
+    Ok(template.map(str::to_owned))
+}

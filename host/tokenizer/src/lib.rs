@@ -1,0 +1,253 @@
+//! Text to tokens and tokens to bytes, with control markers kept apart from text.
+//!
+//! A *special* token is a control marker such as `<|im_start|>` or `<tool_call>`. Only
+//! [`Tokenizer::encode_markup`] and [`Part::Token`] can yield one, so a user's text cannot.
+
+mod files;
+mod gguf;
+mod hf;
+mod pieces;
+mod pipeline;
+mod specials;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use ws_core::{Error, Result, Token};
+
+use self::pieces::Pieces;
+use self::pipeline::Pipeline;
+use self::specials::{Special, Specials};
+
+/// Tokens that end a turn in whichever vocabulary has them.
+const STOP_NAMES: [&str; 9] = [
+    "<|return|>",
+    "<|call|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+];
+
+/// A piece of a prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part<'a> {
+    /// Text, in which markup has no meaning.
+    Text(&'a str),
+    /// One token, usually a special one.
+    Token(Token),
+}
+
+/// Says whether to go on tokenising, given the count of tokens so far.
+pub type Proceed<'a> = &'a dyn Fn(usize) -> bool;
+
+/// What a checkpoint says about the use of its vocabulary.
+#[derive(Default)]
+struct Conventions {
+    bos: Option<Token>,
+    eos: Option<Token>,
+    adds_bos: bool,
+    stops: Vec<Token>,
+    chat_template: Option<String>,
+}
+
+/// A model's vocabulary and the conventions that go with it.
+pub struct Tokenizer {
+    kind: &'static str,
+    /// None if each byte is its own token.
+    pipeline: Option<Pipeline>,
+    pieces: Pieces,
+    specials: Specials,
+    conventions: Conventions,
+}
+
+impl Tokenizer {
+    /// A tokenizer that needs no model. Ids 0 to 255 are bytes, and `specials` follow in order. `stops` names
+    /// some of them, the first being the EOS. There is no BOS.
+    pub fn of_bytes(specials: &[&str], stops: &[&str], chat_template: Option<&str>) -> Self {
+        let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
+        let pieces = Pieces::new(bytes.chain(specials.iter().map(|name| name.as_bytes().into())));
+        let specials = Specials::new(specials.iter().zip(256..).map(|(name, token)| Special {
+            name: (*name).to_owned(),
+            token,
+            strips_before: false,
+            strips_after: false,
+        }));
+        let stops: Vec<Token> = stops.iter().filter_map(|name| specials.named(name)).collect();
+        let conventions = Conventions {
+            eos: stops.first().copied(),
+            stops,
+            chat_template: chat_template.map(str::to_owned),
+            ..Conventions::default()
+        };
+        Self { kind: "bytes", pipeline: None, pieces, specials, conventions }
+    }
+
+    /// Completes the stop tokens, and drops ids that the head cannot produce.
+    fn new(
+        kind: &'static str,
+        pipeline: Pipeline,
+        mut conventions: Conventions,
+        vocab_size: usize,
+    ) -> tokenizers::Result<Self> {
+        let pieces = pipeline.pieces(vocab_size)?;
+        let specials = Specials::new(pipeline.specials());
+        let exists = |token: &Token| (*token as usize) < vocab_size;
+        conventions.bos = conventions.bos.filter(exists);
+        conventions.eos = conventions.eos.filter(exists);
+        conventions.adds_bos &= conventions.bos.is_some();
+
+        // In Harmony, `<|end|>` closes one message of several.
+        let message_end = specials.named("<|channel|>").and(specials.named("<|end|>"));
+        let stops = &mut conventions.stops;
+        stops.extend(conventions.eos);
+        stops.extend(STOP_NAMES.iter().filter_map(|name| specials.named(name)));
+        stops.retain(|token| exists(token) && Some(*token) != message_end);
+        stops.sort_unstable();
+        stops.dedup();
+        Ok(Self { kind, pipeline: Some(pipeline), pieces, specials, conventions })
+    }
+
+    /// Tokenises text. Markup stays text, and no BOS is added.
+    pub fn encode(&self, text: &str) -> Result<Vec<Token>> {
+        self.encode_parts(&[Part::Text(text)])
+    }
+
+    /// Tokenises text in which the names of special tokens stand for them. No BOS is added.
+    pub fn encode_markup(&self, text: &str) -> Result<Vec<Token>> {
+        self.encode_parts(&self.split_markup(text))
+    }
+
+    /// Tokenises a prompt as if its parts were one string, except that markup in the texts stays
+    /// text. Adjacent texts are joined, and special tokens swallow the whitespace that they would.
+    pub fn encode_parts(&self, parts: &[Part<'_>]) -> Result<Vec<Token>> {
+        self.encode_parts_while(parts, &|_| true)
+    }
+
+    /// The same, for a prompt that may be far too long. Before each piece of text, `proceed` is
+    /// given the count of tokens so far; if it says no, the result is [`Error::Interrupted`].
+    pub fn encode_parts_while(
+        &self,
+        parts: &[Part<'_>],
+        proceed: Proceed<'_>,
+    ) -> Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        let mut text = Cow::Borrowed("");
+        let mut before = None;
+        for part in parts {
+            match *part {
+                Part::Text(more) if text.is_empty() => text = Cow::Borrowed(more),
+                Part::Text(more) => text.to_mut().push_str(more),
+                Part::Token(token) => {
+                    self.encode_between(before, &text, Some(token), proceed, &mut tokens)?;
+                    tokens.push(token);
+                    text = Cow::Borrowed("");
+                    before = Some(token);
+                }
+            }
+        }
+        self.encode_between(before, &text, None, proceed, &mut tokens)?;
+        Ok(tokens)
+    }
+
+    /// Cuts text at the names of special tokens, which become those tokens.
+    pub fn split_markup<'a>(&self, text: &'a str) -> Vec<Part<'a>> {
+        self.specials.split(text)
+    }
+
+    fn encode_between(
+        &self,
+        before: Option<Token>,
+        text: &str,
+        after: Option<Token>,
+        proceed: Proceed<'_>,
+        tokens: &mut Vec<Token>,
+    ) -> Result<()> {
+        let (mut rest, mut opens) = (self.specials.trim(before, text, after), before.is_none());
+        while !rest.is_empty() {
+            if !proceed(tokens.len()) {
+                return Err(Error::Interrupted { tokens: tokens.len() });
+            }
+            rest = match &self.pipeline {
+                Some(pipeline) => pipeline
+                    .encode_piece(rest, std::mem::take(&mut opens), &self.specials, tokens)
+                    .map_err(|cause| Error::Tokenize(cause.to_string()))?,
+                None => {
+                    tokens.extend(rest.bytes().map(Token::from));
+                    ""
+                }
+            };
+        }
+        Ok(())
+    }
+
+    /// The special token of this name.
+    pub fn special(&self, name: &str) -> Option<Token> {
+        self.specials.named(name)
+    }
+
+    /// Every special token, by ascending id.
+    pub fn specials(&self) -> &[(String, Token)] {
+        self.specials.list()
+    }
+
+    /// Whether a token is a control marker.
+    pub fn is_special(&self, token: Token) -> bool {
+        self.specials.contains(token)
+    }
+
+    /// What a token stands for, which may be part of a UTF-8 character. A special token gives its
+    /// name, and an id that the tokenizer does not know gives nothing.
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.pieces.get(token)
+    }
+
+    /// Rows of the model's head. The highest ids may stand for nothing.
+    pub fn vocab_size(&self) -> usize {
+        self.pieces.count()
+    }
+
+    /// `hf-json`, `gguf-bpe` or `gguf-spm`; `bytes` for [`Tokenizer::of_bytes`].
+    pub fn kind(&self) -> &'static str {
+        self.kind
+    }
+
+    /// The token that begins a text, whether or not prompts get one.
+    pub fn bos(&self) -> Option<Token> {
+        self.conventions.bos
+    }
+
+    /// The token that ends a text.
+    pub fn eos(&self) -> Option<Token> {
+        self.conventions.eos
+    }
+
+    /// Whether a plain prompt should begin with [`Tokenizer::bos`], which then exists.
+    pub fn adds_bos(&self) -> bool {
+        self.conventions.adds_bos
+    }
+
+    /// Whether encoding puts a space before the text, as SentencePiece does.
+    pub fn adds_leading_space(&self) -> bool {
+        self.pipeline.as_ref().is_some_and(Pipeline::adds_leading_space)
+    }
+
+    /// The tokens that end a turn.
+    pub fn stop_tokens(&self) -> &[Token] {
+        &self.conventions.stops
+    }
+
+    /// The checkpoint's Jinja chat template.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.conventions.chat_template.as_deref()
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tokenizer({}, {} ids)", self.kind, self.vocab_size())
+    }
+}
