@@ -93,13 +93,21 @@ impl ChatFormat {
         Ok(Prepared { prompt, recall_at, parser, constraint })
     }
 
+    /// The tokens between a prompt and a visible answer. A Harmony prompt stops before the channel.
+    pub fn answer_prefix(&self) -> ws_core::Result<Vec<Token>> {
+        match self.dialect {
+            Ok(Dialect::Harmony(_)) => self.tokenizer.encode_markup("<|channel|>final<|message|>"),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     fn dialect(&self) -> Result<&Dialect, Error> {
         self.dialect.as_ref().map_err(Error::clone)
     }
 
     fn syntax(&self, conversation: &Conversation) -> Result<Syntax, Error> {
         Ok(match self.dialect()? {
-            Dialect::Harmony(harmony) => harmony.syntax(),
+            Dialect::Harmony(harmony) => Syntax::Harmony(harmony.markers),
             Dialect::Template(template) => template.syntax(conversation),
         })
     }

@@ -2,9 +2,10 @@
 //!
 //! Make one [`ChatFormat`] for a model. For each request, [`ChatFormat::prepare`] (or
 //! [`ChatFormat::prepare_completion`]) gives a [`Prepared`]: the prompt, and for each choice a
-//! [`ReplyParser`], a transcript and perhaps a constraint.
+//! parser and perhaps a constraint.
 
 mod conversation;
+mod deltas;
 mod error;
 mod format;
 mod grammar;
@@ -21,5 +22,5 @@ pub use error::Error;
 pub use format::{ChatFormat, FormatOptions, Prompt};
 pub use grammar::Schemas;
 pub use prepared::Prepared;
-pub use reply::{Delta, Reply, ReplyParser};
+pub use reply::{Reply, ReplyParser};
 pub use slide::{Cut, Slid};

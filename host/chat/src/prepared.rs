@@ -1,11 +1,12 @@
 //! A request that is ready for the engine.
 
 use ws_core::Token;
-use ws_core::policy::{Constraint, Transcript};
+use ws_core::policy::Constraint;
+use ws_core::reply::OutputParser;
 
 use crate::ReplyParser;
 use crate::grammar::ReplyConstraint;
-use crate::reply::ReplyTranscript;
+use crate::reply::RewindableParser;
 
 /// A prompt, and the means to read any number of replies to it.
 pub struct Prepared {
@@ -41,9 +42,9 @@ impl Prepared {
         self.parser.clone()
     }
 
-    /// A fresh transcript for one choice. It ends the turn where [`ReplyParser::stopped`] would.
-    pub fn transcript(&self) -> Box<dyn Transcript> {
-        Box::new(ReplyTranscript::new(self.parser()))
+    /// The same for the engine. With `ignore_eos`, the reply goes on past end-of-turn tokens.
+    pub fn output_parser(&self, ignore_eos: bool) -> Box<dyn OutputParser> {
+        Box::new(RewindableParser::new(self.parser(), ignore_eos))
     }
 
     /// A fresh constraint for one choice, if the reply has a required format.

@@ -1,7 +1,7 @@
 //! What the engine asks of a device: run one step, and answer questions about it afterwards.
 //!
 //! A backend keeps KV pages and nothing else about a sequence. All that a guest decides reaches it
-//! as data in a [`Row`].
+//! as data in a [`BatchEntry`].
 
 use std::sync::Arc;
 
@@ -24,8 +24,8 @@ pub trait Backend: Send {
     fn info(&self) -> &BackendInfo;
 
     /// Runs the rows as one batch. For each row in order, returns one output for each of its
-    /// `targets`, then one for its `draw`. Those make up the step's *outputs*.
-    fn step(&mut self, rows: &[Row<'_>]) -> Result<Vec<Output>, BackendError>;
+    /// `targets`, then one for its `sampling`. Those make up the step's *outputs*.
+    fn step(&mut self, rows: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError>;
 
     /// The `count` likeliest tokens behind one of the last step's outputs, with the model's own
     /// logprobs. Best first; among equals, the lowest id first.
@@ -36,8 +36,8 @@ pub trait Backend: Send {
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError>;
 
     /// What the workspace did for one of the last step's outputs: the draw of a row that had a
-    /// [`Row::workspace`].
-    fn reading(&mut self, output: usize) -> Result<Reading, BackendError>;
+    /// [`BatchEntry::workspace`].
+    fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError>;
 
     /// The rows of the last step, by their index, in which a value was too large for the type that
     /// the device keeps it in, and was clamped.
@@ -71,9 +71,9 @@ pub struct SpilledPage {
     pub contents: Box<dyn std::any::Any + Send>,
 }
 
-/// The workspace's part in the pass of a row's last token. The row must have a `draw`.
+/// The workspace's part in the pass of a row's last token. The row must have a `sampling`.
 #[derive(Clone, Debug, Default)]
-pub struct WorkspaceRow<'a> {
+pub struct WorkspaceInput<'a> {
     /// `[S, D]`: the slots before this step.
     pub slots: &'a [f32],
     /// `[offers, P]`: at most [`crate::MAX_OFFERS`] candidates that follow the probes.
@@ -102,7 +102,7 @@ pub struct Entries {
 
 /// What a step's workspace computed.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reading {
+pub struct WorkspaceOutput {
     /// `[hooks, P]`.
     pub probes: Vec<f32>,
     /// `[S, D]`, after this step.
@@ -117,14 +117,14 @@ pub struct Reading {
 
 /// One sequence's part in a step: a chunk of its prompt, or its newest token.
 #[derive(Clone, Debug, Default)]
-pub struct Row<'a> {
+pub struct BatchEntry<'a> {
     /// Below [`BackendOptions::max_sequences`], unique within a step, and stable while a sequence
     /// runs. A backend may keep its copy of an `Arc` here for as long as the pointer is the same.
     pub slot: usize,
     /// At least one token.
     pub tokens: &'a [Token],
     /// The first token's place in the cache. Places before it are already written.
-    pub place: usize,
+    pub cache_index: usize,
     /// The first token's RoPE position, which need not be its place.
     pub position: usize,
     /// Place `p` of the full-attention layers is in `full_pages[p / PAGE_TOKENS]`.
@@ -140,13 +140,13 @@ pub struct Row<'a> {
     pub steering: &'a [Option<Arc<[f32]>>],
     /// An index into `tokens`.
     pub steered_from: usize,
-    /// `targets[i]` is scored as the successor of `tokens[i]`. With a `draw`, it is shorter than
+    /// `targets[i]` is scored as the successor of `tokens[i]`. With a `sampling`, it is shorter than
     /// `tokens`.
     pub targets: &'a [Token],
     /// Picks a successor for the last token.
-    pub draw: Option<Draw>,
+    pub sampling: Option<SamplingMetadata>,
     /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
-    pub workspace: Option<WorkspaceRow<'a>>,
+    pub workspace: Option<WorkspaceInput<'a>>,
 }
 
 /// The states on either side of a row. The first is left as it is, so a rewind can return to it.
@@ -178,7 +178,7 @@ pub struct VirtualPage {
 /// cuts are each judged on that distribution. The pick is the survivor with the highest tempered
 /// logit plus [`gumbel`] noise, so all backends agree for one `noise`, rounding aside.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Draw {
+pub struct SamplingMetadata {
     /// Skips sampling: this token is the pick.
     pub forced: Option<Token>,
     /// 0 picks the best token, the lowest id among equals.
@@ -192,13 +192,13 @@ pub struct Draw {
     /// Fresh random bits.
     pub noise: u64,
     /// Finite logit offsets, sorted by token, each token once.
-    pub offsets: Option<Arc<[(Token, f32)]>>,
+    pub logit_bias: Option<Arc<[(Token, f32)]>>,
     /// [`ModelSpec::mask_words`] words; token `i` may be picked if bit `i % 32` of word `i / 32` is
     /// set. At least one token is allowed.
     pub mask: Option<Arc<[u32]>>,
 }
 
-impl Default for Draw {
+impl Default for SamplingMetadata {
     fn default() -> Self {
         Self {
             forced: None,
@@ -207,7 +207,7 @@ impl Default for Draw {
             top_p: 1.0,
             min_p: 0.0,
             noise: 0,
-            offsets: None,
+            logit_bias: None,
             mask: None,
         }
     }

@@ -9,6 +9,7 @@ mod family;
 pub mod files;
 pub mod policy;
 mod pools;
+pub mod reply;
 mod seeded;
 mod spec;
 mod workspace;
@@ -17,7 +18,7 @@ pub use backend::*;
 pub use error::{Error, Result};
 pub use family::SWIGLU_LIMIT;
 pub use pools::PoolSizes;
-pub use seeded::Stream;
+pub use seeded::SplitMix64;
 pub use spec::*;
 pub use workspace::*;
 

@@ -20,7 +20,7 @@ pub struct Tick {
 }
 
 /// A gate's answer; each part runs from 0 to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Strength {
     /// For virtual KV.
     pub kv: f32,
@@ -48,7 +48,7 @@ pub struct Message {
 pub struct Fault(pub String);
 
 /// Decides what happens around each token of one sequence, through that sequence's
-/// [`Turn`](crate::Turn).
+/// `ControlHandle`.
 pub trait Controller: Send {
     /// The name that errors give.
     fn name(&self) -> &str;
@@ -68,7 +68,7 @@ pub trait Gate: Send {
 
 /// Limits a reply to a grammar. Errors are messages for the client.
 pub trait Constraint: Send {
-    /// The tokens that may come next, in the layout of [`crate::Draw::mask`]; none allows all.
+    /// The tokens that may come next, in the layout of [`crate::SamplingMetadata::mask`]; none allows all.
     /// Once the grammar is complete, it allows only tokens that end the turn.
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String>;
     /// Takes a token that the mask allowed. Tokens that end the turn are not passed.
@@ -78,16 +78,6 @@ pub trait Constraint: Send {
     /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
     /// is added to it first. `has_calls` says whether a call has begun.
     fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool;
-}
-
-/// Reads a reply as it grows, to find stop strings.
-pub trait Transcript: Send {
-    /// Takes the next token, an end-of-turn token included; true if a stop string has matched.
-    fn push(&mut self, token: Token) -> bool;
-    /// Forgets all but the first `length` tokens.
-    fn truncate(&mut self, length: usize);
-    /// The reply so far.
-    fn reply(&mut self) -> Message;
 }
 
 /// Text on its way into virtual KV.

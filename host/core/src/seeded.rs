@@ -5,16 +5,18 @@ use crate::{Workspace, WorkspaceShape};
 /// A step replaces about a quarter of each slot.
 const REPLACEMENT_BIAS: f32 = -1.0;
 
-/// SplitMix64. Stored snapshots outlive releases, and `rand` may change its streams between them.
-pub struct Stream(u64);
+/// A random generator that gives a seed the same numbers in every release, which `rand` does not
+/// promise. Stored snapshots and seeded replies depend on that.
+pub struct SplitMix64(pub u64);
 
-impl Stream {
+impl SplitMix64 {
     /// One of a seed's many streams.
     pub fn new(seed: u64, stream: u64) -> Self {
         Self(Self(Self(seed).bits() ^ stream).bits())
     }
 
-    fn bits(&mut self) -> u64 {
+    /// The next random bits.
+    pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -39,8 +41,8 @@ impl Workspace {
     pub fn seeded(hidden_size: usize, layers: &[usize], shape: WorkspaceShape, seed: u64) -> Self {
         let WorkspaceShape { probe_dim, slots, slot_dim, .. } = shape;
         let probe =
-            |&layer: &usize| Stream::new(seed, 1 + layer as u64).matrix(probe_dim, hidden_size);
-        let mut stream = Stream::new(seed, 0);
+            |&layer: &usize| SplitMix64::new(seed, 1 + layer as u64).matrix(probe_dim, hidden_size);
+        let mut stream = SplitMix64::new(seed, 0);
         Self {
             shape,
             layers: layers.to_vec(),
@@ -60,7 +62,7 @@ mod tests {
 
     #[test]
     fn the_generator_gives_splitmix64s_known_sequence() {
-        let mut stream = Stream(0);
+        let mut stream = SplitMix64(0);
         assert_eq!([stream.bits(), stream.bits()], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
     }
 

@@ -165,7 +165,7 @@ impl ModelSpec {
     }
 
     /// A layer's rank among those of its own kind, which is its place within a page.
-    pub fn cache_index(&self, layer: usize) -> usize {
+    pub fn layer_in_page(&self, layer: usize) -> usize {
         self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()
     }
 

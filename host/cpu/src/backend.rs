@@ -1,8 +1,8 @@
 //! The [`Backend`] itself: check a step, run the pass, and read its outputs.
 
 use ws_core::{
-    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, Draw, Output, PageId, PoolSizes,
-    Reading, Row, SpilledPage, Token,
+    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Output, PageId,
+    PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
 };
 use ws_model::Weights;
 
@@ -28,7 +28,7 @@ pub struct CpuBackend {
 /// Where an output's token comes from.
 enum Choice<'a> {
     Given(Token),
-    Drawn(&'a Draw),
+    Drawn(&'a SamplingMetadata),
 }
 
 impl CpuBackend {
@@ -48,7 +48,7 @@ impl CpuBackend {
         pools.check(&spec)?;
 
         let device = format!("cpu ({})", decoder.machine.isa.name());
-        let threads = decoder.machine.team.threads();
+        let threads = decoder.machine.thread_pool.threads();
         tracing::debug!(%device, threads, ?pools, "the CPU backend is ready");
         let info = BackendInfo { spec, options, pools, device, gpu: None };
         Ok(Self { info, decoder, pass: Pass::default(), softmaxes: Vec::new() })
@@ -60,7 +60,7 @@ impl Backend for CpuBackend {
         &self.info
     }
 
-    fn step(&mut self, rows: &[Row<'_>]) -> Result<Vec<Output>, BackendError> {
+    fn step(&mut self, rows: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
         self.pass = Pass::default();
         self.softmaxes.clear();
         check::step(&self.info, rows)?;
@@ -69,19 +69,21 @@ impl Backend for CpuBackend {
         let mut choices = Vec::new();
         for row in rows {
             choices.extend(row.targets.iter().copied().map(Choice::Given));
-            if let Some(draw) = &row.draw {
-                choices.push(draw.forced.map_or(Choice::Drawn(draw), Choice::Given));
+            if let Some(sampling) = &row.sampling {
+                choices.push(sampling.forced.map_or(Choice::Drawn(sampling), Choice::Given));
             }
         }
         let mut results = vec![(Output::default(), Softmax::default()); choices.len()];
         let logits = self.pass.logits.chunks_exact(self.info.spec.vocab_size);
         let tasks = choices.into_iter().zip(logits).zip(&mut results);
         let isa = self.decoder.machine.isa;
-        self.decoder.machine.team.for_each(tasks, |((choice, logits), result)| {
+        self.decoder.machine.thread_pool.for_each(tasks, |((choice, logits), result)| {
             let softmax = Softmax::of(isa, logits);
             let token = match choice {
                 Choice::Given(token) => token,
-                Choice::Drawn(draw) if softmax.is_finite() => sample::pick(isa, logits, draw),
+                Choice::Drawn(sampling) if softmax.is_finite() => {
+                    sample::pick(isa, logits, sampling)
+                }
                 Choice::Drawn(_) => 0,
             };
             *result = (softmax.output(logits, token), softmax);
@@ -105,7 +107,7 @@ impl Backend for CpuBackend {
         Ok(self.pass.residuals[hook][output * width..][..width].to_vec())
     }
 
-    fn reading(&mut self, output: usize) -> Result<Reading, BackendError> {
+    fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError> {
         check::index("an output", output, self.pass.readings.len())?;
         self.pass.readings[output].clone().ok_or_else(|| {
             BackendError::Unsupported(format!("the workspace did not run for output {output}"))
@@ -126,7 +128,7 @@ impl Backend for CpuBackend {
         if shift != 0 {
             let targets: Vec<PageId> = moves.iter().map(|&(_, target)| target).collect();
             let rotation = Rotation::shift(&self.info.spec.rope, shift);
-            pages.turn_keys(&machine.team, &targets, &rotation);
+            pages.turn_keys(&machine.thread_pool, &targets, &rotation);
         }
         Ok(())
     }

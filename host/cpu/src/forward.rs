@@ -1,11 +1,11 @@
 //! The forward pass: one for every family, over all the tokens of a step at once.
 
-use ws_core::{BackendError, BackendOptions, CacheKind, Reading, Row};
+use ws_core::{BackendError, BackendOptions, BatchEntry, CacheKind, WorkspaceOutput};
 use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
 use crate::cache::Pages;
-use crate::hooks::Hooks;
+use crate::hooks::HookRunner;
 use crate::machine::Machine;
 use crate::ops::{Rotation, add_scaled, gather};
 use crate::site::{Site, outputs_of};
@@ -29,7 +29,7 @@ pub(crate) struct Pass {
     /// For each hooked layer, `[outputs, hidden]`.
     pub residuals: Vec<Vec<f32>>,
     /// None where the workspace did not run.
-    pub readings: Vec<Option<Reading>>,
+    pub readings: Vec<Option<WorkspaceOutput>>,
 }
 
 impl Decoder {
@@ -56,7 +56,7 @@ impl Decoder {
     /// Runs rows that have passed [`crate::check::step`].
     pub fn forward(
         &mut self,
-        rows: &[Row<'_>],
+        rows: &[BatchEntry<'_>],
         options: &BackendOptions,
     ) -> Result<Pass, BackendError> {
         let (machine, weights) = (&self.machine, &self.weights);
@@ -68,7 +68,7 @@ impl Decoder {
             Some(student) => student.commit(spec, rows),
             None => self.attention.commit(spec, rows),
         }
-        let mut hooks = Hooks::new(machine, spec, options);
+        let mut hooks = HookRunner::new(machine, spec, options);
         hooks.synthesise(rows, self.attention.as_mut());
 
         let mut hidden = vec![0.0; sites.len() * width];

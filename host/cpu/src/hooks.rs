@@ -1,7 +1,9 @@
 //! What happens around the frozen model in one pass: entries are synthesised before it, hooked
 //! residuals are read and written during it, and the slots are updated after it.
 
-use ws_core::{Adapter, BackendOptions, Entries, ModelSpec, Reading, Row, WorkspaceRow};
+use ws_core::{
+    Adapter, BackendOptions, BatchEntry, Entries, ModelSpec, WorkspaceInput, WorkspaceOutput,
+};
 
 use crate::attention::Attention;
 use crate::cache::Synthesised;
@@ -10,7 +12,7 @@ use crate::ops::{Rotation, add_scaled, norm, turn};
 use crate::site::{Site, outputs_of};
 
 /// The hooks of one pass, and what they have seen so far.
-pub(crate) struct Hooks<'a> {
+pub(crate) struct HookRunner<'a> {
     machine: &'a Machine,
     spec: &'a ModelSpec,
     options: &'a BackendOptions,
@@ -19,21 +21,21 @@ pub(crate) struct Hooks<'a> {
     pub residuals: Vec<Vec<f32>>,
     /// For each hook, `[outputs, 2]`: the write's norm, and the share of it that clipping left.
     writes: Vec<Vec<f32>>,
-    /// For each hook, by [`Row::slot`].
+    /// For each hook, by [`BatchEntry::slot`].
     kv_norms: Vec<Vec<f32>>,
 }
 
 /// One row's entries for one hook.
 struct Synthesis<'a> {
-    row: &'a Row<'a>,
-    inputs: &'a WorkspaceRow<'a>,
+    row: &'a BatchEntry<'a>,
+    inputs: &'a WorkspaceInput<'a>,
     entries: Entries,
     hook: usize,
     made: Vec<Synthesised>,
     norm: f64,
 }
 
-impl<'a> Hooks<'a> {
+impl<'a> HookRunner<'a> {
     pub fn new(machine: &'a Machine, spec: &'a ModelSpec, options: &'a BackendOptions) -> Self {
         Self {
             machine,
@@ -47,7 +49,7 @@ impl<'a> Hooks<'a> {
     }
 
     /// Makes the entries that the rows ask for, and stores them in the full-attention pool.
-    pub fn synthesise(&mut self, rows: &[Row<'_>], pages: &mut dyn Attention) {
+    pub fn synthesise(&mut self, rows: &[BatchEntry<'_>], pages: &mut dyn Attention) {
         let Some(adapter) = self.adapter else { return };
         let mut tasks = Vec::new();
         for row in rows {
@@ -66,7 +68,9 @@ impl<'a> Hooks<'a> {
                 }
             }
         }
-        self.machine.team.for_each(tasks.iter_mut(), |task| self.make_entries(adapter, task));
+        self.machine
+            .thread_pool
+            .for_each(tasks.iter_mut(), |task| self.make_entries(adapter, task));
         for task in tasks {
             self.kv_norms[task.hook][task.row.slot] = task.norm as f32;
             for entry in task.made {
@@ -77,7 +81,7 @@ impl<'a> Hooks<'a> {
 
     fn make_entries(&self, adapter: &Adapter, task: &mut Synthesis<'_>) {
         let (hook, Entries { page, first, count }) = (task.hook, task.entries);
-        let rank = self.spec.cache_index(self.options.hooked_layers[hook]);
+        let rank = self.spec.layer_in_page(self.options.hooked_layers[hook]);
         let rotation = Rotation::new(&self.spec.rope, [task.row.position].into_iter());
         let bias = adapter.logit_bias[hook] + task.inputs.kv_strength[hook].ln();
         for index in 0..count {
@@ -101,7 +105,7 @@ impl<'a> Hooks<'a> {
         tasks.retain(|((site, _), _)| {
             site.direction(hook).is_some() || self.delta(site, hook).is_some()
         });
-        self.machine.team.for_each(tasks.into_iter(), |((site, residual), written)| {
+        self.machine.thread_pool.for_each(tasks.into_iter(), |((site, residual), written)| {
             *written = self.write(site, hook, residual);
         });
         self.writes.push(outputs_of(sites, writes.as_flattened(), 2));
@@ -129,12 +133,12 @@ impl<'a> Hooks<'a> {
     }
 
     /// Probes the residuals and updates the slots, for each output whose site has a workspace.
-    pub fn readings(&self, outputs: &[Site<'_>]) -> Vec<Option<Reading>> {
-        let mut readings: Vec<Option<Reading>> = vec![None; outputs.len()];
+    pub fn readings(&self, outputs: &[Site<'_>]) -> Vec<Option<WorkspaceOutput>> {
+        let mut readings: Vec<Option<WorkspaceOutput>> = vec![None; outputs.len()];
         let Some(workspace) = self.options.workspace.as_deref() else { return readings };
         let width = self.spec.hidden_size;
         let tasks = outputs.iter().zip(&mut readings).enumerate();
-        self.machine.team.for_each(tasks, |(output, (site, reading))| {
+        self.machine.thread_pool.for_each(tasks, |(output, (site, workspace_output))| {
             let Some(inputs) = site.workspace() else { return };
             let mut probes = Vec::new();
             for (hook, residuals) in self.residuals.iter().enumerate() {
@@ -145,7 +149,8 @@ impl<'a> Hooks<'a> {
             let (write_norms, write_shares) =
                 self.writes.iter().map(|all| (all[2 * output], all[2 * output + 1])).unzip();
             let kv_norms = self.kv_norms.iter().map(|norms| norms[site.row.slot]).collect();
-            *reading = Some(Reading { probes, slots, write_norms, write_shares, kv_norms });
+            *workspace_output =
+                Some(WorkspaceOutput { probes, slots, write_norms, write_shares, kv_norms });
         });
         readings
     }

@@ -20,7 +20,7 @@ mod sample;
 mod simd;
 mod site;
 mod student;
-mod team;
+mod thread_pool;
 
 pub use backend::CpuBackend;
 pub use machine::{CpuOptions, Precision};

@@ -6,7 +6,7 @@ use std::thread;
 use ws_core::BackendError;
 
 use crate::simd::Isa;
-use crate::team::Team;
+use crate::thread_pool::ThreadPool;
 
 const MAX_THREADS: usize = 1024;
 
@@ -33,7 +33,7 @@ pub struct CpuOptions {
 pub(crate) struct Machine {
     pub precision: Precision,
     pub isa: Isa,
-    pub team: Team,
+    pub thread_pool: ThreadPool,
     /// Holds candle's products to the thread count. It sleeps unless a product needs candle.
     pub candle_pool: rayon::ThreadPool,
 }
@@ -49,12 +49,12 @@ impl Machine {
         let refused = |why: String| {
             BackendError::Unavailable(format!("cannot start {threads} CPU threads: {why}"))
         };
-        let team = Team::new(threads).map_err(|error| refused(error.to_string()))?;
+        let thread_pool = ThreadPool::new(threads).map_err(|error| refused(error.to_string()))?;
         let candle_pool = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .build()
             .map_err(|error| refused(error.to_string()))?;
-        Ok(Self { precision: options.precision, isa, team, candle_pool })
+        Ok(Self { precision: options.precision, isa, thread_pool, candle_pool })
     }
 
     /// A machine with two threads for each instruction set that this CPU has.

@@ -102,7 +102,7 @@ impl Machine {
     pub fn rms_norm(&self, input: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
         let width = weights.len();
         let mut output = input.to_vec();
-        self.team.for_each(output.chunks_mut(TASK_TOKENS * width), |tokens| {
+        self.thread_pool.for_each(output.chunks_mut(TASK_TOKENS * width), |tokens| {
             for token in tokens.chunks_exact_mut(width) {
                 let mean_square = norm(token).powi(2) / width as f64;
                 let scale = (mean_square + f64::from(epsilon)).sqrt().recip() as f32;
@@ -118,13 +118,17 @@ impl Machine {
     pub fn rotate(&self, values: &mut [f32], heads: usize, rotation: &Rotation) {
         let (pairs, width) = (rotation.pairs, heads * 2 * rotation.pairs);
         let turns = rotation.turns.chunks(TASK_TOKENS * pairs);
-        self.team.for_each(values.chunks_mut(TASK_TOKENS * width).zip(turns), |(tokens, turns)| {
-            for (token, turns) in tokens.chunks_exact_mut(width).zip(turns.chunks_exact(pairs)) {
-                for head in token.chunks_exact_mut(2 * pairs) {
-                    rotation.turn_head(head, turns);
+        self.thread_pool.for_each(
+            values.chunks_mut(TASK_TOKENS * width).zip(turns),
+            |(tokens, turns)| {
+                for (token, turns) in tokens.chunks_exact_mut(width).zip(turns.chunks_exact(pairs))
+                {
+                    for head in token.chunks_exact_mut(2 * pairs) {
+                        rotation.turn_head(head, turns);
+                    }
                 }
-            }
-        });
+            },
+        );
     }
 
     /// Joins `up` into `gate`, on the calling thread.

@@ -1,4 +1,4 @@
-//! Picks a token as a [`Draw`] describes.
+//! Picks a token as a [`SamplingMetadata`] describes.
 //!
 //! Each cut keeps the tokens above some score, but that score is never computed. The race is run
 //! without it; if its winner turns out to be cut, so is everything below, and the race is run again
@@ -6,46 +6,46 @@
 
 use std::f32::consts::LN_2;
 
-use ws_core::{Draw, Token, gumbel, noise_bits};
+use ws_core::{SamplingMetadata, Token, gumbel, noise_bits};
 
 use crate::logits::peak;
 use crate::simd::{Isa, Kernel, LANES, Simd};
 
-/// Samples from finite logits. [`Draw::forced`] is left to the caller.
-pub(crate) fn pick(isa: Isa, logits: &[f32], draw: &Draw) -> Token {
+/// Samples from finite logits. [`SamplingMetadata::forced`] is left to the caller.
+pub(crate) fn pick(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Token {
     let mut scores = logits.to_vec();
-    for &(token, offset) in draw.offsets.as_deref().unwrap_or_default() {
+    for &(token, offset) in sampling.logit_bias.as_deref().unwrap_or_default() {
         scores[token as usize] = (scores[token as usize] + offset).clamp(f32::MIN, f32::MAX);
     }
-    for (scores, word) in scores.chunks_mut(32).zip(draw.mask.as_deref().unwrap_or_default()) {
+    for (scores, word) in scores.chunks_mut(32).zip(sampling.mask.as_deref().unwrap_or_default()) {
         for (bit, score) in scores.iter_mut().enumerate() {
             *score = if (word >> bit) & 1 == 1 { *score } else { f32::NEG_INFINITY };
         }
     }
     let peak = peak(isa, &scores);
     let best = scores.iter().position(|&score| score == peak).unwrap_or(0);
-    if draw.temperature <= 0.0 {
+    if sampling.temperature <= 0.0 {
         return best as Token;
     }
     for score in &mut scores {
-        *score = (*score - peak) / draw.temperature;
+        *score = (*score - peak) / sampling.temperature;
     }
 
-    let weights = if draw.top_p < 1.0 { isa.run(Weigh(&scores)) } else { Vec::new() };
+    let weights = if sampling.top_p < 1.0 { isa.run(Weigh(&scores)) } else { Vec::new() };
     let mass_above = |floor: f32| -> f64 {
         let above = weights.iter().zip(&scores).filter(|&(_, &score)| score > floor);
         above.map(|(&weight, _)| f64::from(weight)).sum()
     };
-    let nucleus = f64::from(draw.top_p) * mass_above(f32::NEG_INFINITY);
+    let nucleus = f64::from(sampling.top_p) * mass_above(f32::NEG_INFINITY);
     let count_above = |floor: f32| scores.iter().filter(|&&score| score > floor).count();
     let is_cut = |score: f32| {
-        (draw.top_k > 0 && count_above(score) >= draw.top_k as usize)
-            || (draw.top_p < 1.0 && mass_above(score) >= nucleus)
+        (sampling.top_k > 0 && count_above(score) >= sampling.top_k as usize)
+            || (sampling.top_p < 1.0 && mass_above(score) >= nucleus)
     };
 
-    let mut floor = draw.min_p.max(0.0).ln();
+    let mut floor = sampling.min_p.max(0.0).ln();
     loop {
-        let winner = race(&scores, best, floor, draw.noise);
+        let winner = race(&scores, best, floor, sampling.noise);
         if winner == best || !is_cut(scores[winner]) {
             return winner as Token;
         }
@@ -101,52 +101,63 @@ mod tests {
 
     const CHANCES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
-    fn warm() -> Draw {
-        Draw { temperature: 1.0, ..Draw::default() }
+    fn warm() -> SamplingMetadata {
+        SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() }
     }
 
     /// Checks that tokens are picked in these proportions, and those with none never.
-    fn assert_proportions(draw: Draw, proportions: [f32; 5]) {
+    fn assert_proportions(sampling: SamplingMetadata, proportions: [f32; 5]) {
         const DRAWS: usize = 20_000;
         let (isa, logits) = (Isa::best(), CHANCES.map(f32::ln));
         let mut random = StdRng::seed_from_u64(1);
         let mut counts = [0usize; 5];
         for _ in 0..DRAWS {
-            let draw = Draw { noise: random.random(), ..draw.clone() };
-            counts[pick(isa, &logits, &draw) as usize] += 1;
+            let sampling = SamplingMetadata { noise: random.random(), ..sampling.clone() };
+            counts[pick(isa, &logits, &sampling) as usize] += 1;
         }
         let total: f32 = proportions.iter().sum();
         for (count, proportion) in counts.into_iter().zip(proportions) {
             let error = (count as f32 / DRAWS as f32 - proportion / total).abs();
-            assert!(error < 0.015 && (count == 0) == (proportion == 0.0), "{counts:?}, {draw:?}");
+            assert!(
+                error < 0.015 && (count == 0) == (proportion == 0.0),
+                "{counts:?}, {sampling:?}"
+            );
         }
     }
 
     #[test]
     fn tokens_are_picked_as_often_as_the_tempered_distribution_says() {
         assert_proportions(warm(), CHANCES);
-        assert_proportions(Draw { temperature: 0.5, ..warm() }, CHANCES.map(|p| p * p));
+        assert_proportions(SamplingMetadata { temperature: 0.5, ..warm() }, CHANCES.map(|p| p * p));
     }
 
     #[test]
     fn each_cut_is_judged_on_the_whole_distribution() {
-        assert_proportions(Draw { top_k: 2, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
-        assert_proportions(Draw { top_p: 0.75, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
-        assert_proportions(Draw { top_p: 0.0, ..warm() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
-        assert_proportions(Draw { min_p: 0.2, ..warm() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
-        assert_proportions(Draw { top_k: 2, top_p: 0.5, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_proportions(SamplingMetadata { top_k: 2, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_proportions(SamplingMetadata { top_p: 0.75, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+        assert_proportions(SamplingMetadata { top_p: 0.0, ..warm() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_proportions(SamplingMetadata { min_p: 0.2, ..warm() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+        assert_proportions(
+            SamplingMetadata { top_k: 2, top_p: 0.5, ..warm() },
+            [0.0, 0.4, 0.0, 0.3, 0.0],
+        );
     }
 
     #[test]
     fn offsets_and_the_mask_come_before_the_cuts() {
-        let offsets = Some(Arc::from(vec![(2, 4.0f32.ln())]));
-        let draw = Draw { offsets, mask: Some(Arc::from(vec![0b11101])), top_k: 2, ..warm() };
-        assert_proportions(draw, [0.0, 0.0, 0.2, 0.3, 0.0]);
+        let logit_bias = Some(Arc::from(vec![(2, 4.0f32.ln())]));
+        let sampling = SamplingMetadata {
+            logit_bias,
+            mask: Some(Arc::from(vec![0b11101])),
+            top_k: 2,
+            ..warm()
+        };
+        assert_proportions(sampling, [0.0, 0.0, 0.2, 0.3, 0.0]);
     }
 
     #[test]
     fn a_cold_draw_picks_the_lowest_id_among_the_best() {
-        assert_eq!(pick(Isa::best(), &[0.0, 2.0, 1.0, 2.0], &Draw::default()), 1);
+        assert_eq!(pick(Isa::best(), &[0.0, 2.0, 1.0, 2.0], &SamplingMetadata::default()), 1);
     }
 
     #[test]
@@ -159,7 +170,7 @@ mod tests {
             let noisy = |&(token, logit): &(Token, f32)| logit + gumbel(noise, token);
             let expected = survivors.iter().max_by(|a, b| noisy(a).total_cmp(&noisy(b))).unwrap();
             assert_eq!(
-                pick(Isa::best(), &logits, &Draw { top_k: 40, noise, ..warm() }),
+                pick(Isa::best(), &logits, &SamplingMetadata { top_k: 40, noise, ..warm() }),
                 expected.0
             );
         }

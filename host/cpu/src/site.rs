@@ -1,18 +1,18 @@
 //! The tokens of a step, in the order of their activations.
 
-use ws_core::{Row, WorkspaceRow};
+use ws_core::{BatchEntry, WorkspaceInput};
 
 use crate::ops::gather;
 
 /// Token `index` of a row.
 #[derive(Clone, Copy)]
 pub(crate) struct Site<'a> {
-    pub row: &'a Row<'a>,
+    pub row: &'a BatchEntry<'a>,
     pub index: usize,
 }
 
 impl<'a> Site<'a> {
-    pub fn all(rows: &'a [Row<'a>]) -> Vec<Self> {
+    pub fn all(rows: &'a [BatchEntry<'a>]) -> Vec<Self> {
         rows.iter()
             .flat_map(|row| (0..row.tokens.len()).map(move |index| Self { row, index }))
             .collect()
@@ -23,7 +23,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn has_output(&self) -> bool {
-        self.index < self.row.targets.len() || (self.is_last() && self.row.draw.is_some())
+        self.index < self.row.targets.len() || (self.is_last() && self.row.sampling.is_some())
     }
 
     /// The direction that steers this token at a hook.
@@ -32,7 +32,7 @@ impl<'a> Site<'a> {
     }
 
     /// The workspace's part in this token's pass.
-    pub fn workspace(&self) -> Option<&'a WorkspaceRow<'a>> {
+    pub fn workspace(&self) -> Option<&'a WorkspaceInput<'a>> {
         self.row.workspace.as_ref().filter(|_| self.is_last())
     }
 }

@@ -10,8 +10,8 @@
 use std::error::Error;
 
 use ws_core::{
-    Backend, BackendOptions, Draw, Entries, PAGE_TOKENS, Row, StatePages, VirtualPage, Workspace,
-    WorkspaceRow, WorkspaceShape,
+    Backend, BackendOptions, BatchEntry, Entries, PAGE_TOKENS, SamplingMetadata, StatePages,
+    VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cuda::{CudaBackend, CudaOptions, Overrides};
 use ws_model::{Checkpoint, LoadOptions, synth};
@@ -46,24 +46,24 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
     };
     let synthesised: Vec<_> = (0..rows * shown).map(page).collect();
     let rows: Vec<_> = (0..rows)
-        .map(|slot| Row {
+        .map(|slot| BatchEntry {
             slot,
             tokens: &tokens[slot * length..][..length],
-            place: depth,
+            cache_index: depth,
             position: depth,
             full_pages: &full[slot * pages..][..pages],
             window_pages: &window[slot * pages..][..pages],
             state: Some(StatePages { from: Some(2 * slot as u32), to: 2 * slot as u32 + 1 }),
-            draw: Some(Draw { temperature: 1.0, ..Draw::default() }),
+            sampling: Some(SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() }),
             virtual_pages: &synthesised[slot * shown..][..shown],
-            workspace: workspace.as_ref().map(|workspace| WorkspaceRow {
+            workspace: workspace.as_ref().map(|workspace| WorkspaceInput {
                 slots: &workspace.initial,
                 offers: &[],
                 entries: Some(Entries { page: synthesised[slot * shown].page, first: 0, count: 4 }),
                 kv_strength: &strength,
                 delta_strength: &strength,
             }),
-            ..Row::default()
+            ..BatchEntry::default()
         })
         .collect();
 

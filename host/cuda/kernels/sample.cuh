@@ -1,4 +1,4 @@
-// What the sampling kernels share. `ws_model::Draw` defines the rules.
+// What the sampling kernels share. `ws_core::SamplingMetadata` defines the rules.
 
 struct Offset {
     u32 token;

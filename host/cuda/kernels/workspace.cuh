@@ -1,4 +1,4 @@
-// What the workspace's kernels share. `ws_model::Workspace` defines the arithmetic.
+// What the workspace's kernels share. `ws_core::Workspace` defines the arithmetic.
 
 constexpr float WORKSPACE_EPS = 1e-6f;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use ws_core::{
-    Backend, BackendError, BackendInfo, BackendOptions, CacheKind, GpuInfo, ModelSpec, Output,
-    PageId, PoolSizes, Reading, Row, SpilledPage, Token,
+    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, GpuInfo, ModelSpec,
+    Output, PageId, PoolSizes, SpilledPage, Token, WorkspaceOutput,
 };
 use ws_model::Weights;
 
@@ -65,7 +65,7 @@ pub struct CudaBackend {
     /// At least one.
     pub(crate) shards: Vec<Shard>,
     /// The last step's readings with their outputs, if the workspace is on the host.
-    hosted_readings: Option<Vec<(usize, Reading)>>,
+    hosted_readings: Option<Vec<(usize, WorkspaceOutput)>>,
 }
 
 fn misuse(what: &str) -> BackendError {
@@ -118,7 +118,7 @@ impl Backend for CudaBackend {
         &self.info
     }
 
-    fn step(&mut self, rows: &[Row<'_>]) -> Result<Vec<Output>> {
+    fn step(&mut self, rows: &[BatchEntry<'_>]) -> Result<Vec<Output>> {
         let hosted =
             self.info.options.workspace.as_deref().filter(|_| self.hosted_readings.is_some());
         if let Some(workspace) = hosted {
@@ -153,19 +153,20 @@ impl Backend for CudaBackend {
         shard.readback.residual(&shard.planner, output, hook)
     }
 
-    fn reading(&mut self, output: usize) -> Result<Reading> {
-        let reading = match &self.hosted_readings {
-            Some(readings) => {
-                readings.iter().find(|reading| reading.0 == output).map(|reading| reading.1.clone())
-            }
+    fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput> {
+        let workspace_output = match &self.hosted_readings {
+            Some(readings) => readings
+                .iter()
+                .find(|workspace_output| workspace_output.0 == output)
+                .map(|workspace_output| workspace_output.1.clone()),
             None => self
                 .info
                 .options
                 .workspace
                 .as_deref()
-                .map(|workspace| self.shards[0].readback.reading(workspace, output)),
+                .map(|workspace| self.shards[0].readback.workspace_output(workspace, output)),
         };
-        reading.ok_or_else(|| misuse("reading"))
+        workspace_output.ok_or_else(|| misuse("reading"))
     }
 
     fn clamped_rows(&mut self) -> Vec<usize> {

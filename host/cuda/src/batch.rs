@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use ws_core::{BackendInfo, CacheKind, Draw, PAGE_TOKENS, Row, Token, WorkspaceRow};
+use ws_core::{
+    BackendInfo, BatchEntry, CacheKind, PAGE_TOKENS, SamplingMetadata, Token, WorkspaceInput,
+};
 
 use crate::driver::{Address, Gpu, Result};
 use crate::pass::{PREFILL_SPAN_QUERIES, decode_spans};
@@ -28,7 +30,7 @@ struct Span {
     first_token: u32,
     first_query: u32,
     query_end: u32,
-    place: u32,
+    cache_index: u32,
     pages: [i32; 2],
     virtual_first: u32,
     virtual_count: u32,
@@ -143,7 +145,12 @@ fn forced(token: Token) -> DrawInfo {
 
 impl Batch {
     /// Describes the rows, and sends the settings that have changed.
-    pub fn build(&mut self, gpu: &Arc<Gpu>, info: &BackendInfo, rows: &[Row<'_>]) -> Result<Shape> {
+    pub fn build(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        info: &BackendInfo,
+        rows: &[BatchEntry<'_>],
+    ) -> Result<Shape> {
         self.slots.resize_with(info.options.max_sequences, Slot::default);
         self.tokens.clear();
         self.decode_spans.clear();
@@ -197,7 +204,7 @@ impl Batch {
     }
 
     /// Writes the `WorkInfo` of the newest output. Those of outputs without one are zero.
-    fn add_work(&mut self, info: &BackendInfo, row: &WorkspaceRow<'_>) {
+    fn add_work(&mut self, info: &BackendInfo, row: &WorkspaceInput<'_>) {
         let Some(workspace) = &info.options.workspace else { return };
         self.work.resize((self.draws.len() - 1) * work_words(workspace), 0);
         let (entry, count) = row.entries.map_or((0, 0), |entries| {
@@ -215,10 +222,10 @@ impl Batch {
         self.work.extend_from_slice(cast_slice(row.slots));
     }
 
-    fn add_spans(&mut self, info: &BackendInfo, row: &Row<'_>) {
+    fn add_spans(&mut self, info: &BackendInfo, row: &BatchEntry<'_>) {
         let spec = &info.spec;
-        let end = (row.place + row.tokens.len()).div_ceil(PAGE_TOKENS);
-        let window_start = (row.place + 1).saturating_sub(spec.window) / PAGE_TOKENS;
+        let end = (row.cache_index + row.tokens.len()).div_ceil(PAGE_TOKENS);
+        let window_start = (row.cache_index + 1).saturating_sub(spec.window) / PAGE_TOKENS;
         let tables = [
             (CacheKind::Full, row.full_pages, 0),
             (CacheKind::Window, row.window_pages, window_start),
@@ -249,7 +256,7 @@ impl Batch {
             first_token: self.tokens.len() as u32,
             first_query: first as u32,
             query_end: queries.min(first + step) as u32,
-            place: row.place as u32,
+            cache_index: row.cache_index as u32,
             pages,
             virtual_first,
             virtual_count: row.virtual_pages.len() as u32,
@@ -260,7 +267,7 @@ impl Batch {
         &mut self,
         gpu: &Arc<Gpu>,
         info: &BackendInfo,
-        row: &Row<'_>,
+        row: &BatchEntry<'_>,
         number: usize,
     ) -> Result<()> {
         let slot = &mut self.slots[row.slot];
@@ -273,22 +280,23 @@ impl Batch {
             )?,
             false => 0,
         };
-        let last_draw = row.draw.as_ref().map(|draw| describe_draw(gpu, slot, draw)).transpose()?;
+        let last_draw =
+            row.sampling.as_ref().map(|sampling| describe_draw(gpu, slot, sampling)).transpose()?;
         for (index, &token) in row.tokens.iter().enumerate() {
-            let place = row.place + index;
+            let cache_index = row.cache_index + index;
             let entry = |table: &[u32]| {
-                table
-                    .get(place / PAGE_TOKENS)
-                    .map_or(-1, |&page| (page as usize * PAGE_TOKENS + place % PAGE_TOKENS) as i32)
+                table.get(cache_index / PAGE_TOKENS).map_or(-1, |&page| {
+                    (page as usize * PAGE_TOKENS + cache_index % PAGE_TOKENS) as i32
+                })
             };
-            let draw = row
+            let sampling = row
                 .targets
                 .get(index)
                 .copied()
                 .map(forced)
                 .or(last_draw.filter(|_| index + 1 == row.tokens.len()));
-            let output = draw.map_or(-1, |draw| {
-                self.draws.push(draw);
+            let output = sampling.map_or(-1, |sampling| {
+                self.draws.push(sampling);
                 self.sources.push(self.tokens.len() as u32);
                 self.draws.len() as i32 - 1
             });
@@ -305,19 +313,22 @@ impl Batch {
     }
 }
 
-fn describe_draw(gpu: &Arc<Gpu>, slot: &mut Slot, draw: &Draw) -> Result<DrawInfo> {
-    if let Some(token) = draw.forced {
+fn describe_draw(gpu: &Arc<Gpu>, slot: &mut Slot, sampling: &SamplingMetadata) -> Result<DrawInfo> {
+    if let Some(token) = sampling.forced {
         return Ok(forced(token));
     }
     Ok(DrawInfo {
-        offsets: draw.offsets.as_ref().map_or(Ok(0), |offsets| slot.offsets(gpu, offsets))?,
-        mask: draw.mask.as_ref().map_or(Ok(0), |mask| slot.mask(gpu, mask))?,
-        noise: draw.noise,
-        offset_count: draw.offsets.as_ref().map_or(0, |offsets| offsets.len() as u32),
+        offsets: sampling
+            .logit_bias
+            .as_ref()
+            .map_or(Ok(0), |offsets| slot.offsets(gpu, offsets))?,
+        mask: sampling.mask.as_ref().map_or(Ok(0), |mask| slot.mask(gpu, mask))?,
+        noise: sampling.noise,
+        offset_count: sampling.logit_bias.as_ref().map_or(0, |offsets| offsets.len() as u32),
         forced: -1,
-        temperature: draw.temperature,
-        top_p: draw.top_p,
-        min_p: draw.min_p,
-        top_k: draw.top_k,
+        temperature: sampling.temperature,
+        top_p: sampling.top_p,
+        min_p: sampling.min_p,
+        top_k: sampling.top_k,
     })
 }

@@ -1,25 +1,29 @@
 //! The workspace's slots and projections on the CPU, between steps and off the graph.
 
 use rayon::prelude::*;
-use ws_core::{Reading, Row, Workspace, WorkspaceRow};
+use ws_core::{BatchEntry, Workspace, WorkspaceInput, WorkspaceOutput};
 
 use crate::driver::Result;
 use crate::shard::Shard;
 
 /// Each row's workspace, with the index of the output that it belongs to.
-fn numbered<'a>(rows: &'a [Row<'a>]) -> Vec<(usize, &'a WorkspaceRow<'a>)> {
+fn numbered<'a>(rows: &'a [BatchEntry<'a>]) -> Vec<(usize, &'a WorkspaceInput<'a>)> {
     let mut outputs = 0;
-    let number = |row: &'a Row<'a>| {
-        outputs += row.targets.len() + usize::from(row.draw.is_some());
+    let number = |row: &'a BatchEntry<'a>| {
+        outputs += row.targets.len() + usize::from(row.sampling.is_some());
         row.workspace.as_ref().map(|workspace| (outputs - 1, workspace))
     };
     rows.iter().filter_map(number).collect()
 }
 
 /// Sends the shards what their `adapter_prepare` and `project` stages would have computed.
-pub fn send_projections(workspace: &Workspace, rows: &[Row<'_>], shards: &[Shard]) -> Result<()> {
+pub fn send_projections(
+    workspace: &Workspace,
+    rows: &[BatchEntry<'_>],
+    shards: &[Shard],
+) -> Result<()> {
     let Some(adapter) = &workspace.adapter else { return Ok(()) };
-    let compute = |(output, row): (usize, &WorkspaceRow<'_>)| {
+    let compute = |(output, row): (usize, &WorkspaceInput<'_>)| {
         let entries = 0..row.entries.map_or(0, |entries| entries.count);
         let projections = entries.flat_map(|entry| {
             (0..adapter.projectors())
@@ -50,11 +54,11 @@ pub fn send_projections(workspace: &Workspace, rows: &[Row<'_>], shards: &[Shard
 /// Probes the step's residuals and updates the slots. Returns each reading with its output.
 pub fn read(
     workspace: &Workspace,
-    rows: &[Row<'_>],
+    rows: &[BatchEntry<'_>],
     shards: &mut [Shard],
-) -> Result<Vec<(usize, Reading)>> {
+) -> Result<Vec<(usize, WorkspaceOutput)>> {
     let (rows, hooks) = (numbered(rows), workspace.layers.len());
-    let mut gathered = vec![(Vec::new(), Reading::default()); rows.len()];
+    let mut gathered = vec![(Vec::new(), WorkspaceOutput::default()); rows.len()];
     let outputs = rows.last().map_or(0, |last| last.0 + 1);
     for shard in shards.iter_mut().filter(|_| outputs > 0) {
         let Some(buffers) = &shard.planner.workspace else { continue };
@@ -64,24 +68,24 @@ pub fn read(
         for hook in
             (0..hooks).filter(|&hook| shard.planner.layers.contains(&workspace.layers[hook]))
         {
-            for (&(output, _), (residuals, reading)) in rows.iter().zip(&mut gathered) {
+            for (&(output, _), (residuals, workspace_output)) in rows.iter().zip(&mut gathered) {
                 residuals.push(shard.readback.residual(&shard.planner, output, hook)?);
                 let norm = |kind: usize| norms[(output * 3 + kind) * hooks + hook];
-                reading.write_norms.push(norm(0));
-                reading.kv_norms.push(norm(1));
-                reading.write_shares.push(norm(2));
+                workspace_output.write_norms.push(norm(0));
+                workspace_output.kv_norms.push(norm(1));
+                workspace_output.write_shares.push(norm(2));
             }
         }
     }
     let readings =
-        rows.into_par_iter().zip(gathered).map(|((output, row), (residuals, reading))| {
+        rows.into_par_iter().zip(gathered).map(|((output, row), (residuals, workspace_output))| {
             let probes: Vec<_> = residuals
                 .iter()
                 .enumerate()
                 .flat_map(|(hook, residual)| workspace.probe(hook, residual))
                 .collect();
             let slots = workspace.next_slots(row.slots, &[&probes, row.offers].concat());
-            (output, Reading { probes, slots, ..reading })
+            (output, WorkspaceOutput { probes, slots, ..workspace_output })
         });
     Ok(readings.collect())
 }

@@ -68,7 +68,7 @@ fn codec_of(linear: &Linear) -> Codec {
 }
 
 /// Packs and uploads `experts` matrices of `rows` rows, where `source(expert, row)` finds each row.
-fn place<'a>(
+fn cache_index<'a>(
     arena: &mut Arena,
     experts: usize,
     rows: usize,
@@ -98,10 +98,10 @@ fn place<'a>(
             |packer, (index, (tile, info))| {
                 tile.fill(0);
                 let index = number * batch + index;
-                for (place, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
+                for (cache_index, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
                     let (matrix, row, bias) = source(index / tiles, row);
-                    let at = place / 2 * 4 + place % 2;
-                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, place), bias);
+                    let at = cache_index / 2 * 4 + cache_index % 2;
+                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, cache_index), bias);
                 }
             },
         );
@@ -114,7 +114,7 @@ fn place<'a>(
 /// Cuts a matrix into `groups` of as many rows each.
 pub fn place_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result<DeviceMatrix> {
     let rows = linear.weight.rows() / groups;
-    place(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
+    cache_index(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
 }
 
 /// Stacks matrices that have the same inputs.
@@ -122,7 +122,7 @@ pub fn place_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatri
     let rows =
         linears.iter().flat_map(|linear| (0..linear.weight.rows()).map(|row| row_of(linear, row)));
     let rows: Vec<_> = rows.collect();
-    place(arena, 1, rows.len(), |_, row| rows[row])
+    cache_index(arena, 1, rows.len(), |_, row| rows[row])
 }
 
 fn place_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
@@ -140,18 +140,18 @@ fn place_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<D
                     .map(move |row| row_of(linear, if reorder { stored_row(row) } else { row }))
             })
             .collect();
-        place(arena, 1, rows.len(), |_, row| rows[row])
+        cache_index(arena, 1, rows.len(), |_, row| rows[row])
     })
     .collect()
 }
 
 impl DeviceLayer {
-    fn place(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
+    fn cache_index(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
         let experts = &layer.experts;
         Ok(Self {
             attention_norm: arena.copy_of(&layer.attention_norm)?,
             qkv: place_qkv(arena, spec, &layer.mixer)?,
-            mixer: DeviceMixer::place(arena, &layer.mixer)?,
+            mixer: DeviceMixer::cache_index(arena, &layer.mixer)?,
             output: place_groups(arena, 1, &layer.output)?,
             sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
             expert_norm: arena.copy_of(&layer.expert_norm)?,
@@ -160,13 +160,18 @@ impl DeviceLayer {
                 .as_ref()
                 .map(|router| place_groups(arena, 1, router))
                 .transpose()?,
-            gate_up: place(arena, experts.len(), 2 * spec.intermediate_size, |expert, row| {
-                row_of(
-                    if row % 2 == 0 { &experts[expert].gate } else { &experts[expert].up },
-                    row / 2,
-                )
-            })?,
-            down: place(arena, experts.len(), spec.hidden_size, |expert, row| {
+            gate_up: cache_index(
+                arena,
+                experts.len(),
+                2 * spec.intermediate_size,
+                |expert, row| {
+                    row_of(
+                        if row % 2 == 0 { &experts[expert].gate } else { &experts[expert].up },
+                        row / 2,
+                    )
+                },
+            )?,
+            down: cache_index(arena, experts.len(), spec.hidden_size, |expert, row| {
                 row_of(&experts[expert].down, row)
             })?,
         })
@@ -189,10 +194,10 @@ pub fn check_shape(spec: &ModelSpec) -> Result<()> {
 }
 
 impl DeviceModel {
-    pub fn place(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
+    pub fn cache_index(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
         let spec = &weights.spec;
         let mut place_matrix =
-            |matrix: &Matrix| place(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
+            |matrix: &Matrix| cache_index(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
         let embedding =
             (layers.start == 0).then(|| place_matrix(&weights.embedding)).transpose()?;
         let head = match (&weights.head, embedding) {
@@ -206,7 +211,7 @@ impl DeviceModel {
             frequencies: arena.copy_of(&spec.rope.frequencies)?,
             layers: weights.layers[layers]
                 .iter()
-                .map(|layer| DeviceLayer::place(arena, spec, layer))
+                .map(|layer| DeviceLayer::cache_index(arena, spec, layer))
                 .collect::<Result<_>>()?,
             output_norm: arena.copy_of(&weights.output_norm)?,
         })

@@ -109,16 +109,22 @@ impl Packer {
         }
     }
 
-    /// Writes a matrix's row as row `place` of a zeroed tile, and returns its scale.
-    pub fn pack(&mut self, matrix: &Matrix, row: usize, tile: &mut [u8], place: usize) -> f32 {
+    /// Writes a matrix's row as row `cache_index` of a zeroed tile, and returns its scale.
+    pub fn pack(
+        &mut self,
+        matrix: &Matrix,
+        row: usize,
+        tile: &mut [u8],
+        cache_index: usize,
+    ) -> f32 {
         let (planes, high_words, scale_words) = self.codec.parts();
         let high_at = planes * 512;
-        let scales_at = high_at + high_words * 128 + place / 2 * scale_words * 4;
+        let scales_at = high_at + high_words * 128 + cache_index / 2 * scale_words * 4;
         let cells = tile.chunks_exact_mut(self.codec.chunk_bytes());
         let cells = cells.map(|bytes| Cell {
             bytes,
-            lane: place / 2 * 4,
-            odd: place % 2,
+            lane: cache_index / 2 * 4,
+            odd: cache_index % 2,
             high_at,
             scales_at,
         });

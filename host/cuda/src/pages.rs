@@ -128,8 +128,8 @@ impl Pool {
         frequencies: Address,
         shift: i32,
     ) -> Option<Launch> {
-        let describe = |place| {
-            let (region, page) = match place {
+        let describe = |cache_index| {
+            let (region, page) = match cache_index {
                 Place::Device(page) => (self.region, page as usize),
                 Place::Host(page) => (page.region, 0),
             };

@@ -79,7 +79,7 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Resu
     pools.full = pools.full.min(i32::MAX as usize / PAGE_TOKENS / spec.kv_heads);
     for part in parts {
         let mut arena = Arena::dry_run();
-        DeviceModel::place(&mut arena, weights, part.layers.clone())?;
+        DeviceModel::cache_index(&mut arena, weights, part.layers.clone())?;
         fit(part, "the weights", arena.bytes())?;
         if options.kv_bytes.is_none() {
             let own = spec.with_layers(part.layers.clone());

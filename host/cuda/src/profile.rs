@@ -1,6 +1,6 @@
 //! Where a step's time goes.
 
-use ws_core::Row;
+use ws_core::BatchEntry;
 
 use crate::CudaBackend;
 use crate::driver::{Buffer, Result};
@@ -19,7 +19,7 @@ pub struct StageTime {
 
 impl CudaBackend {
     /// Compiles the kernels that the rows need under each set of overrides, all at once.
-    pub fn prepare(&mut self, rows: &[Row<'_>], variants: &[Overrides]) -> Result<()> {
+    pub fn prepare(&mut self, rows: &[BatchEntry<'_>], variants: &[Overrides]) -> Result<()> {
         let shard = &mut self.shards[0];
         let shape = shard.describe(rows)?;
         let mut launches = Vec::new();
@@ -38,7 +38,7 @@ impl CudaBackend {
     /// are. Those spans add up to the step; only the last launch's is unknown, and left out.
     pub fn profile(
         &mut self,
-        rows: &[Row<'_>],
+        rows: &[BatchEntry<'_>],
         overrides: &Overrides,
         repeats: usize,
     ) -> Result<Vec<StageTime>> {

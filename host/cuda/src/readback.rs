@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use ws_core::{BackendInfo, Output, Reading, Token, Workspace};
+use ws_core::{BackendInfo, Output, Token, Workspace, WorkspaceOutput};
 
 use crate::driver::{Address, Gpu, Pinned, Result};
 use crate::kernels::Kernels;
@@ -96,11 +96,11 @@ impl Readback {
             .collect()
     }
 
-    pub fn reading(&mut self, workspace: &Workspace, output: usize) -> Reading {
+    pub fn workspace_output(&mut self, workspace: &Workspace, output: usize) -> WorkspaceOutput {
         let (hooks, words) = (workspace.layers.len(), reading_words(workspace));
         let mut rest = &self.readings.values()[output * words..][..words];
         let mut take = |count: usize| rest.split_off(..count).unwrap_or_default().to_vec();
-        Reading {
+        WorkspaceOutput {
             write_norms: take(hooks),
             kv_norms: take(hooks),
             write_shares: take(hooks),

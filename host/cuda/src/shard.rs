@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ws_core::{BackendError, BackendInfo, CacheKind, Row};
+use ws_core::{BackendError, BackendInfo, BatchEntry, CacheKind};
 use ws_model::Weights;
 
 use crate::arena::Arena;
@@ -84,7 +84,7 @@ impl Shard {
     }
 
     /// Sends the rows' description in one copy.
-    pub fn describe(&mut self, rows: &[Row<'_>]) -> Result<Shape> {
+    pub fn describe(&mut self, rows: &[BatchEntry<'_>]) -> Result<Shape> {
         self.gpu.bind()?;
         let shape = self.batch.build(&self.gpu, &self.planner.info, rows)?;
         let (staging, mut length) = (self.staging.values(), 0);

@@ -1,7 +1,7 @@
 //! A student's layers on the device, and the sizes that its kernels imply.
 
 use bytemuck::{Pod, Zeroable};
-use ws_core::{ModelSpec, Row};
+use ws_core::{BatchEntry, ModelSpec};
 use ws_model::student::Kda;
 use ws_model::{Linear, Mixer};
 
@@ -16,7 +16,7 @@ use crate::source::output_stride;
 pub struct RowInfo {
     first_token: u32,
     tokens: u32,
-    place: u32,
+    cache_index: u32,
     pages: [i32; 2],
     state_from: i32,
     state_to: u32,
@@ -24,11 +24,11 @@ pub struct RowInfo {
 }
 
 impl RowInfo {
-    pub fn new(row: &Row<'_>, first_token: usize, pages: [i32; 2]) -> Self {
+    pub fn new(row: &BatchEntry<'_>, first_token: usize, pages: [i32; 2]) -> Self {
         Self {
             first_token: first_token as u32,
             tokens: row.tokens.len() as u32,
-            place: row.place as u32,
+            cache_index: row.cache_index as u32,
             pages,
             state_from: row.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
             state_to: row.state.map_or(0, |state| state.to),
@@ -47,7 +47,7 @@ pub struct DeviceMixer {
 
 impl DeviceMixer {
     /// None for plain attention.
-    pub fn place(arena: &mut Arena, mixer: &Mixer) -> Result<Option<Self>> {
+    pub fn cache_index(arena: &mut Arena, mixer: &Mixer) -> Result<Option<Self>> {
         let kda = match mixer {
             Mixer::Attention(_) => return Ok(None),
             Mixer::Tpa(_) => None,

@@ -17,7 +17,7 @@ pub fn work_words(workspace: &Workspace) -> usize {
         .next_multiple_of(4)
 }
 
-/// Words in the kernels' `Reading`.
+/// Words in the kernels' `WorkspaceOutput`.
 pub fn reading_words(workspace: &Workspace) -> usize {
     workspace.layers.len() * (3 + workspace.shape.probe_dim) + workspace.initial.len()
 }
@@ -52,7 +52,7 @@ pub struct DeviceAdapter {
 }
 
 /// `groups` matrices of `cols` columns, one after another.
-fn place(
+fn cache_index(
     arena: &mut Arena,
     groups: usize,
     values: &[f32],
@@ -65,7 +65,7 @@ fn place(
 
 impl DeviceWorkspace {
     /// `caches` has each hook's cache, if it is on this device and can take entries.
-    pub fn place(
+    pub fn cache_index(
         arena: &mut Arena,
         info: &BackendInfo,
         workspace: &Workspace,
@@ -75,8 +75,8 @@ impl DeviceWorkspace {
         let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
         let joined = shape.probe_dim + shape.slot_dim;
         Ok(Self {
-            probes: place(arena, hooks, &workspace.probes, hidden, None)?,
-            update: place(arena, 1, &workspace.update, joined, Some(&workspace.update_bias))?,
+            probes: cache_index(arena, hooks, &workspace.probes, hidden, None)?,
+            update: cache_index(arena, 1, &workspace.update, joined, Some(&workspace.update_bias))?,
             initial: arena.copy_of(&workspace.initial)?,
             query: arena.copy_of(&workspace.query)?,
             probe_inputs: arena.zeroed(hooks * outputs * hidden.next_multiple_of(CHUNK) * 2)?,
@@ -89,7 +89,9 @@ impl DeviceWorkspace {
             adapter: workspace
                 .adapter
                 .as_ref()
-                .map(|adapter| DeviceAdapter::place(arena, info, adapter, shape.slot_dim, caches))
+                .map(|adapter| {
+                    DeviceAdapter::cache_index(arena, info, adapter, shape.slot_dim, caches)
+                })
                 .transpose()?,
         })
     }
@@ -112,7 +114,7 @@ fn narrowed(values: &[f32], width: usize) -> (Vec<f16>, Vec<f32>) {
 }
 
 impl DeviceAdapter {
-    fn place(
+    fn cache_index(
         arena: &mut Arena,
         info: &BackendInfo,
         adapter: &Adapter,
@@ -129,7 +131,7 @@ impl DeviceAdapter {
             .map(|cache| cache.map_or([0; 2], |cache| [cache.pages, cache.biases]))
             .collect();
         Ok(Self {
-            projector: place(arena, 1, &adapter.projector, slot_dim, None)?,
+            projector: cache_index(arena, 1, &adapter.projector, slot_dim, None)?,
             preparing: [
                 arena.copy_of(&adapter.mix)?,
                 arena.copy_of(&adapter.delta_gate)?,

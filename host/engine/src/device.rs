@@ -1,8 +1,8 @@
-//! The backend, shared between the step loop and the turns that pull from it during a tick.
+//! The backend, shared by the parts of the engine thread.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ws_core::{Backend, BackendInfo};
+use ws_core::{Backend, BackendError, BackendInfo, Token};
 
 /// Locks a mutex whose contents stay valid if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -11,18 +11,43 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Only the engine thread ever takes the lock, so it is never contended.
 #[derive(Clone)]
-pub(crate) struct Device(Arc<(BackendInfo, Mutex<Box<dyn Backend>>)>);
+pub(crate) struct Device {
+    info: Arc<BackendInfo>,
+    backend: Arc<Mutex<Box<dyn Backend>>>,
+}
 
 impl Device {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self(Arc::new((backend.info().clone(), Mutex::new(backend))))
+        Self { info: Arc::new(backend.info().clone()), backend: Arc::new(Mutex::new(backend)) }
     }
 
-    pub fn info(&self) -> &BackendInfo {
-        &self.0.0
+    pub fn info(&self) -> &Arc<BackendInfo> {
+        &self.info
     }
 
     pub fn backend(&self) -> MutexGuard<'_, Box<dyn Backend>> {
-        lock(&self.0.1)
+        lock(&self.backend)
+    }
+
+    /// `index` counts the last step's outputs.
+    pub fn output(&self, index: usize) -> OutputReader {
+        OutputReader { device: self.clone(), index }
+    }
+}
+
+/// Read-only access to one output of the last step, which is all that a guest gets of the device.
+/// Values are fetched on demand, since most guests read none.
+pub(crate) struct OutputReader {
+    device: Device,
+    index: usize,
+}
+
+impl OutputReader {
+    pub fn top(&self, count: usize) -> Result<Vec<(Token, f32)>, BackendError> {
+        self.device.backend().top(self.index, count)
+    }
+
+    pub fn residual(&self, hook: usize) -> Result<Vec<f32>, BackendError> {
+        self.device.backend().residual(self.index, hook)
     }
 }

@@ -1,29 +1,39 @@
 //! Continuous batching over a [`ws_core::Backend`], with a policy around each token.
 //!
-//! Make a [`Turn`], start guests on it, put both in a [`Request`], and read [`Event`]s from the
-//! [`Generation`] that [`Engine::submit`] returns.
+//! Make a [`ControlHandle`], start guests on it, put both in a [`Request`], and read [`Event`]s from
+//! the [`Generation`] that [`Engine::submit`] returns.
 
 mod cache;
-mod context;
+mod channel;
+mod control;
 mod device;
+mod engine;
 mod error;
-mod handle;
-mod inflow;
-mod latent;
-mod offsets;
-mod reply;
+mod event;
+mod guests;
+mod logit_bias;
+mod options;
+mod recall_queue;
 mod request;
+mod sampler;
 mod scheduler;
 mod sequence;
+mod sequence_kv;
+mod stats;
 mod steering;
-mod turn;
+mod tokens;
+mod trace;
 mod virtual_kv;
 mod warning;
+mod workspace_step;
 
+pub use channel::Generation;
+pub use control::{ControlHandle, ControlOptions, HookConfig};
+pub use engine::{Engine, Reservation};
 pub use error::Error;
-pub use handle::{Engine, EngineOptions, Generation, Overflow, Reservation, Stats};
-pub use request::{
-    Event, Finish, Note, Outcome, Proposal, Request, Sampling, Scored, Trace, TraceStep,
-};
-pub use turn::{Hooks, Turn, TurnOptions};
+pub use event::{Event, Finish, Outcome, Proposal, TokenLogprob};
+pub use options::{EngineOptions, Overflow};
+pub use request::{Request, SamplingParams};
+pub use stats::Stats;
+pub use trace::{Note, Trace, TraceStep};
 pub use warning::Warning;

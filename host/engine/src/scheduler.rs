@@ -10,17 +10,18 @@ use std::time::Instant;
 use ws_core::BackendError;
 
 use crate::cache::KvCache;
-use crate::context::Bounds;
+use crate::channel::EngineCommand;
 use crate::device::{Device, lock};
-use crate::handle::{Board, Mail};
 use crate::sequence::{Plan, Preempted, Sequence};
+use crate::sequence_kv::ContextLimits;
+use crate::stats::SharedStats;
 use crate::{EngineOptions, Error, Stats};
 
 pub(crate) struct Scheduler {
     device: Device,
     options: EngineOptions,
-    board: Arc<Board>,
-    mail: Sender<Mail>,
+    shared: Arc<SharedStats>,
+    commands: Sender<EngineCommand>,
     stats: Stats,
     cache: KvCache,
     waiting: VecDeque<Sequence>,
@@ -33,16 +34,16 @@ impl Scheduler {
     pub fn new(
         device: Device,
         options: EngineOptions,
-        board: Arc<Board>,
-        mail: Sender<Mail>,
+        shared: Arc<SharedStats>,
+        commands: Sender<EngineCommand>,
     ) -> Self {
         let mut scheduler = Self {
             cache: KvCache::new(&device, &options),
             free_slots: (0..device.info().options.max_sequences).rev().collect(),
             device,
             options,
-            board,
-            mail,
+            shared,
+            commands,
             stats: Stats::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -53,31 +54,31 @@ impl Scheduler {
 
     /// Steps until the [`Engine`](crate::Engine) is dropped or the device fails, and sleeps while
     /// there is no work.
-    pub fn run(mut self, inbox: &Receiver<Mail>) {
+    pub fn run(mut self, inbox: &Receiver<EngineCommand>) {
         let mut busy = false;
-        while self.board.failure.get().is_none() {
+        while self.shared.failure.get().is_none() {
             let awaited = if busy { None } else { self.sleep(inbox) };
-            for mail in awaited.into_iter().chain(inbox.try_iter()) {
-                match mail {
-                    Mail::Arrival(requests) => {
+            for commands in awaited.into_iter().chain(inbox.try_iter()) {
+                match commands {
+                    EngineCommand::Submit(requests) => {
                         self.waiting.extend(requests.into_iter().map(|(request, client)| {
                             let overflow = request.overflow.unwrap_or(self.options.overflow);
-                            let bounds = Bounds::new(
+                            let limits = ContextLimits::new(
                                 self.device.info(),
                                 &self.options,
                                 overflow,
                                 request.pinned,
                             );
-                            Sequence::new(request, client, bounds, self.mail.clone())
+                            Sequence::new(request, client, limits, self.commands.clone())
                         }))
                     }
-                    Mail::Wake => self
+                    EngineCommand::Wake => self
                         .running
                         .iter_mut()
                         .chain(&mut self.waiting)
                         .filter(|sequence| sequence.is_parked())
                         .for_each(Sequence::poll),
-                    Mail::Stop => return,
+                    EngineCommand::Stop => return,
                 }
             }
             busy = catch_unwind(AssertUnwindSafe(|| self.step())).unwrap_or_else(|_| {
@@ -89,8 +90,14 @@ impl Scheduler {
     }
 
     /// Waits for mail, or for the first deadline of the sequences that are parked.
-    fn sleep(&self, inbox: &Receiver<Mail>) -> Option<Mail> {
-        match self.running.iter().chain(&self.waiting).filter_map(Sequence::deadline).min() {
+    fn sleep(&self, inbox: &Receiver<EngineCommand>) -> Option<EngineCommand> {
+        match self
+            .running
+            .iter()
+            .chain(&self.waiting)
+            .filter_map(|sequence| sequence.deadline)
+            .min()
+        {
             Some(deadline) => {
                 inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
             }
@@ -103,10 +110,10 @@ impl Scheduler {
         self.retire();
         self.admit();
         let changed = self.plan();
-        let rows: Vec<_> = self.running.iter().filter_map(Sequence::row).collect();
-        if !rows.is_empty() {
+        let batch: Vec<_> = self.running.iter().filter_map(Sequence::batch_entry).collect();
+        if !batch.is_empty() {
             let started = Instant::now();
-            let outputs = self.device.backend().step(&rows);
+            let outputs = self.device.backend().step(&batch);
             self.stats.device_seconds += started.elapsed().as_secs_f64();
             self.stats.steps += 1;
             match outputs {
@@ -114,7 +121,7 @@ impl Scheduler {
                     self.report_clamps();
                     let mut outputs = outputs.into_iter().enumerate();
                     for sequence in &mut self.running {
-                        let drew = sequence.advance(&mut outputs, &mut self.cache);
+                        let drew = sequence.advance(&mut outputs, &self.device, &mut self.cache);
                         self.stats.generated_tokens += u64::from(drew);
                     }
                 }
@@ -122,7 +129,7 @@ impl Scheduler {
                     tracing::error!(%error, "a step failed");
                     // A CUDA error is sticky: only a new process can use the device again.
                     if matches!(error, BackendError::Device(_)) {
-                        self.board.failure.get_or_init(|| error.clone());
+                        self.shared.failure.get_or_init(|| error.clone());
                     }
                     self.fail_running(&error.into());
                 }
@@ -132,13 +139,14 @@ impl Scheduler {
     }
 
     fn report_clamps(&mut self) {
-        for row in self.device.backend().clamped_rows() {
+        for index in self.device.backend().clamped_rows() {
             if self.stats.clamps == 0 {
                 tracing::warn!("activations passed F16's range and were clamped; replies say when");
             }
             self.stats.clamps += 1;
-            let mut planned = self.running.iter_mut().filter(|sequence| sequence.row().is_some());
-            planned.nth(row).into_iter().for_each(Sequence::mark_clamped);
+            let mut planned =
+                self.running.iter_mut().filter(|sequence| sequence.batch_entry().is_some());
+            planned.nth(index).into_iter().for_each(Sequence::mark_clamped);
         }
     }
 
@@ -165,7 +173,7 @@ impl Scheduler {
             let backlog: usize = self
                 .running
                 .iter()
-                .map(|sequence| sequence.appetite(outputs))
+                .map(|sequence| sequence.num_new_tokens(outputs))
                 .filter(|&count| count > 1)
                 .sum();
             if backlog >= self.prefill_budget() {
@@ -180,9 +188,9 @@ impl Scheduler {
                 return;
             }
             if next.cached_tokens.is_none() {
-                next.cached_tokens = Some(next.written());
-                self.stats.prompt_tokens += next.prompt_length as u64;
-                self.stats.cached_tokens += next.written() as u64;
+                next.cached_tokens = Some(next.num_computed_tokens());
+                self.stats.prompt_tokens += next.prompt_length() as u64;
+                self.stats.cached_tokens += next.num_computed_tokens() as u64;
             }
             next.slot = slot;
             self.free_slots.pop();
@@ -252,8 +260,7 @@ impl Scheduler {
             if sequence.end.is_none() && sequence.client.backlog() > max_backlog {
                 sequence.end = Some(Err(Error::Stalled(max_backlog)));
             }
-            if sequence.end.is_none() && sequence.deadline().is_some_and(|deadline| deadline <= now)
-            {
+            if sequence.end.is_none() && sequence.deadline.is_some_and(|deadline| deadline <= now) {
                 sequence.end = Some(Err(Error::Timeout));
             }
             sequence.end.is_some() || sequence.client.is_gone()
@@ -280,8 +287,8 @@ impl Scheduler {
             stats.kv_pressure = stats.kv_pressure.max(used as f32 / total.max(1) as f32);
         }
         // Before the clients hear, so that one who asks next sees its own request gone.
-        *lock(&self.board.stats) = self.stats;
-        self.board.live.fetch_sub(over.len(), Ordering::Relaxed);
+        *lock(&self.shared.stats) = self.stats;
+        self.shared.live.fetch_sub(over.len(), Ordering::Relaxed);
         let any = !over.is_empty();
         over.into_iter().for_each(Sequence::close);
         any

@@ -12,6 +12,8 @@ const MAX_CHANGES: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct SteeringLog {
+    /// The directions that the controller has set.
+    pub current: Steering,
     /// Each holds from its place until the next one's.
     changes: Vec<(usize, Steering)>,
     first_steered: Option<usize>,
@@ -19,26 +21,30 @@ pub(crate) struct SteeringLog {
 }
 
 impl SteeringLog {
-    /// Makes `steering` hold from `place` on, whatever held there before a rewind.
-    pub fn set(&mut self, place: usize, steering: &Steering) {
-        self.changes.truncate(self.changes.partition_point(|change| change.0 < place));
-        self.first_steered = self.first_steered.filter(|&first| first < place);
-        if steering.iter().any(Option::is_some) {
-            self.first_steered.get_or_insert(place);
+    /// Makes `current` hold from `cache_index` on, whatever held there before a rewind.
+    pub fn set(&mut self, cache_index: usize) {
+        self.changes.truncate(self.changes.partition_point(|change| change.0 < cache_index));
+        self.first_steered = self.first_steered.filter(|&first| first < cache_index);
+        if self.is_active() {
+            self.first_steered.get_or_insert(cache_index);
         }
         if self.changes.len() == MAX_CHANGES {
             self.changes.clear();
             self.forgotten = true;
         }
         if self.first_steered.is_some() {
-            self.changes.push((place, steering.clone()));
+            self.changes.push((cache_index, self.current.clone()));
         }
     }
 
     /// Follows the eviction of `count` places. Only places after them can be run again.
-    pub fn slide(&mut self, count: usize) {
+    pub fn context_shift(&mut self, count: usize) {
         self.changes.iter_mut().for_each(|change| change.0 = change.0.saturating_sub(count));
         self.first_steered = self.first_steered.map(|first| first.saturating_sub(count));
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.current.iter().any(Option::is_some)
     }
 
     pub fn can_replay(&self) -> bool {
@@ -50,13 +56,14 @@ impl SteeringLog {
         self.first_steered.unwrap_or(usize::MAX)
     }
 
-    /// The steering of a row that starts at `place`.
-    pub fn span(&self, place: usize) -> Span<'_> {
-        let index = self.changes.partition_point(|change| change.0 <= place).saturating_sub(1);
+    /// The steering of a row that starts at `cache_index`.
+    pub fn span(&self, cache_index: usize) -> Span<'_> {
+        let index =
+            self.changes.partition_point(|change| change.0 <= cache_index).saturating_sub(1);
         let end = self.changes.get(index + 1).map_or(usize::MAX, |next| next.0);
         match self.changes.get(index) {
-            Some((start, directions)) => Span { directions, start: place.max(*start), end },
-            None => Span { directions: &[], start: place, end },
+            Some((start, directions)) => Span { directions, start: cache_index.max(*start), end },
+            None => Span { directions: &[], start: cache_index, end },
         }
     }
 }

@@ -43,7 +43,7 @@ impl Life {
     }
 
     /// Follows the eviction of `count` real places from `first` on; returns how far its keys turn.
-    fn slide(&mut self, first: usize, count: usize) -> i64 {
+    fn context_shift(&mut self, first: usize, count: usize) -> i64 {
         let shift = self.birth.anchor.saturating_sub(first).min(count);
         self.birth.anchor -= shift;
         -(shift as i64)
@@ -326,9 +326,14 @@ impl VirtualKv {
     }
 
     /// Follows the eviction of `count` real places from `first` on.
-    pub fn slide(&mut self, cache: &mut KvCache, first: usize, count: usize) -> Result<(), Error> {
+    pub fn context_shift(
+        &mut self,
+        cache: &mut KvCache,
+        first: usize,
+        count: usize,
+    ) -> Result<(), Error> {
         for segment in &mut self.recalled {
-            let shift = segment.life.slide(first, count);
+            let shift = segment.life.context_shift(first, count);
             segment.end += shift;
             cache.turn_virtual(
                 &segment.pages.iter().map(|page| page.0).collect::<Vec<_>>(),
@@ -338,7 +343,7 @@ impl VirtualKv {
         // Runs that share a page turn together, by the newest one's shift.
         let mut turned = None;
         for run in self.synthesised.iter_mut().rev() {
-            let shift = run.life.slide(first, count);
+            let shift = run.life.context_shift(first, count);
             if turned.replace(run.page) != Some(run.page) {
                 cache.turn_virtual(&[run.page], shift)?;
             }

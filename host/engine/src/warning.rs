@@ -34,26 +34,26 @@ impl Losses {
         let mut warnings = Vec::new();
         let mut warn = |code, message: String| warnings.push(Warning { code, message });
         if *notes > 0 {
-            let most = crate::turn::MAX_NOTE_BYTES >> 20;
+            let most = crate::trace::MAX_NOTE_BYTES >> 20;
             warn(
                 "notes_dropped",
                 format!("{notes} notes were left out of the trace, which holds {most} MiB of them"),
             );
         }
-        let bounds =
+        let limits =
             "retention.virt_kv_max_tokens_per_layer, the context and the KV pool bound virtual KV";
         if *unread_tokens > 0 {
             warn(
                 "text_dropped",
                 format!(
-                    "the model never read {unread_tokens} tokens of broadcast or recalled text; {bounds}"
+                    "the model never read {unread_tokens} tokens of broadcast or recalled text; {limits}"
                 ),
             );
         }
         if *displaced_text {
             warn(
                 "text_displaced",
-                format!("broadcast or recalled text was removed early to make room; {bounds}"),
+                format!("broadcast or recalled text was removed early to make room; {limits}"),
             );
         }
         for (layer, share) in clipped {

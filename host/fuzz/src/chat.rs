@@ -3,8 +3,9 @@
 use std::sync::{Arc, LazyLock};
 
 use ws_chat::{
-    ChatFormat, Conversation, Delta, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
+    ChatFormat, Conversation, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
 };
+use ws_core::reply::Delta;
 use ws_core::{Family, Token};
 use ws_tokenizer::Tokenizer;
 
@@ -72,12 +73,12 @@ pub fn read(prepared: &Prepared, tokens: &[Token]) -> Reply {
     streamed
 }
 
-/// A transcript that is rewound half way must equal one that read only that far.
+/// A parser that is rewound half way must equal one that read only that far.
 pub fn check_rewind(prepared: &Prepared, tokens: &[Token]) {
-    let (mut transcript, half) = (prepared.transcript(), tokens.len() / 2);
+    let (mut parser, half) = (prepared.output_parser(false), tokens.len() / 2);
     for &token in tokens {
-        transcript.push(token);
+        parser.push(token);
     }
-    transcript.truncate(half);
-    assert_eq!(transcript.reply(), read(prepared, &tokens[..half]).into());
+    parser.rewind(tokens.len() - half);
+    assert_eq!(parser.finish().1, read(prepared, &tokens[..half]).into());
 }

@@ -8,11 +8,13 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use ws_engine::{Event, Generation, Request, Turn, TurnOptions};
+use serde_json::json;
+use ws_engine::{ControlHandle, Event, Generation, HookConfig, Request};
 use ws_model::synth;
 use ws_runtime::config::Config;
+use ws_runtime::request::{Guests, RequestBuilder};
 use ws_runtime::{ModelArgs, Runtime, load};
-use ws_wasm::{Context, Kind, Registry};
+use ws_wasm::{Kind, Registry};
 
 /// The flags of `ws-host bench`.
 #[derive(clap::Args)]
@@ -30,7 +32,7 @@ pub struct Args {
     tokens: u32,
     /// What runs beside the model
     #[arg(long, value_delimiter = ',', default_value = "off")]
-    hooks: Vec<Hooks>,
+    hooks: Vec<BenchMode>,
     /// Runs of each row, after one to warm up; the median is reported
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repeats: u32,
@@ -41,7 +43,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-enum Hooks {
+enum BenchMode {
     /// The plain model
     Off,
     /// The worst case: controller and gate, a direction at every hooked layer, an adapter (a random
@@ -53,10 +55,10 @@ enum Hooks {
 
 /// Rates are summed over the batch.
 #[derive(Serialize)]
-struct Row {
+struct Measurement {
     depth: u32,
     batch: u32,
-    hooks: Hooks,
+    hooks: BenchMode,
     prefill_tok_s: f64,
     decode_tok_s: f64,
     /// The backend's part of a decode step. The rest is the scheduler and the guests.
@@ -85,14 +87,14 @@ struct Bench {
 
 fn await_token(generation: &mut Generation) -> Result<()> {
     match generation.blocking_next() {
-        Event::Token(_) => Ok(()),
+        Event::Token(..) => Ok(()),
         Event::Failed(error) => Err(error.into()),
         _ => bail!("the context ended first; lower --depth or --tokens"),
     }
 }
 
-fn virtual_entries(turn: &Turn) -> usize {
-    turn.signal("virtual-entries").unwrap_or(0.0) as usize
+fn virtual_entries(control: &ControlHandle) -> usize {
+    control.signal("virtual-entries").unwrap_or(0.0) as usize
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
@@ -115,46 +117,40 @@ impl Bench {
     }
 
     /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the routing.
-    fn request(&mut self, index: u32, depth: u32, hooks: Hooks) -> Result<Request> {
-        let options = self.config.turn_options(self.random.random(), false);
-        let switches = if hooks == Hooks::Off { ws_engine::Hooks::OFF } else { options.hooks };
-        let turn = self.runtime.engine.turn(TurnOptions { hooks: switches, ..options });
-        let prompt = (0..depth).map(|_| self.random.random_range(0..turn.vocab_size())).collect();
-        let mut request = Request::new(prompt, turn.clone());
+    fn request(&mut self, index: u32, depth: u32, hooks: BenchMode) -> Result<Request> {
+        let mut builder = RequestBuilder::new(&self.runtime, &self.config);
+        (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
+        builder.ignore_eos = true;
         let (controller, seed) = match hooks {
-            Hooks::Off => return Ok(request),
-            Hooks::On => ("default".into(), 0),
-            Hooks::Distinct => (self.own_controller(index)?, index.into()),
+            BenchMode::Distinct => (self.own_controller(index)?, index.into()),
+            _ => ("default".into(), 0),
         };
-        let mut random = StdRng::seed_from_u64(seed);
-        for layer in turn.hooked_layers() {
-            turn.steer(
-                layer,
-                Some((0..turn.hidden_size()).map(|_| random.random_range(-0.1..0.1)).collect()),
-            )?;
+        if hooks == BenchMode::Off {
+            builder.control.hooks = HookConfig::OFF;
+        } else {
+            let gate = json!({"name": "default", "options": {"threshold": 0}});
+            let extra = json!({"controller": controller, "gate": gate, "hooks": {"gate": true}});
+            builder.guests =
+                Guests::find(&serde_json::from_value(extra)?, &self.guests, &self.config)?;
         }
-        let context = || Context {
-            turn: turn.clone(),
-            tokenizer: self.runtime.tokenizer.clone(),
-            messages: [].into(),
-            recorder: None,
-        };
-        request.controller = Some(
-            self.guests.get(Kind::Controller, &controller)?.start_controller(context(), "{}")?,
-        );
-        request.gate = Some(
-            self.guests.get(Kind::Gate, "default")?.start_gate(context(), r#"{"threshold": 0}"#)?,
-        );
+        let vocab = self.runtime.tokenizer.vocab_size() as u32;
+        let prompt = (0..depth).map(|_| self.random.random_range(0..vocab)).collect();
+        let request = builder.build(&builder.raw(prompt, [].into())?)?;
+        let (control, mut random) = (&request.control, StdRng::seed_from_u64(seed));
+        for layer in control.hooked_layers().into_iter().filter(|_| hooks != BenchMode::Off) {
+            let direction = (0..control.hidden_size()).map(|_| random.random_range(-0.1..0.1));
+            control.steer(layer, Some(direction.collect()))?;
+        }
         Ok(request)
     }
 
     /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
     /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
     /// are then somewhat deeper than `depth`.
-    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: Hooks) -> Result<Timing> {
+    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: BenchMode) -> Result<Timing> {
         let requests: Vec<_> =
             (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
-        let turn = requests.last().context("the batch is empty")?.turn.clone();
+        let control = requests.last().context("the batch is empty")?.control.clone();
         let engine = &self.runtime.engine;
         let preemptions = engine.stats().preemptions;
         let submitted = Instant::now();
@@ -162,12 +158,15 @@ impl Bench {
         let last = generations.last_mut().context("the batch is empty")?;
         await_token(last)?;
         let prefill = submitted.elapsed();
-        let limits = self.config.turn_hooks();
-        let filling =
-            if hooks == Hooks::Off { 0 } else { limits.max_entries.div_ceil(limits.nvirt.max(1)) };
+        let limits = self.config.hook_config();
+        let filling = if hooks == BenchMode::Off {
+            0
+        } else {
+            limits.max_entries.div_ceil(limits.nvirt.max(1))
+        };
         (0..filling).try_for_each(|_| await_token(last))?;
         let (virtual_entries, before, filled) =
-            (virtual_entries(&turn), engine.stats(), Instant::now());
+            (virtual_entries(&control), engine.stats(), Instant::now());
         (0..tokens).try_for_each(|_| await_token(last))?;
         let decoding = filled.elapsed();
 
@@ -201,7 +200,7 @@ fn load(config: &Config, hooked: bool) -> Result<Runtime> {
         let adapter = synth::adapter(
             &checkpoint.weights.spec,
             workspace,
-            config.turn_hooks().nvirt.max(1),
+            config.hook_config().nvirt.max(1),
             8,
             false,
             0,
@@ -224,7 +223,7 @@ pub fn run(args: Args) -> Result<()> {
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
     let (path, limits) = (folder.path().to_owned(), config.guests.limits);
     let guests = LazyCell::new(Box::new(move || Registry::open(path, limits)) as Box<_>);
-    let runtime = load(&config, args.hooks != [Hooks::Off])?;
+    let runtime = load(&config, args.hooks != [BenchMode::Off])?;
     let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
 
     if !args.json {
@@ -248,7 +247,7 @@ pub fn run(args: Args) -> Result<()> {
             bench.once(depth, batch, args.tokens.min(8), hooks)?;
             let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
             let runs = runs.collect::<Result<Vec<_>>>()?;
-            let row = Row {
+            let row = Measurement {
                 depth,
                 batch,
                 hooks,
@@ -277,7 +276,7 @@ pub fn run(args: Args) -> Result<()> {
         let device = &engine.info().device;
         println!(
             "{:#}",
-            serde_json::json!({"model": name, "quant_kind": quant_kind, "device": device, "tokens": args.tokens, "rows": rows})
+            json!({"model": name, "quant_kind": quant_kind, "device": device, "tokens": args.tokens, "rows": rows})
         );
     }
     Ok(())

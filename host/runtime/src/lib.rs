@@ -1,12 +1,14 @@
 //! What every command shares: the settings, a loaded model, and the way that a request is built.
 //!
-//! [`load::load`] turns a [`config::Config`] into a [`Runtime`].
+//! [`load::load`] turns a [`config::Config`] into a [`Runtime`], and
+//! [`request::RequestBuilder`] makes the requests for its engine.
 
 mod args;
 pub mod config;
 pub mod load;
 pub mod logging;
 pub mod recall;
+pub mod request;
 
 pub use args::{ConfigArgs, ModelArgs};
 pub use load::Runtime;

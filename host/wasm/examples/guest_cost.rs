@@ -11,7 +11,7 @@ use std::time::Instant;
 use ws_core::BackendOptions;
 use ws_core::policy::{Fault, Tick};
 use ws_cpu::{CpuBackend, CpuOptions};
-use ws_engine::{Engine, EngineOptions, TurnOptions};
+use ws_engine::{ControlOptions, Engine, EngineOptions};
 use ws_model::{DType, synth};
 use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Guest, Kind, Limits, Registry};
@@ -61,9 +61,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let guest = registry.get(kind, name)?;
         let (mut starts, mut steps, mut drops) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..RUNS {
-            let turn = engine.turn(TurnOptions::default());
-            let context =
-                Context { turn, tokenizer: tokenizer.clone(), messages: [].into(), recorder: None };
+            let control = engine.control(ControlOptions::default());
+            let context = Context {
+                control,
+                tokenizer: tokenizer.clone(),
+                messages: [].into(),
+                recorder: None,
+            };
             let began = Instant::now();
             let mut stepper = start(&guest, context, options)?;
             starts.push(micros(began));

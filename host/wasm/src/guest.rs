@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ws_core::policy::{Controller, Fault, Gate, Message, Strength, Tick};
-use ws_engine::Turn;
+use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
@@ -18,7 +18,7 @@ use crate::{Error, Kind, Limits, MemoryPolicy, Recorder};
 #[derive(Clone)]
 pub struct Context {
     /// What the guest reads and changes.
-    pub turn: Turn,
+    pub control: ControlHandle,
     /// For `encode`, `special` and `spell`.
     pub tokenizer: Arc<Tokenizer>,
     /// The conversation.
@@ -84,18 +84,18 @@ impl Guest {
         if found != kind {
             return Err(Error::Invalid(format!("expected a {kind}, but `{name}` is a {found}")));
         }
-        let Context { turn, tokenizer, messages, recorder } = context;
+        let Context { control, tokenizer, messages, recorder } = context;
         let facts = Facts {
-            seed: turn.seed(),
-            vocab_size: turn.vocab_size(),
-            hidden_size: turn.hidden_size(),
-            hooked_layers: turn.hooked_layers(),
+            seed: control.seed(),
+            vocab_size: control.vocab_size(),
+            hidden_size: control.hidden_size(),
+            hooked_layers: control.hooked_layers(),
             messages,
         };
         let tape = recorder.map(|recorder| recorder.tape(self, &facts, tokenizer.clone()));
         let mut instance =
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
-        instance.connect(Box::new(Live { turn, tokenizer, assets: self.assets.clone() }), tape);
+        instance.connect(Box::new(Live { control, tokenizer, assets: self.assets.clone() }), tape);
         match instance.invoke(&Export::Start { options: options.into() }) {
             Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),
             Outcome::Fault(cause) => Err(Error::Failed { name: name.into(), cause }),

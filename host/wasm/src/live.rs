@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ws_core::Token;
 use ws_core::policy::{Fault, Recalled};
-use ws_engine::Turn;
+use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
@@ -12,7 +12,7 @@ use crate::call::{Call, Imports, Value};
 use crate::exact::{Float, Hex};
 
 pub(crate) struct Live {
-    pub turn: Turn,
+    pub control: ControlHandle,
     pub tokenizer: Arc<Tokenizer>,
     pub assets: Arc<Assets>,
 }
@@ -24,7 +24,7 @@ impl Live {
     }
 
     fn spell(&self, tokens: &[Token], room: usize) -> Result<Hex, Fault> {
-        let vocab = self.turn.vocab_size();
+        let vocab = self.control.vocab_size();
         let mut bytes = Vec::new();
         for &token in tokens {
             if token >= vocab {
@@ -41,56 +41,56 @@ impl Live {
 
 impl Imports for Live {
     fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault> {
-        let turn = &self.turn;
+        let control = &self.control;
         let nothing = |()| Value::Nothing;
         match call {
             Call::Encode(text) => self.encode("encode", &text).map(Value::Tokens),
             Call::Special(name) => Ok(Value::Token(self.tokenizer.special(&name))),
             Call::Spell(tokens) => self.spell(&tokens, room).map(Value::Bytes),
             Call::Asset(name) => Ok(Value::Asset(self.assets.get(&name).map(Hex))),
-            Call::Note(key, json) => turn.note(key, &json).map(nothing),
-            Call::Tokens(first) => Ok(Value::Tokens(turn.tokens(first))),
+            Call::Note(key, json) => control.note(key, &json).map(nothing),
+            Call::Tokens(first) => Ok(Value::Tokens(control.tokens(first))),
             Call::Top(count) => {
-                let top = turn.top(count)?.into_iter();
+                let top = control.top(count)?.into_iter();
                 Ok(Value::Top(top.map(|(token, logprob)| (token, Float(logprob))).collect()))
             }
-            Call::Signal(name) => Ok(Value::Scalar(turn.signal(&name).map(Float))),
-            Call::Residual(layer) => Ok(Value::Floats(Float::wrap(turn.residual(layer)?))),
-            Call::Probe(layer) => Ok(Value::Floats(Float::wrap(turn.probe(layer)?))),
-            Call::Slots => Ok(Value::Rows(turn.slots().into_iter().map(Float::wrap).collect())),
+            Call::Signal(name) => Ok(Value::Scalar(control.signal(&name).map(Float))),
+            Call::Residual(layer) => Ok(Value::Floats(Float::wrap(control.residual(layer)?))),
+            Call::Probe(layer) => Ok(Value::Floats(Float::wrap(control.probe(layer)?))),
+            Call::Slots => Ok(Value::Rows(control.slots().into_iter().map(Float::wrap).collect())),
             Call::Bias(offsets) => {
                 let offsets = offsets.into_iter().map(|(token, offset)| (token, offset.0));
-                turn.bias(offsets.collect()).map(nothing)
+                control.bias(offsets.collect()).map(nothing)
             }
-            Call::Allow(mask) => turn.allow(mask).map(nothing),
-            Call::Temperature(value) => turn.temperature(value.0).map(nothing),
-            Call::Force(tokens) => turn.force(tokens).map(nothing),
-            Call::Withhold(count) => turn.withhold(count).map(nothing),
-            Call::Rewind(count) => Ok(Value::Count(turn.rewind(count))),
+            Call::Allow(mask) => control.allow(mask).map(nothing),
+            Call::Temperature(value) => control.temperature(value.0).map(nothing),
+            Call::Force(tokens) => control.force(tokens).map(nothing),
+            Call::Withhold(count) => control.withhold(count).map(nothing),
+            Call::Rewind(count) => Ok(Value::Count(control.rewind(count))),
             Call::Ask(question) => {
-                turn.ask(question);
+                control.ask(question);
                 Ok(Value::Nothing)
             }
             Call::Halt(reason) => {
-                turn.halt(reason);
+                control.halt(reason);
                 Ok(Value::Nothing)
             }
             Call::Steer(layer, direction) => {
-                turn.steer(layer, direction.map(Float::peel)).map(nothing)
+                control.steer(layer, direction.map(Float::peel)).map(nothing)
             }
-            Call::Offer(features) => turn.offer(Float::peel(features)).map(nothing),
-            Call::Gain(layer, value) => turn.gain(layer, value.0).map(nothing),
+            Call::Offer(features) => control.offer(Float::peel(features)).map(nothing),
+            Call::Gain(layer, value) => control.gain(layer, value.0).map(nothing),
             Call::Broadcast(text) => {
                 let tokens = self.encode("broadcast", &text)?;
-                turn.broadcast(Recalled { tokens, features: Vec::new() }).map(nothing)
+                control.broadcast(Recalled { tokens, features: Vec::new() }).map(nothing)
             }
             Call::Retain(steps) => {
-                turn.retain(steps);
+                control.retain(steps);
                 Ok(Value::Nothing)
             }
-            Call::Recall(cue) => turn.recall(cue).map(nothing),
+            Call::Recall(cue) => control.recall(cue).map(nothing),
             Call::Remember { goal, decision, outcome, tags } => {
-                turn.remember(goal, decision, outcome, tags).map(nothing)
+                control.remember(goal, decision, outcome, tags).map(nothing)
             }
         }
     }

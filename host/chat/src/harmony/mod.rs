@@ -12,7 +12,6 @@ use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
 use crate::Error;
-use crate::reply::Syntax;
 
 /// The control tokens.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +28,7 @@ pub(crate) struct Markers {
 
 pub(crate) struct Harmony {
     tokenizer: Arc<Tokenizer>,
-    markers: Markers,
+    pub markers: Markers,
     /// See [`FormatOptions::date`](crate::FormatOptions::date).
     date: Option<String>,
 }
@@ -53,9 +52,5 @@ impl Harmony {
             done: find("<|return|>")?,
         };
         Ok(Self { tokenizer, markers, date })
-    }
-
-    pub fn syntax(&self) -> Syntax {
-        Syntax::Harmony(self.markers)
     }
 }

@@ -3,10 +3,11 @@
 use std::mem::take;
 
 use ws_core::Token;
+use ws_core::reply::Section;
 
 use super::Markers;
 use super::header::Header;
-use crate::reply::{Deltas, Section};
+use crate::deltas::Deltas;
 
 /// Text longer than this is a body whose `<|message|>` is missing.
 pub(super) const MAX_HEADER_BYTES: usize = 256;

@@ -2,7 +2,9 @@
 
 use std::mem::take;
 
-use super::{Deltas, Section};
+use ws_core::reply::Section;
+
+use crate::deltas::Deltas;
 
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
@@ -143,6 +145,7 @@ enum Progress {
 #[derive(Clone, Default)]
 struct OpenCall {
     index: usize,
+    /// The text so far, less any streamed arguments, which each checkpoint would copy.
     raw: String,
     depth: usize,
     in_string: bool,
@@ -201,10 +204,11 @@ impl OpenCall {
                 _ => {}
             }
         }
-        self.raw.push(character);
         if self.streaming {
             out.text(Section::Call(self.index), character.encode_utf8(&mut [0; 4]));
             self.streaming = self.depth > 1;
+        } else {
+            self.raw.push(character);
         }
         progress
     }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use ws_core::Token;
+use ws_core::reply::{Delta, Section};
 use ws_tokenizer::Tokenizer;
 
 use super::calls::CallParser;
 use super::stops::StopMatcher;
 use super::utf8::Utf8Decoder;
-use super::{CALL_CLOSE, CALL_OPEN, CallRules, Delta, Deltas, Reply, Section};
+use super::{CALL_CLOSE, CALL_OPEN, CallRules, Reply};
 use crate::Error;
+use crate::deltas::Deltas;
 use crate::harmony::{HarmonyParser, Markers};
 
 /// How a reply is written.
@@ -71,7 +73,17 @@ pub struct ReplyParser {
     /// Whether the next text may start with the space that SentencePiece adds.
     at_added_space: bool,
     last: Option<Section>,
-    reply: Reply,
+    pub(super) reply: Reply,
+}
+
+/// What a token can change in a [`ReplyParser`]. Its size does not grow with the reply.
+pub(super) struct Checkpoint {
+    utf8: Utf8Decoder,
+    splitter: Splitter,
+    stops: StopMatcher,
+    at_added_space: bool,
+    /// Of the reasoning, the content, the list of calls and the last call's arguments.
+    lengths: [usize; 4],
 }
 
 impl ReplyParser {
@@ -144,14 +156,9 @@ impl ReplyParser {
             || matches!(&self.splitter, Splitter::Tagged(parser) if parser.stopped())
     }
 
-    /// Whether the last token pushed was visible text, even if that text is still held back.
-    pub fn last_was_content(&self) -> bool {
-        self.last == Some(Section::Content)
-    }
-
-    /// Whether the last token pushed was reasoning.
-    pub fn last_was_reasoning(&self) -> bool {
-        self.last == Some(Section::Reasoning)
+    /// The part of the reply that the last token belonged to, even if its text is still held back.
+    pub fn last_section(&self) -> Option<Section> {
+        self.last
     }
 
     /// The sum of the deltas so far.
@@ -161,6 +168,29 @@ impl ReplyParser {
 
     pub(crate) fn stop_tokens(&self) -> &[Token] {
         &self.stop_tokens
+    }
+
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        let Reply { reasoning, content, calls } = &self.reply;
+        let arguments = calls.last().map_or(0, |call| call.arguments.len());
+        Checkpoint {
+            utf8: self.utf8.clone(),
+            splitter: self.splitter.clone(),
+            stops: self.stops.clone(),
+            at_added_space: self.at_added_space,
+            lengths: [reasoning.len(), content.len(), calls.len(), arguments],
+        }
+    }
+
+    pub(super) fn restore(&mut self, checkpoint: Checkpoint) {
+        let Checkpoint { utf8, splitter, stops, at_added_space, lengths } = checkpoint;
+        (self.utf8, self.splitter, self.stops) = (utf8, splitter, stops);
+        self.at_added_space = at_added_space;
+        let [reasoning, content, calls, arguments] = lengths;
+        self.reply.reasoning.truncate(reasoning);
+        self.reply.content.truncate(content);
+        self.reply.calls.truncate(calls);
+        self.reply.calls.last_mut().into_iter().for_each(|call| call.arguments.truncate(arguments));
     }
 
     /// `ended` is true if the model chose to stop.

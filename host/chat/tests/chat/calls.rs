@@ -1,5 +1,6 @@
-use ws_chat::{Conversation, Delta, ResponseFormat, ToolChoice};
+use ws_chat::{Conversation, ResponseFormat, ToolChoice};
 use ws_core::Family;
+use ws_core::reply::Delta;
 
 use crate::support::{CHATML, Model, OBAN, ask, ask_tide, reply, tagged, tide_loop};
 
@@ -65,10 +66,10 @@ fn a_tag_inside_a_json_answer_is_content() {
 fn a_second_call_ends_the_turn_unless_calls_may_be_parallel() {
     let model = Model::with_template(CHATML);
     let conversation = Conversation { parallel_tool_calls: false, ..ask_tide() };
-    let mut transcript = model.prepare(&conversation).transcript();
+    let mut parser = model.prepare(&conversation).output_parser(false);
     let tokens = model.tokens(&tagged("tide", OBAN).repeat(2));
-    assert!(tokens.into_iter().any(|token| transcript.push(token)));
-    assert_eq!(transcript.reply().calls, [("tide".into(), OBAN.into())]);
+    assert!(tokens.into_iter().any(|token| parser.push(token).stopped));
+    assert_eq!(parser.finish().1.calls, [("tide".into(), OBAN.into())]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 use serde_json::json;
 use ws_chat::{Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolChoice};
+use ws_core::reply::Section;
 
 use crate::support::{Model, OBAN, ask, ask_tide, filled_with, read, reply, tide_loop};
 
@@ -151,8 +152,8 @@ fn only_a_body_s_tokens_count_as_content_or_reasoning() {
     let (mut reasoning, mut content) = (0, 0);
     for token in model.tokens(&format!("{THOUGHT}<|start|>assistant{ANSWER}")) {
         parser.push(token);
-        reasoning += usize::from(parser.last_was_reasoning());
-        content += usize::from(parser.last_was_content());
+        reasoning += usize::from(parser.last_section() == Some(Section::Reasoning));
+        content += usize::from(parser.last_section() == Some(Section::Content));
     }
     assert_eq!((reasoning, content), ("Six sevens.".len(), "42".len()));
 }

@@ -77,6 +77,18 @@ fn a_limit_spoils_only_the_character_that_it_cuts() {
     }
 }
 
+#[test]
+fn a_rewind_counts_the_tokens_that_ignore_eos_skips() {
+    for (count, text) in [(0, "123"), (2, "12")] {
+        let mut parser = completion(&[]).output_parser(true);
+        for token in CHAT.tokens("1<|im_end|>23<|im_end|>") {
+            parser.push(token);
+        }
+        parser.rewind(count);
+        assert_eq!(parser.finish().1.text, text);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -101,8 +113,8 @@ proptest! {
         let (prepared, tokens) = (completion(&stops), CHAT.tokens(&text));
         let expected = text[..first.map_or(text.len(), |(_, start)| start)].to_owned();
         prop_assert_eq!(read(&prepared, &tokens).content, expected);
-        let mut transcript = prepared.transcript();
-        let last = tokens.iter().position(|&token| transcript.push(token));
+        let mut parser = prepared.output_parser(false);
+        let last = tokens.iter().position(|&token| parser.push(token).stopped);
         prop_assert_eq!(last, first.map(|(end, _)| end - 1));
     }
 
@@ -127,15 +139,15 @@ proptest! {
     }
 
     #[test]
-    fn a_rewound_transcript_equals_one_that_read_less(output in joined(CALL_PIECES, 30), cut in 0usize..200) {
+    fn a_rewound_parser_equals_one_that_read_less(output in joined(CALL_PIECES, 30), cut in 0usize..200) {
         let (prepared, tokens) = (CHAT.prepare(&ask_tide()), CHAT.tokens(&output));
-        let mut transcript = prepared.transcript();
+        let mut parser = prepared.output_parser(false);
         for &token in &tokens {
-            transcript.push(token);
+            parser.push(token);
         }
-        transcript.truncate(cut);
+        parser.rewind(tokens.len().saturating_sub(cut));
         let expected = ws_core::policy::Message::from(read(&prepared, &tokens[..cut.min(tokens.len())]));
-        prop_assert_eq!(transcript.reply(), expected);
+        prop_assert_eq!(parser.finish().1, expected);
     }
 
     #[test]

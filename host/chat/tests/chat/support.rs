@@ -2,8 +2,9 @@ use std::sync::Arc;
 
 use serde_json::json;
 use ws_chat::{
-    ChatFormat, Conversation, Delta, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
+    ChatFormat, Conversation, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
 };
+use ws_core::reply::Delta;
 use ws_core::{Family, Token};
 use ws_tokenizer::Tokenizer;
 

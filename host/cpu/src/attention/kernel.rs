@@ -4,7 +4,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, Row};
+use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS};
 
 use crate::cache::{Element, LINE, Line, Pool, page_table, visible};
 use crate::simd::{Kernel, LANES, Simd, prefetch};
@@ -13,9 +13,9 @@ pub(super) struct Attend<'a, E> {
     pub spec: &'a ModelSpec,
     pub pool: &'a Pool<E>,
     pub layer: usize,
-    pub row: &'a Row<'a>,
+    pub row: &'a BatchEntry<'a>,
     /// The first token's place.
-    pub place: usize,
+    pub cache_index: usize,
     pub kv_head: usize,
     /// `[tokens, heads, head_dim]`.
     pub queries: &'a [f32],
@@ -47,7 +47,7 @@ fn open_entries(biases: &Scores) -> u32 {
 
 /// The entries of the page at `start` that hold these places.
 fn entries_of(places: &Range<usize>, start: usize) -> Range<usize> {
-    let entry = |place: usize| place.saturating_sub(start).min(PAGE_TOKENS);
+    let entry = |cache_index: usize| cache_index.saturating_sub(start).min(PAGE_TOKENS);
     entry(places.start)..entry(places.end)
 }
 
@@ -67,7 +67,7 @@ impl<E: Element> Kernel for Attend<'_, E> {
 impl<'a, E: Element> Attend<'a, E> {
     /// Lists the row's own entries at these places, and the virtual ones that this layer is shown.
     fn find_spans(&self, places: Range<usize>, spans: &mut Vec<Span<'a, E>>) {
-        let (kind, rank) = (self.spec.layers[self.layer], self.spec.cache_index(self.layer));
+        let (kind, rank) = (self.spec.layers[self.layer], self.spec.layer_in_page(self.layer));
         let pool: &'a Pool<E> = self.pool;
         spans.clear();
         for index in places.start / PAGE_TOKENS..places.end.div_ceil(PAGE_TOKENS) {
@@ -100,7 +100,7 @@ impl<'a, E: Element> Attend<'a, E> {
 
     #[inline(always)]
     fn by_tiles<S: Simd, const TILE: usize>(mut self, simd: S) {
-        let (spec, all_queries, place) = (self.spec, self.queries, self.place);
+        let (spec, all_queries, cache_index) = (self.spec, self.queries, self.cache_index);
         let (kind, head_dim) = (spec.layers[self.layer], spec.head_dim);
         let group = spec.heads / spec.kv_heads;
         let (first_head, count) = (self.kv_head * group, self.out.len() * group);
@@ -115,7 +115,7 @@ impl<'a, E: Element> Attend<'a, E> {
             let queries = members.map(|(token, head)| {
                 &all_queries[(token * spec.heads + first_head + head) * head_dim..][..head_dim]
             });
-            let seen = members.map(|(token, _)| visible(spec, kind, place + token));
+            let seen = members.map(|(token, _)| visible(spec, kind, cache_index + token));
             self.find_spans(seen[0].start..seen[TILE - 1].end, &mut spans);
 
             scores.clear();

@@ -5,12 +5,12 @@ mod kernel;
 mod tests;
 
 use half::f16;
-use ws_core::{CacheKind, ModelSpec, Row};
+use ws_core::{BatchEntry, CacheKind, ModelSpec};
 
 use self::kernel::Attend;
 use crate::cache::{Element, Pages, Pool, Synthesised};
 use crate::machine::{Machine, Precision};
-use crate::team::strips;
+use crate::thread_pool::strips;
 
 /// Tokens of one row, for one KV head, in a task.
 const TASK_TOKENS: usize = 16;
@@ -40,14 +40,14 @@ pub(crate) trait Attention: Send {
     fn insert(&mut self, entry: Synthesised);
 
     /// Readies the pages that a step's rows use.
-    fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]);
+    fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]);
 
     /// Stores the keys and values, then answers the queries: `[tokens, heads, head_dim]`.
     fn attend(
         &mut self,
         machine: &Machine,
         spec: &ModelSpec,
-        rows: &[Row<'_>],
+        rows: &[BatchEntry<'_>],
         heads: Heads<'_>,
     ) -> Vec<f32>;
 }
@@ -87,7 +87,7 @@ impl<E: Element> Attention for Pools<E> {
         self.full.insert(entry);
     }
 
-    fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {
+    fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]) {
         for row in rows {
             self.full.commit(spec, row);
             self.window.commit(spec, row);
@@ -98,12 +98,12 @@ impl<E: Element> Attention for Pools<E> {
         &mut self,
         machine: &Machine,
         spec: &ModelSpec,
-        rows: &[Row<'_>],
+        rows: &[BatchEntry<'_>],
         heads: Heads<'_>,
     ) -> Vec<f32> {
         let Heads { layer, queries, keys, values, sinks } = heads;
         let pool = self.pool(spec.layers[layer]);
-        pool.write(spec.cache_index(layer), rows, &E::narrow(keys), &E::narrow(values));
+        pool.write(spec.layer_in_page(layer), rows, &E::narrow(keys), &E::narrow(values));
         let pool = &*pool;
 
         let width = spec.heads * spec.head_dim;
@@ -116,7 +116,7 @@ impl<E: Element> Attention for Pools<E> {
                 let (queries, later_queries) = queries_left.split_at(len);
                 let (out, later_output) = output_left.split_at_mut(len);
                 (queries_left, output_left) = (later_queries, later_output);
-                let place = row.place + first;
+                let cache_index = row.cache_index + first;
                 let groups = strips(out, width, width / spec.kv_heads);
                 for (kv_head, out) in groups.into_iter().enumerate() {
                     tasks.push(Attend {
@@ -124,7 +124,7 @@ impl<E: Element> Attention for Pools<E> {
                         pool,
                         layer,
                         row,
-                        place,
+                        cache_index,
                         kv_head,
                         queries,
                         sinks,
@@ -134,7 +134,7 @@ impl<E: Element> Attention for Pools<E> {
             }
         }
         // Later tokens see more keys, and the longest tasks should start first.
-        machine.team.for_each(tasks.into_iter().rev(), |task| machine.isa.run(task));
+        machine.thread_pool.for_each(tasks.into_iter().rev(), |task| machine.isa.run(task));
         output
     }
 }

@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{CacheKind, ModelSpec, Row, VirtualPage};
+use ws_core::{BatchEntry, CacheKind, ModelSpec, VirtualPage};
 use ws_model::synth;
 
 use super::{Heads, empty};
@@ -70,8 +70,8 @@ fn machines() -> impl Iterator<Item = Machine> {
     Machine::each(Precision::Fast).chain(Machine::each(Precision::F32))
 }
 
-fn row(tokens: &[u32]) -> Row<'_> {
-    Row { tokens, full_pages: &[4, 0, 2], window_pages: &[1, 3, 0], ..Row::default() }
+fn row(tokens: &[u32]) -> BatchEntry<'_> {
+    BatchEntry { tokens, full_pages: &[4, 0, 2], window_pages: &[1, 3, 0], ..BatchEntry::default() }
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
     let spec = spec();
     let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, synthesised: false }];
     let writer = [row(&[0; 32])];
-    let reader = [Row { full_pages: &[1], virtual_pages: &shown, ..row(&[0]) }];
+    let reader = [BatchEntry { full_pages: &[1], virtual_pages: &shown, ..row(&[0]) }];
     for machine in machines() {
         let mut attention = empty(&spec, machine.precision);
         attention.commit(&spec, &writer);
@@ -141,7 +141,7 @@ fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_rea
             [(true, 0x6_0001, [1.5, -0.5]), (false, 0x2_0001, [0.0, 0.0])]
         {
             let shown = [VirtualPage { page: 3, entries, layers: 0b100, synthesised }];
-            let rows = [Row { virtual_pages: &shown, ..row(&[0]) }];
+            let rows = [BatchEntry { virtual_pages: &shown, ..row(&[0]) }];
             attention.commit(&spec, &rows);
             let found = attention.attend(&machine, &spec, &rows, random_heads(2, 1, 4));
             let seen = [(&own, 0, 0.0), (&stored, 0, added[0]), (&stored, 1, added[1])];

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, Row};
+use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, PageId};
 
 pub(crate) use self::pages::{Pages, Synthesised, foreign_page};
 use crate::simd::{LANES, Simd};
@@ -73,17 +73,17 @@ impl Element for f16 {
 #[repr(align(64))]
 pub(crate) struct Line<E>(pub [[E; LANES]; 2]);
 
-/// The places that the token at `place` attends to.
-pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, place: usize) -> Range<usize> {
+/// The places that the token at `cache_index` attends to.
+pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, cache_index: usize) -> Range<usize> {
     match kind {
-        CacheKind::Full => 0..place + 1,
-        CacheKind::Window => (place + 1).saturating_sub(spec.window)..place + 1,
-        CacheKind::State => place..place + 1,
+        CacheKind::Full => 0..cache_index + 1,
+        CacheKind::Window => (cache_index + 1).saturating_sub(spec.window)..cache_index + 1,
+        CacheKind::State => cache_index..cache_index + 1,
     }
 }
 
 /// A row's page table for one pool.
-pub(crate) fn page_table<'a>(row: &Row<'a>, kind: CacheKind) -> &'a [PageId] {
+pub(crate) fn page_table<'a>(row: &BatchEntry<'a>, kind: CacheKind) -> &'a [PageId] {
     match kind {
         CacheKind::Full => row.full_pages,
         CacheKind::Window => row.window_pages,
@@ -92,9 +92,13 @@ pub(crate) fn page_table<'a>(row: &Row<'a>, kind: CacheKind) -> &'a [PageId] {
 }
 
 /// The entries of a row's page table that its tokens read or write.
-pub(crate) fn live_entries(spec: &ModelSpec, row: &Row<'_>, kind: CacheKind) -> Range<usize> {
-    let end = row.place + row.tokens.len();
-    visible(spec, kind, row.place).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
+pub(crate) fn live_entries(
+    spec: &ModelSpec,
+    row: &BatchEntry<'_>,
+    kind: CacheKind,
+) -> Range<usize> {
+    let end = row.cache_index + row.tokens.len();
+    visible(spec, kind, row.cache_index).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
 }
 
 /// The KV of [`PAGE_TOKENS`] entries in every layer of one kind.
@@ -128,14 +132,14 @@ impl<E: Element> Pool<E> {
         self.head_dim + self.head_dim.next_multiple_of(LINE)
     }
 
-    /// Where a head lies in a page. `rank` is the layer's [`ModelSpec::cache_index`].
+    /// Where a head lies in a page. `rank` is the layer's [`ModelSpec::layer_in_page`].
     fn head_range(&self, rank: usize, kv_head: usize) -> Range<usize> {
         let start = (rank * self.kv_heads + kv_head) * self.head_lines();
         start..start + self.head_lines()
     }
 
     /// Gives memory to every page of this pool that the row uses.
-    pub fn commit(&mut self, spec: &ModelSpec, row: &Row<'_>) {
+    pub fn commit(&mut self, spec: &ModelSpec, row: &BatchEntry<'_>) {
         if self.layers == 0 {
             return;
         }
@@ -169,14 +173,14 @@ impl<E: Element> Pool<E> {
     }
 
     /// Stores the rows' keys and values, each `[tokens, kv_heads, head_dim]`.
-    pub fn write(&mut self, rank: usize, rows: &[Row<'_>], keys: &[E], values: &[E]) {
+    pub fn write(&mut self, rank: usize, rows: &[BatchEntry<'_>], keys: &[E], values: &[E]) {
         let width = self.kv_heads * self.head_dim;
         let mut tokens = keys.chunks_exact(width).zip(values.chunks_exact(width));
         for row in rows {
-            let places = row.place..row.place + row.tokens.len();
-            for (place, (keys, values)) in places.zip(tokens.by_ref()) {
-                let page = page_table(row, self.kind)[place / PAGE_TOKENS];
-                self.write_entry(page, place % PAGE_TOKENS, rank, keys, values);
+            let places = row.cache_index..row.cache_index + row.tokens.len();
+            for (cache_index, (keys, values)) in places.zip(tokens.by_ref()) {
+                let page = page_table(row, self.kind)[cache_index / PAGE_TOKENS];
+                self.write_entry(page, cache_index % PAGE_TOKENS, rank, keys, values);
             }
         }
     }

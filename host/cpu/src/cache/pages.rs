@@ -6,13 +6,13 @@ use ws_core::{BackendError, PageId, SpilledPage};
 
 use super::{Element, LINE, Line, Page, Pool};
 use crate::ops::{Rotation, turn};
-use crate::team::Team;
+use crate::thread_pool::ThreadPool;
 
 /// An entry that no token made, and where it goes.
 pub(crate) struct Synthesised {
     pub page: PageId,
     pub entry: usize,
-    /// The layer's [`ws_core::ModelSpec::cache_index`].
+    /// The layer's [`ws_core::ModelSpec::layer_in_page`].
     pub rank: usize,
     /// `[kv_heads, head_dim]`, after RoPE.
     pub keys: Vec<f32>,
@@ -26,7 +26,7 @@ pub(crate) trait Pages {
     fn copy(&mut self, source: PageId, target: PageId);
 
     /// Turns every key of these pages, which are distinct, as the rotation turns its first token.
-    fn turn_keys(&mut self, team: &Team, pages: &[PageId], rotation: &Rotation);
+    fn turn_keys(&mut self, thread_pool: &ThreadPool, pages: &[PageId], rotation: &Rotation);
 
     fn spill(&mut self, page: PageId) -> SpilledPage;
 
@@ -53,12 +53,12 @@ impl<E: Element> Pages for Pool<E> {
         }
     }
 
-    fn turn_keys(&mut self, team: &Team, pages: &[PageId], rotation: &Rotation) {
+    fn turn_keys(&mut self, thread_pool: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
         let head_lines = self.head_lines();
         // Out of the pool, each page can go to a thread of its own.
         let mut taken: Vec<Page<E>> =
             pages.iter().map(|&page| mem::take(self.commit_page(page))).collect();
-        team.for_each(taken.iter_mut(), |page| {
+        thread_pool.for_each(taken.iter_mut(), |page| {
             for head in page.lines.chunks_exact_mut(head_lines) {
                 turn_head(head, rotation);
             }

@@ -4,7 +4,8 @@
 use std::collections::HashSet;
 
 use ws_core::{
-    BackendError, BackendInfo, BackendOptions, CacheKind, Draw, ModelSpec, PageId, Row, Token,
+    BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, ModelSpec, PageId,
+    SamplingMetadata, Token,
 };
 
 use crate::cache::{live_entries, page_table};
@@ -38,7 +39,7 @@ pub(crate) fn options(spec: &ModelSpec, options: &BackendOptions) -> Result<(), 
     options.workspace.as_deref().map_or(Ok(()), |given| workspace::parameters(spec, hooked, given))
 }
 
-pub(crate) fn step(info: &BackendInfo, rows: &[Row<'_>]) -> Result<(), BackendError> {
+pub(crate) fn step(info: &BackendInfo, rows: &[BatchEntry<'_>]) -> Result<(), BackendError> {
     let tokens: usize = rows.iter().map(|row| row.tokens.len()).sum();
     let limit = info.options.max_step_tokens;
     require!(tokens <= limit, "expected at most {limit} tokens in a step, found {tokens}");
@@ -86,39 +87,39 @@ pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), Backen
     Ok(())
 }
 
-fn count_outputs(row: &Row<'_>) -> usize {
-    row.targets.len() + usize::from(row.draw.is_some())
+fn count_outputs(row: &BatchEntry<'_>) -> usize {
+    row.targets.len() + usize::from(row.sampling.is_some())
 }
 
 fn token(spec: &ModelSpec, token: Token) -> Result<(), BackendError> {
     index("a token id", token as usize, spec.vocab_size)
 }
 
-fn contents(spec: &ModelSpec, row: &Row<'_>) -> Result<(), BackendError> {
+fn contents(spec: &ModelSpec, row: &BatchEntry<'_>) -> Result<(), BackendError> {
     let (tokens, outputs) = (row.tokens.len(), count_outputs(row));
     require!(tokens > 0, "a row has no tokens");
     require!(outputs <= tokens, "expected at most {tokens} outputs of a row, found {outputs}");
-    index("a place or position", row.place.max(row.position), u32::MAX as usize)?;
+    index("a place or position", row.cache_index.max(row.position), u32::MAX as usize)?;
     row.tokens.iter().chain(row.targets).try_for_each(|&id| token(spec, id))?;
     for direction in row.steering.iter().flatten() {
         let (width, found) = (spec.hidden_size, direction.len());
         require!(found == width, "expected a direction of {width} numbers, found {found}");
     }
-    row.draw.as_ref().map_or(Ok(()), |wanted| draw(spec, wanted))
+    row.sampling.as_ref().map_or(Ok(()), |wanted| sampling(spec, wanted))
 }
 
-fn draw(spec: &ModelSpec, draw: &Draw) -> Result<(), BackendError> {
-    let offsets = draw.offsets.as_deref().unwrap_or_default();
-    let mut named = offsets.iter().map(|&(id, _)| id).chain(draw.forced);
+fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<(), BackendError> {
+    let logit_bias = sampling.logit_bias.as_deref().unwrap_or_default();
+    let mut named = logit_bias.iter().map(|&(id, _)| id).chain(sampling.forced);
     named.try_for_each(|id| token(spec, id))?;
-    if let Some(mask) = &draw.mask {
+    if let Some(mask) = &sampling.mask {
         let (words, found) = (spec.mask_words(), mask.len());
         require!(found == words, "expected a mask of {words} words, found {found}");
     }
     Ok(())
 }
 
-fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
+fn pages(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
     for kind in [CacheKind::Full, CacheKind::Window] {
         if info.spec.count_layers(kind) == 0 {
             continue;
@@ -132,12 +133,12 @@ fn pages(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
         table[live].iter().try_for_each(|&id| page(info, kind, id))?;
     }
     if info.spec.layers.contains(&CacheKind::State) {
-        let (place, found) = (row.place, row.state);
+        let (cache_index, found) = (row.cache_index, row.state);
         require!(
-            found.is_some_and(
-                |state| state.from != Some(state.to) && state.from.is_none() == (place == 0)
-            ),
-            "expected a state page to write, and past place 0 another to read; found {found:?} at place {place}"
+            found
+                .is_some_and(|state| state.from != Some(state.to)
+                    && state.from.is_none() == (cache_index == 0)),
+            "expected a state page to write, and past place 0 another to read; found {found:?} at place {cache_index}"
         );
         let mut ids = found.iter().flat_map(|state| state.from.into_iter().chain([state.to]));
         ids.try_for_each(|id| page(info, CacheKind::State, id))?;

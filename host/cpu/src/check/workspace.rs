@@ -1,8 +1,8 @@
 //! The workspace's part of the contract.
 
 use ws_core::{
-    Adapter, BackendError, BackendInfo, CacheKind, Entries, MAX_NVIRT, MAX_OFFERS, ModelSpec,
-    PAGE_TOKENS, Row, Workspace, WorkspaceShape,
+    Adapter, BackendError, BackendInfo, BatchEntry, CacheKind, Entries, MAX_NVIRT, MAX_OFFERS,
+    ModelSpec, PAGE_TOKENS, Workspace, WorkspaceShape,
 };
 
 pub(super) fn parameters(
@@ -48,12 +48,12 @@ fn adapter(spec: &ModelSpec, workspace: &Workspace, adapter: &Adapter) -> Result
     size("layer_gate", &adapter.layer_gate, hooks)
 }
 
-pub(super) fn row(info: &BackendInfo, row: &Row<'_>) -> Result<(), BackendError> {
+pub(super) fn row(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
     let Some(inputs) = &row.workspace else { return Ok(()) };
     let Some(workspace) = info.options.workspace.as_deref() else {
         return Err(BackendError::Unsupported("this backend has no workspace".to_owned()));
     };
-    require!(row.draw.is_some(), "a row that runs the workspace has no draw");
+    require!(row.sampling.is_some(), "a row that runs the workspace has no draw");
     size("slots", inputs.slots, workspace.initial.len())?;
     let (probe_dim, found) = (workspace.shape.probe_dim, inputs.offers.len());
     require!(

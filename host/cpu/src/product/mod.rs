@@ -19,7 +19,7 @@ use ws_model::{DType, Linear, Matrix};
 use self::quantize::{Rounded, UNIT};
 use crate::machine::{Machine, Precision};
 use crate::simd::LANES;
-use crate::team::strips;
+use crate::thread_pool::strips;
 
 /// Strips of outputs are a multiple of this wide, which every kernel's tile divides.
 const STRIP_STEP: usize = 32;
@@ -102,7 +102,7 @@ impl Machine {
             }
         }
         let rounded = self.round_for(tasks.iter().map(|task| task.0), input);
-        self.team.for_each(tasks.into_iter(), |(method, strip)| {
+        self.thread_pool.for_each(tasks.into_iter(), |(method, strip)| {
             self.multiply(method, strip, input, &rounded);
         });
         Ok(outputs)
@@ -121,14 +121,14 @@ impl Machine {
         if tokens == 0 || methods.contains(&Method::Exact) {
             let [mut gates, ups] = self.project(input, [gate, up])?;
             let tasks = gates.chunks_mut(rows).zip(ups.chunks(rows));
-            self.team.for_each(tasks, |(gates, ups)| self.activate(activation, gates, ups));
+            self.thread_pool.for_each(tasks, |(gates, ups)| self.activate(activation, gates, ups));
             return Ok(gates);
         }
         let mut output = biases(gate, 0..rows, tokens);
         let rounded = self.round_for(methods.into_iter(), input);
         let width = self.strip_width(&gate.weight, tokens);
         let tasks = strips(&mut output, rows, width).into_iter().zip((0..rows).step_by(width));
-        self.team.for_each(tasks, |(mut gates, first_row)| {
+        self.thread_pool.for_each(tasks, |(mut gates, first_row)| {
             let width = gates[0].len();
             let mut ups = biases(up, first_row..first_row + width, tokens);
             let out = gates.iter_mut().map(|token| &mut **token).collect();
@@ -175,7 +175,7 @@ impl Machine {
     }
 
     fn strip_width(&self, matrix: &Matrix, tokens: usize) -> usize {
-        let threads = self.team.threads();
+        let threads = self.thread_pool.threads();
         let work = matrix.rows() * matrix.cols() * tokens;
         let tasks = threads * (work / threads / TASK_WORK).clamp(1, MAX_TASKS_PER_THREAD);
         matrix.rows().div_ceil(tasks).next_multiple_of(STRIP_STEP)

@@ -27,7 +27,7 @@ pub(super) fn quantize(machine: &Machine, input: &[f32]) -> Vec<Rounded> {
         Rounded { bytes: [0; UNIT], scales: [0.0; 2], half_sums: [0.0; 2], quarter_sums: [0.0; 4] };
     let mut rounded = vec![zero; input.len()];
     let tasks = input.chunks(TASK_UNITS).zip(rounded.chunks_mut(TASK_UNITS));
-    machine.team.for_each(tasks, |(input, out)| machine.isa.run(Round { input, out }));
+    machine.thread_pool.for_each(tasks, |(input, out)| machine.isa.run(Round { input, out }));
     rounded
 }
 

@@ -8,7 +8,7 @@ use ws_model::student::{Kda, UNIT_EPS};
 
 use super::{Call, Student};
 use crate::simd::{Kernel, LANES, Simd};
-use crate::team::strips;
+use crate::thread_pool::strips;
 
 /// A layer's projections, for all the tokens of a step.
 struct Projected {
@@ -34,7 +34,7 @@ impl Student {
 
         let (pool, width) =
             (&mut self.pools[CacheKind::State as usize], spec.heads * spec.head_dim);
-        let own = spec.cache_index(layer) * pool.layer_values..;
+        let own = spec.layer_in_page(layer) * pool.layer_values..;
         let mut pages: Vec<_> = pool.pages.iter_mut().map(Some).collect();
         let mut output = vec![0.0; projected.gate.len()];
         let (mut tasks, mut first, mut output_left) = (Vec::new(), 0, output.as_mut_slice());
@@ -58,7 +58,7 @@ impl Student {
                 out,
             }));
         }
-        machine.team.for_each(tasks.into_iter(), |task| machine.isa.run(task));
+        machine.thread_pool.for_each(tasks.into_iter(), |task| machine.isa.run(task));
         Ok(output)
     }
 }

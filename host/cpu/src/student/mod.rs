@@ -4,13 +4,13 @@ mod kda;
 mod tpa;
 
 use ws_core::{
-    BackendError, CacheKind, ModelSpec, PageId, PoolSizes, Row, SpilledPage, StudentSpec,
+    BackendError, BatchEntry, CacheKind, ModelSpec, PageId, PoolSizes, SpilledPage, StudentSpec,
 };
 
 use crate::cache::{Pages, live_entries, page_table};
 use crate::machine::Machine;
 use crate::ops::Rotation;
-use crate::team::Team;
+use crate::thread_pool::ThreadPool;
 
 /// One layer's part in a step.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub(crate) struct Call<'a> {
     pub machine: &'a Machine,
     pub spec: &'a ModelSpec,
     pub layer: usize,
-    pub rows: &'a [Row<'a>],
+    pub rows: &'a [BatchEntry<'a>],
     /// `[tokens, hidden]`, after the norm.
     pub input: &'a [f32],
 }
@@ -59,7 +59,7 @@ impl Student {
     }
 
     /// Readies the pages that a step's rows use. Each row's new state starts as its old one.
-    pub fn commit(&mut self, spec: &ModelSpec, rows: &[Row<'_>]) {
+    pub fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]) {
         for pool in self.pools.iter_mut().filter(|pool| pool.layers > 0) {
             for row in rows {
                 if pool.kind != CacheKind::State {
@@ -98,7 +98,7 @@ impl Pages for Pool {
         }
     }
 
-    fn turn_keys(&mut self, _: &Team, pages: &[PageId], rotation: &Rotation) {
+    fn turn_keys(&mut self, _: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
         // KDA knows no positions.
         if self.kind != CacheKind::State {
             let entry = self.entry;

@@ -50,10 +50,15 @@ impl Entry {
 impl Pool {
     /// A token's page, and its entry's place in that page.
     #[inline(always)]
-    fn locate(&self, site: Site<'_>, rank: usize, place: usize) -> (usize, std::ops::Range<usize>) {
+    fn locate(
+        &self,
+        site: Site<'_>,
+        rank: usize,
+        cache_index: usize,
+    ) -> (usize, std::ops::Range<usize>) {
         let length = self.entry.ends[3];
-        let start = rank * self.layer_values + place % PAGE_TOKENS * length;
-        (page_table(site.row, self.kind)[place / PAGE_TOKENS] as usize, start..start + length)
+        let start = rank * self.layer_values + cache_index % PAGE_TOKENS * length;
+        (page_table(site.row, self.kind)[cache_index / PAGE_TOKENS] as usize, start..start + length)
     }
 }
 
@@ -72,9 +77,10 @@ impl Student {
         machine.rotate(&mut query_dims, ranks[0], rotation);
         machine.rotate(&mut cached[1], ranks[1], rotation);
 
-        let (pool, rank) = (&mut self.pools[spec.layers[layer] as usize], spec.cache_index(layer));
+        let (pool, rank) =
+            (&mut self.pools[spec.layers[layer] as usize], spec.layer_in_page(layer));
         for (token, &site) in sites.iter().enumerate() {
-            let (page, entry) = pool.locate(site, rank, site.row.place + site.index);
+            let (page, entry) = pool.locate(site, rank, site.row.cache_index + site.index);
             for (index, factors) in cached.iter().enumerate() {
                 let part = pool.entry.factor(index);
                 let own = &factors[token * part.len()..][..part.len()];
@@ -84,21 +90,24 @@ impl Student {
 
         let (pool, (heads, head_dim)) = (&*pool, (spec.heads, spec.head_dim));
         let mut output = vec![0.0; sites.len() * heads * head_dim];
-        machine.team.for_each(output.chunks_exact_mut(head_dim).enumerate(), |(index, out)| {
-            let (token, head) = (index / heads, index % heads);
-            machine.isa.run(Attend {
-                spec,
-                pool,
-                rank,
-                ranks,
-                site: sites[token],
-                head,
-                query_weights: &query_heads[index * ranks[0]..][..ranks[0]],
-                query_dims: &query_dims[token * ranks[0] * head_dim..][..ranks[0] * head_dim],
-                sink: sinks.map(|sinks| sinks[head]),
-                out,
-            });
-        });
+        machine.thread_pool.for_each(
+            output.chunks_exact_mut(head_dim).enumerate(),
+            |(index, out)| {
+                let (token, head) = (index / heads, index % heads);
+                machine.isa.run(Attend {
+                    spec,
+                    pool,
+                    rank,
+                    ranks,
+                    site: sites[token],
+                    head,
+                    query_weights: &query_heads[index * ranks[0]..][..ranks[0]],
+                    query_dims: &query_dims[token * ranks[0] * head_dim..][..ranks[0] * head_dim],
+                    sink: sinks.map(|sinks| sinks[head]),
+                    out,
+                });
+            },
+        );
         Ok(output)
     }
 }
@@ -123,11 +132,11 @@ impl<'a> Attend<'a> {
     #[inline(always)]
     fn terms(
         &self,
-        place: usize,
+        cache_index: usize,
         side: usize,
     ) -> impl Iterator<Item = (&'a f32, &'a [f32])> + use<'a> {
         let (pool, rank) = (self.pool, self.ranks[1 + side]);
-        let (page, entry) = pool.locate(self.site, self.rank, place);
+        let (page, entry) = pool.locate(self.site, self.rank, cache_index);
         let entry = &pool.pages[page][entry];
         let weights = &entry[pool.entry.factor(2 * side)][self.head * rank..][..rank];
         weights.iter().zip(entry[pool.entry.factor(2 * side + 1)].chunks_exact(pool.entry.head_dim))
@@ -147,10 +156,11 @@ impl Kernel for Attend<'_> {
             add_scaled(&mut query, dims, weight * scale);
         }
 
-        let places = visible(self.spec, self.pool.kind, self.site.row.place + self.site.index);
+        let places =
+            visible(self.spec, self.pool.kind, self.site.row.cache_index + self.site.index);
         let mut scores = vec![0.0_f32; places.len()];
-        for (score, place) in scores.iter_mut().zip(places.clone()) {
-            for (weight, dims) in self.terms(place, 0) {
+        for (score, cache_index) in scores.iter_mut().zip(places.clone()) {
+            for (weight, dims) in self.terms(cache_index, 0) {
                 *score += weight * dot(&query, dims);
             }
         }
@@ -161,8 +171,8 @@ impl Kernel for Attend<'_> {
         let gate = self.sink.map_or(1.0, |sink| 1.0 / (1.0 + (sink - peak - total.ln()).exp()));
 
         let scale = gate / total / value_rank as f32;
-        for (share, place) in scores.iter().zip(places) {
-            for (weight, dims) in self.terms(place, 1) {
+        for (share, cache_index) in scores.iter().zip(places) {
+            for (weight, dims) in self.terms(cache_index, 1) {
                 add_scaled(self.out, dims, weight * share * scale);
             }
         }

@@ -4,7 +4,9 @@
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
-use ws_core::{Backend, Entries, Output, PageId, Row, Token, VirtualPage, Workspace, WorkspaceRow};
+use ws_core::{
+    Backend, BatchEntry, Entries, Output, PageId, Token, VirtualPage, Workspace, WorkspaceInput,
+};
 use ws_cpu::{CpuBackend, Precision};
 use ws_model::synth;
 
@@ -36,11 +38,11 @@ fn no_token_attends_to_its_future() {
             let mut score = |future: usize| {
                 let tokens = [past.clone(), random_tokens(&mut random, future)].concat();
                 let pages = shuffled_pages(&mut random);
-                let scored = Row {
+                let scored = BatchEntry {
                     full_pages: &pages,
                     window_pages: &pages,
                     targets: &targets,
-                    draw: None,
+                    sampling: None,
                     ..row(&tokens, 0)
                 };
                 backend.step(&[scored]).unwrap()
@@ -75,23 +77,28 @@ impl Sequence {
     }
 
     /// The rows that encode the recalled text, read the prompt, and run the last token hooked.
-    fn rows<'a>(&'a self, slot: usize, workspace: &'a Workspace) -> [Row<'a>; 3] {
+    fn rows<'a>(&'a self, slot: usize, workspace: &'a Workspace) -> [BatchEntry<'a>; 3] {
         let last = self.tokens.len() - 1;
         let (own, text) = (&self.pages[..2], &self.pages[2..3]);
         let plain =
-            Row { slot, full_pages: own, window_pages: own, ..row(&self.tokens[..last], 0) };
-        let inputs = WorkspaceRow {
+            BatchEntry { slot, full_pages: own, window_pages: own, ..row(&self.tokens[..last], 0) };
+        let inputs = WorkspaceInput {
             slots: &self.slots,
             entries: Some(Entries { page: self.pages[3], ..ENTRIES }),
             delta_strength: &[1.0, 1.0],
             ..synthesis(workspace, &[1.0, 1.0])
         };
         [
-            Row { tokens: &self.recalled, full_pages: text, window_pages: text, ..plain.clone() },
-            Row { virtual_pages: &self.virtual_pages[..1], ..plain.clone() },
-            Row {
+            BatchEntry {
+                tokens: &self.recalled,
+                full_pages: text,
+                window_pages: text,
+                ..plain.clone()
+            },
+            BatchEntry { virtual_pages: &self.virtual_pages[..1], ..plain.clone() },
+            BatchEntry {
                 tokens: &self.tokens[last..],
-                place: last,
+                cache_index: last,
                 position: last,
                 virtual_pages: &self.virtual_pages,
                 workspace: Some(inputs),
@@ -109,7 +116,7 @@ fn run(
 ) -> Vec<Vec<Output>> {
     let steps: Vec<Vec<Output>> = (0..3)
         .map(|step: usize| {
-            let rows: Vec<Row<'_>> = sequences
+            let rows: Vec<BatchEntry<'_>> = sequences
                 .iter()
                 .enumerate()
                 .map(|(slot, sequence)| sequence.rows(slot, workspace)[step].clone())

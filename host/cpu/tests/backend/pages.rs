@@ -1,6 +1,6 @@
 //! Moving, turning, spilling and restoring pages.
 
-use ws_core::{Backend, CacheKind, PageId, Pairing, Row};
+use ws_core::{Backend, BatchEntry, CacheKind, PageId, Pairing};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::DType;
 use ws_model::synth::{self, Recipe};
@@ -25,9 +25,9 @@ fn moved_and_turned_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
         let cpu = CpuOptions { precision, threads: Some(2) };
         let mut backend = CpuBackend::new(weights, options(&spec, None), cpu).unwrap();
         for (from, to) in [(100, 30), (5, 42)] {
-            let expected = logprobs(&mut backend, Row { position: to, ..row(&tokens, 0) });
-            backend.step(&[Row { position: from, ..row(&tokens[..50], 0) }]).unwrap();
-            let last = Row { position: to + 50, ..row(&tokens[50..], 50) };
+            let expected = logprobs(&mut backend, BatchEntry { position: to, ..row(&tokens, 0) });
+            backend.step(&[BatchEntry { position: from, ..row(&tokens[..50], 0) }]).unwrap();
+            let last = BatchEntry { position: to + 50, ..row(&tokens[50..], 50) };
             assert!(gap(&logprobs(&mut backend, last.clone()), &expected) > 2.0 * limit);
 
             // One page is copied, and the other is turned where it lies.
@@ -36,7 +36,7 @@ fn moved_and_turned_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
                 backend.move_pages(pool, &moves, to as i32 - from as i32).unwrap();
             }
             let pages = [9, PAGES[1]];
-            let moved = Row { full_pages: &pages, window_pages: &pages, ..last };
+            let moved = BatchEntry { full_pages: &pages, window_pages: &pages, ..last };
             let error = gap(&logprobs(&mut backend, moved), &expected);
             assert!(error < limit, "{error} in {:?} at {precision:?}", spec.family);
         }
@@ -65,7 +65,8 @@ fn a_spilled_page_is_restored_exactly_to_another_after_its_own_was_reused() {
         for page in &spilled {
             backend.restore(page, 8).unwrap();
         }
-        let restored = Row { full_pages: &[8], window_pages: &[8], ..row(&tokens[20..], 20) };
+        let restored =
+            BatchEntry { full_pages: &[8], window_pages: &[8], ..row(&tokens[20..], 20) };
         assert_eq!(logprobs(&mut backend, restored), expected);
     }
 }
@@ -76,7 +77,7 @@ fn synthesised_entries_keep_their_biases_when_moved_or_spilled() {
     let workspace = adapted(&spec);
     let mut backend = start_with(&spec, Precision::F32, &workspace);
     let inputs = Some(synthesis(&workspace, &[0.0, 0.5]));
-    backend.step(&[Row { position: 40, workspace: inputs, ..row(&[1], 0) }]).unwrap();
+    backend.step(&[BatchEntry { position: 40, workspace: inputs, ..row(&[1], 0) }]).unwrap();
 
     backend.move_pages(CacheKind::Full, &[(ENTRIES.page, 10)], 0).unwrap();
     backend.move_pages(CacheKind::Full, &[(ENTRIES.page, 11)], -30).unwrap();
@@ -86,7 +87,7 @@ fn synthesised_entries_keep_their_biases_when_moved_or_spilled() {
     let mut read = |page: PageId, position: usize, synthesised: bool| {
         let mut pages = shown(page);
         pages[0].synthesised = synthesised;
-        logprobs(&mut backend, Row { position, virtual_pages: &pages, ..row(&[2], 0) })
+        logprobs(&mut backend, BatchEntry { position, virtual_pages: &pages, ..row(&[2], 0) })
     };
     let expected = read(ENTRIES.page, 45, true);
     assert!(gap(&read(ENTRIES.page, 45, false), &expected) > 1e-2);

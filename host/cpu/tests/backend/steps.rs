@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ws_core::{Backend, Draw, Output, PageId, Row, Token, VirtualPage};
+use ws_core::{Backend, BatchEntry, Output, PageId, SamplingMetadata, Token, VirtualPage};
 use ws_cpu::Precision;
 use ws_model::synth;
 
@@ -14,9 +14,9 @@ use crate::support::{
 fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
     let tokens = prompt(61, 0);
     for spec in [gpt_oss(), synth::tiny_llama()] {
-        let scoring = |start: usize, end: usize| Row {
+        let scoring = |start: usize, end: usize| BatchEntry {
             targets: &tokens[start + 1..=end],
-            draw: None,
+            sampling: None,
             ..row(&tokens[start..end], start)
         };
         let whole = exact(&spec).step(&[scoring(0, 60)]).unwrap();
@@ -33,10 +33,12 @@ fn window_pages_behind_the_window_are_never_read() {
     let (spec, tokens) = (gpt_oss(), prompt(100, 1));
     let expected = exact(&spec).step(&[row(&tokens, 0)]).unwrap();
     let mut backend = exact(&spec);
-    assert!(backend.step(&[Row { draw: None, ..row(&tokens[..99], 0) }]).unwrap().is_empty());
+    assert!(
+        backend.step(&[BatchEntry { sampling: None, ..row(&tokens[..99], 0) }]).unwrap().is_empty()
+    );
     let window_pages = &[PageId::MAX, PageId::MAX, PAGES[2], PAGES[3]];
     assert_same(
-        &backend.step(&[Row { window_pages, ..row(&tokens[99..], 99) }]).unwrap(),
+        &backend.step(&[BatchEntry { window_pages, ..row(&tokens[99..], 99) }]).unwrap(),
         &expected,
     );
 }
@@ -45,8 +47,8 @@ fn window_pages_behind_the_window_are_never_read() {
 fn rows_in_a_batch_answer_as_they_do_alone() {
     let (spec, long, short) = (gpt_oss(), prompt(40, 2), prompt(3, 3));
     let rows = [
-        Row { targets: &long[1..3], ..row(&long, 0) },
-        Row { slot: 1, full_pages: &[5], window_pages: &[6], ..row(&short, 0) },
+        BatchEntry { targets: &long[1..3], ..row(&long, 0) },
+        BatchEntry { slot: 1, full_pages: &[5], window_pages: &[6], ..row(&short, 0) },
     ];
     let alone: Vec<Output> =
         rows.chunks(1).flat_map(|row| exact(&spec).step(row).unwrap()).collect();
@@ -64,15 +66,19 @@ fn pages_given_as_virtual_read_as_the_rows_own() {
         layers: u128::MAX,
         synthesised: false,
     });
-    let rest =
-        Row { position: 40, full_pages: &[7], virtual_pages: &shown, ..row(&tokens[40..], 0) };
+    let rest = BatchEntry {
+        position: 40,
+        full_pages: &[7],
+        virtual_pages: &shown,
+        ..row(&tokens[40..], 0)
+    };
     assert_same(&backend.step(&[rest]).unwrap(), &own);
 }
 
 #[test]
 fn fast_stays_near_exact_on_any_number_of_threads() {
     let (spec, tokens) = (synth::tiny_llama(), prompt(41, 5));
-    let rows = [Row { targets: &tokens[1..], draw: None, ..row(&tokens[..40], 0) }];
+    let rows = [BatchEntry { targets: &tokens[1..], sampling: None, ..row(&tokens[..40], 0) }];
     let expected = exact(&spec).step(&rows).unwrap();
     let found = start(&spec, Precision::Fast, 1).step(&rows).unwrap();
     assert_eq!(start(&spec, Precision::Fast, 3).step(&rows).unwrap(), found);
@@ -89,7 +95,9 @@ fn a_long_direction_is_clipped_to_its_share_of_the_residual() {
         let mut direction = vec![0.0f32; spec.hidden_size];
         direction[3] = length;
         let steering: [Option<Arc<[f32]>>; 1] = [Some(direction.into())];
-        backend.step(&[Row { steering: &steering, steered_from: 4, ..row(&tokens, 0) }]).unwrap();
+        backend
+            .step(&[BatchEntry { steering: &steering, steered_from: 4, ..row(&tokens, 0) }])
+            .unwrap();
         (backend.residual(0, 0).unwrap(), backend.residual(0, 1).unwrap())
     };
     let (before, plain) = steered(0.0);
@@ -111,8 +119,8 @@ fn steering_starts_at_the_token_that_it_names() {
     // With routing, later tokens change the sizes of the experts' products, and so their rounding.
     let (spec, tokens) = (synth::tiny_llama(), prompt(6, 7));
     let steering: [Option<Arc<[f32]>>; 2] = [None, Some(vec![1.0f32; spec.hidden_size].into())];
-    let scoring = Row { targets: &tokens[1..], ..row(&tokens, 0) };
-    let steered = Row { steering: &steering, steered_from: 4, ..scoring.clone() };
+    let scoring = BatchEntry { targets: &tokens[1..], ..row(&tokens, 0) };
+    let steered = BatchEntry { steering: &steering, steered_from: 4, ..scoring.clone() };
     let plain = exact(&spec).step(&[scoring]).unwrap();
     let steered = exact(&spec).step(&[steered]).unwrap();
     assert_eq!(steered[..4], plain[..4]);
@@ -129,10 +137,17 @@ fn outputs_and_top_give_the_models_own_logprobs() {
     assert!((all.iter().map(|entry| entry.1.exp()).sum::<f32>() - 1.0).abs() < 1e-4);
 
     let (token, logprob) = all[9];
-    let offsets: Arc<[(Token, f32)]> = vec![(token, 1000.0)].into();
-    let pushed = Draw { offsets: Some(offsets), temperature: 0.5, ..Draw::default() };
-    for draw in [pushed, Draw { forced: Some(token), ..Draw::default() }] {
-        let found = backend.step(&[Row { draw: Some(draw), ..row(&tokens, 0) }]).unwrap();
+    let logit_bias: Arc<[(Token, f32)]> = vec![(token, 1000.0)].into();
+    let pushed = SamplingMetadata {
+        logit_bias: Some(logit_bias),
+        temperature: 0.5,
+        ..SamplingMetadata::default()
+    };
+    for sampling in
+        [pushed, SamplingMetadata { forced: Some(token), ..SamplingMetadata::default() }]
+    {
+        let found =
+            backend.step(&[BatchEntry { sampling: Some(sampling), ..row(&tokens, 0) }]).unwrap();
         assert_same(&found, &[Output { token, logprob, entropy: greedy.entropy }]);
     }
 }
@@ -140,15 +155,16 @@ fn outputs_and_top_give_the_models_own_logprobs() {
 #[test]
 fn a_row_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
     let (mut backend, tokens) = (exact(&gpt_oss()), prompt(40, 9));
-    let short_mask = Draw { mask: Some(vec![1u32].into()), ..Draw::default() };
+    let short_mask =
+        SamplingMetadata { mask: Some(vec![1u32].into()), ..SamplingMetadata::default() };
     let cases = [
         (row(&[], 0), "no tokens"),
         (row(&[Token::MAX], 0), "token id"),
-        (Row { slot: 16, ..row(&tokens, 0) }, "slot"),
-        (Row { full_pages: &[0], ..row(&tokens, 0) }, "page table"),
-        (Row { window_pages: &[0, PageId::MAX], ..row(&tokens, 0) }, "window page"),
-        (Row { targets: &tokens, ..row(&tokens, 0) }, "outputs"),
-        (Row { draw: Some(short_mask), ..row(&tokens, 0) }, "mask"),
+        (BatchEntry { slot: 16, ..row(&tokens, 0) }, "slot"),
+        (BatchEntry { full_pages: &[0], ..row(&tokens, 0) }, "page table"),
+        (BatchEntry { window_pages: &[0, PageId::MAX], ..row(&tokens, 0) }, "window page"),
+        (BatchEntry { targets: &tokens, ..row(&tokens, 0) }, "outputs"),
+        (BatchEntry { sampling: Some(short_mask), ..row(&tokens, 0) }, "mask"),
     ];
     for (row, cause) in cases {
         let message = backend.step(&[row]).unwrap_err().to_string();

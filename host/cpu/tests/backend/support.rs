@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ws_core::{
-    Backend, BackendOptions, CacheKind, Draw, Entries, ModelSpec, Output, PageId, Pairing, Rope,
-    Row, Token, VirtualPage, Workspace, WorkspaceRow, WorkspaceShape,
+    Backend, BackendOptions, BatchEntry, CacheKind, Entries, ModelSpec, Output, PageId, Pairing,
+    Rope, SamplingMetadata, Token, VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::synth::{self, Recipe};
@@ -69,26 +69,26 @@ pub fn prompt(len: u32, seed: u32) -> Vec<Token> {
     (0..len).map(|i| (i * i + 31 * i + seed) % 200).collect()
 }
 
-/// A greedy row that starts at `place`.
-pub fn row(tokens: &[Token], place: usize) -> Row<'_> {
-    Row {
+/// A greedy row that starts at `cache_index`.
+pub fn row(tokens: &[Token], cache_index: usize) -> BatchEntry<'_> {
+    BatchEntry {
         tokens,
-        place,
-        position: place,
+        cache_index,
+        position: cache_index,
         full_pages: PAGES,
         window_pages: PAGES,
-        draw: Some(Draw::default()),
-        ..Row::default()
+        sampling: Some(SamplingMetadata::default()),
+        ..BatchEntry::default()
     }
 }
 
 /// Synthesises [`ENTRIES`] from the first slots, and adds no delta.
-pub fn synthesis<'a>(workspace: &'a Workspace, kv_strength: &'a [f32]) -> WorkspaceRow<'a> {
-    WorkspaceRow {
+pub fn synthesis<'a>(workspace: &'a Workspace, kv_strength: &'a [f32]) -> WorkspaceInput<'a> {
+    WorkspaceInput {
         slots: &workspace.initial,
         entries: Some(ENTRIES),
         kv_strength,
-        ..WorkspaceRow::default()
+        ..WorkspaceInput::default()
     }
 }
 
@@ -98,7 +98,7 @@ pub fn shown(page: PageId) -> [VirtualPage; 1] {
 }
 
 /// Runs one row, and returns the logprob of every token in the order of their ids.
-pub fn logprobs(backend: &mut CpuBackend, row: Row<'_>) -> Vec<f32> {
+pub fn logprobs(backend: &mut CpuBackend, row: BatchEntry<'_>) -> Vec<f32> {
     backend.step(&[row]).unwrap();
     let mut all = backend.top(0, usize::MAX).unwrap();
     all.sort_by_key(|&(token, _)| token);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ws_core::{
-    Backend, Entries, ModelSpec, Pairing, Row, Token, VirtualPage, Workspace, WorkspaceRow,
+    Backend, BatchEntry, Entries, ModelSpec, Pairing, Token, VirtualPage, Workspace, WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Linear, Weights, synth};
@@ -16,7 +16,7 @@ use crate::support::{
 #[test]
 fn a_shut_adapter_or_none_leaves_the_logits_bit_equal_to_the_base_models() {
     let (tokens, pages) = (prompt(40, 1), shown(ENTRIES.page));
-    let last = |backend: &mut CpuBackend, row_of_last: Row<'_>| -> Vec<u32> {
+    let last = |backend: &mut CpuBackend, row_of_last: BatchEntry<'_>| -> Vec<u32> {
         backend.step(&[row(&tokens[..39], 0)]).unwrap();
         logprobs(backend, row_of_last).into_iter().map(f32::to_bits).collect()
     };
@@ -25,13 +25,14 @@ fn a_shut_adapter_or_none_leaves_the_logits_bit_equal_to_the_base_models() {
         let hooked = |workspace: &Workspace, strength: f32| {
             let strengths = [strength; 2];
             let entries = workspace.adapter.as_ref().map(|_| ENTRIES);
-            let inputs = WorkspaceRow {
+            let inputs = WorkspaceInput {
                 entries,
                 delta_strength: &strengths,
                 ..synthesis(workspace, &strengths)
             };
             let virtual_pages = &pages[..usize::from(entries.is_some())];
-            let hooked = Row { workspace: Some(inputs), virtual_pages, ..row(&tokens[39..], 39) };
+            let hooked =
+                BatchEntry { workspace: Some(inputs), virtual_pages, ..row(&tokens[39..], 39) };
             last(&mut start_with(&spec, precision, workspace), hooked)
         };
 
@@ -127,7 +128,8 @@ fn entries_follow_the_formula_when_made_and_in_a_later_step_under_both_pairings(
 
         let mut backend = start_with(&spec, Precision::F32, &workspace);
         for (position, inputs) in [(9, Some(synthesis(&workspace, &[0.25, 1.0]))), (14, None)] {
-            let lone = Row { position, virtual_pages: &pages, workspace: inputs, ..row(&[7], 0) };
+            let lone =
+                BatchEntry { position, virtual_pages: &pages, workspace: inputs, ..row(&[7], 0) };
             backend.step(&[lone]).unwrap();
             let found = backend.residual(0, 0).unwrap();
             let error = gap(&found, &formula(&weights, 7, position, &entries, 9, bias));
@@ -158,17 +160,21 @@ fn the_last_tokens_delta_and_direction_are_summed_and_then_clipped() {
         let [apart, summed]: [[Option<Arc<[f32]>>; 1]; 2] =
             [direction, sum].map(|numbers| [Some(numbers.into())]);
 
-        let steered = Row { steering: &summed, steered_from: 4, ..row(&tokens, 0) };
+        let steered = BatchEntry { steering: &summed, steered_from: 4, ..row(&tokens, 0) };
         let expected = logprobs(&mut backend, steered.clone());
-        let inputs = WorkspaceRow {
+        let inputs = WorkspaceInput {
             slots: &workspace.initial,
             delta_strength: &strengths,
-            ..WorkspaceRow::default()
+            ..WorkspaceInput::default()
         };
-        let found =
-            logprobs(&mut backend, Row { steering: &apart, workspace: Some(inputs), ..steered });
+        let found = logprobs(
+            &mut backend,
+            BatchEntry { steering: &apart, workspace: Some(inputs), ..steered },
+        );
         assert!(gap(&found, &expected) < 1e-3);
-        assert!(gap(&backend.reading(0).unwrap().write_norms, &[written, 0.0]) < 1e-4 * limit);
+        assert!(
+            gap(&backend.workspace_output(0).unwrap().write_norms, &[written, 0.0]) < 1e-4 * limit
+        );
     }
 }
 
@@ -178,17 +184,17 @@ fn each_rows_reading_comes_from_its_own_residuals_slots_and_offers() {
     let (workspace, pages) = (adapted(&spec), shown(ENTRIES.page));
     let slots: Vec<f32> = workspace.initial.iter().map(|value| 0.1 - value / 2.0).collect();
     let offers: Vec<f32> = (0..2 * workspace.shape.probe_dim).map(|i| (i as f32).sin()).collect();
-    let offered = WorkspaceRow { slots: &slots, offers: &offers, ..WorkspaceRow::default() };
+    let offered = WorkspaceInput { slots: &slots, offers: &offers, ..WorkspaceInput::default() };
     let writing =
-        WorkspaceRow { delta_strength: &[1.0, 1.0], ..synthesis(&workspace, &[1.0, 0.5]) };
+        WorkspaceInput { delta_strength: &[1.0, 1.0], ..synthesis(&workspace, &[1.0, 0.5]) };
     let rows = [
-        Row {
+        BatchEntry {
             slot: 2,
             targets: &tokens[1..3],
             workspace: Some(offered.clone()),
             ..row(&tokens, 0)
         },
-        Row {
+        BatchEntry {
             full_pages: &[5],
             window_pages: &[5],
             virtual_pages: &pages,
@@ -199,17 +205,18 @@ fn each_rows_reading_comes_from_its_own_residuals_slots_and_offers() {
     let mut backend = start_with(&spec, Precision::F32, &workspace);
     backend.step(&rows).unwrap();
 
-    assert!(backend.reading(1).is_err(), "a target has no reading");
+    assert!(backend.workspace_output(1).is_err(), "a target has no reading");
     for (output, inputs) in [(2, offered), (3, writing)] {
         let probe = |hook: usize| workspace.probe(hook, &backend.residual(output, hook).unwrap());
         let probes: Vec<f32> = (0..2).flat_map(probe).collect();
         let candidates = [probes.as_slice(), inputs.offers].concat();
-        let reading = backend.reading(output).unwrap();
-        assert_eq!(reading.probes, probes);
-        assert_eq!(reading.slots, workspace.next_slots(inputs.slots, &candidates));
+        let workspace_output = backend.workspace_output(output).unwrap();
+        assert_eq!(workspace_output.probes, probes);
+        assert_eq!(workspace_output.slots, workspace.next_slots(inputs.slots, &candidates));
     }
 
-    let (quiet, loud) = (backend.reading(2).unwrap(), backend.reading(3).unwrap());
+    let (quiet, loud) =
+        (backend.workspace_output(2).unwrap(), backend.workspace_output(3).unwrap());
     assert_eq!([quiet.write_norms, quiet.kv_norms].concat(), [0.0; 4]);
     assert!(loud.write_norms.iter().all(|&written| written > 0.0));
     let adapter = workspace.adapter.as_ref().unwrap();
@@ -224,23 +231,24 @@ fn a_workspace_row_that_breaks_the_contract_gets_an_error_that_names_the_cause()
     let spec = synth::tiny_llama();
     let workspace = adapted(&spec);
     let good = synthesis(&workspace, &[1.0, 1.0]);
-    let with = |inputs| Row { workspace: Some(inputs), ..row(&[1], 0) };
-    let placed = |entries| with(WorkspaceRow { entries: Some(entries), ..good.clone() });
+    let with = |inputs| BatchEntry { workspace: Some(inputs), ..row(&[1], 0) };
+    let placed = |entries| with(WorkspaceInput { entries: Some(entries), ..good.clone() });
     let everywhere = [VirtualPage { layers: u128::MAX, ..shown(0)[0] }];
     let cases = [
-        (Row { draw: None, ..with(good.clone()) }, "no draw"),
-        (Row { tokens: &[1, 2], ..with(good.clone()) }, "one token"),
-        (Row { virtual_pages: &everywhere, ..row(&[1], 0) }, "hooked layers"),
-        (with(WorkspaceRow { slots: &[0.0], ..good.clone() }), "slots"),
-        (with(WorkspaceRow { offers: &[0.0; 9 * 16], ..good.clone() }), "offers"),
-        (with(WorkspaceRow { kv_strength: &[1.0, -0.5], ..good.clone() }), "kv_strength"),
-        (with(WorkspaceRow { delta_strength: &[1.0], ..good.clone() }), "delta_strength"),
+        (BatchEntry { sampling: None, ..with(good.clone()) }, "no draw"),
+        (BatchEntry { tokens: &[1, 2], ..with(good.clone()) }, "one token"),
+        (BatchEntry { virtual_pages: &everywhere, ..row(&[1], 0) }, "hooked layers"),
+        (with(WorkspaceInput { slots: &[0.0], ..good.clone() }), "slots"),
+        (with(WorkspaceInput { offers: &[0.0; 9 * 16], ..good.clone() }), "offers"),
+        (with(WorkspaceInput { kv_strength: &[1.0, -0.5], ..good.clone() }), "kv_strength"),
+        (with(WorkspaceInput { delta_strength: &[1.0], ..good.clone() }), "delta_strength"),
         (placed(Entries { count: 5, ..ENTRIES }), "count of entries"),
         (placed(Entries { first: 30, ..ENTRIES }), "last entry"),
         (placed(Entries { page: u32::MAX, ..ENTRIES }), "full-attention page"),
     ];
-    let refusal =
-        |backend: &mut CpuBackend, row: Row<'_>| backend.step(&[row]).unwrap_err().to_string();
+    let refusal = |backend: &mut CpuBackend, row: BatchEntry<'_>| {
+        backend.step(&[row]).unwrap_err().to_string()
+    };
     let mut backend = start_with(&spec, Precision::F32, &workspace);
     for (row, cause) in cases {
         let message = refusal(&mut backend, row);

@@ -96,14 +96,14 @@ impl Planner {
         chip: Chip,
         layers: Range<usize>,
     ) -> Result<Self> {
-        let model = DeviceModel::place(arena, weights, layers.clone())?;
+        let model = DeviceModel::cache_index(arena, weights, layers.clone())?;
         let own = info.spec.with_layers(layers.clone());
         let pools = Pool::place_all(arena, &own, info.pools)?;
         let caches: Vec<_> = own
             .layers
             .iter()
             .enumerate()
-            .map(|(layer, &kind)| pools[kind as usize].layer(own.cache_index(layer)))
+            .map(|(layer, &kind)| pools[kind as usize].layer(own.layer_in_page(layer)))
             .collect();
         let takes_entries =
             |layer: &usize| layers.contains(layer) && info.spec.takes_virtual_kv(*layer);
@@ -117,7 +117,7 @@ impl Planner {
             .options
             .workspace
             .as_ref()
-            .map(|workspace| DeviceWorkspace::place(arena, info, workspace, &hooked));
+            .map(|workspace| DeviceWorkspace::cache_index(arena, info, workspace, &hooked));
         Ok(Self {
             info: info.clone(),
             chip,

@@ -92,14 +92,14 @@ impl KvCache {
         })
     }
 
-    /// The first window page that a query at `place` reads.
-    fn first_window_page(&self, place: usize) -> usize {
-        (place + 1).saturating_sub(self.window_tokens) / PAGE_TOKENS
+    /// The first window page that a query at `cache_index` reads.
+    fn first_window_page(&self, cache_index: usize) -> usize {
+        (cache_index + 1).saturating_sub(self.window_tokens) / PAGE_TOKENS
     }
 
     /// Fills an empty table with the longest cached prefix of `tokens`, and returns its length.
     /// A prefix counts only if the window and the state that end there are still held too.
-    pub fn attach(&mut self, table: &mut PageTable, tokens: &[Token]) -> usize {
+    pub fn match_prefix(&mut self, table: &mut PageTable, tokens: &[Token]) -> usize {
         if !self.share_prefixes {
             return 0;
         }
@@ -122,9 +122,9 @@ impl KvCache {
             table.window.extend(keys[window].iter().filter_map(|key| pool.share(key)));
         }
         if let Some((pool, key)) = self.state.as_mut().zip(keys[..pages].last()) {
-            table
-                .states
-                .extend(pool.share(key).map(|page| State { place: pages * PAGE_TOKENS, page }));
+            table.states.extend(
+                pool.share(key).map(|page| State { cache_index: pages * PAGE_TOKENS, page }),
+            );
         }
         table.published = pages;
         pages * PAGE_TOKENS
@@ -172,21 +172,21 @@ impl KvCache {
         self.publish_states(table, tokens.len());
     }
 
-    /// Gives back the window pages and states that no token at `place` or later can read.
-    pub fn slide_window(&mut self, table: &mut PageTable, place: usize) {
-        self.release_states(table, place);
-        let keep = self.first_window_page(place).min(table.window.len());
+    /// Gives back the window pages and states that no token at `cache_index` or later can read.
+    pub fn slide_window(&mut self, table: &mut PageTable, cache_index: usize) {
+        self.release_states(table, cache_index);
+        let keep = self.first_window_page(cache_index).min(table.window.len());
         if let Some(pool) = &mut self.window {
             (table.window_start..keep).for_each(|page| pool.release(table.window[page]));
             table.window_start = table.window_start.max(keep);
         }
     }
 
-    /// Gives back the full-attention pages past `length` tokens, and the window pages past `written`.
-    pub fn truncate(&mut self, table: &mut PageTable, length: usize, written: usize) {
+    /// Gives back the full-attention pages past `length` tokens, and the window pages past `num_computed_tokens`.
+    pub fn truncate(&mut self, table: &mut PageTable, length: usize, num_computed_tokens: usize) {
         for (pool, pages, kept) in [
             (&mut self.full, &mut table.full, length),
-            (&mut self.window, &mut table.window, written),
+            (&mut self.window, &mut table.window, num_computed_tokens),
         ] {
             if let Some(pool) = pool {
                 pages

@@ -50,10 +50,12 @@ impl KvCache {
         table: &mut PageTable,
         first: usize,
         count: usize,
-        written: usize,
+        num_computed_tokens: usize,
     ) -> Result<bool, Error> {
-        let (gone, end) =
-            (first / PAGE_TOKENS..(first + count) / PAGE_TOKENS, written.div_ceil(PAGE_TOKENS));
+        let (gone, end) = (
+            first / PAGE_TOKENS..(first + count) / PAGE_TOKENS,
+            num_computed_tokens.div_ceil(PAGE_TOKENS),
+        );
         let mut lists = [
             (&mut self.full, &mut table.full, gone.start),
             (&mut self.window, &mut table.window, table.window_start),
@@ -78,7 +80,7 @@ impl KvCache {
             pages.drain(gone.clone()).skip(*held - gone.start).for_each(|page| pool.release(page));
         }
         table.window_start = table.window_start.saturating_sub(gone.len());
-        table.states.iter_mut().for_each(|state| state.place -= count);
+        table.states.iter_mut().for_each(|state| state.cache_index -= count);
         CacheKind::ALL
             .into_iter()
             .zip(moves)

@@ -8,10 +8,10 @@ use ws_core::{PAGE_TOKENS, PageId, StatePages};
 
 use super::{KvCache, PageTable};
 
-/// The state after `place` tokens.
+/// The state after `cache_index` tokens.
 #[derive(Clone, Copy)]
 pub(super) struct State {
-    pub place: usize,
+    pub cache_index: usize,
     pub page: PageId,
 }
 
@@ -24,37 +24,42 @@ impl PageTable {
 }
 
 impl KvCache {
-    /// Where a row from `written` must end so that the states that are worth keeping exist, given
+    /// Where a row from `num_computed_tokens` must end so that the states that are worth keeping exist, given
     /// the first place that a rewind can return to.
-    pub fn state_stop(&self, written: usize, rewindable: usize) -> Option<usize> {
+    pub fn state_stop(&self, num_computed_tokens: usize, rewindable: usize) -> Option<usize> {
         self.state.as_ref()?;
         let last_page = rewindable / PAGE_TOKENS * PAGE_TOKENS;
-        let shared = self.share_prefixes && last_page > written;
-        Some(if shared { last_page } else { rewindable.max(written + 1) })
+        let shared = self.share_prefixes && last_page > num_computed_tokens;
+        Some(if shared { last_page } else { rewindable.max(num_computed_tokens + 1) })
     }
 
-    /// Takes a page for the state after a row from `written` to `end`; false if there is none.
-    pub fn extend_states(&mut self, table: &mut PageTable, written: usize, end: usize) -> bool {
+    /// Takes a page for the state after a row from `num_computed_tokens` to `end`; false if there is none.
+    pub fn extend_states(
+        &mut self,
+        table: &mut PageTable,
+        num_computed_tokens: usize,
+        end: usize,
+    ) -> bool {
         let Some(pool) = &mut self.state else { return true };
-        let undone = table.states.extract_if(.., |state| state.place > written);
+        let undone = table.states.extract_if(.., |state| state.cache_index > num_computed_tokens);
         undone.for_each(|state| pool.release(state.page));
-        pool.allocate().map(|page| table.states.push(State { place: end, page })).is_some()
+        pool.allocate().map(|page| table.states.push(State { cache_index: end, page })).is_some()
     }
 
     /// Offers other requests the states within the first `length` tokens, whose keys are known.
     pub(super) fn publish_states(&mut self, table: &PageTable, length: usize) {
         let Some(pool) = &mut self.state else { return };
-        for state in table.states.iter().take_while(|state| state.place <= length) {
-            if state.place.is_multiple_of(PAGE_TOKENS) {
-                pool.publish(state.page, table.chain[state.place / PAGE_TOKENS]);
+        for state in table.states.iter().take_while(|state| state.cache_index <= length) {
+            if state.cache_index.is_multiple_of(PAGE_TOKENS) {
+                pool.publish(state.page, table.chain[state.cache_index / PAGE_TOKENS]);
             }
         }
     }
 
-    /// Gives back the states before `place`.
-    pub(super) fn release_states(&mut self, table: &mut PageTable, place: usize) {
+    /// Gives back the states before `cache_index`.
+    pub(super) fn release_states(&mut self, table: &mut PageTable, cache_index: usize) {
         let Some(pool) = &mut self.state else { return };
-        let passed = table.states.extract_if(.., |state| state.place < place);
+        let passed = table.states.extract_if(.., |state| state.cache_index < cache_index);
         passed.for_each(|state| pool.release(state.page));
     }
 }

@@ -1,21 +1,26 @@
 //! One request in the engine: its life from the queue to its last event.
 
+mod output;
 mod step;
 
-use std::mem::take;
+use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
 use std::time::Instant;
+
+use ws_core::Token;
+use ws_core::reply::{OutputParser, Parsed};
 
 use self::step::Chunk;
 pub(crate) use self::step::Plan;
 use crate::cache::KvCache;
-use crate::context::{Bounds, Context};
-use crate::handle::{Client, Mail};
-use crate::inflow::Inflow;
-use crate::reply::Reply;
+use crate::channel::{EngineCommand, EventSender};
+use crate::guests::Guests;
+use crate::recall_queue::RecallQueue;
+use crate::sampler::Sampler;
+use crate::sequence_kv::{ContextLimits, SequenceKv};
 use crate::steering::SteeringLog;
 use crate::virtual_kv::VirtualKv;
-use crate::{Error, Event, Finish, Outcome, Request, Scored, Turn};
+use crate::{ControlHandle, Error, Finish, Request, TokenLogprob};
 
 /// How a sequence gave up its pages.
 #[derive(PartialEq)]
@@ -25,156 +30,180 @@ pub(crate) enum Preempted {
 }
 
 pub(crate) struct Sequence {
-    pub client: Client,
+    pub client: EventSender,
     pub slot: usize,
     /// Set once, when the sequence is over.
     pub end: Option<Result<Finish, Error>>,
     /// Set when it is first admitted.
     pub cached_tokens: Option<usize>,
-    pub prompt_length: usize,
-    turn: Turn,
-    context: Context,
-    inflow: Inflow,
-    /// The prompt's scores, while they are being gathered.
-    scores: Option<Vec<Scored>>,
+    pub deadline: Option<Instant>,
+    /// Its tokens, and their pages.
+    kv: SequenceKv,
+    control: ControlHandle,
+    guests: Guests,
+    sampler: Sampler,
     steering: SteeringLog,
-    reply: Reply,
-    /// The coming step's number; none until a token has been drawn.
-    step: Option<u32>,
+    recall_queue: RecallQueue,
+    parser: Option<Box<dyn OutputParser>>,
+    max_tokens: usize,
+    stop_tokens: Vec<Token>,
+    top_logprobs: usize,
+    /// The prompt's logprobs, while they are being gathered.
+    prompt_logprobs: Option<Vec<TokenLogprob>>,
+    /// The events of the newest tokens, which a controller can still rewind.
+    unsent: VecDeque<(TokenLogprob, Parsed)>,
+    /// How many of those the controller keeps from the client between steps.
+    withheld: usize,
+    /// How the controller has ended the turn. If it did so in `start`, prompt logprobs come first.
+    ended_by_guest: Option<Finish>,
+    has_sampled: bool,
     chunk: Option<Chunk>,
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, client: Client, bounds: Bounds, engine: Sender<Mail>) -> Self {
-        let (turn, tokens) = (request.turn.clone(), take(&mut request.prompt));
-        let (hooks, prompt_length) = (turn.hooks(), tokens.len());
-        let adapter = turn.workspace().and_then(|workspace| workspace.adapter.as_ref());
-        let can_append = hooks.kv_append && turn.device().info().spec.has_virtual_kv();
+    pub fn new(
+        request: Request,
+        client: EventSender,
+        limits: ContextLimits,
+        engine: Sender<EngineCommand>,
+    ) -> Self {
+        let Request { control, gate, controller, .. } = request;
+        let hooks = control.hooks();
+        let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
+        let can_append = hooks.kv_append && control.info().spec.has_virtual_kv();
         let nvirt =
             adapter.filter(|_| can_append).map_or(0, |adapter| adapter.nvirt.min(hooks.nvirt));
         let virtual_kv = VirtualKv::new(hooks.max_entries, nvirt);
-        let mut context =
-            Context::new(bounds, tokens, &request.cache_scope, request.recall_at, virtual_kv);
-        let mut inflow = Inflow::new(request.memory.take(), engine);
-        turn.state().latent.evicted = request.evicted;
-        // A prompt that is scored has to be run whole, sliding as it goes.
+        let mut kv = SequenceKv::new(
+            limits,
+            request.prompt,
+            &request.cache_scope,
+            request.recall_at,
+            virtual_kv,
+        );
+        let mut recall_queue = RecallQueue::new(request.memory, engine);
+        control.state().started = true;
+        control.state().workspace.evicted = request.evicted;
+        // A prompt that is scored has to be run whole, shifting the context as it goes.
         if !request.score_prompt {
-            inflow.report_evicted(&turn, context.trim_prompt());
+            recall_queue.report_evicted(&control, kv.trim_prompt());
         }
-        let limit = request.max_tokens.unwrap_or(bounds.context).min(context.room(prompt_length));
         let mut sequence = Self {
             client,
             slot: 0,
             end: None,
             cached_tokens: None,
-            prompt_length,
-            turn,
-            context,
-            inflow,
-            scores: request.score_prompt.then(Vec::new),
+            deadline: request.deadline,
+            max_tokens: request.max_tokens.unwrap_or(limits.context).min(kv.room()),
+            kv,
+            guests: Guests { gate, controller },
+            sampler: Sampler::new(request.sampling, request.constraint, &control),
+            control,
             steering: SteeringLog::default(),
-            reply: Reply::new(request, limit),
-            step: None,
+            recall_queue,
+            parser: request.parser,
+            stop_tokens: request.stop_tokens,
+            top_logprobs: request.top_logprobs,
+            prompt_logprobs: request.score_prompt.then(Vec::new),
+            unsent: VecDeque::new(),
+            withheld: 0,
+            ended_by_guest: None,
+            has_sampled: false,
             chunk: None,
         };
-        sequence.follow_steering(true);
-        if sequence.scores.is_none() {
-            sequence.end = sequence.reply.ending().map(Ok);
+        sequence.apply(sequence.control.take_commands());
+        if sequence.prompt_logprobs.is_none() {
+            sequence.end = sequence.ended_by_guest.take().map(Ok);
         }
         sequence.poll();
         sequence
     }
 
+    pub fn prompt_length(&self) -> usize {
+        self.kv.tokens.prompt_length()
+    }
+
+    /// The coming step's number; none until a token has been sampled.
+    fn step(&self) -> Option<u32> {
+        self.has_sampled.then(|| self.kv.tokens.num_generated() as u32)
+    }
+
     pub fn len(&self) -> usize {
-        self.context.tokens.len()
+        self.kv.tokens.len()
     }
 
-    pub fn written(&self) -> usize {
-        self.context.written
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.reply.request.deadline
+    pub fn num_computed_tokens(&self) -> usize {
+        self.kv.num_computed_tokens
     }
 
     /// Notes that the device clamped a value of the step that just ran. That KV stays out of the
     /// prefix cache, where another request would take it with no warning.
     pub fn mark_clamped(&mut self) {
-        self.turn.state().losses.clamped_steps += 1;
-        self.context.touch(self.context.written);
+        self.control.state().losses.clamped_steps += 1;
+        self.kv.touch(self.kv.num_computed_tokens);
     }
 
     pub fn evicted(&self) -> usize {
-        self.turn.state().latent.evicted
+        self.control.state().workspace.evicted
     }
 
     /// Tokens to run before the next one can be drawn.
     pub fn pending(&self) -> usize {
-        self.len() - self.context.written + self.inflow.queued_tokens()
+        self.len() - self.kv.num_computed_tokens + self.recall_queue.queued_tokens()
     }
 
     /// About how many of them one step could take, if it may have `outputs` outputs.
-    pub fn appetite(&self, outputs: usize) -> usize {
-        match self.inflow.texts.front() {
-            Some(text) if self.context.written == self.text_place() => text.tokens.len(),
-            _ if self.scores.is_some() => self.pending().min(outputs),
+    pub fn num_new_tokens(&self, outputs: usize) -> usize {
+        match self.recall_queue.texts.front() {
+            Some(text) if self.kv.num_computed_tokens == self.text_place() => text.tokens.len(),
+            _ if self.prompt_logprobs.is_some() => self.pending().min(outputs),
             _ => self.pending(),
         }
     }
 
     /// Whether it waits for a search.
     pub fn is_parked(&self) -> bool {
-        self.inflow.is_parked()
+        self.recall_queue.is_parked()
     }
 
     /// Collects what guests and memory have sent.
     pub fn poll(&mut self) {
         // Text before generation takes positions, of which real tokens keep at least half.
-        let room = self.turn.hooks().max_entries.min(self.context.bounds.context / 2);
-        let room = if self.step.is_none() {
-            room.min(self.context.room(self.prompt_length).saturating_sub(1))
-        } else {
-            room
-        };
+        let room = self.control.hooks().max_entries.min(self.kv.limits.context / 2);
+        let room =
+            if self.step().is_none() { room.min(self.kv.room().saturating_sub(1)) } else { room };
         if self.end.is_none() {
-            self.end = self.inflow.poll(&self.turn, room).err().map(Err);
-        }
-    }
-
-    /// What a controller sets holds from the pass of the newest token on.
-    fn follow_steering(&mut self, always: bool) {
-        let mut state = self.turn.state();
-        if take(&mut state.steering_changed) || always {
-            self.steering.set(self.context.tokens.len() - 1, &state.steering);
+            self.end = self.recall_queue.poll(&self.control, room).err().map(Err);
         }
     }
 
     /// The first place that a rewind can run again.
     fn rewindable(&self) -> usize {
-        self.len() - self.reply.held() - 1
+        self.len() - self.unsent.len() - 1
     }
 
     /// The places that are written, and that no rewind can run again.
     fn settled(&self) -> usize {
-        self.context.written.min(self.rewindable())
+        self.kv.num_computed_tokens.min(self.rewindable())
     }
 
     /// How many places from the start hold only what the plain model would write.
     fn untouched(&self) -> usize {
-        self.steering.untouched().min(self.context.untouched())
+        self.steering.untouched().min(self.kv.untouched())
     }
 
     /// Where queued text is encoded.
     fn text_place(&self) -> usize {
-        if self.step.is_none() { self.context.recall_at } else { self.len() - 1 }
+        if self.step().is_none() { self.kv.recall_at } else { self.len() - 1 }
     }
 
     /// Takes the pages to start or resume with; false if they do not fit.
     pub fn claim_pages(&mut self, cache: &mut KvCache, spare: usize) -> bool {
-        let unscored = self.scores.as_ref().map_or(usize::MAX, Vec::len);
-        let before_text = if self.inflow.texts.is_empty() { usize::MAX } else { self.text_place() };
+        let unscored = self.prompt_logprobs.as_ref().map_or(usize::MAX, Vec::len);
+        let before_text =
+            if self.recall_queue.texts.is_empty() { usize::MAX } else { self.text_place() };
         let reusable = self.rewindable().min(self.untouched()).min(unscored).min(before_text);
-        self.context.claim_pages(cache, reusable, spare).unwrap_or_else(|error| {
+        self.kv.claim_pages(cache, reusable, spare).unwrap_or_else(|error| {
             self.end = Some(Err(error));
             true
         })
@@ -182,13 +211,13 @@ impl Sequence {
 
     /// Gives up every page in a way that loses nothing, if there is one.
     pub fn preempt(&mut self, cache: &mut KvCache) -> Option<Preempted> {
-        let can_recompute = self.steering.can_replay() && self.context.untouched() == usize::MAX;
+        let can_recompute = self.steering.can_replay() && self.kv.untouched() == usize::MAX;
         // A prompt is cheap to run again, since the prefix cache may still hold it.
-        if !(can_recompute && self.step.is_none()) && self.context.swap_out(cache) {
+        if !(can_recompute && self.step().is_none()) && self.kv.swap_out(cache) {
             return Some(Preempted::Spilled);
         }
         can_recompute.then(|| {
-            self.context.release(cache);
+            self.kv.release(cache);
             Preempted::ToRecompute
         })
     }
@@ -196,41 +225,16 @@ impl Sequence {
     /// Gives up some virtual KV, as the last resort before failing; false if there is none.
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
         // A text that is waiting is what the pages are wanted for, and may not fit whatever else goes.
-        self.context.abandon_text(cache);
-        let Some(text) = self.inflow.texts.pop_front() else {
-            return self.context.virtual_kv.squeeze(cache);
+        self.kv.abandon_text(cache);
+        let Some(text) = self.recall_queue.texts.pop_front() else {
+            return self.kv.virtual_kv.squeeze(cache);
         };
-        self.turn.state().losses.unread_tokens += text.tokens.len();
+        self.control.state().losses.unread_tokens += text.tokens.len();
         true
     }
 
     /// Only for a sequence that is running, and so has its pages on the device.
     pub fn release_pages(&mut self, cache: &mut KvCache) {
-        self.context.release(cache);
-    }
-
-    /// Tells the controller and the client how the sequence ended.
-    pub fn close(mut self) {
-        let Some(end) = self.end.take() else { return };
-        let event = match end.and_then(|finish| Ok((self.reply.finish(&finish)?, finish))) {
-            Ok((malformed, finish)) => {
-                self.reply.release(&self.client, true);
-                let mut state = self.turn.state();
-                state.losses.displaced_text = self.context.virtual_kv.displaced_text;
-                let max_write_ratio = self.turn.device().info().options.max_write_ratio;
-                Event::Finished(Box::new(Outcome {
-                    finish,
-                    malformed,
-                    warnings: state.losses.warnings(max_write_ratio),
-                    cached_tokens: self.cached_tokens.unwrap_or(0),
-                    trace: take(&mut state.trace),
-                    evicted_tokens: state.latent.evicted,
-                    proposals: take(&mut state.latent.proposals),
-                    snapshot: take(&mut state.latent.carried.slots),
-                }))
-            }
-            Err(error) => Event::Failed(error),
-        };
-        self.client.send(event);
+        self.kv.release(cache);
     }
 }

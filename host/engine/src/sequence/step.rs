@@ -1,22 +1,22 @@
-//! A sequence's part in one step: plan it, describe it to the backend, take the result.
+//! Plans a sequence's part in the coming step, and describes it to the backend.
 
 use std::ops::Range;
 
-use ws_core::{Draw, Output, Reading, Row, VirtualPage};
+use ws_core::{BatchEntry, SamplingMetadata, VirtualPage};
 
 use super::Sequence;
+use crate::Error;
 use crate::cache::KvCache;
-use crate::latent::{LatentStep, Starved, is_adapted};
-use crate::{Error, Event, Finish, Scored};
+use crate::workspace_step::{Starved, WorkspaceStep, is_adapted};
 
 pub(super) struct Chunk {
     /// Indexes the first queued text if `is_text`, and the context's tokens otherwise.
-    range: Range<usize>,
-    is_text: bool,
-    targets: usize,
-    draw: Option<Draw>,
+    pub range: Range<usize>,
+    pub is_text: bool,
+    pub targets: usize,
+    pub sampling: Option<SamplingMetadata>,
     virtual_pages: Vec<VirtualPage>,
-    latent: Option<LatentStep>,
+    pub workspace: Option<WorkspaceStep>,
 }
 
 /// What a sequence will do in the coming step.
@@ -39,7 +39,7 @@ impl Sequence {
                 chunk.virtual_pages = self.virtual_pages();
                 let plan = Plan::Run {
                     tokens: chunk.range.len(),
-                    outputs: chunk.targets + usize::from(chunk.draw.is_some()),
+                    outputs: chunk.targets + usize::from(chunk.sampling.is_some()),
                 };
                 self.chunk = Some(chunk);
                 plan
@@ -53,11 +53,10 @@ impl Sequence {
     }
 
     fn virtual_pages(&mut self) -> Vec<VirtualPage> {
-        let (step, virtual_kv) = (self.step.unwrap_or(0), &mut self.context.virtual_kv);
-        self.turn.state().latent.entries = virtual_kv.enforce_caps(step);
-        let hooked =
-            self.turn.device().info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
-        virtual_kv.visible(step, self.turn.hooks().recall_layers, hooked)
+        let (step, virtual_kv) = (self.step().unwrap_or(0), &mut self.kv.virtual_kv);
+        self.control.state().workspace.entries = virtual_kv.enforce_caps(step);
+        let hooked = self.control.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
+        virtual_kv.visible(step, self.control.hooks().recall_layers, hooked)
     }
 
     fn next_chunk(
@@ -66,194 +65,101 @@ impl Sequence {
         tokens: usize,
         outputs: usize,
     ) -> Result<Option<Chunk>, Error> {
-        let settled = self.settled();
-        let Some(evicted) = self.context.slide(cache, settled)? else { return Ok(None) };
+        let (settled, step) = (self.settled(), self.step().unwrap_or(0));
+        let Some(evicted) = self.kv.context_shift(cache, settled)? else { return Ok(None) };
         if !evicted.is_empty() {
-            self.steering.slide(evicted.len());
-            self.inflow.report_evicted(&self.turn, evicted);
+            self.steering.context_shift(evicted.len());
+            self.recall_queue.report_evicted(&self.control, evicted);
         }
         let chunk = |range, is_text| Chunk {
             range,
             is_text,
             targets: 0,
-            draw: None,
+            sampling: None,
             virtual_pages: Vec::new(),
-            latent: None,
+            workspace: None,
         };
-        let (written, text_place) = (self.context.written, self.text_place());
-        while let Some(text) = self.inflow.texts.front().filter(|_| written == text_place) {
-            if !self.context.reuse_text(cache, text, self.step.unwrap_or(0))? {
-                return Ok(self
-                    .context
-                    .plan_text(cache, text, tokens)
-                    .map(|range| chunk(range, true)));
+        let (computed, text_place) = (self.kv.num_computed_tokens, self.text_place());
+        while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_place) {
+            if !self.kv.reuse_text(cache, text, step)? {
+                return Ok(self.kv.plan_text(cache, text, tokens).map(|range| chunk(range, true)));
             }
-            self.inflow.texts.pop_front();
+            self.recall_queue.texts.pop_front();
         }
 
         // Scores count every token of the prompt, the evicted ones too.
-        let scored = self.scores.as_ref().map(|scores| scores.len() - self.context.slid);
+        let scored = self
+            .prompt_logprobs
+            .as_ref()
+            .map(|prompt_logprobs| prompt_logprobs.len() - self.kv.slid);
         let stops = [
-            Some(written + tokens),
-            Some(self.steering.span(written).end),
-            Some(self.context.limit()).filter(|&limit| limit > written),
-            Some(text_place).filter(|_| !self.inflow.texts.is_empty()),
+            Some(computed + tokens),
+            Some(self.steering.span(computed).end),
+            Some(self.kv.limit()).filter(|&limit| limit > computed),
+            Some(text_place).filter(|_| !self.recall_queue.texts.is_empty()),
             // Synthesised entries are shown to a whole row, so the token that makes them runs alone.
-            Some(self.len() - 1).filter(|&last| last > written && is_adapted(&self.turn)),
-            cache.state_stop(written, self.rewindable()),
+            Some(self.len() - 1).filter(|&last| last > computed && is_adapted(&self.control)),
+            cache.state_stop(computed, self.rewindable()),
             // After a preemption, what is already scored is only recomputed.
-            scored.map(|scored| if written < scored { scored } else { written + outputs }),
+            scored.map(|scored| if computed < scored { scored } else { computed + outputs }),
         ];
         let end = stops.into_iter().flatten().fold(self.len(), usize::min);
-        let end = cache.extend(&mut self.context.table, end);
-        if end <= written || !cache.extend_states(&mut self.context.table, written, end) {
+        let end = cache.extend(&mut self.kv.table, end);
+        if end <= computed || !cache.extend_states(&mut self.kv.table, computed, end) {
             return Ok(None);
         }
-        let mut chunk = chunk(written..end, false);
-        if scored == Some(written) {
-            chunk.targets = end.min(self.len() - 1) - written;
+        let mut chunk = chunk(computed..end, false);
+        if scored == Some(computed) {
+            chunk.targets = end.min(self.len() - 1) - computed;
         }
-        if end == self.len() && self.reply.wants_tokens() {
-            match LatentStep::plan(&self.turn, &mut self.context, cache, self.step.unwrap_or(0)) {
-                Ok(latent) => chunk.latent = latent,
+        if end == self.len() && self.max_tokens > 0 {
+            match WorkspaceStep::plan(
+                &self.control,
+                &mut self.kv,
+                cache,
+                step,
+                self.steering.is_active(),
+            ) {
+                Ok(workspace) => chunk.workspace = workspace,
                 Err(Starved) => return Ok(None),
             }
-            chunk.draw = Some(self.reply.next_draw()?);
+            chunk.sampling = Some(self.sampler.next(self.guests.controller_name())?);
         }
         Ok(Some(chunk))
     }
 
     /// The planned chunk, as the backend takes it.
-    pub fn row(&self) -> Option<Row<'_>> {
-        let (chunk, context) = (self.chunk.as_ref()?, &self.context);
-        let shared = Row {
+    pub fn batch_entry(&self) -> Option<BatchEntry<'_>> {
+        let (chunk, kv) = (self.chunk.as_ref()?, &self.kv);
+        let shared = BatchEntry {
             slot: self.slot,
-            full_pages: &context.table.full,
-            window_pages: &context.table.window,
-            state: context.table.state_pages(),
+            full_pages: &kv.table.full,
+            window_pages: &kv.table.window,
+            state: kv.table.state_pages(),
             virtual_pages: &chunk.virtual_pages,
-            ..Row::default()
+            ..BatchEntry::default()
         };
-        let (start, position) = (chunk.range.start, context.position(context.written));
+        let (start, position) = (chunk.range.start, kv.position(kv.num_computed_tokens));
         if chunk.is_text {
-            let tokens = &self.inflow.texts.front()?.tokens[chunk.range.clone()];
-            return Some(Row {
+            let tokens = &self.recall_queue.texts.front()?.tokens[chunk.range.clone()];
+            return Some(BatchEntry {
                 tokens,
-                place: context.written + start,
+                cache_index: kv.num_computed_tokens + start,
                 position: position + start,
                 ..shared
             });
         }
         let steering = self.steering.span(start);
-        Some(Row {
-            tokens: &context.tokens[chunk.range.clone()],
-            place: start,
+        Some(BatchEntry {
+            tokens: &kv.tokens[chunk.range.clone()],
+            cache_index: start,
             position,
             steering: steering.directions,
             steered_from: (steering.start - start).min(chunk.range.len()),
-            targets: &context.tokens[start + 1..][..chunk.targets],
-            draw: chunk.draw.clone(),
-            workspace: chunk.latent.as_ref().map(LatentStep::row),
+            targets: &kv.tokens[start + 1..][..chunk.targets],
+            sampling: chunk.sampling.clone(),
+            workspace: chunk.workspace.as_ref().map(WorkspaceStep::input),
             ..shared
         })
-    }
-
-    /// Takes this sequence's share of a step's numbered outputs. True if it drew a token.
-    pub fn advance(
-        &mut self,
-        outputs: &mut impl Iterator<Item = (usize, Output)>,
-        cache: &mut KvCache,
-    ) -> bool {
-        let Some(chunk) = self.chunk.take() else { return false };
-        let draws = chunk.draw.is_some();
-        let mine: Vec<_> = outputs.take(chunk.targets + usize::from(draws)).collect();
-        self.end = self.absorb(&chunk, &mine, cache).transpose();
-        if !matches!(self.end, Some(Err(_))) {
-            let (settled, untouched, context) =
-                (self.settled(), self.untouched(), &mut self.context);
-            cache.publish(&mut context.table, &context.tokens[..settled.min(untouched)]);
-            cache.slide_window(&mut context.table, settled);
-            self.poll();
-        }
-        draws
-    }
-
-    fn score(&self, &(index, output): &(usize, Output)) -> Result<Scored, Error> {
-        if !(output.logprob.is_finite() && output.entropy.is_finite()) {
-            return Err(Error::NotFinite);
-        }
-        let top = match self.reply.request.top_logprobs {
-            0 => Vec::new(),
-            count => self.turn.device().backend().top(index, count)?,
-        };
-        Ok(Scored { token: output.token, logprob: output.logprob, entropy: output.entropy, top })
-    }
-
-    fn absorb(
-        &mut self,
-        chunk: &Chunk,
-        outputs: &[(usize, Output)],
-        cache: &mut KvCache,
-    ) -> Result<Option<Finish>, Error> {
-        if let Some(text) = self.inflow.texts.front().filter(|_| chunk.is_text) {
-            if self.context.advance_text(cache, text, chunk.range.end, self.step)? {
-                self.inflow.texts.pop_front();
-                self.reply.shorten(self.context.room(self.prompt_length));
-            }
-            return Ok(None);
-        }
-        self.context.written = chunk.range.end;
-        let scored = outputs[..chunk.targets]
-            .iter()
-            .map(|output| self.score(output))
-            .collect::<Result<Vec<_>, _>>()?;
-        if let Some(scores) = &mut self.scores {
-            scores.extend(scored);
-        }
-        if let Some(scores) = self.scores.take_if(|scores| scores.len() + 1 == self.prompt_length) {
-            self.client.send(Event::Prompt(scores));
-            // A controller that ended the turn in `start` waited for the scores.
-            if let Some(finish) = self.reply.ending() {
-                return Ok(Some(finish));
-            }
-        }
-        match outputs.get(chunk.targets) {
-            Some(drawn) => self.take_token(drawn, chunk.latent.is_some(), cache),
-            None => Ok((self.context.written == self.len()).then_some(Finish::Length)),
-        }
-    }
-
-    fn take_token(
-        &mut self,
-        drawn: &(usize, Output),
-        has_reading: bool,
-        cache: &mut KvCache,
-    ) -> Result<Option<Finish>, Error> {
-        let mut reading = if has_reading {
-            self.turn.device().backend().reading(drawn.0)?
-        } else {
-            Reading::default()
-        };
-        self.turn.note_clipping(&reading.write_shares);
-        if !self.turn.hooks().probes {
-            (reading.probes, reading.slots) = (Vec::new(), Vec::new());
-        }
-        self.turn.state().latent.absorb(reading);
-        let verdict = self.reply.tick(self.score(drawn)?, drawn.0)?;
-
-        // A rewind only forgets: the pass of the newest remaining token runs again, over its own KV.
-        let (context, step) =
-            (&mut self.context, self.step.unwrap_or(0) + 1 - verdict.rewound as u32);
-        context.tokens.push(drawn.1.token);
-        context.tokens.truncate(context.tokens.len() - verdict.rewound);
-        context.written = context.tokens.len() - 1;
-        self.step = Some(step);
-        if verdict.rewound > 0 {
-            context.virtual_kv.rewind(cache, step);
-        }
-        self.reply.release(&self.client, false);
-        context.virtual_kv.reap(cache, step - self.reply.held() as u32)?;
-        self.follow_steering(verdict.rewound > 0);
-        Ok(verdict.finish)
     }
 }

@@ -9,8 +9,8 @@ fn varied(engine: &Engine, index: u32) -> Request {
         score_prompt: index.is_multiple_of(3),
         ..request(engine, prompt(index, 20 + 17 * index), 150)
     };
-    controlled(request, move |turn, now| match index % 2 == 1 && now.step % 20 == 3 {
-        true => turn.steer(1, direction(now.step).filter(|_| now.step != 43)),
+    controlled(request, move |control, now| match index % 2 == 1 && now.step % 20 == 3 {
+        true => control.steer(1, direction(now.step).filter(|_| now.step != 43)),
         false => Ok(()),
     })
 }

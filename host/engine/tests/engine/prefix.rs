@@ -41,7 +41,7 @@ fn scopes_share_nothing() {
 fn steered_tokens_stay_out_of_the_cache() {
     let (warm, cold) = (engine(), cold_engine());
     let steered = request(&warm, prompt(0, 64), 100);
-    steered.turn.steer(1, direction(1)).unwrap();
+    steered.control.steer(1, direction(1)).unwrap();
     let text = [prompt(0, 64), run(&warm, steered).tokens()].concat();
     let found = run(&warm, request(&warm, text.clone(), 10));
     // The prompt's last token was steered too, which rules out its page.

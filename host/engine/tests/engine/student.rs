@@ -38,23 +38,23 @@ fn chunked_prefill_and_cached_decoding_agree_across_the_windows_edge() {
 fn after_a_rewind_the_state_is_as_if_it_had_never_gone_there() {
     let engine = cold();
     let greedy = || {
-        let sampling = Sampling { temperature: 0.0, ..Default::default() };
+        let sampling = SamplingParams { temperature: 0.0, ..Default::default() };
         Request { sampling, ..request(&engine, prompt(0, 110), 60) }
     };
     // The first detour goes back to the prompt's last token.
     for start in [0, 10] {
         let (mut detoured, detour) = (false, prompt(5, 40));
-        let request = controlled(greedy(), move |turn, now| {
+        let request = controlled(greedy(), move |control, now| {
             if !detoured && now.step + 1 == start {
-                turn.force(prompt(5, 40))?;
+                control.force(prompt(5, 40))?;
             } else if !detoured && now.step + 1 == start + 40 {
-                detoured = turn.rewind(40) == 40;
+                detoured = control.rewind(40) == 40;
             }
             Ok(())
         });
-        request.turn.withhold(39).unwrap();
+        request.control.withhold(39).unwrap();
         if start == 0 {
-            request.turn.force(detour).unwrap();
+            request.control.force(detour).unwrap();
         }
         let found = run(&engine, request);
         assert_eq!(found.outcome.trace.steps.iter().filter(|step| step.rewound).count(), 40);
@@ -70,7 +70,7 @@ fn sequences_short_of_states_are_spilled_or_recomputed_and_lose_nothing() {
         let engine = serve(with_states(12), EngineOptions { spill_bytes, ..Default::default() });
         let holding = |engine: &Engine, seed| {
             let request = controlled(request(engine, prompt(seed, 20), 40), |_, _| Ok(()));
-            request.turn.withhold(6).unwrap();
+            request.control.withhold(6).unwrap();
             request
         };
         let all = engine.submit_all((0..4).map(|seed| holding(&engine, seed)).collect()).unwrap();
@@ -88,7 +88,7 @@ fn sequences_short_of_states_are_spilled_or_recomputed_and_lose_nothing() {
 fn a_hold_that_outgrows_the_states_fails_and_the_next_request_works() {
     let engine = serve(with_states(12), EngineOptions::default());
     let greedy = controlled(request(&engine, prompt(0, 5), 100), |_, _| Ok(()));
-    greedy.turn.withhold(90).unwrap();
+    greedy.control.withhold(90).unwrap();
     let failed = collect(engine.submit(greedy).unwrap());
     assert!(matches!(failed, Err(Error::KvExhausted { .. })), "{failed:?}");
     assert_eq!(run(&engine, request(&engine, prompt(1, 5), 100)).reply.len(), 100);

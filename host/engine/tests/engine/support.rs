@@ -72,17 +72,23 @@ pub fn prompt(seed: u32, length: u32) -> Vec<Token> {
 }
 
 pub fn request(engine: &Engine, prompt: Vec<Token>, max_tokens: usize) -> Request {
-    hooked(engine, prompt, max_tokens, Hooks::default())
+    hooked(engine, prompt, max_tokens, HookConfig::default())
 }
 
-pub fn hooked(engine: &Engine, prompt: Vec<Token>, max_tokens: usize, hooks: Hooks) -> Request {
-    let turn = engine.turn(TurnOptions { seed: 7, trace: true, hooks, ..Default::default() });
-    Request { max_tokens: Some(max_tokens), ..Request::new(prompt, turn) }
+pub fn hooked(
+    engine: &Engine,
+    prompt: Vec<Token>,
+    max_tokens: usize,
+    hooks: HookConfig,
+) -> Request {
+    let control =
+        engine.control(ControlOptions { seed: 7, trace: true, hooks, ..Default::default() });
+    Request { max_tokens: Some(max_tokens), ..Request::new(prompt, control) }
 }
 
-struct Scripted<F>(Turn, F);
+struct Scripted<F>(ControlHandle, F);
 
-impl<F: FnMut(&Turn, Tick) -> Result<(), Fault> + Send> Controller for Scripted<F> {
+impl<F: FnMut(&ControlHandle, Tick) -> Result<(), Fault> + Send> Controller for Scripted<F> {
     fn name(&self) -> &str {
         "scripted"
     }
@@ -98,9 +104,9 @@ impl<F: FnMut(&Turn, Tick) -> Result<(), Fault> + Send> Controller for Scripted<
 
 pub fn controlled(
     request: Request,
-    step: impl FnMut(&Turn, Tick) -> Result<(), Fault> + Send + 'static,
+    step: impl FnMut(&ControlHandle, Tick) -> Result<(), Fault> + Send + 'static,
 ) -> Request {
-    Request { controller: Some(Box::new(Scripted(request.turn.clone(), step))), ..request }
+    Request { controller: Some(Box::new(Scripted(request.control.clone(), step))), ..request }
 }
 
 pub fn direction(seed: u32) -> Option<Vec<f32>> {
@@ -109,8 +115,8 @@ pub fn direction(seed: u32) -> Option<Vec<f32>> {
 
 #[derive(Debug)]
 pub struct Run {
-    pub prompt: Vec<Scored>,
-    pub reply: Vec<Scored>,
+    pub prompt: Vec<TokenLogprob>,
+    pub reply: Vec<TokenLogprob>,
     pub outcome: Outcome,
 }
 
@@ -125,7 +131,7 @@ pub fn collect(mut generation: Generation) -> Result<Run, Error> {
     loop {
         match generation.blocking_next() {
             Event::Prompt(scores) => prompt = scores,
-            Event::Token(token) => reply.push(token),
+            Event::Token(token, _) => reply.push(token),
             Event::Finished(outcome) => return Ok(Run { prompt, reply, outcome: *outcome }),
             Event::Failed(error) => return Err(error),
         }
@@ -137,7 +143,7 @@ pub fn run(engine: &Engine, request: Request) -> Run {
 }
 
 #[track_caller]
-pub fn assert_same(found: &[Scored], expected: &[Scored]) {
+pub fn assert_same(found: &[TokenLogprob], expected: &[TokenLogprob]) {
     assert_eq!(found.len(), expected.len());
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert_eq!(found.token, expected.token, "token {index}");

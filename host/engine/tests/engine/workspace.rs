@@ -25,7 +25,7 @@ fn without_an_adapter_the_slots_move_and_the_logits_do_not() {
         start(with_workspace(false), EngineOptions { prefix_cache: false, ..Default::default() });
     let (on, off) = (
         run(&engine, request(&engine, prompt(0, 40), 20)),
-        run(&engine, hooked(&engine, prompt(0, 40), 20, Hooks::OFF)),
+        run(&engine, hooked(&engine, prompt(0, 40), 20, HookConfig::OFF)),
     );
     assert_eq!(on.reply, off.reply);
     assert!(
@@ -43,7 +43,9 @@ fn text_recalled_before_generation_equals_that_text_in_the_prompt() {
     );
     for at in [0, 32, 45, 69] {
         let latent = Request { recall_at: at, ..request(&engine, prompt(0, 70), 40) };
-        [text(1, 50), text(2, 7)].into_iter().for_each(|text| latent.turn.broadcast(text).unwrap());
+        [text(1, 50), text(2, 7)]
+            .into_iter()
+            .for_each(|text| latent.control.broadcast(text).unwrap());
         let spelled =
             [&prompt(0, 70)[..at], &prompt(1, 50), &prompt(2, 7), &prompt(0, 70)[at..]].concat();
         assert_same(
@@ -65,12 +67,12 @@ fn entries_persist_under_the_cap_and_the_ttl_and_recalled_text_comes_first() {
         &engine,
         prompt(0, 20),
         10,
-        Hooks { max_entries: 14, ttl_steps: 5, ..Hooks::default() },
+        HookConfig { max_entries: 14, ttl_steps: 5, ..HookConfig::default() },
     );
-    let request = controlled(request, |turn, now| {
+    let request = controlled(request, |control, now| {
         if now.step == 3 {
-            turn.retain(2);
-            turn.broadcast(text(1, 6))?;
+            control.retain(2);
+            control.broadcast(text(1, 6))?;
         }
         Ok(())
     });
@@ -86,9 +88,9 @@ fn an_expired_text_comes_back_from_host_memory_without_being_encoded_again() {
     let steps = |spill_bytes| {
         let engine =
             start(BackendOptions::default(), EngineOptions { spill_bytes, ..Default::default() });
-        let request = controlled(request(&engine, prompt(0, 20), 20), |turn, now| {
-            turn.retain(3);
-            if now.step % 10 == 0 { turn.broadcast(text(1, 40)) } else { Ok(()) }
+        let request = controlled(request(&engine, prompt(0, 20), 20), |control, now| {
+            control.retain(3);
+            if now.step % 10 == 0 { control.broadcast(text(1, 40)) } else { Ok(()) }
         });
         assert_eq!(counts(&run(&engine, request)).iter().filter(|count| count.0 == 40).count(), 6);
         engine.stats().steps
@@ -114,10 +116,10 @@ fn a_recall_parks_its_own_sequence_only() {
             memory: Some(Box::new(Slow(sender.clone()))),
             ..request(&engine, prompt(0, 20), 6)
         };
-        request.turn.recall("first".into()).unwrap();
+        request.control.recall("first".into()).unwrap();
         engine
-            .submit(controlled(request, |turn, now| {
-                if now.step == 2 { turn.recall("second".into()) } else { Ok(()) }
+            .submit(controlled(request, |control, now| {
+                if now.step == 2 { control.recall("second".into()) } else { Ok(()) }
             }))
             .unwrap()
     };
@@ -141,32 +143,32 @@ fn a_recall_parks_its_own_sequence_only() {
 fn a_rewind_takes_back_slots_entries_and_broadcasts() {
     let engine = start(with_workspace(true), EngineOptions::default());
     let greedy = || Request {
-        sampling: Sampling { temperature: 0.0, ..Default::default() },
+        sampling: SamplingParams { temperature: 0.0, ..Default::default() },
         ..hooked(
             &engine,
             prompt(0, 110),
             60,
-            Hooks { max_entries: 50, ttl_steps: 25, ..Hooks::default() },
+            HookConfig { max_entries: 50, ttl_steps: 25, ..HookConfig::default() },
         )
     };
     let mut detoured = false;
-    let request = controlled(greedy(), move |turn, now| {
+    let request = controlled(greedy(), move |control, now| {
         match now.step {
-            14 if !detoured => turn.offer(vec![3.0; 8]).and(turn.force(prompt(5, 40)))?,
-            20 if !detoured => turn.broadcast(text(3, 45))?,
+            14 if !detoured => control.offer(vec![3.0; 8]).and(control.force(prompt(5, 40)))?,
+            20 if !detoured => control.broadcast(text(3, 45))?,
             44 if !detoured => {
-                turn.broadcast(text(4, 9))?;
-                detoured = turn.rewind(30) == 30;
+                control.broadcast(text(4, 9))?;
+                detoured = control.rewind(30) == 30;
             }
             _ => {}
         }
         Ok(())
     });
-    request.turn.withhold(29).unwrap();
+    request.control.withhold(29).unwrap();
     let direct =
         controlled(
             greedy(),
-            |turn, now| if now.step == 14 { turn.offer(vec![3.0; 8]) } else { Ok(()) },
+            |control, now| if now.step == 14 { control.offer(vec![3.0; 8]) } else { Ok(()) },
         );
     let (found, expected) = (run(&engine, request), run(&engine, direct));
     assert_same(&found.reply, &expected.reply);
@@ -196,7 +198,7 @@ fn without_spill_an_older_plain_sequence_waits_for_one_that_cannot_be_recomputed
     );
     let (plain, touched) =
         (request(&engine, prompt(0, 40), 250), request(&engine, prompt(1, 40), 200));
-    touched.turn.broadcast(text(2, 20)).unwrap();
+    touched.control.broadcast(text(2, 20)).unwrap();
     let generations = engine.submit_all(vec![plain, touched]).unwrap();
     let runs: Vec<_> =
         generations.into_iter().map(|generation| collect(generation).unwrap()).collect();
@@ -211,10 +213,14 @@ fn a_guest_that_broadcasts_without_end_holds_a_bounded_number_of_pages() {
         BackendOptions { kv_bytes: pools(20), ..Default::default() },
         EngineOptions::default(),
     );
-    let request =
-        hooked(&engine, prompt(0, 10), 100, Hooks { max_entries: 64, ..Hooks::default() });
-    request.turn.withhold(99).unwrap();
-    run(&engine, controlled(request, |turn, now| turn.broadcast(text(now.step, 40))));
+    let request = hooked(
+        &engine,
+        prompt(0, 10),
+        100,
+        HookConfig { max_entries: 64, ..HookConfig::default() },
+    );
+    request.control.withhold(99).unwrap();
+    run(&engine, controlled(request, |control, now| control.broadcast(text(now.step, 40))));
     assert_eq!(engine.stats().squeezes, 0);
 }
 
@@ -225,22 +231,24 @@ fn without_sliding_recalled_text_and_reply_stay_within_the_context() {
         EngineOptions { context_length: Some(100), ..Default::default() },
     );
     let request = request(&engine, prompt(0, 60), 100);
-    request.turn.broadcast(text(1, 30)).unwrap();
+    request.control.broadcast(text(1, 30)).unwrap();
     assert_eq!(run(&engine, request).reply.len(), 10);
 }
 
 fn busy(engine: &Engine, (seed, length, recall_at, later): (u32, u32, usize, u32)) -> Request {
     let request = Request {
         recall_at,
-        ..hooked(engine, prompt(seed, length), 70, Hooks { max_entries: 64, ..Hooks::default() })
+        ..hooked(
+            engine,
+            prompt(seed, length),
+            70,
+            HookConfig { max_entries: 64, ..HookConfig::default() },
+        )
     };
-    request.turn.broadcast(text(seed + 1, later)).unwrap();
-    controlled(
-        request,
-        move |turn, now| {
-            if now.step == later { turn.broadcast(text(seed + 2, 20)) } else { Ok(()) }
-        },
-    )
+    request.control.broadcast(text(seed + 1, later)).unwrap();
+    controlled(request, move |control, now| {
+        if now.step == later { control.broadcast(text(seed + 2, 20)) } else { Ok(()) }
+    })
 }
 
 proptest! {
@@ -264,7 +272,7 @@ proptest! {
         let engine = start(with_workspace(true), EngineOptions::default());
         let forced = |tail| {
             let request = busy(&engine, (0, length, recall_at, later));
-            request.turn.force([prompt(4, fork as u32), prompt(tail, 70)].concat()).unwrap();
+            request.control.force([prompt(4, fork as u32), prompt(tail, 70)].concat()).unwrap();
             run(&engine, request).reply
         };
         let (first, second) = (forced(5), forced(6));

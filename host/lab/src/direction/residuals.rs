@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use ws_chat::Conversation;
 use ws_core::policy::{Controller, Fault, Message, Tick};
-use ws_core::{Family, Token};
-use ws_engine::{Event, Generation, Hooks, Request, Turn, TurnOptions};
+use ws_engine::{ControlHandle, Generation, HookConfig};
 use ws_runtime::Runtime;
+use ws_runtime::config::Config;
+use ws_runtime::request::RequestBuilder;
 
 use super::examples::{Example, Prompt};
 use super::fit::mean;
@@ -30,7 +31,7 @@ pub struct Plan {
 
 /// A controller that changes nothing, and sends on each step's residuals.
 struct Reader {
-    turn: Turn,
+    control: ControlHandle,
     steps: Sender<Step>,
 }
 
@@ -40,8 +41,8 @@ impl Controller for Reader {
     }
 
     fn step(&mut self, _now: Tick) -> Result<(), Fault> {
-        let layers = self.turn.hooked_layers().into_iter();
-        let step = layers.map(|layer| self.turn.residual(layer)).collect::<Result<Step, _>>()?;
+        let layers = self.control.hooked_layers().into_iter();
+        let step = layers.map(|layer| self.control.residual(layer)).collect::<Result<Step, _>>()?;
         self.steps.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
     }
 
@@ -71,54 +72,37 @@ pub fn collect(
     Ok(readings)
 }
 
-fn encode_prompt(runtime: &Runtime, example: &Example) -> Result<Vec<Token>> {
+fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation, Receiver<Step>)> {
     let tokenizer = &runtime.tokenizer;
-    match &example.prompt {
+    let mut reply = example.reply.as_ref().map(|reply| tokenizer.encode(reply)).transpose()?;
+    reply.iter_mut().for_each(|reply| reply.truncate(plan.reply_tokens.unwrap_or(usize::MAX)));
+    let reply_tokens = reply.as_ref().map(Vec::len).or(plan.reply_tokens).unwrap_or(0);
+
+    let mut builder = RequestBuilder::new(runtime, &Config::default());
+    // An adapter's writes would become part of the direction.
+    (builder.control.hooks, builder.control.max_forced) = (HookConfig::OFF, u32::MAX);
+    // A token's residual appears in the step after the one that chose it.
+    builder.max_tokens = Some(reply_tokens + 1);
+    let mut request = builder.build(&match &example.prompt {
         Prompt::Text(text) => {
             let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
-            Ok(bos.into_iter().chain(tokenizer.encode(text)?).collect())
+            builder.raw(bos.into_iter().chain(tokenizer.encode(text)?).collect(), [].into())?
         }
         Prompt::Chat(messages) => {
-            let conversation = Conversation { messages: messages.clone(), ..Default::default() };
-            let mut prompt = runtime.chat.prepare(&conversation, &[])?.prompt().to_vec();
-            // A Harmony prompt stops before the channel, which a given reply does not spell out.
-            if example.reply.is_some() && runtime.engine.info().spec.family == Family::GptOss {
-                prompt.extend(tokenizer.encode_markup("<|channel|>final<|message|>")?);
-            }
-            Ok(prompt)
+            builder.render(&Conversation { messages: messages.clone(), ..Default::default() })?
         }
+    })?;
+    if reply.is_some() && matches!(example.prompt, Prompt::Chat(_)) {
+        request.prompt.extend(runtime.chat.answer_prefix()?);
     }
-}
-
-fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation, Receiver<Step>)> {
-    // An adapter's writes would become part of the direction.
-    let options = TurnOptions { max_forced: u32::MAX, hooks: Hooks::OFF, ..TurnOptions::default() };
-    let turn = runtime.engine.turn(options);
-    let mut reply_tokens = plan.reply_tokens.unwrap_or(0);
-    if let Some(reply) = &example.reply {
-        let mut reply = runtime.tokenizer.encode(reply)?;
-        reply.truncate(plan.reply_tokens.unwrap_or(usize::MAX));
-        reply_tokens = reply.len();
-        turn.force(reply)?;
-    }
+    request.control.force(reply.unwrap_or_default())?;
     let (sender, steps) = channel();
-    let mut request = Request::new(encode_prompt(runtime, example)?, turn.clone());
-    // A token's residual appears in the step after the one that chose it.
-    request.max_tokens = Some(reply_tokens + 1);
-    request.sampling.temperature = 0.0;
-    request.stop_tokens = runtime.tokenizer.stop_tokens().to_vec();
-    request.controller = Some(Box::new(Reader { turn, steps: sender }));
+    request.controller = Some(Box::new(Reader { control: request.control.clone(), steps: sender }));
     Ok((runtime.engine.submit(request)?, steps))
 }
 
-fn finish(mut generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<Reading> {
-    loop {
-        match generation.blocking_next() {
-            Event::Finished(_) => break,
-            Event::Failed(error) => return Err(error.into()),
-            Event::Prompt(_) | Event::Token(_) => {}
-        }
-    }
+fn finish(generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<Reading> {
+    generation.wait(drop)?;
     let mut steps: Vec<Step> = steps.try_iter().collect();
     ensure!(!steps.is_empty(), "the model ran no step");
     // The first step is the prompt's last token, which counts only where there is no reply.

@@ -43,16 +43,16 @@ impl Case {
         let lead = rig.encode(&self.fact.lead())?.len();
         let answer = rig.encode(&statement)?;
         let request = rig.prepare_forced(&self.conversation, rig.recalling_at(layers), &answer)?;
-        rig.broadcast(&request.turn, &statement)?;
+        rig.broadcast(&request.control, &statement)?;
         let (scored, _) = rig.run(request, || ())?;
         Ok(scored.iter().skip(lead).map(|scored| f64::from(scored.logprob)).sum())
     }
 
     /// Whether a free answer is right.
     fn is_answered(&self, rig: &Rig, layers: &[usize]) -> Result<bool> {
-        let exchange = rig.prepare(&self.conversation, rig.recalling_at(layers))?;
-        rig.broadcast(&exchange.request.turn, &self.fact.statement())?;
-        Ok(self.item.steps[0].is_right(&rig.reply(exchange)?.0))
+        let request = rig.prepare(&self.conversation, rig.recalling_at(layers))?;
+        rig.broadcast(&request.control, &self.fact.statement())?;
+        Ok(self.item.steps[0].is_right(&rig.reply(request)?.0))
     }
 }
 

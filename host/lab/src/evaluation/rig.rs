@@ -1,45 +1,30 @@
 //! An engine with the default guests, driven as the server drives it. All of this blocks.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use serde_json::{Map, Value};
-use ws_chat::{Conversation, Cut, Prepared, Reply};
+use ws_chat::{Conversation, Reply};
 use ws_core::{Family, PAGE_TOKENS, Token};
-use ws_engine::{Event, Hooks, Outcome, Request, Scored, Turn, TurnOptions};
+use ws_engine::{ControlHandle, ControlOptions, HookConfig, Outcome, Request, TokenLogprob};
 use ws_memory::Scope;
-use ws_runtime::config::{Overflow, RecallConfig};
-use ws_runtime::recall::{Memories, Session};
-use ws_runtime::{Runtime, load, recall};
-use ws_wasm::{Context, Guest, Kind, Registry};
+use ws_runtime::config::extra::Extra;
+use ws_runtime::config::{Config, Overflow, RecallConfig};
+use ws_runtime::recall::{self, Memories, Session};
+use ws_runtime::request::{Guests, RequestBuilder, SelectedGuest};
+use ws_runtime::{Runtime, load};
+use ws_wasm::{Kind, Registry};
 
 use super::Setup;
 use super::report::Subject;
-
-/// A default guest, and the JSON that it is started on.
-struct Policy {
-    guest: Arc<Guest>,
-    options: String,
-}
 
 /// A running model.
 pub struct Rig {
     pub runtime: Runtime,
     /// The configured ones.
-    pub hooks: Hooks,
+    pub hooks: HookConfig,
     pub subject: Subject,
-    options: TurnOptions,
+    config: Config,
     max_tokens: usize,
-    controller: Policy,
-    gate: Option<Policy>,
-    memory_policy: Policy,
-}
-
-/// A request that can still be changed, and what reads its reply.
-pub struct Exchange {
-    pub request: Request,
-    prepared: Prepared,
-    context: Context,
+    guests: Guests,
+    memory_policy: SelectedGuest,
 }
 
 impl Rig {
@@ -54,11 +39,6 @@ impl Rig {
         let runtime = Runtime::start(checkpoint.clone(), backend, &config)?;
 
         let registry = Registry::open(config.guests.folder(), config.guests.limits);
-        let policy = |kind: Kind, options: &Map<String, Value>| -> Result<Policy> {
-            let options = serde_json::to_string(options)?;
-            Ok(Policy { guest: registry.get(kind, "default")?, options })
-        };
-        let defaults = &config.guests.default_options;
         let info = runtime.engine.info();
         let reasoning = if info.spec.family == Family::GptOss { plan.reasoning_tokens } else { 0 };
         let subject = Subject {
@@ -70,16 +50,15 @@ impl Rig {
             recall_layers: load::recall_layers(&info.spec, &config.recall)?,
             seed: setup.seed,
         };
-        let options = config.turn_options(setup.seed.seed, true);
+        let extra = Extra::default();
         Ok(Self {
             runtime,
-            hooks: options.hooks,
+            hooks: config.hook_config(),
             subject,
-            options: TurnOptions { max_forced: u32::MAX, ..options },
             max_tokens: plan.max_tokens + reasoning,
-            controller: policy(Kind::Controller, &defaults.controller)?,
-            gate: config.hooks.gate.then(|| policy(Kind::Gate, &defaults.gate)).transpose()?,
-            memory_policy: policy(Kind::MemoryPolicy, &defaults.memory_policy)?,
+            guests: Guests::find(&extra, &registry, &config)?,
+            memory_policy: SelectedGuest::find(Kind::MemoryPolicy, &extra, &registry, &config)?,
+            config,
         })
     }
 
@@ -90,9 +69,9 @@ impl Rig {
     }
 
     /// The configured hooks, with recalled text seen at these layers alone.
-    pub fn recalling_at(&self, layers: &[usize]) -> Hooks {
+    pub fn recalling_at(&self, layers: &[usize]) -> HookConfig {
         let recall_layers = RecallConfig { layers: Some(layers.to_vec()) }.layer_bits();
-        Hooks { recall_layers, ..self.hooks }
+        HookConfig { recall_layers, ..self.hooks }
     }
 
     /// The tokens of a plain text.
@@ -100,98 +79,82 @@ impl Rig {
         Ok(self.runtime.tokenizer.encode(text)?)
     }
 
-    /// A greedy, traced request. Under [`Hooks::OFF`] no guest runs.
-    pub fn prepare(&self, conversation: &Conversation, hooks: Hooks) -> Result<Exchange> {
-        let prepared = self.runtime.chat.prepare(conversation, &[])?;
-        let turn = self.runtime.engine.turn(TurnOptions { hooks, ..self.options });
-        let mut request = Request {
+    /// Under [`HookConfig::OFF`] no guest runs.
+    fn builder(&self, hooks: HookConfig) -> RequestBuilder<'_> {
+        let (seed, configured) = (self.subject.seed.seed, self.config.control_options());
+        RequestBuilder {
+            control: ControlOptions {
+                seed,
+                trace: true,
+                hooks,
+                max_forced: u32::MAX,
+                ..configured
+            },
+            guests: if hooks == HookConfig::OFF { Guests::default() } else { self.guests.clone() },
             max_tokens: Some(self.max_tokens),
-            stop_tokens: prepared.stop_tokens().to_vec(),
-            recall_at: prepared.recall_at(),
-            constraint: prepared.constraint(),
-            transcript: Some(prepared.transcript()),
-            ..Request::new(prepared.prompt().to_vec(), turn.clone())
-        };
-        request.sampling.temperature = 0.0;
-        let context = Context {
-            turn,
-            tokenizer: self.runtime.tokenizer.clone(),
-            messages: conversation.engine_messages().into(),
-            recorder: None,
-        };
-        if hooks != Hooks::OFF {
-            let Policy { guest, options } = &self.controller;
-            request.controller = Some(guest.start_controller(context.clone(), options)?);
-            if let Some(Policy { guest, options }) = &self.gate {
-                request.gate = Some(guest.start_gate(context.clone(), options)?);
-            }
+            ..RequestBuilder::new(&self.runtime, &self.config)
         }
-        Ok(Exchange { request, prepared, context })
+    }
+
+    /// A greedy, traced request.
+    pub fn prepare(&self, conversation: &Conversation, hooks: HookConfig) -> Result<Request> {
+        let builder = self.builder(hooks);
+        Ok(builder.build(&builder.render(conversation)?)?)
+    }
+
+    /// The same, with the configured hooks, and memory under the default policy.
+    pub fn prepare_with_memory(
+        &self,
+        conversation: &Conversation,
+        memories: &Memories,
+        scope: Option<Scope>,
+        options: recall::Options,
+    ) -> Result<(Request, Session)> {
+        let (builder, policy) = (self.builder(self.hooks), &self.memory_policy);
+        let (prompt, handle) = (builder.render(conversation)?, builder.handle(0));
+        let context = builder.context(&handle, &prompt.messages, None);
+        let session =
+            Session::open(memories, scope, options, &policy.guest, &policy.options, context)?;
+        Ok((builder.build_choice(&prompt, handle, Some(&session), None)?, session))
     }
 
     /// A request whose visible reply is exactly `reply`, one step for each token.
     pub fn prepare_forced(
         &self,
         conversation: &Conversation,
-        hooks: Hooks,
+        hooks: HookConfig,
         reply: &[Token],
     ) -> Result<Request> {
-        let mut request = self.prepare(conversation, hooks)?.request;
-        // A Harmony prompt stops before the channel.
-        if self.runtime.engine.info().spec.family == Family::GptOss {
-            let channel = self.runtime.tokenizer.encode_markup("<|channel|>final<|message|>")?;
-            request.prompt.extend(channel);
-        }
-        request.turn.force(reply.to_vec())?;
         let max_tokens = Some(reply.len());
-        Ok(Request { max_tokens, stop_tokens: Vec::new(), transcript: None, ..request })
-    }
-
-    /// Gives a request memory, under the default policy.
-    pub fn attach(
-        &self,
-        exchange: &mut Exchange,
-        memories: &Memories,
-        scope: Option<Scope>,
-        options: recall::Options,
-    ) -> Result<Session> {
-        let (policy, context) = (&self.memory_policy, exchange.context.clone());
-        let session =
-            Session::open(memories, scope, options, &policy.guest, &policy.options, context)?;
-        session.attach(&mut exchange.request, &Cut::default(), "")?;
-        Ok(session)
+        let builder = RequestBuilder { max_tokens, ignore_eos: true, ..self.builder(hooks) };
+        let mut request = builder.build(&builder.render(conversation)?)?;
+        request.prompt.extend(self.runtime.chat.answer_prefix()?);
+        request.control.force(reply.to_vec())?;
+        Ok(request)
     }
 
     /// Puts a text into a turn's virtual KV, as if it had been recalled.
-    pub fn broadcast(&self, turn: &Turn, text: &str) -> Result<()> {
-        Ok(turn.broadcast(recall::as_recalled(&self.runtime.tokenizer, text)?)?)
+    pub fn broadcast(&self, control: &ControlHandle, text: &str) -> Result<()> {
+        Ok(control.broadcast(recall::as_recalled(&self.runtime.tokenizer, text)?)?)
     }
 
     /// Runs a request to its end, calling `on_token` as each token comes.
-    pub fn run(&self, request: Request, on_token: impl Fn()) -> Result<(Vec<Scored>, Outcome)> {
-        let mut generation = self.runtime.engine.submit(request)?;
+    pub fn run(
+        &self,
+        request: Request,
+        on_token: impl Fn(),
+    ) -> Result<(Vec<TokenLogprob>, Outcome)> {
         let mut tokens = Vec::new();
-        loop {
-            match generation.blocking_next() {
-                Event::Prompt(_) => {}
-                Event::Token(scored) => {
-                    on_token();
-                    tokens.push(scored);
-                }
-                Event::Finished(outcome) => return Ok((tokens, *outcome)),
-                Event::Failed(error) => return Err(error.into()),
-            }
-        }
+        let outcome = self.runtime.engine.submit(request)?.wait(|token| {
+            on_token();
+            tokens.push(token);
+        })?;
+        Ok((tokens, outcome))
     }
 
-    /// Runs a request, and reads its reply as a client would get it.
-    pub fn reply(&self, exchange: Exchange) -> Result<(Reply, Outcome)> {
-        let (tokens, outcome) = self.run(exchange.request, || ())?;
-        let mut parser = exchange.prepared.parser();
-        for scored in tokens {
-            parser.push(scored.token);
-        }
-        parser.finish();
-        Ok((parser.reply().clone(), outcome))
+    /// Runs a request, and returns its reply as a client would get it.
+    pub fn reply(&self, request: Request) -> Result<(Reply, Outcome)> {
+        let outcome = self.runtime.engine.submit(request)?.wait(drop)?;
+        Ok((Reply::from(&outcome.reply), outcome))
     }
 }

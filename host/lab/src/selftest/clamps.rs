@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use ws_core::{
-    Activation, Backend, BackendOptions, CacheKind, Draw, ModelSpec, PageId, Row, Token,
+    Activation, Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, PageId,
+    SamplingMetadata, Token,
 };
 use ws_model::synth::{self, Recipe};
 use ws_model::{DType, Matrix, Weights};
@@ -94,13 +95,13 @@ fn clamped_rows(
     }
     let pages: Vec<PageId> = (0..(count * ROW_PAGES) as PageId).collect();
     let parts = tokens.chunks(length).zip(pages.chunks(ROW_PAGES)).enumerate();
-    let rows: Vec<Row<'_>> = parts
-        .map(|(slot, (tokens, full_pages))| Row {
+    let rows: Vec<BatchEntry<'_>> = parts
+        .map(|(slot, (tokens, full_pages))| BatchEntry {
             slot,
             tokens,
             full_pages,
-            draw: Some(Draw::default()),
-            ..Row::default()
+            sampling: Some(SamplingMetadata::default()),
+            ..BatchEntry::default()
         })
         .collect();
     device.step(&rows)?;

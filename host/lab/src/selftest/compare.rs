@@ -93,8 +93,9 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    fn reading(&mut self, step: &str, index: usize) -> Result<()> {
-        let (found, expected) = (self.device.reading(index)?, self.reference.reading(index)?);
+    fn workspace_output(&mut self, step: &str, index: usize) -> Result<()> {
+        let (found, expected) =
+            (self.device.workspace_output(index)?, self.reference.workspace_output(index)?);
         for (what, found, expected) in [
             ("probes", found.probes, expected.probes),
             ("slots", found.slots, expected.slots),
@@ -113,12 +114,12 @@ impl Comparison<'_> {
     }
 
     /// Rounding may change a pick, so the device is held to the rule on its own logits.
-    fn draw(&mut self, step: &str, index: usize, chunk: &Chunk, found: Output) -> Result<()> {
+    fn sampling(&mut self, step: &str, index: usize, chunk: &Chunk, found: Output) -> Result<()> {
         self.report.draws += 1;
         let best = self.device.top(index, 40)?;
         let all = self.device.top(index, self.weights.spec.vocab_size)?;
-        if !oracle::allows(&chunk.draw, &all, found.token) {
-            let expected = oracle::pick(&chunk.draw, &all);
+        if !oracle::allows(&chunk.sampling, &all, found.token) {
+            let expected = oracle::pick(&chunk.sampling, &all);
             self.report.faults.push(format!(
                 "{step}, output {index}: drew {}, expected {expected:?}",
                 found.token
@@ -163,10 +164,10 @@ impl Comparison<'_> {
                 ));
             }
             if number.is_multiple_of(step.chunks.len().div_ceil(CHECKED_DRAWS)) {
-                self.draw(&step.name, last, chunk, found[last])?;
+                self.sampling(&step.name, last, chunk, found[last])?;
             }
             if chunk.latent.is_some() {
-                self.reading(&step.name, last)?;
+                self.workspace_output(&step.name, last)?;
             }
             first = last + 1;
         }

@@ -1,50 +1,51 @@
 //! Plain, slow formulas for what a backend decides from its own numbers.
 
-use ws_core::{Draw, Token, gumbel};
+use ws_core::{SamplingMetadata, Token, gumbel};
 use ws_model::Weights;
 
 /// The token that a draw must pick, given every token's logprob.
-pub fn pick(draw: &Draw, logprobs: &[(Token, f32)]) -> Option<Token> {
+pub fn pick(sampling: &SamplingMetadata, logprobs: &[(Token, f32)]) -> Option<Token> {
     let allowed = |token: Token| {
-        draw.mask.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
+        sampling.mask.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
     };
-    let offsets = draw.offsets.as_deref().unwrap_or_default();
+    let logit_bias = sampling.logit_bias.as_deref().unwrap_or_default();
     let offset = |token| {
-        offsets.binary_search_by_key(&token, |entry| entry.0).map_or(0.0, |at| offsets[at].1)
+        logit_bias.binary_search_by_key(&token, |entry| entry.0).map_or(0.0, |at| logit_bias[at].1)
     };
     let candidates = logprobs.iter().filter(|entry| allowed(entry.0));
     let mut scores: Vec<_> =
         candidates.map(|&(token, logprob)| (token, f64::from(logprob + offset(token)))).collect();
     scores.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
     let &(best, peak) = scores.first()?;
-    if draw.forced.is_some() || draw.temperature == 0.0 {
-        return draw.forced.or(Some(best));
+    if sampling.forced.is_some() || sampling.temperature == 0.0 {
+        return sampling.forced.or(Some(best));
     }
 
-    let tempered = |score: f64| (score - peak) / f64::from(draw.temperature);
+    let tempered = |score: f64| (score - peak) / f64::from(sampling.temperature);
     let total: f64 = scores.iter().map(|entry| tempered(entry.1).exp()).sum();
     let mut above = 0.0;
     let survivors = scores.iter().enumerate().take_while(|&(rank, entry)| {
         let share = tempered(entry.1).exp();
-        let survives = (draw.top_k == 0 || rank < draw.top_k as usize)
-            && (draw.top_p >= 1.0 || above < f64::from(draw.top_p) * total)
-            && share >= f64::from(draw.min_p);
+        let survives = (sampling.top_k == 0 || rank < sampling.top_k as usize)
+            && (sampling.top_p >= 1.0 || above < f64::from(sampling.top_p) * total)
+            && share >= f64::from(sampling.min_p);
         above += share;
         survives
     });
     let noisy = survivors.map(|(_, &(token, score))| {
-        (token, tempered(score) + f64::from(gumbel(draw.noise, token)))
+        (token, tempered(score) + f64::from(gumbel(sampling.noise, token)))
     });
     noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|entry| entry.0)
 }
 
 /// Whether a draw may pick this token. Logprobs are rounded to F32, so they cannot say on which side
 /// of the `min_p` cut a token lies if it is within that rounding of it.
-pub fn allows(draw: &Draw, logprobs: &[(Token, f32)], token: Token) -> bool {
+pub fn allows(sampling: &SamplingMetadata, logprobs: &[(Token, f32)], token: Token) -> bool {
     /// The step between logprobs of -8 to -16 is 1e-6, and the cut compares two of them.
     const ROUNDING: f32 = 2e-6;
     [1.0, 1.0 - ROUNDING, 1.0 + ROUNDING].into_iter().any(|factor| {
-        pick(&Draw { min_p: draw.min_p * factor, ..draw.clone() }, logprobs) == Some(token)
+        pick(&SamplingMetadata { min_p: sampling.min_p * factor, ..sampling.clone() }, logprobs)
+            == Some(token)
     })
 }
 
@@ -83,10 +84,15 @@ mod tests {
     fn only_a_token_within_rounding_of_the_min_p_cut_may_go_either_way() {
         // With this noise, token 1 wins if it survives.
         let noise = (0..).find(|&noise| gumbel(noise, 1) > gumbel(noise, 0) + 4.0).unwrap();
-        let draw = Draw { temperature: 1.0, min_p: 0.05, noise, ..Draw::default() };
+        let sampling = SamplingMetadata {
+            temperature: 1.0,
+            min_p: 0.05,
+            noise,
+            ..SamplingMetadata::default()
+        };
         let allowed = |above_cut: f32| {
-            let logprobs = [(0, -5.0), (1, -5.0 + draw.min_p.ln() + above_cut)];
-            [0, 1].map(|token| allows(&draw, &logprobs, token))
+            let logprobs = [(0, -5.0), (1, -5.0 + sampling.min_p.ln() + above_cut)];
+            [0, 1].map(|token| allows(&sampling, &logprobs, token))
         };
         assert_eq!(allowed(0.0), [true, true]);
         assert_eq!(allowed(1e-5), [false, true]);

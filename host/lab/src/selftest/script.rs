@@ -7,8 +7,8 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use ws_core::{
-    Backend, BackendError, CacheKind, Draw, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS, PageId,
-    Row, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceRow,
+    Backend, BackendError, BatchEntry, CacheKind, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS,
+    PageId, SamplingMetadata, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceInput,
 };
 
 pub const MAX_ROWS: usize = 256;
@@ -24,7 +24,7 @@ const SHUFFLED: &str = "after spilling and moving pages";
 #[derive(Clone)]
 pub struct Chunk {
     slot: usize,
-    place: usize,
+    cache_index: usize,
     /// The row's tokens, and the one after them.
     tokens: Vec<Token>,
     targets: usize,
@@ -32,11 +32,11 @@ pub struct Chunk {
     state: StatePages,
     virtual_pages: Vec<VirtualPage>,
     steering: Steering,
-    pub draw: Draw,
+    pub sampling: SamplingMetadata,
     pub latent: Option<Latent>,
 }
 
-/// An owned [`WorkspaceRow`].
+/// An owned [`WorkspaceInput`].
 #[derive(Clone)]
 pub struct Latent {
     slots: Vec<f32>,
@@ -51,14 +51,14 @@ impl Chunk {
         self.targets + 1
     }
 
-    pub fn row(&self) -> Row<'_> {
+    pub fn row(&self) -> BatchEntry<'_> {
         let length = self.tokens.len() - 1;
-        Row {
+        BatchEntry {
             slot: self.slot,
             tokens: &self.tokens[..length],
-            place: self.place,
+            cache_index: self.cache_index,
             // Odd sequences sit far from their places, where rotations need their full precision.
-            position: self.place + self.slot % 2 * 100_000,
+            position: self.cache_index + self.slot % 2 * 100_000,
             full_pages: &self.pages,
             window_pages: &self.pages,
             state: Some(self.state),
@@ -66,8 +66,8 @@ impl Chunk {
             steering: &self.steering,
             steered_from: length / 2,
             targets: &self.tokens[1..=self.targets],
-            draw: Some(self.draw.clone()),
-            workspace: self.latent.as_ref().map(|latent| WorkspaceRow {
+            sampling: Some(self.sampling.clone()),
+            workspace: self.latent.as_ref().map(|latent| WorkspaceInput {
                 slots: &latent.slots,
                 offers: &latent.offers,
                 entries: latent.entries,
@@ -168,15 +168,15 @@ impl Writer<'_> {
         }
     }
 
-    fn draw(&mut self) -> Draw {
+    fn sampling(&mut self) -> SamplingMetadata {
         let (spec, random) = (self.spec, &mut self.random);
-        let offsets = (0..spec.vocab_size as Token).step_by(random.random_range(2..50));
-        let offsets: Arc<[_]> =
-            offsets.map(|token| (token, random.random_range(-5.0..5.0))).collect();
+        let logit_bias = (0..spec.vocab_size as Token).step_by(random.random_range(2..50));
+        let logit_bias: Arc<[_]> =
+            logit_bias.map(|token| (token, random.random_range(-5.0..5.0))).collect();
         let mask: Arc<[u32]> = (0..spec.mask_words())
             .map(|_| random.random::<u32>() & random.random::<u32>())
             .collect();
-        Draw {
+        SamplingMetadata {
             forced: random
                 .random_bool(0.1)
                 .then(|| random.random_range(0..spec.vocab_size as Token)),
@@ -185,17 +185,19 @@ impl Writer<'_> {
             top_p: [1.0, 1.0, 0.9, 0.3][random.random_range(0..4)],
             min_p: [0.0, 0.0, 0.05][random.random_range(0..3)],
             noise: random.random(),
-            offsets: random.random_bool(0.5).then_some(offsets),
+            logit_bias: random.random_bool(0.5).then_some(logit_bias),
             mask: random.random_bool(0.5).then_some(mask),
         }
     }
 
     fn chunk(&mut self, slot: usize, length: usize, targets: usize) -> Chunk {
-        let (spec, place) = (self.spec, self.lengths[slot]);
+        let (spec, cache_index) = (self.spec, self.lengths[slot]);
         self.lengths[slot] += length;
-        let state =
-            StatePages { from: self.states.get(&(slot, place)).copied(), to: self.state_count };
-        self.states.insert((slot, place + length), state.to);
+        let state = StatePages {
+            from: self.states.get(&(slot, cache_index)).copied(),
+            to: self.state_count,
+        };
+        self.states.insert((slot, cache_index + length), state.to);
         self.state_count += 1;
         // One direction in three is small, and one is large enough to be clipped.
         let size = [0.0, 0.2, 10.0][self.random.random_range(0..3)];
@@ -223,7 +225,7 @@ impl Writer<'_> {
         virtual_pages.retain(|page| page.entries != 0 && spec.student.is_none());
         Chunk {
             slot,
-            place,
+            cache_index,
             virtual_pages,
             latent,
             tokens: (0..=length)
@@ -233,7 +235,7 @@ impl Writer<'_> {
             pages: pages_of(slot),
             state,
             steering: vec![direction],
-            draw: self.draw(),
+            sampling: self.sampling(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! A random adapter.
 
-use ws_core::{Adapter, ModelSpec, Stream, Workspace};
+use ws_core::{Adapter, ModelSpec, SplitMix64, Workspace};
 
 /// An adapter for a model from [`super::weights`]. Its entries draw about as much attention as real
 /// tokens do, and its deltas are about a fifth of the residual. With `shared`, the layers have one
@@ -17,7 +17,7 @@ pub fn adapter(
     let (slots, slot_dim) = (workspace.shape.slots, workspace.shape.slot_dim);
     let width = 2 * spec.kv_heads * spec.head_dim;
     let projectors = if shared { 1 } else { hooks };
-    let mut stream = Stream::new(seed, u64::MAX);
+    let mut stream = SplitMix64::new(seed, u64::MAX);
     Adapter {
         nvirt,
         rank,

@@ -23,7 +23,7 @@ pub struct Extra {
     /// Decides what is remembered.
     pub memory_policy: Option<GuestChoice>,
     /// Which hooks run.
-    pub hooks: Option<Hooks>,
+    pub hooks: Option<HookOverrides>,
     /// The memory to use.
     pub memory: Option<Memory>,
     /// What happens if the prompt or the reply outgrows the context.
@@ -50,7 +50,7 @@ impl Extra {
             gate: self.gate.or(inherited(profile.gate)),
             memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
             overflow: self.overflow.or(profile.overflow),
-            hooks: merged(self.hooks, profile.hooks, Hooks::over),
+            hooks: merged(self.hooks, profile.hooks, HookOverrides::over),
             memory: merged(self.memory, profile.memory, Memory::over),
             trace: self.trace.or(profile.trace),
             record: self.record.or(profile.record),
@@ -118,7 +118,7 @@ impl<'de> Deserialize<'de> for GuestChoice {
 
 /// `extra.hooks`, written as a boolean or as an object of switches.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Hooks {
+pub struct HookOverrides {
     /// Asks for the plain model, with no guest.
     pub off: bool,
     /// They count only when hooks are on.
@@ -141,7 +141,7 @@ pub struct Switches {
     pub nvirt: Option<usize>,
 }
 
-impl Hooks {
+impl HookOverrides {
     fn over(self, base: Self) -> Self {
         let (own, base) = (self.switches, base.switches);
         let switches = Switches {
@@ -155,12 +155,12 @@ impl Hooks {
     }
 
     /// The engine's hooks, given those of the config.
-    pub fn apply(self, configured: ws_engine::Hooks) -> ws_engine::Hooks {
+    pub fn apply(self, configured: ws_engine::HookConfig) -> ws_engine::HookConfig {
         if self.off {
-            return ws_engine::Hooks::OFF;
+            return ws_engine::HookConfig::OFF;
         }
         let own = self.switches;
-        ws_engine::Hooks {
+        ws_engine::HookConfig {
             kv_append: own.kv_append.unwrap_or(configured.kv_append),
             residual_delta: own.residual_delta.unwrap_or(configured.residual_delta),
             probes: own.probes.unwrap_or(configured.probes),
@@ -170,24 +170,24 @@ impl Hooks {
     }
 }
 
-impl<'de> Deserialize<'de> for Hooks {
+impl<'de> Deserialize<'de> for HookOverrides {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct FlagOrSwitches;
 
         impl<'de> Visitor<'de> for FlagOrSwitches {
-            type Value = Hooks;
+            type Value = HookOverrides;
 
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str("a boolean, or an object of switches")
             }
 
-            fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<Hooks, E> {
-                Ok(Hooks { off: !enabled, switches: Switches::default() })
+            fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<HookOverrides, E> {
+                Ok(HookOverrides { off: !enabled, switches: Switches::default() })
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Hooks, A::Error> {
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<HookOverrides, A::Error> {
                 let switches = Switches::deserialize(MapAccessDeserializer::new(map))?;
-                Ok(Hooks { off: false, switches })
+                Ok(HookOverrides { off: false, switches })
             }
         }
 
@@ -279,7 +279,7 @@ mod tests {
             extra(json!({"hooks": {"nvirt": 2}, "memory": {"namespace": "a", "top_k": 3}}));
         let own = extra(json!({"hooks": {"probes": false}, "memory": {"namespace": "b"}}));
         let merged = own.over(profile);
-        let hooks = merged.hooks.unwrap().apply(ws_engine::Hooks::default());
+        let hooks = merged.hooks.unwrap().apply(ws_engine::HookConfig::default());
         assert_eq!((hooks.nvirt, hooks.probes, hooks.kv_append), (2, false, true));
         let memory = merged.memory.unwrap();
         assert_eq!((memory.namespace.as_deref(), memory.options(1).top_k), (Some("b"), 3));

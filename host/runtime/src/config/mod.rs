@@ -27,7 +27,7 @@ use serde_json::{Map, Value};
 pub use source::{Override, Source};
 pub use values::{Device, HooksDevice, LogFormat, Overflow, Precision, Shard};
 pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
-use ws_engine::TurnOptions;
+use ws_engine::ControlOptions;
 use ws_model::DType;
 
 /// Every setting, checked.
@@ -242,7 +242,8 @@ pub struct GuestsConfig {
 
 impl Default for GuestsConfig {
     fn default() -> Self {
-        let TurnOptions { max_withheld, max_rewound, max_forced, .. } = TurnOptions::default();
+        let ControlOptions { max_withheld, max_rewound, max_forced, .. } =
+            ControlOptions::default();
         Self {
             dir: None,
             limits: ws_wasm::Limits::default(),

@@ -226,7 +226,7 @@ fn a_hooks_switch_changes_while_running_and_its_sizes_do_not() {
     let wanted = "hooks: {nvirt: 2, slots: 3}\nretention: {virt_kv_ttl_steps: 9}";
     let update = running.update(&load(wanted)).unwrap();
     assert_eq!(update.deferred, ["hooks.slots"]);
-    let hooks = update.config.turn_hooks();
+    let hooks = update.config.hook_config();
     assert_eq!((hooks.nvirt, hooks.ttl_steps), (2, 9));
     assert_eq!(update.config.data_folder(), PathBuf::from("/data"));
 }
@@ -236,7 +236,7 @@ fn a_device_map_and_recall_layers_reach_the_engine_as_written() {
     let map = "[{device: 'cuda:1', layers: 3}, {device: 'cuda:0', layers: 2}]";
     let config = load(&format!("model: {{device_map: {map}}}\nrecall: {{layers: [3, 0, 3]}}"));
     assert_eq!(config.model.shards(), [(1, 3), (0, 2)]);
-    assert_eq!(config.turn_hooks().recall_layers, 0b1001);
+    assert_eq!(config.hook_config().recall_layers, 0b1001);
 }
 
 #[test]

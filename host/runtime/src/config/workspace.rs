@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use ws_core::WorkspaceShape;
 use ws_core::policy::Strength;
-use ws_engine::{Hooks, TurnOptions};
+use ws_engine::{ControlOptions, HookConfig};
 
 use super::{Config, HooksDevice, Overflow};
 
@@ -54,7 +54,7 @@ pub struct HooksConfig {
 impl Default for HooksConfig {
     fn default() -> Self {
         let WorkspaceShape { probe_dim, slots, slot_dim, iterations } = WorkspaceShape::default();
-        let Hooks { nvirt, strength, .. } = Hooks::default();
+        let HookConfig { nvirt, strength, .. } = HookConfig::default();
         Self {
             enabled: true,
             layers: None,
@@ -104,7 +104,7 @@ pub struct RecallConfig {
 }
 
 impl RecallConfig {
-    /// The layers in the form of [`Hooks::recall_layers`].
+    /// The layers in the form of [`HookConfig::recall_layers`].
     pub fn layer_bits(&self) -> u128 {
         let Some(layers) = &self.layers else { return u128::MAX };
         (0..u128::BITS as usize).filter(|bit| layers.contains(bit)).map(|bit| 1_u128 << bit).sum()
@@ -123,7 +123,7 @@ pub struct RetentionConfig {
 
 impl Default for RetentionConfig {
     fn default() -> Self {
-        let Hooks { max_entries, ttl_steps, .. } = Hooks::default();
+        let HookConfig { max_entries, ttl_steps, .. } = HookConfig::default();
         Self { virt_kv_max_tokens_per_layer: max_entries, virt_kv_ttl_steps: ttl_steps }
     }
 }
@@ -171,12 +171,12 @@ impl KvConfig {
 
 impl Config {
     /// What the workspace does for a request that asks for nothing else.
-    pub fn turn_hooks(&self) -> Hooks {
+    pub fn hook_config(&self) -> HookConfig {
         let hooks = &self.hooks;
         if !hooks.enabled {
-            return Hooks::OFF;
+            return HookConfig::OFF;
         }
-        Hooks {
+        HookConfig {
             probes: hooks.probes,
             kv_append: hooks.kv_append,
             residual_delta: hooks.residual_delta,
@@ -189,14 +189,14 @@ impl Config {
     }
 
     /// How a turn starts under these settings.
-    pub fn turn_options(&self, seed: u64, trace: bool) -> TurnOptions {
-        TurnOptions {
-            seed,
-            trace,
+    pub fn control_options(&self) -> ControlOptions {
+        ControlOptions {
+            seed: 0,
+            trace: false,
             max_withheld: self.guests.max_withheld,
             max_rewound: self.guests.max_rewound,
             max_forced: self.guests.max_forced,
-            hooks: self.turn_hooks(),
+            hooks: self.hook_config(),
         }
     }
 }

@@ -1,27 +1,7 @@
 //! What the host does with memory for one turn.
 //!
-//! A process has one [`Memories`], and each prompt a [`Session`]. Every call below but `attach`
-//! and `recalled` blocks.
-//!
-//! ```text
-//! let memories = Memories::new(path, settings);          // opens nothing yet; cheap to clone
-//! let store: Arc<ws_memory::Store> = memories.store()?;  // to list or forget
-//!
-//! // `scope` is an Option<ws_memory::Scope>; with none, only evicted text is recalled.
-//! // `context` is a ws_wasm::Context: any turn of the request, and the messages as they were sent.
-//! let session = Session::open(&memories, scope, options, &policy_guest, "{}", context)?;
-//! session.add_to_conversation(&mut conversation)?;       // both do nothing unless
-//! session.add_to_prompt(&mut raw_tokens)?;               // options.prompt_tokens > 0
-//! let prepared = chat.prepare(&conversation, stops)?;
-//! let mut request = Request { recall_at: prepared.recall_at(), ..Request::new(prompt, turn) };
-//! session.attach(&mut request, &cut, owner)?;            // each choice, before it is submitted
-//! let stored: usize = session.commit(&outcome)?;         // each choice that finishes; durable
-//! let recalled: Vec<Recollection> = session.recalled();
-//!
-//! // For controls: a given text, worded and placed as if it had been recalled.
-//! turn.broadcast(recall::as_recalled(&tokenizer, text)?)?;
-//! recall::put_in_conversation(&mut conversation, &[text]);
-//! ```
+//! A process has one [`Memories`], and each prompt a [`Session`]. The request builder attaches the
+//! session to each choice, and the server commits it when a choice has finished.
 
 mod cue;
 mod evicted;

@@ -57,7 +57,7 @@ struct Log {
 }
 
 impl Session {
-    /// Starts the memory policy `guest` on `guest_options`, a JSON object. With no `scope`, nothing
+    /// Starts the memory policy. With no `scope`, nothing
     /// is stored and only evicted text is recalled. The context's messages are the conversation as
     /// it was sent; a raw prompt is one user message.
     pub fn open(
@@ -98,10 +98,15 @@ impl Session {
         Ok(())
     }
 
-    /// Gives one choice its memory, and the turn's cue unless that is answered in the prompt. The
-    /// caller sets the request's `recall_at`. What `cut` left out of the prompt counts as evicted.
+    /// Gives one choice its memory, and the turn's cue unless that is answered in the prompt. What
+    /// `cut` left out of the prompt counts as evicted.
     /// Its searches wait only for others of the same `owner`.
-    pub fn attach(&self, request: &mut Request, cut: &Cut, owner: &str) -> Result<(), Error> {
+    pub(crate) fn attach(
+        &self,
+        request: &mut Request,
+        cut: &Cut,
+        owner: &str,
+    ) -> Result<(), Error> {
         let Shared { memories, options, scope, log, messages, .. } = &*self.0;
         let reading = self.0.reading(&request.prompt);
         if !options.recall {
@@ -120,7 +125,7 @@ impl Session {
         let memory = SequenceMemory::new(searcher, has_source, lane);
         request.memory = Some(Box::new(memory));
         if options.prompt_tokens == 0 && !reading.cue.is_empty() {
-            request.turn.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
+            request.control.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ws_core::BackendError;
 use ws_runtime::recall;
+use ws_wasm::Kind;
 
 /// The most bytes of a message or a `param`, either of which may quote the request.
 const MAX_TEXT_BYTES: usize = 2048;
@@ -31,6 +32,15 @@ fn clipped(mut text: String) -> String {
         text.push('…');
     }
     text
+}
+
+/// The field that names a guest of this kind.
+pub fn guest_param(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Controller => "extra.controller",
+        Kind::Gate => "extra.gate",
+        Kind::MemoryPolicy => "extra.memory_policy",
+    }
 }
 
 impl ApiError {
@@ -114,13 +124,13 @@ impl ApiError {
 
     /// A failure to recall, store, list or forget.
     pub fn from_memory(error: impl Into<recall::Error>) -> Self {
-        const POLICY: &str = "extra.memory_policy";
+        let policy = guest_param(Kind::MemoryPolicy);
         let error: recall::Error = error.into();
         match error {
-            recall::Error::Guest(error) => Self::from_guest(error, POLICY),
+            recall::Error::Guest(error) => Self::from_guest(error, policy),
             recall::Error::Store(error @ ws_memory::Error::Policy(_)) => {
                 Self::new(StatusCode::UNPROCESSABLE_ENTITY, "guest_error", error.to_string())
-                    .with_param(POLICY)
+                    .with_param(policy)
             }
             recall::Error::Store(error @ ws_memory::Error::OtherEmbedder { .. }) => {
                 Self::new(StatusCode::CONFLICT, "other_embedder", error.to_string())

@@ -25,14 +25,14 @@ pub struct Health {
     error: Option<Value>,
     version: &'static str,
     uptime_seconds: f64,
-    hooks: Hooks,
+    hooks: HookStatus,
     kv: Kv,
     #[serde(flatten)]
     loaded: Loaded,
 }
 
 #[derive(Serialize)]
-struct Hooks {
+struct HookStatus {
     enabled: bool,
     layers: Vec<usize>,
     probes: bool,
@@ -48,7 +48,7 @@ struct Hooks {
     unavailable: BTreeMap<&'static str, &'static str>,
 }
 
-impl Hooks {
+impl HookStatus {
     /// What acts on a request that sets no switch.
     fn of(config: &Config, runtime: Option<&Runtime>) -> Self {
         let hooks = &config.hooks;
@@ -153,7 +153,7 @@ pub(super) async fn report(State(api): State<Api>) -> (StatusCode, Json<Health>)
         error: error.as_ref().map(ApiError::to_json),
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: api.app.uptime().as_secs_f64(),
-        hooks: Hooks::of(&config, runtime.as_deref()),
+        hooks: HookStatus::of(&config, runtime.as_deref()),
         kv: Kv {
             overflow: kv.overflow,
             window: kv.window,
@@ -171,7 +171,7 @@ mod tests {
 
     use ws_core::*;
     use ws_cpu::{CpuBackend, CpuOptions};
-    use ws_engine::{Event, Request, TurnOptions};
+    use ws_engine::{ControlOptions, Event, Request};
     use ws_model::synth::{self, Recipe};
     use ws_model::*;
     use ws_tokenizer::Tokenizer;
@@ -188,7 +188,7 @@ mod tests {
             &self.0
         }
 
-        fn step(&mut self, _: &[Row<'_>]) -> Result<Vec<Output>, BackendError> {
+        fn step(&mut self, _: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
             Err(self.1.clone())
         }
 
@@ -200,7 +200,7 @@ mod tests {
             unreachable!()
         }
 
-        fn reading(&mut self, _: usize) -> Result<Reading, BackendError> {
+        fn workspace_output(&mut self, _: usize) -> Result<WorkspaceOutput, BackendError> {
             unreachable!()
         }
 
@@ -236,7 +236,7 @@ mod tests {
         };
         let backend = Box::new(Failing(working.info().clone(), error));
         let runtime = Runtime::start(checkpoint, backend, &Config::default()).unwrap();
-        let request = Request::new(vec![1], runtime.engine.turn(TurnOptions::default()));
+        let request = Request::new(vec![1], runtime.engine.control(ControlOptions::default()));
         assert!(matches!(
             runtime.engine.submit(request).unwrap().blocking_next(),
             Event::Failed(_)

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use ws_core::Token;
-use ws_engine::Scored;
+use ws_engine::TokenLogprob;
 use ws_tokenizer::Tokenizer;
 
 /// What OpenAI reports for a token of no probability, since JSON has no infinity.
@@ -30,15 +30,15 @@ struct Candidate {
 
 /// A generated token and its alternatives.
 #[derive(Clone, Serialize)]
-pub struct TokenLogprob {
+pub struct LogprobEntry {
     #[serde(flatten)]
     chosen: Candidate,
     top_logprobs: Vec<Candidate>,
 }
 
-impl TokenLogprob {
+impl LogprobEntry {
     /// Spells out a scored token.
-    pub fn new(tokenizer: &Tokenizer, scored: &Scored) -> Self {
+    pub fn new(tokenizer: &Tokenizer, scored: &TokenLogprob) -> Self {
         let candidate = |(token, logprob): (Token, f32)| {
             let bytes = tokenizer.bytes(token);
             Candidate { token: spell(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
 use ws_core::{
-    Backend, BackendOptions, Draw, Entries, ModelSpec, Row, Token, VirtualPage, Workspace,
-    WorkspaceRow,
+    Backend, BackendOptions, BatchEntry, Entries, ModelSpec, SamplingMetadata, Token, VirtualPage,
+    Workspace, WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
@@ -103,16 +103,18 @@ impl Case {
         };
         let exact = CpuOptions { precision: Precision::F32, threads: Some(1) };
         let mut backend = CpuBackend::new(self.weights.clone(), options, exact).unwrap();
-        let paged = Row { full_pages: &[0], window_pages: &[0], ..Row::default() };
-        backend.step(&[Row { tokens: &text.tokens[..text.first], ..paged.clone() }]).unwrap();
+        let paged = BatchEntry { full_pages: &[0], window_pages: &[0], ..BatchEntry::default() };
+        backend
+            .step(&[BatchEntry { tokens: &text.tokens[..text.first], ..paged.clone() }])
+            .unwrap();
 
         let (mut slots, mut served) = (self.workspace.initial.clone(), Vec::new());
         for (step, at) in text.steps().enumerate() {
             let (entries, strengths) =
                 ((1_u32 << (count * (step + 1))) - 1, vec![STRENGTHS[step]; hooks]);
-            let row = Row {
+            let row = BatchEntry {
                 tokens: &text.tokens[at..=at],
-                place: at,
+                cache_index: at,
                 position: at,
                 virtual_pages: &[VirtualPage {
                     page: 1,
@@ -120,8 +122,8 @@ impl Case {
                     layers: 0b1011,
                     synthesised: true,
                 }],
-                draw: Some(Draw::default()),
-                workspace: Some(WorkspaceRow {
+                sampling: Some(SamplingMetadata::default()),
+                workspace: Some(WorkspaceInput {
                     slots: &slots,
                     offers: &[],
                     entries: Some(Entries { page: 1, first: count * step, count }),
@@ -132,7 +134,10 @@ impl Case {
             };
             backend.step(&[row]).unwrap();
             served.push(Served {
-                slots_before: std::mem::replace(&mut slots, backend.reading(0).unwrap().slots),
+                slots_before: std::mem::replace(
+                    &mut slots,
+                    backend.workspace_output(0).unwrap().slots,
+                ),
                 residuals: (0..hooks).flat_map(|hook| backend.residual(0, hook).unwrap()).collect(),
                 top: backend.top(0, 20).unwrap(),
             });

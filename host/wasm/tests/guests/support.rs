@@ -8,7 +8,7 @@ use wit_component::StringEncoding;
 use ws_core::BackendOptions;
 use ws_core::policy::{Controller, Message, Tick};
 use ws_cpu::{CpuBackend, CpuOptions};
-use ws_engine::{Engine, EngineOptions, TurnOptions};
+use ws_engine::{ControlOptions, Engine, EngineOptions};
 use ws_model::{DType, synth};
 use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Error, Guest, Kind, Limits, Recorder, Recording, Registry};
@@ -120,7 +120,7 @@ pub fn context(seed: u64, recorder: Option<Recorder>) -> Context {
     });
     let message = Message { role: "user".into(), text: "hello".into(), ..Message::default() };
     Context {
-        turn: ENGINE.turn(TurnOptions { seed, ..TurnOptions::default() }),
+        control: ENGINE.control(ControlOptions { seed, ..ControlOptions::default() }),
         tokenizer: Arc::new(Tokenizer::of_bytes(&[], &[], None)),
         messages: vec![message; 4].into(),
         recorder,

@@ -11,7 +11,7 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use ws_chat::{Message, Role};
 use ws_core::Token;
-use ws_engine::{Hooks, TraceStep, Turn};
+use ws_engine::{ControlHandle, HookConfig, TraceStep};
 use ws_runtime::recall;
 
 use self::quiz::{Choice, Marker, Question};
@@ -27,7 +27,7 @@ pub const PROSE: &str = include_str!("../../../../../evals/data/guard.txt");
 /// A way to run the model.
 struct Arm {
     name: &'static str,
-    hooks: Hooks,
+    hooks: HookConfig,
     /// Whether the virtual cache is filled with irrelevant episodes.
     is_filled: bool,
 }
@@ -83,13 +83,14 @@ pub fn run(setup: &Setup, prose: &str) -> Result<()> {
 /// The plain model first.
 fn arms(rig: &Rig, longest: usize) -> Vec<Arm> {
     // The episodes must outlast each script, or the cache would not stay full.
-    let lasting = Hooks { ttl_steps: rig.hooks.ttl_steps.max(longest as u32 + 1), ..rig.hooks };
+    let lasting =
+        HookConfig { ttl_steps: rig.hooks.ttl_steps.max(longest as u32 + 1), ..rig.hooks };
     let mut arms = vec![
-        Arm { name: "unhooked", hooks: Hooks::OFF, is_filled: false },
+        Arm { name: "unhooked", hooks: HookConfig::OFF, is_filled: false },
         Arm { name: "hooked", hooks: lasting, is_filled: true },
     ];
     if rig.runtime.workspace().is_some_and(|workspace| workspace.adapter.is_some()) {
-        let unadapted = Hooks { kv_append: false, residual_delta: false, ..lasting };
+        let unadapted = HookConfig { kv_append: false, residual_delta: false, ..lasting };
         arms.push(Arm { name: "adapter-only", hooks: rig.hooks, is_filled: false });
         arms.push(Arm { name: "episodes-only", hooks: unadapted, is_filled: true });
     }
@@ -123,7 +124,7 @@ fn quizzes(setup: &Setup) -> Result<Vec<Script>> {
 }
 
 /// Broadcasts episodes of a few facts each, up to exactly the cap.
-fn fill(rig: &Rig, turn: &Turn, rng: &mut StdRng) -> Result<()> {
+fn fill(rig: &Rig, control: &ControlHandle, rng: &mut StdRng) -> Result<()> {
     let mut room = rig.hooks.max_entries;
     while room > 0 {
         let count = rng.random_range(2..=8);
@@ -131,7 +132,7 @@ fn fill(rig: &Rig, turn: &Turn, rng: &mut StdRng) -> Result<()> {
         let mut episode = recall::as_recalled(&rig.runtime.tokenizer, &facts.join(" "))?;
         episode.tokens.truncate(room);
         room -= episode.tokens.len().max(1);
-        turn.broadcast(episode)?;
+        control.broadcast(episode)?;
     }
     Ok(())
 }
@@ -153,11 +154,12 @@ fn read(
     let mut request = rig.prepare_forced(&conversation, arm.hooks, &script.tokens)?;
     let (sender, marks) = channel();
     if !is_prose {
-        let (turn, choices) = (request.turn.clone(), script.choices.iter().copied().collect());
-        request.controller = Some(Box::new(Marker { turn, choices, marks: sender }));
+        let (control, choices) =
+            (request.control.clone(), script.choices.iter().copied().collect());
+        request.controller = Some(Box::new(Marker { control, choices, marks: sender }));
     }
     if arm.is_filled {
-        fill(rig, &request.turn, rng)?;
+        fill(rig, &request.control, rng)?;
     }
     let (scored, outcome) = rig.run(request, || progress.inc(1))?;
 
@@ -177,7 +179,7 @@ fn read(
     );
     let is_open = |step: &&TraceStep| {
         let strength = step.gate.unwrap_or(arm.hooks.strength);
-        arm.hooks != Hooks::OFF && (strength.kv > 0.0 || strength.residual > 0.0)
+        arm.hooks != HookConfig::OFF && (strength.kv > 0.0 || strength.residual > 0.0)
     };
     let losses = scored.iter().map(|scored| -f64::from(scored.logprob));
     Ok(Reading {

@@ -8,7 +8,7 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use ws_core::Token;
 use ws_core::policy::{Controller, Fault, Message, Tick};
-use ws_engine::Turn;
+use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::evaluation::tasks::facts::{NAMES, shuffled};
@@ -115,7 +115,7 @@ pub fn write(tokenizer: &Tokenizer, questions: &[Question]) -> Result<(Vec<Token
 
 /// A controller that changes nothing, and sends on whether each choice was won.
 pub struct Marker {
-    pub turn: Turn,
+    pub control: ControlHandle,
     pub choices: VecDeque<Choice>,
     pub marks: Sender<bool>,
 }
@@ -130,7 +130,7 @@ impl Controller for Marker {
         else {
             return Ok(());
         };
-        let won = choice.is_won(&self.turn.top(u8::MAX)?);
+        let won = choice.is_won(&self.control.top(u8::MAX)?);
         self.marks.send(won).map_err(|_| Fault("the marks are no longer wanted".into()))
     }
 

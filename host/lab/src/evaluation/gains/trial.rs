@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use ws_chat::{Conversation, Message, Reply, Role};
+use ws_engine::Request;
 use ws_memory::Scope;
 use ws_runtime::recall;
 use ws_runtime::recall::{Memories, Options};
@@ -100,10 +101,9 @@ impl Game<'_> {
     /// Makes a request for its reads and writes alone, and returns what it recalled.
     fn use_memory(&self, conversation: &Conversation, options: Options) -> Result<Vec<String>> {
         let Player { rig, memories, .. } = *self.player;
-        let mut exchange = rig.prepare(conversation, rig.hooks)?;
-        exchange.request.max_tokens = Some(1);
-        let session = rig.attach(&mut exchange, memories, self.scope.clone(), options)?;
-        session.commit(&rig.reply(exchange)?.1)?;
+        let (request, session) =
+            rig.prepare_with_memory(conversation, memories, self.scope.clone(), options)?;
+        session.commit(&rig.reply(Request { max_tokens: Some(1), ..request })?.1)?;
         Ok(session.recalled().into_iter().map(|recalled| recalled.text).collect())
     }
 
@@ -174,23 +174,26 @@ impl Game<'_> {
             Condition::HookedLayers => rig.recalling_at(&rig.subject.hooked_layers),
             _ => rig.hooks,
         };
-        let mut exchange = rig.prepare(conversation, hooks)?;
-        let sent_tokens = exchange.request.prompt.len();
+        let (mut request, session) = if condition == Condition::LatentRecall {
+            let (scope, options) = (self.scope.clone(), player.reading());
+            let (request, session) =
+                rig.prepare_with_memory(conversation, player.memories, scope, options)?;
+            (request, Some(session))
+        } else {
+            (rig.prepare(conversation, hooks)?, None)
+        };
+        let whole_length = |request: &Request| request.prompt.len() + request.evicted;
+        let sent_tokens = whole_length(&request);
         if condition == Condition::TextRetrieval {
             let mut enriched = conversation.clone();
             recall::put_in_conversation(&mut enriched, &recalled);
-            exchange = rig.prepare(&enriched, hooks)?;
+            request = rig.prepare(&enriched, hooks)?;
         } else {
-            recalled.iter().try_for_each(|text| rig.broadcast(&exchange.request.turn, text))?;
+            recalled.iter().try_for_each(|text| rig.broadcast(&request.control, text))?;
         }
-        let session = (condition == Condition::LatentRecall)
-            .then(|| {
-                rig.attach(&mut exchange, player.memories, self.scope.clone(), player.reading())
-            })
-            .transpose()?;
 
-        let prompt_tokens = exchange.request.prompt.len();
-        let (reply, outcome) = rig.reply(exchange)?;
+        let prompt_tokens = whole_length(&request);
+        let (reply, outcome) = rig.reply(request)?;
         if let Some(session) = session {
             recalled = session.recalled().into_iter().map(|recalled| recalled.text).collect();
             self.found[index].push(recalled.clone());

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use ws_chat::{Conversation, Message, Role};
 use ws_core::Token;
-use ws_engine::{Event, Request};
 use ws_model::{Checkpoint, LoadOptions};
 use ws_runtime::config::{Config, Device};
+use ws_runtime::request::RequestBuilder;
 use ws_runtime::{Runtime, load};
 use ws_train::student::Sample;
 
@@ -25,7 +25,6 @@ const BEGINNINGS: [&str; 3] =
 struct Prompt {
     text: String,
     tokens: Vec<Token>,
-    stop_tokens: Vec<Token>,
 }
 
 /// Prompts as tokens.
@@ -46,17 +45,14 @@ impl Prompts {
         let mut prompts = Vec::new();
         for text in if given.is_empty() { built_in.as_slice() } else { given } {
             ensure!(!text.is_empty(), "--prompt: expected some text, found none");
-            let prepared = if chat {
+            let tokens = if chat {
                 let messages = vec![Message::new(Role::User, text.as_str())];
-                renderer.chat.prepare(&Conversation { messages, ..Conversation::default() }, &[])?
+                let conversation = Conversation { messages, ..Conversation::default() };
+                renderer.chat.render(&conversation, &|_| true)?.tokens
             } else {
-                renderer
-                    .chat
-                    .prepare_completion(documents::encode(&renderer.tokenizer, text)?, &[])?
+                documents::encode(&renderer.tokenizer, text)?
             };
-            let (tokens, stop_tokens) =
-                (prepared.prompt().to_vec(), prepared.stop_tokens().to_vec());
-            prompts.push(Prompt { text: text.clone(), tokens, stop_tokens });
+            prompts.push(Prompt { text: text.clone(), tokens });
         }
         Ok(Self { prompts, reply_tokens })
     }
@@ -76,24 +72,14 @@ impl Prompts {
     }
 
     fn reply(&self, runtime: &Runtime, config: &Config, prompt: &Prompt) -> Result<Sample> {
-        let turn = runtime.engine.turn(config.turn_options(0, false));
-        let mut request = Request {
-            max_tokens: Some(self.reply_tokens),
-            stop_tokens: prompt.stop_tokens.clone(),
-            ..Request::new(prompt.tokens.clone(), turn)
-        };
-        request.sampling.temperature = 0.0;
-        let (mut generation, mut bytes) = (runtime.engine.submit(request)?, Vec::new());
-        loop {
-            match generation.blocking_next() {
-                Event::Prompt(_) => {}
-                Event::Token(scored) => {
-                    bytes.extend_from_slice(runtime.tokenizer.bytes(scored.token))
-                }
-                Event::Finished(_) => break,
-                Event::Failed(error) => return Err(error.into()),
-            }
-        }
+        let max_tokens = Some(self.reply_tokens);
+        let builder = RequestBuilder { max_tokens, ..RequestBuilder::new(runtime, config) };
+        let request = builder.build(&builder.raw(prompt.tokens.clone(), [].into())?)?;
+        let mut bytes: Vec<u8> = Vec::new();
+        runtime
+            .engine
+            .submit(request)?
+            .wait(|sampled| bytes.extend(runtime.tokenizer.bytes(sampled.token)))?;
         Ok(Sample {
             prompt: prompt.text.clone(),
             reply: String::from_utf8_lossy(&bytes).into_owned(),

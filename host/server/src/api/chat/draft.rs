@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use ws_chat::Delta;
 use ws_core::Token;
+use ws_core::reply::{Delta, FinishReason};
 use ws_tokenizer::Tokenizer;
 
 use super::request::Options;
-use crate::api::logprobs::TokenLogprob;
-use crate::api::pipeline::{FinishReason, Piece};
+use crate::api::logprobs::LogprobEntry;
+use crate::api::pipeline::Piece;
 use crate::api::random_id;
 
 /// Part or all of a choice.
@@ -17,7 +17,7 @@ pub struct Draft {
     /// What the assistant said.
     pub parts: Parts,
     /// Of the content's tokens, if they are wanted.
-    pub logprobs: Vec<TokenLogprob>,
+    pub logprobs: Vec<LogprobEntry>,
     /// Every generated token, if they are wanted.
     pub token_ids: Vec<Token>,
     /// Why the choice ended, if it has.
@@ -58,7 +58,7 @@ impl Draft {
     pub fn add(&mut self, piece: Piece, options: Options, tokenizer: &Tokenizer) {
         if let Some(scored) = &piece.token {
             if options.logprobs && piece.visible {
-                self.logprobs.push(TokenLogprob::new(tokenizer, scored));
+                self.logprobs.push(LogprobEntry::new(tokenizer, scored));
             }
             if options.token_ids {
                 self.token_ids.push(scored.token);

@@ -6,6 +6,7 @@ mod request;
 use serde::Serialize;
 use serde_json::{Value, json};
 use ws_core::Token;
+use ws_core::reply::FinishReason;
 use ws_runtime::config::ServerConfig;
 
 use self::draft::Draft;
@@ -14,8 +15,8 @@ pub use self::request::parse_conversation;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::logprobs::TokenLogprob;
-use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
+use super::logprobs::LogprobEntry;
+use super::pipeline::{Events, Format, Header, Job, Piece, Summary};
 
 /// A chat completion on its way out.
 pub struct Chat {
@@ -41,7 +42,7 @@ struct Choice<'a, M> {
 
 #[derive(Serialize)]
 struct Logprobs<'a> {
-    content: &'a [TokenLogprob],
+    content: &'a [LogprobEntry],
     refusal: (),
 }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value};
 use ws_core::Token;
-use ws_engine::Scored;
+use ws_engine::TokenLogprob;
 use ws_tokenizer::Tokenizer;
 
 use crate::api::logprobs::{finite, spell};
@@ -43,7 +43,7 @@ impl Logprobs {
         &mut self,
         speller: Speller<'_>,
         token: Token,
-        scored: Option<&Scored>,
+        scored: Option<&TokenLogprob>,
         offset: usize,
     ) {
         self.tokens.push(speller.spell(token));
@@ -64,7 +64,7 @@ impl Logprobs {
         &mut self,
         speller: Speller<'_>,
         tokens: &[Token],
-        scores: &[Scored],
+        scores: &[TokenLogprob],
         text: &str,
     ) {
         // The tokenizer may have put a BOS and a space before the text.

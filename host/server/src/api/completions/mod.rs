@@ -5,8 +5,8 @@ mod request;
 
 use serde::Serialize;
 use serde_json::Value;
-use ws_chat::Delta;
 use ws_core::Token;
+use ws_core::reply::{Delta, FinishReason};
 use ws_runtime::config::ServerConfig;
 
 use self::logprobs::{Logprobs, Speller};
@@ -14,9 +14,7 @@ use self::request::Options;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::pipeline::{
-    Events, FinishReason, Format, Header, Job, Piece, Prompt, Summary, decode_prompt,
-};
+use super::pipeline::{Events, Format, Header, Job, Piece, Prompt, Summary, decode_prompt};
 
 const OBJECT: &str = "text_completion";
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Number, Value};
 use ws_chat::Conversation;
 use ws_core::Token;
-use ws_engine::Sampling;
+use ws_engine::SamplingParams;
 use ws_model::SamplingDefaults;
 use ws_runtime::config::extra::Extra;
 
@@ -115,8 +115,8 @@ pub struct SamplingFields {
 
 impl SamplingFields {
     /// Takes the others from the model.
-    pub fn over(self, model: SamplingDefaults) -> Sampling {
-        Sampling {
+    pub fn over(self, model: SamplingDefaults) -> SamplingParams {
+        SamplingParams {
             temperature: self.temperature.unwrap_or(model.temperature as f32),
             top_p: self.top_p.unwrap_or(model.top_p as f32),
             top_k: self.top_k.unwrap_or(model.top_k),

@@ -4,16 +4,15 @@
 //! given its guests and queued. Its [`Piece`]s then go back through the format, either as events
 //! or folded into one reply.
 
-mod endless;
+mod guests;
 mod job;
 mod launch;
-mod leftovers;
-mod policies;
 mod remembering;
 mod render;
 mod report;
 mod run;
 mod sse;
+mod unknown_fields;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -30,17 +29,18 @@ use tokio::time::{timeout, timeout_at};
 use ws_core::Token;
 use ws_model::SamplingDefaults;
 use ws_runtime::config::{Overflow, ServerConfig};
+use ws_runtime::request;
 use ws_tokenizer::Tokenizer;
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
 use self::launch::Setting;
 pub use self::render::decode as decode_prompt;
 pub use self::report::{Summary, Usage};
+pub use self::run::Piece;
 use self::run::Run;
-pub use self::run::{FinishReason, Piece};
 pub use self::sse::Events;
 use super::admission::Waiter;
-use super::error::ApiError;
+use super::error::{ApiError, guest_param};
 use super::fields::Fields;
 use super::middleware::Caller;
 use super::{Api, blocking, body};
@@ -106,6 +106,20 @@ pub trait Format: Sized + Send + 'static {
     fn whole(self, summary: Summary) -> Value;
 }
 
+/// A request builder's error, under a route's names for its fields.
+fn refusal<F: Format>(error: impl Into<request::Error>) -> ApiError {
+    match error.into() {
+        request::Error::Chat(error) => ApiError::invalid(F::param(error.field), error.message),
+        error @ request::Error::NoRoom(_) => ApiError::too_long(error, F::INPUT),
+        request::Error::Guest(kind, error) => ApiError::from_guest(error, guest_param(kind)),
+        error @ request::Error::GuestsDisabled(kind) => {
+            ApiError::unsupported(guest_param(kind), error)
+        }
+        error @ request::Error::IgnoredEos => ApiError::invalid("ignore_eos", error),
+        request::Error::Memory(error) => ApiError::from_memory(error),
+    }
+}
+
 /// Handles a generation route. Dropping this future, or the stream's body, cancels the request.
 pub(super) async fn generate<F: Format>(
     State(api): State<Api>,
@@ -129,7 +143,7 @@ pub(super) async fn generate<F: Format>(
             let mut fields = Fields::parse(&bytes)?;
             drop(bytes);
             let (job, options) = F::read(&mut fields, &setting.config.server)?;
-            let ignored = leftovers::ignored(fields)?;
+            let ignored = unknown_fields::ignored(fields)?;
             let streamed = job.stream;
             let (header, launched) = launch::launch::<F>(job, ignored, setting)?;
             Ok((F::new(options, header), launched, streamed, share))

@@ -6,9 +6,11 @@ use ws_memory::Scope;
 use ws_runtime::config::extra::Extra;
 use ws_runtime::config::{Config, Overflow};
 use ws_runtime::recall::{Memories, Options, Session};
+use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
-use super::policies::Policy;
+use super::guests::conceal;
+use super::{Format, refusal};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
 
@@ -24,12 +26,12 @@ pub struct Remembering {
     scope: Option<Scope>,
     options: Options,
     /// The memory policy.
-    pub policy: Policy,
+    pub policy: SelectedGuest,
 }
 
 impl Remembering {
     /// Reads `extra`. None means that the request has no use for memory.
-    pub fn plan(
+    pub fn plan<F: Format>(
         extra: &Extra,
         caller: &Caller,
         registry: &Registry,
@@ -51,9 +53,8 @@ impl Remembering {
                            `prompt_tokens` to recall into the prompt, or `recall` to false";
             return Err(ApiError::unsupported("extra.memory", problem));
         }
-        let defaults = &config.guests.default_options.memory_policy;
-        let policy =
-            Policy::find(registry, Kind::MemoryPolicy, extra.memory_policy.as_ref(), defaults)?;
+        let policy = SelectedGuest::find(Kind::MemoryPolicy, extra, registry, config)
+            .map_err(refusal::<F>)?;
         let recalls_evicted =
             options.recall && extra.overflow.unwrap_or(config.kv.overflow) == Overflow::Slide;
         Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))
@@ -71,8 +72,8 @@ impl Remembering {
         context: Context,
         caller: &Caller,
     ) -> Result<Session, ApiError> {
-        let Policy { guest, options, .. } = &self.policy;
+        let SelectedGuest { guest, options, .. } = &self.policy;
         Session::open(memories, self.scope.clone(), self.options, guest, options, context)
-            .map_err(|error| self.policy.conceal(ApiError::from_memory(error), caller))
+            .map_err(|error| conceal(&self.policy, ApiError::from_memory(error), caller))
     }
 }

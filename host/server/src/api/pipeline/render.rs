@@ -3,15 +3,15 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use ws_chat::{Conversation, Cut, Prepared, Prompt as ChatPrompt, Slid};
+use ws_chat::Conversation;
 use ws_core::Token;
 use ws_core::policy::Message;
-use ws_runtime::Runtime;
 use ws_runtime::config::{Config, Overflow};
 use ws_runtime::recall::Session;
+use ws_runtime::request::{Rendered, RequestBuilder};
 use ws_tokenizer::{Proceed, Tokenizer};
 
-use super::{Format, Input, Prompt};
+use super::{Format, Input, Prompt, refusal};
 use crate::api::admission::{Admission, Share, Waiter};
 use crate::api::error::ApiError;
 use crate::api::fields::at_most;
@@ -36,36 +36,18 @@ enum Body {
     Raw(Vec<Token>),
 }
 
-/// One prompt, ready for the engine.
-pub struct Rendered {
-    /// What the model reads, and what reads its reply.
-    pub prepared: Prepared,
-    /// The prompt before any messages were left out.
-    pub whole: Vec<Token>,
-    /// What was left out.
-    pub cut: Cut,
-    /// The first tokens, which hold the instructions and the tools.
-    pub pinned: usize,
-}
-
 /// Renders one request's prompts. All of this blocks.
 pub struct Renderer<'a> {
-    /// The model.
-    pub runtime: &'a Runtime,
+    /// The rest of the request.
+    pub builder: &'a RequestBuilder<'a>,
     /// The settings.
     pub config: &'a Config,
     /// Gives turns to compile schemas.
     pub admission: &'a Admission,
     /// Whom the work is for.
     pub waiter: &'a mut Waiter,
-    /// What becomes of a prompt that does not fit.
-    pub overflow: Overflow,
-    /// Strings that end the reply.
-    pub stops: &'a [String],
     /// Choices for each prompt.
     pub n: usize,
-    /// The most tokens in a reply.
-    pub max_tokens: Option<usize>,
     /// What its grammar and its scores take.
     pub share: Share,
 }
@@ -73,7 +55,7 @@ pub struct Renderer<'a> {
 impl Renderer<'_> {
     /// Each of a job's prompts.
     pub fn split<F: Format>(&self, input: Input) -> Result<Vec<Unrendered>, ApiError> {
-        let tokenizer = &self.runtime.tokenizer;
+        let tokenizer = &self.builder.runtime.tokenizer;
         let raw = |prompt: Prompt| -> Result<Unrendered, ApiError> {
             let (tokens, text) = match prompt {
                 Prompt::Text(text) => {
@@ -110,20 +92,14 @@ impl Renderer<'_> {
                         .add_to_conversation(&mut conversation)
                         .map_err(ApiError::from_memory)?;
                 }
-                self.render_chat::<F>(&conversation)
+                self.render_chat::<F>(&conversation, prompt.messages)
             }
             Body::Raw(mut tokens) => {
                 if let Some(session) = session {
                     session.add_to_prompt(&mut tokens).map_err(ApiError::from_memory)?;
                 }
                 self.check_length::<F>(tokens.len())?;
-                let prepared = self.runtime.chat.prepare_completion(tokens.clone(), self.stops);
-                Ok(Rendered {
-                    prepared: prepared.map_err(invalid::<F>)?,
-                    whole: tokens,
-                    cut: Cut::default(),
-                    pinned: 0,
-                })
+                self.builder.raw(tokens, prompt.messages).map_err(refusal::<F>)
             }
         }
     }
@@ -131,44 +107,21 @@ impl Renderer<'_> {
     fn render_chat<F: Format>(
         &mut self,
         conversation: &Conversation,
+        messages: Arc<[Message]>,
     ) -> Result<Rendered, ApiError> {
-        let chat = &self.runtime.chat;
+        let chat = &self.builder.runtime.chat;
         let prompt = self
-            .tokenise::<F, _>(|proceed| chat.render(conversation, proceed).map_err(invalid::<F>))?;
-        let whole = prompt.tokens.clone();
-        self.check_length::<F>(whole.len())?;
-        let Slid { prompt, pinned, cut } = match self.overflow {
-            Overflow::Slide => self.slide::<F>(conversation, prompt)?,
-            Overflow::Error => Slid { prompt, pinned: 0, cut: Cut::default() },
-        };
-        let _turn = match chat.schemas(conversation).map_err(invalid::<F>)? {
-            Some(schemas) => self.admission.turn_to_compile(
-                &schemas,
-                F::param(schemas.field.clone()),
-                self.waiter,
-                &mut self.share,
-            )?,
+            .tokenise::<F, _>(|proceed| chat.render(conversation, proceed).map_err(refusal::<F>))?;
+        self.check_length::<F>(prompt.tokens.len())?;
+        let _permit = match chat.schemas(conversation).map_err(refusal::<F>)? {
+            Some(schemas) => {
+                let param = F::param(schemas.field.clone());
+                self.admission.turn_to_compile(&schemas, param, self.waiter, &mut self.share)?
+            }
             None => None,
         };
-        let prepared =
-            chat.prepare_rendered(conversation, prompt, self.stops).map_err(invalid::<F>)?;
-        Ok(Rendered { prepared, whole, cut, pinned })
-    }
-
-    fn slide<F: Format>(
-        &self,
-        conversation: &Conversation,
-        prompt: ChatPrompt,
-    ) -> Result<Slid, ApiError> {
-        let Runtime { chat, engine, .. } = self.runtime;
-        let slid = chat.slide(conversation, prompt, |pinned| engine.window(pinned), &|_| {
-            !self.waiter.is_gone()
-        });
-        slid.ok_or_else(|| {
-            let context = engine.context_length();
-            let message = format!("the system prompt and the tools, which are never cut, leave no room for the last message in the context's {context} tokens");
-            ApiError::too_long(message, F::INPUT)
-        })
+        let proceed = |_| !self.waiter.is_gone();
+        self.builder.fit(conversation, prompt, messages, &proceed).map_err(refusal::<F>)
     }
 
     /// Runs `work`, and has it stop once the prompt is far too long or nobody waits for it.
@@ -176,9 +129,12 @@ impl Renderer<'_> {
         &self,
         work: impl FnOnce(Proceed<'_>) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        let (context, reached) = (self.runtime.engine.context_length(), Cell::new(0));
-        let most =
-            if self.overflow == Overflow::Slide { usize::MAX } else { context + COUNTED_EXCESS };
+        let (context, reached) = (self.builder.runtime.engine.context_length(), Cell::new(0));
+        let most = if self.builder.overflow == Overflow::Slide {
+            usize::MAX
+        } else {
+            context + COUNTED_EXCESS
+        };
         let outcome = work(&|tokens| {
             reached.set(tokens);
             tokens <= most && !self.waiter.is_gone()
@@ -196,10 +152,15 @@ impl Renderer<'_> {
 
     /// Refuses a prompt that is too long, before it is copied for `n` choices and their guests start.
     fn check_length<F: Format>(&self, prompt: usize) -> Result<(), ApiError> {
-        let (context, most, n) =
-            (self.runtime.engine.context_length(), self.config.server.max_body_bytes, self.n);
-        match self.overflow {
-            Overflow::Error if prompt + usize::from(self.max_tokens != Some(0)) > context => {
+        let (context, most, n) = (
+            self.builder.runtime.engine.context_length(),
+            self.config.server.max_body_bytes,
+            self.n,
+        );
+        match self.builder.overflow {
+            Overflow::Error
+                if prompt + usize::from(self.builder.max_tokens != Some(0)) > context =>
+            {
                 let error = ws_engine::Error::ContextLength { prompt, context };
                 Err(ApiError::from_engine(error, F::INPUT))
             }
@@ -230,14 +191,11 @@ impl Renderer<'_> {
     /// Whether a sequence with this prompt can come to lose any of it. It errs toward yes, since
     /// broadcast text takes positions too.
     pub fn may_evict(&self, prompt: usize) -> bool {
-        let engine = &self.runtime.engine;
+        let engine = &self.builder.runtime.engine;
         let held = prompt + self.config.retention.virt_kv_max_tokens_per_layer;
-        held.saturating_add(self.max_tokens.unwrap_or(engine.context_length())) >= engine.window(0)
+        held.saturating_add(self.builder.max_tokens.unwrap_or(engine.context_length()))
+            >= engine.window(0)
     }
-}
-
-fn invalid<F: Format>(error: ws_chat::Error) -> ApiError {
-    ApiError::invalid(F::param(error.field), error.message)
 }
 
 fn encode(tokenizer: &Tokenizer, text: &str, proceed: Proceed<'_>) -> Result<Vec<Token>, ApiError> {

@@ -33,7 +33,7 @@ pub struct Summary {
 }
 
 /// The guests of a request.
-pub struct Guests {
+pub struct GuestReport {
     /// Entries for the controller and the gate.
     pub started: Vec<Value>,
     /// The memory policy's, which a reply lists only if the policy had a part in it.
@@ -54,7 +54,7 @@ pub struct Report {
     pub recalled: usize,
     evicted_tokens: usize,
     n: usize,
-    guests: Guests,
+    guests: GuestReport,
     /// One for each prompt, or none.
     sessions: Vec<Session>,
     ignored_fields: Vec<String>,
@@ -69,7 +69,7 @@ impl Report {
     /// The report of a request that has generated nothing yet.
     pub fn new(
         header: &Header,
-        guests: Guests,
+        guests: GuestReport,
         sessions: Vec<Session>,
         ignored_fields: Vec<String>,
         traced: bool,
@@ -145,7 +145,7 @@ impl Report {
         };
         let recalled: Vec<_> = self.sessions.iter().flat_map(Session::recalled).collect();
         self.recalled = recalled.len();
-        let Guests { started, memory_policy, scoped, recorders } = &self.guests;
+        let GuestReport { started, memory_policy, scoped, recorders } = &self.guests;
         let memory_policy = memory_policy.as_ref().filter(|_| *scoped || !recalled.is_empty());
         extra["guests"] = started.iter().chain(memory_policy).cloned().collect();
         extra["evicted_tokens"] = json!(self.evicted_tokens);

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
-use serde::Serialize;
 use tokio::time::Sleep;
 use tracing::{Instrument, Span};
-use ws_chat::{Delta, ReplyParser};
-use ws_core::Token;
-use ws_engine::{Event, Finish, Generation, Outcome, Scored};
+use ws_core::reply::{Delta, FinishReason, Parsed, Section};
+use ws_engine::{Event, Finish, Generation, Outcome, TokenLogprob};
 use ws_runtime::recall::Session;
 
 use super::launch::Launched;
@@ -20,27 +18,15 @@ use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
 
-/// OpenAI's `finish_reason`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FinishReason {
-    /// The model, a stop string or a guest ended the turn.
-    Stop,
-    /// A limit cut it short, or a guest ended it before it had its required format.
-    Length,
-    /// The model ended it with calls to answer.
-    ToolCalls,
-}
-
 /// What one event of the engine adds to one choice.
 #[derive(Default)]
 pub struct Piece {
     /// The choice.
     pub choice: usize,
     /// Scores of every prompt token but the first, in the choice's first piece if they are wanted.
-    pub prompt: Vec<Scored>,
+    pub prompt: Vec<TokenLogprob>,
     /// A generated token.
-    pub token: Option<Scored>,
+    pub token: Option<TokenLogprob>,
     /// Whether that token is part of the content.
     pub visible: bool,
     /// The text that can now be sent.
@@ -52,9 +38,7 @@ pub struct Piece {
 /// Dropping it cancels the choices that are still running, and logs how the request went.
 pub struct Run {
     events: SelectAll<BoxStream<'static, Result<Arrival, ApiError>>>,
-    parsers: Vec<ReplyParser>,
-    /// Tokens that the parsers must not see.
-    hidden: Vec<Token>,
+    choices: usize,
     unfinished: usize,
     report: Report,
     /// The route's name for the field that holds the prompt.
@@ -85,7 +69,7 @@ fn events_of(
     stream::unfold(state, move |state| async move {
         let (mut generation, writer, span) = state?;
         let event = generation.next().await;
-        let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
+        let goes_on = matches!(event, Event::Prompt(_) | Event::Token(..));
         match (event, writer) {
             (Event::Finished(outcome), Some(session)) => {
                 let write = blocking(move || {
@@ -113,12 +97,11 @@ impl Run {
         metrics: Arc<Metrics>,
         body: Share,
     ) -> Self {
-        let Launched { generations, parsers, hidden, report, share } = launched;
+        let Launched { generations, report, share } = launched;
         Self {
+            choices: generations.len(),
             unfinished: generations.len(),
             events: generations.into_iter().enumerate().map(events_of).collect(),
-            parsers,
-            hidden,
             report,
             input,
             arrived,
@@ -155,7 +138,7 @@ impl Run {
         self.report.remembered += remembered;
         match event {
             Event::Prompt(prompt) => Ok(Piece { choice, prompt, ..Piece::default() }),
-            Event::Token(scored) => Ok(self.token(choice, scored)),
+            Event::Token(logprob, parsed) => Ok(self.token(choice, logprob, parsed)),
             Event::Finished(outcome) => Ok(self.finish(choice, *outcome)),
             Event::Failed(error) => {
                 Err(self.span.in_scope(|| ApiError::from_engine(error, self.input)))
@@ -163,33 +146,22 @@ impl Run {
         }
     }
 
-    fn token(&mut self, choice: usize, scored: Scored) -> Piece {
-        let (parser, usage) = (&mut self.parsers[choice], &mut self.report.usage);
+    fn token(&mut self, choice: usize, logprob: TokenLogprob, parsed: Parsed) -> Piece {
+        let usage = &mut self.report.usage;
         if usage.completion == 0 {
             self.metrics.first_token(self.arrived.elapsed());
         }
         usage.completion += 1;
-        if self.hidden.contains(&scored.token) {
-            return Piece { choice, token: Some(scored), ..Piece::default() };
-        }
-        let deltas = parser.push(scored.token);
-        usage.reasoning += usize::from(parser.last_was_reasoning());
-        let visible = parser.last_was_content();
-        Piece { choice, token: Some(scored), visible, deltas, ..Piece::default() }
+        usage.reasoning += usize::from(parsed.section == Some(Section::Reasoning));
+        let visible = parsed.section == Some(Section::Content);
+        Piece { choice, token: Some(logprob), visible, deltas: parsed.deltas, ..Piece::default() }
     }
 
     fn finish(&mut self, choice: usize, outcome: Outcome) -> Piece {
         self.unfinished -= 1;
         self.report.end_choice(choice, &outcome);
-        let parser = &mut self.parsers[choice];
-        let mut deltas = parser.finish();
-        let reason = match &outcome.finish {
-            _ if outcome.malformed => FinishReason::Length,
-            Finish::Length if !parser.stopped() => FinishReason::Length,
-            Finish::Stop if !parser.reply().calls.is_empty() => FinishReason::ToolCalls,
-            _ => FinishReason::Stop,
-        };
-        if let Finish::Asked(question) = outcome.finish
+        let Outcome { finish, reason, mut deltas, .. } = outcome;
+        if let Finish::Asked(question) = finish
             && !question.is_empty()
         {
             deltas.push(Delta::Content(question));
@@ -206,7 +178,7 @@ impl Drop for Run {
         let _entered = self.span.enter();
         tracing::info!(
             outcome = self.outcome,
-            choices = self.parsers.len(),
+            choices = self.choices,
             prompt_tokens = usage.prompt,
             cached_tokens = usage.cached,
             completion_tokens = usage.completion,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::api::logprobs::TokenLogprob;
+use crate::api::logprobs::LogprobEntry;
 use crate::api::random_id;
 
 /// What an item holds.
@@ -30,7 +30,7 @@ pub struct Item {
     /// Its text or arguments so far.
     pub text: String,
     /// Of a message's tokens, if they are wanted.
-    pub logprobs: Vec<TokenLogprob>,
+    pub logprobs: Vec<LogprobEntry>,
 }
 
 impl Item {

@@ -5,14 +5,15 @@ mod output;
 mod request;
 
 use serde_json::{Map, Value, json};
+use ws_core::reply::FinishReason;
 use ws_runtime::config::{Overflow, ServerConfig};
 
 use self::output::{Output, Sink};
 use self::request::Options;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::logprobs::TokenLogprob;
-use super::pipeline::{Events, FinishReason, Format, Header, Job, Piece, Summary};
+use super::logprobs::LogprobEntry;
+use super::pipeline::{Events, Format, Header, Job, Piece, Summary};
 
 /// A response on its way out.
 pub struct Responses {
@@ -27,7 +28,7 @@ pub struct Responses {
 impl Responses {
     fn add(&mut self, piece: Piece, sink: &mut Sink<'_>) {
         if let Some(scored) = piece.token.filter(|_| self.options.logprobs && piece.visible) {
-            self.output.pending_logprobs.push(TokenLogprob::new(&self.header.tokenizer, &scored));
+            self.output.pending_logprobs.push(LogprobEntry::new(&self.header.tokenizer, &scored));
         }
         for delta in piece.deltas {
             self.output.add(delta, sink);

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use ws_chat::Delta;
+use ws_core::reply::Delta;
 
 use super::item::{Item, Kind};
-use crate::api::logprobs::TokenLogprob;
+use crate::api::logprobs::LogprobEntry;
 use crate::api::pipeline::Events;
 use crate::api::random_id;
 
@@ -36,7 +36,7 @@ struct AboutText<'a, F> {
 struct TextDelta<'a> {
     delta: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    logprobs: Option<&'a [TokenLogprob]>,
+    logprobs: Option<&'a [LogprobEntry]>,
 }
 
 /// The output so far.
@@ -45,7 +45,7 @@ pub struct Output {
     /// The items that are finished.
     pub items: Vec<Value>,
     /// Of tokens whose text has not been added yet.
-    pub pending_logprobs: Vec<TokenLogprob>,
+    pub pending_logprobs: Vec<LogprobEntry>,
     open: Option<Item>,
     events_sent: u64,
 }

@@ -2,7 +2,9 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{Backend, BackendOptions, CacheKind, Draw, ModelSpec, Row, StatePages, Token};
+use ws_core::{
+    Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, SamplingMetadata, StatePages, Token,
+};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
 
@@ -32,13 +34,13 @@ fn served(weights: &Weights, tokens: &[Token]) -> Vec<(Token, f32)> {
     let exact = CpuOptions { precision: Precision::F32, threads: Some(1) };
     let mut backend = CpuBackend::new(weights.clone(), BackendOptions::default(), exact).unwrap();
     let pages = [0, 1, 2, 3, 4];
-    let row = Row {
+    let row = BatchEntry {
         tokens,
         full_pages: &pages,
         window_pages: &pages,
         state: weights.spec.student.map(|_| StatePages { from: None, to: 0 }),
-        draw: Some(Draw::default()),
-        ..Row::default()
+        sampling: Some(SamplingMetadata::default()),
+        ..BatchEntry::default()
     };
     backend.step(&[row]).unwrap();
     backend.top(0, 20).unwrap()

@@ -6,8 +6,8 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use ws_core::Token;
 use ws_core::policy::{Memory, Recalled};
 
-use crate::handle::Mail;
-use crate::{Error, Turn};
+use crate::channel::EngineCommand;
+use crate::{ControlHandle, Error};
 
 type Answer = Result<Vec<Recalled>, String>;
 
@@ -18,11 +18,11 @@ struct ReplyTo {
     _alarm: Alarm,
 }
 
-struct Alarm(Sender<Mail>);
+struct Alarm(Sender<EngineCommand>);
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        let _ = self.0.send(Mail::Wake);
+        let _ = self.0.send(EngineCommand::Wake);
     }
 }
 
@@ -38,16 +38,16 @@ pub(crate) struct Text {
     pub ttl_steps: u32,
 }
 
-pub(crate) struct Inflow {
+pub(crate) struct RecallQueue {
     memory: Option<Box<dyn Memory>>,
-    engine: Sender<Mail>,
+    engine: Sender<EngineCommand>,
     awaited: Option<Receiver<Answer>>,
     /// Ready to be encoded, in order.
     pub texts: VecDeque<Text>,
 }
 
-impl Inflow {
-    pub fn new(memory: Option<Box<dyn Memory>>, engine: Sender<Mail>) -> Self {
+impl RecallQueue {
+    pub fn new(memory: Option<Box<dyn Memory>>, engine: Sender<EngineCommand>) -> Self {
         Self { memory, engine, awaited: None, texts: VecDeque::new() }
     }
 
@@ -59,8 +59,8 @@ impl Inflow {
         self.texts.iter().map(|text| text.tokens.len()).sum()
     }
 
-    pub fn report_evicted(&mut self, turn: &Turn, tokens: Vec<Token>) {
-        turn.state().latent.evicted += tokens.len();
+    pub fn report_evicted(&mut self, control: &ControlHandle, tokens: Vec<Token>) {
+        control.state().workspace.evicted += tokens.len();
         if let Some(memory) = self.memory.as_mut().filter(|_| !tokens.is_empty()) {
             memory.evicted(tokens);
         }
@@ -68,7 +68,7 @@ impl Inflow {
 
     /// Takes an answer if one has come, and starts the next search. Once none is left, takes the
     /// newest `room` tokens' worth of the turn's texts.
-    pub fn poll(&mut self, turn: &Turn, room: usize) -> Result<(), Error> {
+    pub fn poll(&mut self, control: &ControlHandle, room: usize) -> Result<(), Error> {
         if let Some(awaited) = &self.awaited {
             let picks = match awaited.try_recv() {
                 Ok(answer) => answer.map_err(Error::Memory)?,
@@ -78,26 +78,27 @@ impl Inflow {
                 }
             };
             self.awaited = None;
-            turn.state().latent.memory_hits = picks.len();
+            control.state().workspace.memory_hits = picks.len();
             picks
                 .into_iter()
-                .try_for_each(|pick| turn.broadcast(pick))
+                .try_for_each(|pick| control.broadcast(pick))
                 .map_err(|fault| Error::Memory(fault.0))?;
         }
 
-        let state = &mut *turn.state();
-        let (latent, unread) = (&mut state.latent, &mut state.losses.unread_tokens);
-        if let (Some(memory), Some(cue)) = (&mut self.memory, latent.cues.pop_front()) {
+        let state = &mut *control.state();
+        let (workspace, unread) = (&mut state.workspace, &mut state.losses.unread_tokens);
+        if let (Some(memory), Some(cue)) = (&mut self.memory, workspace.cues.pop_front()) {
             let (answer, awaited) = channel();
             let reply = ReplyTo { answer, _alarm: Alarm(self.engine.clone()) };
             memory.recall(cue, Box::new(move |answer| reply.send(answer)));
             self.awaited = Some(awaited);
             return Ok(());
         }
-        latent.cues.clear();
-        while let Some((Recalled { mut tokens, features }, ttl_steps)) = latent.texts.pop_front() {
-            if let Some(workspace) = turn.workspace() {
-                latent.offer_folded(&features, workspace.shape.probe_dim);
+        workspace.cues.clear();
+        while let Some((Recalled { mut tokens, features }, ttl_steps)) = workspace.texts.pop_front()
+        {
+            if let Some(weights) = control.workspace() {
+                workspace.offer_folded(&features, weights.shape.probe_dim);
             }
             *unread += tokens.len().saturating_sub(room);
             tokens.truncate(room);

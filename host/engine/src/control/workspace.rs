@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use ws_core::policy::{Fault, Recalled, Strength};
-use ws_core::{MAX_OFFERS, Reading, Workspace};
+use ws_core::{MAX_OFFERS, Workspace, WorkspaceOutput};
 
-use super::{Turn, check_magnitude, fault};
+use super::{ControlHandle, check_magnitude, fault};
 use crate::Proposal;
 
 /// Texts and cues that may wait to be handled.
@@ -15,7 +15,7 @@ const MAX_PROPOSAL_BYTES: usize = 16 << 10;
 
 /// What the workspace may do to one sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hooks {
+pub struct HookConfig {
     /// False freezes the slots, and leaves probes empty.
     pub probes: bool,
     /// Whether an adapter synthesises KV. Recalled text does not depend on it.
@@ -34,7 +34,7 @@ pub struct Hooks {
     pub ttl_steps: u32,
 }
 
-impl Hooks {
+impl HookConfig {
     /// The plain model.
     pub const OFF: Self = Self {
         probes: false,
@@ -48,13 +48,14 @@ impl Hooks {
     };
 }
 
-impl Default for Hooks {
+impl Default for HookConfig {
     fn default() -> Self {
         Self { probes: true, kv_append: true, residual_delta: true, ..Self::OFF }
     }
 }
 
 /// What one step hands to the next, and a rewind takes back.
+#[derive(Default)]
 pub(crate) struct Carried {
     pub slots: Vec<f32>,
     pub strength: Strength,
@@ -62,12 +63,13 @@ pub(crate) struct Carried {
     pub offers: Vec<f32>,
 }
 
-pub(crate) struct Latent {
+#[derive(Default)]
+pub(crate) struct WorkspaceState {
     pub carried: Carried,
     /// As it was before each step that can still be rewound.
     pub history: VecDeque<Carried>,
     /// The current step's, without the slots.
-    pub reading: Reading,
+    pub output: WorkspaceOutput,
     pub gains: Vec<f32>,
     pub ttl_steps: u32,
     /// Each with the lifetime that held when it was queued.
@@ -80,35 +82,27 @@ pub(crate) struct Latent {
     pub evicted: usize,
 }
 
-impl Latent {
-    pub fn new(workspace: Option<&Workspace>, hooks: &Hooks) -> Self {
+impl WorkspaceState {
+    pub fn new(workspace: Option<&Workspace>, hooks: &HookConfig) -> Self {
         let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
         Self {
             carried: Carried { slots, strength: hooks.strength, offers: Vec::new() },
-            history: VecDeque::new(),
-            reading: Reading::default(),
-
             gains: vec![1.0; workspace.map_or(0, |workspace| workspace.layers.len())],
             ttl_steps: hooks.ttl_steps,
-            texts: VecDeque::new(),
-            cues: VecDeque::new(),
-            proposals: Vec::new(),
-            memory_hits: 0,
-            entries: (0, 0),
-            evicted: 0,
+            ..Self::default()
         }
     }
 
     /// Takes what a step computed. A reading without slots leaves them as they are.
-    pub fn absorb(&mut self, mut reading: Reading) {
-        let slots = if reading.slots.is_empty() {
+    pub fn absorb(&mut self, mut output: WorkspaceOutput) {
+        let slots = if output.slots.is_empty() {
             self.carried.slots.clone()
         } else {
-            std::mem::take(&mut reading.slots)
+            std::mem::take(&mut output.slots)
         };
         let next = Carried { slots, strength: self.carried.strength, offers: Vec::new() };
         self.history.push_back(std::mem::replace(&mut self.carried, next));
-        self.reading = reading;
+        self.output = output;
     }
 
     /// How far each slot moved in the current step, as a root mean square.
@@ -145,12 +139,12 @@ impl Latent {
     }
 }
 
-impl Turn {
+impl ControlHandle {
     pub(crate) fn workspace(&self) -> Option<&Workspace> {
-        self.device.info().options.workspace.as_deref()
+        self.info.options.workspace.as_deref()
     }
 
-    pub(crate) fn hooks(&self) -> &Hooks {
+    pub(crate) fn hooks(&self) -> &HookConfig {
         &self.options.hooks
     }
 
@@ -159,8 +153,10 @@ impl Turn {
         let hook = self.hook_of("probe", layer)?;
         let (state, width) =
             (self.state(), self.workspace().map_or(1, |workspace| workspace.shape.probe_dim));
-        let features =
-            state.current.and_then(|_| state.latent.reading.probes.chunks(width).nth(hook));
+        let features = state
+            .current
+            .as_ref()
+            .and_then(|_| state.workspace.output.probes.chunks(width).nth(hook));
         Ok(features.unwrap_or_default().to_vec())
     }
 
@@ -170,7 +166,13 @@ impl Turn {
         let Some(workspace) = self.workspace().filter(|_| state.current.is_some()) else {
             return Vec::new();
         };
-        state.latent.carried.slots.chunks(workspace.shape.slot_dim).map(<[f32]>::to_vec).collect()
+        state
+            .workspace
+            .carried
+            .slots
+            .chunks(workspace.shape.slot_dim)
+            .map(<[f32]>::to_vec)
+            .collect()
     }
 
     /// Adds a candidate to the next step's slot attention.
@@ -183,7 +185,7 @@ impl Turn {
             return fault(format!("offer: expected {expected} values, found {found}"));
         }
         features.iter().try_for_each(|&value| check_magnitude("offer", value))?;
-        let offers = &mut self.state().latent.carried.offers;
+        let offers = &mut self.state().workspace.carried.offers;
         if offers.len() >= MAX_OFFERS * expected {
             return fault(format!("offer: expected at most {MAX_OFFERS} offers in a step"));
         }
@@ -197,7 +199,7 @@ impl Turn {
         if !(0.0..=1.0).contains(&value) {
             return fault(format!("gain: expected 0 to 1, found {value}"));
         }
-        if let Some(gain) = self.state().latent.gains.get_mut(hook) {
+        if let Some(gain) = self.state().workspace.gains.get_mut(hook) {
             *gain = value;
         }
         Ok(())
@@ -206,28 +208,28 @@ impl Turn {
     /// Queues text to be encoded as virtual KV before the next step. At the cap, the oldest gives way.
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
-        if !self.device.info().spec.has_virtual_kv() {
+        if !self.info.spec.has_virtual_kv() {
             return fault("broadcast: this model can have no virtual KV; /health says why".into());
         }
         let state = &mut *self.state();
-        let (latent, unread) = (&mut state.latent, &mut state.losses.unread_tokens);
+        let (workspace, unread) = (&mut state.workspace, &mut state.losses.unread_tokens);
         *unread += text.tokens.len().saturating_sub(self.options.hooks.max_entries);
         text.tokens.truncate(self.options.hooks.max_entries);
-        if latent.texts.len() == MAX_QUEUED {
-            *unread += latent.texts.pop_front().map_or(0, |(oldest, _)| oldest.tokens.len());
+        if workspace.texts.len() == MAX_QUEUED {
+            *unread += workspace.texts.pop_front().map_or(0, |(oldest, _)| oldest.tokens.len());
         }
-        latent.texts.push_back((text, latent.ttl_steps));
+        workspace.texts.push_back((text, workspace.ttl_steps));
         Ok(())
     }
 
     /// Sets how long virtual KV appended from now on stays visible, within the configured limit.
     pub fn retain(&self, steps: u32) {
-        self.state().latent.ttl_steps = steps.min(self.options.hooks.ttl_steps);
+        self.state().workspace.ttl_steps = steps.min(self.options.hooks.ttl_steps);
     }
 
     /// Queues a search of the request's memory. The sequence waits for it.
     pub fn recall(&self, cue: String) -> Result<(), Fault> {
-        let cues = &mut self.state().latent.cues;
+        let cues = &mut self.state().workspace.cues;
         if cues.len() == MAX_OFFERS {
             return fault(format!("recall: expected at most {MAX_OFFERS} calls in a step"));
         }
@@ -252,16 +254,16 @@ impl Turn {
                 "remember: expected at most {MAX_PROPOSAL_BYTES} bytes, found {bytes}"
             ));
         }
-        let latent = &mut self.state().latent;
-        if latent.proposals.len() == MAX_PROPOSALS {
+        let workspace = &mut self.state().workspace;
+        if workspace.proposals.len() == MAX_PROPOSALS {
             return fault(format!("remember: expected at most {MAX_PROPOSALS} episodes in a turn"));
         }
-        latent.proposals.push(Proposal {
+        workspace.proposals.push(Proposal {
             goal,
             decision,
             outcome,
             tags,
-            snapshot: latent.carried.slots.clone(),
+            snapshot: workspace.carried.slots.clone(),
         });
         Ok(())
     }

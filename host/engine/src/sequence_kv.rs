@@ -6,7 +6,8 @@
 use ws_core::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
 
 use crate::cache::{KvCache, PageTable, Swap};
-use crate::inflow::Text;
+use crate::recall_queue::Text;
+use crate::tokens::SequenceTokens;
 use crate::virtual_kv::{Birth, VirtualKv, entry_mask};
 use crate::{EngineOptions, Error, Overflow};
 
@@ -16,7 +17,7 @@ const RECALL_DISTANCE: usize = 128;
 
 /// How long a sequence may be.
 #[derive(Clone, Copy)]
-pub(crate) struct Bounds {
+pub(crate) struct ContextLimits {
     /// Positions that the sequence can take.
     pub context: usize,
     /// Real tokens that are kept; none if the sequence does not slide.
@@ -27,7 +28,7 @@ pub(crate) struct Bounds {
     attention_window: usize,
 }
 
-impl Bounds {
+impl ContextLimits {
     /// The most tokens that a sequence can hold at once.
     pub fn context(info: &BackendInfo, options: &EngineOptions) -> usize {
         let context = options.context_length.unwrap_or(info.spec.context_length);
@@ -88,12 +89,11 @@ fn other_pages<'a>(
     virtual_kv.pages_mut().chain(encoding.iter_mut().flat_map(|encoding| &mut encoding.pages))
 }
 
-pub(crate) struct Context {
-    pub bounds: Bounds,
-    /// The prompt, then the reply, less what was evicted.
-    pub tokens: Vec<Token>,
+pub(crate) struct SequenceKv {
+    pub limits: ContextLimits,
+    pub tokens: SequenceTokens,
     /// How many of them have their KV written.
-    pub written: usize,
+    pub num_computed_tokens: usize,
     /// Tokens that were run and then evicted.
     pub slid: usize,
     pub table: PageTable,
@@ -107,9 +107,9 @@ pub(crate) struct Context {
     swap: Option<Swap>,
 }
 
-impl Context {
+impl SequenceKv {
     pub fn new(
-        bounds: Bounds,
+        limits: ContextLimits,
         tokens: Vec<Token>,
         scope: &str,
         recall_at: usize,
@@ -117,9 +117,9 @@ impl Context {
     ) -> Self {
         let (table, recall_at) = (PageTable::new(scope), recall_at.min(tokens.len() - 1));
         Self {
-            bounds,
-            tokens,
-            written: 0,
+            limits,
+            tokens: SequenceTokens::new(tokens),
+            num_computed_tokens: 0,
             slid: 0,
             table,
             virtual_kv,
@@ -131,21 +131,21 @@ impl Context {
         }
     }
 
-    pub fn position(&self, place: usize) -> usize {
-        place + if place >= self.recall_at { self.gap } else { 0 }
+    pub fn position(&self, cache_index: usize) -> usize {
+        cache_index + if cache_index >= self.recall_at { self.gap } else { 0 }
     }
 
     /// Positions left for text and reply; a sequence that slides never runs out.
-    pub fn room(&self, prompt_length: usize) -> usize {
-        if self.bounds.slides() {
+    pub fn room(&self) -> usize {
+        if self.limits.slides() {
             usize::MAX
         } else {
-            self.bounds.context.saturating_sub(prompt_length + self.gap)
+            self.limits.context.saturating_sub(self.tokens.prompt_length() + self.gap)
         }
     }
 
-    pub fn touch(&mut self, place: usize) {
-        self.touched_from = Some(self.untouched().min(place));
+    pub fn touch(&mut self, cache_index: usize) {
+        self.touched_from = Some(self.untouched().min(cache_index));
     }
 
     pub fn untouched(&self) -> usize {
@@ -154,18 +154,18 @@ impl Context {
 
     /// The place at which the sequence must slide.
     pub fn limit(&self) -> usize {
-        self.bounds.window.map_or(usize::MAX, |window| window.min(self.bounds.context - self.gap))
+        self.limits.window.map_or(usize::MAX, |window| window.min(self.limits.context - self.gap))
     }
 
     fn remove(&mut self, count: usize) -> Vec<Token> {
-        let keep = self.bounds.keep;
+        let keep = self.limits.keep;
         self.recall_at -= self.recall_at.saturating_sub(keep).min(count);
-        self.tokens.drain(keep..keep + count).collect()
+        self.tokens.evict(keep..keep + count)
     }
 
     /// Drops the middle of a prompt that is too long, before any of it is run, and returns it.
     pub fn trim_prompt(&mut self) -> Vec<Token> {
-        let kept = (self.limit() / 4 * 3).max(self.bounds.keep + 1);
+        let kept = (self.limit() / 4 * 3).max(self.limits.keep + 1);
         match self.tokens.len() > self.limit().max(kept) {
             true => self.remove(self.tokens.len() - kept),
             false => Vec::new(),
@@ -174,39 +174,42 @@ impl Context {
 
     /// At the limit, evicts a quarter of the window and returns its tokens. Places from `settled`
     /// on may still be rewound to. None if that has to wait for pages.
-    pub fn slide(
+    pub fn context_shift(
         &mut self,
         cache: &mut KvCache,
         settled: usize,
     ) -> Result<Option<Vec<Token>>, Error> {
-        let (limit, keep) = (self.limit(), self.bounds.keep);
-        if self.written < limit || self.encoding.is_some() {
+        let (limit, keep) = (self.limit(), self.limits.keep);
+        if self.num_computed_tokens < limit || self.encoding.is_some() {
             return Ok(Some(Vec::new()));
         }
         let evictable =
-            settled.saturating_sub(keep + self.bounds.attention_window) / PAGE_TOKENS * PAGE_TOKENS;
-        let count =
-            (self.written - limit + limit.div_ceil(4)).next_multiple_of(PAGE_TOKENS).min(evictable);
+            settled.saturating_sub(keep + self.limits.attention_window) / PAGE_TOKENS * PAGE_TOKENS;
+        let count = (self.num_computed_tokens - limit + limit.div_ceil(4))
+            .next_multiple_of(PAGE_TOKENS)
+            .min(evictable);
         if count == 0 {
             return Ok(Some(Vec::new()));
         }
-        if !cache.evict(&mut self.table, keep, count, self.written)? {
+        if !cache.evict(&mut self.table, keep, count, self.num_computed_tokens)? {
             return Ok(None);
         }
-        (self.written, self.slid) = (self.written - count, self.slid + count);
+        (self.num_computed_tokens, self.slid) =
+            (self.num_computed_tokens - count, self.slid + count);
         self.touch(keep);
         let evicted = self.remove(count);
-        self.virtual_kv.slide(cache, keep, count)?;
+        self.virtual_kv.context_shift(cache, keep, count)?;
         Ok(Some(evicted))
     }
 
     fn text_pages(&self, length: usize) -> std::ops::Range<usize> {
-        self.written / PAGE_TOKENS..(self.written + length).div_ceil(PAGE_TOKENS)
+        self.num_computed_tokens / PAGE_TOKENS
+            ..(self.num_computed_tokens + length).div_ceil(PAGE_TOKENS)
     }
 
     /// For a text that arrives in mid-generation: its birth, and the position that it ends at.
     fn overlay(&self, text: &Text, step: u32) -> (Birth, i64) {
-        let anchor = self.recall_at.max(self.written.saturating_sub(RECALL_DISTANCE));
+        let anchor = self.recall_at.max(self.num_computed_tokens.saturating_sub(RECALL_DISTANCE));
         (Birth { step, ttl_steps: text.ttl_steps, anchor }, self.position(anchor) as i64)
     }
 
@@ -235,8 +238,9 @@ impl Context {
             });
         }
         let done = self.encoding.as_ref()?.done;
-        let end = cache.extend(&mut self.table, self.written + text.tokens.len().min(done + most));
-        Some(done..end.checked_sub(self.written)?).filter(|range| !range.is_empty())
+        let end = cache
+            .extend(&mut self.table, self.num_computed_tokens + text.tokens.len().min(done + most));
+        Some(done..end.checked_sub(self.num_computed_tokens)?).filter(|range| !range.is_empty())
     }
 
     /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before
@@ -251,33 +255,38 @@ impl Context {
         let length = text.tokens.len();
         self.encoding.iter_mut().for_each(|encoding| encoding.done = done);
         let Some(encoding) = self.encoding.take_if(|_| done == length) else { return Ok(false) };
-        let encoded_end = (self.position(self.written) + length) as i64;
+        let encoded_end = (self.position(self.num_computed_tokens) + length) as i64;
         let (birth, end) = match step {
             Some(step) => self.overlay(text, step),
             None => {
                 self.gap += length;
-                (Birth { step: 0, ttl_steps: text.ttl_steps, anchor: self.written }, encoded_end)
+                (
+                    Birth { step: 0, ttl_steps: text.ttl_steps, anchor: self.num_computed_tokens },
+                    encoded_end,
+                )
             }
         };
         let numbers = self.text_pages(length).zip(encoding.pages);
         let moves: Vec<_> =
             numbers.clone().map(|(number, page)| (self.table.full[number], page)).collect();
         let pages = numbers.map(|(number, page)| {
-            let [first, last] = [self.written, self.written + length]
-                .map(|place| place.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS));
+            let [first, last] =
+                [self.num_computed_tokens, self.num_computed_tokens + length].map(|cache_index| {
+                    cache_index.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS)
+                });
             (page, entry_mask(first, last - first))
         });
         self.virtual_kv.add_text(cache, pages.collect(), birth, text.tokens.clone(), end);
-        self.touch(self.written);
+        self.touch(self.num_computed_tokens);
         cache.move_pages(CacheKind::Full, &moves, end - encoded_end)?;
-        cache.truncate(&mut self.table, self.tokens.len(), self.written);
+        cache.truncate(&mut self.table, self.tokens.len(), self.num_computed_tokens);
         Ok(true)
     }
 
     pub fn abandon_text(&mut self, cache: &mut KvCache) {
         if let Some(encoding) = self.encoding.take() {
             encoding.pages.into_iter().for_each(|page| cache.release_virtual(page));
-            cache.truncate(&mut self.table, self.tokens.len(), self.written);
+            cache.truncate(&mut self.table, self.tokens.len(), self.num_computed_tokens);
         }
     }
 
@@ -301,8 +310,8 @@ impl Context {
         if self.swap.is_some() {
             return Ok(false);
         }
-        self.written = cache.attach(&mut self.table, &self.tokens[..reusable]);
-        let length = self.tokens.len().min(self.limit()).max(self.written);
+        self.num_computed_tokens = cache.match_prefix(&mut self.table, &self.tokens[..reusable]);
+        let length = self.tokens.len().min(self.limit()).max(self.num_computed_tokens);
         let fits = cache.reserve_prompt(&mut self.table, length, spare);
         if !fits {
             self.release(cache);
@@ -322,6 +331,6 @@ impl Context {
         self.abandon_text(cache);
         self.virtual_kv.release(cache);
         cache.release(&mut self.table);
-        self.written = 0;
+        self.num_computed_tokens = 0;
     }
 }

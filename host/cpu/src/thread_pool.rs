@@ -27,21 +27,21 @@ struct Shared {
 }
 
 /// The calling thread and its workers.
-pub(crate) struct Team {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl Team {
+impl ThreadPool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut team = Self { shared: Arc::default(), workers: Vec::new() };
+        let mut thread_pool = Self { shared: Arc::default(), workers: Vec::new() };
         for index in 1..threads {
-            let shared = Arc::clone(&team.shared);
+            let shared = Arc::clone(&thread_pool.shared);
             let builder = thread::Builder::new().name(format!("ws-cpu-{index}"));
-            team.workers.push(builder.spawn(move || shared.serve())?);
+            thread_pool.workers.push(builder.spawn(move || shared.serve())?);
         }
-        Ok(team)
+        Ok(thread_pool)
     }
 
     pub fn threads(&self) -> usize {
@@ -83,7 +83,7 @@ impl Team {
     }
 }
 
-impl Drop for Team {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Ordering::Release);
         for worker in self.workers.drain(..) {
@@ -162,10 +162,10 @@ mod tests {
         thread::scope(|scope| {
             for threads in 1..=3 {
                 scope.spawn(move || {
-                    let team = Team::new(threads).unwrap();
+                    let thread_pool = ThreadPool::new(threads).unwrap();
                     let mut counts = [0u32; 37];
                     for _ in 0..200 {
-                        team.for_each(counts.iter_mut(), |count| *count += 1);
+                        thread_pool.for_each(counts.iter_mut(), |count| *count += 1);
                     }
                     assert_eq!(counts, [200; 37]);
                 });
@@ -175,8 +175,8 @@ mod tests {
 
     #[test]
     fn a_panic_in_a_task_reaches_the_caller() {
-        let team = Team::new(2).unwrap();
-        let run = || team.for_each(0..8u32, |task| assert_ne!(task, 5));
+        let thread_pool = ThreadPool::new(2).unwrap();
+        let run = || thread_pool.for_each(0..8u32, |task| assert_ne!(task, 5));
         assert!(panic::catch_unwind(AssertUnwindSafe(run)).is_err());
     }
 }

@@ -1,30 +1,32 @@
-//! The part of a sequence that its guests can read and change.
+//! A guest's view of its sequence, and the commands that it gives.
 //!
-//! Each method here is the import of the same name in `wit/ws-host.wit`, and checks its arguments.
+//! Each public method here is the import of the same name in `wit/ws-host.wit`. It checks its
+//! arguments and records a command; the sequence applies the [`Commands`] once the guests return.
 
 mod workspace;
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::mem::{swap, take};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_core::policy::Fault;
-use ws_core::{Steering, Token};
+use ws_core::{BackendInfo, Steering, Token};
 
-pub use self::workspace::Hooks;
-use self::workspace::Latent;
-use crate::device::{Device, lock};
+pub use self::workspace::HookConfig;
+use self::workspace::WorkspaceState;
+use crate::device::{OutputReader, lock};
+use crate::tokens::SequenceTokens;
+use crate::trace::MAX_NOTE_BYTES;
 use crate::warning::Losses;
-use crate::{Note, Trace};
+use crate::{Finish, Note, Trace};
 
-/// Bytes of notes that one turn's trace holds.
-pub(crate) const MAX_NOTE_BYTES: usize = 4 << 20;
 /// The largest magnitude of a logit offset or of a direction's component. Sums and squares of
 /// such values stay finite in F32.
 const MAX_MAGNITUDE: f32 = 1e15;
 
 /// How a turn starts.
 #[derive(Clone, Copy, Debug)]
-pub struct TurnOptions {
+pub struct ControlOptions {
     /// Seeds sampling, and is shown to guests.
     pub seed: u64,
     /// Whether to keep a [`Trace`].
@@ -36,10 +38,10 @@ pub struct TurnOptions {
     /// The most forced tokens that may be queued.
     pub max_forced: u32,
     /// What the workspace may do.
-    pub hooks: Hooks,
+    pub hooks: HookConfig,
 }
 
-impl Default for TurnOptions {
+impl Default for ControlOptions {
     fn default() -> Self {
         Self {
             seed: 0,
@@ -47,44 +49,53 @@ impl Default for TurnOptions {
             max_withheld: 256,
             max_rewound: 4096,
             max_forced: 4096,
-            hooks: Hooks::default(),
+            hooks: HookConfig::default(),
         }
     }
 }
 
 /// A handle on one sequence, shared by the engine and that sequence's guests.
 #[derive(Clone)]
-pub struct Turn {
-    device: Device,
-    options: TurnOptions,
-    state: Arc<Mutex<TurnState>>,
+pub struct ControlHandle {
+    info: Arc<BackendInfo>,
+    options: ControlOptions,
+    state: Arc<Mutex<ControlState>>,
 }
 
-/// How a controller ended the turn.
-pub(crate) enum Ending {
-    Halt(String),
-    Ask(String),
-}
-
-pub(crate) struct TurnState {
-    pub started: bool,
-    /// During a tick, its step and its index among the backend's outputs.
-    pub current: Option<(u32, usize)>,
-    pub tokens: Vec<Token>,
-    /// How many of `tokens` the client has been sent.
-    pub released: usize,
-    pub withheld: usize,
-    pub rewound: u32,
-    /// Set when `bias` is replaced, and taken by the engine.
-    pub new_bias: Option<Vec<(Token, f32)>>,
-    pub mask: Option<Arc<[u32]>>,
+/// What the guests have asked for since the sequence last looked. None leaves a setting as it is.
+#[derive(Default)]
+pub(crate) struct Commands {
+    /// Tokens to undo. This also drops the forced tokens of earlier steps.
+    pub rewind: usize,
+    pub bias: Option<Vec<(Token, f32)>>,
+    pub mask: Option<Option<Arc<[u32]>>>,
     pub temperature: Option<f32>,
-    pub forced: VecDeque<Token>,
-    /// Set when a direction is replaced, and cleared by the engine.
-    pub steering_changed: bool,
-    pub steering: Steering,
-    pub ending: Option<Ending>,
-    pub latent: Latent,
+    pub forced: Vec<Token>,
+    pub withhold: Option<usize>,
+    /// New directions, by the index of the hook.
+    pub steering: BTreeMap<usize, Option<Arc<[f32]>>>,
+    pub finish: Option<Finish>,
+}
+
+/// What guests can read while they handle a token.
+pub(crate) struct StepView {
+    pub step: u32,
+    pub output: OutputReader,
+    /// Tokens that the client has not been sent, this one included.
+    pub unsent: usize,
+    /// Forced tokens that are still queued.
+    pub forced: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct ControlState {
+    pub started: bool,
+    /// The sequence's tokens while it lends them, and otherwise empty.
+    tokens: SequenceTokens,
+    current: Option<StepView>,
+    commands: Commands,
+    rewound: u32,
+    pub workspace: WorkspaceState,
     pub trace: Trace,
     pub losses: Losses,
     note_bytes: usize,
@@ -101,35 +112,40 @@ fn check_magnitude(import: &str, value: f32) -> Result<(), Fault> {
     fault(format!("{import}: expected finite values within ±{MAX_MAGNITUDE:e}, found {value}"))
 }
 
-impl Turn {
-    pub(crate) fn new(device: Device, options: TurnOptions) -> Self {
-        let state = TurnState {
-            started: false,
-            current: None,
-            tokens: Vec::new(),
-            released: 0,
-            withheld: 0,
-            rewound: 0,
-            new_bias: None,
-            mask: None,
-            temperature: None,
-            forced: VecDeque::new(),
-            steering_changed: false,
-            steering: Steering::new(),
-            ending: None,
-            latent: Latent::new(device.info().options.workspace.as_deref(), &options.hooks),
-            trace: Trace::default(),
-            losses: Losses::default(),
-            note_bytes: 0,
+impl ControlHandle {
+    pub(crate) fn new(info: Arc<BackendInfo>, options: ControlOptions) -> Self {
+        let workspace = WorkspaceState::new(info.options.workspace.as_deref(), &options.hooks);
+        let state = ControlState { workspace, ..ControlState::default() };
+        Self { info, options, state: Arc::new(Mutex::new(state)) }
+    }
+
+    /// Lets the guests that `call` runs read the sequence's tokens, and the step if there is one.
+    pub(crate) fn lend<T>(
+        &self,
+        tokens: &mut SequenceTokens,
+        mut step: Option<StepView>,
+        call: impl FnOnce() -> T,
+    ) -> T {
+        let mut exchange = || {
+            let state = &mut *self.state();
+            swap(&mut state.tokens, tokens);
+            swap(&mut state.current, &mut step);
         };
-        Self { device, options, state: Arc::new(Mutex::new(state)) }
+        exchange();
+        let outcome = call();
+        exchange();
+        outcome
     }
 
-    pub(crate) fn device(&self) -> &Device {
-        &self.device
+    pub(crate) fn take_commands(&self) -> Commands {
+        take(&mut self.state().commands)
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, TurnState> {
+    pub(crate) fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, ControlState> {
         lock(&self.state)
     }
 
@@ -146,7 +162,7 @@ impl Turn {
     }
 
     fn hook_of(&self, import: &str, layer: u32) -> Result<usize, Fault> {
-        let hooked = &self.device.info().options.hooked_layers;
+        let hooked = &self.info.options.hooked_layers;
         hooked.iter().position(|&hook| hook == layer as usize).ok_or_else(|| {
             Fault(format!("{import}: expected one of the hooked layers {hooked:?}, found {layer}"))
         })
@@ -154,7 +170,7 @@ impl Turn {
 
     /// Rows of the model's head.
     pub fn vocab_size(&self) -> u32 {
-        self.device.info().spec.vocab_size as u32
+        self.info.spec.vocab_size as u32
     }
 
     /// The request's seed.
@@ -169,7 +185,7 @@ impl Turn {
         let mut state = self.state();
         state.note_bytes += key.len() + json.len() + size_of::<Note>();
         if self.options.trace && state.note_bytes <= MAX_NOTE_BYTES {
-            let step = state.current.map(|(step, _)| step);
+            let step = state.current.as_ref().map(|current| current.step);
             state.trace.notes.push(Note { step, key, value });
         } else if self.options.trace {
             state.losses.notes += 1;
@@ -179,16 +195,15 @@ impl Turn {
 
     /// Generated tokens from step `first` on, the one being handled included.
     pub fn tokens(&self, first: u32) -> Vec<Token> {
-        self.state().tokens.get(first as usize..).unwrap_or_default().to_vec()
+        let state = self.state();
+        let standing = state.tokens.num_generated() - state.commands.rewind;
+        state.tokens.generated().take(standing).skip(first as usize).collect()
     }
 
     /// The likeliest tokens of this step; empty outside one.
     pub fn top(&self, count: u8) -> Result<Vec<(Token, f32)>, Fault> {
-        let Some((_, output)) = self.state().current else { return Ok(Vec::new()) };
-        self.device
-            .backend()
-            .top(output, count.into())
-            .map_err(|error| Fault(format!("top: {error}")))
+        let Some(current) = &self.state().current else { return Ok(Vec::new()) };
+        current.output.top(count.into()).map_err(|error| Fault(format!("top: {error}")))
     }
 
     /// A scalar by name: `withheld` (tokens that can be rewound now), `rewound` (tokens undone),
@@ -198,15 +213,15 @@ impl Turn {
     /// direction has been).
     pub fn signal(&self, name: &str) -> Option<f32> {
         let state = self.state();
-        let latent = &state.latent;
+        let workspace = &state.workspace;
         match name {
-            "memory-hits" => Some(latent.memory_hits as f32),
+            "memory-hits" => Some(workspace.memory_hits as f32),
             "slot-drift" => {
-                let drift = latent.drift(self.workspace());
+                let drift = workspace.drift(self.workspace());
                 Some(drift.iter().sum::<f32>() / drift.len().max(1) as f32)
             }
-            "virtual-entries" => Some((latent.entries.0 + latent.entries.1) as f32),
-            "evicted" => Some(latent.evicted as f32),
+            "virtual-entries" => Some((workspace.entries.0 + workspace.entries.1) as f32),
+            "evicted" => Some(workspace.evicted as f32),
             "dropped" => Some(state.losses.unread_tokens as f32),
             "clipped" => Some(state.losses.clipped.len() as f32),
             "withheld" => Some(self.rewindable(&state) as f32),
@@ -217,22 +232,19 @@ impl Turn {
 
     /// The layers that can be read and steered.
     pub fn hooked_layers(&self) -> Vec<u32> {
-        self.device.info().options.hooked_layers.iter().map(|&layer| layer as u32).collect()
+        self.info.options.hooked_layers.iter().map(|&layer| layer as u32).collect()
     }
 
     /// Width of the residual stream.
     pub fn hidden_size(&self) -> u32 {
-        self.device.info().spec.hidden_size as u32
+        self.info.spec.hidden_size as u32
     }
 
     /// A hooked layer's post-attention residual in this step; empty outside one.
     pub fn residual(&self, layer: u32) -> Result<Vec<f32>, Fault> {
         let hook = self.hook_of("residual", layer)?;
-        let Some((_, output)) = self.state().current else { return Ok(Vec::new()) };
-        self.device
-            .backend()
-            .residual(output, hook)
-            .map_err(|error| Fault(format!("residual: {error}")))
+        let Some(current) = &self.state().current else { return Ok(Vec::new()) };
+        current.output.residual(hook).map_err(|error| Fault(format!("residual: {error}")))
     }
 
     /// Replaces the controller's logit offsets. Those of a repeated token add up.
@@ -241,17 +253,17 @@ impl Turn {
             self.check_token("bias", token)?;
             check_magnitude("bias", offset)?;
         }
-        self.state().new_bias = Some(offsets);
+        self.state().commands.bias = Some(offsets);
         Ok(())
     }
 
     /// Replaces the controller's mask. Words missing at the end allow nothing.
     pub fn allow(&self, mask: Option<Vec<u32>>) -> Result<(), Fault> {
         let Some(mut mask) = mask else {
-            self.state().mask = None;
+            self.state().commands.mask = Some(None);
             return Ok(());
         };
-        let spec = &self.device.info().spec;
+        let spec = &self.info.spec;
         let words = spec.mask_words();
         if mask.len() > words {
             return fault(format!("allow: expected at most {words} words, found {}", mask.len()));
@@ -261,7 +273,7 @@ impl Turn {
         if mask.iter().all(|&word| word == 0) {
             return fault("allow: the mask forbids every token".into());
         }
-        self.state().mask = Some(mask.into());
+        self.state().commands.mask = Some(Some(mask.into()));
         Ok(())
     }
 
@@ -270,7 +282,7 @@ impl Turn {
         if !(0.0..=100.0).contains(&value) {
             return fault(format!("temperature: expected 0 to 100, found {value}"));
         }
-        self.state().temperature = Some(value);
+        self.state().commands.temperature = Some(value);
         Ok(())
     }
 
@@ -278,11 +290,13 @@ impl Turn {
     pub fn force(&self, tokens: Vec<Token>) -> Result<(), Fault> {
         tokens.iter().try_for_each(|&token| self.check_token("force", token))?;
         let mut state = self.state();
-        let (queued, limit) = (state.forced.len() + tokens.len(), self.options.max_forced);
+        let earlier = state.current.as_ref().filter(|_| state.commands.rewind == 0);
+        let queued = earlier.map_or(0, |current| current.forced) + state.commands.forced.len();
+        let (queued, limit) = (queued + tokens.len(), self.options.max_forced);
         if queued > limit as usize {
             return fault(format!("force: expected at most {limit} queued tokens, found {queued}"));
         }
-        state.forced.extend(tokens);
+        state.commands.forced.extend(tokens);
         Ok(())
     }
 
@@ -297,15 +311,13 @@ impl Turn {
         if count > limit {
             return fault(format!("withhold: expected at most {limit} tokens, found {count}"));
         }
-        state.withheld = count as usize;
+        state.commands.withhold = Some(count as usize);
         Ok(())
     }
 
-    fn rewindable(&self, state: &TurnState) -> u32 {
-        if state.current.is_none() {
-            return 0;
-        }
-        ((state.tokens.len() - state.released) as u32).min(self.options.max_rewound - state.rewound)
+    fn rewindable(&self, state: &ControlState) -> u32 {
+        let unsent = state.current.as_ref().map_or(0, |now| now.unsent - state.commands.rewind);
+        (unsent as u32).min(self.options.max_rewound - state.rewound)
     }
 
     /// Undoes up to `count` tokens that the client has not seen, and returns how many.
@@ -313,23 +325,22 @@ impl Turn {
         let mut state = self.state();
         let undone = count.min(self.rewindable(&state));
         if undone > 0 {
-            let kept = state.tokens.len() - undone as usize;
-            state.tokens.truncate(kept);
+            state.commands.rewind += undone as usize;
             state.rewound += undone;
-            state.forced.clear();
-            state.latent.rewind(undone as usize);
+            state.commands.forced.clear();
+            state.workspace.rewind(undone as usize);
         }
         undone
     }
 
     /// Ends the turn with a question for the user.
     pub fn ask(&self, question: String) {
-        self.state().ending = Some(Ending::Ask(question));
+        self.state().commands.finish = Some(Finish::Asked(question));
     }
 
     /// Ends the turn.
     pub fn halt(&self, reason: String) {
-        self.state().ending = Some(Ending::Halt(reason));
+        self.state().commands.finish = Some(Finish::Halted(reason));
     }
 
     /// Replaces the direction that is added to a hooked layer's residual.
@@ -342,18 +353,15 @@ impl Turn {
             }
             direction.iter().try_for_each(|&value| check_magnitude("steer", value))?;
         }
-        let mut state = self.state();
-        state.steering.resize(self.device.info().options.hooked_layers.len(), None);
-        state.steering[hook] = direction.map(Arc::from);
-        state.steering_changed = true;
+        self.state().commands.steering.insert(hook, direction.map(Arc::from));
         Ok(())
     }
 
     /// Notes the directions that the last pass clipped, given the share that it wrote at each hook.
-    pub(crate) fn note_clipping(&self, write_shares: &[f32]) {
-        let TurnState { steering, losses, .. } = &mut *self.state();
-        let layers = &self.device.info().options.hooked_layers;
-        for ((&share, direction), &layer) in write_shares.iter().zip(&*steering).zip(layers) {
+    pub(crate) fn note_clipping(&self, steering: &Steering, write_shares: &[f32]) {
+        let losses = &mut self.state().losses;
+        let layers = &self.info.options.hooked_layers;
+        for ((&share, direction), &layer) in write_shares.iter().zip(steering).zip(layers) {
             if share < 1.0 && direction.is_some() {
                 let least = losses.clipped.entry(layer).or_insert(share);
                 *least = least.min(share);

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use ws_core::Token;
 
-use crate::Sampling;
+use crate::SamplingParams;
 
 /// Keeps one `Arc` for as long as the sum is unchanged, so that a backend uploads it once.
 #[derive(Default)]
-pub(crate) struct Offsets {
+pub(crate) struct LogitBias {
     controller: Vec<(Token, f32)>,
     /// How often each token was generated; empty without penalties.
     counts: BTreeMap<Token, u32>,
     sum: Option<Arc<[(Token, f32)]>>,
 }
 
-impl Offsets {
+impl LogitBias {
     pub fn set_controller_bias(&mut self, mut bias: Vec<(Token, f32)>) {
         bias.sort_by_key(|&(token, _)| token);
         self.controller = bias;
@@ -24,7 +24,7 @@ impl Offsets {
     }
 
     /// Counts a generated token (+1), or takes a rewound one back (-1).
-    pub fn count(&mut self, sampling: &Sampling, token: Token, change: i32) {
+    pub fn count(&mut self, sampling: &SamplingParams, token: Token, change: i32) {
         if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
             let count = self.counts.entry(token).or_default();
             *count = count.saturating_add_signed(change);
@@ -32,7 +32,7 @@ impl Offsets {
         }
     }
 
-    pub fn sum(&mut self, sampling: &Sampling) -> Option<Arc<[(Token, f32)]>> {
+    pub fn sum(&mut self, sampling: &SamplingParams) -> Option<Arc<[(Token, f32)]>> {
         let sum = self.sum.get_or_insert_with(|| {
             let penalties =
                 self.counts.iter().filter(|&(_, &count)| count > 0).map(|(&token, &count)| {

@@ -1,0 +1,86 @@
+//! What the engine sends back.
+
+use ws_core::Token;
+use ws_core::policy::Message;
+use ws_core::reply::{Delta, FinishReason, Parsed};
+
+use crate::{Trace, Warning};
+
+/// A token with the model's own view of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenLogprob {
+    /// The token.
+    pub token: Token,
+    /// In nats.
+    pub logprob: f32,
+    /// In nats.
+    pub entropy: f32,
+    /// [`Request::top_logprobs`] alternatives, best first.
+    pub top: Vec<(Token, f32)>,
+}
+
+/// A generation is an optional `Prompt`, any number of `Token`s, then `Finished` or `Failed`.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Every prompt token but the first.
+    Prompt(Vec<TokenLogprob>),
+    /// A token that can no longer be rewound, and what it adds to the reply.
+    Token(TokenLogprob, Parsed),
+    /// The turn ended well.
+    Finished(Box<Outcome>),
+    /// It did not.
+    Failed(crate::Error),
+}
+
+/// Why a turn ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// A stop token or a stop string.
+    Stop,
+    /// `max_tokens`, or the end of the context.
+    Length,
+    /// The controller halted, for this reason.
+    Halted(String),
+    /// The controller asks the user this; it belongs at the end of the reply's content.
+    Asked(String),
+}
+
+/// The end of a turn.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// Why it ended.
+    pub finish: Finish,
+    /// The same in OpenAI's terms.
+    pub reason: FinishReason,
+    /// The text that the parser held back until the end.
+    pub deltas: Vec<Delta>,
+    /// The whole reply.
+    pub reply: Message,
+    /// What the host's limits took from the turn.
+    pub warnings: Vec<Warning>,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Empty unless the turn was traced.
+    pub trace: Trace,
+    /// Real tokens, of the prompt or the reply, that the model stopped seeing.
+    pub evicted_tokens: usize,
+    /// What the controller asked to have remembered.
+    pub proposals: Vec<Proposal>,
+    /// The slots at the end; empty without a workspace.
+    pub snapshot: Vec<f32>,
+}
+
+/// An episode that a controller proposes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    /// What was wanted.
+    pub goal: String,
+    /// What was done.
+    pub decision: String,
+    /// What came of it.
+    pub outcome: String,
+    /// The controller's labels.
+    pub tags: Vec<String>,
+    /// The slots when it was proposed.
+    pub snapshot: Vec<f32>,
+}

@@ -1,0 +1,52 @@
+//! The engine's settings.
+
+/// The scheduler's limits. The backend's options give the sizes of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct EngineOptions {
+    /// The most tokens in a prompt and its reply; none means the model's trained length.
+    pub context_length: Option<usize>,
+    /// The most requests that may wait for a place in the batch.
+    pub max_queue: usize,
+    /// The most prompt tokens in a step that other sequences decode in. It bounds the pause that a
+    /// long prompt causes in their streams.
+    pub max_mixed_tokens: usize,
+    /// The most events that a client may leave unread before its request fails.
+    pub max_backlog: usize,
+    /// Whether requests reuse each other's KV.
+    pub prefix_cache: bool,
+    /// What happens when a sequence outgrows the context, unless its request says otherwise.
+    pub overflow: Overflow,
+    /// When sliding, the most real tokens to keep; none keeps as many as the context and the pool hold.
+    pub window: Option<usize>,
+    /// When sliding, the first tokens that are never evicted: at most a quarter of the window,
+    /// rounded up to whole pages.
+    pub keep_first: usize,
+    /// Host memory for the pages of preempted sequences and of expired texts; 0 spills nothing.
+    pub spill_bytes: u64,
+}
+
+/// What happens when a sequence outgrows the context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overflow {
+    /// The tokens after the first ones are evicted, and it carries on.
+    Slide,
+    /// A prompt is refused, and a reply ends.
+    #[default]
+    Error,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            context_length: None,
+            max_queue: 1024,
+            max_mixed_tokens: 512,
+            max_backlog: 8192,
+            prefix_cache: true,
+            overflow: Overflow::Error,
+            window: None,
+            keep_first: 256,
+            spill_bytes: 0,
+        }
+    }
+}

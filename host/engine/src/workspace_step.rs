@@ -1,0 +1,74 @@
+//! The workspace's part in one step of one sequence.
+
+use ws_core::{Entries, WorkspaceInput};
+
+use crate::ControlHandle;
+use crate::cache::KvCache;
+use crate::sequence_kv::SequenceKv;
+use crate::virtual_kv::Birth;
+
+/// An owned [`WorkspaceInput`].
+pub(crate) struct WorkspaceStep {
+    slots: Vec<f32>,
+    offers: Vec<f32>,
+    entries: Option<Entries>,
+    kv_strength: Vec<f32>,
+    delta_strength: Vec<f32>,
+}
+
+/// There was no page for what the step needs.
+pub(crate) struct Starved;
+
+/// Whether an adapter may write to this turn.
+pub(crate) fn is_adapted(control: &ControlHandle) -> bool {
+    let hooks = control.hooks();
+    (hooks.kv_append || hooks.residual_delta)
+        && control.workspace().is_some_and(|workspace| workspace.adapter.is_some())
+}
+
+impl WorkspaceStep {
+    /// Plans the pass of the context's newest token; none if the workspace has no part in it.
+    pub fn plan(
+        control: &ControlHandle,
+        kv: &mut SequenceKv,
+        cache: &mut KvCache,
+        step: u32,
+        steered: bool,
+    ) -> Result<Option<Self>, Starved> {
+        let (hooks, adapted) = (control.hooks(), is_adapted(control));
+        let state = control.state();
+        let workspace = &state.workspace;
+        // Only the workspace's output shows whether a direction was clipped.
+        if control.workspace().is_none() || !(hooks.probes || adapted || steered) {
+            return Ok(None);
+        }
+        let cache_index = kv.tokens.len() - 1;
+        let scaled = |on: bool, strength: f32| match adapted && on && strength > 0.0 {
+            true => workspace.gains.iter().map(|gain| gain * strength).collect(),
+            false => Vec::new(),
+        };
+        let kv_strength =
+            scaled(hooks.kv_append && workspace.ttl_steps > 0, workspace.carried.strength.kv);
+        let delta_strength = scaled(hooks.residual_delta, workspace.carried.strength.residual);
+        let count = if kv_strength.is_empty() { 0 } else { kv.virtual_kv.room_for_entries(step) };
+        let birth = Birth { step, ttl_steps: workspace.ttl_steps, anchor: cache_index };
+        let entries = (count > 0)
+            .then(|| kv.virtual_kv.add_entries(cache, count, birth).ok_or(Starved))
+            .transpose()?;
+        if entries.is_some() || !delta_strength.is_empty() {
+            kv.touch(cache_index);
+        }
+        let (slots, offers) = (workspace.carried.slots.clone(), workspace.carried.offers.clone());
+        Ok(Some(Self { slots, offers, entries, kv_strength, delta_strength }))
+    }
+
+    pub fn input(&self) -> WorkspaceInput<'_> {
+        WorkspaceInput {
+            slots: &self.slots,
+            offers: &self.offers,
+            entries: self.entries,
+            kv_strength: &self.kv_strength,
+            delta_strength: &self.delta_strength,
+        }
+    }
+}

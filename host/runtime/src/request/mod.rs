@@ -1,0 +1,194 @@
+//! The one way that an engine's request is built: by the server, `bench` and the evaluations alike.
+//!
+//! Fill in a [`RequestBuilder`], render a prompt with it, and build a request for each choice. All
+//! of this blocks.
+
+mod error;
+mod guests;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ws_chat::{Conversation, Cut, Prepared, Prompt, Slid};
+use ws_core::Token;
+use ws_core::policy::Message;
+use ws_engine::{ControlHandle, ControlOptions, Request, SamplingParams};
+use ws_tokenizer::Proceed;
+use ws_wasm::{Context, Kind, Recorder};
+
+pub use self::error::Error;
+pub use self::guests::{Guests, SelectedGuest};
+use crate::Runtime;
+use crate::config::{Config, Overflow};
+use crate::recall::Session;
+
+/// A larger limit means the same, since a request times out long before it.
+const MAX_REPLY_TOKENS: usize = 1 << 30;
+
+/// All of a request but its prompt.
+#[derive(Clone)]
+pub struct RequestBuilder<'a> {
+    /// The model.
+    pub runtime: &'a Runtime,
+    /// The first choice's seed, the hooks and the guests' limits.
+    pub control: ControlOptions,
+    /// The guests to start for each choice.
+    pub guests: Guests,
+    /// How tokens are picked.
+    pub sampling: SamplingParams,
+    /// None runs until the model stops, or for as long as one context holds.
+    pub max_tokens: Option<usize>,
+    /// Strings that end the reply.
+    pub stops: Vec<String>,
+    /// Whether to carry on past end-of-turn tokens.
+    pub ignore_eos: bool,
+    /// Alternatives to report with each token.
+    pub top_logprobs: usize,
+    /// Whether the prompt's logprobs are wanted.
+    pub score_prompt: bool,
+    /// What happens if a sequence outgrows the context.
+    pub overflow: Overflow,
+    /// When the request times out.
+    pub deadline: Option<Instant>,
+    /// Whose cached prefixes it uses, and whose searches it waits behind.
+    pub owner: String,
+    /// Divides that owner's cached prefixes further.
+    pub cache_salt: String,
+}
+
+/// One prompt, ready for any number of choices.
+pub struct Rendered {
+    /// What the model reads, and what reads its reply.
+    pub prepared: Prepared,
+    /// The prompt as guests see it.
+    pub messages: Arc<[Message]>,
+    /// Its tokens before any messages were left out.
+    pub whole: Vec<Token>,
+    cut: Cut,
+    /// The first tokens, which hold the instructions and the tools.
+    pinned: usize,
+}
+
+impl<'a> RequestBuilder<'a> {
+    /// A request under the config's settings: greedy, with seed 0, no limit and no guests.
+    pub fn new(runtime: &'a Runtime, config: &Config) -> Self {
+        Self {
+            runtime,
+            control: config.control_options(),
+            guests: Guests::default(),
+            sampling: SamplingParams { temperature: 0.0, ..SamplingParams::default() },
+            max_tokens: None,
+            stops: Vec::new(),
+            ignore_eos: false,
+            top_logprobs: 0,
+            score_prompt: false,
+            overflow: config.kv.overflow,
+            deadline: None,
+            owner: String::new(),
+            cache_salt: String::new(),
+        }
+    }
+
+    /// Renders a conversation whose size and schemas can be trusted.
+    pub fn render(&self, conversation: &Conversation) -> Result<Rendered, Error> {
+        let prompt = self.runtime.chat.render(conversation, &|_| true)?;
+        self.fit(conversation, prompt, conversation.engine_messages().into(), &|_| true)
+    }
+
+    /// Finishes rendering a conversation: shortens its `prompt` if the request slides, and compiles
+    /// its grammar.
+    pub fn fit(
+        &self,
+        conversation: &Conversation,
+        prompt: Prompt,
+        messages: Arc<[Message]>,
+        proceed: Proceed<'_>,
+    ) -> Result<Rendered, Error> {
+        let Runtime { chat, engine, .. } = self.runtime;
+        let whole = prompt.tokens.clone();
+        let Slid { prompt, pinned, cut } = match self.overflow {
+            Overflow::Error => Slid { prompt, pinned: 0, cut: Cut::default() },
+            Overflow::Slide => chat
+                .slide(conversation, prompt, |pinned| engine.window(pinned), proceed)
+                .ok_or(Error::NoRoom(engine.context_length()))?,
+        };
+        let prepared = chat.prepare_rendered(conversation, prompt, &self.stops)?;
+        Ok(Rendered { prepared, messages, whole, cut, pinned })
+    }
+
+    /// A prompt with no chat format.
+    pub fn raw(&self, tokens: Vec<Token>, messages: Arc<[Message]>) -> Result<Rendered, Error> {
+        let prepared = self.runtime.chat.prepare_completion(tokens.clone(), &self.stops)?;
+        Ok(Rendered { prepared, messages, whole: tokens, cut: Cut::default(), pinned: 0 })
+    }
+
+    /// The handle that one choice's guests start on. The first choice has the request's own seed.
+    /// The others' are far from it, so that requests with neighbouring seeds share no choice.
+    pub fn handle(&self, choice: usize) -> ControlHandle {
+        let seed = self.control.seed ^ (choice as u64).wrapping_mul(0xd1b5_4a32_d192_ed03);
+        self.runtime.engine.control(ControlOptions { seed, ..self.control })
+    }
+
+    /// What a guest is started with.
+    pub fn context(
+        &self,
+        control: &ControlHandle,
+        messages: &Arc<[Message]>,
+        recorder: Option<Recorder>,
+    ) -> Context {
+        let tokenizer = self.runtime.tokenizer.clone();
+        Context { control: control.clone(), tokenizer, messages: messages.clone(), recorder }
+    }
+
+    /// The only choice for a prompt, with no memory and no recording.
+    pub fn build(&self, prompt: &Rendered) -> Result<Request, Error> {
+        self.build_choice(prompt, self.handle(0), None, None)
+    }
+
+    /// Starts one choice's guests, and gives it its memory.
+    pub fn build_choice(
+        &self,
+        prompt: &Rendered,
+        control: ControlHandle,
+        session: Option<&Session>,
+        recorder: Option<Recorder>,
+    ) -> Result<Request, Error> {
+        let (prepared, context) =
+            (&prompt.prepared, self.context(&control, &prompt.messages, recorder));
+        let constraint = prepared.constraint();
+        if self.ignore_eos && constraint.is_some() {
+            return Err(Error::IgnoredEos);
+        }
+        let controller = (self.guests.controller.as_ref())
+            .map(|chosen| chosen.guest.start_controller(context.clone(), &chosen.options));
+        let controller =
+            controller.transpose().map_err(|error| Error::Guest(Kind::Controller, error))?;
+        let gate = self.guests.gate.as_ref();
+        let gate = gate.map(|chosen| chosen.guest.start_gate(context, &chosen.options));
+        let mut request = Request {
+            prompt: prepared.prompt().to_vec(),
+            control,
+            max_tokens: self.max_tokens.map(|limit| limit.min(MAX_REPLY_TOKENS)),
+            overflow: Some(self.overflow.into()),
+            pinned: prompt.pinned,
+            evicted: prompt.whole.len().saturating_sub(prepared.prompt().len()),
+            deadline: self.deadline,
+            sampling: self.sampling.clone(),
+            stop_tokens: if self.ignore_eos { Vec::new() } else { prepared.stop_tokens().to_vec() },
+            top_logprobs: self.top_logprobs,
+            score_prompt: self.score_prompt,
+            // No owner's name holds a line break, so no salt can spell another's scope.
+            cache_scope: format!("{}\n{}", self.owner, self.cache_salt),
+            controller,
+            gate: gate.transpose().map_err(|error| Error::Guest(Kind::Gate, error))?,
+            constraint,
+            parser: Some(prepared.output_parser(self.ignore_eos)),
+            recall_at: prepared.recall_at(),
+            memory: None,
+        };
+        if let Some(session) = session {
+            session.attach(&mut request, &prompt.cut, &self.owner)?;
+        }
+        Ok(request)
+    }
+}
