@@ -6,29 +6,29 @@ use ws_core::{
 };
 use ws_model::Weights;
 
-use crate::forward::{Decoder, Pass};
+use crate::device::{CpuOptions, Device};
+use crate::forward::{Decoder, ForwardOutput};
 use crate::logits::{self, Softmax};
-use crate::machine::{CpuOptions, Machine};
 use crate::ops::Rotation;
 use crate::simd::Isa;
 use crate::{check, sample};
 
 const DEFAULT_KV_BYTES: u64 = 4 << 30;
 
-/// Runs a model on the CPU, reading its weights where they lie.
+/// Runs a model on the CPU, reading its weights in place.
 pub struct CpuBackend {
     info: BackendInfo,
     decoder: Decoder,
-    /// The last step's.
-    pass: Pass,
+    /// What the last step's forward pass left.
+    last: ForwardOutput,
     /// For each of the last step's outputs.
     softmaxes: Vec<Softmax>,
 }
 
 /// Where an output's token comes from.
-enum Choice<'a> {
+enum Source<'a> {
     Given(Token),
-    Drawn(&'a SamplingMetadata),
+    Sampled(&'a SamplingMetadata),
 }
 
 impl CpuBackend {
@@ -41,17 +41,17 @@ impl CpuBackend {
     ) -> Result<Self, BackendError> {
         let spec = weights.spec.clone();
         check::options(&spec, &options)?;
-        let decoder = Decoder::new(weights, Machine::new(cpu, Isa::best())?);
+        let decoder = Decoder::new(weights, Device::new(cpu, Isa::best())?);
 
         let budget = options.kv_bytes.unwrap_or(DEFAULT_KV_BYTES);
         let pools = PoolSizes::plan(&spec, &options, budget, decoder.value_bytes());
         pools.check(&spec)?;
 
-        let device = format!("cpu ({})", decoder.machine.isa.name());
-        let threads = decoder.machine.thread_pool.threads();
+        let device = format!("cpu ({})", decoder.device.isa.name());
+        let threads = decoder.device.thread_pool.threads();
         tracing::debug!(%device, threads, ?pools, "the CPU backend is ready");
         let info = BackendInfo { spec, options, pools, device, gpu: None };
-        Ok(Self { info, decoder, pass: Pass::default(), softmaxes: Vec::new() })
+        Ok(Self { info, decoder, last: ForwardOutput::default(), softmaxes: Vec::new() })
     }
 }
 
@@ -60,31 +60,31 @@ impl Backend for CpuBackend {
         &self.info
     }
 
-    fn step(&mut self, rows: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
-        self.pass = Pass::default();
+    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
+        self.last = ForwardOutput::default();
         self.softmaxes.clear();
-        check::step(&self.info, rows)?;
-        self.pass = self.decoder.forward(rows, &self.info.options)?;
+        check::step(&self.info, batch)?;
+        self.last = self.decoder.forward(batch, &self.info.options)?;
 
-        let mut choices = Vec::new();
-        for row in rows {
-            choices.extend(row.targets.iter().copied().map(Choice::Given));
-            if let Some(sampling) = &row.sampling {
-                choices.push(sampling.forced.map_or(Choice::Drawn(sampling), Choice::Given));
+        let mut sources = Vec::new();
+        for seq in batch {
+            sources.extend(seq.targets.iter().copied().map(Source::Given));
+            if let Some(sampling) = &seq.sampling {
+                sources.push(sampling.forced.map_or(Source::Sampled(sampling), Source::Given));
             }
         }
-        let mut results = vec![(Output::default(), Softmax::default()); choices.len()];
-        let logits = self.pass.logits.chunks_exact(self.info.spec.vocab_size);
-        let tasks = choices.into_iter().zip(logits).zip(&mut results);
-        let isa = self.decoder.machine.isa;
-        self.decoder.machine.thread_pool.for_each(tasks, |((choice, logits), result)| {
+        let mut results = vec![(Output::default(), Softmax::default()); sources.len()];
+        let logits = self.last.logits.chunks_exact(self.info.spec.vocab_size);
+        let tasks = sources.into_iter().zip(logits).zip(&mut results);
+        let isa = self.decoder.device.isa;
+        self.decoder.device.thread_pool.for_each(tasks, |((source, logits), result)| {
             let softmax = Softmax::of(isa, logits);
-            let token = match choice {
-                Choice::Given(token) => token,
-                Choice::Drawn(sampling) if softmax.is_finite() => {
-                    sample::pick(isa, logits, sampling)
+            let token = match source {
+                Source::Given(token) => token,
+                Source::Sampled(sampling) if softmax.is_finite() => {
+                    sample::sample(isa, logits, sampling)
                 }
-                Choice::Drawn(_) => 0,
+                Source::Sampled(_) => 0,
             };
             *result = (softmax.output(logits, token), softmax);
         });
@@ -96,20 +96,20 @@ impl Backend for CpuBackend {
     fn top(&mut self, output: usize, count: usize) -> Result<Vec<(Token, f32)>, BackendError> {
         check::index("an output", output, self.softmaxes.len())?;
         let (vocab, softmax) = (self.info.spec.vocab_size, self.softmaxes[output]);
-        let best = logits::top(&self.pass.logits[output * vocab..][..vocab], count);
+        let best = logits::top(&self.last.logits[output * vocab..][..vocab], count);
         Ok(best.into_iter().map(|(token, logit)| (token, softmax.logprob(logit))).collect())
     }
 
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError> {
         check::index("an output", output, self.softmaxes.len())?;
-        check::index("a hook", hook, self.pass.residuals.len())?;
+        check::index("a hook", hook, self.last.residuals.len())?;
         let width = self.info.spec.hidden_size;
-        Ok(self.pass.residuals[hook][output * width..][..width].to_vec())
+        Ok(self.last.residuals[hook][output * width..][..width].to_vec())
     }
 
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError> {
-        check::index("an output", output, self.pass.readings.len())?;
-        self.pass.readings[output].clone().ok_or_else(|| {
+        check::index("an output", output, self.last.workspace_outputs.len())?;
+        self.last.workspace_outputs[output].clone().ok_or_else(|| {
             BackendError::Unsupported(format!("the workspace did not run for output {output}"))
         })
     }
@@ -121,14 +121,14 @@ impl Backend for CpuBackend {
         shift: i32,
     ) -> Result<(), BackendError> {
         check::moves(&self.info, pool, moves)?;
-        let (pages, machine) = self.decoder.pages(pool);
+        let (pages, device) = self.decoder.pages(pool);
         for &(source, target) in moves {
             pages.copy(source, target);
         }
         if shift != 0 {
             let targets: Vec<PageId> = moves.iter().map(|&(_, target)| target).collect();
             let rotation = Rotation::shift(&self.info.spec.rope, shift);
-            pages.turn_keys(&machine.thread_pool, &targets, &rotation);
+            pages.rotate_keys(&device.thread_pool, &targets, &rotation);
         }
         Ok(())
     }

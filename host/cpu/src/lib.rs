@@ -8,19 +8,19 @@
 
 mod attention;
 mod backend;
+mod batch;
 mod cache;
 mod check;
+mod device;
 mod forward;
 mod hooks;
 mod logits;
-mod machine;
+mod matmul;
 mod ops;
-mod product;
 mod sample;
 mod simd;
-mod site;
 mod student;
 mod thread_pool;
 
 pub use backend::CpuBackend;
-pub use machine::{CpuOptions, Precision};
+pub use device::{CpuOptions, Precision};

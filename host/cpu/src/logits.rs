@@ -1,4 +1,4 @@
-//! The model's own view of one output: logprobs, entropy, and the likeliest tokens.
+//! Logprobs, entropy and the likeliest tokens, from one output's raw logits.
 
 use ws_core::{Output, Token};
 
@@ -8,7 +8,7 @@ use crate::simd::{Isa, Kernel, LANES, Simd};
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Softmax {
     peak: f32,
-    /// Of `exp(logit - peak)`.
+    /// The logarithm of the sum of `exp(logit - peak)`.
     log_total: f32,
     entropy: f32,
 }

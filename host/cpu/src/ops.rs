@@ -2,7 +2,7 @@
 
 use ws_core::{Activation, Pairing, Rope};
 
-use crate::machine::Machine;
+use crate::device::Device;
 use crate::simd::{Kernel, LANES, Simd};
 
 /// Tokens in one task.
@@ -38,16 +38,16 @@ pub(crate) fn gather(
     tokens.map(|token| &values[token * width..][..width]).collect::<Vec<_>>().concat()
 }
 
-/// A pair of dimensions, turned by a sine and a cosine.
+/// Rotates a pair of dimensions by the angle with this sine and cosine.
 #[inline]
-pub(crate) fn turn(x: f32, y: f32, (sin, cos): (f32, f32)) -> (f32, f32) {
+pub(crate) fn rotate_pair(x: f32, y: f32, (sin, cos): (f32, f32)) -> (f32, f32) {
     (x * cos - y * sin, y * cos + x * sin)
 }
 
-/// The turn of each pair of dimensions, for each token of a step.
+/// The RoPE angle of each pair of dimensions, for each token of a step.
 pub(crate) struct Rotation {
     /// `[tokens, pairs]` of scaled sine and cosine.
-    turns: Vec<(f32, f32)>,
+    angles: Vec<(f32, f32)>,
     pairs: usize,
     pairing: Pairing,
 }
@@ -57,48 +57,49 @@ impl Rotation {
         Self::scaled(rope, rope.scale, positions.map(|position| position as f32))
     }
 
-    /// What moves keys by `shift` positions. They already carry the scale.
+    /// The rotation that moves cached keys by `shift` positions. It has no scale, since the keys
+    /// already carry it.
     pub fn shift(rope: &Rope, shift: i32) -> Self {
         Self::scaled(rope, 1.0, [shift as f32].into_iter())
     }
 
     fn scaled(rope: &Rope, scale: f32, positions: impl Iterator<Item = f32>) -> Self {
-        let mut turns = Vec::new();
+        let mut angles = Vec::new();
         for position in positions {
-            turns.extend(rope.frequencies.iter().map(|frequency| {
+            angles.extend(rope.frequencies.iter().map(|frequency| {
                 let (sin, cos) = (position * frequency).sin_cos();
                 (sin * scale, cos * scale)
             }));
         }
-        Self { turns, pairs: rope.frequencies.len(), pairing: rope.pairing }
+        Self { angles, pairs: rope.frequencies.len(), pairing: rope.pairing }
     }
 
-    /// Each pair's two dimensions in this checkpoint's heads, and its turn for the first token.
-    pub fn first_turns(&self) -> impl Iterator<Item = ([usize; 2], (f32, f32))> {
+    /// Each pair's two dimensions in this checkpoint's heads, and its angle for the first token.
+    pub fn first_angles(&self) -> impl Iterator<Item = ([usize; 2], (f32, f32))> {
         (0..self.pairs).map(move |pair| match self.pairing {
-            Pairing::Halves => ([pair, self.pairs + pair], self.turns[pair]),
-            Pairing::Adjacent => ([2 * pair, 2 * pair + 1], self.turns[pair]),
+            Pairing::Halves => ([pair, self.pairs + pair], self.angles[pair]),
+            Pairing::Adjacent => ([2 * pair, 2 * pair + 1], self.angles[pair]),
         })
     }
 
-    fn turn_head(&self, head: &mut [f32], turns: &[(f32, f32)]) {
+    fn rotate_head(&self, head: &mut [f32], angles: &[(f32, f32)]) {
         match self.pairing {
             Pairing::Halves => {
                 let (first, second) = head.split_at_mut(self.pairs);
-                for ((x, y), &by) in first.iter_mut().zip(second).zip(turns) {
-                    (*x, *y) = turn(*x, *y, by);
+                for ((x, y), &angle) in first.iter_mut().zip(second).zip(angles) {
+                    (*x, *y) = rotate_pair(*x, *y, angle);
                 }
             }
             Pairing::Adjacent => {
-                for ([x, y], &by) in head.as_chunks_mut::<2>().0.iter_mut().zip(turns) {
-                    (*x, *y) = turn(*x, *y, by);
+                for ([x, y], &angle) in head.as_chunks_mut::<2>().0.iter_mut().zip(angles) {
+                    (*x, *y) = rotate_pair(*x, *y, angle);
                 }
             }
         }
     }
 }
 
-impl Machine {
+impl Device {
     pub fn rms_norm(&self, input: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
         let width = weights.len();
         let mut output = input.to_vec();
@@ -117,21 +118,18 @@ impl Machine {
     /// Applies RoPE to `[tokens, heads, head_dim]`.
     pub fn rotate(&self, values: &mut [f32], heads: usize, rotation: &Rotation) {
         let (pairs, width) = (rotation.pairs, heads * 2 * rotation.pairs);
-        let turns = rotation.turns.chunks(TASK_TOKENS * pairs);
-        self.thread_pool.for_each(
-            values.chunks_mut(TASK_TOKENS * width).zip(turns),
-            |(tokens, turns)| {
-                for (token, turns) in tokens.chunks_exact_mut(width).zip(turns.chunks_exact(pairs))
-                {
-                    for head in token.chunks_exact_mut(2 * pairs) {
-                        rotation.turn_head(head, turns);
-                    }
+        let angles = rotation.angles.chunks(TASK_TOKENS * pairs);
+        let tasks = values.chunks_mut(TASK_TOKENS * width).zip(angles);
+        self.thread_pool.for_each(tasks, |(tokens, angles)| {
+            for (token, angles) in tokens.chunks_exact_mut(width).zip(angles.chunks_exact(pairs)) {
+                for head in token.chunks_exact_mut(2 * pairs) {
+                    rotation.rotate_head(head, angles);
                 }
-            },
-        );
+            }
+        });
     }
 
-    /// Joins `up` into `gate`, on the calling thread.
+    /// Overwrites `gate` with the gated activation of `gate` and `up`, on the calling thread.
     pub fn activate(&self, activation: Activation, gate: &mut [f32], up: &[f32]) {
         self.isa.run(Gating { activation, gate, up });
     }
@@ -173,10 +171,10 @@ mod tests {
         let gate: Vec<f32> = (0..203).map(|i| (i as f32 - 101.0).powi(3) / 9000.0).collect();
         let up: Vec<f32> = (0..203).map(|i| (i % 23) as f32 - 11.0).collect();
         let clamped = Activation::ClampedSwiGlu { alpha: 1.5, limit: 7.0 };
-        for machine in Machine::each(Precision::Fast) {
+        for device in Device::each(Precision::Fast) {
             for activation in [Activation::SwiGlu, clamped] {
                 let mut found = gate.clone();
-                machine.activate(activation, &mut found, &up);
+                device.activate(activation, &mut found, &up);
                 for i in 0..found.len() {
                     let (g, u) = (f64::from(gate[i]), f64::from(up[i]));
                     let expected = if activation == clamped {

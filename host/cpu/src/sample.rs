@@ -1,8 +1,8 @@
-//! Picks a token as a [`SamplingMetadata`] describes.
+//! Samples a token as a [`SamplingMetadata`] describes.
 //!
-//! Each cut keeps the tokens above some score, but that score is never computed. The race is run
-//! without it; if its winner turns out to be cut, so is everything below, and the race is run again
-//! among the tokens above. The noise is fixed, so the last winner is the best of the survivors.
+//! This is Gumbel-max sampling, and top-k and top-p need no sort. If the winner fails a filter, so
+//! does every less likely token, so sampling repeats among the likelier ones. The noise is fixed,
+//! so the last winner is the best of the tokens that pass.
 
 use std::f32::consts::LN_2;
 
@@ -12,10 +12,10 @@ use crate::logits::peak;
 use crate::simd::{Isa, Kernel, LANES, Simd};
 
 /// Samples from finite logits. [`SamplingMetadata::forced`] is left to the caller.
-pub(crate) fn pick(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Token {
+pub(crate) fn sample(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Token {
     let mut scores = logits.to_vec();
-    for &(token, offset) in sampling.logit_bias.as_deref().unwrap_or_default() {
-        scores[token as usize] = (scores[token as usize] + offset).clamp(f32::MIN, f32::MAX);
+    for &(token, bias) in sampling.logit_bias.as_deref().unwrap_or_default() {
+        scores[token as usize] = (scores[token as usize] + bias).clamp(f32::MIN, f32::MAX);
     }
     for (scores, word) in scores.chunks_mut(32).zip(sampling.mask.as_deref().unwrap_or_default()) {
         for (bit, score) in scores.iter_mut().enumerate() {
@@ -31,22 +31,22 @@ pub(crate) fn pick(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Tok
         *score = (*score - peak) / sampling.temperature;
     }
 
-    let weights = if sampling.top_p < 1.0 { isa.run(Weigh(&scores)) } else { Vec::new() };
+    let weights = if sampling.top_p < 1.0 { isa.run(Exp(&scores)) } else { Vec::new() };
     let mass_above = |floor: f32| -> f64 {
         let above = weights.iter().zip(&scores).filter(|&(_, &score)| score > floor);
         above.map(|(&weight, _)| f64::from(weight)).sum()
     };
     let nucleus = f64::from(sampling.top_p) * mass_above(f32::NEG_INFINITY);
     let count_above = |floor: f32| scores.iter().filter(|&&score| score > floor).count();
-    let is_cut = |score: f32| {
+    let is_filtered = |score: f32| {
         (sampling.top_k > 0 && count_above(score) >= sampling.top_k as usize)
             || (sampling.top_p < 1.0 && mass_above(score) >= nucleus)
     };
 
     let mut floor = sampling.min_p.max(0.0).ln();
     loop {
-        let winner = race(&scores, best, floor, sampling.noise);
-        if winner == best || !is_cut(scores[winner]) {
+        let winner = gumbel_max(&scores, best, floor, sampling.noise);
+        if winner == best || !is_filtered(scores[winner]) {
             return winner as Token;
         }
         floor = scores[winner].next_up();
@@ -54,13 +54,13 @@ pub(crate) fn pick(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Tok
 }
 
 /// The highest score plus noise, among `best` and the tokens that score at least `floor`.
-fn race(scores: &[f32], best: usize, floor: f32, noise: u64) -> usize {
-    let (mut winner, mut lead) = (best, scores[best] + gumbel(noise, best as Token));
+fn gumbel_max(scores: &[f32], best: usize, floor: f32, noise: u64) -> usize {
+    let (mut winner, mut highest) = (best, scores[best] + gumbel(noise, best as Token));
     for (token, &score) in scores.iter().enumerate() {
-        if score + noise_ceiling(noise, token as Token) > lead && score >= floor {
+        if score + noise_ceiling(noise, token as Token) > highest && score >= floor {
             let noisy = score + gumbel(noise, token as Token);
-            if noisy > lead {
-                (winner, lead) = (token, noisy);
+            if noisy > highest {
+                (winner, highest) = (token, noisy);
             }
         }
     }
@@ -74,9 +74,9 @@ fn noise_ceiling(noise: u64, token: Token) -> f32 {
 }
 
 /// The exponential of each score.
-struct Weigh<'a>(&'a [f32]);
+struct Exp<'a>(&'a [f32]);
 
-impl Kernel for Weigh<'_> {
+impl Kernel for Exp<'_> {
     type Output = Vec<f32>;
 
     #[inline(always)]
@@ -99,7 +99,7 @@ mod tests {
 
     use super::*;
 
-    const CHANCES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
+    const PROBS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
     fn warm() -> SamplingMetadata {
         SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() }
@@ -107,17 +107,17 @@ mod tests {
 
     /// Checks that tokens are picked in these proportions, and those with none never.
     fn assert_proportions(sampling: SamplingMetadata, proportions: [f32; 5]) {
-        const DRAWS: usize = 20_000;
-        let (isa, logits) = (Isa::best(), CHANCES.map(f32::ln));
+        const SAMPLES: usize = 20_000;
+        let (isa, logits) = (Isa::best(), PROBS.map(f32::ln));
         let mut random = StdRng::seed_from_u64(1);
         let mut counts = [0usize; 5];
-        for _ in 0..DRAWS {
+        for _ in 0..SAMPLES {
             let sampling = SamplingMetadata { noise: random.random(), ..sampling.clone() };
-            counts[pick(isa, &logits, &sampling) as usize] += 1;
+            counts[sample(isa, &logits, &sampling) as usize] += 1;
         }
         let total: f32 = proportions.iter().sum();
         for (count, proportion) in counts.into_iter().zip(proportions) {
-            let error = (count as f32 / DRAWS as f32 - proportion / total).abs();
+            let error = (count as f32 / SAMPLES as f32 - proportion / total).abs();
             assert!(
                 error < 0.015 && (count == 0) == (proportion == 0.0),
                 "{counts:?}, {sampling:?}"
@@ -127,12 +127,12 @@ mod tests {
 
     #[test]
     fn tokens_are_picked_as_often_as_the_tempered_distribution_says() {
-        assert_proportions(warm(), CHANCES);
-        assert_proportions(SamplingMetadata { temperature: 0.5, ..warm() }, CHANCES.map(|p| p * p));
+        assert_proportions(warm(), PROBS);
+        assert_proportions(SamplingMetadata { temperature: 0.5, ..warm() }, PROBS.map(|p| p * p));
     }
 
     #[test]
-    fn each_cut_is_judged_on_the_whole_distribution() {
+    fn each_filter_is_judged_on_the_whole_distribution() {
         assert_proportions(SamplingMetadata { top_k: 2, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
         assert_proportions(SamplingMetadata { top_p: 0.75, ..warm() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
         assert_proportions(SamplingMetadata { top_p: 0.0, ..warm() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
@@ -144,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn offsets_and_the_mask_come_before_the_cuts() {
+    fn the_logit_bias_and_the_mask_come_before_the_filters() {
         let logit_bias = Some(Arc::from(vec![(2, 4.0f32.ln())]));
         let sampling = SamplingMetadata {
             logit_bias,
@@ -156,8 +156,8 @@ mod tests {
     }
 
     #[test]
-    fn a_cold_draw_picks_the_lowest_id_among_the_best() {
-        assert_eq!(pick(Isa::best(), &[0.0, 2.0, 1.0, 2.0], &SamplingMetadata::default()), 1);
+    fn greedy_sampling_picks_the_lowest_id_among_the_best() {
+        assert_eq!(sample(Isa::best(), &[0.0, 2.0, 1.0, 2.0], &SamplingMetadata::default()), 1);
     }
 
     #[test]
@@ -170,7 +170,7 @@ mod tests {
             let noisy = |&(token, logit): &(Token, f32)| logit + gumbel(noise, token);
             let expected = survivors.iter().max_by(|a, b| noisy(a).total_cmp(&noisy(b))).unwrap();
             assert_eq!(
-                pick(Isa::best(), &logits, &SamplingMetadata { top_k: 40, noise, ..warm() }),
+                sample(Isa::best(), &logits, &SamplingMetadata { top_k: 40, noise, ..warm() }),
                 expected.0
             );
         }

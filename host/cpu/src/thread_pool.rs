@@ -13,7 +13,7 @@ use std::{hint, io, mem};
 /// Polls before a waiting thread starts to offer its core to others.
 const SPINS: u32 = 1_000;
 /// Polls before an idle worker sleeps.
-const PATIENCE: u32 = 3_000;
+const IDLE_POLLS: u32 = 3_000;
 
 type Job<'a> = &'a (dyn Fn() + Sync + 'a);
 
@@ -35,20 +35,20 @@ pub(crate) struct ThreadPool {
 impl ThreadPool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut thread_pool = Self { shared: Arc::default(), workers: Vec::new() };
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
         for index in 1..threads {
-            let shared = Arc::clone(&thread_pool.shared);
+            let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("ws-cpu-{index}"));
-            thread_pool.workers.push(builder.spawn(move || shared.serve())?);
+            pool.workers.push(builder.spawn(move || shared.serve())?);
         }
-        Ok(thread_pool)
+        Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
     }
 
-    /// Runs `work` on every task, and returns when all are done. `work` must not use this team.
+    /// Runs `work` on every task, and returns when all are done. `work` must not use this pool.
     pub fn for_each<I>(&self, tasks: I, work: impl Fn(I::Item) + Sync)
     where
         I: ExactSizeIterator + Send,
@@ -125,7 +125,7 @@ impl Shared {
                 if slot.is_some_and(|job| panic::catch_unwind(AssertUnwindSafe(job)).is_err()) {
                     self.panicked.store(true, Ordering::Relaxed);
                 }
-            } else if polls < PATIENCE {
+            } else if polls < IDLE_POLLS {
                 pause(&mut polls);
             } else {
                 thread::park();
@@ -158,14 +158,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_task_runs_once_while_other_teams_work() {
+    fn every_task_runs_once_while_other_pools_work() {
         thread::scope(|scope| {
             for threads in 1..=3 {
                 scope.spawn(move || {
-                    let thread_pool = ThreadPool::new(threads).unwrap();
+                    let pool = ThreadPool::new(threads).unwrap();
                     let mut counts = [0u32; 37];
                     for _ in 0..200 {
-                        thread_pool.for_each(counts.iter_mut(), |count| *count += 1);
+                        pool.for_each(counts.iter_mut(), |count| *count += 1);
                     }
                     assert_eq!(counts, [200; 37]);
                 });
@@ -175,8 +175,8 @@ mod tests {
 
     #[test]
     fn a_panic_in_a_task_reaches_the_caller() {
-        let thread_pool = ThreadPool::new(2).unwrap();
-        let run = || thread_pool.for_each(0..8u32, |task| assert_ne!(task, 5));
+        let pool = ThreadPool::new(2).unwrap();
+        let run = || pool.for_each(0..8u32, |task| assert_ne!(task, 5));
         assert!(panic::catch_unwind(AssertUnwindSafe(run)).is_err());
     }
 }

@@ -13,8 +13,8 @@ pub(super) struct Attend<'a, E> {
     pub spec: &'a ModelSpec,
     pub pool: &'a Pool<E>,
     pub layer: usize,
-    pub row: &'a BatchEntry<'a>,
-    /// The first token's place.
+    pub seq: &'a BatchEntry<'a>,
+    /// The first token's cache index.
     pub cache_index: usize,
     pub kv_head: usize,
     /// `[tokens, heads, head_dim]`.
@@ -29,7 +29,7 @@ pub(super) struct Attend<'a, E> {
 struct Span<'a, E> {
     head: &'a [Line<E>],
     entries: Range<usize>,
-    /// The place of the page's entry 0; none in a virtual page, which every token sees.
+    /// The cache index of the page's entry 0; none in a virtual page, which every token sees.
     start: Option<usize>,
     biases: &'a Scores,
 }
@@ -39,16 +39,16 @@ type Scores = [[f32; LANES]; 2];
 
 const NO_BIASES: &Scores = &[[0.0; LANES]; 2];
 
-/// A bit for each entry that its bias does not shut out.
-fn open_entries(biases: &Scores) -> u32 {
+/// A bit for each entry whose bias is not minus infinity.
+fn unmasked_entries(biases: &Scores) -> u32 {
     let open = biases.as_flattened().iter().map(|&bias| u32::from(bias != f32::NEG_INFINITY));
     open.enumerate().fold(0, |bits, (entry, bit)| bits | (bit << entry))
 }
 
-/// The entries of the page at `start` that hold these places.
-fn entries_of(places: &Range<usize>, start: usize) -> Range<usize> {
+/// The entries of the page at `start` that hold these cache indices.
+fn entries_of(indices: &Range<usize>, start: usize) -> Range<usize> {
     let entry = |cache_index: usize| cache_index.saturating_sub(start).min(PAGE_TOKENS);
-    entry(places.start)..entry(places.end)
+    entry(indices.start)..entry(indices.end)
 }
 
 impl<E: Element> Kernel for Attend<'_, E> {
@@ -56,7 +56,7 @@ impl<E: Element> Kernel for Attend<'_, E> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if S::ROOMY {
+        if S::LARGE_TILES {
             self.by_tiles::<S, 4>(simd);
         } else {
             self.by_tiles::<S, 2>(simd);
@@ -65,26 +65,27 @@ impl<E: Element> Kernel for Attend<'_, E> {
 }
 
 impl<'a, E: Element> Attend<'a, E> {
-    /// Lists the row's own entries at these places, and the virtual ones that this layer is shown.
-    fn find_spans(&self, places: Range<usize>, spans: &mut Vec<Span<'a, E>>) {
-        let (kind, rank) = (self.spec.layers[self.layer], self.spec.layer_in_page(self.layer));
+    /// Lists the sequence's KV at these cache indices, and the virtual KV that this layer sees.
+    fn find_spans(&self, indices: Range<usize>, spans: &mut Vec<Span<'a, E>>) {
+        let kind = self.spec.layers[self.layer];
+        let page_layer = self.spec.layer_in_page(self.layer);
         let pool: &'a Pool<E> = self.pool;
         spans.clear();
-        for index in places.start / PAGE_TOKENS..places.end.div_ceil(PAGE_TOKENS) {
-            let head = pool.head(page_table(self.row, kind)[index], rank, self.kv_head);
+        for index in indices.start / PAGE_TOKENS..indices.end.div_ceil(PAGE_TOKENS) {
+            let head = pool.head(page_table(self.seq, kind)[index], page_layer, self.kv_head);
             let start = index * PAGE_TOKENS;
-            let entries = entries_of(&places, start);
+            let entries = entries_of(&indices, start);
             spans.push(Span { head, entries, start: Some(start), biases: NO_BIASES });
         }
         if kind != CacheKind::Full {
             return;
         }
         let layer_bit = 1u128.checked_shl(self.layer as u32).unwrap_or(0);
-        for shown in self.row.virtual_pages.iter().filter(|shown| shown.layers & layer_bit != 0) {
-            let head = pool.head(shown.page, rank, self.kv_head);
+        for shown in self.seq.virtual_pages.iter().filter(|shown| shown.layers & layer_bit != 0) {
+            let head = pool.head(shown.page, page_layer, self.kv_head);
             let (biases, open) = if shown.synthesised {
-                let biases = &pool.biases(shown.page, rank).0;
-                (biases, open_entries(biases))
+                let biases = &pool.biases(shown.page, page_layer).0;
+                (biases, unmasked_entries(biases))
             } else {
                 (NO_BIASES, u32::MAX)
             };
@@ -137,7 +138,7 @@ impl<'a, E: Element> Attend<'a, E> {
                     let weights: [&[f32]; TILE] =
                         from_fn(|q| &weights[q].as_flattened()[span.entries.clone()]);
                     let values = &span.head[head_dim + part * PAGE_TOKENS..][span.entries.clone()];
-                    sums = weigh(simd, sums, weights, values);
+                    sums = weighted_sum(simd, sums, weights, values);
                 }
                 for q in 0..TILE {
                     let (token, head) = members[q];
@@ -161,7 +162,7 @@ fn score<S: Simd, E: Element, const TILE: usize>(
 ) -> [Scores; TILE] {
     let head_dim = queries[0].len();
     let scale = simd.splat((head_dim as f32).sqrt().recip());
-    let dots = weigh(simd, [[simd.splat(0.0); 2]; TILE], queries, &span.head[..head_dim]);
+    let dots = weighted_sum(simd, [[simd.splat(0.0); 2]; TILE], queries, &span.head[..head_dim]);
     let mut scores = [[[0.0; LANES]; 2]; TILE];
     for q in 0..TILE {
         for half in 0..2 {
@@ -204,7 +205,7 @@ fn exponentiate<S: Simd, const TILE: usize>(
 
 /// Adds the lines to each query's sums, under that query's weight for each line.
 #[inline(always)]
-fn weigh<S: Simd, E: Element, const TILE: usize>(
+fn weighted_sum<S: Simd, E: Element, const TILE: usize>(
     simd: S,
     mut sums: [[S::Floats; 2]; TILE],
     mut weights: [&[f32]; TILE],

@@ -8,11 +8,11 @@ use half::f16;
 use ws_core::{BatchEntry, CacheKind, ModelSpec};
 
 use self::kernel::Attend;
-use crate::cache::{Element, Pages, Pool, Synthesised};
-use crate::machine::{Machine, Precision};
+use crate::cache::{Element, Pages, Pool, SynthesisedKv};
+use crate::device::{Device, Precision};
 use crate::thread_pool::strips;
 
-/// Tokens of one row, for one KV head, in a task.
+/// Tokens of one batch entry, for one KV head, in a task.
 const TASK_TOKENS: usize = 16;
 
 /// One layer's attention inputs for all the tokens of a step, after RoPE.
@@ -37,17 +37,17 @@ pub(crate) trait Attention: Send {
     fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages;
 
     /// Stores an entry in the full-attention pool.
-    fn insert(&mut self, entry: Synthesised);
+    fn insert(&mut self, entry: SynthesisedKv);
 
-    /// Readies the pages that a step's rows use.
-    fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]);
+    /// Allocates the pages that a batch uses.
+    fn allocate(&mut self, spec: &ModelSpec, batch: &[BatchEntry<'_>]);
 
-    /// Stores the keys and values, then answers the queries: `[tokens, heads, head_dim]`.
+    /// Stores the keys and values, then computes attention: `[tokens, heads, head_dim]`.
     fn attend(
         &mut self,
-        machine: &Machine,
+        device: &Device,
         spec: &ModelSpec,
-        rows: &[BatchEntry<'_>],
+        batch: &[BatchEntry<'_>],
         heads: Heads<'_>,
     ) -> Vec<f32>;
 }
@@ -83,47 +83,47 @@ impl<E: Element> Attention for Pools<E> {
         self.pool(kind)
     }
 
-    fn insert(&mut self, entry: Synthesised) {
+    fn insert(&mut self, entry: SynthesisedKv) {
         self.full.insert(entry);
     }
 
-    fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]) {
-        for row in rows {
-            self.full.commit(spec, row);
-            self.window.commit(spec, row);
+    fn allocate(&mut self, spec: &ModelSpec, batch: &[BatchEntry<'_>]) {
+        for seq in batch {
+            self.full.allocate(spec, seq);
+            self.window.allocate(spec, seq);
         }
     }
 
     fn attend(
         &mut self,
-        machine: &Machine,
+        device: &Device,
         spec: &ModelSpec,
-        rows: &[BatchEntry<'_>],
+        batch: &[BatchEntry<'_>],
         heads: Heads<'_>,
     ) -> Vec<f32> {
         let Heads { layer, queries, keys, values, sinks } = heads;
         let pool = self.pool(spec.layers[layer]);
-        pool.write(spec.layer_in_page(layer), rows, &E::narrow(keys), &E::narrow(values));
+        pool.write(spec.layer_in_page(layer), batch, &E::narrow(keys), &E::narrow(values));
         let pool = &*pool;
 
         let width = spec.heads * spec.head_dim;
         let mut output = vec![0.0; queries.len()];
         let (mut queries_left, mut output_left) = (queries.as_slice(), output.as_mut_slice());
         let mut tasks = Vec::new();
-        for row in rows {
-            for first in (0..row.tokens.len()).step_by(TASK_TOKENS) {
-                let len = TASK_TOKENS.min(row.tokens.len() - first) * width;
+        for seq in batch {
+            for first in (0..seq.tokens.len()).step_by(TASK_TOKENS) {
+                let len = TASK_TOKENS.min(seq.tokens.len() - first) * width;
                 let (queries, later_queries) = queries_left.split_at(len);
                 let (out, later_output) = output_left.split_at_mut(len);
                 (queries_left, output_left) = (later_queries, later_output);
-                let cache_index = row.cache_index + first;
+                let cache_index = seq.cache_index + first;
                 let groups = strips(out, width, width / spec.kv_heads);
                 for (kv_head, out) in groups.into_iter().enumerate() {
                     tasks.push(Attend {
                         spec,
                         pool,
                         layer,
-                        row,
+                        seq,
                         cache_index,
                         kv_head,
                         queries,
@@ -134,7 +134,7 @@ impl<E: Element> Attention for Pools<E> {
             }
         }
         // Later tokens see more keys, and the longest tasks should start first.
-        machine.thread_pool.for_each(tasks.into_iter().rev(), |task| machine.isa.run(task));
+        device.thread_pool.for_each(tasks.into_iter().rev(), |task| device.isa.run(task));
         output
     }
 }

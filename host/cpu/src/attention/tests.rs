@@ -5,8 +5,8 @@ use ws_model::synth;
 
 use super::{Heads, empty};
 use crate::Precision;
-use crate::cache::Synthesised;
-use crate::machine::Machine;
+use crate::cache::SynthesisedKv;
+use crate::device::Device;
 
 const HEADS: usize = 6;
 const KV_HEADS: usize = 2;
@@ -57,31 +57,31 @@ fn formula(queries: &[f32], entries: &[(&Heads<'_>, usize, f64)]) -> Vec<f64> {
     answer
 }
 
-fn assert_close(machine: &Machine, found: &[f32], expected: &[f64]) {
-    let limit = if machine.precision == Precision::Fast { 5e-3 } else { 1e-5 };
+fn assert_close(device: &Device, found: &[f32], expected: &[f64]) {
+    let limit = if device.precision == Precision::Fast { 5e-3 } else { 1e-5 };
     assert_eq!(found.len(), expected.len());
     for (&found, &expected) in found.iter().zip(expected) {
         let error = (f64::from(found) - expected).abs();
-        assert!(error < limit, "{found} is not {expected} on {:?}", machine.isa);
+        assert!(error < limit, "{found} is not {expected} on {:?}", device.isa);
     }
 }
 
-fn machines() -> impl Iterator<Item = Machine> {
-    Machine::each(Precision::Fast).chain(Machine::each(Precision::F32))
+fn devices() -> impl Iterator<Item = Device> {
+    Device::each(Precision::Fast).chain(Device::each(Precision::F32))
 }
 
-fn row(tokens: &[u32]) -> BatchEntry<'_> {
+fn seq(tokens: &[u32]) -> BatchEntry<'_> {
     BatchEntry { tokens, full_pages: &[4, 0, 2], window_pages: &[1, 3, 0], ..BatchEntry::default() }
 }
 
 #[test]
 fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
-    let (spec, rows) = (spec(), [row(&[0; TOKENS])]);
-    for machine in machines() {
+    let (spec, batch) = (spec(), [seq(&[0; TOKENS])]);
+    for device in devices() {
         for (layer, reach) in [(0, WINDOW), (2, TOKENS)] {
-            let mut attention = empty(&spec, machine.precision);
-            attention.commit(&spec, &rows);
-            let found = attention.attend(&machine, &spec, &rows, random_heads(layer, TOKENS, 1));
+            let mut attention = empty(&spec, device.precision);
+            attention.allocate(&spec, &batch);
+            let found = attention.attend(&device, &spec, &batch, random_heads(layer, TOKENS, 1));
 
             let heads = random_heads(layer, TOKENS, 1);
             let mut expected = Vec::new();
@@ -90,7 +90,7 @@ fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
                 let entries: Vec<_> = seen.map(|seen| (&heads, seen, 0.0)).collect();
                 expected.extend(formula(queries, &entries));
             }
-            assert_close(&machine, &found, &expected);
+            assert_close(&device, &found, &expected);
         }
     }
 }
@@ -99,26 +99,26 @@ fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
 fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
     let spec = spec();
     let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, synthesised: false }];
-    let writer = [row(&[0; 32])];
-    let reader = [BatchEntry { full_pages: &[1], virtual_pages: &shown, ..row(&[0]) }];
-    for machine in machines() {
-        let mut attention = empty(&spec, machine.precision);
-        attention.commit(&spec, &writer);
-        attention.commit(&spec, &reader);
+    let writer = [seq(&[0; 32])];
+    let reader = [BatchEntry { full_pages: &[1], virtual_pages: &shown, ..seq(&[0]) }];
+    for device in devices() {
+        let mut attention = empty(&spec, device.precision);
+        attention.allocate(&spec, &writer);
+        attention.allocate(&spec, &reader);
         for layer in 0..3 {
             // Entry 1 is hidden, so not even a NaN there may matter.
             let mut spoilt = random_heads(layer, 32, 2);
             spoilt.keys[KV_HEADS * HEAD_DIM] = f32::NAN;
             spoilt.values[KV_HEADS * HEAD_DIM] = f32::NAN;
-            attention.attend(&machine, &spec, &writer, spoilt);
-            let found = attention.attend(&machine, &spec, &reader, random_heads(layer, 1, 3));
+            attention.attend(&device, &spec, &writer, spoilt);
+            let found = attention.attend(&device, &spec, &reader, random_heads(layer, 1, 3));
 
             let (stored, own) = (random_heads(layer, 32, 2), random_heads(layer, 1, 3));
             let mut entries = vec![(&own, 0, 0.0)];
             if layer == 1 {
                 entries.extend([0, 2, 3, 31].map(|token| (&stored, token, 0.0)));
             }
-            assert_close(&machine, &found, &formula(&own.queries, &entries));
+            assert_close(&device, &found, &formula(&own.queries, &entries));
         }
     }
 }
@@ -129,23 +129,23 @@ fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_rea
     let (spec, own, mut stored) = (spec(), random_heads(2, 1, 4), random_heads(2, 3, 5));
     stored.values[2 * WIDTH] = f32::NAN;
     let biases = [(0, 1.5), (17, -0.5), (18, f32::NEG_INFINITY)];
-    for machine in machines() {
-        let mut attention = empty(&spec, machine.precision);
+    for device in devices() {
+        let mut attention = empty(&spec, device.precision);
         for (token, (entry, bias)) in biases.into_iter().enumerate() {
             let part = |all: &[f32]| all[token * WIDTH..][..WIDTH].to_vec();
             let (keys, values) = (part(&stored.keys), part(&stored.values));
-            let made = Synthesised { page: 3, entry, rank: 1, keys, values, bias };
+            let made = SynthesisedKv { page: 3, entry, page_layer: 1, keys, values, bias };
             attention.insert(made);
         }
         for (synthesised, entries, added) in
             [(true, 0x6_0001, [1.5, -0.5]), (false, 0x2_0001, [0.0, 0.0])]
         {
             let shown = [VirtualPage { page: 3, entries, layers: 0b100, synthesised }];
-            let rows = [BatchEntry { virtual_pages: &shown, ..row(&[0]) }];
-            attention.commit(&spec, &rows);
-            let found = attention.attend(&machine, &spec, &rows, random_heads(2, 1, 4));
+            let batch = [BatchEntry { virtual_pages: &shown, ..seq(&[0]) }];
+            attention.allocate(&spec, &batch);
+            let found = attention.attend(&device, &spec, &batch, random_heads(2, 1, 4));
             let seen = [(&own, 0, 0.0), (&stored, 0, added[0]), (&stored, 1, added[1])];
-            assert_close(&machine, &found, &formula(&own.queries, &seen));
+            assert_close(&device, &found, &formula(&own.queries, &seen));
         }
     }
 }

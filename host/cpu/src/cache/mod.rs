@@ -8,7 +8,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, PageId};
 
-pub(crate) use self::pages::{Pages, Synthesised, foreign_page};
+pub(crate) use self::pages::{Pages, SynthesisedKv, foreign_page};
 use crate::simd::{LANES, Simd};
 
 /// Numbers in a [`Line`].
@@ -73,7 +73,7 @@ impl Element for f16 {
 #[repr(align(64))]
 pub(crate) struct Line<E>(pub [[E; LANES]; 2]);
 
-/// The places that the token at `cache_index` attends to.
+/// The cache indices that the token at `cache_index` attends to.
 pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, cache_index: usize) -> Range<usize> {
     match kind {
         CacheKind::Full => 0..cache_index + 1,
@@ -82,23 +82,19 @@ pub(crate) fn visible(spec: &ModelSpec, kind: CacheKind, cache_index: usize) -> 
     }
 }
 
-/// A row's page table for one pool.
-pub(crate) fn page_table<'a>(row: &BatchEntry<'a>, kind: CacheKind) -> &'a [PageId] {
+/// A batch entry's page table for one pool.
+pub(crate) fn page_table<'a>(seq: &BatchEntry<'a>, kind: CacheKind) -> &'a [PageId] {
     match kind {
-        CacheKind::Full => row.full_pages,
-        CacheKind::Window => row.window_pages,
+        CacheKind::Full => seq.full_pages,
+        CacheKind::Window => seq.window_pages,
         CacheKind::State => &[],
     }
 }
 
-/// The entries of a row's page table that its tokens read or write.
-pub(crate) fn live_entries(
-    spec: &ModelSpec,
-    row: &BatchEntry<'_>,
-    kind: CacheKind,
-) -> Range<usize> {
-    let end = row.cache_index + row.tokens.len();
-    visible(spec, kind, row.cache_index).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
+/// The part of a batch entry's page table that its tokens read or write.
+pub(crate) fn live_pages(spec: &ModelSpec, seq: &BatchEntry<'_>, kind: CacheKind) -> Range<usize> {
+    let end = seq.cache_index + seq.tokens.len();
+    visible(spec, kind, seq.cache_index).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
 }
 
 /// The KV of [`PAGE_TOKENS`] entries in every layer of one kind.
@@ -132,26 +128,26 @@ impl<E: Element> Pool<E> {
         self.head_dim + self.head_dim.next_multiple_of(LINE)
     }
 
-    /// Where a head lies in a page. `rank` is the layer's [`ModelSpec::layer_in_page`].
-    fn head_range(&self, rank: usize, kv_head: usize) -> Range<usize> {
-        let start = (rank * self.kv_heads + kv_head) * self.head_lines();
+    /// Where a head lies in a page. Here and below, `layer` is a [`ModelSpec::layer_in_page`].
+    fn head_range(&self, layer: usize, kv_head: usize) -> Range<usize> {
+        let start = (layer * self.kv_heads + kv_head) * self.head_lines();
         start..start + self.head_lines()
     }
 
-    /// Gives memory to every page of this pool that the row uses.
-    pub fn commit(&mut self, spec: &ModelSpec, row: &BatchEntry<'_>) {
+    /// Allocates every page of this pool that the batch entry uses.
+    pub fn allocate(&mut self, spec: &ModelSpec, seq: &BatchEntry<'_>) {
         if self.layers == 0 {
             return;
         }
-        let own = &page_table(row, self.kind)[live_entries(spec, row, self.kind)];
+        let own = &page_table(seq, self.kind)[live_pages(spec, seq, self.kind)];
         let full = self.kind == CacheKind::Full;
-        let shown = row.virtual_pages.iter().filter(|_| full).map(|shown| &shown.page);
+        let shown = seq.virtual_pages.iter().filter(|_| full).map(|shown| &shown.page);
         for &page in own.iter().chain(shown) {
-            self.commit_page(page);
+            self.allocate_page(page);
         }
     }
 
-    fn commit_page(&mut self, page: PageId) -> &mut Page<E> {
+    fn allocate_page(&mut self, page: PageId) -> &mut Page<E> {
         let (index, lines) = (page as usize, self.layers * self.kv_heads * self.head_lines());
         if self.pages.len() <= index {
             self.pages.resize_with(index + 1, Page::default);
@@ -162,35 +158,35 @@ impl<E: Element> Pool<E> {
         page
     }
 
-    /// One head of a committed page: its keys' lines, then its values'.
-    pub fn head(&self, page: PageId, rank: usize, kv_head: usize) -> &[Line<E>] {
-        &self.pages[page as usize].lines[self.head_range(rank, kv_head)]
+    /// One head of an allocated page: its keys' lines, then its values'.
+    pub fn head(&self, page: PageId, layer: usize, kv_head: usize) -> &[Line<E>] {
+        &self.pages[page as usize].lines[self.head_range(layer, kv_head)]
     }
 
-    /// The biases that a committed page's entries were synthesised with.
-    pub fn biases(&self, page: PageId, rank: usize) -> &Line<f32> {
-        &self.pages[page as usize].biases[rank]
+    /// The biases that an allocated page's entries were synthesised with.
+    pub fn biases(&self, page: PageId, layer: usize) -> &Line<f32> {
+        &self.pages[page as usize].biases[layer]
     }
 
-    /// Stores the rows' keys and values, each `[tokens, kv_heads, head_dim]`.
-    pub fn write(&mut self, rank: usize, rows: &[BatchEntry<'_>], keys: &[E], values: &[E]) {
+    /// Stores the batch entries' keys and values, each `[tokens, kv_heads, head_dim]`.
+    pub fn write(&mut self, layer: usize, batch: &[BatchEntry<'_>], keys: &[E], values: &[E]) {
         let width = self.kv_heads * self.head_dim;
         let mut tokens = keys.chunks_exact(width).zip(values.chunks_exact(width));
-        for row in rows {
-            let places = row.cache_index..row.cache_index + row.tokens.len();
-            for (cache_index, (keys, values)) in places.zip(tokens.by_ref()) {
-                let page = page_table(row, self.kind)[cache_index / PAGE_TOKENS];
-                self.write_entry(page, cache_index % PAGE_TOKENS, rank, keys, values);
+        for seq in batch {
+            let indices = seq.cache_index..seq.cache_index + seq.tokens.len();
+            for (cache_index, (keys, values)) in indices.zip(tokens.by_ref()) {
+                let page = page_table(seq, self.kind)[cache_index / PAGE_TOKENS];
+                self.write_entry(page, cache_index % PAGE_TOKENS, layer, keys, values);
             }
         }
     }
 
-    /// Stores keys and values, each `[kv_heads, head_dim]`, in a committed page.
-    fn write_entry(&mut self, page: PageId, entry: usize, rank: usize, keys: &[E], values: &[E]) {
+    /// Stores keys and values, each `[kv_heads, head_dim]`, in an allocated page.
+    fn write_entry(&mut self, page: PageId, entry: usize, layer: usize, keys: &[E], values: &[E]) {
         let head_dim = self.head_dim;
         let heads = keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim));
         for (kv_head, (key, value)) in heads.enumerate() {
-            let range = self.head_range(rank, kv_head);
+            let range = self.head_range(layer, kv_head);
             let head = &mut self.pages[page as usize].lines[range];
             let (key_lines, value_lines) = head.split_at_mut(head_dim);
             for (line, &number) in key_lines.iter_mut().zip(key) {

@@ -8,7 +8,7 @@ use ws_core::{
     SamplingMetadata, Token,
 };
 
-use crate::cache::{live_entries, page_table};
+use crate::cache::{live_pages, page_table};
 
 /// Returns an error with the message unless the condition holds.
 macro_rules! require {
@@ -39,20 +39,20 @@ pub(crate) fn options(spec: &ModelSpec, options: &BackendOptions) -> Result<(), 
     options.workspace.as_deref().map_or(Ok(()), |given| workspace::parameters(spec, hooked, given))
 }
 
-pub(crate) fn step(info: &BackendInfo, rows: &[BatchEntry<'_>]) -> Result<(), BackendError> {
-    let tokens: usize = rows.iter().map(|row| row.tokens.len()).sum();
+pub(crate) fn step(info: &BackendInfo, batch: &[BatchEntry<'_>]) -> Result<(), BackendError> {
+    let tokens: usize = batch.iter().map(|seq| seq.tokens.len()).sum();
     let limit = info.options.max_step_tokens;
     require!(tokens <= limit, "expected at most {limit} tokens in a step, found {tokens}");
-    let outputs: usize = rows.iter().map(count_outputs).sum();
+    let outputs: usize = batch.iter().map(count_outputs).sum();
     let limit = info.options.max_outputs();
     require!(outputs <= limit, "expected at most {limit} outputs in a step, found {outputs}");
     let mut slots = HashSet::new();
-    for row in rows {
-        index("slot", row.slot, info.options.max_sequences)?;
-        require!(slots.insert(row.slot), "two rows have slot {}", row.slot);
-        contents(&info.spec, row)?;
-        pages(info, row)?;
-        workspace::row(info, row)?;
+    for seq in batch {
+        index("slot", seq.slot, info.options.max_sequences)?;
+        require!(slots.insert(seq.slot), "two rows have slot {}", seq.slot);
+        contents(&info.spec, seq)?;
+        pages(info, seq)?;
+        workspace::input(info, seq)?;
     }
     Ok(())
 }
@@ -87,25 +87,25 @@ pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), Backen
     Ok(())
 }
 
-fn count_outputs(row: &BatchEntry<'_>) -> usize {
-    row.targets.len() + usize::from(row.sampling.is_some())
+fn count_outputs(seq: &BatchEntry<'_>) -> usize {
+    seq.targets.len() + usize::from(seq.sampling.is_some())
 }
 
 fn token(spec: &ModelSpec, token: Token) -> Result<(), BackendError> {
     index("a token id", token as usize, spec.vocab_size)
 }
 
-fn contents(spec: &ModelSpec, row: &BatchEntry<'_>) -> Result<(), BackendError> {
-    let (tokens, outputs) = (row.tokens.len(), count_outputs(row));
+fn contents(spec: &ModelSpec, seq: &BatchEntry<'_>) -> Result<(), BackendError> {
+    let (tokens, outputs) = (seq.tokens.len(), count_outputs(seq));
     require!(tokens > 0, "a row has no tokens");
     require!(outputs <= tokens, "expected at most {tokens} outputs of a row, found {outputs}");
-    index("a place or position", row.cache_index.max(row.position), u32::MAX as usize)?;
-    row.tokens.iter().chain(row.targets).try_for_each(|&id| token(spec, id))?;
-    for direction in row.steering.iter().flatten() {
+    index("a place or position", seq.cache_index.max(seq.position), u32::MAX as usize)?;
+    seq.tokens.iter().chain(seq.targets).try_for_each(|&id| token(spec, id))?;
+    for direction in seq.steering.iter().flatten() {
         let (width, found) = (spec.hidden_size, direction.len());
         require!(found == width, "expected a direction of {width} numbers, found {found}");
     }
-    row.sampling.as_ref().map_or(Ok(()), |wanted| sampling(spec, wanted))
+    seq.sampling.as_ref().map_or(Ok(()), |wanted| sampling(spec, wanted))
 }
 
 fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<(), BackendError> {
@@ -119,12 +119,12 @@ fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<(), Backend
     Ok(())
 }
 
-fn pages(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
+fn pages(info: &BackendInfo, seq: &BatchEntry<'_>) -> Result<(), BackendError> {
     for kind in [CacheKind::Full, CacheKind::Window] {
         if info.spec.count_layers(kind) == 0 {
             continue;
         }
-        let (table, live) = (page_table(row, kind), live_entries(&info.spec, row, kind));
+        let (table, live) = (page_table(seq, kind), live_pages(&info.spec, seq, kind));
         let (needed, found) = (live.end, table.len());
         require!(
             found >= needed,
@@ -133,7 +133,7 @@ fn pages(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
         table[live].iter().try_for_each(|&id| page(info, kind, id))?;
     }
     if info.spec.layers.contains(&CacheKind::State) {
-        let (cache_index, found) = (row.cache_index, row.state);
+        let (cache_index, found) = (seq.cache_index, seq.state);
         require!(
             found
                 .is_some_and(|state| state.from != Some(state.to)
@@ -145,7 +145,7 @@ fn pages(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
     }
     let hooked = info.options.hooked_layers.iter();
     let hooked = hooked.fold(0, |bits, &layer| bits | 1u128.checked_shl(layer as u32).unwrap_or(0));
-    for shown in row.virtual_pages {
+    for shown in seq.virtual_pages {
         index("a virtual page", shown.page as usize, info.pools.full)?;
         require!(
             !shown.synthesised || shown.layers & !hooked == 0,

@@ -48,12 +48,12 @@ fn adapter(spec: &ModelSpec, workspace: &Workspace, adapter: &Adapter) -> Result
     size("layer_gate", &adapter.layer_gate, hooks)
 }
 
-pub(super) fn row(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), BackendError> {
-    let Some(inputs) = &row.workspace else { return Ok(()) };
+pub(super) fn input(info: &BackendInfo, seq: &BatchEntry<'_>) -> Result<(), BackendError> {
+    let Some(inputs) = &seq.workspace else { return Ok(()) };
     let Some(workspace) = info.options.workspace.as_deref() else {
         return Err(BackendError::Unsupported("this backend has no workspace".to_owned()));
     };
-    require!(row.sampling.is_some(), "a row that runs the workspace has no draw");
+    require!(seq.sampling.is_some(), "a row that runs the workspace has no draw");
     size("slots", inputs.slots, workspace.initial.len())?;
     let (probe_dim, found) = (workspace.shape.probe_dim, inputs.offers.len());
     require!(
@@ -71,7 +71,7 @@ pub(super) fn row(info: &BackendInfo, row: &BatchEntry<'_>) -> Result<(), Backen
     let Some(adapter) = &workspace.adapter else {
         return Err(BackendError::Unsupported("there is no adapter to make entries".to_owned()));
     };
-    let (tokens, strengths) = (row.tokens.len(), inputs.kv_strength);
+    let (tokens, strengths) = (seq.tokens.len(), inputs.kv_strength);
     require!(tokens == 1, "expected one token in a row with entries, found {tokens}");
     require!(
         strengths.len() == hooks && strengths.iter().all(|value| (0.0..=1.0).contains(value)),

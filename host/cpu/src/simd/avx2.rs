@@ -50,7 +50,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
-    const ROOMY: bool = false;
+    const LARGE_TILES: bool = false;
     const BYTE_BIAS: f32 = 0.0;
 
     #[inline(always)]

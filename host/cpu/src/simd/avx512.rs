@@ -30,7 +30,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Floats = __m512;
     type Ints = __m512i;
-    const ROOMY: bool = true;
+    const LARGE_TILES: bool = true;
     const BYTE_BIAS: f32 = 128.0;
 
     intrinsics! {

@@ -35,7 +35,7 @@ pub(crate) trait Simd: Copy {
     /// 16 I32s, or 64 bytes.
     type Ints: Copy;
     /// Whether the registers hold 32 vectors, and so larger tiles.
-    const ROOMY: bool;
+    const LARGE_TILES: bool;
     /// What [`Simd::bias_bytes`] adds.
     const BYTE_BIAS: f32;
 
@@ -106,7 +106,7 @@ pub(crate) trait Simd: Copy {
         self.load(&padded)
     }
 
-    /// Fills up to 16 places.
+    /// Stores up to 16 values.
     #[inline(always)]
     fn store_part(self, a: Self::Floats, out: &mut [f32]) {
         let (values, len) = (self.store(a), out.len());

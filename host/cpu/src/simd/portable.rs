@@ -38,7 +38,7 @@ macro_rules! plain {
 impl Simd for Portable {
     type Floats = Floats;
     type Ints = Ints;
-    const ROOMY: bool = false;
+    const LARGE_TILES: bool = false;
     const BYTE_BIAS: f32 = 0.0;
 
     plain! {

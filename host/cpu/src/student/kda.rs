@@ -6,7 +6,7 @@ use ws_core::{BackendError, CacheKind, ModelSpec};
 use ws_model::student::delta::{self, Steps, dot};
 use ws_model::student::{Kda, UNIT_EPS};
 
-use super::{Call, Student};
+use super::{LayerInput, Student};
 use crate::simd::{Kernel, LANES, Simd};
 use crate::thread_pool::strips;
 
@@ -21,15 +21,15 @@ struct Projected {
 }
 
 impl Student {
-    /// Advances each row's new state, and gives `[tokens, H, D]`.
+    /// Advances each batch entry's new state, and returns `[tokens, H, D]`.
     pub fn kda(
         &mut self,
-        Call { machine, spec, layer, rows, input }: Call<'_>,
+        LayerInput { device, spec, layer, batch, input }: LayerInput<'_>,
         kda: &Kda,
     ) -> Result<Vec<f32>, BackendError> {
-        let [query, key, value, forget, gate, strength] = machine.project(input, kda.inputs())?;
-        let [forget] = machine.project(&forget, [&kda.forget_out])?;
-        let [gate] = machine.project(&gate, [&kda.gate_out])?;
+        let [query, key, value, forget, gate, strength] = device.project(input, kda.inputs())?;
+        let [forget] = device.project(&forget, [&kda.forget_out])?;
+        let [gate] = device.project(&gate, [&kda.gate_out])?;
         let projected = &Projected { query_key_value: [query, key, value], forget, gate, strength };
 
         let (pool, width) =
@@ -38,12 +38,12 @@ impl Student {
         let mut pages: Vec<_> = pool.pages.iter_mut().map(Some).collect();
         let mut output = vec![0.0; projected.gate.len()];
         let (mut tasks, mut first, mut output_left) = (Vec::new(), 0, output.as_mut_slice());
-        for row in rows {
+        for seq in batch {
             let page =
-                row.state.and_then(|state| pages[state.to as usize].take()).ok_or_else(|| {
+                seq.state.and_then(|state| pages[state.to as usize].take()).ok_or_else(|| {
                     BackendError::Unsupported("each row needs a state page of its own".into())
                 })?;
-            let tokens = first..first + row.tokens.len();
+            let tokens = first..first + seq.tokens.len();
             let (out, later) = output_left.split_at_mut(tokens.len() * width);
             (first, output_left) = (tokens.end, later);
             let memories = page[own.clone()].chunks_exact_mut(pool.layer_values / spec.heads);
@@ -58,12 +58,12 @@ impl Student {
                 out,
             }));
         }
-        machine.thread_pool.for_each(tasks.into_iter(), |task| machine.isa.run(task));
+        device.thread_pool.for_each(tasks.into_iter(), |task| device.isa.run(task));
         Ok(output)
     }
 }
 
-/// One head of one row.
+/// One head of one batch entry.
 struct Head<'a> {
     spec: &'a ModelSpec,
     kda: &'a Kda,

@@ -7,18 +7,18 @@ use ws_core::{
     BackendError, BatchEntry, CacheKind, ModelSpec, PageId, PoolSizes, SpilledPage, StudentSpec,
 };
 
-use crate::cache::{Pages, live_entries, page_table};
-use crate::machine::Machine;
+use crate::cache::{Pages, live_pages, page_table};
+use crate::device::Device;
 use crate::ops::Rotation;
 use crate::thread_pool::ThreadPool;
 
 /// One layer's part in a step.
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
-    pub machine: &'a Machine,
+pub(crate) struct LayerInput<'a> {
+    pub device: &'a Device,
     pub spec: &'a ModelSpec,
     pub layer: usize,
-    pub rows: &'a [BatchEntry<'a>],
+    pub batch: &'a [BatchEntry<'a>],
     /// `[tokens, hidden]`, after the norm.
     pub input: &'a [f32],
 }
@@ -58,15 +58,15 @@ impl Student {
         &mut self.pools[kind as usize]
     }
 
-    /// Readies the pages that a step's rows use. Each row's new state starts as its old one.
-    pub fn commit(&mut self, spec: &ModelSpec, rows: &[BatchEntry<'_>]) {
+    /// Allocates the pages that a batch uses. Each batch entry's new state starts as its old one.
+    pub fn allocate(&mut self, spec: &ModelSpec, batch: &[BatchEntry<'_>]) {
         for pool in self.pools.iter_mut().filter(|pool| pool.layers > 0) {
-            for row in rows {
+            for seq in batch {
                 if pool.kind != CacheKind::State {
-                    for &page in &page_table(row, pool.kind)[live_entries(spec, row, pool.kind)] {
+                    for &page in &page_table(seq, pool.kind)[live_pages(spec, seq, pool.kind)] {
                         pool.page(page);
                     }
-                } else if let Some(state) = row.state {
+                } else if let Some(state) = seq.state {
                     match state.from {
                         Some(from) => pool.copy(from, state.to),
                         None => pool.page(state.to).fill(0.0),
@@ -98,11 +98,11 @@ impl Pages for Pool {
         }
     }
 
-    fn turn_keys(&mut self, _: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
-        // KDA knows no positions.
+    fn rotate_keys(&mut self, _: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
+        // KDA's state does not depend on positions.
         if self.kind != CacheKind::State {
             let entry = self.entry;
-            pages.iter().for_each(|&page| entry.turn_keys(self.page(page), rotation));
+            pages.iter().for_each(|&page| entry.rotate_keys(self.page(page), rotation));
         }
     }
 

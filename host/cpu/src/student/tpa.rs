@@ -1,14 +1,16 @@
 //! Tensor product attention, straight from the cached factors: no key or value is ever formed.
 
-use ws_core::{BackendError, ModelSpec, PAGE_TOKENS, StudentSpec};
+use std::ops::Range;
+
+use ws_core::{BackendError, BatchEntry, ModelSpec, PAGE_TOKENS, StudentSpec};
 use ws_model::student::Tpa;
 use ws_model::student::delta::{add_scaled, dot};
 
-use super::{Call, Pool, Student};
+use super::{LayerInput, Pool, Student};
+use crate::batch::BatchToken;
 use crate::cache::{page_table, visible};
-use crate::ops::{Rotation, turn};
+use crate::ops::{Rotation, rotate_pair};
 use crate::simd::{Kernel, Simd};
-use crate::site::Site;
 
 /// The layout of what is cached for one token: the key's `[H, rank]` and `[rank, D]`, then the
 /// value's.
@@ -31,16 +33,16 @@ impl Entry {
     }
 
     #[inline(always)]
-    fn factor(&self, index: usize) -> std::ops::Range<usize> {
+    fn factor(&self, index: usize) -> Range<usize> {
         index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]
     }
 
-    /// Turns the keys of every entry in a page.
-    pub fn turn_keys(&self, page: &mut [f32], rotation: &Rotation) {
+    /// Rotates the keys of every entry in a page.
+    pub fn rotate_keys(&self, page: &mut [f32], rotation: &Rotation) {
         for entry in page.chunks_exact_mut(self.ends[3]) {
             for dims in entry[self.factor(1)].chunks_exact_mut(self.head_dim) {
-                for ([first, second], by) in rotation.first_turns() {
-                    (dims[first], dims[second]) = turn(dims[first], dims[second], by);
+                for ([first, second], angle) in rotation.first_angles() {
+                    (dims[first], dims[second]) = rotate_pair(dims[first], dims[second], angle);
                 }
             }
         }
@@ -48,66 +50,59 @@ impl Entry {
 }
 
 impl Pool {
-    /// A token's page, and its entry's place in that page.
+    /// A token's page, and its entry's range in that page.
     #[inline(always)]
-    fn locate(
-        &self,
-        site: Site<'_>,
-        rank: usize,
-        cache_index: usize,
-    ) -> (usize, std::ops::Range<usize>) {
+    fn locate(&self, seq: &BatchEntry<'_>, layer: usize, index: usize) -> (usize, Range<usize>) {
         let length = self.entry.ends[3];
-        let start = rank * self.layer_values + cache_index % PAGE_TOKENS * length;
-        (page_table(site.row, self.kind)[cache_index / PAGE_TOKENS] as usize, start..start + length)
+        let start = layer * self.layer_values + index % PAGE_TOKENS * length;
+        (page_table(seq, self.kind)[index / PAGE_TOKENS] as usize, start..start + length)
     }
 }
 
 impl Student {
-    /// Caches the tokens' factors, then answers their queries: `[tokens, H, D]`.
+    /// Caches the tokens' factors, then computes attention: `[tokens, H, D]`.
     pub fn tpa(
         &mut self,
-        Call { machine, spec, layer, rows, input }: Call<'_>,
+        LayerInput { device, spec, layer, batch, input }: LayerInput<'_>,
         tpa: &Tpa,
         sinks: Option<&[f32]>,
         rotation: &Rotation,
     ) -> Result<Vec<f32>, BackendError> {
-        let (ranks, sites) = (self.sizes.ranks, Site::all(rows));
-        let [query_heads, mut query_dims, mut cached @ ..] =
-            machine.project(input, tpa.inputs())?;
-        machine.rotate(&mut query_dims, ranks[0], rotation);
-        machine.rotate(&mut cached[1], ranks[1], rotation);
+        let (ranks, tokens) = (self.sizes.ranks, BatchToken::all(batch));
+        let [query_heads, mut query_dims, mut cached @ ..] = device.project(input, tpa.inputs())?;
+        device.rotate(&mut query_dims, ranks[0], rotation);
+        device.rotate(&mut cached[1], ranks[1], rotation);
 
-        let (pool, rank) =
-            (&mut self.pools[spec.layers[layer] as usize], spec.layer_in_page(layer));
-        for (token, &site) in sites.iter().enumerate() {
-            let (page, entry) = pool.locate(site, rank, site.row.cache_index + site.index);
+        let pool = &mut self.pools[spec.layers[layer] as usize];
+        let page_layer = spec.layer_in_page(layer);
+        for (number, &token) in tokens.iter().enumerate() {
+            let (page, entry) =
+                pool.locate(token.seq, page_layer, token.seq.cache_index + token.index);
             for (index, factors) in cached.iter().enumerate() {
                 let part = pool.entry.factor(index);
-                let own = &factors[token * part.len()..][..part.len()];
+                let own = &factors[number * part.len()..][..part.len()];
                 pool.pages[page][entry.clone()][part].copy_from_slice(own);
             }
         }
 
         let (pool, (heads, head_dim)) = (&*pool, (spec.heads, spec.head_dim));
-        let mut output = vec![0.0; sites.len() * heads * head_dim];
-        machine.thread_pool.for_each(
-            output.chunks_exact_mut(head_dim).enumerate(),
-            |(index, out)| {
-                let (token, head) = (index / heads, index % heads);
-                machine.isa.run(Attend {
-                    spec,
-                    pool,
-                    rank,
-                    ranks,
-                    site: sites[token],
-                    head,
-                    query_weights: &query_heads[index * ranks[0]..][..ranks[0]],
-                    query_dims: &query_dims[token * ranks[0] * head_dim..][..ranks[0] * head_dim],
-                    sink: sinks.map(|sinks| sinks[head]),
-                    out,
-                });
-            },
-        );
+        let mut output = vec![0.0; tokens.len() * heads * head_dim];
+        let tasks = output.chunks_exact_mut(head_dim).enumerate();
+        device.thread_pool.for_each(tasks, |(index, out)| {
+            let (number, head) = (index / heads, index % heads);
+            device.isa.run(Attend {
+                spec,
+                pool,
+                page_layer,
+                ranks,
+                token: tokens[number],
+                head,
+                query_weights: &query_heads[index * ranks[0]..][..ranks[0]],
+                query_dims: &query_dims[number * ranks[0] * head_dim..][..ranks[0] * head_dim],
+                sink: sinks.map(|sinks| sinks[head]),
+                out,
+            });
+        });
         Ok(output)
     }
 }
@@ -116,10 +111,10 @@ impl Student {
 struct Attend<'a> {
     spec: &'a ModelSpec,
     pool: &'a Pool,
-    /// The layer's place in a page.
-    rank: usize,
+    /// The layer's index within a page.
+    page_layer: usize,
     ranks: [usize; 3],
-    site: Site<'a>,
+    token: BatchToken<'a>,
     head: usize,
     query_weights: &'a [f32],
     query_dims: &'a [f32],
@@ -128,15 +123,15 @@ struct Attend<'a> {
 }
 
 impl<'a> Attend<'a> {
-    /// This head's weights, each with its `[D]`, for the key (0) or the value (1) at a place.
+    /// This head's weights, each with its `[D]`, for the key (0) or the value (1) at a cache index.
     #[inline(always)]
     fn terms(
         &self,
-        cache_index: usize,
+        index: usize,
         side: usize,
     ) -> impl Iterator<Item = (&'a f32, &'a [f32])> + use<'a> {
         let (pool, rank) = (self.pool, self.ranks[1 + side]);
-        let (page, entry) = pool.locate(self.site, self.rank, cache_index);
+        let (page, entry) = pool.locate(self.token.seq, self.page_layer, index);
         let entry = &pool.pages[page][entry];
         let weights = &entry[pool.entry.factor(2 * side)][self.head * rank..][..rank];
         weights.iter().zip(entry[pool.entry.factor(2 * side + 1)].chunks_exact(pool.entry.head_dim))
@@ -156,11 +151,11 @@ impl Kernel for Attend<'_> {
             add_scaled(&mut query, dims, weight * scale);
         }
 
-        let places =
-            visible(self.spec, self.pool.kind, self.site.row.cache_index + self.site.index);
-        let mut scores = vec![0.0_f32; places.len()];
-        for (score, cache_index) in scores.iter_mut().zip(places.clone()) {
-            for (weight, dims) in self.terms(cache_index, 0) {
+        let indices =
+            visible(self.spec, self.pool.kind, self.token.seq.cache_index + self.token.index);
+        let mut scores = vec![0.0_f32; indices.len()];
+        for (score, index) in scores.iter_mut().zip(indices.clone()) {
+            for (weight, dims) in self.terms(index, 0) {
                 *score += weight * dot(&query, dims);
             }
         }
@@ -171,8 +166,8 @@ impl Kernel for Attend<'_> {
         let gate = self.sink.map_or(1.0, |sink| 1.0 / (1.0 + (sink - peak - total.ln()).exp()));
 
         let scale = gate / total / value_rank as f32;
-        for (share, cache_index) in scores.iter().zip(places) {
-            for (weight, dims) in self.terms(cache_index, 1) {
+        for (share, index) in scores.iter().zip(indices) {
+            for (weight, dims) in self.terms(index, 1) {
                 add_scaled(self.out, dims, weight * share * scale);
             }
         }

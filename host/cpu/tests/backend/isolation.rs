@@ -1,5 +1,5 @@
-//! Seeded properties: a token sees neither its future nor another row's pages. Each backend is
-//! kept from case to case, so its pages are full of what earlier cases left.
+//! Seeded properties: a token sees neither its future nor another batch entry's pages. Each backend
+//! is kept from case to case, so its pages are full of what earlier cases left.
 
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -11,7 +11,7 @@ use ws_cpu::{CpuBackend, Precision};
 use ws_model::synth;
 
 use crate::support::{
-    ENTRIES, adapted, assert_same, exact, gpt_oss, row, shown, start_with, synthesis,
+    ENTRIES, adapted, assert_same, exact, gpt_oss, seq, shown, start_with, synthesis,
 };
 
 const CASES: u64 = 8;
@@ -43,7 +43,7 @@ fn no_token_attends_to_its_future() {
                     window_pages: &pages,
                     targets: &targets,
                     sampling: None,
-                    ..row(&tokens, 0)
+                    ..seq(&tokens, 0)
                 };
                 backend.step(&[scored]).unwrap()
             };
@@ -76,12 +76,13 @@ impl Sequence {
         }
     }
 
-    /// The rows that encode the recalled text, read the prompt, and run the last token hooked.
-    fn rows<'a>(&'a self, slot: usize, workspace: &'a Workspace) -> [BatchEntry<'a>; 3] {
+    /// The batch entries that encode the recalled text, read the prompt, and run the last token
+    /// hooked.
+    fn entries<'a>(&'a self, slot: usize, workspace: &'a Workspace) -> [BatchEntry<'a>; 3] {
         let last = self.tokens.len() - 1;
         let (own, text) = (&self.pages[..2], &self.pages[2..3]);
         let plain =
-            BatchEntry { slot, full_pages: own, window_pages: own, ..row(&self.tokens[..last], 0) };
+            BatchEntry { slot, full_pages: own, window_pages: own, ..seq(&self.tokens[..last], 0) };
         let inputs = WorkspaceInput {
             slots: &self.slots,
             entries: Some(Entries { page: self.pages[3], ..ENTRIES }),
@@ -116,19 +117,19 @@ fn run(
 ) -> Vec<Vec<Output>> {
     let steps: Vec<Vec<Output>> = (0..3)
         .map(|step: usize| {
-            let rows: Vec<BatchEntry<'_>> = sequences
+            let batch: Vec<BatchEntry<'_>> = sequences
                 .iter()
                 .enumerate()
-                .map(|(slot, sequence)| sequence.rows(slot, workspace)[step].clone())
+                .map(|(slot, sequence)| sequence.entries(slot, workspace)[step].clone())
                 .collect();
-            backend.step(&rows).unwrap()
+            backend.step(&batch).unwrap()
         })
         .collect();
     (0..sequences.len()).map(|index| steps.iter().map(|outputs| outputs[index]).collect()).collect()
 }
 
 #[test]
-fn no_row_attends_to_the_real_recalled_or_synthesised_pages_of_another() {
+fn no_sequence_attends_to_the_real_recalled_or_synthesised_pages_of_another() {
     for spec in [gpt_oss(), synth::tiny_llama()] {
         let workspace = adapted(&spec);
         let mut shared = start_with(&spec, Precision::F32, &workspace);

@@ -1,4 +1,4 @@
-//! Moving, turning, spilling and restoring pages.
+//! Moving, rotating, spilling and restoring pages.
 
 use ws_core::{Backend, BatchEntry, CacheKind, PageId, Pairing};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
@@ -6,14 +6,14 @@ use ws_model::DType;
 use ws_model::synth::{self, Recipe};
 
 use crate::support::{
-    ENTRIES, PAGES, adapted, exact, gap, gpt_oss, logprobs, options, prompt, row, shown, start,
+    ENTRIES, PAGES, adapted, exact, gap, gpt_oss, logprobs, options, prompt, seq, shown, start,
     start_with, synthesis, yarn_llama,
 };
 
 const POOLS: [CacheKind; 2] = [CacheKind::Full, CacheKind::Window];
 
 #[test]
-fn moved_and_turned_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
+fn moved_and_rotated_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
     let tokens = prompt(51, 1);
     let cases = [
         (synth::tiny_llama(), Precision::F32, 2e-3),
@@ -25,12 +25,12 @@ fn moved_and_turned_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
         let cpu = CpuOptions { precision, threads: Some(2) };
         let mut backend = CpuBackend::new(weights, options(&spec, None), cpu).unwrap();
         for (from, to) in [(100, 30), (5, 42)] {
-            let expected = logprobs(&mut backend, BatchEntry { position: to, ..row(&tokens, 0) });
-            backend.step(&[BatchEntry { position: from, ..row(&tokens[..50], 0) }]).unwrap();
-            let last = BatchEntry { position: to + 50, ..row(&tokens[50..], 50) };
+            let expected = logprobs(&mut backend, BatchEntry { position: to, ..seq(&tokens, 0) });
+            backend.step(&[BatchEntry { position: from, ..seq(&tokens[..50], 0) }]).unwrap();
+            let last = BatchEntry { position: to + 50, ..seq(&tokens[50..], 50) };
             assert!(gap(&logprobs(&mut backend, last.clone()), &expected) > 2.0 * limit);
 
-            // One page is copied, and the other is turned where it lies.
+            // One page is copied, and the other is rotated in place.
             let moves = [(PAGES[0], 9), (PAGES[1], PAGES[1])];
             for pool in POOLS.into_iter().filter(|&pool| spec.count_layers(pool) > 0) {
                 backend.move_pages(pool, &moves, to as i32 - from as i32).unwrap();
@@ -46,10 +46,10 @@ fn moved_and_turned_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
 #[test]
 fn a_move_leaves_its_source_as_it_was() {
     let (mut backend, tokens) = (exact(&synth::tiny_llama()), prompt(20, 2));
-    backend.step(&[row(&tokens[..19], 0)]).unwrap();
-    let expected = logprobs(&mut backend, row(&tokens[19..], 19));
+    backend.step(&[seq(&tokens[..19], 0)]).unwrap();
+    let expected = logprobs(&mut backend, seq(&tokens[19..], 19));
     backend.move_pages(CacheKind::Full, &[(PAGES[0], 9)], 11).unwrap();
-    assert_eq!(logprobs(&mut backend, row(&tokens[19..], 19)), expected);
+    assert_eq!(logprobs(&mut backend, seq(&tokens[19..], 19)), expected);
 }
 
 #[test]
@@ -57,16 +57,16 @@ fn a_spilled_page_is_restored_exactly_to_another_after_its_own_was_reused() {
     let (spec, tokens) = (gpt_oss(), prompt(21, 3));
     for precision in [Precision::Fast, Precision::F32] {
         let mut backend = start(&spec, precision, 2);
-        backend.step(&[row(&tokens[..20], 0)]).unwrap();
+        backend.step(&[seq(&tokens[..20], 0)]).unwrap();
         let spilled = POOLS.map(|pool| backend.spill(pool, PAGES[0]).unwrap());
-        let expected = logprobs(&mut backend, row(&tokens[20..], 20));
+        let expected = logprobs(&mut backend, seq(&tokens[20..], 20));
 
-        backend.step(&[row(&prompt(32, 4), 0)]).unwrap();
+        backend.step(&[seq(&prompt(32, 4), 0)]).unwrap();
         for page in &spilled {
             backend.restore(page, 8).unwrap();
         }
         let restored =
-            BatchEntry { full_pages: &[8], window_pages: &[8], ..row(&tokens[20..], 20) };
+            BatchEntry { full_pages: &[8], window_pages: &[8], ..seq(&tokens[20..], 20) };
         assert_eq!(logprobs(&mut backend, restored), expected);
     }
 }
@@ -77,7 +77,7 @@ fn synthesised_entries_keep_their_biases_when_moved_or_spilled() {
     let workspace = adapted(&spec);
     let mut backend = start_with(&spec, Precision::F32, &workspace);
     let inputs = Some(synthesis(&workspace, &[0.0, 0.5]));
-    backend.step(&[BatchEntry { position: 40, workspace: inputs, ..row(&[1], 0) }]).unwrap();
+    backend.step(&[BatchEntry { position: 40, workspace: inputs, ..seq(&[1], 0) }]).unwrap();
 
     backend.move_pages(CacheKind::Full, &[(ENTRIES.page, 10)], 0).unwrap();
     backend.move_pages(CacheKind::Full, &[(ENTRIES.page, 11)], -30).unwrap();
@@ -87,7 +87,7 @@ fn synthesised_entries_keep_their_biases_when_moved_or_spilled() {
     let mut read = |page: PageId, position: usize, synthesised: bool| {
         let mut pages = shown(page);
         pages[0].synthesised = synthesised;
-        logprobs(&mut backend, BatchEntry { position, virtual_pages: &pages, ..row(&[2], 0) })
+        logprobs(&mut backend, BatchEntry { position, virtual_pages: &pages, ..seq(&[2], 0) })
     };
     let expected = read(ENTRIES.page, 45, true);
     assert!(gap(&read(ENTRIES.page, 45, false), &expected) > 1e-2);

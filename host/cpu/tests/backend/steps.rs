@@ -7,7 +7,7 @@ use ws_cpu::Precision;
 use ws_model::synth;
 
 use crate::support::{
-    PAGES, WINDOW, WRITE_RATIO, assert_same, exact, gpt_oss, norm, prompt, row, start,
+    PAGES, WINDOW, WRITE_RATIO, assert_same, exact, gpt_oss, norm, prompt, seq, start,
 };
 
 #[test]
@@ -17,7 +17,7 @@ fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
         let scoring = |start: usize, end: usize| BatchEntry {
             targets: &tokens[start + 1..=end],
             sampling: None,
-            ..row(&tokens[start..end], start)
+            ..seq(&tokens[start..end], start)
         };
         let whole = exact(&spec).step(&[scoring(0, 60)]).unwrap();
         let (mut backend, mut chunked) = (exact(&spec), Vec::new());
@@ -31,35 +31,35 @@ fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
 #[test]
 fn window_pages_behind_the_window_are_never_read() {
     let (spec, tokens) = (gpt_oss(), prompt(100, 1));
-    let expected = exact(&spec).step(&[row(&tokens, 0)]).unwrap();
+    let expected = exact(&spec).step(&[seq(&tokens, 0)]).unwrap();
     let mut backend = exact(&spec);
     assert!(
-        backend.step(&[BatchEntry { sampling: None, ..row(&tokens[..99], 0) }]).unwrap().is_empty()
+        backend.step(&[BatchEntry { sampling: None, ..seq(&tokens[..99], 0) }]).unwrap().is_empty()
     );
     let window_pages = &[PageId::MAX, PageId::MAX, PAGES[2], PAGES[3]];
     assert_same(
-        &backend.step(&[BatchEntry { window_pages, ..row(&tokens[99..], 99) }]).unwrap(),
+        &backend.step(&[BatchEntry { window_pages, ..seq(&tokens[99..], 99) }]).unwrap(),
         &expected,
     );
 }
 
 #[test]
-fn rows_in_a_batch_answer_as_they_do_alone() {
+fn entries_in_a_batch_answer_as_they_do_alone() {
     let (spec, long, short) = (gpt_oss(), prompt(40, 2), prompt(3, 3));
-    let rows = [
-        BatchEntry { targets: &long[1..3], ..row(&long, 0) },
-        BatchEntry { slot: 1, full_pages: &[5], window_pages: &[6], ..row(&short, 0) },
+    let batch = [
+        BatchEntry { targets: &long[1..3], ..seq(&long, 0) },
+        BatchEntry { slot: 1, full_pages: &[5], window_pages: &[6], ..seq(&short, 0) },
     ];
     let alone: Vec<Output> =
-        rows.chunks(1).flat_map(|row| exact(&spec).step(row).unwrap()).collect();
+        batch.chunks(1).flat_map(|seq| exact(&spec).step(seq).unwrap()).collect();
     assert_eq!(alone.len(), 4);
-    assert_same(&exact(&spec).step(&rows).unwrap(), &alone);
+    assert_same(&exact(&spec).step(&batch).unwrap(), &alone);
 }
 
 #[test]
-fn pages_given_as_virtual_read_as_the_rows_own() {
+fn pages_given_as_virtual_read_as_the_sequences_own() {
     let (mut backend, tokens) = (exact(&synth::tiny_llama()), prompt(45, 4));
-    let own = backend.step(&[row(&tokens, 0)]).unwrap();
+    let own = backend.step(&[seq(&tokens, 0)]).unwrap();
     let shown = [(PAGES[0], u32::MAX), (PAGES[1], 0xff)].map(|(page, entries)| VirtualPage {
         page,
         entries,
@@ -70,7 +70,7 @@ fn pages_given_as_virtual_read_as_the_rows_own() {
         position: 40,
         full_pages: &[7],
         virtual_pages: &shown,
-        ..row(&tokens[40..], 0)
+        ..seq(&tokens[40..], 0)
     };
     assert_same(&backend.step(&[rest]).unwrap(), &own);
 }
@@ -78,10 +78,10 @@ fn pages_given_as_virtual_read_as_the_rows_own() {
 #[test]
 fn fast_stays_near_exact_on_any_number_of_threads() {
     let (spec, tokens) = (synth::tiny_llama(), prompt(41, 5));
-    let rows = [BatchEntry { targets: &tokens[1..], sampling: None, ..row(&tokens[..40], 0) }];
-    let expected = exact(&spec).step(&rows).unwrap();
-    let found = start(&spec, Precision::Fast, 1).step(&rows).unwrap();
-    assert_eq!(start(&spec, Precision::Fast, 3).step(&rows).unwrap(), found);
+    let batch = [BatchEntry { targets: &tokens[1..], sampling: None, ..seq(&tokens[..40], 0) }];
+    let expected = exact(&spec).step(&batch).unwrap();
+    let found = start(&spec, Precision::Fast, 1).step(&batch).unwrap();
+    assert_eq!(start(&spec, Precision::Fast, 3).step(&batch).unwrap(), found);
     let errors = found.iter().zip(&expected).map(|(a, b)| (a.logprob - b.logprob).abs());
     let mean_error = errors.sum::<f32>() / 40.0;
     assert!(mean_error < 0.2, "{mean_error}");
@@ -96,7 +96,7 @@ fn a_long_direction_is_clipped_to_its_share_of_the_residual() {
         direction[3] = length;
         let steering: [Option<Arc<[f32]>>; 1] = [Some(direction.into())];
         backend
-            .step(&[BatchEntry { steering: &steering, steered_from: 4, ..row(&tokens, 0) }])
+            .step(&[BatchEntry { steering: &steering, steered_from: 4, ..seq(&tokens, 0) }])
             .unwrap();
         (backend.residual(0, 0).unwrap(), backend.residual(0, 1).unwrap())
     };
@@ -119,7 +119,7 @@ fn steering_starts_at_the_token_that_it_names() {
     // With routing, later tokens change the sizes of the experts' products, and so their rounding.
     let (spec, tokens) = (synth::tiny_llama(), prompt(6, 7));
     let steering: [Option<Arc<[f32]>>; 2] = [None, Some(vec![1.0f32; spec.hidden_size].into())];
-    let scoring = BatchEntry { targets: &tokens[1..], ..row(&tokens, 0) };
+    let scoring = BatchEntry { targets: &tokens[1..], ..seq(&tokens, 0) };
     let steered = BatchEntry { steering: &steering, steered_from: 4, ..scoring.clone() };
     let plain = exact(&spec).step(&[scoring]).unwrap();
     let steered = exact(&spec).step(&[steered]).unwrap();
@@ -131,7 +131,7 @@ fn steering_starts_at_the_token_that_it_names() {
 fn outputs_and_top_give_the_models_own_logprobs() {
     let (spec, tokens) = (synth::tiny_llama(), prompt(4, 8));
     let mut backend = exact(&spec);
-    let greedy = backend.step(&[row(&tokens, 0)]).unwrap()[0];
+    let greedy = backend.step(&[seq(&tokens, 0)]).unwrap()[0];
     let all = backend.top(0, usize::MAX).unwrap();
     assert_eq!(all[0], (greedy.token, greedy.logprob));
     assert!((all.iter().map(|entry| entry.1.exp()).sum::<f32>() - 1.0).abs() < 1e-4);
@@ -147,27 +147,27 @@ fn outputs_and_top_give_the_models_own_logprobs() {
         [pushed, SamplingMetadata { forced: Some(token), ..SamplingMetadata::default() }]
     {
         let found =
-            backend.step(&[BatchEntry { sampling: Some(sampling), ..row(&tokens, 0) }]).unwrap();
+            backend.step(&[BatchEntry { sampling: Some(sampling), ..seq(&tokens, 0) }]).unwrap();
         assert_same(&found, &[Output { token, logprob, entropy: greedy.entropy }]);
     }
 }
 
 #[test]
-fn a_row_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
+fn an_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
     let (mut backend, tokens) = (exact(&gpt_oss()), prompt(40, 9));
     let short_mask =
         SamplingMetadata { mask: Some(vec![1u32].into()), ..SamplingMetadata::default() };
     let cases = [
-        (row(&[], 0), "no tokens"),
-        (row(&[Token::MAX], 0), "token id"),
-        (BatchEntry { slot: 16, ..row(&tokens, 0) }, "slot"),
-        (BatchEntry { full_pages: &[0], ..row(&tokens, 0) }, "page table"),
-        (BatchEntry { window_pages: &[0, PageId::MAX], ..row(&tokens, 0) }, "window page"),
-        (BatchEntry { targets: &tokens, ..row(&tokens, 0) }, "outputs"),
-        (BatchEntry { sampling: Some(short_mask), ..row(&tokens, 0) }, "mask"),
+        (seq(&[], 0), "no tokens"),
+        (seq(&[Token::MAX], 0), "token id"),
+        (BatchEntry { slot: 16, ..seq(&tokens, 0) }, "slot"),
+        (BatchEntry { full_pages: &[0], ..seq(&tokens, 0) }, "page table"),
+        (BatchEntry { window_pages: &[0, PageId::MAX], ..seq(&tokens, 0) }, "window page"),
+        (BatchEntry { targets: &tokens, ..seq(&tokens, 0) }, "outputs"),
+        (BatchEntry { sampling: Some(short_mask), ..seq(&tokens, 0) }, "mask"),
     ];
-    for (row, cause) in cases {
-        let message = backend.step(&[row]).unwrap_err().to_string();
+    for (seq, cause) in cases {
+        let message = backend.step(&[seq]).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
     assert!(backend.top(0, 1).is_err());

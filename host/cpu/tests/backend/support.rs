@@ -1,4 +1,4 @@
-//! Models, rows and comparisons that the tests share.
+//! Models, batch entries and comparisons that the tests share.
 
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ pub fn start_with(spec: &ModelSpec, precision: Precision, workspace: &Workspace)
     CpuBackend::new(weights(spec), options(spec, Some(workspace)), cpu).unwrap()
 }
 
-/// A workspace whose adapter's entries are far from shut.
+/// A workspace whose adapter's entries get real attention weight.
 pub fn adapted(spec: &ModelSpec) -> Workspace {
     let shape = WorkspaceShape { probe_dim: 16, slots: 3, slot_dim: 24, iterations: 2 };
     let mut workspace =
@@ -69,8 +69,8 @@ pub fn prompt(len: u32, seed: u32) -> Vec<Token> {
     (0..len).map(|i| (i * i + 31 * i + seed) % 200).collect()
 }
 
-/// A greedy row that starts at `cache_index`.
-pub fn row(tokens: &[Token], cache_index: usize) -> BatchEntry<'_> {
+/// A greedy batch entry that starts at `cache_index`.
+pub fn seq(tokens: &[Token], cache_index: usize) -> BatchEntry<'_> {
     BatchEntry {
         tokens,
         cache_index,
@@ -92,14 +92,14 @@ pub fn synthesis<'a>(workspace: &'a Workspace, kv_strength: &'a [f32]) -> Worksp
     }
 }
 
-/// Shows both hooked layers the places of [`ENTRIES`] in a page.
+/// Shows both hooked layers the positions of [`ENTRIES`] in a page.
 pub fn shown(page: PageId) -> [VirtualPage; 1] {
     [VirtualPage { page, entries: 0b111 << ENTRIES.first, layers: 0b1001, synthesised: true }]
 }
 
-/// Runs one row, and returns the logprob of every token in the order of their ids.
-pub fn logprobs(backend: &mut CpuBackend, row: BatchEntry<'_>) -> Vec<f32> {
-    backend.step(&[row]).unwrap();
+/// Runs one batch entry, and returns the logprob of every token in the order of their ids.
+pub fn logprobs(backend: &mut CpuBackend, seq: BatchEntry<'_>) -> Vec<f32> {
+    backend.step(&[seq]).unwrap();
     let mut all = backend.top(0, usize::MAX).unwrap();
     all.sort_by_key(|&(token, _)| token);
     all.into_iter().map(|(_, logprob)| logprob).collect()

@@ -9,19 +9,19 @@ use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Linear, Weights, synth};
 
 use crate::support::{
-    ENTRIES, WRITE_RATIO, adapted, exact, gap, gpt_oss, logprobs, norm, options, prompt, row,
+    ENTRIES, WRITE_RATIO, adapted, exact, gap, gpt_oss, logprobs, norm, options, prompt, seq,
     shown, start, start_with, synthesis, weights, yarn_llama,
 };
 
 #[test]
 fn a_shut_adapter_or_none_leaves_the_logits_bit_equal_to_the_base_models() {
     let (tokens, pages) = (prompt(40, 1), shown(ENTRIES.page));
-    let last = |backend: &mut CpuBackend, row_of_last: BatchEntry<'_>| -> Vec<u32> {
-        backend.step(&[row(&tokens[..39], 0)]).unwrap();
-        logprobs(backend, row_of_last).into_iter().map(f32::to_bits).collect()
+    let last = |backend: &mut CpuBackend, last_seq: BatchEntry<'_>| -> Vec<u32> {
+        backend.step(&[seq(&tokens[..39], 0)]).unwrap();
+        logprobs(backend, last_seq).into_iter().map(f32::to_bits).collect()
     };
     for (spec, precision) in [(gpt_oss(), Precision::Fast), (synth::tiny_llama(), Precision::F32)] {
-        let base = last(&mut start(&spec, precision, 2), row(&tokens[39..], 39));
+        let base = last(&mut start(&spec, precision, 2), seq(&tokens[39..], 39));
         let hooked = |workspace: &Workspace, strength: f32| {
             let strengths = [strength; 2];
             let entries = workspace.adapter.as_ref().map(|_| ENTRIES);
@@ -32,7 +32,7 @@ fn a_shut_adapter_or_none_leaves_the_logits_bit_equal_to_the_base_models() {
             };
             let virtual_pages = &pages[..usize::from(entries.is_some())];
             let hooked =
-                BatchEntry { workspace: Some(inputs), virtual_pages, ..row(&tokens[39..], 39) };
+                BatchEntry { workspace: Some(inputs), virtual_pages, ..seq(&tokens[39..], 39) };
             last(&mut start_with(&spec, precision, workspace), hooked)
         };
 
@@ -63,17 +63,17 @@ fn apply(linear: &Linear, input: &[f32]) -> Vec<f32> {
 
 /// One head after RoPE, with its pairs as halves whichever way they came.
 fn rope(spec: &ModelSpec, head: &[f32], pairing: Pairing, position: usize) -> Vec<f32> {
-    let (pairs, mut turned) = (head.len() / 2, vec![0.0; head.len()]);
+    let (pairs, mut rotated) = (head.len() / 2, vec![0.0; head.len()]);
     for (pair, frequency) in spec.rope.frequencies.iter().enumerate() {
         let (x, y) = match pairing {
             Pairing::Halves => (head[pair], head[pairs + pair]),
             Pairing::Adjacent => (head[2 * pair], head[2 * pair + 1]),
         };
         let (sin, cos) = (position as f32 * frequency).sin_cos();
-        turned[pair] = spec.rope.scale * (x * cos - y * sin);
-        turned[pairs + pair] = spec.rope.scale * (x * sin + y * cos);
+        rotated[pair] = spec.rope.scale * (x * cos - y * sin);
+        rotated[pairs + pair] = spec.rope.scale * (x * sin + y * cos);
     }
-    turned
+    rotated
 }
 
 /// A Llama's first post-attention residual for a lone token at `position`, which also sees
@@ -129,7 +129,7 @@ fn entries_follow_the_formula_when_made_and_in_a_later_step_under_both_pairings(
         let mut backend = start_with(&spec, Precision::F32, &workspace);
         for (position, inputs) in [(9, Some(synthesis(&workspace, &[0.25, 1.0]))), (14, None)] {
             let lone =
-                BatchEntry { position, virtual_pages: &pages, workspace: inputs, ..row(&[7], 0) };
+                BatchEntry { position, virtual_pages: &pages, workspace: inputs, ..seq(&[7], 0) };
             backend.step(&[lone]).unwrap();
             let found = backend.residual(0, 0).unwrap();
             let error = gap(&found, &formula(&weights, 7, position, &entries, 9, bias));
@@ -144,7 +144,7 @@ fn the_last_tokens_delta_and_direction_are_summed_and_then_clipped() {
     let (spec, tokens) = (synth::tiny_llama(), prompt(5, 2));
     let workspace = adapted(&spec);
     let mut backend = start_with(&spec, Precision::F32, &workspace);
-    backend.step(&[row(&tokens, 0)]).unwrap();
+    backend.step(&[seq(&tokens, 0)]).unwrap();
     let residual = backend.residual(0, 0).unwrap();
     let delta = workspace.adapter.as_ref().unwrap().delta(0, &workspace.initial, &residual);
     let limit = WRITE_RATIO * norm(&residual);
@@ -160,7 +160,7 @@ fn the_last_tokens_delta_and_direction_are_summed_and_then_clipped() {
         let [apart, summed]: [[Option<Arc<[f32]>>; 1]; 2] =
             [direction, sum].map(|numbers| [Some(numbers.into())]);
 
-        let steered = BatchEntry { steering: &summed, steered_from: 4, ..row(&tokens, 0) };
+        let steered = BatchEntry { steering: &summed, steered_from: 4, ..seq(&tokens, 0) };
         let expected = logprobs(&mut backend, steered.clone());
         let inputs = WorkspaceInput {
             slots: &workspace.initial,
@@ -179,7 +179,7 @@ fn the_last_tokens_delta_and_direction_are_summed_and_then_clipped() {
 }
 
 #[test]
-fn each_rows_reading_comes_from_its_own_residuals_slots_and_offers() {
+fn each_entrys_workspace_output_comes_from_its_own_residuals_slots_and_offers() {
     let (spec, tokens) = (gpt_oss(), prompt(6, 3));
     let (workspace, pages) = (adapted(&spec), shown(ENTRIES.page));
     let slots: Vec<f32> = workspace.initial.iter().map(|value| 0.1 - value / 2.0).collect();
@@ -187,32 +187,32 @@ fn each_rows_reading_comes_from_its_own_residuals_slots_and_offers() {
     let offered = WorkspaceInput { slots: &slots, offers: &offers, ..WorkspaceInput::default() };
     let writing =
         WorkspaceInput { delta_strength: &[1.0, 1.0], ..synthesis(&workspace, &[1.0, 0.5]) };
-    let rows = [
+    let batch = [
         BatchEntry {
             slot: 2,
             targets: &tokens[1..3],
             workspace: Some(offered.clone()),
-            ..row(&tokens, 0)
+            ..seq(&tokens, 0)
         },
         BatchEntry {
             full_pages: &[5],
             window_pages: &[5],
             virtual_pages: &pages,
             workspace: Some(writing.clone()),
-            ..row(&[9], 0)
+            ..seq(&[9], 0)
         },
     ];
     let mut backend = start_with(&spec, Precision::F32, &workspace);
-    backend.step(&rows).unwrap();
+    backend.step(&batch).unwrap();
 
     assert!(backend.workspace_output(1).is_err(), "a target has no reading");
     for (output, inputs) in [(2, offered), (3, writing)] {
         let probe = |hook: usize| workspace.probe(hook, &backend.residual(output, hook).unwrap());
         let probes: Vec<f32> = (0..2).flat_map(probe).collect();
         let candidates = [probes.as_slice(), inputs.offers].concat();
-        let workspace_output = backend.workspace_output(output).unwrap();
-        assert_eq!(workspace_output.probes, probes);
-        assert_eq!(workspace_output.slots, workspace.next_slots(inputs.slots, &candidates));
+        let found = backend.workspace_output(output).unwrap();
+        assert_eq!(found.probes, probes);
+        assert_eq!(found.slots, workspace.next_slots(inputs.slots, &candidates));
     }
 
     let (quiet, loud) =
@@ -227,17 +227,17 @@ fn each_rows_reading_comes_from_its_own_residuals_slots_and_offers() {
 }
 
 #[test]
-fn a_workspace_row_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
+fn a_workspace_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
     let spec = synth::tiny_llama();
     let workspace = adapted(&spec);
     let good = synthesis(&workspace, &[1.0, 1.0]);
-    let with = |inputs| BatchEntry { workspace: Some(inputs), ..row(&[1], 0) };
+    let with = |inputs| BatchEntry { workspace: Some(inputs), ..seq(&[1], 0) };
     let placed = |entries| with(WorkspaceInput { entries: Some(entries), ..good.clone() });
     let everywhere = [VirtualPage { layers: u128::MAX, ..shown(0)[0] }];
     let cases = [
         (BatchEntry { sampling: None, ..with(good.clone()) }, "no draw"),
         (BatchEntry { tokens: &[1, 2], ..with(good.clone()) }, "one token"),
-        (BatchEntry { virtual_pages: &everywhere, ..row(&[1], 0) }, "hooked layers"),
+        (BatchEntry { virtual_pages: &everywhere, ..seq(&[1], 0) }, "hooked layers"),
         (with(WorkspaceInput { slots: &[0.0], ..good.clone() }), "slots"),
         (with(WorkspaceInput { offers: &[0.0; 9 * 16], ..good.clone() }), "offers"),
         (with(WorkspaceInput { kv_strength: &[1.0, -0.5], ..good.clone() }), "kv_strength"),
@@ -246,12 +246,12 @@ fn a_workspace_row_that_breaks_the_contract_gets_an_error_that_names_the_cause()
         (placed(Entries { first: 30, ..ENTRIES }), "last entry"),
         (placed(Entries { page: u32::MAX, ..ENTRIES }), "full-attention page"),
     ];
-    let refusal = |backend: &mut CpuBackend, row: BatchEntry<'_>| {
-        backend.step(&[row]).unwrap_err().to_string()
+    let refusal = |backend: &mut CpuBackend, seq: BatchEntry<'_>| {
+        backend.step(&[seq]).unwrap_err().to_string()
     };
     let mut backend = start_with(&spec, Precision::F32, &workspace);
-    for (row, cause) in cases {
-        let message = refusal(&mut backend, row);
+    for (seq, cause) in cases {
+        let message = refusal(&mut backend, seq);
         assert!(message.contains(cause), "{message}");
     }
     assert!(refusal(&mut exact(&spec), with(good.clone())).contains("no workspace"));

@@ -4,14 +4,14 @@ use std::array::from_fn;
 
 use ws_model::DType;
 
-use super::{AHEAD, STRIP_STEP, Strip};
+use super::{PREFETCH, STRIP_STEP, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
 pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[f32]) {
     match strip.matrix.dtype() {
-        DType::F16 => isa.run(Product::<F16> { strip, input }),
-        DType::BF16 => isa.run(Product::<BF16> { strip, input }),
-        _ => isa.run(Product::<F32> { strip, input }),
+        DType::F16 => isa.run(Matmul::<F16> { strip, input }),
+        DType::BF16 => isa.run(Matmul::<BF16> { strip, input }),
+        _ => isa.run(Matmul::<F32> { strip, input }),
     }
 }
 
@@ -19,32 +19,32 @@ const F32: u8 = 0;
 const F16: u8 = 1;
 const BF16: u8 = 2;
 
-struct Product<'a, 'b, const TYPE: u8> {
+struct Matmul<'a, 'b, const TYPE: u8> {
     strip: Strip<'a>,
     input: &'b [f32],
 }
 
-impl<const TYPE: u8> Kernel for Product<'_, '_, TYPE> {
+impl<const TYPE: u8> Kernel for Matmul<'_, '_, TYPE> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         if self.strip.out.len() == 1 {
-            self.by_runs::<S, 4>(simd);
-        } else if S::ROOMY {
-            self.by_tiles::<S, 4, 4>(simd);
+            self.gemv::<S, 4>(simd);
+        } else if S::LARGE_TILES {
+            self.gemm::<S, 4, 4>(simd);
         } else {
-            self.by_tiles::<S, 2, 2>(simd);
+            self.gemm::<S, 2, 2>(simd);
         }
     }
 }
 
-impl<const TYPE: u8> Product<'_, '_, TYPE> {
+impl<const TYPE: u8> Matmul<'_, '_, TYPE> {
     const VECTOR_BYTES: usize = if TYPE == F32 { 4 * LANES } else { 2 * LANES };
 
-    /// For one token, which meets each weight once.
+    /// The kernel for one token, which reads each weight once.
     #[inline(always)]
-    fn by_runs<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn gemv<S: Simd, const ROWS: usize>(self, simd: S) {
         let Self { mut strip, input } = self;
         let (matrix, part) = (strip.matrix, strip.width().div_ceil(ROWS));
         let input = input.as_chunks::<LANES>().0;
@@ -56,7 +56,7 @@ impl<const TYPE: u8> Product<'_, '_, TYPE> {
             for (vector, values) in input.iter().enumerate() {
                 let (start, values) = (vector * Self::VECTOR_BYTES, simd.load(values));
                 for r in 0..ROWS {
-                    prefetch(rows[r].as_ptr().wrapping_add(start + AHEAD), 1);
+                    prefetch(rows[r].as_ptr().wrapping_add(start + PREFETCH), 1);
                     sums[r] = simd.mul_add(Self::load(simd, rows[r], start), values, sums[r]);
                 }
             }
@@ -66,9 +66,9 @@ impl<const TYPE: u8> Product<'_, '_, TYPE> {
         }
     }
 
-    /// A band of rows stays in the cache while all the tokens pass over it.
+    /// The kernel for several tokens. A band of rows stays in the cache while they all use it.
     #[inline(always)]
-    fn by_tiles<S: Simd, const ROWS: usize, const TOKENS: usize>(self, simd: S) {
+    fn gemm<S: Simd, const ROWS: usize, const TOKENS: usize>(self, simd: S) {
         let Self { mut strip, input } = self;
         let (matrix, width, tokens) = (strip.matrix, strip.width(), strip.out.len());
         let (input, vectors) = (input.as_chunks::<LANES>().0, matrix.cols() / LANES);

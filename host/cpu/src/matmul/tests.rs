@@ -4,7 +4,7 @@ use ws_core::Activation;
 use ws_model::{DType, Linear, Matrix, synth};
 
 use crate::Precision;
-use crate::machine::Machine;
+use crate::device::Device;
 
 fn random(len: usize, seed: u64) -> Vec<f32> {
     let mut random = StdRng::seed_from_u64(seed);
@@ -20,9 +20,9 @@ fn dequantized(matrix: &Matrix) -> Vec<f32> {
 }
 
 /// Checks the error of each token's outputs, as a share of their norm, against a product in F64.
-fn assert_product(machine: &Machine, linear: &Linear, weights: &[f32], input: &[f32], limit: f64) {
+fn assert_product(device: &Device, linear: &Linear, weights: &[f32], input: &[f32], limit: f64) {
     let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
-    let [found] = machine.project(input, [linear]).unwrap();
+    let [found] = device.project(input, [linear]).unwrap();
     assert_eq!(found.len(), input.len() / cols * rows);
     for (input, found) in input.chunks(cols).zip(found.chunks(rows)) {
         let (mut error, mut size) = (0.0f64, 0.0f64);
@@ -34,19 +34,19 @@ fn assert_product(machine: &Machine, linear: &Linear, weights: &[f32], input: &[
             size += expected.powi(2);
         }
         let error = (error / size).sqrt();
-        assert!(error < limit, "{:?} on {:?} is off by {error}", linear.weight, machine.isa);
+        assert!(error < limit, "{:?} on {:?} is off by {error}", linear.weight, device.isa);
     }
 }
 
 /// 77 rows leave a part of every kernel's tile over, as do these counts of tokens.
 fn assert_every_type(precision: Precision, limit: f64) {
-    for machine in Machine::each(precision) {
+    for device in Device::each(precision) {
         for dtype in DType::ALL {
             let weight = synth::matrix(dtype, 77, 512, 0.05, 1);
             let weights = dequantized(&weight);
             let linear = Linear { weight, bias: Some(random(77, 2)) };
             for tokens in [1, 3, 9] {
-                assert_product(&machine, &linear, &weights, &random(tokens * 512, 3), limit);
+                assert_product(&device, &linear, &weights, &random(tokens * 512, 3), limit);
             }
         }
     }
@@ -66,12 +66,12 @@ fn exact_products_of_every_type_differ_only_by_rounding() {
 fn activations_that_fit_in_bytes_lose_nothing() {
     // Each 32 are whole numbers that reach 127, at the extremes where 16-bit sums would overflow.
     let extreme = |i: usize| if i % 32 < 6 { 127.0 } else { (i * 37 % 255) as f32 - 127.0 };
-    for machine in Machine::each(Precision::Fast) {
+    for device in Device::each(Precision::Fast) {
         for dtype in DType::ALL {
             let linear = Linear { weight: synth::matrix(dtype, 40, 256, 0.05, 4), bias: None };
             for tokens in [1, 6] {
                 let input: Vec<f32> = (0..tokens * 256).map(extreme).collect();
-                assert_product(&machine, &linear, &dequantized(&linear.weight), &input, 1e-4);
+                assert_product(&device, &linear, &dequantized(&linear.weight), &input, 1e-4);
             }
         }
     }
@@ -79,11 +79,11 @@ fn activations_that_fit_in_bytes_lose_nothing() {
 
 #[test]
 fn rows_that_are_not_whole_vectors_are_multiplied_too() {
-    for machine in Machine::each(Precision::Fast) {
+    for device in Device::each(Precision::Fast) {
         for (dtype, cols) in [(DType::Q8_0, 96), (DType::F16, 20)] {
             let linear = Linear { weight: synth::matrix(dtype, 9, cols, 0.05, 5), bias: None };
             let weights = dequantized(&linear.weight);
-            assert_product(&machine, &linear, &weights, &random(2 * cols, 6), 0.01);
+            assert_product(&device, &linear, &weights, &random(2 * cols, 6), 0.01);
         }
     }
 }
@@ -111,9 +111,9 @@ fn mxfp4_products_follow_the_formula_in_both_layouts() {
     for (dtype, bytes) in [(DType::Mxfp4, gguf), (DType::Mxfp4Hf, hf)] {
         let weight = Matrix::from_bytes(dtype, rows, cols, bytes).unwrap();
         let linear = Linear { weight, bias: None };
-        for machine in Machine::each(Precision::Fast) {
+        for device in Device::each(Precision::Fast) {
             for tokens in [1, 8] {
-                assert_product(&machine, &linear, &weights, &random(tokens * cols, 8), 0.01);
+                assert_product(&device, &linear, &weights, &random(tokens * cols, 8), 0.01);
             }
         }
     }
@@ -122,16 +122,16 @@ fn mxfp4_products_follow_the_formula_in_both_layouts() {
 #[test]
 fn a_gated_product_equals_its_two_products_and_their_activation() {
     let activation = Activation::ClampedSwiGlu { alpha: 1.5, limit: 1.0 };
-    for machine in Machine::each(Precision::Fast) {
+    for device in Device::each(Precision::Fast) {
         for [first, second] in [[DType::Q4K, DType::F16], [DType::BF16, DType::Mxfp4]] {
             let gate = Linear { weight: synth::matrix(first, 333, 512, 0.05, 1), bias: None };
             let bias = Some(random(333, 2));
             let up = Linear { weight: synth::matrix(second, 333, 512, 0.05, 3), bias };
             for (linears, tokens) in [([&gate, &up], 0), ([&gate, &up], 1), ([&up, &gate], 21)] {
                 let input = random(tokens * 512, 4);
-                let [mut expected, ups] = machine.project(&input, linears).unwrap();
-                machine.activate(activation, &mut expected, &ups);
-                assert_eq!(machine.project_gated(&input, linears, activation).unwrap(), expected);
+                let [mut expected, ups] = device.project(&input, linears).unwrap();
+                device.activate(activation, &mut expected, &ups);
+                assert_eq!(device.project_gated(&input, linears, activation).unwrap(), expected);
             }
         }
     }
@@ -142,8 +142,8 @@ fn a_nan_in_the_input_survives_rounding() {
     let linear = Linear { weight: synth::matrix(DType::Q8_0, 8, 64, 0.05, 9), bias: None };
     let mut input = random(64, 10);
     input[40] = f32::NAN;
-    for machine in Machine::each(Precision::Fast) {
-        let [found] = machine.project(&input, [&linear]).unwrap();
-        assert!(found.iter().all(|value| value.is_nan()), "{:?}", machine.isa);
+    for device in Device::each(Precision::Fast) {
+        let [found] = device.project(&input, [&linear]).unwrap();
+        assert!(found.iter().all(|value| value.is_nan()), "{:?}", device.isa);
     }
 }

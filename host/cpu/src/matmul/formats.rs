@@ -19,13 +19,13 @@ impl<S: Simd> Unpacked<S> {
 
 /// A row or a block as it is stored.
 #[derive(Clone, Copy)]
-pub(super) struct Stored<'a> {
+pub(super) struct Packed<'a> {
     pub bytes: &'a [u8],
     /// Empty unless the type keeps them apart.
     pub exponents: &'a [u8],
 }
 
-impl Stored<'_> {
+impl Packed<'_> {
     #[inline(always)]
     pub fn block<F: Format>(self, index: usize) -> Self {
         Self {
@@ -35,12 +35,12 @@ impl Stored<'_> {
     }
 
     #[inline(always)]
-    fn word(self, start: usize) -> u16 {
+    fn u16_at(self, start: usize) -> u16 {
         u16::from_le_bytes(*array_at(self.bytes, start))
     }
 
     #[inline(always)]
-    fn long(self, start: usize) -> u32 {
+    fn u32_at(self, start: usize) -> u32 {
         u32::from_le_bytes(*array_at(self.bytes, start))
     }
 }
@@ -58,11 +58,11 @@ pub(super) trait Format {
 
     /// What the units of a block share, worked out once.
     #[inline(always)]
-    fn factors<S: Simd>(_simd: S, _block: Stored<'_>) -> [f32; 16] {
+    fn factors<S: Simd>(_simd: S, _block: Packed<'_>) -> [f32; 16] {
         [0.0; 16]
     }
 
-    fn unpack<S: Simd>(simd: S, block: Stored<'_>, factors: &[f32; 16], unit: usize)
+    fn unpack<S: Simd>(simd: S, block: Packed<'_>, factors: &[f32; 16], unit: usize)
     -> Unpacked<S>;
 
     #[inline(always)]
@@ -78,9 +78,9 @@ impl Format for Q8 {
     const BYTES: usize = 68;
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
         let codes = simd.join(array_at(block.bytes, 2), array_at(block.bytes, 36));
-        let scales = simd.f16_halves(block.word(0), block.word(34));
+        let scales = simd.f16_halves(block.u16_at(0), block.u16_at(34));
         Unpacked::centred(simd, simd.bias_bytes(codes), scales, S::BYTE_BIAS)
     }
 
@@ -92,23 +92,23 @@ impl Format for Q8 {
 
 /// Q4_0, Q4_1, Q5_0 and Q5_1: an F16 scale, perhaps an F16 offset, perhaps 32 fifth bits, and 32
 /// nibbles.
-pub(super) struct Small<const FIFTH_BIT: bool, const OFFSET: bool>;
+pub(super) struct LegacyQuant<const FIFTH_BIT: bool, const OFFSET: bool>;
 
-impl<const FIFTH_BIT: bool, const OFFSET: bool> Format for Small<FIFTH_BIT, OFFSET> {
+impl<const FIFTH_BIT: bool, const OFFSET: bool> Format for LegacyQuant<FIFTH_BIT, OFFSET> {
     const BYTES: usize = 2 * (18 + 4 * FIFTH_BIT as usize + 2 * OFFSET as usize);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
         let (middle, end) = (Self::BYTES / 2, Self::BYTES);
         let mut codes =
             simd.split_nibbles(array_at(block.bytes, middle - 16), array_at(block.bytes, end - 16));
         if FIFTH_BIT {
-            let (low, high) = (block.long(middle.saturating_sub(20)), block.long(end - 20));
+            let (low, high) = (block.u32_at(middle.saturating_sub(20)), block.u32_at(end - 20));
             codes = simd.stack_bits(codes, u64::from(low) | (u64::from(high) << 32));
         }
-        let scales = simd.f16_halves(block.word(0), block.word(middle));
+        let scales = simd.f16_halves(block.u16_at(0), block.u16_at(middle));
         if OFFSET {
-            let offsets = simd.f16_halves(block.word(2), block.word(middle + 2));
+            let offsets = simd.f16_halves(block.u16_at(2), block.u16_at(middle + 2));
             Unpacked { codes, scales, offsets }
         } else {
             Unpacked::centred(simd, codes, scales, if FIFTH_BIT { 16.0 } else { 8.0 })
@@ -126,10 +126,10 @@ impl<const FIFTH_BIT: bool> Format for KQuant<FIFTH_BIT> {
 
     /// The eight scales, then the eight offsets.
     #[inline(always)]
-    fn factors<S: Simd>(simd: S, block: Stored<'_>) -> [f32; 16] {
+    fn factors<S: Simd>(simd: S, block: Packed<'_>) -> [f32; 16] {
         // The first four of each kind have a byte's low six bits. The others have a nibble of the
         // last word, below those bytes' spare two bits.
-        let (scales, minimums, rest) = (block.long(4), block.long(8), block.long(12));
+        let (scales, minimums, rest) = (block.u32_at(4), block.u32_at(8), block.u32_at(12));
         let small: [u32; 4] = [
             scales & 0x3f3f_3f3f,
             (rest & 0x0f0f_0f0f) | ((scales >> 2) & 0x3030_3030),
@@ -138,13 +138,13 @@ impl<const FIFTH_BIT: bool> Format for KQuant<FIFTH_BIT> {
         ];
         let small = simd.load_i8(&bytemuck::cast::<[u32; 4], [u8; 16]>(small));
         // Minimums are subtracted, hence the flipped sign bit.
-        simd.store(simd.mul(small, simd.f16_halves(block.word(0), block.word(2) ^ 0x8000)))
+        simd.store(simd.mul(small, simd.f16_halves(block.u16_at(0), block.u16_at(2) ^ 0x8000)))
     }
 
     #[inline(always)]
     fn unpack<S: Simd>(
         simd: S,
-        block: Stored<'_>,
+        block: Packed<'_>,
         factors: &[f32; 16],
         unit: usize,
     ) -> Unpacked<S> {
@@ -172,15 +172,15 @@ impl Format for Q6 {
     const GROUPS: usize = 4;
 
     #[inline(always)]
-    fn factors<S: Simd>(simd: S, block: Stored<'_>) -> [f32; 16] {
-        let scale = simd.f16_halves(block.word(208), block.word(208));
+    fn factors<S: Simd>(simd: S, block: Packed<'_>) -> [f32; 16] {
+        let scale = simd.f16_halves(block.u16_at(208), block.u16_at(208));
         simd.store(simd.mul(simd.load_i8(array_at(block.bytes, 192)), scale))
     }
 
     #[inline(always)]
     fn unpack<S: Simd>(
         simd: S,
-        block: Stored<'_>,
+        block: Packed<'_>,
         factors: &[f32; 16],
         unit: usize,
     ) -> Unpacked<S> {
@@ -215,8 +215,8 @@ impl<const APART: bool> Format for Mxfp4<APART> {
     const EXPONENTS: usize = if APART { 2 } else { 0 };
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Stored<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
-        let Stored { bytes, exponents } = block;
+    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+        let Packed { bytes, exponents } = block;
         let (nibbles, low, high) = if APART {
             (simd.adjacent_nibbles(array_at(bytes, 0)), exponents[0], exponents[1])
         } else {

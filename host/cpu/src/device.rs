@@ -13,7 +13,7 @@ const MAX_THREADS: usize = 1024;
 /// The trade between speed and agreement with an F32 reference.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Precision {
-    /// Quantised weights meet activations rounded to 8 bits, and KV is kept in F16.
+    /// Quantised weights are multiplied by 8-bit activations, and KV is kept in F16.
     #[default]
     Fast,
     /// Weights are dequantised, and everything is F32.
@@ -30,15 +30,15 @@ pub struct CpuOptions {
 }
 
 /// What every operation runs on.
-pub(crate) struct Machine {
+pub(crate) struct Device {
     pub precision: Precision,
     pub isa: Isa,
     pub thread_pool: ThreadPool,
-    /// Holds candle's products to the thread count. It sleeps unless a product needs candle.
+    /// Limits candle's products to the thread count. It sleeps unless a product needs candle.
     pub candle_pool: rayon::ThreadPool,
 }
 
-impl Machine {
+impl Device {
     pub fn new(options: CpuOptions, isa: Isa) -> Result<Self, BackendError> {
         let threads = options.threads.unwrap_or_else(default_threads);
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -57,7 +57,7 @@ impl Machine {
         Ok(Self { precision: options.precision, isa, thread_pool, candle_pool })
     }
 
-    /// A machine with two threads for each instruction set that this CPU has.
+    /// A device with two threads for each instruction set that this CPU has.
     #[cfg(test)]
     pub fn each(precision: Precision) -> impl Iterator<Item = Self> {
         let options = CpuOptions { precision, threads: Some(2) };

@@ -1,6 +1,8 @@
 //! Rounds activations to signed bytes, with a scale for each 32.
 
-use crate::machine::Machine;
+use bytemuck::Zeroable;
+
+use crate::device::Device;
 use crate::simd::{Kernel, LANES, Simd, array_at};
 
 /// Values that the integer kernels take at once: one vector of bytes.
@@ -8,9 +10,9 @@ pub(super) const UNIT: usize = 64;
 const TASK_UNITS: usize = 256;
 
 /// One unit of a token's activations.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(32))]
-pub(super) struct Rounded {
+pub(super) struct Quantized {
     /// Signed.
     pub bytes: [u8; UNIT],
     /// For each 32.
@@ -21,22 +23,20 @@ pub(super) struct Rounded {
     pub quarter_sums: [f32; 4],
 }
 
-pub(super) fn quantize(machine: &Machine, input: &[f32]) -> Vec<Rounded> {
+pub(super) fn quantize(device: &Device, input: &[f32]) -> Vec<Quantized> {
     let input = input.as_chunks::<UNIT>().0;
-    let zero =
-        Rounded { bytes: [0; UNIT], scales: [0.0; 2], half_sums: [0.0; 2], quarter_sums: [0.0; 4] };
-    let mut rounded = vec![zero; input.len()];
-    let tasks = input.chunks(TASK_UNITS).zip(rounded.chunks_mut(TASK_UNITS));
-    machine.thread_pool.for_each(tasks, |(input, out)| machine.isa.run(Round { input, out }));
-    rounded
+    let mut quantized = vec![Quantized::zeroed(); input.len()];
+    let tasks = input.chunks(TASK_UNITS).zip(quantized.chunks_mut(TASK_UNITS));
+    device.thread_pool.for_each(tasks, |(input, out)| device.isa.run(Quantize { input, out }));
+    quantized
 }
 
-struct Round<'a> {
+struct Quantize<'a> {
     input: &'a [[f32; UNIT]],
-    out: &'a mut [Rounded],
+    out: &'a mut [Quantized],
 }
 
-impl Kernel for Round<'_> {
+impl Kernel for Quantize<'_> {
     type Output = ();
 
     #[inline(always)]

@@ -1,30 +1,30 @@
-//! Products of quantised weights and rounded activations.
+//! Products of quantised weights and 8-bit activations.
 //!
-//! A few tokens meet the weights as they are unpacked. For more, it pays to unpack a panel once,
-//! transposed so that each lane is a row, and then no sum has to cross lanes.
+//! For a few tokens, [`Gemv`] multiplies the weights as it unpacks them. For more, [`Gemm`] unpacks
+//! a panel once, transposed so that each lane is a row and no sum has to cross lanes.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
 
 use ws_model::{DType, Matrix};
 
-use super::formats::{Format, KQuant, Mxfp4, Q6, Q8, Small, Stored};
-use super::quantize::{Rounded, UNIT};
-use super::{AHEAD, Strip};
+use super::formats::{Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8};
+use super::quantize::{Quantized, UNIT};
+use super::{PREFETCH, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
 /// Rows that share each load of the activations, when there are few tokens.
 const ROWS: usize = 4;
-/// Tokens that share each load of a panel; fewer than this go without one.
+/// Tokens that share each load of a panel; fewer than this use [`Gemv`].
 const TOKENS: usize = 4;
 
-pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[Rounded]) {
+pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[Quantized]) {
     match strip.matrix.dtype() {
         DType::Q8_0 => multiply_as::<Q8>(isa, strip, input),
-        DType::Q4_0 => multiply_as::<Small<false, false>>(isa, strip, input),
-        DType::Q4_1 => multiply_as::<Small<false, true>>(isa, strip, input),
-        DType::Q5_0 => multiply_as::<Small<true, false>>(isa, strip, input),
-        DType::Q5_1 => multiply_as::<Small<true, true>>(isa, strip, input),
+        DType::Q4_0 => multiply_as::<LegacyQuant<false, false>>(isa, strip, input),
+        DType::Q4_1 => multiply_as::<LegacyQuant<false, true>>(isa, strip, input),
+        DType::Q5_0 => multiply_as::<LegacyQuant<true, false>>(isa, strip, input),
+        DType::Q5_1 => multiply_as::<LegacyQuant<true, true>>(isa, strip, input),
         DType::Q4K => multiply_as::<KQuant<false>>(isa, strip, input),
         DType::Q5K => multiply_as::<KQuant<true>>(isa, strip, input),
         DType::Q6K => multiply_as::<Q6>(isa, strip, input),
@@ -34,31 +34,31 @@ pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[Rounded]) {
     }
 }
 
-fn multiply_as<F: Format>(isa: Isa, strip: Strip<'_>, input: &[Rounded]) {
+fn multiply_as<F: Format>(isa: Isa, strip: Strip<'_>, input: &[Quantized]) {
     if strip.out.len() < TOKENS {
-        isa.run(ByRows::<F> { strip, input, format: PhantomData });
+        isa.run(Gemv::<F> { strip, input, format: PhantomData });
     } else {
-        isa.run(ByPanels::<F> { strip, input, format: PhantomData });
+        isa.run(Gemm::<F> { strip, input, format: PhantomData });
     }
 }
 
 /// A row, cut to a length that the compiler can see is the same for all.
 #[inline(always)]
-fn stored<F: Format>(matrix: &Matrix, row: usize, blocks: usize) -> Stored<'_> {
+fn packed_row<F: Format>(matrix: &Matrix, row: usize, blocks: usize) -> Packed<'_> {
     let exponents: &[u8] = if F::EXPONENTS > 0 { matrix.row_scales(row) } else { &[] };
-    Stored {
+    Packed {
         bytes: &matrix.row(row)[..blocks * F::BYTES],
         exponents: &exponents[..blocks * F::EXPONENTS],
     }
 }
 
-struct ByRows<'a, 'b, F> {
+struct Gemv<'a, 'b, F> {
     strip: Strip<'a>,
-    input: &'b [Rounded],
+    input: &'b [Quantized],
     format: PhantomData<F>,
 }
 
-impl<F: Format> Kernel for ByRows<'_, '_, F> {
+impl<F: Format> Kernel for Gemv<'_, '_, F> {
     type Output = ();
 
     #[inline(always)]
@@ -69,8 +69,8 @@ impl<F: Format> Kernel for ByRows<'_, '_, F> {
         let blocks = units / F::UNITS;
         let part = strip.width().div_ceil(ROWS);
         for column in 0..part {
-            let rows: [Stored<'_>; ROWS] =
-                from_fn(|r| stored::<F>(matrix, strip.row(column + r * part), blocks));
+            let rows: [Packed<'_>; ROWS] =
+                from_fn(|r| packed_row::<F>(matrix, strip.row(column + r * part), blocks));
             for token in 0..strip.out.len() {
                 let input = &input[token * units..][..units];
                 for (r, result) in dot_rows::<S, F>(simd, &rows, input).into_iter().enumerate() {
@@ -84,8 +84,8 @@ impl<F: Format> Kernel for ByRows<'_, '_, F> {
 #[inline(always)]
 fn dot_rows<S: Simd, F: Format>(
     simd: S,
-    rows: &[Stored<'_>; ROWS],
-    input: &[Rounded],
+    rows: &[Packed<'_>; ROWS],
+    input: &[Quantized],
 ) -> [f32; ROWS] {
     let mut products = [simd.splat(0.0); ROWS];
     let mut offsets = [simd.splat(0.0); ROWS];
@@ -93,7 +93,7 @@ fn dot_rows<S: Simd, F: Format>(
         let mut factors = [[0.0; 16]; ROWS];
         for r in 0..ROWS {
             let block = rows[r].block::<F>(index);
-            prefetch(block.bytes.as_ptr().wrapping_add(AHEAD), F::BYTES);
+            prefetch(block.bytes.as_ptr().wrapping_add(PREFETCH), F::BYTES);
             factors[r] = F::factors(simd, block);
         }
         for unit in 0..F::UNITS {
@@ -127,31 +127,31 @@ struct Tile<Ints> {
     offsets: [[f32; LANES]; 4],
 }
 
-struct ByPanels<'a, 'b, F> {
+struct Gemm<'a, 'b, F> {
     strip: Strip<'a>,
-    input: &'b [Rounded],
+    input: &'b [Quantized],
     format: PhantomData<F>,
 }
 
-impl<F: Format> Kernel for ByPanels<'_, '_, F> {
+impl<F: Format> Kernel for Gemm<'_, '_, F> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if S::ROOMY {
-            by_panels::<S, F, 2>(simd, self.strip, self.input);
+        if S::LARGE_TILES {
+            gemm::<S, F, 2>(simd, self.strip, self.input);
         } else {
-            by_panels::<S, F, 1>(simd, self.strip, self.input);
+            gemm::<S, F, 1>(simd, self.strip, self.input);
         }
     }
 }
 
 /// A panel is `TILES` tiles high and as long as a row.
 #[inline(always)]
-fn by_panels<S: Simd, F: Format, const TILES: usize>(
+fn gemm<S: Simd, F: Format, const TILES: usize>(
     simd: S,
     mut strip: Strip<'_>,
-    input: &[Rounded],
+    input: &[Quantized],
 ) {
     let (units, tokens) = (strip.matrix.cols() / UNIT, strip.out.len());
     let zeros = [[0.0; LANES]; 4];
@@ -162,7 +162,7 @@ fn by_panels<S: Simd, F: Format, const TILES: usize>(
             pack::<S, F, TILES>(simd, &strip, column + tile * LANES, &mut panel, tile);
         }
         for token in (0..tokens).step_by(TOKENS) {
-            let inputs: [&[Rounded]; TOKENS] =
+            let inputs: [&[Quantized]; TOKENS] =
                 from_fn(|t| &input[(token + t).min(tokens - 1) * units..][..units]);
             let results = dot_panel::<S, F, TILES>(simd, &panel, &inputs);
             for t in 0..TOKENS {
@@ -182,8 +182,8 @@ fn pack<S: Simd, F: Format, const TILES: usize>(
     tile: usize,
 ) {
     let (blocks, ahead) = (panel.len() / F::UNITS, strip.lookahead(LANES));
-    let rows: [Stored<'_>; LANES] =
-        from_fn(|r| stored::<F>(strip.matrix, strip.row(column + r), blocks));
+    let rows: [Packed<'_>; LANES] =
+        from_fn(|r| packed_row::<F>(strip.matrix, strip.row(column + r), blocks));
     for index in 0..blocks {
         for r in 0..LANES {
             let block = rows[r].block::<F>(index);
@@ -203,13 +203,13 @@ fn pack<S: Simd, F: Format, const TILES: usize>(
         for unit in 0..F::UNITS {
             // Four perfect shuffles transpose 16 by 16.
             let codes = &mut panel[index * F::UNITS + unit][tile].codes;
-            *codes = riffle(simd, riffle(simd, riffle(simd, riffle(simd, *codes))));
+            *codes = interleave(simd, interleave(simd, interleave(simd, interleave(simd, *codes))));
         }
     }
 }
 
 #[inline(always)]
-fn riffle<S: Simd>(simd: S, vectors: [S::Ints; LANES]) -> [S::Ints; LANES] {
+fn interleave<S: Simd>(simd: S, vectors: [S::Ints; LANES]) -> [S::Ints; LANES] {
     let mut out = vectors;
     for i in 0..LANES / 2 {
         let [low, high] = simd.zip(vectors[i], vectors[i + LANES / 2]);
@@ -223,12 +223,12 @@ fn riffle<S: Simd>(simd: S, vectors: [S::Ints; LANES]) -> [S::Ints; LANES] {
 fn dot_panel<S: Simd, F: Format, const TILES: usize>(
     simd: S,
     panel: &[[Tile<S::Ints>; TILES]],
-    inputs: &[&[Rounded]; TOKENS],
+    inputs: &[&[Quantized]; TOKENS],
 ) -> [[[f32; LANES]; TILES]; TOKENS] {
     let steps = LANES / F::GROUPS;
     let mut sums = [[simd.splat(0.0); TILES]; TOKENS];
     for (unit, tiles) in panel.iter().enumerate() {
-        let values: [&Rounded; TOKENS] = from_fn(|t| &inputs[t][unit]);
+        let values: [&Quantized; TOKENS] = from_fn(|t| &inputs[t][unit]);
         for group in 0..F::GROUPS {
             let mut dots = [[simd.splat_int(0); TILES]; TOKENS];
             for step in 0..steps {
@@ -242,7 +242,7 @@ fn dot_panel<S: Simd, F: Format, const TILES: usize>(
                 }
             }
             for t in 0..TOKENS {
-                let Rounded { scales, half_sums, quarter_sums, .. } = values[t];
+                let Quantized { scales, half_sums, quarter_sums, .. } = values[t];
                 let scale = simd.splat(scales[2 * group / F::GROUPS]);
                 let total = if F::GROUPS == 2 { half_sums[group] } else { quarter_sums[group] };
                 for i in 0..TILES {

@@ -1,7 +1,7 @@
-//! Products of activations with weight matrices, which are read where they lie in the file.
+//! Products of activations with weight matrices, which are read in place from the file.
 //!
 //! In decoding, each of the rows read at once walks through its own part of the strip. Hardware
-//! prefetchers follow such long runs, and lose track of neighbouring rows that are read side by side.
+//! prefetchers follow such long runs, and lose track of neighbouring rows read side by side.
 
 mod exact;
 mod float;
@@ -16,15 +16,15 @@ use std::ops::Range;
 use ws_core::{Activation, BackendError};
 use ws_model::{DType, Linear, Matrix};
 
-use self::quantize::{Rounded, UNIT};
-use crate::machine::{Machine, Precision};
+use self::quantize::{Quantized, UNIT};
+use crate::device::{Device, Precision};
 use crate::simd::LANES;
 use crate::thread_pool::strips;
 
 /// Strips of outputs are a multiple of this wide, which every kernel's tile divides.
 const STRIP_STEP: usize = 32;
 /// Bytes to prefetch ahead in a run of rows.
-const AHEAD: usize = 1024;
+const PREFETCH: usize = 1024;
 /// Multiplications that make a further task for each thread worthwhile.
 const TASK_WORK: usize = 1 << 19;
 const MAX_TASKS_PER_THREAD: usize = 16;
@@ -74,7 +74,7 @@ impl Strip<'_> {
     }
 }
 
-impl Machine {
+impl Device {
     /// Applies each of `linears` to the same `[tokens, inputs]`, giving `[tokens, outputs]` each.
     pub fn project<const N: usize>(
         &self,
@@ -101,9 +101,9 @@ impl Machine {
                 tasks.push((method, Strip { matrix, first_row: index * width, out }));
             }
         }
-        let rounded = self.round_for(tasks.iter().map(|task| task.0), input);
+        let quantized = self.quantize_if(tasks.iter().any(|task| task.0 == Method::Integer), input);
         self.thread_pool.for_each(tasks.into_iter(), |(method, strip)| {
-            self.multiply(method, strip, input, &rounded);
+            self.multiply(method, strip, input, &quantized);
         });
         Ok(outputs)
     }
@@ -125,7 +125,7 @@ impl Machine {
             return Ok(gates);
         }
         let mut output = biases(gate, 0..rows, tokens);
-        let rounded = self.round_for(methods.into_iter(), input);
+        let quantized = self.quantize_if(methods.contains(&Method::Integer), input);
         let width = self.strip_width(&gate.weight, tokens);
         let tasks = strips(&mut output, rows, width).into_iter().zip((0..rows).step_by(width));
         self.thread_pool.for_each(tasks, |(mut gates, first_row)| {
@@ -133,10 +133,10 @@ impl Machine {
             let mut ups = biases(up, first_row..first_row + width, tokens);
             let out = gates.iter_mut().map(|token| &mut **token).collect();
             let strip = Strip { matrix: &gate.weight, first_row, out };
-            self.multiply(methods[0], strip, input, &rounded);
+            self.multiply(methods[0], strip, input, &quantized);
             let strip =
                 Strip { matrix: &up.weight, first_row, out: ups.chunks_mut(width).collect() };
-            self.multiply(methods[1], strip, input, &rounded);
+            self.multiply(methods[1], strip, input, &quantized);
             for (gates, ups) in gates.into_iter().zip(ups.chunks(width)) {
                 self.activate(activation, gates, ups);
             }
@@ -144,18 +144,14 @@ impl Machine {
         Ok(output)
     }
 
-    /// The input in bytes, if any of these methods reads it so.
-    fn round_for(&self, mut methods: impl Iterator<Item = Method>, input: &[f32]) -> Vec<Rounded> {
-        if methods.any(|method| method == Method::Integer) {
-            quantize::quantize(self, input)
-        } else {
-            Vec::new()
-        }
+    /// The input quantised to bytes if an integer kernel needs it, and otherwise nothing.
+    fn quantize_if(&self, needed: bool, input: &[f32]) -> Vec<Quantized> {
+        if needed { quantize::quantize(self, input) } else { Vec::new() }
     }
 
-    fn multiply(&self, method: Method, strip: Strip<'_>, input: &[f32], rounded: &[Rounded]) {
+    fn multiply(&self, method: Method, strip: Strip<'_>, input: &[f32], quantized: &[Quantized]) {
         if method == Method::Integer {
-            integer::multiply(self.isa, strip, rounded);
+            integer::multiply(self.isa, strip, quantized);
         } else {
             float::multiply(self.isa, strip, input);
         }
