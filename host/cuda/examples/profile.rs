@@ -3,9 +3,9 @@
 //!     profile MODEL < PLAN
 //!
 //! Each line of the plan is `decode ROWS DEPTH`, `hooked ROWS DEPTH` (with a random adapter and
-//! 1024 synthesised entries) or `prefill TOKENS DEPTH`, then any variants to time after the default.
-//! A variant is overrides joined by commas, as in `gate_up.depth=4,*.row_warps=2`.
-//! The cache holds no real history, which does not change the work done.
+//! 1024 synthesised entries) or `prefill TOKENS DEPTH`, then any variants to time after the
+//! default. A variant is overrides joined by commas, as in `gate_up.depth=4,*.row_warps=2`. The
+//! cache holds no real history, which does not change the work done.
 
 use std::error::Error;
 

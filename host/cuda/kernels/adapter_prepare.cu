@@ -1,4 +1,4 @@
-// Before the pass: blends the slots into the projector's inputs, and opens the deltas' gates.
+// Before the pass: blends the slots into the projector's inputs, and computes the deltas' gates.
 // Grid: (outputs).
 
 struct PrepareArgs {
@@ -10,7 +10,7 @@ struct PrepareArgs {
 
 extern "C" __global__ void __launch_bounds__(1024) kernel(PrepareArgs args, u64* stamp) {
     __shared__ float mean[SLOT_DIM], gates[HOOKS * RANK];
-    release_successor();
+    launch_dependents();
     const WorkInfo& work = args.work[blockIdx.x];
     for (int dim = threadIdx.x; dim < SLOT_DIM; dim += blockDim.x) {
         float sum = 0.f;

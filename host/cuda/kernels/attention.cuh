@@ -6,11 +6,11 @@ constexpr int DIM_PIECES = HEAD_DIM / 32, DIM_GROUPS = HEAD_DIM / 8;
 // Finite, so that a query that has seen nothing yet never computes infinity minus infinity.
 constexpr float NO_SCORE = -1e30f;
 
-// The queries that one block takes from one row.
+// The queries that one block takes from one batch entry.
 struct alignas(16) Span {
-    u32 first_token;  // The row's, within the step.
+    u32 first_token;  // The batch entry's first token, within the step.
     u32 first_query, query_end;
-    u32 place;     // The row's first token's.
+    u32 cache_index;  // Of that token.
     int pages[2];  // Where each pool's table would have its entry 0 in `lists`.
     u32 virtual_first, virtual_count;
 };
@@ -41,14 +41,14 @@ struct Keys {
 
     DEVICE Keys(const AttentionArgs& args, const Span& span, u32 first_query, u32 query_end) {
         virtual_count = args.pool == 0 ? span.virtual_count : 0;
-        first_page = max((int)(span.place + first_query / GROUP + 1) - (int)args.window, 0) / PAGE_TOKENS;
-        count = virtual_count + (span.place + (query_end - 1) / GROUP) / PAGE_TOKENS + 1 - first_page;
+        first_page = max((int)(span.cache_index + first_query / GROUP + 1) - (int)args.window, 0) / PAGE_TOKENS;
+        count = virtual_count + (span.cache_index + (query_end - 1) / GROUP) / PAGE_TOKENS + 1 - first_page;
     }
 };
 
 struct Page {
     const f16* data;
-    int place;    // Of its first entry; -1 for a virtual page.
+    int cache_index;  // Of its first entry; -1 for a virtual page.
     u32 entries;  // Of a virtual page: those that this layer sees.
     const float* biases;  // Null for none.
 };
@@ -64,7 +64,7 @@ DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& k
     } else {
         int number = keys.first_page + index - keys.virtual_count;
         id = args.lists[(args.pool ? span.pages[1] : span.pages[0]) + number];
-        page.place = number * PAGE_TOKENS;
+        page.cache_index = number * PAGE_TOKENS;
         page.entries = ALL_LANES;
     }
     page.data += (u64)(id * KV_HEADS + kv_head) * HEAD_PAGE;
@@ -84,10 +84,11 @@ DEVICE float query_sink(const AttentionArgs& args, u32 kv_head, u32 query) {
     return args.sinks ? args.sinks[query_head(kv_head, query)] * LOG2_E : NEG_INF;
 }
 
-// A lane holds queries 16 * tile + 8 * half + lane / 4, and of the results dims 8 * group + 2 * (lane % 4) and the next.
-struct Attender {
+// A lane holds queries 16 * tile + 8 * half + lane / 4, and of the results dims 8 * group + 2 *
+// (lane % 4) and the next.
+struct WarpAttention {
     u32 q[QUERY_TILES][2 * DIM_PIECES][4];
-    int place[QUERY_TILES][2];
+    int cache_index[QUERY_TILES][2];
     float peak[QUERY_TILES][2], total[QUERY_TILES][2];
     float sums[QUERY_TILES][DIM_GROUPS][4];
 
@@ -96,7 +97,7 @@ struct Attender {
         UNROLL for (int tile = 0; tile < QUERY_TILES; tile++)
             UNROLL for (int half = 0; half < 2; half++) {
                 u32 query = min(first_query + 16 * tile + 8 * half + lane / 4, span.query_end - 1);
-                place[tile][half] = span.place + query / GROUP;
+                cache_index[tile][half] = span.cache_index + query / GROUP;
                 peak[tile][half] = NO_SCORE;
                 total[tile][half] = 0.f;
                 // Dims are taken in the order in which 16-byte loads deliver them, for keys too.
@@ -111,11 +112,11 @@ struct Attender {
     }
 
     // Bit i: whether a query at `at` sees entry i. Real entries must be neither in its future nor
-    // behind its window. Virtual ones have no place, and are shown to the whole row.
+    // behind its window. Virtual ones have no cache index, and are shown to the whole batch entry.
     static DEVICE u32 visible(const Page& page, int at, int window) {
-        if (page.place < 0) return page.entries;
+        if (page.cache_index < 0) return page.entries;
         auto first_bits = [](int count) { return __funnelshift_lc(ALL_LANES, 0, max(count, 0)); };
-        return first_bits(at - page.place + 1) & ~first_bits(at - page.place + 1 - window);
+        return first_bits(at - page.cache_index + 1) & ~first_bits(at - page.cache_index + 1 - window);
     }
 
     DEVICE void attend(const Page& page, int window, int lane) {
@@ -140,7 +141,7 @@ struct Attender {
                 }
             u32 weights[2][4] = {};
             UNROLL for (int half = 0; half < USED_HALVES; half++) {
-                u32 seen = visible(page, place[tile][half], window);
+                u32 seen = visible(page, cache_index[tile][half], window);
                 if (seen != ALL_LANES) {
                     seen >>= lane % 4 * 2;
                     UNROLL for (int i = 0; i < 8; i++)
@@ -151,16 +152,16 @@ struct Attender {
                 best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
                 best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
                 best = fmaxf(peak[tile][half], best * (SCORE_SCALE * LOG2_E));
-                float fade = fast_exp2(peak[tile][half] - best);
+                float rescale = fast_exp2(peak[tile][half] - best);
                 peak[tile][half] = best;
-                total[tile][half] *= fade;
+                total[tile][half] *= rescale;
                 UNROLL for (int eighth = 0; eighth < 4; eighth++) {
                     float a = fast_exp2(scores[eighth][2 * half] * (SCORE_SCALE * LOG2_E) - best);
                     float b = fast_exp2(scores[eighth][2 * half + 1] * (SCORE_SCALE * LOG2_E) - best);
                     total[tile][half] += a + b;
                     weights[eighth / 2][eighth % 2 * 2 + half] = pack_f16(a, b);
                 }
-                UNROLL for (int group = 0; group < DIM_GROUPS; group++) sums[tile][group][2 * half] *= fade, sums[tile][group][2 * half + 1] *= fade;
+                UNROLL for (int group = 0; group < DIM_GROUPS; group++) sums[tile][group][2 * half] *= rescale, sums[tile][group][2 * half + 1] *= rescale;
             }
             UNROLL for (int group = 0; group < DIM_GROUPS; group++) {
                 mma(sums[tile][group], weights[0], values[group].x, values[group].y);

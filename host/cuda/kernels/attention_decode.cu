@@ -1,12 +1,13 @@
-// Attention for rows of one token. The pages are dealt out to the warps of up to SPLITS blocks, and
-// the last block to finish merges the results, unless MERGED_LATER leaves that to `attention_merge.cu`.
-// The grid, (KV_HEADS, spans, SPLITS), is fixed; a short row leaves most of its splits idle.
+// Decode attention, for batch entries of one token. The pages are split among the warps of up to
+// SPLITS blocks, and the last block to finish merges the results, unless MERGED_LATER leaves that
+// to `attention_merge.cu`. The grid, (KV_HEADS, spans, SPLITS), is fixed; a short sequence leaves
+// most of its splits idle.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs args, u64* stamp) {
     extern __shared__ float2 of_warps[];  // [WARPS][QUERIES][PARTIAL]
     __shared__ float sinks[QUERIES];
     __shared__ bool is_last;
-    release_successor();
+    launch_dependents();
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = blockIdx.z;
     u32 kv_head = blockIdx.x;
     Span span = args.spans[blockIdx.y];
@@ -18,27 +19,27 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     int index = split * WARPS + warp, stride = splits * WARPS;
     Page page = find_page(args, span, keys, min(index, keys.count - 1), kv_head);
     // L2 is coherent, so a page can be fetched there before its newest entry is written.
-    auto ask_for = [&](const Page& wanted) {
+    auto prefetch_page = [&](const Page& wanted) {
         for (int at = lane * 64; wanted.entries && at < HEAD_PAGE; at += 32 * 64) prefetch(wanted.data + at);
     };
-    ask_for(page);
-    if (SECOND_EARLY && index + stride < keys.count) ask_for(find_page(args, span, keys, index + stride, kv_head));
+    prefetch_page(page);
+    if (SECOND_EARLY && index + stride < keys.count) prefetch_page(find_page(args, span, keys, index + stride, kv_head));
     if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
     await_inputs(stamp);
 
-    Attender attender;
-    attender.begin(args, span, kv_head, span.first_query, lane);
+    WarpAttention attention;
+    attention.begin(args, span, kv_head, span.first_query, lane);
     for (; index < keys.count; index += stride) {
         Page next = find_page(args, span, keys, min(index + stride, keys.count - 1), kv_head);
-        attender.attend(page, args.window, lane);
+        attention.attend(page, args.window, lane);
         page = next;
     }
     UNROLL for (int half = 0; half < USED_HALVES; half++) {
         float2* own = of_warps + (warp * QUERIES + 8 * half + lane / 4) * PARTIAL;
         UNROLL for (int group = 0; group < DIM_GROUPS; group++)
-            own[4 * group + lane % 4] = {attender.sums[0][group][2 * half], attender.sums[0][group][2 * half + 1]};
-        float total = attender.whole_total(0, half);
-        if (lane % 4 == 0) own[DIM_PAIRS] = {attender.peak[0][half], total};
+            own[4 * group + lane % 4] = {attention.sums[0][group][2 * half], attention.sums[0][group][2 * half + 1]};
+        float total = attention.whole_total(0, half);
+        if (lane % 4 == 0) own[DIM_PAIRS] = {attention.peak[0][half], total};
     }
     __syncthreads();
 

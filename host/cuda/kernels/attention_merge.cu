@@ -1,8 +1,9 @@
-// Merges what the blocks of `attention_decode.cu` left. For a few long rows, one more kernel costs less
-// than the fences by which those blocks would find the last of them. Grid: (KV_HEADS, spans, QUERIES).
+// Merges what the blocks of `attention_decode.cu` left. For a few long sequences, one more kernel
+// costs less than the fences by which those blocks would find the last of them.
+// Grid: (KV_HEADS, spans, QUERIES).
 
 extern "C" __global__ void __launch_bounds__(DIM_PAIRS) kernel(AttentionArgs args, u64* stamp) {
-    release_successor();
+    launch_dependents();
     Span span = args.spans[blockIdx.y];
     int query = blockIdx.z, pair = threadIdx.x;
     bool exists = span.first_query + query < span.query_end;

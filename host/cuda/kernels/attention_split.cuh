@@ -1,4 +1,4 @@
-// Joining the results of a one-token row whose pages were dealt out.
+// Merges the partial results of decode attention, whose pages are split among warps and blocks.
 
 constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = HEAD_DIM / 2;
 constexpr int PARTIAL = DIM_PAIRS + 1;  // For each query: pairs of sums, then its peak and total.
@@ -25,7 +25,7 @@ template <int MOST> DEVICE Merged merge(const float2* partial, int pair, int cou
     return merged;
 }
 
-// The blocks that share a row's pages.
+// The blocks that share a sequence's pages.
 DEVICE int count_splits(const AttentionArgs& args, const Keys& keys) { return min(ceil_div(keys.count, args.pages_per_split), SPLITS); }
 
 // Both kernels' grids begin (KV_HEADS, spans).

@@ -104,9 +104,9 @@ DEVICE void decode(u32 (&a)[4], const Packed& packed, int step) {
 
 constexpr float BYTE_UNIT = 0x1p-24f;
 
-// For Q8: sums += BYTE_UNIT * (half a chunk) * b, in about half the instructions that `decode` would take.
-// A stored byte is its value plus 128, and as an F16 it counts BYTE_UNITs. The tensor cores take the 128
-// off, and the scales are applied to the sums.
+// For Q8: sums += BYTE_UNIT * (half a chunk) * b, in about half the instructions that `decode`
+// would take. A stored byte is its value plus 128, and as an F16 it counts BYTE_UNITs. The tensor
+// cores take the 128 off, and the scales are applied to the sums.
 DEVICE void multiply_bytes(float (&sums)[4], const Packed& packed, int block, uint4 b) {
 #if CODEC == CODEC_Q8
     constexpr u32 MINUS_128 = 0x80808080;

@@ -25,12 +25,12 @@ struct TokenInfo {
     u32 token, position;
     int entry[2];  // page * PAGE_TOKENS + offset, in the full and the window pool; -1 for none.
     int output;    // The output that this token's pass feeds; -1 for none.
-    u32 row;       // Counted from 1; 0 for padding.
+    u32 seq;       // The batch entry, counted from 1; 0 for padding.
 };
 
 // On Hopper a kernel starts while its predecessors still run, so that it can fetch its weights
-// early. Until `await_inputs` it may read only weights and the step's description, and write nothing.
-DEVICE void release_successor() {
+// early. Until `await_inputs` it may read only weights and the step's metadata, and write nothing.
+DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -157,7 +157,7 @@ DEVICE int value_index(int entry, int dim) {
 
 // The cache holds only finite values: masked entries are multiplied by zero, and pages are reused.
 DEVICE u32 pack_finite(float a, float b) { return pack_f16(fmaxf(a, -F16_MAX), fmaxf(b, -F16_MAX)); }
-DEVICE u32 rotate(float a, float b, float2 turn) { return pack_finite(a * turn.x - b * turn.y, b * turn.x + a * turn.y); }
+DEVICE u32 rotate(float a, float b, float2 rotation) { return pack_finite(a * rotation.x - b * rotation.y, b * rotation.x + a * rotation.y); }
 
 // Writes dims `dim` and `dim + 1` of a cache entry. `head` counts key heads, then value heads.
 DEVICE void store_kv_pair(f16* cache, u32 entry, u32 head, u32 dim, u32 bits) {

@@ -12,7 +12,7 @@ struct EmbedArgs {
 
 extern "C" __global__ void __launch_bounds__(256) kernel(EmbedArgs args, u64* stamp) {
     constexpr int CHUNKS = ceil_div(HIDDEN, CHUNK);
-    release_successor();
+    launch_dependents();
     await_inputs(stamp);
     TokenInfo info = args.tokens[blockIdx.x];
     float4 scales = args.weights ? args.rows[info.token / 2] : float4{};

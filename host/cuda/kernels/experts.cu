@@ -1,12 +1,14 @@
-// Routing and both of the experts' products, for up to 8 tokens on Hopper. Grid: (multiprocessors).
+// The fused MoE kernel: routing and both of the experts' products, for up to 8 tokens on Hopper.
+// Grid: (multiprocessors).
 //
-// Separate kernels leave memory idle while one ends and the next starts. Here the copy engine keeps FLIGHT
-// tiles on their way to each block throughout. Memory serves some blocks much faster than others, so they
-// draw gate/up tiles by ticket. Down tiles are shared evenly, since a change of expert there is a change
-// of input. A block waits only for tiles that running blocks have drawn, so any number may be resident.
+// Separate kernels leave memory idle while one ends and the next starts. Here the copy engine keeps
+// FLIGHT tiles on their way to each block throughout. Memory serves some blocks much faster than
+// others, so they claim gate/up tiles from an atomic ticket counter. Down tiles are shared evenly,
+// since a change of expert there is a change of input. A block waits only for tiles that running
+// blocks have claimed, so any number may be resident.
 //
-// Column t is token t. Each of WARPS warps multiplies the same chunks of every tile, so its columns stay
-// in registers. One more warp adds up their sums, and another orders the tiles.
+// Column t is token t. Each of WARPS warps multiplies the same chunks of every tile, so its columns
+// stay in registers. One more warp adds up their sums, and another issues the tiles' copies.
 
 struct Matrices {
     const u8* weights;
@@ -15,11 +17,11 @@ struct Matrices {
 
 // What the blocks share. It starts as zeros.
 struct alignas(16) Exchange {
-    u64 finished;  // Blocks that have drawn their last ticket, over all launches.
+    u64 finished;  // Blocks that have claimed their last ticket, over all launches.
     u32 tickets;
-    // A fence would queue behind the tiles, so an activation is its own signal: it is never +0. Launches
-    // use the two sides in turn, and each clears the other.
-    alignas(16) f16 activations[2][MOST_CHOICES][padded(INTERMEDIATE)];
+    // A fence would queue behind the tiles, so an activation is its own signal: it is never +0.
+    // Launches alternate between the two buffers, and each clears the other.
+    alignas(16) f16 activations[2][MAX_CHOICES][padded(INTERMEDIATE)];
 };
 
 struct ExpertsArgs {
@@ -48,7 +50,7 @@ constexpr int FINISHER = WARPS, FETCHER = WARPS + 1, THREADS = 32 * (WARPS + 2);
 extern __shared__ __align__(128) u8 stages[];  // [STAGES][STAGE_BYTES]: row info, then a tile.
 __shared__ u32 held[STAGES];                   // expert * TILES + tile, or NO_TILE after the last gate/up tile.
 constexpr u32 NO_TILE = ~0u;
-__shared__ Turnstile filled[STAGES], summed[STAGES], emptied[STAGES];
+__shared__ MBarrier filled[STAGES], summed[STAGES], emptied[STAGES];
 
 DEVICE u8* stage(u32 step) { return stages + step % STAGES * STAGE_BYTES; }
 DEVICE u8* warp_chunk(u32 step, int warp) { return stage(step) + ROW_INFO_BYTES + warp * CHUNK_BYTES; }
@@ -88,7 +90,8 @@ struct Chosen {
     }
 };
 
-// A whole warp walks its block's down tiles: `begin(expert)` for each expert, then `take(tile)` for each tile.
+// A whole warp walks its block's down tiles: `begin(expert)` for each expert, then `take(tile)` for
+// each tile.
 template <class Begin, class Take> DEVICE void walk_down(const Chosen& chosen, Begin begin, Take take) {
     u32 tiles = chosen.count() * Down::TILES, at = blockIdx.x * tiles / BLOCKS, end = (blockIdx.x + 1) * tiles / BLOCKS;
     while (at < end) {
@@ -108,7 +111,7 @@ struct Fetcher {
     }
 
     template <class P> DEVICE void order(const Matrices& matrices, u32 tile) {
-        Turnstile& done = filled[step % STAGES];
+        MBarrier& done = filled[step % STAGES];
         if (threadIdx.x % 32 == 0) {
             held[step % STAGES] = tile;
             fence_copies();
@@ -121,7 +124,8 @@ struct Fetcher {
         step++;
     }
 
-    // Lane 0 brings the first of FLIGHT tickets. Each later one is drawn while there is still no room for it.
+    // Lane 0 brings the first of FLIGHT tickets. Each later one is claimed before its stage is
+    // free.
     DEVICE void run(const ExpertsArgs& args, const Chosen& chosen, u32 ticket) {
         bool leads = threadIdx.x % 32 == 0;
         for (;;) {
@@ -160,7 +164,8 @@ template <class P> struct Multiplier {
 
     static DEVICE bool exists(int round) { return P::CHUNKS % WARPS == 0 || round * WARPS + threadIdx.x / 32 < P::CHUNKS; }
 
-    // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have come.
+    // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have
+    // come.
     DEVICE void load(const f16* inputs, int row) {
         int first = threadIdx.x / 32 * CHUNK + threadIdx.x % 4 * 2;
         const f16* own = inputs + row * P::CHUNKS * CHUNK + first;
@@ -196,7 +201,7 @@ template <class P> struct Multiplier {
                     mma(sums[i % 2], a, b[round][2 * i], b[round][2 * i + 1]);
                 }
             }
-            // A lane's sums take the place of weights that it alone reads.
+            // A lane's sums overwrite weights that it alone reads.
             ((float4*)own)[lane] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
         }
         __syncwarp();
@@ -232,13 +237,14 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
     return tile != NO_TILE;
 }
 
-// The bound holds it to 64 registers, which leaves room for the next norm to start beside it.
+// The launch bound limits the kernel to 64 registers, which leaves room for the next norm to start
+// beside it.
 extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64* stamp) {
     __shared__ u32 side;
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    if (threadIdx.x < STAGES) filled[threadIdx.x].open(1), summed[threadIdx.x].open(WARPS), emptied[threadIdx.x].open(1);
+    if (threadIdx.x < STAGES) filled[threadIdx.x].init(1), summed[threadIdx.x].init(WARPS), emptied[threadIdx.x].init(1);
     fence_copies();
-    u32 live = __ballot_sync(ALL_LANES, lane < args.token_count && args.tokens[lane].row);
+    u32 live = __ballot_sync(ALL_LANES, lane < args.token_count && args.tokens[lane].seq);
     await_inputs(stamp);
     u32 ticket = threadIdx.x == 32 * FETCHER ? atomicAdd(&args.exchange->tickets, FLIGHT) : 0;
     if (threadIdx.x == 32 * FINISHER) side = __ldcg(&args.exchange->finished) / BLOCKS % 2;
@@ -253,18 +259,18 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64*
     f16* activations = args.exchange->activations[side][0];
     if (warp == FETCHER) {
         Fetcher().run(args, chosen, ticket);
-        release_successor();
+        launch_dependents();
     } else if (warp == FINISHER) {
         uint4* other_side = (uint4*)args.exchange->activations[side ^ 1];
-        for (u32 at = blockIdx.x * 32 + lane; at < MOST_CHOICES * padded(INTERMEDIATE) / 8; at += BLOCKS * 32) other_side[at] = {};
+        for (u32 at = blockIdx.x * 32 + lane; at < MAX_CHOICES * padded(INTERMEDIATE) / 8; at += BLOCKS * 32) other_side[at] = {};
         while (finish<GateUp>(args, activations, step++)) {}
-        release_successor();
+        launch_dependents();
         walk_down(chosen, [](u32) {}, [&](u32) { finish<Down>(args, activations, step++); });
     } else {
         Multiplier<GateUp> gate_up;
         gate_up.load(args.normed, live >> lane / 4 & 1 ? lane / 4 : -1);
         while (gate_up.take(step++)) {}
-        release_successor();
+        launch_dependents();
         Multiplier<Down> down;
         walk_down(chosen, [&](u32 expert) { down.load(activations, find_part(lane / 4, expert).row); }, [&](u32) { down.take(step++); });
     }

@@ -1,5 +1,5 @@
-// What the two matrix-product kernels share: which columns a block takes, and what becomes of a
-// finished pair of rows. The matrix has TILES tiles of CHUNKS chunks for each expert.
+// What `gemv.cu` and `gemm.cu` share: which columns a block takes, and what becomes of a finished
+// pair of rows. The matrix has TILES tiles of CHUNKS chunks for each expert.
 
 #define ROUTING_NONE 0    // Every token, in order.
 #define ROUTING_LISTED 1  // As `route.cu` sorted them.
@@ -16,7 +16,7 @@ struct MatmulArgs {
     const f16* input;    // [columns][CHUNKS * CHUNK]
     void* output;
     const Item* items;
-    const Visit* visits;
+    const Assignment* assignments;
     const float* router_logits;
     const TokenInfo* tokens;
     const float2* rotations;  // [tokens][HEAD_DIM / 2]: cos and sin.
@@ -37,7 +37,7 @@ struct Work {
 // Starts the kernel. The weights may be read after this, the input only after `await_input`.
 DEVICE Work begin_work(const MatmulArgs& args, u32 index, u32 columns, u64* stamp) {
     if (LATE_EXPERT) await_inputs(stamp);
-    release_successor();
+    launch_dependents();
 #if ROUTING == ROUTING_NONE
     return {{0, index * columns, min(args.column_count - index * columns, columns), 0}, 1.f};
 #elif ROUTING == ROUTING_GROUPS
@@ -63,7 +63,7 @@ DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {
 // The row of the input that a column reads, which in a gate/up product is its token.
 DEVICE u32 column_token(const MatmulArgs& args, u32 column) {
     if (!LATE_EXPERT) return column;
-    return ROUTING == ROUTING_LISTED ? __ldcg(&args.visits[column].token) : 0;
+    return ROUTING == ROUTING_LISTED ? __ldcg(&args.assignments[column].token) : 0;
 }
 
 DEVICE const f16* column_input(const MatmulArgs& args, u32 column) {
@@ -81,9 +81,9 @@ struct Target {
 DEVICE Target find_target(const MatmulArgs& args, const Work& work, u32 column, u32 pair) {
     Target target = {column, work.weight, -1, {1.f, 0.f}};
     if (EPILOGUE == EPILOGUE_STORE && ROUTING == ROUTING_LISTED) {
-        Visit visit = args.visits[column];
-        target.row = visit.part;
-        target.weight = visit.weight;
+        Assignment assignment = args.assignments[column];
+        target.row = assignment.part;
+        target.weight = assignment.weight;
     }
     if (EPILOGUE == EPILOGUE_QKV) {
         target.entry = args.tokens[column].entry[args.pool];

@@ -1,8 +1,9 @@
 // Adds the previous product's PARTS to the residual, runs a hook on it, and writes its RMSNorm as
-// the next product's input. Grid: (tokens), or with `sources` (outputs).
+// the next product's input. Grid: (tokens), or with `output_tokens` (outputs).
 //
-// With ROUTER_PAIRS it also does the router's product, which saves a small step a kernel. Then the grid
-// is (tokens, groups of that many pairs of experts): each group repeats the norm, and the first writes it.
+// With ROUTER_PAIRS it also does the router's product, which saves a launch in small steps. Then
+// the grid is (tokens, groups of that many pairs of experts): each group repeats the norm, and the
+// first writes it.
 
 #define HOOK_NONE 0
 #define HOOK_STEER 1      // Captures and steers.
@@ -16,7 +17,7 @@ struct NormArgs {
     const float* gain;
     f16* normed;
     const TokenInfo* tokens;
-    const u32* sources;  // For the final norm: the token behind each output.
+    const u32* output_tokens;  // For the final norm: the token behind each output.
     float* captured;     // [outputs][HIDDEN]
     u32 hook;
     float max_write_ratio;
@@ -124,8 +125,8 @@ struct Router {
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64* stamp) {
-    release_successor();
-    u32 token = args.sources ? args.sources[blockIdx.x] : blockIdx.x;
+    launch_dependents();
+    u32 token = args.output_tokens ? args.output_tokens[blockIdx.x] : blockIdx.x;
     float4 gain[EACH], write[EACH] = {}, x[EACH] = {};
     FOR_OWN_QUADS gain[i] = ((const float4*)args.gain)[at];
     Router router;
@@ -181,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
     FOR_OWN_QUADS {
         normed[i] = pack_quad(x[i], gain[i], inverse);
         if (writes) ((uint2*)(args.normed + blockIdx.x * padded(HIDDEN)))[at] = normed[i];
-        if (writes && !args.sources) ((float4*)args.new_residual)[token * QUADS + at] = x[i];
+        if (writes && !args.output_tokens) ((float4*)args.new_residual)[token * QUADS + at] = x[i];
     }
     router.multiply(args, normed);
     if (writes) FOR_OWN_QUADS checked(args.clamps, normed[i].x, token), checked(args.clamps, normed[i].y, token);

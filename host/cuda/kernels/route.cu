@@ -1,11 +1,11 @@
-// Sorts a step's (token, expert) visits by expert, and cuts them into items of ITEM_COLUMNS.
+// Sorts a step's (token, expert) assignments by expert, and cuts them into items of ITEM_COLUMNS.
 // Every block ranks some tokens; the last block to finish does the sort.
 
 struct RouteArgs {
     const TokenInfo* tokens;
     const float* logits;  // [tokens][ROUTER_STRIDE]
     Choice* choices;      // [tokens][ACTIVE_EXPERTS]
-    Visit* visits;
+    Assignment* assignments;
     Item* items;
     u32* finished;
     u32 token_count, item_count;
@@ -16,9 +16,9 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(RouteArgs args, u64* s
     __shared__ bool is_last;
     int lane = threadIdx.x % 32;
     u32 token = blockIdx.x * 32 + threadIdx.x / 32;
-    bool live = token < args.token_count && args.tokens[token].row;
+    bool live = token < args.token_count && args.tokens[token].seq;
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = taken[expert] = 0;
-    release_successor();
+    launch_dependents();
     await_inputs(stamp);
 
     if (token < args.token_count) {
@@ -56,11 +56,12 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(RouteArgs args, u64* s
     __syncthreads();
     for (u32 item = first_items[EXPERTS] + threadIdx.x; item < args.item_count; item += blockDim.x)
         args.items[item] = {0, 0, 0, 0};
-    // The order within an expert varies from run to run. Columns are independent, so results do not.
+    // The order within an expert varies from run to run. Columns are independent, so results do
+    // not.
     for (u32 part = threadIdx.x; part < parts; part += blockDim.x) {
         Choice choice = args.choices[part];
         if (choice.expert >= EXPERTS) continue;
-        u32 place = starts[choice.expert] + atomicAdd(&taken[choice.expert], 1);
-        args.visits[place] = {part / ACTIVE_EXPERTS, part, choice.weight, 0};
+        u32 index = starts[choice.expert] + atomicAdd(&taken[choice.expert], 1);
+        args.assignments[index] = {part / ACTIVE_EXPERTS, part, choice.weight, 0};
     }
 }

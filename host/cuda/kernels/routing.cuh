@@ -1,12 +1,12 @@
 // How tokens are assigned to experts.
 
-// Columns that one block multiplies by one expert. A column is a token, or for routed products a
-// place in the list of (token, expert) visits, which is sorted by expert.
+// Columns that one block multiplies by one expert. A column is a token, or for routed products an
+// index into the list of (token, expert) assignments, which is sorted by expert.
 struct alignas(16) Item {
     u32 expert, first, count, unused;
 };
 
-struct alignas(16) Visit {
+struct alignas(16) Assignment {
     u32 token;
     u32 part;  // token * ACTIVE_EXPERTS + rank: the row that takes the expert's result.
     float weight;

@@ -1,23 +1,23 @@
 // What the sampling kernels share. `ws_core::SamplingMetadata` defines the rules.
 
-struct Offset {
+struct LogitBias {
     u32 token;
     float value;
 };
 
-struct DrawInfo {
-    const Offset* offsets;
+struct SamplingInfo {
+    const LogitBias* logit_bias;
     const u32* mask;
     u64 noise;
-    u32 offset_count;
+    u32 bias_count;
     int forced;  // -1 to sample.
     float temperature, top_p, min_p;
     u32 top_k;
 
-    DEVICE bool cuts() const { return forced < 0 && temperature > 0.f && (top_k || top_p < 1.f || min_p > 0.f); }
+    DEVICE bool has_filters() const { return forced < 0 && temperature > 0.f && (top_k || top_p < 1.f || min_p > 0.f); }
 };
 
-// One segment of the vocabulary, summed up.
+// The summary of one segment of the vocabulary.
 struct Segment {
     u64 winner;
     float peak;      // Of the model's own logits.
@@ -26,17 +26,17 @@ struct Segment {
     float tempered_peak;
 };
 
-struct Drawn {
+struct Sampled {
     u32 token;
     float logprob, entropy, log_total;
 };
 
 struct SampleArgs {
-    const DrawInfo* draws;
+    const SamplingInfo* sampling;
     const float* logits;  // [outputs][LOGIT_STRIDE]
-    float* tempered;      // The same shape; written only for draws with cuts.
+    float* tempered;      // The same shape; written only if top-k, top-p or min-p is set.
     Segment* segments;
-    Drawn* drawn;  // In host memory.
+    Sampled* sampled;  // In host memory.
 };
 
 constexpr int SEGMENTS = ceil_div(VOCAB, SEGMENT_TOKENS);

@@ -1,23 +1,23 @@
-// First half of sampling: each block sums up one segment of one output's logits, and finds its
+// First half of sampling: each block summarises one segment of one output's logits, and finds its
 // winner. Grid: (SEGMENTS, outputs).
 
 constexpr int THREADS = 256, EACH = SEGMENT_TOKENS / THREADS;
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(SampleArgs args, u64* stamp) {
-    __shared__ float offsets[SEGMENT_TOKENS];
-    release_successor();
-    DrawInfo draw = args.draws[blockIdx.y];
+    __shared__ float logit_bias[SEGMENT_TOKENS];
+    launch_dependents();
+    SamplingInfo sampling = args.sampling[blockIdx.y];
     u32 first = blockIdx.x * SEGMENT_TOKENS;
-    if (draw.offset_count) {
-        UNROLL for (int i = 0; i < EACH; i++) offsets[i * THREADS + threadIdx.x] = 0.f;
+    if (sampling.bias_count) {
+        UNROLL for (int i = 0; i < EACH; i++) logit_bias[i * THREADS + threadIdx.x] = 0.f;
         __syncthreads();
-        u32 low = 0, high = draw.offset_count;
+        u32 low = 0, high = sampling.bias_count;
         while (low < high) {
             u32 middle = (low + high) / 2;
-            if (draw.offsets[middle].token < first) low = middle + 1; else high = middle;
+            if (sampling.logit_bias[middle].token < first) low = middle + 1; else high = middle;
         }
-        for (u32 at = low + threadIdx.x; at < draw.offset_count && draw.offsets[at].token < first + SEGMENT_TOKENS; at += THREADS)
-            offsets[draw.offsets[at].token - first] = draw.offsets[at].value;
+        for (u32 at = low + threadIdx.x; at < sampling.bias_count && sampling.logit_bias[at].token < first + SEGMENT_TOKENS; at += THREADS)
+            logit_bias[sampling.logit_bias[at].token - first] = sampling.logit_bias[at].value;
         __syncthreads();
     }
     // What each token's tempered logit gains: noise, or minus infinity if it is masked. This does
@@ -25,8 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(SampleArgs args, u6
     float gains[EACH];
     UNROLL for (int i = 0; i < EACH; i++) {
         u32 token = first + i * THREADS + threadIdx.x;
-        bool allowed = draw.forced < 0 && token < VOCAB && (!draw.mask || draw.mask[token / 32] >> token % 32 & 1);
-        gains[i] = !allowed ? NEG_INF : draw.temperature > 0.f ? gumbel(draw.noise, token) : 0.f;
+        bool allowed = sampling.forced < 0 && token < VOCAB && (!sampling.mask || sampling.mask[token / 32] >> token % 32 & 1);
+        gains[i] = !allowed ? NEG_INF : sampling.temperature > 0.f ? gumbel(sampling.noise, token) : 0.f;
     }
     await_inputs(stamp);
 
@@ -38,19 +38,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(SampleArgs args, u6
     peak = block_reduce(peak, Max(), NEG_INF);
 
     float total = 0.f, weighted = 0.f, tempered_peak = NEG_INF;
-    float inverse = draw.temperature > 0.f ? 1.f / draw.temperature : 1.f;
+    float inverse = sampling.temperature > 0.f ? 1.f / sampling.temperature : 1.f;
     u64 winner = 0;
     UNROLL for (int i = 0; i < EACH; i++) {
         if (!exists(i)) continue;
         float below = logits[i] - peak, share = __expf(below);
         total += share, weighted += share * below;
-        float offset = draw.offset_count ? offsets[i * THREADS + threadIdx.x] : 0.f;
-        float tempered = gains[i] == NEG_INF ? NEG_INF : (logits[i] + offset) * inverse;
-        if (draw.cuts()) args.tempered[row + i * THREADS] = tempered;
+        float bias = sampling.bias_count ? logit_bias[i * THREADS + threadIdx.x] : 0.f;
+        float tempered = gains[i] == NEG_INF ? NEG_INF : (logits[i] + bias) * inverse;
+        if (sampling.has_filters()) args.tempered[row + i * THREADS] = tempered;
         tempered_peak = fmaxf(tempered_peak, tempered);
         winner = max(winner, candidate(tempered + gains[i], first + i * THREADS + threadIdx.x));
     }
     Segment segment = {block_reduce(winner, Max(), 0ull), peak, block_reduce(total, Sum(), 0.f), block_reduce(weighted, Sum(), 0.f),
-                       draw.cuts() ? block_reduce(tempered_peak, Max(), NEG_INF) : 0.f};
+                       sampling.has_filters() ? block_reduce(tempered_peak, Max(), NEG_INF) : 0.f};
     if (threadIdx.x == 0) args.segments[blockIdx.y * SEGMENTS + blockIdx.x] = segment;
 }

@@ -1,7 +1,7 @@
 // Second half of a round: gates the update into the slots. The last round reports to the host.
 // Grid: (outputs).
 
-struct Reading {
+struct WorkspaceOutput {
     Norms norms;
     float probes[HOOKS * PROBE_DIM], slots[SLOTS * SLOT_DIM];
 };
@@ -13,26 +13,26 @@ struct UpdateArgs {
     float* slots;           // [outputs][SLOTS][SLOT_DIM]
     const float* probes;
     const Norms* norms;
-    Reading* readings;  // In host memory; null before the last round.
+    WorkspaceOutput* workspace_out;  // In host memory; null before the last round.
 };
 
 extern "C" __global__ void __launch_bounds__(1024) kernel(UpdateArgs args, u64* stamp) {
-    release_successor();
+    launch_dependents();
     int output = blockIdx.x;
     const WorkInfo& work = args.work[output];
     bool live = work.live;
     await_inputs(stamp);
     if (!live) return;
 
-    Reading* reading = args.readings + output;
+    WorkspaceOutput* result = args.workspace_out + output;
     const float* old = args.previous ? args.previous + output * SLOTS * SLOT_DIM : work.slots;
-    float* next = args.readings ? reading->slots : args.slots + output * SLOTS * SLOT_DIM;
+    float* next = args.workspace_out ? result->slots : args.slots + output * SLOTS * SLOT_DIM;
     for (int cell = threadIdx.x; cell < SLOTS * SLOT_DIM; cell += blockDim.x) {
         const float* update = args.updates + (output * SLOTS + cell / SLOT_DIM) * 2 * SLOT_DIM + cell % SLOT_DIM;
         next[cell] = old[cell] + sigmoid(update[0]) * (tanhf(update[SLOT_DIM]) - old[cell]);
     }
-    if (!args.readings) return;
+    if (!args.workspace_out) return;
     for (int cell = threadIdx.x; cell < HOOKS * PROBE_DIM; cell += blockDim.x)
-        reading->probes[cell] = args.probes[(cell / PROBE_DIM * gridDim.x + output) * PROBE_STRIDE + cell % PROBE_DIM];
-    if (threadIdx.x < 3 * HOOKS) ((float*)&reading->norms)[threadIdx.x] = ((const float*)(args.norms + output))[threadIdx.x];
+        result->probes[cell] = args.probes[(cell / PROBE_DIM * gridDim.x + output) * PROBE_STRIDE + cell % PROBE_DIM];
+    if (threadIdx.x < 3 * HOOKS) ((float*)&result->norms)[threadIdx.x] = ((const float*)(args.norms + output))[threadIdx.x];
 }

@@ -1,4 +1,5 @@
-// Lists a few more than each output's `count` largest logits, for the host to sort. Grid: (outputs).
+// Lists a few more than each output's `count` largest logits, for the host to sort.
+// Grid: (outputs).
 //
 // At least `count` logits are as large as the count-th largest of the threads' own maxima.
 

@@ -2,7 +2,7 @@
 
 constexpr float WORKSPACE_EPS = 1e-6f;
 
-// The workspace's part in one output's pass, in the step's description.
+// The workspace's part in one output's pass, in the step's metadata.
 struct alignas(16) WorkInfo {
     u32 live;
     int entry;  // Of the first synthesised entry: page * PAGE_TOKENS + offset.

@@ -1,4 +1,4 @@
-//! The owner of all long-lived device memory, which can also just add up what would be needed.
+//! Owns all long-lived device memory. A dry run only adds up how much would be needed.
 
 use std::sync::Arc;
 
@@ -38,7 +38,7 @@ impl Arena {
         self.bytes
     }
 
-    /// Each gets an allocation of its own, so that compute-sanitizer sees overruns.
+    /// Each buffer gets an allocation of its own, so that compute-sanitizer sees overruns.
     pub fn zeroed(&mut self, bytes: usize) -> Result<Address> {
         self.bytes +=
             bytes.next_multiple_of(if bytes > GRANULE / 2 { GRANULE } else { 512 }) as u64;

@@ -1,17 +1,26 @@
-//! Writes a step's rows as the description that kernels read. The structs mirror the kernels' own.
+//! Builds the metadata that kernels read about a batch. The structs mirror the kernels' own.
 
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use ws_core::{
-    BackendInfo, BatchEntry, CacheKind, PAGE_TOKENS, SamplingMetadata, Token, WorkspaceInput,
+    BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, SamplingMetadata, Token,
+    WorkspaceInput,
 };
 
 use crate::driver::{Address, Gpu, Result};
-use crate::pass::{PREFILL_SPAN_QUERIES, decode_spans};
-use crate::slots::Slot;
-use crate::student::RowInfo;
+use crate::settings::SlotSettings;
 use crate::workspace::work_words;
+
+const PREFILL_WARPS: usize = 4;
+pub const PREFILL_QUERY_TILES: usize = 2;
+/// Queries that one block of the prefill kernel takes.
+pub const PREFILL_SPAN_QUERIES: usize = PREFILL_WARPS * PREFILL_QUERY_TILES * 16;
+
+/// Spans that a one-token batch entry needs.
+pub fn decode_spans(spec: &ModelSpec) -> usize {
+    (spec.heads / spec.kv_heads).div_ceil(16)
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,7 +30,7 @@ struct TokenInfo {
     position: u32,
     entry: [i32; 2],
     output: i32,
-    row: u32,
+    seq: u32,
 }
 
 #[repr(C)]
@@ -36,13 +45,26 @@ struct Span {
     virtual_count: u32,
 }
 
+/// A student's kernels take one of these for each batch entry, instead of spans.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct DrawInfo {
-    offsets: Address,
+struct SeqInfo {
+    first_token: u32,
+    tokens: u32,
+    cache_index: u32,
+    pages: [i32; 2],
+    state_from: i32,
+    state_to: u32,
+    unused: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SamplingInfo {
+    logit_bias: Address,
     mask: Address,
     noise: u64,
-    offset_count: u32,
+    bias_count: u32,
     forced: i32,
     temperature: f32,
     top_p: f32,
@@ -54,30 +76,31 @@ struct DrawInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub tokens: usize,
-    /// For a student, one for each row, however long.
+    /// For a student, one for each batch entry, however long.
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub outputs: usize,
-    /// Whether any row has a workspace. What each does with it is data.
+    /// Whether any batch entry has a workspace. What each does with it is in the metadata.
     pub workspace: bool,
 }
 
-/// Where each part of a description lies.
+/// The address of each part of the metadata.
 pub struct Layout {
     pub tokens: Address,
     pub decode_spans: Address,
     pub prefill_spans: Address,
     pub work: Address,
-    pub draws: Address,
-    pub sources: Address,
-    /// Last, because only its length is not fixed by the shape.
+    pub sampling: Address,
+    pub output_tokens: Address,
+    /// Page tables, virtual pages and offers. They come last, because the shape does not fix their
+    /// length.
     pub lists: Address,
 }
 
 impl Shape {
-    /// The graph that serves this many one-token rows.
-    pub fn decode(info: &BackendInfo, rows: usize) -> Self {
-        let size = if rows <= 16 { rows.next_power_of_two() } else { rows.next_multiple_of(16) };
+    /// The shape of the CUDA graph that serves a decode batch of this size.
+    pub fn decode(info: &BackendInfo, seqs: usize) -> Self {
+        let size = if seqs <= 16 { seqs.next_power_of_two() } else { seqs.next_multiple_of(16) };
         let size = size.min(info.options.max_sequences);
         Self {
             tokens: size,
@@ -88,7 +111,7 @@ impl Shape {
         }
     }
 
-    /// A bound on every step.
+    /// An upper bound on every step's shape.
     pub fn largest(info: &BackendInfo) -> Self {
         let (spec, options) = (&info.spec, &info.options);
         let queries = options.max_step_tokens * spec.heads / spec.kv_heads;
@@ -110,64 +133,64 @@ impl Shape {
         let decode_spans = tokens + (self.tokens * size_of::<TokenInfo>()) as u64;
         let prefill_spans = decode_spans + (self.decode_spans * size_of::<Span>()) as u64;
         let work = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
-        let draws = work + 4 * self.work_words(info) as u64;
-        let sources = draws + (self.outputs * size_of::<DrawInfo>()) as u64;
+        let sampling = work + 4 * self.work_words(info) as u64;
+        let output_tokens = sampling + (self.outputs * size_of::<SamplingInfo>()) as u64;
         Layout {
             tokens,
             decode_spans,
             prefill_spans,
             work,
-            draws,
-            sources,
-            lists: sources + 4 * self.outputs as u64,
+            sampling,
+            output_tokens,
+            lists: output_tokens + 4 * self.outputs as u64,
         }
     }
 }
 
-/// A step's description, rebuilt in place for each step.
+/// A step's metadata, rebuilt in place for each step.
 #[derive(Default)]
-pub struct Batch {
+pub struct BatchMetadata {
     tokens: Vec<TokenInfo>,
     decode_spans: Vec<Span>,
     prefill_spans: Vec<Span>,
     work: Vec<u32>,
-    draws: Vec<DrawInfo>,
-    sources: Vec<u32>,
+    sampling: Vec<SamplingInfo>,
+    output_tokens: Vec<u32>,
     lists: Vec<u32>,
-    slots: Vec<Slot>,
+    slots: Vec<SlotSettings>,
     /// How many outputs are not padding.
     pub outputs: usize,
 }
 
-fn forced(token: Token) -> DrawInfo {
-    DrawInfo { forced: token as i32, ..DrawInfo::zeroed() }
+fn forced(token: Token) -> SamplingInfo {
+    SamplingInfo { forced: token as i32, ..SamplingInfo::zeroed() }
 }
 
-impl Batch {
-    /// Describes the rows, and sends the settings that have changed.
+impl BatchMetadata {
+    /// Builds the batch's metadata, and uploads the settings that have changed.
     pub fn build(
         &mut self,
         gpu: &Arc<Gpu>,
         info: &BackendInfo,
-        rows: &[BatchEntry<'_>],
+        batch: &[BatchEntry<'_>],
     ) -> Result<Shape> {
-        self.slots.resize_with(info.options.max_sequences, Slot::default);
+        self.slots.resize_with(info.options.max_sequences, SlotSettings::default);
         self.tokens.clear();
         self.decode_spans.clear();
         self.prefill_spans.clear();
         self.work.clear();
-        self.draws.clear();
-        self.sources.clear();
+        self.sampling.clear();
+        self.output_tokens.clear();
         self.lists.clear();
-        for (number, row) in rows.iter().enumerate() {
-            self.add_spans(info, row);
-            self.add_tokens(gpu, info, row, number)?;
-            row.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
+        for (number, seq) in batch.iter().enumerate() {
+            self.add_spans(info, seq);
+            self.add_tokens(gpu, info, seq, number)?;
+            seq.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
         }
-        self.outputs = self.draws.len();
+        self.outputs = self.sampling.len();
         let workspace = !self.work.is_empty();
-        let shape = match self.tokens.len() == rows.len() {
-            true => Shape { workspace, ..Shape::decode(info, rows.len()) },
+        let shape = match self.tokens.len() == batch.len() {
+            true => Shape { workspace, ..Shape::decode(info, batch.len()) },
             false => Shape {
                 tokens: self.tokens.len(),
                 decode_spans: self.decode_spans.len(),
@@ -180,55 +203,55 @@ impl Batch {
         self.tokens
             .resize(shape.tokens, TokenInfo { entry: [-1; 2], output: -1, ..TokenInfo::zeroed() });
         self.decode_spans.resize(shape.decode_spans, Span::zeroed());
-        self.draws.resize(shape.outputs, forced(0));
-        self.sources.resize(shape.outputs, 0);
+        self.sampling.resize(shape.outputs, forced(0));
+        self.output_tokens.resize(shape.outputs, 0);
         Ok(shape)
     }
 
-    /// The index of the row that a token of the step belongs to; none for padding.
-    pub fn row_of(&self, token: usize) -> Option<usize> {
-        (self.tokens.get(token)?.row as usize).checked_sub(1)
+    /// The index of the batch entry that a token of the step belongs to; none for padding.
+    pub fn seq_of(&self, token: usize) -> Option<usize> {
+        (self.tokens.get(token)?.seq as usize).checked_sub(1)
     }
 
-    /// The description's parts, in the order of [`Layout`].
+    /// The metadata's parts, in the order of [`Layout`].
     pub fn parts(&self) -> [&[u8]; 7] {
         [
             cast_slice(&self.tokens),
             cast_slice(&self.decode_spans),
             cast_slice(&self.prefill_spans),
             cast_slice(&self.work),
-            cast_slice(&self.draws),
-            cast_slice(&self.sources),
+            cast_slice(&self.sampling),
+            cast_slice(&self.output_tokens),
             cast_slice(&self.lists),
         ]
     }
 
     /// Writes the `WorkInfo` of the newest output. Those of outputs without one are zero.
-    fn add_work(&mut self, info: &BackendInfo, row: &WorkspaceInput<'_>) {
+    fn add_work(&mut self, info: &BackendInfo, input: &WorkspaceInput<'_>) {
         let Some(workspace) = &info.options.workspace else { return };
-        self.work.resize((self.draws.len() - 1) * work_words(workspace), 0);
-        let (entry, count) = row.entries.map_or((0, 0), |entries| {
+        self.work.resize((self.sampling.len() - 1) * work_words(workspace), 0);
+        let (entry, count) = input.entries.map_or((0, 0), |entries| {
             (entries.page as usize * PAGE_TOKENS + entries.first, entries.count)
         });
         self.work.extend(
-            [1, entry, count, row.offers.len() / workspace.shape.probe_dim, self.lists.len()]
+            [1, entry, count, input.offers.len() / workspace.shape.probe_dim, self.lists.len()]
                 .map(|word| word as u32),
         );
-        self.lists.extend_from_slice(cast_slice(row.offers));
+        self.lists.extend_from_slice(cast_slice(input.offers));
         let hooks = 0..workspace.layers.len();
         let of_hook = |strengths: &[f32], hook: usize| strengths.get(hook).copied().unwrap_or(0.0);
-        self.work.extend(hooks.clone().map(|hook| of_hook(row.kv_strength, hook).ln().to_bits()));
-        self.work.extend(hooks.map(|hook| of_hook(row.delta_strength, hook).to_bits()));
-        self.work.extend_from_slice(cast_slice(row.slots));
+        self.work.extend(hooks.clone().map(|hook| of_hook(input.kv_strength, hook).ln().to_bits()));
+        self.work.extend(hooks.map(|hook| of_hook(input.delta_strength, hook).to_bits()));
+        self.work.extend_from_slice(cast_slice(input.slots));
     }
 
-    fn add_spans(&mut self, info: &BackendInfo, row: &BatchEntry<'_>) {
+    fn add_spans(&mut self, info: &BackendInfo, seq: &BatchEntry<'_>) {
         let spec = &info.spec;
-        let end = (row.cache_index + row.tokens.len()).div_ceil(PAGE_TOKENS);
-        let window_start = (row.cache_index + 1).saturating_sub(spec.window) / PAGE_TOKENS;
+        let end = (seq.cache_index + seq.tokens.len()).div_ceil(PAGE_TOKENS);
+        let window_start = (seq.cache_index + 1).saturating_sub(spec.window) / PAGE_TOKENS;
         let tables = [
-            (CacheKind::Full, row.full_pages, 0),
-            (CacheKind::Window, row.window_pages, window_start),
+            (CacheKind::Full, seq.full_pages, 0),
+            (CacheKind::Window, seq.window_pages, window_start),
         ];
         let pages = tables.map(|(kind, table, first)| {
             let origin = self.lists.len() as i32 - first as i32;
@@ -238,17 +261,24 @@ impl Batch {
             origin
         });
         if spec.student.is_some() {
-            let described = RowInfo::new(row, self.tokens.len(), pages);
-            return self.decode_spans.push(bytemuck::cast(described));
+            return self.decode_spans.push(bytemuck::cast(SeqInfo {
+                first_token: self.tokens.len() as u32,
+                tokens: seq.tokens.len() as u32,
+                cache_index: seq.cache_index as u32,
+                pages,
+                state_from: seq.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
+                state_to: seq.state.map_or(0, |state| state.to),
+                unused: 0,
+            }));
         }
         let virtual_first = self.lists.len() as u32;
-        for page in row.virtual_pages {
+        for page in seq.virtual_pages {
             self.lists.extend([page.page, page.entries, page.synthesised.into()]);
             self.lists.extend([0, 32, 64, 96].map(|shift| (page.layers >> shift) as u32));
         }
 
-        let queries = row.tokens.len() * spec.heads / spec.kv_heads;
-        let (spans, step) = match row.tokens.len() {
+        let queries = seq.tokens.len() * spec.heads / spec.kv_heads;
+        let (spans, step) = match seq.tokens.len() {
             1 => (&mut self.decode_spans, 16),
             _ => (&mut self.prefill_spans, PREFILL_SPAN_QUERIES),
         };
@@ -256,10 +286,10 @@ impl Batch {
             first_token: self.tokens.len() as u32,
             first_query: first as u32,
             query_end: queries.min(first + step) as u32,
-            cache_index: row.cache_index as u32,
+            cache_index: seq.cache_index as u32,
             pages,
             virtual_first,
-            virtual_count: row.virtual_pages.len() as u32,
+            virtual_count: seq.virtual_pages.len() as u32,
         }));
     }
 
@@ -267,64 +297,56 @@ impl Batch {
         &mut self,
         gpu: &Arc<Gpu>,
         info: &BackendInfo,
-        row: &BatchEntry<'_>,
+        seq: &BatchEntry<'_>,
         number: usize,
     ) -> Result<()> {
-        let slot = &mut self.slots[row.slot];
-        let steering = match row.steering.iter().any(Option::is_some) {
-            true => slot.steering(
-                gpu,
-                row.steering,
-                info.options.hooked_layers.len(),
-                info.spec.hidden_size,
-            )?,
-            false => 0,
-        };
-        let last_draw =
-            row.sampling.as_ref().map(|sampling| describe_draw(gpu, slot, sampling)).transpose()?;
-        for (index, &token) in row.tokens.iter().enumerate() {
-            let cache_index = row.cache_index + index;
+        let slot = &mut self.slots[seq.slot];
+        let (hooks, hidden) = (info.options.hooked_layers.len(), info.spec.hidden_size);
+        let steered = seq.steering.iter().any(Option::is_some);
+        let steering = if steered { slot.steering(gpu, seq.steering, hooks, hidden)? } else { 0 };
+        let last =
+            seq.sampling.as_ref().map(|sampling| sampling_info(gpu, slot, sampling)).transpose()?;
+        for (index, &token) in seq.tokens.iter().enumerate() {
+            let cache_index = seq.cache_index + index;
             let entry = |table: &[u32]| {
                 table.get(cache_index / PAGE_TOKENS).map_or(-1, |&page| {
                     (page as usize * PAGE_TOKENS + cache_index % PAGE_TOKENS) as i32
                 })
             };
-            let sampling = row
-                .targets
-                .get(index)
-                .copied()
-                .map(forced)
-                .or(last_draw.filter(|_| index + 1 == row.tokens.len()));
+            let target = seq.targets.get(index).copied().map(forced);
+            let sampling = target.or(last.filter(|_| index + 1 == seq.tokens.len()));
             let output = sampling.map_or(-1, |sampling| {
-                self.draws.push(sampling);
-                self.sources.push(self.tokens.len() as u32);
-                self.draws.len() as i32 - 1
+                self.sampling.push(sampling);
+                self.output_tokens.push(self.tokens.len() as u32);
+                self.sampling.len() as i32 - 1
             });
             self.tokens.push(TokenInfo {
-                steering: if index >= row.steered_from { steering } else { 0 },
+                steering: if index >= seq.steered_from { steering } else { 0 },
                 token,
-                position: (row.position + index) as u32,
-                entry: [entry(row.full_pages), entry(row.window_pages)],
+                position: (seq.position + index) as u32,
+                entry: [entry(seq.full_pages), entry(seq.window_pages)],
                 output,
-                row: number as u32 + 1,
+                seq: number as u32 + 1,
             });
         }
         Ok(())
     }
 }
 
-fn describe_draw(gpu: &Arc<Gpu>, slot: &mut Slot, sampling: &SamplingMetadata) -> Result<DrawInfo> {
+fn sampling_info(
+    gpu: &Arc<Gpu>,
+    slot: &mut SlotSettings,
+    sampling: &SamplingMetadata,
+) -> Result<SamplingInfo> {
     if let Some(token) = sampling.forced {
         return Ok(forced(token));
     }
-    Ok(DrawInfo {
-        offsets: sampling
-            .logit_bias
-            .as_ref()
-            .map_or(Ok(0), |offsets| slot.offsets(gpu, offsets))?,
+    let bias = sampling.logit_bias.as_ref();
+    Ok(SamplingInfo {
+        logit_bias: bias.map_or(Ok(0), |bias| slot.logit_bias(gpu, bias))?,
         mask: sampling.mask.as_ref().map_or(Ok(0), |mask| slot.mask(gpu, mask))?,
         noise: sampling.noise,
-        offset_count: sampling.logit_bias.as_ref().map_or(0, |offsets| offsets.len() as u32),
+        bias_count: bias.map_or(0, |bias| bias.len() as u32),
         forced: -1,
         temperature: sampling.temperature,
         top_p: sampling.top_p,

@@ -15,7 +15,7 @@ use cudarc::driver::sys::{
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 use ws_core::BackendError;
 
-use crate::pass::Launch;
+use crate::source::{Chip, Launch};
 
 pub type Result<T> = std::result::Result<T, BackendError>;
 
@@ -68,25 +68,6 @@ pub fn identify(ordinal: usize) -> Result<Identity> {
     // SAFETY: the pointer is to a live integer.
     check(unsafe { sys::cuDriverGetVersion(&mut driver_version) })?;
     Ok(Identity { name: device::get_name(device).map_err(failure)?, sm: sm as u32, driver_version })
-}
-
-/// What kernels are planned and compiled for.
-#[derive(Clone, Copy, Debug)]
-pub struct Chip {
-    /// Compute capability, as in 90.
-    pub sm: u32,
-    pub multiprocessors: usize,
-    /// The most shared memory that one block can have.
-    pub shared_bytes: usize,
-    /// Whether to use `wgmma`.
-    pub hopper: bool,
-}
-
-impl Chip {
-    /// The same chip, held to what every supported one can do.
-    pub fn portable(self) -> Self {
-        Self { shared_bytes: self.shared_bytes.min(99 << 10), hopper: false, ..self }
-    }
 }
 
 /// One device and one stream on it. Every method but `bind` needs the thread to be bound.
@@ -162,7 +143,7 @@ impl Gpu {
 
     /// Copies once all queued work is done.
     pub fn download<T: Pod>(&self, from: Address, values: &mut [T]) -> Result<()> {
-        // SAFETY: the target is a live slice of plain data, and stays borrowed until the copy is done.
+        // SAFETY: the target is a slice of plain data that stays borrowed until the copy is done.
         check(unsafe {
             sys::cuMemcpyDtoHAsync_v2(
                 values.as_mut_ptr().cast(),
@@ -197,13 +178,13 @@ impl Gpu {
             sharedMemBytes: launch.kernel.shared_bytes as u32,
             hStream: self.stream(),
             attrs: &mut attribute,
-            // Graphs can hold such edges from CUDA 12.3 on.
+            // Graphs support programmatic dependent launch from CUDA 12.3 on.
             numAttrs: u32::from(overlap && self.chip.sm >= 90 && self.driver_version >= 12030),
         };
         let mut parameters =
             [launch.args.as_ptr().cast_mut().cast::<c_void>(), (&raw mut stamp).cast()];
-        // SAFETY: every kernel takes its argument struct and a stamp; `pass` builds that struct from
-        // buffers that outlive the stream's work. The driver copies the parameters.
+        // SAFETY: every kernel takes its argument struct and a stamp; `pass` builds that struct
+        // from buffers that outlive the stream's work. The driver copies the parameters.
         check(unsafe {
             sys::cuLaunchKernelEx(&config, function.function, parameters.as_mut_ptr(), null_mut())
         })
@@ -213,7 +194,7 @@ impl Gpu {
     pub fn capture(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         let (mut graph, mut executable) = (null_mut(), null_mut());
-        // SAFETY: the stream is alive; capture is always ended; the graph is destroyed once, after use.
+        // SAFETY: the stream is alive; capture always ends; the graph is destroyed once, after use.
         unsafe {
             check(sys::cuStreamBeginCapture_v2(self.stream(), mode))?;
             let queued = work();
@@ -290,14 +271,15 @@ impl<T: Pod> Pinned<T> {
         Ok(Self { gpu: gpu.clone(), pointer: pointer.cast(), length })
     }
 
-    /// Under unified addressing, it is the host's own.
+    /// The device address, which under unified addressing is the host pointer.
     pub fn address(&self) -> Address {
         self.pointer as Address
     }
 
     /// The contents. Use them only while no queued work touches this memory.
     pub fn values(&mut self) -> &mut [T] {
-        // SAFETY: the memory is page-aligned, initialised plain data of this length, and borrowed with `self`.
+        // SAFETY: the memory is page-aligned, initialised plain data of this length, and borrowed
+        // with `self`.
         unsafe { std::slice::from_raw_parts_mut(self.pointer, self.length) }
     }
 }

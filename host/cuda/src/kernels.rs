@@ -1,4 +1,4 @@
-//! Compiled kernels: in memory, on disk, or made now.
+//! Compiles kernels on demand, and caches them in memory and on disk.
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -9,17 +9,16 @@ use sha2::{Digest, Sha256};
 
 use crate::driver::{Address, Function, Gpu, Result};
 use crate::nvrtc::Nvrtc;
-use crate::pass::Launch;
-use crate::source::{Kernel, Target};
+use crate::source::{Kernel, Launch, Target};
 
-pub struct Kernels {
+pub struct KernelCache {
     gpu: Arc<Gpu>,
     nvrtc: &'static Nvrtc,
     target: Target,
     loaded: HashMap<Kernel, Function>,
 }
 
-impl Kernels {
+impl KernelCache {
     pub fn new(gpu: &Arc<Gpu>, target: Target) -> Result<Self> {
         let nvrtc = Nvrtc::find(gpu.chip.sm, gpu.driver_version)?;
         Ok(Self { gpu: gpu.clone(), nvrtc, target, loaded: HashMap::new() })
@@ -48,17 +47,18 @@ impl Kernels {
         Ok(())
     }
 
-    /// Queues prepared launches. With `stamps`, launch `i` writes its start to that array.
+    /// Queues prepared launches. With `stamps`, launch `i` writes its start time to element `i` of
+    /// that array.
     pub fn queue(&self, launches: &[Launch], stamps: Option<Address>) -> Result<()> {
         launches.iter().enumerate().try_for_each(|(index, launch)| {
             let stamp = stamps.map_or(0, |stamps| stamps + 8 * index as u64);
-            // The first must wait for the step's description to arrive.
+            // The first launch cannot overlap, since it must wait for the metadata's upload.
             self.gpu.launch(&self.loaded[&launch.kernel], launch, index > 0, stamp)
         })
     }
 }
 
-/// A cache file is the machine code behind its own digest, so a torn write is never loaded.
+/// A cache file holds a digest and then the machine code, so a torn write is never loaded.
 fn cubin(nvrtc: &Nvrtc, target: &Target, kernel: &Kernel) -> Result<Vec<u8>> {
     let source = target.source(kernel);
     let key = Sha256::digest(format!("{:?} {:?} {source}", nvrtc.version, target.options));

@@ -2,15 +2,14 @@
 //!
 //! The driver and NVRTC are loaded at run time, so this builds without CUDA. Kernels are compiled
 //! for the model's exact shape at first start and cached on disk. A step is a list of launches
-//! (`pass`) that depends only on its size; all else, a guest's decisions included, is data
-//! (`batch`). Steps that only decode are replayed as graphs.
+//! (`pass`) that depends only on its size; everything else, including a guest's decisions, is
+//! metadata (`batch`). Steps that only decode are replayed as CUDA graphs.
 
 mod arena;
 mod backend;
 mod batch;
-mod buffers;
 mod driver;
-mod hosted;
+mod host_workspace;
 mod kernels;
 mod model;
 mod nvrtc;
@@ -20,13 +19,13 @@ mod pass;
 mod placement;
 mod profile;
 mod readback;
+mod settings;
 mod shard;
-mod slots;
 mod source;
-mod student;
 mod workspace;
 
-pub use backend::{CudaBackend, CudaOptions, check_gpu};
+pub use backend::CudaBackend;
 pub use driver::device_count;
 pub use pass::Overrides;
+pub use placement::{CudaOptions, check_gpu};
 pub use profile::StageTime;

@@ -51,16 +51,16 @@ impl Nvrtc {
     /// The first library that can compile for this chip, and whose code this driver can load.
     pub fn find(sm: u32, driver_version: i32) -> Result<&'static Self> {
         static LOADED: OnceLock<Vec<Nvrtc>> = OnceLock::new();
-        let mut objections = BTreeSet::new();
+        let mut problems = BTreeSet::new();
         for nvrtc in
             LOADED.get_or_init(|| candidates().into_iter().filter_map(Self::open).collect())
         {
-            let Some(objection) = nvrtc.objection(sm, driver_version) else { return Ok(nvrtc) };
+            let Some(problem) = nvrtc.problem(sm, driver_version) else { return Ok(nvrtc) };
             let (major, minor) = nvrtc.version;
-            objections.insert(format!("NVRTC {major}.{minor} {objection}"));
+            problems.insert(format!("NVRTC {major}.{minor} {problem}"));
         }
-        if objections.is_empty() {
-            objections.insert(format!("NVRTC was not found (tried {:?})", candidates()));
+        if problems.is_empty() {
+            problems.insert(format!("NVRTC was not found (tried {:?})", candidates()));
         }
         let advice = match driver_version {
             ..12000 => "update the NVIDIA driver to 525 or later",
@@ -71,11 +71,11 @@ impl Nvrtc {
                 "install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, and name its libnvrtc.so in WS_NVRTC"
             }
         };
-        let objections = Vec::from_iter(objections).join("; ");
-        Err(BackendError::Unavailable(format!("{objections}; {advice}")))
+        let problems = Vec::from_iter(problems).join("; ");
+        Err(BackendError::Unavailable(format!("{problems}; {advice}")))
     }
 
-    fn objection(&self, sm: u32, driver_version: i32) -> Option<String> {
+    fn problem(&self, sm: u32, driver_version: i32) -> Option<String> {
         let (major, newest) = (self.version.0, driver_version / 1000);
         // 12.0 lacks `cvt.satfinite` for F16.
         if self.version < (12, 1) {

@@ -66,7 +66,7 @@ pub struct Packer {
 }
 
 /// One row's view of a chunk.
-struct Cell<'a> {
+struct RowChunk<'a> {
     bytes: &'a mut [u8],
     /// The first of the four lanes that hold the row.
     lane: usize,
@@ -76,7 +76,7 @@ struct Cell<'a> {
     scales_at: usize,
 }
 
-impl Cell<'_> {
+impl RowChunk<'_> {
     fn put_f16(&mut self, at: usize, value: f32) {
         self.bytes[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
     }
@@ -92,8 +92,13 @@ impl Cell<'_> {
 }
 
 /// The power of two that brings `largest` to between 256 and 512.
-pub fn row_scale(largest: f32) -> f32 {
+fn row_scale(largest: f32) -> f32 {
     f32::from_bits((largest.to_bits() >> 23).clamp(9, 254).saturating_sub(8) << 23)
+}
+
+/// The [`row_scale`] of a row of floats.
+pub fn float_row_scale(values: &[f32]) -> f32 {
+    row_scale(values.iter().fold(0.0, |largest, value| value.abs().max(largest)))
 }
 
 impl Packer {
@@ -109,22 +114,16 @@ impl Packer {
         }
     }
 
-    /// Writes a matrix's row as row `cache_index` of a zeroed tile, and returns its scale.
-    pub fn pack(
-        &mut self,
-        matrix: &Matrix,
-        row: usize,
-        tile: &mut [u8],
-        cache_index: usize,
-    ) -> f32 {
+    /// Writes a matrix's row as row `tile_row` of a zeroed tile, and returns its scale.
+    pub fn pack(&mut self, matrix: &Matrix, row: usize, tile: &mut [u8], tile_row: usize) -> f32 {
         let (planes, high_words, scale_words) = self.codec.parts();
         let high_at = planes * 512;
-        let scales_at = high_at + high_words * 128 + cache_index / 2 * scale_words * 4;
+        let scales_at = high_at + high_words * 128 + tile_row / 2 * scale_words * 4;
         let cells = tile.chunks_exact_mut(self.codec.chunk_bytes());
-        let cells = cells.map(|bytes| Cell {
+        let cells = cells.map(|bytes| RowChunk {
             bytes,
-            lane: cache_index / 2 * 4,
-            odd: cache_index % 2,
+            lane: tile_row / 2 * 4,
+            odd: tile_row % 2,
             high_at,
             scales_at,
         });
@@ -151,9 +150,8 @@ impl Packer {
         }
     }
 
-    fn pack_floats<'a>(&self, cells: impl Iterator<Item = Cell<'a>>) -> f32 {
-        let scale =
-            row_scale(self.floats.iter().fold(0.0, |largest, value| value.abs().max(largest)));
+    fn pack_floats<'a>(&self, cells: impl Iterator<Item = RowChunk<'a>>) -> f32 {
+        let scale = float_row_scale(&self.floats);
         let inverse = scale.recip();
         for (mut cell, values) in cells.zip(self.floats.as_chunks::<CHUNK>().0) {
             cell.each_input(|cell, input, step, lane, register, half| {
@@ -166,7 +164,7 @@ impl Packer {
         scale
     }
 
-    fn pack_mxfp4<'a>(&self, cells: impl Iterator<Item = Cell<'a>>) -> f32 {
+    fn pack_mxfp4<'a>(&self, cells: impl Iterator<Item = RowChunk<'a>>) -> f32 {
         let largest = self.exponents.iter().copied().max().unwrap_or(0);
         let chunks =
             self.codes.as_chunks::<CHUNK>().0.iter().zip(self.exponents.as_chunks::<2>().0);
@@ -181,7 +179,8 @@ impl Packer {
                 }
             }
             for (block, exponent) in exponents.iter().enumerate() {
-                // The largest block gets 2^15. One over 2^29 times smaller is beyond F32's sum, too.
+                // The largest block gets 2^15. A block over 2^29 times smaller becomes zero, as it
+                // would in an F32 sum.
                 cell.bytes[cell.scales_at + 2 * block + cell.odd] =
                     30u8.saturating_sub(largest - exponent) << 2;
             }
@@ -190,7 +189,7 @@ impl Packer {
         2f64.powi(i32::from(largest) - 128) as f32
     }
 
-    fn pack_integers<'a>(&self, cells: impl Iterator<Item = Cell<'a>>) -> f32 {
+    fn pack_integers<'a>(&self, cells: impl Iterator<Item = RowChunk<'a>>) -> f32 {
         let (codec, high_words) = (self.codec, self.codec.parts().1);
         let bounds =
             self.scales.iter().zip(&self.mins).map(|(scale, min)| scale.abs() * 128.0 + min.abs());
@@ -206,7 +205,7 @@ impl Packer {
                 cell.each_input(|cell, input, step, lane, register, half| {
                     cell.bytes[lane * 16 + step * 4 + half * 2 + register / 2] |=
                         (codes[input] & 15) << (register % 2 * 4);
-                    // High bits fill the 16-bit halves of the lane's words in order of (step, register).
+                    // High bits fill each 16-bit half of a lane's words by (step, register).
                     let bit = (step * 4 + register) * high_words;
                     let at =
                         cell.high_at + (lane * high_words + bit / 16) * 4 + half * 2 + bit % 16 / 8;

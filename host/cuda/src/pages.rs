@@ -6,8 +6,7 @@ use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, PoolSizes};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Gpu, Pinned, Result};
-use crate::pass::{Launch, pair};
-use crate::source::{File, Kernel};
+use crate::source::{File, Kernel, Launch, pair};
 
 /// Bytes in a number of the KV cache.
 pub const KV_VALUE_BYTES: usize = 2;
@@ -27,43 +26,46 @@ struct Region {
     pages: usize,
 }
 
-type Spares = Arc<Mutex<Vec<Pinned<u8>>>>;
+type FreeList = Arc<Mutex<Vec<Pinned<u8>>>>;
 
-/// Pinning is slow, so a dropped page's memory is kept for the next. The stream orders its uses.
+/// A spilled page. Pinning is slow, so its memory is reused after a drop; the stream keeps the old
+/// and new copies in order.
 pub struct HostPage {
+    pub bytes: usize,
     memory: Option<Pinned<u8>>,
     region: Region,
-    spares: Spares,
+    free_list: FreeList,
 }
 
 impl Drop for HostPage {
     fn drop(&mut self) {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner).extend(self.memory.take());
+        self.free_list.lock().unwrap_or_else(PoisonError::into_inner).extend(self.memory.take());
     }
 }
 
 pub struct Pool {
     region: Region,
     layers: usize,
-    /// How `move_page.cu` cuts up one layer's part of a page: into how many, and what they hold.
+    /// The blocks of `move_page.cu` for each layer. The next two fields say what a block's part
+    /// holds.
     parts: usize,
     key_bytes: usize,
     holds_factors: bool,
-    /// Of one layer's part of a page.
+    /// Bytes in one layer's part of a page.
     layer_bytes: usize,
-    spares: Spares,
+    free_list: FreeList,
 }
 
 /// A page of a [`Pool`], or a copy of one.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum PageRef<'a> {
     Device(PageId),
     Host(&'a HostPage),
 }
 
 impl Pool {
     /// In the order of [`CacheKind`].
-    pub fn place_all(arena: &mut Arena, spec: &ModelSpec, sizes: PoolSizes) -> Result<[Self; 3]> {
+    pub fn allocate(arena: &mut Arena, spec: &ModelSpec, sizes: PoolSizes) -> Result<[Self; 3]> {
         let [full, window, state] = CacheKind::ALL.map(|kind| -> Result<Self> {
             let (layers, pages) = (spec.count_layers(kind), sizes.of(kind));
             let layer_bytes = PoolSizes::layer_bytes(spec, kind, KV_VALUE_BYTES);
@@ -83,7 +85,7 @@ impl Pool {
                 key_bytes: key_vectors * spec.head_dim * PAGE_TOKENS * KV_VALUE_BYTES,
                 holds_factors: spec.student.is_some(),
                 layer_bytes,
-                spares: Spares::default(),
+                free_list: FreeList::default(),
             })
         });
         Ok([full?, window?, state?])
@@ -97,41 +99,39 @@ impl Pool {
         }
     }
 
-    /// `index` is the layer's rank within this pool.
+    /// `index` counts only this pool's layers.
     pub fn layer(&self, index: usize) -> LayerCache {
         self.locate(self.region, index, 0)
     }
 
-    pub fn host_page_bytes(&self) -> usize {
-        self.layers * (self.layer_bytes + BIAS_BYTES)
-    }
-
     pub fn host_page(&self, gpu: &Arc<Gpu>) -> Result<HostPage> {
-        let spare = self.spares.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let memory = spare.map_or_else(|| Pinned::new(gpu, self.host_page_bytes()), Ok)?;
+        let bytes = self.layers * (self.layer_bytes + BIAS_BYTES);
+        let spare = self.free_list.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let memory = spare.map_or_else(|| Pinned::new(gpu, bytes), Ok)?;
         let start = LayerCache {
             pages: memory.address(),
             biases: memory.address() + (self.layers * self.layer_bytes) as u64,
         };
         Ok(HostPage {
+            bytes,
             memory: Some(memory),
             region: Region { start, pages: 1 },
-            spares: self.spares.clone(),
+            free_list: self.free_list.clone(),
         })
     }
 
-    /// None if this device has no layer of the pool's kind.
+    /// The launch that copies a page, or none if this device has no layer of the pool's kind.
     pub fn copy(
         &self,
-        from: Place<'_>,
-        to: Place<'_>,
+        from: PageRef<'_>,
+        to: PageRef<'_>,
         frequencies: Address,
         shift: i32,
     ) -> Option<Launch> {
-        let describe = |cache_index| {
-            let (region, page) = match cache_index {
-                Place::Device(page) => (self.region, page as usize),
-                Place::Host(page) => (page.region, 0),
+        let describe = |location| {
+            let (region, page) = match location {
+                PageRef::Device(page) => (self.region, page as usize),
+                PageRef::Host(page) => (page.region, 0),
             };
             let first = self.locate(region, 0, page);
             [

@@ -3,32 +3,76 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ws_core::{
-    BackendError, BackendInfo, BackendOptions, CacheKind, ModelSpec, PAGE_TOKENS, PoolSizes,
-};
+use ws_core::{BackendError, BackendInfo, CacheKind, ModelSpec, PAGE_TOKENS, PoolSizes};
 use ws_model::Weights;
 
 use crate::arena::Arena;
-use crate::driver::{Chip, Gpu, Result};
-use crate::model::DeviceModel;
+use crate::driver::{self, Gpu, Identity, Result};
+use crate::model::{self, DeviceModel};
+use crate::nvrtc::Nvrtc;
 use crate::pages::KV_VALUE_BYTES;
 use crate::pass::Planner;
-use crate::{CudaOptions, check_gpu};
+use crate::source::Chip;
 
 /// Left free for kernels and graphs.
 const RESERVE_BYTES: u64 = 256 << 20;
 /// The least KV that is worth starting with.
 const MIN_KV_BYTES: u64 = 64 << 20;
 
+/// Whether a GPU can be used, and for this model if there is one. The error says why not.
+pub fn check_gpu(ordinal: usize, spec: Option<&ModelSpec>) -> Result<()> {
+    let Identity { name, sm, driver_version } = driver::identify(ordinal)?;
+    if sm < 80 {
+        return Err(BackendError::Unavailable(format!(
+            "{name} has compute capability {}.{}, and the kernels need 8.0 or later",
+            sm / 10,
+            sm % 10
+        )));
+    }
+    Nvrtc::find(sm, driver_version)?;
+    spec.map_or(Ok(()), model::check_shape)
+}
+
+/// Which GPUs to use, and how.
+#[derive(Clone, Debug)]
+pub struct CudaOptions {
+    /// The device's number, if there are no `shards`.
+    pub ordinal: usize,
+    /// Splits the layers, in order: each device's number, and how many it takes.
+    pub shards: Vec<(usize, usize)>,
+    /// The size of each copy of weights to a device.
+    pub copy_chunk_bytes: usize,
+    /// Acts as if no more than this were free on each device.
+    pub vram_limit_bytes: Option<u64>,
+    /// Runs probes, slots and projections on the CPU. Several shards always do, since no one of
+    /// them sees every hooked layer.
+    pub workspace_on_host: bool,
+    /// Uses only the instructions and limits of the oldest supported chips, even on Hopper.
+    pub portable_kernels: bool,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self {
+            ordinal: 0,
+            shards: Vec::new(),
+            copy_chunk_bytes: 1 << 20,
+            vram_limit_bytes: None,
+            workspace_on_host: false,
+            portable_kernels: false,
+        }
+    }
+}
+
 /// Consecutive layers on one device.
-pub struct Part {
+pub struct ShardPlan {
     pub gpu: Arc<Gpu>,
     pub chip: Chip,
     pub layers: Range<usize>,
     available: u64,
 }
 
-pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<Part>> {
+pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<ShardPlan>> {
     let layers = spec.layers.len();
     let shards = if cuda.shards.is_empty() { &[(cuda.ordinal, layers)][..] } else { &cuda.shards };
     let counts: Vec<_> = shards.iter().map(|shard| shard.1).collect();
@@ -46,7 +90,7 @@ pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<Part>> {
         let sharing = shards.iter().filter(|shard| shard.0 == ordinal).count() as u64;
         let available = gpu.memory()?.0.min(cuda.vram_limit_bytes.unwrap_or(u64::MAX)) / sharing;
         first += count;
-        Ok(Part {
+        Ok(ShardPlan {
             chip: if cuda.portable_kernels { gpu.chip.portable() } else { gpu.chip },
             gpu,
             layers: first - count..first,
@@ -57,18 +101,18 @@ pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<Part>> {
 }
 
 /// Sizes the pools. Every device has every page, for its own layers, so the tightest one decides.
-pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Result<PoolSizes> {
-    let (spec, options): (_, &BackendOptions) = (&weights.spec, &info.options);
-    let fit = |part: &Part, what: &str, needed: u64| match needed <= part.available {
+pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) -> Result<PoolSizes> {
+    let (spec, options) = (&weights.spec, &info.options);
+    let fit = |part: &ShardPlan, what: &str, needed: u64| match needed <= part.available {
         true => Ok(()),
         false => {
             Err(BackendError::OutOfMemory { what: what.into(), needed, available: part.available })
         }
     };
-    let needs = |part: &Part, pools| -> Result<u64> {
+    let needs = |part: &ShardPlan, pools| -> Result<u64> {
         let (mut arena, info) = (Arena::dry_run(), BackendInfo { pools, ..info.clone() });
         Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone())?;
-        // Each sequence's settings are allocated when they are first used; offsets are the largest.
+        // Each sequence's settings are allocated on first use. The logit bias is the largest.
         let settings = options.max_sequences * (spec.vocab_size * 8).next_power_of_two();
         Ok(arena.bytes() + RESERVE_BYTES + settings as u64)
     };
@@ -79,7 +123,7 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[Part]) -> Resu
     pools.full = pools.full.min(i32::MAX as usize / PAGE_TOKENS / spec.kv_heads);
     for part in parts {
         let mut arena = Arena::dry_run();
-        DeviceModel::cache_index(&mut arena, weights, part.layers.clone())?;
+        DeviceModel::upload(&mut arena, weights, part.layers.clone())?;
         fit(part, "the weights", arena.bytes())?;
         if options.kv_bytes.is_none() {
             let own = spec.with_layers(part.layers.clone());

@@ -13,15 +13,15 @@ pub struct StageTime {
     pub stage: &'static str,
     /// How many times a step launches it.
     pub launches: usize,
-    /// Over all of them.
+    /// The total over those launches.
     pub microseconds: f64,
 }
 
 impl CudaBackend {
-    /// Compiles the kernels that the rows need under each set of overrides, all at once.
-    pub fn prepare(&mut self, rows: &[BatchEntry<'_>], variants: &[Overrides]) -> Result<()> {
+    /// Compiles the kernels that the batch needs under each set of overrides, all at once.
+    pub fn prepare(&mut self, batch: &[BatchEntry<'_>], variants: &[Overrides]) -> Result<()> {
         let shard = &mut self.shards[0];
-        let shape = shard.describe(rows)?;
+        let shape = shard.upload_batch(batch)?;
         let mut launches = Vec::new();
         for overrides in variants {
             shard.planner.overrides = overrides.clone();
@@ -32,18 +32,18 @@ impl CudaBackend {
         shard.kernels.prepare(&launches)
     }
 
-    /// Runs a step `repeats` times, and returns the times of the first shard's stages in the median run.
+    /// Runs a step `repeats` times, and returns the first shard's stage times in the median run.
     ///
     /// Kernels overlap, so a launch is charged from when its inputs are ready until its successor's
     /// are. Those spans add up to the step; only the last launch's is unknown, and left out.
     pub fn profile(
         &mut self,
-        rows: &[BatchEntry<'_>],
+        batch: &[BatchEntry<'_>],
         overrides: &Overrides,
         repeats: usize,
     ) -> Result<Vec<StageTime>> {
         let shard = &mut self.shards[0];
-        let shape = shard.describe(rows)?;
+        let shape = shard.upload_batch(batch)?;
         shard.planner.overrides = overrides.clone();
         let launches = shard.planner.plan(shape);
         shard.planner.overrides.clear();
@@ -62,8 +62,8 @@ impl CudaBackend {
             let microseconds = span[1].saturating_sub(span[0]) as f64 / 1e3;
             match stages.iter_mut().find(|known| known.stage == launch.stage) {
                 Some(known) => {
-                    (known.launches, known.microseconds) =
-                        (known.launches + 1, known.microseconds + microseconds)
+                    known.launches += 1;
+                    known.microseconds += microseconds;
                 }
                 None => stages.push(StageTime { stage: launch.stage, launches: 1, microseconds }),
             }

@@ -1,7 +1,7 @@
-//! What comes back from a step: the draws always, the rest only when asked for.
+//! What comes back from a step: the sampled tokens always, and the rest on request.
 //!
-//! The first question after a step fetches the answer for all of its outputs, so a batch of
-//! curious guests costs one transfer.
+//! The first request after a step fetches the data for all of its outputs, so any number of guests
+//! cost one transfer.
 
 use std::sync::Arc;
 
@@ -9,29 +9,26 @@ use bytemuck::{Pod, Zeroable};
 use ws_core::{BackendInfo, Output, Token, Workspace, WorkspaceOutput};
 
 use crate::driver::{Address, Gpu, Pinned, Result};
-use crate::kernels::Kernels;
+use crate::kernels::KernelCache;
 use crate::pass::Planner;
-use crate::source::output_stride;
-use crate::workspace::reading_words;
-
-/// Candidates that `top.cu` can list for one output.
-pub const LIST_LENGTH: usize = 1023;
+use crate::source::{LIST_LENGTH, output_stride};
+use crate::workspace::output_words;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Drawn {
+struct Sampled {
     token: Token,
     logprob: f32,
     entropy: f32,
-    /// What to take from a logit to get its logprob.
+    /// What to subtract from a logit to get its logprob.
     log_total: f32,
 }
 
 pub struct Readback {
     gpu: Arc<Gpu>,
     outputs: usize,
-    drawn: Pinned<Drawn>,
-    readings: Pinned<f32>,
+    sampled: Pinned<Sampled>,
+    workspace_out: Pinned<f32>,
     lists: Pinned<[u32; 2]>,
     /// How many of the best tokens the lists are known to hold.
     listed: usize,
@@ -43,29 +40,24 @@ pub struct Readback {
 
 impl Readback {
     pub fn new(gpu: &Arc<Gpu>, info: &BackendInfo) -> Result<Self> {
-        let outputs = info.options.max_outputs();
+        let (outputs, hooks) = (info.options.max_outputs(), info.options.hooked_layers.len());
+        let words = info.options.workspace.as_deref().map_or(0, output_words);
         Ok(Self {
             gpu: gpu.clone(),
             outputs: 0,
-            drawn: Pinned::new(gpu, outputs)?,
-            readings: Pinned::new(
-                gpu,
-                outputs * info.options.workspace.as_deref().map_or(0, reading_words),
-            )?,
+            sampled: Pinned::new(gpu, outputs)?,
+            workspace_out: Pinned::new(gpu, outputs * words)?,
             lists: Pinned::new(gpu, outputs * (1 + LIST_LENGTH))?,
             listed: 0,
-            residuals: Pinned::new(
-                gpu,
-                info.options.hooked_layers.len() * outputs * info.spec.hidden_size,
-            )?,
+            residuals: Pinned::new(gpu, hooks * outputs * info.spec.hidden_size)?,
             fetched_hooks: Vec::new(),
             clamps: Pinned::new(gpu, 1 + info.options.max_step_tokens)?,
         })
     }
 
-    /// Where kernels put the draws, the workspace's readings, and the flags of clamped values.
+    /// Where kernels put the sampled tokens, the workspace outputs and the clamp flags.
     pub fn addresses(&self) -> (Address, Address, Address) {
-        (self.drawn.address(), self.readings.address(), self.clamps.address())
+        (self.sampled.address(), self.workspace_out.address(), self.clamps.address())
     }
 
     /// The tokens that kernels have flagged since the last call.
@@ -79,26 +71,21 @@ impl Readback {
         tokens
     }
 
-    /// Forgets the last step's answers.
+    /// Drops what was fetched for the last step.
     pub fn begin(&mut self, outputs: usize) {
         (self.outputs, self.listed) = (outputs, 0);
         self.fetched_hooks.clear();
     }
 
     pub fn outputs(&mut self) -> Vec<Output> {
-        let drawn = self.drawn.values()[..self.outputs].iter();
-        drawn
-            .map(|drawn| Output {
-                token: drawn.token,
-                logprob: drawn.logprob,
-                entropy: drawn.entropy,
-            })
-            .collect()
+        let output =
+            |&Sampled { token, logprob, entropy, .. }: &Sampled| Output { token, logprob, entropy };
+        self.sampled.values()[..self.outputs].iter().map(output).collect()
     }
 
     pub fn workspace_output(&mut self, workspace: &Workspace, output: usize) -> WorkspaceOutput {
-        let (hooks, words) = (workspace.layers.len(), reading_words(workspace));
-        let mut rest = &self.readings.values()[output * words..][..words];
+        let (hooks, words) = (workspace.layers.len(), output_words(workspace));
+        let mut rest = &self.workspace_out.values()[output * words..][..words];
         let mut take = |count: usize| rest.split_off(..count).unwrap_or_default().to_vec();
         WorkspaceOutput {
             write_norms: take(hooks),
@@ -112,7 +99,7 @@ impl Readback {
     pub fn top(
         &mut self,
         planner: &Planner,
-        kernels: &Kernels,
+        kernels: &KernelCache,
         output: usize,
         count: usize,
     ) -> Result<Vec<(Token, f32)>> {
@@ -140,7 +127,7 @@ impl Readback {
             }
         };
         best.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        let log_total = self.drawn.values()[output].log_total;
+        let log_total = self.sampled.values()[output].log_total;
         Ok(best.iter().take(count).map(|&(token, logit)| (token, logit - log_total)).collect())
     }
 

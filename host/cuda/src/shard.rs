@@ -7,12 +7,12 @@ use ws_core::{BackendError, BackendInfo, BatchEntry, CacheKind};
 use ws_model::Weights;
 
 use crate::arena::Arena;
-use crate::batch::{Batch, Shape};
+use crate::batch::{BatchMetadata, Shape};
 use crate::driver::{Gpu, Graph, Pinned, Result};
-use crate::kernels::Kernels;
-use crate::pages::Place;
-use crate::pass::{Planner, description_bytes};
-use crate::placement::Part;
+use crate::kernels::KernelCache;
+use crate::pages::PageRef;
+use crate::pass::{Planner, metadata_bytes};
+use crate::placement::ShardPlan;
 use crate::readback::Readback;
 use crate::source::Target;
 
@@ -20,8 +20,8 @@ pub struct Shard {
     pub gpu: Arc<Gpu>,
     pub planner: Planner,
     graphs: HashMap<Shape, Graph>,
-    pub kernels: Kernels,
-    batch: Batch,
+    pub kernels: KernelCache,
+    metadata: BatchMetadata,
     staging: Pinned<u8>,
     pub readback: Readback,
     pub memory: Arena,
@@ -31,7 +31,7 @@ impl Shard {
     pub fn new(
         weights: &Weights,
         info: &BackendInfo,
-        part: Part,
+        part: ShardPlan,
         copy_chunk_bytes: usize,
         workspace_on_host: bool,
     ) -> Result<Self> {
@@ -40,13 +40,13 @@ impl Shard {
         let mut memory = Arena::new(&gpu, copy_chunk_bytes);
         let mut planner = Planner::new(&mut memory, weights, info, part.chip, part.layers)?;
         let readback = Readback::new(&gpu, info)?;
-        (planner.drawn, planner.readings, planner.clamps) = readback.addresses();
+        (planner.sampled, planner.workspace_out, planner.clamps) = readback.addresses();
         planner.on_host = workspace_on_host;
         let mut shard = Self {
             graphs: HashMap::new(),
-            kernels: Kernels::new(&gpu, Target::new(info, part.chip))?,
-            batch: Batch::default(),
-            staging: Pinned::new(&gpu, description_bytes(info))?,
+            kernels: KernelCache::new(&gpu, Target::new(info, part.chip))?,
+            metadata: BatchMetadata::default(),
+            staging: Pinned::new(&gpu, metadata_bytes(info))?,
             planner,
             readback,
             gpu,
@@ -61,17 +61,11 @@ impl Shard {
         let planner = &self.planner;
         let mut launches: Vec<_> =
             planner.every_shape().into_iter().flat_map(|shape| planner.plan(shape)).collect();
-        launches.push(planner.top(1, 1, 0));
-        launches.extend(
-            planner
-                .pools
-                .iter()
-                .filter_map(|pool| pool.copy(Place::Device(0), Place::Device(0), 0, 0)),
-        );
+        launches.extend(planner.auxiliary_launches());
         self.kernels.prepare(&launches)?;
         for workspace in [false, planner.workspace.is_some()] {
-            for rows in 1..=planner.info.options.max_sequences {
-                let shape = Shape { workspace, ..Shape::decode(&planner.info, rows) };
+            for seqs in 1..=planner.info.options.max_sequences {
+                let shape = Shape { workspace, ..Shape::decode(&planner.info, seqs) };
                 if !self.graphs.contains_key(&shape) {
                     let launches = planner.plan(shape);
                     self.kernels.prepare(&launches)?;
@@ -83,12 +77,12 @@ impl Shard {
         self.gpu.synchronize()
     }
 
-    /// Sends the rows' description in one copy.
-    pub fn describe(&mut self, rows: &[BatchEntry<'_>]) -> Result<Shape> {
+    /// Uploads the batch's metadata in one copy.
+    pub fn upload_batch(&mut self, batch: &[BatchEntry<'_>]) -> Result<Shape> {
         self.gpu.bind()?;
-        let shape = self.batch.build(&self.gpu, &self.planner.info, rows)?;
+        let shape = self.metadata.build(&self.gpu, &self.planner.info, batch)?;
         let (staging, mut length) = (self.staging.values(), 0);
-        for part in self.batch.parts() {
+        for part in self.metadata.parts() {
             let room = staging.get_mut(length..length + part.len());
             room.ok_or_else(|| {
                 BackendError::Unsupported("the step's page tables are too long".into())
@@ -96,11 +90,11 @@ impl Shard {
             .copy_from_slice(part);
             length += part.len();
         }
-        self.gpu.upload(self.planner.description, &staging[..length])?;
+        self.gpu.upload(self.planner.metadata, &staging[..length])?;
         Ok(shape)
     }
 
-    /// Runs the described step, and waits for it.
+    /// Runs the uploaded batch, and waits for it.
     pub fn run(&mut self, shape: Shape) -> Result<()> {
         match self.graphs.get(&shape) {
             Some(graph) => graph.launch()?,
@@ -110,21 +104,22 @@ impl Shard {
                 self.kernels.queue(&launches, None)?;
             }
         }
-        self.readback.begin(self.batch.outputs);
+        self.readback.begin(self.metadata.outputs);
         self.gpu.synchronize()
     }
 
-    /// The rows of the last step in which a kernel clamped a value.
+    /// The batch entries of the last step in which a kernel clamped a value.
     pub fn clamped_rows(&mut self) -> impl Iterator<Item = usize> {
-        self.readback.take_clamped_tokens().into_iter().filter_map(|token| self.batch.row_of(token))
+        let tokens = self.readback.take_clamped_tokens();
+        tokens.into_iter().filter_map(|token| self.metadata.seq_of(token))
     }
 
     /// Queues a copy of a page.
     pub fn copy_page(
         &self,
         pool: CacheKind,
-        from: Place<'_>,
-        to: Place<'_>,
+        from: PageRef<'_>,
+        to: PageRef<'_>,
         shift: i32,
     ) -> Result<()> {
         self.gpu.bind()?;

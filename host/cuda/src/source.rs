@@ -1,14 +1,32 @@
-//! Turns a kernel's description into the text that NVRTC compiles.
+//! Describes kernels and their launches, and builds the source that NVRTC compiles.
 
 use std::fmt::Write;
 
 use ws_core::{Activation, BackendInfo, MAX_OFFERS, WorkspaceShape};
 
-use crate::driver::Chip;
-use crate::readback::LIST_LENGTH;
-
 /// Logits that one block of `sample_scan.cu` takes.
 pub const SEGMENT_TOKENS: usize = 2048;
+/// Candidates that `top.cu` can list for one output.
+pub const LIST_LENGTH: usize = 1023;
+
+/// What kernels are planned and compiled for.
+#[derive(Clone, Copy, Debug)]
+pub struct Chip {
+    /// Compute capability, as in 90.
+    pub sm: u32,
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can have.
+    pub shared_bytes: usize,
+    /// Whether to use `wgmma`.
+    pub hopper: bool,
+}
+
+impl Chip {
+    /// The same chip, limited to the features that every supported one has.
+    pub fn portable(self) -> Self {
+        Self { shared_bytes: self.shared_bytes.min(99 << 10), hopper: false, ..self }
+    }
+}
 
 /// A file in `kernels/` that defines a function `kernel`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Hash)]
@@ -16,8 +34,8 @@ pub enum File {
     Embed,
     Norm,
     Route,
-    MatmulNarrow,
-    MatmulWide,
+    Gemv,
+    Gemm,
     Experts,
     AttentionDecode,
     AttentionMerge,
@@ -41,16 +59,14 @@ macro_rules! texts {
 }
 
 impl File {
-    /// The file behind the headers that it needs, other than `common.cuh`.
+    /// The file's text, after the headers that it needs, other than `common.cuh`.
     fn text(self) -> &'static str {
         match self {
             Self::Embed => texts!("codec.cuh", "embed.cu"),
             Self::Norm => texts!("workspace.cuh", "norm.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
-            Self::MatmulNarrow => {
-                texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_narrow.cu")
-            }
-            Self::MatmulWide => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "matmul_wide.cu"),
+            Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
+            Self::Gemm => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemm.cu"),
             Self::Experts => texts!("codec.cuh", "routing.cuh", "bulk.cuh", "experts.cu"),
             Self::AttentionDecode => {
                 texts!("attention.cuh", "attention_split.cuh", "attention_decode.cu")
@@ -89,6 +105,21 @@ impl Kernel {
     pub fn new(file: File, threads: usize, defines: &[(&'static str, usize)]) -> Self {
         Self { file, defines: defines.to_vec(), threads, shared_bytes: 0 }
     }
+}
+
+/// One kernel launch.
+pub struct Launch {
+    /// The name that profiles and overrides use.
+    pub stage: &'static str,
+    pub kernel: Kernel,
+    pub grid: [usize; 3],
+    /// The kernel's argument struct.
+    pub args: Vec<u64>,
+}
+
+/// Two 32-bit fields of an argument struct.
+pub fn pair(first: usize, second: usize) -> u64 {
+    u64::from(first as u32) | u64::from(second as u32) << 32
 }
 
 /// Rows of F32 outputs are written in pairs, and read in aligned runs.
@@ -151,7 +182,7 @@ impl Target {
 
     pub fn source(&self, kernel: &Kernel) -> String {
         let mut source = defines(&kernel.defines) + &self.prelude;
-        if self.hopper && kernel.file == File::MatmulWide {
+        if self.hopper && kernel.file == File::Gemm {
             source.extend([16, 32, 64, 128].map(wgmma));
         }
         if kernel.file.text().starts_with(texts!("workspace.cuh")) {
@@ -182,7 +213,7 @@ fn defines(values: &[(&str, usize)]) -> String {
     values.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect()
 }
 
-/// `sums[64 x width] += a[64 x 16] * b`, for one warpgroup. Inline PTX has to list each accumulator.
+/// `sums[64 x width] += a[64 x 16] * b`, for one warpgroup. Inline PTX must list each accumulator.
 fn wgmma(width: usize) -> String {
     let count = width / 2;
     let list = |range: std::ops::Range<usize>, item: &dyn Fn(usize) -> String| {

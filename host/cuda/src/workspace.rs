@@ -1,13 +1,13 @@
 //! The workspace's parameters and working memory on a device.
 
 use half::f16;
-use ws_core::{Adapter, BackendInfo, Workspace};
+use ws_core::{Adapter, BackendInfo, Workspace, WorkspaceShape};
 use ws_model::{Linear, Matrix};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
-use crate::model::{DeviceMatrix, place_groups};
-use crate::pack::{CHUNK, row_scale};
+use crate::model::{DeviceMatrix, upload_groups};
+use crate::pack::{CHUNK, float_row_scale};
 use crate::pages::LayerCache;
 use crate::source::output_stride;
 
@@ -18,12 +18,13 @@ pub fn work_words(workspace: &Workspace) -> usize {
 }
 
 /// Words in the kernels' `WorkspaceOutput`.
-pub fn reading_words(workspace: &Workspace) -> usize {
+pub fn output_words(workspace: &Workspace) -> usize {
     workspace.layers.len() * (3 + workspace.shape.probe_dim) + workspace.initial.len()
 }
 
 /// The kernels' files give each buffer's shape.
 pub struct DeviceWorkspace {
+    pub shape: WorkspaceShape,
     pub probes: DeviceMatrix,
     pub update: DeviceMatrix,
     pub initial: Address,
@@ -38,6 +39,8 @@ pub struct DeviceWorkspace {
 }
 
 pub struct DeviceAdapter {
+    pub nvirt: usize,
+    pub rank: usize,
     pub projector: DeviceMatrix,
     /// `mix`, `delta_gate`, `delta_gate_bias`, `layer_gate`.
     pub preparing: [Address; 4],
@@ -52,7 +55,7 @@ pub struct DeviceAdapter {
 }
 
 /// `groups` matrices of `cols` columns, one after another.
-fn cache_index(
+fn upload(
     arena: &mut Arena,
     groups: usize,
     values: &[f32],
@@ -60,12 +63,12 @@ fn cache_index(
     bias: Option<&[f32]>,
 ) -> Result<DeviceMatrix> {
     let weight = Matrix::from_f32(values.len() / cols, cols, values);
-    place_groups(arena, groups, &Linear { weight, bias: bias.map(<[f32]>::to_vec) })
+    upload_groups(arena, groups, &Linear { weight, bias: bias.map(<[f32]>::to_vec) })
 }
 
 impl DeviceWorkspace {
     /// `caches` has each hook's cache, if it is on this device and can take entries.
-    pub fn cache_index(
+    pub fn upload(
         arena: &mut Arena,
         info: &BackendInfo,
         workspace: &Workspace,
@@ -75,8 +78,9 @@ impl DeviceWorkspace {
         let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
         let joined = shape.probe_dim + shape.slot_dim;
         Ok(Self {
-            probes: cache_index(arena, hooks, &workspace.probes, hidden, None)?,
-            update: cache_index(arena, 1, &workspace.update, joined, Some(&workspace.update_bias))?,
+            shape,
+            probes: upload(arena, hooks, &workspace.probes, hidden, None)?,
+            update: upload(arena, 1, &workspace.update, joined, Some(&workspace.update_bias))?,
             initial: arena.copy_of(&workspace.initial)?,
             query: arena.copy_of(&workspace.query)?,
             probe_inputs: arena.zeroed(hooks * outputs * hidden.next_multiple_of(CHUNK) * 2)?,
@@ -89,32 +93,21 @@ impl DeviceWorkspace {
             adapter: workspace
                 .adapter
                 .as_ref()
-                .map(|adapter| {
-                    DeviceAdapter::cache_index(arena, info, adapter, shape.slot_dim, caches)
-                })
+                .map(|adapter| DeviceAdapter::upload(arena, info, adapter, shape.slot_dim, caches))
                 .transpose()?,
         })
     }
 }
 
 /// Rows in F16, each divided by a power of two that brings it into range, and those divisors.
-fn narrowed(values: &[f32], width: usize) -> (Vec<f16>, Vec<f32>) {
-    let scales: Vec<_> = values
-        .chunks(width)
-        .map(|row| row_scale(row.iter().fold(0.0, |largest, value| value.abs().max(largest))))
-        .collect();
-    (
-        values
-            .iter()
-            .enumerate()
-            .map(|(at, value)| f16::from_f32(value / scales[at / width]))
-            .collect(),
-        scales,
-    )
+fn to_scaled_f16(values: &[f32], width: usize) -> (Vec<f16>, Vec<f32>) {
+    let scales: Vec<_> = values.chunks(width).map(float_row_scale).collect();
+    let scaled = values.iter().enumerate().map(|(at, value)| value / scales[at / width]);
+    (scaled.map(f16::from_f32).collect(), scales)
 }
 
 impl DeviceAdapter {
-    fn cache_index(
+    fn upload(
         arena: &mut Arena,
         info: &BackendInfo,
         adapter: &Adapter,
@@ -123,7 +116,7 @@ impl DeviceAdapter {
     ) -> Result<Self> {
         let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
         let ((reads, read_scales), (writes, write_scales)) =
-            (narrowed(&adapter.delta_in, hidden), narrowed(&adapter.delta_out, hidden));
+            (to_scaled_f16(&adapter.delta_in, hidden), to_scaled_f16(&adapter.delta_out, hidden));
         let scales: Vec<_> =
             read_scales.iter().zip(write_scales).map(|(read, write)| read * write).collect();
         let caches: Vec<_> = caches
@@ -131,7 +124,9 @@ impl DeviceAdapter {
             .map(|cache| cache.map_or([0; 2], |cache| [cache.pages, cache.biases]))
             .collect();
         Ok(Self {
-            projector: cache_index(arena, 1, &adapter.projector, slot_dim, None)?,
+            nvirt: adapter.nvirt,
+            rank: adapter.rank,
+            projector: upload(arena, 1, &adapter.projector, slot_dim, None)?,
             preparing: [
                 arena.copy_of(&adapter.mix)?,
                 arena.copy_of(&adapter.delta_gate)?,

@@ -3,16 +3,16 @@
 
 extern "C" __global__ void __launch_bounds__(HEAD_DIM) kernel(KdaArgs args, u64* stamp) {
     __shared__ float2 low_rank[HEAD_DIM];
-    release_successor();
+    launch_dependents();
     u32 token = blockIdx.x, head = blockIdx.y, dim = threadIdx.x, channel = head * HEAD_DIM + dim;
-    u32 number = args.tokens[token].row;
+    u32 number = args.tokens[token].seq;
     if (token == 0)
         for (int at = 0; at < HEAD_DIM; at += 32)
             prefetch(args.forget_out + dim * WIDTH + head * HEAD_DIM + at), prefetch(args.gate_out + dim * WIDTH + head * HEAD_DIM + at);
     await_inputs(stamp);
     if (number == 0) return;
-    RowInfo row = args.rows[number - 1];
-    int index = token - row.first_token;
+    SeqInfo seq = args.seqs[number - 1];
+    int index = token - seq.first_token;
     const float* mixed = args.mixed + (u64)token * MIXED_STRIDE;
     low_rank[dim] = make_float2(mixed[FORGET_AT + dim], mixed[GATE_AT + dim]);
 
@@ -23,10 +23,10 @@ extern "C" __global__ void __launch_bounds__(HEAD_DIM) kernel(KdaArgs args, u64*
         UNROLL for (int tap = 0; tap < TAPS; tap++) {
             int back = TAPS - 1 - tap;
             float input = back <= index       ? (mixed - back * MIXED_STRIDE)[part * WIDTH + channel]
-                          : row.state_from < 0 ? 0.f
-                                               : head_state(args, row.state_from, head)[past_at + (index + tap) * HEAD_DIM];
+                          : seq.state_from < 0 ? 0.f
+                                               : head_state(args, seq.state_from, head)[past_at + (index + tap) * HEAD_DIM];
             sum += input * args.convolution[(tap * 3 + part) * WIDTH + channel];
-            if (tap > 0 && index + 1 == row.tokens) head_state(args, row.state_to, head)[past_at + (tap - 1) * HEAD_DIM] = input;
+            if (tap > 0 && index + 1 == seq.tokens) head_state(args, seq.state_to, head)[past_at + (tap - 1) * HEAD_DIM] = input;
         }
         convolved[part] = sum * sigmoid(sum);
     }

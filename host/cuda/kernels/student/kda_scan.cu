@@ -1,6 +1,6 @@
-// The gated delta rule for one head of one row, then its gated norm. The state stays in registers
-// for the whole row: four threads share a value's column, each with a quarter of the keys. Tokens
-// are staged STAGE at a time. Grid: (rows, HEADS).
+// The gated delta rule for one head of one batch entry, then its gated norm. The state stays in
+// registers throughout: four threads share a value's column, each with a quarter of the keys.
+// Tokens are staged STAGE at a time. Grid: (batch entries, HEADS).
 
 constexpr int THREADS = 4 * HEAD_DIM, QUADS = HEAD_DIM / 16, STAGE = HEAD_DIM > 64 ? 8 : 16;
 constexpr int STEP_QUADS = sizeof(HeadStep) / 16;
@@ -14,19 +14,19 @@ DEVICE float sum_of_four(float value) {
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(KdaArgs args, u64* stamp) {
     __shared__ HeadStep steps[STAGE];
     __shared__ float reads[STAGE][HEAD_DIM];
-    release_successor();
-    RowInfo row = args.rows[blockIdx.x];
+    launch_dependents();
+    SeqInfo seq = args.seqs[blockIdx.x];
     u32 head = blockIdx.y, column = threadIdx.x / 4, quarter = threadIdx.x % 4;
-    bool resumes = row.tokens > 0 && row.state_from >= 0;
-    if (resumes && threadIdx.x == 0) prefetch_range((const u8*)head_state(args, row.state_from, head), HEAD_DIM * HEAD_DIM * 4);
+    bool resumes = seq.tokens > 0 && seq.state_from >= 0;
+    if (resumes && threadIdx.x == 0) prefetch_range((const u8*)head_state(args, seq.state_from, head), HEAD_DIM * HEAD_DIM * 4);
     await_inputs(stamp);
-    if (row.tokens == 0) return;
+    if (seq.tokens == 0) return;
 
     float4 state[QUADS] = {};
-    if (resumes) UNROLL for (int i = 0; i < QUADS; i++) state[i] = ((const float4*)head_state(args, row.state_from, head))[i * THREADS + threadIdx.x];
+    if (resumes) UNROLL for (int i = 0; i < QUADS; i++) state[i] = ((const float4*)head_state(args, seq.state_from, head))[i * THREADS + threadIdx.x];
 
-    for (u32 done = 0; done < row.tokens; done += STAGE) {
-        u32 first = row.first_token + done, count = min(row.tokens - done, (u32)STAGE);
+    for (u32 done = 0; done < seq.tokens; done += STAGE) {
+        u32 first = seq.first_token + done, count = min(seq.tokens - done, (u32)STAGE);
         for (int at = threadIdx.x; at < count * STEP_QUADS; at += THREADS)
             copy_async(shared_address(steps) + at * 16, (const float4*)(args.steps + (u64)(first + at / STEP_QUADS) * HEADS + head) + at % STEP_QUADS);
         commit_copies();
@@ -62,5 +62,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(KdaArgs args, u64* 
         }
         __syncthreads();
     }
-    UNROLL for (int i = 0; i < QUADS; i++) ((float4*)head_state(args, row.state_to, head))[i * THREADS + threadIdx.x] = state[i];
+    UNROLL for (int i = 0; i < QUADS; i++) ((float4*)head_state(args, seq.state_to, head))[i * THREADS + threadIdx.x] = state[i];
 }

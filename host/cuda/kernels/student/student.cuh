@@ -1,12 +1,13 @@
 // What a student's kernels share. Each reads `mixed`: for each token, MIXED_STRIDE floats that hold
 // the layer's input projections one after another.
 
-// Takes the place of a span. Padding up to a graph's size has no tokens.
-struct alignas(16) RowInfo {
+// One batch entry; a student has these instead of spans. Padding up to a graph's size has no
+// tokens.
+struct alignas(16) SeqInfo {
     u32 first_token, tokens;
-    u32 place;     // The first token's.
+    u32 cache_index;  // Of the first token.
     int pages[2];  // Where each pool's table would have its entry 0 in `lists`.
-    int state_from;  // -1 at place 0.
+    int state_from;  // -1 at cache index 0.
     u32 state_to, unused;
 };
 
@@ -17,7 +18,8 @@ constexpr int QUERY_DIMS_AT = HEADS * QUERY_RANK;
 constexpr int KEY_HEADS_AT = QUERY_DIMS_AT + QUERY_RANK * HEAD_DIM, KEY_DIMS_AT = KEY_HEADS_AT + HEADS * KEY_RANK;
 constexpr int VALUE_HEADS_AT = KEY_DIMS_AT + KEY_RANK * HEAD_DIM, VALUE_DIMS_AT = VALUE_HEADS_AT + HEADS * VALUE_RANK;
 
-// One layer's part of a page, in F16. A lane reads one entry's keys, and one pair of dims of values.
+// One layer's part of a page, in F16. A lane reads one entry's keys, and one pair of dims of
+// values.
 struct alignas(16) FactorPage {
     uint4 key_dims[KEY_RANK * HEAD_DIM / 8][PAGE_TOKENS];  // Rotary pairs are adjacent.
     u32 value_dims[PAGE_TOKENS][VALUE_RANK][HEAD_DIM / 2];
@@ -27,7 +29,7 @@ struct alignas(16) FactorPage {
 
 struct TpaArgs {
     const TokenInfo* tokens;
-    const RowInfo* rows;
+    const SeqInfo* seqs;
     const u32* lists;
     const float* mixed;
     const float2* rotations;
@@ -39,7 +41,8 @@ struct TpaArgs {
     u32* clamps;
 };
 
-// KDA's projections: queries, keys and values, then the low-rank inputs of two gates, and strengths.
+// KDA's projections: queries, keys and values, then the low-rank inputs of two gates, and
+// strengths.
 constexpr int FORGET_AT = 3 * WIDTH, GATE_AT = FORGET_AT + HEAD_DIM, STRENGTH_AT = GATE_AT + HEAD_DIM;
 
 // One head's part of a state page: the state, in the order of `kda_scan.cu`'s registers, then the
@@ -54,7 +57,7 @@ struct alignas(16) HeadStep {
 
 struct KdaArgs {
     const TokenInfo* tokens;
-    const RowInfo* rows;
+    const SeqInfo* seqs;
     const float* mixed;
     float* states;  // This layer's: [pages][HEADS][HEAD_STATE_FLOATS]
     HeadStep* steps;  // [tokens][HEADS]

@@ -8,16 +8,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(TpaArgs args, u6
     __shared__ __align__(16) float2 query[PAIRS];
     __shared__ __align__(16) float shares[WARPS][PAGE_TOKENS][VALUE_RANK];
     __shared__ float2 of_warp[WARPS][PAIRS + 1];  // The sums, then the peak and the total.
-    release_successor();
-    u32 token = blockIdx.x, head = blockIdx.y, number = args.tokens[token].row;
+    launch_dependents();
+    u32 token = blockIdx.x, head = blockIdx.y, number = args.tokens[token].seq;
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     await_inputs(stamp);
     if (number == 0) return;
-    const RowInfo& row = args.rows[number - 1];
-    int last = row.place + token - row.first_token, first = max(last + 1 - (int)args.window, 0);
-    const u32* table = args.lists + row.pages[args.pool];
+    const SeqInfo& seq = args.seqs[number - 1];
+    int last = seq.cache_index + token - seq.first_token, first = max(last + 1 - (int)args.window, 0);
+    const u32* table = args.lists + seq.pages[args.pool];
 
-    // RoPE is linear, so the query is turned after its factors are joined.
+    // RoPE is linear, so the query is rotated after its factors are joined.
     const float* mixed = args.mixed + (u64)token * MIXED_STRIDE;
     for (int pair = threadIdx.x; pair < PAIRS; pair += 32 * WARPS) {
         float x = 0.f, y = 0.f;
@@ -26,9 +26,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(TpaArgs args, u6
             float weight = mixed[head * QUERY_RANK + rank];
             x += weight * dims[pair], y += weight * dims[PAIRS + pair];
         }
-        float2 turn = args.rotations[token * PAIRS + pair];
+        float2 rotation = args.rotations[token * PAIRS + pair];
         float scale = SCORE_SCALE * LOG2_E / (QUERY_RANK * KEY_RANK);
-        query[pair] = make_float2((x * turn.x - y * turn.y) * scale, (y * turn.x + x * turn.y) * scale);
+        query[pair] = make_float2((x * rotation.x - y * rotation.y) * scale, (y * rotation.x + x * rotation.y) * scale);
     }
     __syncthreads();
 
@@ -49,8 +49,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(TpaArgs args, u6
             }
             score += sum * widen(page.key_heads[head * KEY_RANK + rank][lane]);
         }
-        int place = index * PAGE_TOKENS + lane;
-        bool seen = place >= first && place <= last;
+        int cache_index = index * PAGE_TOKENS + lane;
+        bool seen = cache_index >= first && cache_index <= last;
         float new_peak = fmaxf(peak, warp_reduce(seen ? score : NO_SCORE, Max()));
         float kept = fast_exp2(peak - new_peak), share = seen ? fast_exp2(score - new_peak) : 0.f;
         peak = new_peak, total = total * kept + warp_reduce(share, Sum());

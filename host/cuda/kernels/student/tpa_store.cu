@@ -1,19 +1,19 @@
-// Caches each token's key and value factors, turning the keys' dims. Grid: (tokens).
+// Caches each token's key and value factors, applying RoPE to the keys' dims. Grid: (tokens).
 
 extern "C" __global__ void __launch_bounds__(256) kernel(TpaArgs args, u64* stamp) {
-    release_successor();
-    int place = args.tokens[blockIdx.x].entry[args.pool];
+    launch_dependents();
+    int pool_entry = args.tokens[blockIdx.x].entry[args.pool];
     await_inputs(stamp);
-    if (place < 0) return;
-    FactorPage& page = args.cache[place / PAGE_TOKENS];
-    int entry = place % PAGE_TOKENS;
+    if (pool_entry < 0) return;
+    FactorPage& page = args.cache[pool_entry / PAGE_TOKENS];
+    int entry = pool_entry % PAGE_TOKENS;
     const float* mixed = args.mixed + (u64)blockIdx.x * MIXED_STRIDE;
 
     for (int at = threadIdx.x; at < KEY_RANK * HEAD_DIM / 2; at += blockDim.x) {
         int rank = at / (HEAD_DIM / 2), pair = at % (HEAD_DIM / 2);
         const float* dims = mixed + KEY_DIMS_AT + rank * HEAD_DIM;
-        float2 turn = args.rotations[blockIdx.x * (HEAD_DIM / 2) + pair];
-        ((u32*)&page.key_dims[at / 4][entry])[at % 4] = checked(args.clamps, rotate(dims[pair], dims[HEAD_DIM / 2 + pair], turn), blockIdx.x);
+        float2 rotation = args.rotations[blockIdx.x * (HEAD_DIM / 2) + pair];
+        ((u32*)&page.key_dims[at / 4][entry])[at % 4] = checked(args.clamps, rotate(dims[pair], dims[HEAD_DIM / 2 + pair], rotation), blockIdx.x);
     }
     for (int at = threadIdx.x; at < VALUE_RANK * HEAD_DIM / 2; at += blockDim.x) {
         const float* pair = mixed + VALUE_DIMS_AT + 2 * at;

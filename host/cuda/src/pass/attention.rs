@@ -1,29 +1,19 @@
 //! Launches of the attention kernels.
 
-use ws_core::{CacheKind, ModelSpec};
-
 use super::{Pass, Planner, pair};
+use crate::batch::{PREFILL_QUERY_TILES, PREFILL_SPAN_QUERIES};
 use crate::source::{File, Kernel};
 
-const PREFILL_WARPS: usize = 4;
-const PREFILL_QUERY_TILES: usize = 2;
-/// Queries that one block of the prefill kernel takes.
-pub const PREFILL_SPAN_QUERIES: usize = PREFILL_WARPS * PREFILL_QUERY_TILES * 16;
-
-/// Up to this many (span, KV head) units, a step is too small to fill the chip unless its pages
-/// are spread thin.
+/// Up to this many (span, KV head) units, a step is too small to fill the chip unless each warp
+/// takes only one page.
 const THIN_UNITS: usize = 64;
-/// Up to this many, it also needs more splits.
+/// Up to this many units, a step also needs more splits.
 const FEW_UNITS: usize = 16;
-/// Past this many, blocks take turns, so they are small and fetch little ahead.
+/// Past this many units, not all blocks are resident at once, so they are small and prefetch
+/// little.
 const CROWDED_UNITS: usize = 256;
 const FEW_SPLITS: usize = 16;
 const MANY_SPLITS: usize = 4;
-
-/// Spans that a one-token row needs.
-pub fn decode_spans(spec: &ModelSpec) -> usize {
-    (spec.heads / spec.kv_heads).div_ceil(16)
-}
 
 /// The most partial results that a step of up to `units` units leaves.
 pub fn attention_partials(units: usize) -> usize {
@@ -35,8 +25,7 @@ impl Pass<'_> {
         let Planner { info, chip, model, buffers, .. } = self.planner;
         let (cache, sinks) = (self.planner.cache(layer), model.layers[self.layer].sinks);
         let spec = &info.spec;
-        let windowed = spec.layers[layer] == CacheKind::Window;
-        let window = if windowed { spec.window.min(1 << 30) } else { 1 << 30 };
+        let (windowed, window) = self.planner.window(layer);
         let lists = self.layout.lists;
         let args = |spans, pages_per_split| {
             let inputs = [spans, lists, buffers.queries, cache.pages, cache.biases, sinks];
@@ -87,12 +76,8 @@ impl Pass<'_> {
             let warps = PREFILL_SPAN_QUERIES / 16 / tiles;
             let defines = [("WARPS", warps), ("QUERY_TILES", tiles), ("USED_HALVES", 2)];
             let grid = [spec.kv_heads, self.shape.prefill_spans, 1];
-            self.push(
-                stage,
-                Kernel::new(File::AttentionPrefill, 32 * warps, &defines),
-                grid,
-                args(self.layout.prefill_spans, 0),
-            );
+            let kernel = Kernel::new(File::AttentionPrefill, 32 * warps, &defines);
+            self.push(stage, kernel, grid, args(self.layout.prefill_spans, 0));
         }
     }
 }

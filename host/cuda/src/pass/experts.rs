@@ -11,18 +11,18 @@ use crate::source::{File, Kernel};
 /// A tile's scales and biases.
 const ROW_INFO_BYTES: usize = 128;
 /// The most experts that a step's tokens choose in all: one for each lane of a warp.
-const MOST_CHOICES: usize = 32;
+const MAX_CHOICES: usize = 32;
 
 /// The size of `Exchange` in `experts.cu`.
 pub fn exchange_bytes(spec: &ModelSpec) -> usize {
-    16 + 2 * MOST_CHOICES * spec.intermediate_size.next_multiple_of(CHUNK) * 2
+    16 + 2 * MAX_CHOICES * spec.intermediate_size.next_multiple_of(CHUNK) * 2
 }
 
 impl Pass<'_> {
-    /// Returns how many parts it leaves for each token.
+    /// Plans the block, and returns how many partial outputs it leaves for each token.
     pub(super) fn experts(&mut self, layer: &DeviceLayer) -> usize {
         let Planner { info, chip, buffers, .. } = self.planner;
-        let Some(kernel) = self.whole_experts(layer) else {
+        let Some(kernel) = self.fused_experts(layer) else {
             self.route();
             self.matmul(Role::GateUp, &layer.gate_up);
             return self.matmul(Role::Down, &layer.down);
@@ -44,8 +44,8 @@ impl Pass<'_> {
         info.spec.active_experts
     }
 
-    /// The kernel that does the whole block, if this step and layer suit it.
-    fn whole_experts(&self, layer: &DeviceLayer) -> Option<Kernel> {
+    /// The fused MoE kernel, if this step and layer suit it.
+    fn fused_experts(&self, layer: &DeviceLayer) -> Option<Kernel> {
         let Planner { info, chip, .. } = self.planner;
         let (spec, DeviceLayer { gate_up, down, .. }) = (&info.spec, layer);
         let columns = self.shape.tokens.next_power_of_two();
@@ -58,7 +58,7 @@ impl Pass<'_> {
             && layer.router.is_some()
             && gate_up.codec == down.codec
             && columns <= 8
-            && columns * spec.active_experts <= MOST_CHOICES
+            && columns * spec.active_experts <= MAX_CHOICES
             // Activations are awaited in pairs.
             && spec.intermediate_size.is_multiple_of(2)
             // A warp holds its chunks of the columns in registers.
@@ -75,7 +75,7 @@ impl Pass<'_> {
             ("WARPS", warps),
             ("STAGES", stages),
             ("STAGE_BYTES", stage_bytes),
-            ("MOST_CHOICES", MOST_CHOICES),
+            ("MAX_CHOICES", MAX_CHOICES),
             ("FLIGHT", self.tuned("experts", "flight", 2).clamp(1, stages)),
         ];
         let mut kernel = Kernel::new(File::Experts, 32 * (warps + 2), &defines);

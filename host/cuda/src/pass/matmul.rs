@@ -1,7 +1,5 @@
 //! Launches of the matrix products, and the choice of their block shapes.
 
-use ws_core::CacheKind;
-
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
 use crate::model::DeviceMatrix;
@@ -85,7 +83,7 @@ impl Pass<'_> {
             return;
         }
         let (buffers, tokens) = (&self.planner.buffers, self.shape.tokens);
-        let lists = [buffers.choices, buffers.visits, buffers.items, buffers.finished];
+        let lists = [buffers.choices, buffers.assignments, buffers.items, buffers.finished];
         let args = [
             &[self.layout.tokens, buffers.router_logits],
             &lists[..],
@@ -95,7 +93,7 @@ impl Pass<'_> {
         self.push("route", kernel, [tokens.div_ceil(32), 1, 1], args.concat());
     }
 
-    /// A product's columns, and the most that it has in this class of sizes.
+    /// A product's columns, and the most that it has in this power-of-two size class.
     fn columns(&self, role: Role) -> (usize, usize) {
         let (count, each) = match role {
             Role::Head => (self.shape.outputs, 1),
@@ -108,21 +106,16 @@ impl Pass<'_> {
     fn items(&self, role: Role) -> Items {
         let Planner { info, chip, model, .. } = self.planner;
         let (spec, (tokens, class)) = (&info.spec, self.columns(role));
-        // The narrow kernel keeps whole columns in shared memory.
+        // The GEMV kernel keeps whole columns in shared memory.
         let widest =
             spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim).max(1024);
-        let narrow = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
+        let gemv_max = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
 
         if !matches!(role, Role::GateUp | Role::Down) || model.layers[0].router.is_none() {
             // A small matrix costs little to read again for each few columns.
-            let narrow_up_to = if matches!(role, Role::Router | Role::Workspace(_)) {
-                32 * narrow
-            } else {
-                narrow
-            };
-            let narrow_up_to = if role.stage() == "project" { narrow } else { narrow_up_to };
-            let columns =
-                if class <= narrow_up_to { class.min(narrow) } else { class.clamp(16, 128) };
+            let small = matches!(role, Role::Router | Role::Workspace(_));
+            let limit = if small && role.stage() != "project" { 32 * gemv_max } else { gemv_max };
+            let columns = if class <= limit { class.min(gemv_max) } else { class.clamp(16, 128) };
             let columns = self.tuned(role.stage(), "columns", columns);
             let (routing, groups) = match role {
                 Role::Workspace(Product { groups: groups @ 2.., .. }) => (Routing::Groups, groups),
@@ -143,19 +136,22 @@ impl Pass<'_> {
                 expected: spec.active_experts,
             };
         }
-        // Room for twice the mean load lets most experts be read once.
+        // With room for twice an expert's mean load, most experts' weights are read only once.
         let room = (2 * class * spec.active_experts).div_ceil(spec.experts).next_power_of_two();
-        let columns =
-            if room <= 2 && narrow >= 2 { 4.min(narrow).min(class) } else { room.clamp(16, 128) };
+        let columns = if room <= 2 && gemv_max >= 2 {
+            4.min(gemv_max).min(class)
+        } else {
+            room.clamp(16, 128)
+        };
         let columns = self.tuned("experts", "expert_columns", columns);
         let bound = |tokens: usize| {
-            let visits = tokens * spec.active_experts;
-            visits.min((visits + spec.experts * (columns - 1)) / columns)
+            let assignments = tokens * spec.active_experts;
+            assignments.min((assignments + spec.experts * (columns - 1)) / columns)
         };
         Items { routing: Routing::Listed, columns, count: bound(tokens), expected: bound(class) }
     }
 
-    /// Returns how many rows of output it leaves for each token.
+    /// Plans a product, and returns how many partial outputs it leaves for each token.
     pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
         let Planner { info, buffers, .. } = self.planner;
         let spec = &info.spec;
@@ -175,18 +171,16 @@ impl Pass<'_> {
             Role::Workspace(product) => (product.input, product.output, 0, product.stride),
         };
         let (cache, windowed, first_row) = match role {
-            Role::Qkv { layer, first_row } => (
-                self.planner.cache(layer).pages,
-                spec.layers[layer] == CacheKind::Window,
-                first_row,
-            ),
+            Role::Qkv { layer, first_row } => {
+                (self.planner.cache(layer).pages, self.planner.window(layer).0, first_row)
+            }
             _ => (0, false, 0),
         };
         let items = self.items(role);
         let (mut kernel, grid) = if items.columns <= 8 {
-            self.narrow(role, matrix, items)
+            self.gemv(role, matrix, items)
         } else {
-            self.wide(role, matrix, items)
+            self.gemm(role, matrix, items)
         };
         kernel.defines.extend([
             ("CODEC", matrix.codec as usize),
@@ -202,7 +196,7 @@ impl Pass<'_> {
         ]);
         let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
-        let routes = [buffers.items, buffers.visits, buffers.router_logits];
+        let routes = [buffers.items, buffers.assignments, buffers.router_logits];
         let attention =
             [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
         let args = [&operands[..], &routes, &attention, &[self.planner.clamps]].concat();
@@ -210,21 +204,21 @@ impl Pass<'_> {
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
 
-    fn narrow(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
+    fn gemv(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
         let stage = role.stage();
         let (tiles, chunk_bytes, multiprocessors) =
             (matrix.tiles(), matrix.codec.chunk_bytes(), self.planner.chip.multiprocessors);
-        // A small matrix is all in flight at once, before its input is ready. A large one streams.
+        // A small matrix is loaded whole before its input is ready; a large one is streamed.
         let small = tiles * items.expected <= 3 * multiprocessors;
-        // Shorter pieces fill the multiprocessors more evenly, and have less of each column to copy.
+        // Shorter pieces fill the multiprocessors more evenly, and copy less of each column.
         let halved = role == Role::Output
             && 2 * tiles * items.expected <= 3 * multiprocessors
             && matrix.chunks.is_multiple_of(2)
             && (items.columns > 1 || matrix.codec != Codec::F16);
         let splits = if halved { 2 } else { 1 };
         let chunks = matrix.chunks / splits;
-        // Small blocks would start beside the experts' last ones. Their early loads would hold those up,
-        // and so would a prefetch.
+        // Small blocks would start while the fused MoE kernel is still running, and their early
+        // loads or prefetches would slow it down.
         let follows_experts = self.planner.chip.hopper
             && matches!(role, Role::Qkv { .. })
             && items.columns == 1
@@ -274,17 +268,17 @@ impl Pass<'_> {
             ("EARLY", self.tuned(stage, "early", (small || role == Role::Down).into())),
             ("OWN_PREFETCH", self.tuned(stage, "own", (small && !follows_experts).into())),
         ];
-        let mut kernel = Kernel::new(File::MatmulNarrow, 32 * row_warps * input_warps, &defines);
+        let mut kernel = Kernel::new(File::Gemv, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (chunks * CHUNK * 2 + 16);
         (kernel, [matrix.tiles().div_ceil(row_warps), items.count, splits])
     }
 
-    fn wide(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
+    fn gemm(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
         let (stage, chip) = (role.stage(), self.planner.chip);
         let blocks = |warps: usize| matrix.tiles().div_ceil(warps) * items.expected;
         let stage_bytes =
             |warps: usize| items.columns * CHUNK * 2 + warps * matrix.codec.chunk_bytes();
-        // Tall blocks read each column less often, if there are enough of them to go round.
+        // Tall blocks read each column less often, but need to be numerous enough to fill the chip.
         let tall = items.columns >= 64
             && blocks(8) >= 2 * chip.multiprocessors
             && 3 * stage_bytes(8) + 2048 <= chip.shared_bytes;
@@ -310,7 +304,8 @@ impl Pass<'_> {
             "resident",
             resident.min(chip.shared_bytes / (3 * stage_bytes(warps) + 2048)).max(1),
         );
-        // A block that has a multiprocessor to itself is bound by latency, so it takes several runs of inputs at once.
+        // A block that has a multiprocessor to itself is bound by latency, so it takes several runs
+        // of inputs at once.
         let alone =
             blocks(warps) * splits <= chip.multiprocessors && items.routing == Routing::None;
         let shares = match (alone, items.columns) {
@@ -325,7 +320,7 @@ impl Pass<'_> {
             self.tuned(stage, "stages", if resident == 1 { 16 } else { 10 }).min(fit).max(3);
         let defines =
             [("WARPS", warps), ("SHARES", shares), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
-        let mut kernel = Kernel::new(File::MatmulWide, 32 * warps * shares, &defines);
+        let mut kernel = Kernel::new(File::Gemm, 32 * warps * shares, &defines);
         kernel.shared_bytes = shares * (stages * stage_bytes(warps)).next_multiple_of(1024) + 1024;
         let row_blocks = matrix.tiles().div_ceil(warps);
         match items.routing {

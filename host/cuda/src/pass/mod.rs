@@ -1,6 +1,7 @@
 //! The forward pass, as a list of launches. Planning needs no device.
 
 mod attention;
+mod buffers;
 mod experts;
 mod matmul;
 mod norm;
@@ -12,55 +13,34 @@ mod workspace;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ws_core::{BackendInfo, MAX_OFFERS};
+use ws_core::{BackendInfo, CacheKind, MAX_OFFERS};
 use ws_model::Weights;
 
-pub use self::attention::{PREFILL_SPAN_QUERIES, attention_partials, decode_spans};
-pub use self::experts::exchange_bytes;
-pub use self::matmul::MAX_INPUT_SPLITS;
+use self::buffers::Buffers;
 use self::matmul::Role;
 use self::norm::OUTPUT_NORM;
-pub use self::norm::ROUTING_NORM_TOKENS;
 use crate::arena::Arena;
 use crate::batch::{Layout, Shape};
-use crate::buffers::Buffers;
-use crate::driver::{Address, Chip, Result};
+use crate::driver::{Address, Result};
 use crate::model::DeviceModel;
-use crate::pages::{LayerCache, Pool};
-use crate::source::{File, Kernel, SEGMENT_TOKENS};
+use crate::pages::{LayerCache, PageRef, Pool};
+use crate::source::{Chip, File, Kernel, Launch, SEGMENT_TOKENS, pair};
 use crate::workspace::DeviceWorkspace;
 
 /// Replacements for the planner's choices, for tuning. A key is `STAGE.SETTING`, as in
 /// `gate_up.depth`, or `*.SETTING`; the settings are the names passed to `tuned` in `pass/`.
 pub type Overrides = HashMap<String, usize>;
 
-pub struct Launch {
-    /// The name that profiles and overrides use.
-    pub stage: &'static str,
-    pub kernel: Kernel,
-    pub grid: [usize; 3],
-    /// The kernel's argument struct.
-    pub args: Vec<u64>,
-}
-
-/// Two 32-bit fields of an argument struct.
-pub fn pair(first: usize, second: usize) -> u64 {
-    u64::from(first as u32) | u64::from(second as u32) << 32
-}
-
-/// Bytes that the description of any step fits in. Shared pages are listed once for each row.
-pub fn description_bytes(info: &BackendInfo) -> usize {
-    let offers = info
-        .options
-        .workspace
-        .as_ref()
-        .map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
-    let words_per_row =
+/// An upper bound on the metadata's size. Shared pages are listed once for each batch entry.
+pub fn metadata_bytes(info: &BackendInfo) -> usize {
+    let workspace = info.options.workspace.as_ref();
+    let offers = workspace.map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
+    let words_per_seq =
         info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 4096;
     // Virtual pages are not shared, and take seven words each.
     let virtual_words = 7 * info.pools.full.min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
-        + (info.options.max_sequences * words_per_row + virtual_words) * 4
+        + (info.options.max_sequences * words_per_seq + virtual_words) * 4
 }
 
 /// Everything that one device's launches refer to.
@@ -73,14 +53,14 @@ pub struct Planner {
     pub model: DeviceModel,
     pub workspace: Option<DeviceWorkspace>,
     pub buffers: Buffers,
-    /// Indexed by [`ws_core::CacheKind`].
+    /// Indexed by [`CacheKind`].
     pub pools: [Pool; 3],
     caches: Vec<LayerCache>,
-    /// Where the step's description is put.
-    pub description: Address,
-    /// Where the draws' results, the workspace's readings and the flags of clamped values go.
-    pub drawn: Address,
-    pub readings: Address,
+    /// Where the step's metadata is uploaded to.
+    pub metadata: Address,
+    /// Pinned host memory for the sampled tokens, the workspace outputs and the clamp flags.
+    pub sampled: Address,
+    pub workspace_out: Address,
     pub clamps: Address,
     /// Whether probes, slots and projections are left to the host.
     pub on_host: bool,
@@ -88,7 +68,7 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// Places some layers, and all that running them needs.
+    /// Uploads some layers, and allocates all that running them needs.
     pub fn new(
         arena: &mut Arena,
         weights: &Weights,
@@ -96,9 +76,9 @@ impl Planner {
         chip: Chip,
         layers: Range<usize>,
     ) -> Result<Self> {
-        let model = DeviceModel::cache_index(arena, weights, layers.clone())?;
+        let model = DeviceModel::upload(arena, weights, layers.clone())?;
         let own = info.spec.with_layers(layers.clone());
-        let pools = Pool::place_all(arena, &own, info.pools)?;
+        let pools = Pool::allocate(arena, &own, info.pools)?;
         let caches: Vec<_> = own
             .layers
             .iter()
@@ -107,17 +87,10 @@ impl Planner {
             .collect();
         let takes_entries =
             |layer: &usize| layers.contains(layer) && info.spec.takes_virtual_kv(*layer);
-        let hooked: Vec<_> = info
-            .options
-            .hooked_layers
-            .iter()
-            .map(|layer| takes_entries(layer).then(|| caches[layer - layers.start]))
-            .collect();
-        let workspace = info
-            .options
-            .workspace
-            .as_ref()
-            .map(|workspace| DeviceWorkspace::cache_index(arena, info, workspace, &hooked));
+        let cache = |layer: &usize| takes_entries(layer).then(|| caches[layer - layers.start]);
+        let hooked: Vec<_> = info.options.hooked_layers.iter().map(cache).collect();
+        let workspace = info.options.workspace.as_ref();
+        let workspace = workspace.map(|own| DeviceWorkspace::upload(arena, info, own, &hooked));
         Ok(Self {
             info: info.clone(),
             chip,
@@ -127,9 +100,9 @@ impl Planner {
             buffers: Buffers::new(arena, &info.spec, &info.options)?,
             pools,
             caches,
-            description: arena.zeroed(description_bytes(info))?,
-            drawn: 0,
-            readings: 0,
+            metadata: arena.zeroed(metadata_bytes(info))?,
+            sampled: 0,
+            workspace_out: 0,
             clamps: 0,
             on_host: false,
             overrides: Overrides::new(),
@@ -140,11 +113,17 @@ impl Planner {
         self.caches[layer - self.layers.start]
     }
 
+    /// Whether a layer has a sliding window, and how many tokens its kernels may look back.
+    fn window(&self, layer: usize) -> (bool, usize) {
+        let windowed = self.info.spec.layers[layer] == CacheKind::Window;
+        (windowed, if windowed { self.info.spec.window.min(1 << 30) } else { 1 << 30 })
+    }
+
     pub fn plan(&self, shape: Shape) -> Vec<Launch> {
         let mut pass = Pass {
             planner: self,
             shape,
-            layout: shape.layout(&self.info, self.description),
+            layout: shape.layout(&self.info, self.metadata),
             layer: 0,
             residual: self.buffers.residual,
             launches: Vec::new(),
@@ -169,6 +148,12 @@ impl Planner {
             .map(shape)
             .flat_map(|shape| [shape, Shape { workspace: largest.workspace, ..shape }])
             .collect()
+    }
+
+    /// One launch of each kernel that runs between steps.
+    pub fn auxiliary_launches(&self) -> impl Iterator<Item = Launch> {
+        let copy = |pool: &Pool| pool.copy(PageRef::Device(0), PageRef::Device(0), 0, 0);
+        self.pools.iter().filter_map(copy).chain([self.top(1, 1, 0)])
     }
 
     /// Lists the `count` largest logits of each output.
@@ -266,17 +251,13 @@ impl Pass<'_> {
     }
 
     fn sample(&mut self) {
-        let Planner { info, buffers, drawn, .. } = self.planner;
-        let args =
-            vec![self.layout.draws, buffers.logits, buffers.tempered, buffers.segments, *drawn];
+        let Planner { info, buffers, sampled, .. } = self.planner;
+        let sampling = self.layout.sampling;
+        let args = vec![sampling, buffers.logits, buffers.tempered, buffers.segments, *sampled];
         let (segments, outputs) =
             (info.spec.vocab_size.div_ceil(SEGMENT_TOKENS), self.shape.outputs);
-        self.push(
-            "sample_scan",
-            Kernel::new(File::SampleScan, 256, &[]),
-            [segments, outputs, 1],
-            args.clone(),
-        );
+        let scan = Kernel::new(File::SampleScan, 256, &[]);
+        self.push("sample_scan", scan, [segments, outputs, 1], args.clone());
         self.push("sample_pick", Kernel::new(File::SamplePick, 1024, &[]), [outputs, 1, 1], args);
     }
 }

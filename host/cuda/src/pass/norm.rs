@@ -9,7 +9,7 @@ use crate::source::{File, Kernel};
 
 /// The one norm that runs for each output instead of each token.
 pub const OUTPUT_NORM: &str = "output_norm";
-/// The most tokens for which a norm also routes.
+/// The most tokens for which the router is fused into the norm.
 pub const ROUTING_NORM_TOKENS: usize = 32;
 
 /// A router that a norm applies, and the pairs of its rows that each block takes.
@@ -39,7 +39,8 @@ impl Pass<'_> {
         self.tuned(stage, "threads", quads.next_multiple_of(32).min(most))
     }
 
-    /// Every block repeats its token's norm, which is free while each has a multiprocessor.
+    /// Fuses the router into the norm if it fits. Every block then repeats its token's norm, which
+    /// costs nothing while each has a multiprocessor to itself.
     fn router_in_norm<'a>(&self, matrix: &'a DeviceMatrix) -> Option<Router<'a>> {
         let class = self.shape.tokens.next_power_of_two();
         let pairs = (class * matrix.rows / 2).div_ceil(self.planner.chip.multiprocessors);
@@ -63,8 +64,8 @@ impl Pass<'_> {
     ) {
         let Planner { info, buffers, .. } = self.planner;
         let (hidden, options) = (info.spec.hidden_size, &info.options);
-        let (blocks, sources) = match stage {
-            OUTPUT_NORM => (self.shape.outputs, self.layout.sources),
+        let (blocks, output_tokens) = match stage {
+            OUTPUT_NORM => (self.shape.outputs, self.layout.output_tokens),
             _ => (self.shape.tokens, 0),
         };
         let captured = hook.map_or(0, |hook| {
@@ -86,7 +87,7 @@ impl Pass<'_> {
             gain,
             buffers.normed,
             self.layout.tokens,
-            sources,
+            output_tokens,
             captured,
             pair(hook.unwrap_or(0), options.max_write_ratio.to_bits() as usize),
         ];

@@ -1,10 +1,8 @@
 //! Launches of a student's TPA and KDA layers.
 
-use ws_core::CacheKind;
-
 use super::{Pass, Planner, Role, pair};
+use crate::model::student::DeviceMixer;
 use crate::source::{File, Kernel, output_stride};
-use crate::student::DeviceMixer;
 
 impl Pass<'_> {
     /// From the normed residual to the input of the output projection.
@@ -19,36 +17,32 @@ impl Pass<'_> {
             ("MIXED_STRIDE", output_stride(mixer.inputs.rows)),
         ];
         let (cache, tokens) = (self.planner.cache(layer).pages, self.shape.tokens);
-        let (described, rows) = (self.layout.tokens, self.layout.decode_spans);
+        let (token_info, seqs) = (self.layout.tokens, self.layout.decode_spans);
         self.matmul(Role::Mixer, &mixer.inputs);
 
         if let Some(tensors) = mixer.kda {
-            let own = [described, rows, buffers.mixed, cache, buffers.steps, buffers.attended];
+            let own = [token_info, seqs, buffers.mixed, cache, buffers.steps, buffers.attended];
             let args = [&own[..], &tensors, &[self.planner.clamps]].concat();
             let prepare = Kernel::new(File::KdaPrepare, spec.head_dim, &defines);
             self.push("kda_prepare", prepare, [tokens, spec.heads, 1], args.clone());
             let scan = Kernel::new(File::KdaScan, 4 * spec.head_dim, &defines);
             return self.push("kda_scan", scan, [self.shape.decode_spans, spec.heads, 1], args);
         }
-        let windowed = spec.layers[layer] == CacheKind::Window;
+        let (windowed, window) = self.planner.window(layer);
         let args = vec![
-            described,
-            rows,
+            token_info,
+            seqs,
             self.layout.lists,
             buffers.mixed,
             buffers.rotations,
             cache,
             model.layers[self.layer].sinks,
             buffers.attended,
-            pair(windowed.into(), if windowed { spec.window.min(1 << 30) } else { 1 << 30 }),
+            pair(windowed.into(), window),
             self.planner.clamps,
         ];
-        self.push(
-            "tpa_store",
-            Kernel::new(File::TpaStore, 256, &defines),
-            [tokens, 1, 1],
-            args.clone(),
-        );
+        let store = Kernel::new(File::TpaStore, 256, &defines);
+        self.push("tpa_store", store, [tokens, 1, 1], args.clone());
         // A window of 128 lies in five pages.
         let warps = self.tuned("tpa_attend", "attention_warps", 5);
         let mut attend = Kernel::new(File::TpaAttend, 32 * warps, &defines);

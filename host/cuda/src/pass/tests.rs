@@ -7,7 +7,6 @@ use ws_model::synth::{self, Recipe};
 
 use super::*;
 use crate::nvrtc::Nvrtc;
-use crate::pages::Place;
 use crate::source::Target;
 
 const H100: Chip = Chip { sm: 90, multiprocessors: 132, shared_bytes: 227 << 10, hopper: true };
@@ -109,13 +108,8 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
         let decode = [1, 8, 32].map(|rows| Shape::decode(&planner.info, rows));
         let mut kernels =
             kernels(&planner, decode.into_iter().chain([Shape::largest(&planner.info)]));
-        kernels.insert(planner.top(1, 1, 0).kernel);
-        let moves = planner
-            .pools
-            .iter()
-            .filter_map(|pool| pool.copy(Place::Device(0), Place::Device(1), 0, 0));
-        kernels.extend(moves.map(|launch| launch.kernel));
-        // The others are a teacher's too.
+        kernels.extend(planner.auxiliary_launches().map(|launch| launch.kernel));
+        // The teacher's cases already compile the other kernels.
         kernels.retain(|kernel| spec.student.is_none() || kernel.file >= File::MovePage);
         let target = Target::new(&planner.info, chip);
         kernels.par_iter().for_each(|kernel| {

@@ -15,43 +15,25 @@ impl Pass<'_> {
         let Some(adapter) = workspace.adapter.as_ref().filter(|_| self.shape.workspace) else {
             return;
         };
-        let Some(nvirt) = self
-            .planner
-            .info
-            .options
-            .workspace
-            .as_ref()
-            .and_then(|own| Some(own.adapter.as_ref()?.nvirt))
-        else {
-            return;
-        };
         let (outputs, work) = (self.shape.outputs, self.layout.work);
         if !on_host {
             let args = [&[work], &adapter.preparing[..], &[adapter.blends, adapter.gates]].concat();
-            self.push(
-                "adapter_prepare",
-                Kernel::new(File::AdapterPrepare, 1024, &[]),
-                [outputs, 1, 1],
-                args,
-            );
+            let kernel = Kernel::new(File::AdapterPrepare, 1024, &[]);
+            self.push("adapter_prepare", kernel, [outputs, 1, 1], args);
             let product = Product {
                 stage: "project",
                 input: adapter.blends,
                 output: adapter.projections,
                 stride: adapter.projector.rows,
-                per_output: nvirt,
+                per_output: adapter.nvirt,
                 groups: 1,
             };
             self.matmul(Role::Workspace(product), &adapter.projector);
         }
-        let inputs = [work, self.layout.sources, buffers.rotations, adapter.projections];
+        let inputs = [work, self.layout.output_tokens, buffers.rotations, adapter.projections];
         let grid = [self.planner.info.options.hooked_layers.len(), outputs, 1];
-        self.push(
-            "adapter_write",
-            Kernel::new(File::AdapterWrite, 1024, &[]),
-            grid,
-            [&inputs[..], &adapter.writing, &[workspace.norms, self.planner.clamps]].concat(),
-        );
+        let args = [&inputs[..], &adapter.writing, &[workspace.norms, self.planner.clamps]];
+        self.push("adapter_write", Kernel::new(File::AdapterWrite, 1024, &[]), grid, args.concat());
     }
 
     /// The hook's mode in `norm.cu`, and the workspace's part of that kernel's arguments.
@@ -64,8 +46,8 @@ impl Pass<'_> {
         let probe_inputs = workspace.probe_inputs
             + (hook * self.shape.outputs * hidden.next_multiple_of(CHUNK) * 2) as u64;
         let mut args = [self.layout.work, probe_inputs, workspace.norms, 0, 0, 0, 0];
-        let rank = info.options.workspace.as_ref().and_then(|own| Some(own.adapter.as_ref()?.rank));
-        let (Some(adapter), Some(rank)) = (&workspace.adapter, rank) else { return (2, args) };
+        let Some(adapter) = &workspace.adapter else { return (2, args) };
+        let rank = adapter.rank;
         let (rows, scales) = ((hook * rank * hidden * 2) as u64, (hook * rank * 4) as u64);
         args[3..].copy_from_slice(&[
             adapter.gates,
@@ -77,16 +59,15 @@ impl Pass<'_> {
     }
 
     pub(super) fn update_slots(&mut self) {
-        let Planner { info, workspace: Some(workspace), on_host: false, readings, .. } =
+        let Planner { info, workspace: Some(workspace), on_host: false, workspace_out, .. } =
             self.planner
         else {
             return;
         };
-        let Some(shape) =
-            info.options.workspace.as_ref().map(|own| own.shape).filter(|_| self.shape.workspace)
-        else {
+        if !self.shape.workspace {
             return;
-        };
+        }
+        let shape = workspace.shape;
         let (grid, work) = ([self.shape.outputs, 1, 1], self.layout.work);
         let (groups, stride) = (info.options.hooked_layers.len(), output_stride(shape.probe_dim));
         let probe = Product {
@@ -122,7 +103,7 @@ impl Pass<'_> {
                 groups: 1,
             };
             self.matmul(Role::Workspace(update), &workspace.update);
-            let readings = if round + 1 == shape.iterations { *readings } else { 0 };
+            let workspace_out = if round + 1 == shape.iterations { *workspace_out } else { 0 };
             let args = vec![
                 work,
                 workspace.updates,
@@ -130,7 +111,7 @@ impl Pass<'_> {
                 workspace.slots,
                 workspace.features,
                 workspace.norms,
-                readings,
+                workspace_out,
             ];
             self.push("slots_update", Kernel::new(File::SlotsUpdate, 1024, &[]), grid, args);
         }

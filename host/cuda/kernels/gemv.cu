@@ -1,8 +1,8 @@
-// A product with at most 8 columns a block, which is bound by reading the weights.
+// GEMV: a product with at most 8 columns a block, which is bound by reading the weights.
 //
 // Weights go straight from memory to registers, DEPTH chunks ahead. A block is ROW_WARPS tiles,
 // each shared by INPUT_WARPS warps that take its chunks in turn. With EARLY, the first chunks are
-// fetched while the kernel before still runs; with OWN_PREFETCH, the rest are asked into L2.
+// fetched while the kernel before still runs; with OWN_PREFETCH, the rest are prefetched into L2.
 // Grid: (row blocks, items, SPLITS), where SPLITS divides CHUNKS.
 
 constexpr int SPLIT_CHUNKS = CHUNKS / SPLITS;

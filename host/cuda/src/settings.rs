@@ -8,18 +8,13 @@ use ws_core::{Steering, Token};
 use crate::driver::{Address, Buffer, Gpu, Result};
 
 /// The last value sent. Holding the `Arc` keeps its address from being reused for another.
-struct Mirror<T> {
+#[derive(Default)]
+struct DeviceCopy<T> {
     source: Option<Arc<[T]>>,
     buffer: Option<Buffer>,
 }
 
-impl<T> Default for Mirror<T> {
-    fn default() -> Self {
-        Self { source: None, buffer: None }
-    }
-}
-
-impl<T> Mirror<T> {
+impl<T> DeviceCopy<T> {
     fn sync<U: Pod>(
         &mut self,
         gpu: &Arc<Gpu>,
@@ -41,16 +36,16 @@ impl<T> Mirror<T> {
 
 /// One sequence's settings.
 #[derive(Default)]
-pub struct Slot {
-    offsets: Mirror<(Token, f32)>,
-    mask: Mirror<u32>,
+pub struct SlotSettings {
+    logit_bias: DeviceCopy<(Token, f32)>,
+    mask: DeviceCopy<u32>,
     steering: Steering,
     directions: Option<Buffer>,
 }
 
-impl Slot {
-    pub fn offsets(&mut self, gpu: &Arc<Gpu>, offsets: &Arc<[(Token, f32)]>) -> Result<Address> {
-        self.offsets.sync(gpu, offsets, |&(token, offset)| [token, offset.to_bits()])
+impl SlotSettings {
+    pub fn logit_bias(&mut self, gpu: &Arc<Gpu>, pairs: &Arc<[(Token, f32)]>) -> Result<Address> {
+        self.logit_bias.sync(gpu, pairs, |&(token, bias)| [token, bias.to_bits()])
     }
 
     pub fn mask(&mut self, gpu: &Arc<Gpu>, mask: &Arc<[u32]>) -> Result<Address> {

@@ -2,20 +2,22 @@
 
 use ws_core::{BackendOptions, ModelSpec};
 
+use super::attention::attention_partials;
+use super::experts::exchange_bytes;
+use super::matmul::MAX_INPUT_SPLITS;
+use super::norm::ROUTING_NORM_TOKENS;
 use crate::arena::Arena;
+use crate::batch::decode_spans;
 use crate::driver::{Address, Result};
+use crate::model::student;
 use crate::pack::CHUNK;
-use crate::pass::{
-    MAX_INPUT_SPLITS, ROUTING_NORM_TOKENS, attention_partials, decode_spans, exchange_bytes,
-};
 use crate::source::{SEGMENT_TOKENS, output_stride};
-use crate::student;
 
 /// The kernels' files give each one's shape. The F16 inputs of products are padded to whole
 /// chunks, and that padding is never written.
 pub struct Buffers {
     pub residual: Address,
-    /// Holds the residual from a norm that also routes until the next norm.
+    /// A norm with a fused router writes the residual here, and the next norm reads it.
     pub spare_residual: Address,
     pub parts: Address,
     pub normed: Address,
@@ -29,7 +31,7 @@ pub struct Buffers {
     pub exchange: Address,
     pub router_logits: Address,
     pub choices: Address,
-    pub visits: Address,
+    pub assignments: Address,
     pub items: Address,
     pub activations: Address,
     pub logits: Address,
@@ -45,7 +47,7 @@ pub struct Buffers {
 impl Buffers {
     pub fn new(arena: &mut Arena, spec: &ModelSpec, options: &BackendOptions) -> Result<Self> {
         let (tokens, outputs) = (options.max_step_tokens, options.max_outputs());
-        let visits = tokens * spec.active_experts;
+        let assignments = tokens * spec.active_experts;
         let inputs = |rows: usize, width: usize| rows * width.next_multiple_of(CHUNK) * 2;
         let attention_units = options.max_sequences * decode_spans(spec) * spec.kv_heads;
         let logits = outputs * output_stride(spec.vocab_size) * 4;
@@ -64,10 +66,10 @@ impl Buffers {
             finished: arena.zeroed(attention_units * 4)?,
             exchange: arena.zeroed(exchange_bytes(spec))?,
             router_logits: arena.zeroed(tokens * output_stride(spec.experts) * 4)?,
-            choices: arena.zeroed(visits * 8)?,
-            visits: arena.zeroed(visits * 16)?,
-            items: arena.zeroed(visits * 16)?,
-            activations: arena.zeroed(inputs(visits, spec.intermediate_size))?,
+            choices: arena.zeroed(assignments * 8)?,
+            assignments: arena.zeroed(assignments * 16)?,
+            items: arena.zeroed(assignments * 16)?,
+            activations: arena.zeroed(inputs(assignments, spec.intermediate_size))?,
             logits: arena.zeroed(logits)?,
             tempered: arena.zeroed(logits)?,
             segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,

@@ -1,41 +1,13 @@
 //! A student's layers on the device, and the sizes that its kernels imply.
 
-use bytemuck::{Pod, Zeroable};
-use ws_core::{BatchEntry, ModelSpec};
+use ws_core::ModelSpec;
 use ws_model::student::Kda;
 use ws_model::{Linear, Mixer};
 
+use super::{DeviceMatrix, upload_stack};
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
-use crate::model::{DeviceMatrix, place_stack};
 use crate::source::output_stride;
-
-/// Mirrors the struct in `student.cuh`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct RowInfo {
-    first_token: u32,
-    tokens: u32,
-    cache_index: u32,
-    pages: [i32; 2],
-    state_from: i32,
-    state_to: u32,
-    unused: u32,
-}
-
-impl RowInfo {
-    pub fn new(row: &BatchEntry<'_>, first_token: usize, pages: [i32; 2]) -> Self {
-        Self {
-            first_token: first_token as u32,
-            tokens: row.tokens.len() as u32,
-            cache_index: row.cache_index as u32,
-            pages,
-            state_from: row.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
-            state_to: row.state.map_or(0, |state| state.to),
-            unused: 0,
-        }
-    }
-}
 
 /// A TPA or KDA layer, without its output projection.
 pub struct DeviceMixer {
@@ -47,18 +19,18 @@ pub struct DeviceMixer {
 
 impl DeviceMixer {
     /// None for plain attention.
-    pub fn cache_index(arena: &mut Arena, mixer: &Mixer) -> Result<Option<Self>> {
+    pub fn upload(arena: &mut Arena, mixer: &Mixer) -> Result<Option<Self>> {
         let kda = match mixer {
             Mixer::Attention(_) => return Ok(None),
             Mixer::Tpa(_) => None,
-            Mixer::Kda(kda) => Some(place_kda(arena, kda)?),
+            Mixer::Kda(kda) => Some(upload_kda(arena, kda)?),
         };
-        Ok(Some(Self { inputs: place_stack(arena, &mixer.inputs())?, kda }))
+        Ok(Some(Self { inputs: upload_stack(arena, &mixer.inputs())?, kda }))
     }
 }
 
-/// Neighbouring threads take neighbouring channels, so those come last.
-fn place_kda(arena: &mut Arena, kda: &Kda) -> Result<[Address; 6]> {
+/// Neighbouring threads take neighbouring channels, so channels are the last dimension.
+fn upload_kda(arena: &mut Arena, kda: &Kda) -> Result<[Address; 6]> {
     let width = kda.forget_bias.len();
     let dequantized = |Linear { weight, .. }: &Linear| {
         let mut values = vec![0.0; weight.rows() * weight.cols()];
@@ -91,7 +63,7 @@ pub fn mixed_floats(spec: &ModelSpec) -> usize {
     })
 }
 
-/// One token's `HeadStep`s.
+/// Floats in one token's `HeadStep`s.
 pub fn step_floats(spec: &ModelSpec) -> usize {
     spec.student.map_or(0, |_| spec.heads * (5 * spec.head_dim + 4))
 }

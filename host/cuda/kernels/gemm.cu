@@ -1,4 +1,4 @@
-// A product with up to COLUMNS columns a block, for large batches and prefill.
+// GEMM: a product with up to COLUMNS columns a block, for large batches and prefill.
 //
 // Each of WARPS warps owns one tile. Weights and columns stream through STAGES stages of shared
 // memory; weights are decoded in registers and become the tensor cores' left operand, through
@@ -31,7 +31,8 @@ template <int WIDTH> DEVICE void multiply(float (&sums)[WIDTH / 2], const u32 (&
 #endif
 }
 
-// Waits for the tensor cores. ptxas serialises every `wgmma` unless this follows the main loop directly.
+// Waits for the tensor cores. ptxas serialises every `wgmma` unless this follows the main loop
+// directly.
 template <int COUNT> DEVICE void drain(float (&sums)[COUNT]) {
 #if HOPPER
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
@@ -44,7 +45,8 @@ DEVICE void sync_share(u32 share) {
     else asm volatile("bar.sync %0, %1;" ::"r"(share + 1), "n"(THREADS) : "memory");
 }
 
-// Leaves the whole block's sums with share 0. `spare` is the thread's place in the first of its share's stages.
+// Leaves the whole block's sums with share 0. `spare` is the thread's address in the first of its
+// share's stages.
 template <int COUNT> DEVICE void join_shares(float (&sums)[COUNT], u32 share, float* spare) {
     sync_share(share);
     if (share) UNROLL for (int i = 0; i < COUNT; i++) spare[i * THREADS] = sums[i];
@@ -78,11 +80,11 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     const f16* inputs[PIECES];
     UNROLL for (int i = 0; i < PIECES; i++)
         inputs[i] = column_input(args, work.item.first + min(own_column + i * THREADS / 8, count - 1)) + first * CHUNK + own_piece * 8;
-    u32 own_place = columns + own_column * 128 + (own_piece ^ own_column % 8) * 16;
+    u32 own_address = columns + own_column * 128 + (own_piece ^ own_column % 8) * 16;
     auto fetch_columns = [&](int chunk, int stage) {
         UNROLL for (int i = 0; i < PIECES; i++)
             if (own_column + i * THREADS / 8 < count)
-                copy_async(own_place + stage * COLUMN_STAGE + i * THREADS * 16, inputs[i] + chunk * CHUNK);
+                copy_async(own_address + stage * COLUMN_STAGE + i * THREADS * 16, inputs[i] + chunk * CHUNK);
     };
     UNROLL for (int chunk = 0; chunk < AHEAD; chunk++) {
         if (chunk < chunks) fetch_columns(chunk, chunk);

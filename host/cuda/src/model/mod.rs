@@ -1,15 +1,17 @@
 //! A model's weights on the device, fused and ordered for the kernels' epilogues.
 
+pub mod student;
+
 use std::ops::Range;
 
 use rayon::prelude::*;
 use ws_core::{BackendError, ModelSpec, Pairing};
 use ws_model::{Layer, Linear, Matrix, Mixer, Weights};
 
+use self::student::DeviceMixer;
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
 use crate::pack::{CHUNK, Codec, Packer, TILE};
-use crate::student::DeviceMixer;
 
 /// Bytes that are packed on the host before they are sent.
 const BATCH_BYTES: usize = 32 << 20;
@@ -34,7 +36,7 @@ impl DeviceMatrix {
 
 pub struct DeviceLayer {
     pub attention_norm: Address,
-    /// Query, key and value rows in that order, rotary pairs adjacent; split where the type changes.
+    /// Query, key and value rows, with rotary pairs adjacent. A change of type starts a new matrix.
     pub qkv: Vec<DeviceMatrix>,
     /// A student's layer has this instead.
     pub mixer: Option<DeviceMixer>,
@@ -68,7 +70,7 @@ fn codec_of(linear: &Linear) -> Codec {
 }
 
 /// Packs and uploads `experts` matrices of `rows` rows, where `source(expert, row)` finds each row.
-fn cache_index<'a>(
+fn upload<'a>(
     arena: &mut Arena,
     experts: usize,
     rows: usize,
@@ -98,10 +100,10 @@ fn cache_index<'a>(
             |packer, (index, (tile, info))| {
                 tile.fill(0);
                 let index = number * batch + index;
-                for (cache_index, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
+                for (tile_row, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
                     let (matrix, row, bias) = source(index / tiles, row);
-                    let at = cache_index / 2 * 4 + cache_index % 2;
-                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, cache_index), bias);
+                    let at = tile_row / 2 * 4 + tile_row % 2;
+                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, tile_row), bias);
                 }
             },
         );
@@ -112,20 +114,20 @@ fn cache_index<'a>(
 }
 
 /// Cuts a matrix into `groups` of as many rows each.
-pub fn place_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result<DeviceMatrix> {
+pub fn upload_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result<DeviceMatrix> {
     let rows = linear.weight.rows() / groups;
-    cache_index(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
+    upload(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
 }
 
 /// Stacks matrices that have the same inputs.
-pub fn place_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatrix> {
+fn upload_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatrix> {
     let rows =
         linears.iter().flat_map(|linear| (0..linear.weight.rows()).map(|row| row_of(linear, row)));
     let rows: Vec<_> = rows.collect();
-    cache_index(arena, 1, rows.len(), |_, row| rows[row])
+    upload(arena, 1, rows.len(), |_, row| rows[row])
 }
 
-fn place_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
+fn upload_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
     let Mixer::Attention(projections) = mixer else { return Ok(Vec::new()) };
     // Scores do not change if queries and keys are permuted alike, so the pairs stay adjacent.
     let (width, reorder) = (spec.head_dim, spec.rope.pairing == Pairing::Halves);
@@ -140,38 +142,31 @@ fn place_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<D
                     .map(move |row| row_of(linear, if reorder { stored_row(row) } else { row }))
             })
             .collect();
-        cache_index(arena, 1, rows.len(), |_, row| rows[row])
+        upload(arena, 1, rows.len(), |_, row| rows[row])
     })
     .collect()
 }
 
 impl DeviceLayer {
-    fn cache_index(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
+    fn upload(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
         let experts = &layer.experts;
         Ok(Self {
             attention_norm: arena.copy_of(&layer.attention_norm)?,
-            qkv: place_qkv(arena, spec, &layer.mixer)?,
-            mixer: DeviceMixer::cache_index(arena, &layer.mixer)?,
-            output: place_groups(arena, 1, &layer.output)?,
+            qkv: upload_qkv(arena, spec, &layer.mixer)?,
+            mixer: DeviceMixer::upload(arena, &layer.mixer)?,
+            output: upload_groups(arena, 1, &layer.output)?,
             sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
             expert_norm: arena.copy_of(&layer.expert_norm)?,
             router: layer
                 .router
                 .as_ref()
-                .map(|router| place_groups(arena, 1, router))
+                .map(|router| upload_groups(arena, 1, router))
                 .transpose()?,
-            gate_up: cache_index(
-                arena,
-                experts.len(),
-                2 * spec.intermediate_size,
-                |expert, row| {
-                    row_of(
-                        if row % 2 == 0 { &experts[expert].gate } else { &experts[expert].up },
-                        row / 2,
-                    )
-                },
-            )?,
-            down: cache_index(arena, experts.len(), spec.hidden_size, |expert, row| {
+            gate_up: upload(arena, experts.len(), 2 * spec.intermediate_size, |expert, row| {
+                let expert = &experts[expert];
+                row_of(if row % 2 == 0 { &expert.gate } else { &expert.up }, row / 2)
+            })?,
+            down: upload(arena, experts.len(), spec.hidden_size, |expert, row| {
                 row_of(&experts[expert].down, row)
             })?,
         })
@@ -194,16 +189,16 @@ pub fn check_shape(spec: &ModelSpec) -> Result<()> {
 }
 
 impl DeviceModel {
-    pub fn cache_index(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
+    pub fn upload(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
         let spec = &weights.spec;
-        let mut place_matrix =
-            |matrix: &Matrix| cache_index(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
+        let mut upload_matrix =
+            |matrix: &Matrix| upload(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
         let embedding =
-            (layers.start == 0).then(|| place_matrix(&weights.embedding)).transpose()?;
+            (layers.start == 0).then(|| upload_matrix(&weights.embedding)).transpose()?;
         let head = match (&weights.head, embedding) {
             _ if layers.end < weights.layers.len() => None,
             (None, Some(tied)) => Some(tied),
-            (head, _) => Some(place_matrix(head.as_ref().unwrap_or(&weights.embedding))?),
+            (head, _) => Some(upload_matrix(head.as_ref().unwrap_or(&weights.embedding))?),
         };
         Ok(Self {
             embedding,
@@ -211,7 +206,7 @@ impl DeviceModel {
             frequencies: arena.copy_of(&spec.rope.frequencies)?,
             layers: weights.layers[layers]
                 .iter()
-                .map(|layer| DeviceLayer::cache_index(arena, spec, layer))
+                .map(|layer| DeviceLayer::upload(arena, spec, layer))
                 .collect::<Result<_>>()?,
             output_norm: arena.copy_of(&weights.output_norm)?,
         })
