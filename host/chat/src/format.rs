@@ -24,10 +24,10 @@ pub struct Prompt {
     /// What the model reads.
     pub tokens: Vec<Token>,
     /// Where the content of the last user message or tool result begins.
-    turn_at: Option<usize>,
+    last_turn_at: Option<usize>,
 }
 
-enum Dialect {
+enum Renderer {
     Harmony(Harmony),
     Template(Box<Template>),
 }
@@ -36,19 +36,19 @@ enum Dialect {
 pub struct ChatFormat {
     tokenizer: Arc<Tokenizer>,
     /// A model that cannot chat can still complete text, so the error waits for a chat request.
-    dialect: Result<Dialect, Error>,
+    renderer: Result<Renderer, Error>,
     grammars: Grammars,
 }
 
 impl ChatFormat {
     /// Harmony for gpt-oss, and the tokenizer's chat template for other families.
     pub fn new(tokenizer: Arc<Tokenizer>, family: Family, options: FormatOptions) -> Self {
-        let dialect = match family {
-            Family::GptOss => Harmony::new(tokenizer.clone(), options.date).map(Dialect::Harmony),
+        let renderer = match family {
+            Family::GptOss => Harmony::new(tokenizer.clone(), options.date).map(Renderer::Harmony),
             _ => Template::new(tokenizer.clone(), options.date)
-                .map(|template| Dialect::Template(Box::new(template))),
+                .map(|template| Renderer::Template(Box::new(template))),
         };
-        Self { grammars: Grammars::new(tokenizer.clone()), tokenizer, dialect }
+        Self { grammars: Grammars::new(tokenizer.clone()), tokenizer, renderer }
     }
 
     /// Prepares a chat request. This tokenises and may compile a grammar, so it can block.
@@ -67,11 +67,11 @@ impl ChatFormat {
         proceed: Proceed<'_>,
     ) -> Result<Prompt, Error> {
         conversation.validate()?;
-        let (tokens, turn_at) = match self.dialect()? {
-            Dialect::Harmony(harmony) => harmony.render(conversation, proceed)?,
-            Dialect::Template(template) => template.render(conversation, proceed)?,
+        let (tokens, last_turn_at) = match self.renderer()? {
+            Renderer::Harmony(harmony) => harmony.render(conversation, proceed)?,
+            Renderer::Template(template) => template.render(conversation, proceed)?,
         };
-        Ok(Prompt { tokens, turn_at })
+        Ok(Prompt { tokens, last_turn_at })
     }
 
     /// The schemas that [`Self::prepare_rendered`] will compile, if there are any.
@@ -83,32 +83,32 @@ impl ChatFormat {
     pub fn prepare_rendered(
         &self,
         conversation: &Conversation,
-        Prompt { tokens: prompt, turn_at }: Prompt,
+        Prompt { tokens: prompt, last_turn_at }: Prompt,
         stops: &[String],
     ) -> Result<Prepared, Error> {
         let syntax = self.syntax(conversation)?;
         let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true)?;
         let constraint = self.grammars.constraint(conversation, syntax)?;
-        let recall_at = self.recall_at(&prompt, turn_at);
+        let recall_at = self.recall_at(&prompt, last_turn_at);
         Ok(Prepared { prompt, recall_at, parser, constraint })
     }
 
     /// The tokens between a prompt and a visible answer. A Harmony prompt stops before the channel.
     pub fn answer_prefix(&self) -> ws_core::Result<Vec<Token>> {
-        match self.dialect {
-            Ok(Dialect::Harmony(_)) => self.tokenizer.encode_markup("<|channel|>final<|message|>"),
+        match self.renderer {
+            Ok(Renderer::Harmony(_)) => self.tokenizer.encode_markup("<|channel|>final<|message|>"),
             _ => Ok(Vec::new()),
         }
     }
 
-    fn dialect(&self) -> Result<&Dialect, Error> {
-        self.dialect.as_ref().map_err(Error::clone)
+    fn renderer(&self) -> Result<&Renderer, Error> {
+        self.renderer.as_ref().map_err(Error::clone)
     }
 
     fn syntax(&self, conversation: &Conversation) -> Result<Syntax, Error> {
-        Ok(match self.dialect()? {
-            Dialect::Harmony(harmony) => Syntax::Harmony(harmony.markers),
-            Dialect::Template(template) => template.syntax(conversation),
+        Ok(match self.renderer()? {
+            Renderer::Harmony(harmony) => Syntax::Harmony(harmony.markers),
+            Renderer::Template(template) => template.syntax(conversation),
         })
     }
 
@@ -119,14 +119,14 @@ impl ChatFormat {
         stops: &[String],
     ) -> Result<Prepared, Error> {
         // SentencePiece's space belongs to the text unless the text begins here.
-        let begins = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
-        let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, begins)?;
+        let starts_text = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
+        let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text)?;
         let recall_at = self.recall_at(&prompt, None);
         Ok(Prepared { prompt, recall_at, parser, constraint: None })
     }
 
-    fn recall_at(&self, prompt: &[Token], turn_at: Option<usize>) -> usize {
+    fn recall_at(&self, prompt: &[Token], last_turn_at: Option<usize>) -> usize {
         let after_bos = usize::from(prompt.first().copied() == self.tokenizer.bos());
-        turn_at.unwrap_or(after_bos).min(prompt.len().saturating_sub(1))
+        last_turn_at.unwrap_or(after_bos).min(prompt.len().saturating_sub(1))
     }
 }

@@ -115,24 +115,24 @@ impl Slider<'_> {
         probe.map_or(0, |probe| probe.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count())
     }
 
-    /// None if the prompt has over `most` tokens, or the template refuses what is left.
-    fn render(&self, cut: Cut, most: usize) -> Option<(Cut, Prompt)> {
-        let proceed = |tokens| tokens <= most && (self.proceed)(tokens);
+    /// None if the prompt has over `max_tokens` tokens, or the template refuses what is left.
+    fn render(&self, cut: Cut, max_tokens: usize) -> Option<(Cut, Prompt)> {
+        let proceed = |tokens| tokens <= max_tokens && (self.proceed)(tokens);
         let prompt = self.format.render(&cut.apply(self.conversation), &proceed).ok()?;
-        (prompt.tokens.len() <= most).then_some((cut, prompt))
+        (prompt.tokens.len() <= max_tokens).then_some((cut, prompt))
     }
 
     /// The last of `count` cuts, each of which keeps more than the one before, that fits.
     fn largest(
         &self,
         count: usize,
-        most: usize,
+        max_tokens: usize,
         nth: impl Fn(usize) -> Cut,
     ) -> Option<(Cut, Prompt)> {
         let (mut low, mut high, mut best) = (0, count, None);
         while low < high {
             let middle = low.midpoint(high);
-            match self.render(nth(middle), most) {
+            match self.render(nth(middle), max_tokens) {
                 Some(found) => (low, best) = (middle + 1, Some(found)),
                 None => high = middle,
             }
@@ -159,13 +159,13 @@ impl Slider<'_> {
             return Some(found);
         }
         let last_turn = turns.first().copied().unwrap_or(last);
-        let least = [
+        let minimal = [
             from(last_turn),
             from(last),
             Cut { task: None, ..from(last_turn) },
             Cut { task: None, ..from(last) },
         ];
-        if let Some(found) = least.iter().find_map(|cut| self.render(cut.clone(), limit - 1)) {
+        if let Some(found) = minimal.iter().find_map(|cut| self.render(cut.clone(), limit - 1)) {
             return Some(found);
         }
 
@@ -175,7 +175,7 @@ impl Slider<'_> {
             ..cut.clone()
         };
         let leaves_room = |cut: &&Cut| self.render(keeping(cut, 0), share(2)).is_some();
-        let cut = least.iter().find(leaves_room).unwrap_or(&least[3]);
+        let cut = minimal.iter().find(leaves_room).unwrap_or(&minimal[3]);
         // Steps of about a hundredth of what will fit spare most of the renders.
         let step = (length * limit / whole / 100).max(1);
         self.largest(length / step, share(3), |nth| keeping(cut, (nth + 1) * step))

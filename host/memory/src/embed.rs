@@ -39,8 +39,8 @@ pub(crate) fn unit_vectors(embedder: &dyn Embed, texts: &[String]) -> Result<Vec
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
     let mut vectors = embedder.embed(&texts)?;
     let width = vectors.first().map_or(0, Vec::len);
-    let is_sound = |vector: &Vec<f32>| vector.len() == width && dot(vector, vector).is_finite();
-    if vectors.len() != texts.len() || width == 0 || !vectors.iter().all(is_sound) {
+    let is_valid = |vector: &Vec<f32>| vector.len() == width && dot(vector, vector).is_finite();
+    if vectors.len() != texts.len() || width == 0 || !vectors.iter().all(is_valid) {
         let message = format!("expected {} finite vectors of one width", texts.len());
         return Err(Error::Embedder(message));
     }

@@ -1,7 +1,7 @@
 //! all-MiniLM-L6-v2, or another BERT that is pooled by its mean, on the CPU.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
@@ -9,6 +9,7 @@ use candle_transformers::models::bert::{BertModel, Config};
 use sha2::{Digest, Sha256};
 use tokenizers::{Tokenizer, TruncationParams};
 
+use crate::database::lock;
 use crate::embed::normalise;
 use crate::{Embed, Error};
 
@@ -36,7 +37,7 @@ impl Embedder {
     }
 
     fn model(&self) -> Result<Arc<Model>, Error> {
-        let mut slot = self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.model);
         if let Some(model) = &*slot {
             return Ok(model.clone());
         }

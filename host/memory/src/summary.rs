@@ -2,27 +2,27 @@
 
 use std::collections::BTreeSet;
 
-use crate::database::episodes::Embedded;
+use crate::database::episodes::EmbeddedEpisode;
 use crate::embed::{dot, normalise};
 use crate::terms::Terms;
 use crate::{Episode, Kind};
 
 /// The episodes in one summary. With more, its vector would be far from each of them.
-pub(crate) const CLUSTER: usize = 4;
+pub(crate) const CLUSTER_SIZE: usize = 4;
 /// Of a summary's text; its members share them equally.
 const MAX_BYTES: usize = 1000;
 const MAX_TAGS: usize = 16;
 
 /// Groups each episode that is still alone with those nearest to it.
-pub(crate) fn clusters(mut loose: Vec<Embedded>) -> Vec<Vec<Embedded>> {
+pub(crate) fn clusters(mut ungrouped: Vec<EmbeddedEpisode>) -> Vec<Vec<EmbeddedEpisode>> {
     let mut clusters = Vec::new();
-    while let Some(seed) = loose.pop() {
-        let mut ranked: Vec<(f32, Embedded)> =
-            loose.into_iter().map(|other| (dot(&seed.1, &other.1), other)).collect();
+    while let Some(seed) = ungrouped.pop() {
+        let mut ranked: Vec<(f32, EmbeddedEpisode)> =
+            ungrouped.into_iter().map(|other| (dot(&seed.1, &other.1), other)).collect();
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-        loose = ranked.into_iter().map(|(_, other)| other).collect();
+        ungrouped = ranked.into_iter().map(|(_, other)| other).collect();
 
-        let mut cluster = loose.split_off(loose.len().saturating_sub(CLUSTER - 1));
+        let mut cluster = ungrouped.split_off(ungrouped.len().saturating_sub(CLUSTER_SIZE - 1));
         cluster.push(seed);
         cluster.sort_by_key(|(episode, _)| (episode.time, episode.id));
         clusters.push(cluster);
@@ -31,7 +31,7 @@ pub(crate) fn clusters(mut loose: Vec<Embedded>) -> Vec<Vec<Embedded>> {
 }
 
 /// One episode for a cluster: a line for each member, and the mean of their vectors.
-pub(crate) fn summarise(cluster: &[Embedded]) -> Embedded {
+pub(crate) fn summarise(cluster: &[EmbeddedEpisode]) -> EmbeddedEpisode {
     let mut summary = Episode { kind: Kind::Summary, importance: f32::MIN, ..Episode::default() };
     let mut centre = vec![0_f32; cluster.first().map_or(0, |(_, vector)| vector.len())];
     let mut lines = Vec::new();
@@ -55,26 +55,26 @@ pub(crate) fn summarise(cluster: &[Embedded]) -> Embedded {
     (summary, centre)
 }
 
-/// The sentences that are densest in exact terms and fit in `room` bytes, in their own order.
-fn extract(text: &str, mut room: usize) -> String {
+/// The sentences that are densest in exact terms and fit in `max_bytes` bytes, in their own order.
+fn extract(text: &str, mut max_bytes: usize) -> String {
     let mut sentences: Vec<(usize, &str, f32)> = (text.lines())
         .flat_map(|line| line.split_inclusive(". "))
         .map(str::trim)
         .filter(|sentence| !sentence.is_empty())
         .enumerate()
-        .map(|(place, sentence)| {
+        .map(|(index, sentence)| {
             let weight: f32 = Terms::of(sentence).iter().map(|(_, weight)| weight).sum();
-            (place, sentence, weight / (sentence.len() as f32).sqrt())
+            (index, sentence, weight / (sentence.len() as f32).sqrt())
         })
         .collect();
     sentences.sort_by(|a, b| b.2.total_cmp(&a.2));
 
     let mut kept = Vec::new();
-    for (place, sentence, _) in sentences {
+    for (index, sentence, _) in sentences {
         // Only the best sentence is worth having in part.
-        if sentence.len() <= room || kept.is_empty() {
-            kept.push((place, &sentence[..sentence.floor_char_boundary(room)]));
-            room = room.saturating_sub(sentence.len() + 1);
+        if sentence.len() <= max_bytes || kept.is_empty() {
+            kept.push((index, &sentence[..sentence.floor_char_boundary(max_bytes)]));
+            max_bytes = max_bytes.saturating_sub(sentence.len() + 1);
         }
     }
     kept.sort_unstable();

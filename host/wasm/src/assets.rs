@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::Limits;
-use crate::files::{Stamp, entries};
+use crate::files::{FileStamp, entries};
 use crate::limits::mib;
-use crate::program::sha256;
+use crate::util::sha256;
 
 /// A guest's assets by name. They are held in memory, so that a running request keeps its version
 /// of them and the engine's thread reads no file.
@@ -40,7 +40,7 @@ pub(crate) struct AssetFolder {
     /// None until a version has loaded.
     pub assets: Option<Arc<Assets>>,
     /// While the files are these, they hold `assets`.
-    pub stamps: Option<Vec<(String, Stamp)>>,
+    pub stamps: Option<Vec<(String, FileStamp)>>,
     pub error: Option<String>,
 }
 
@@ -48,7 +48,7 @@ impl AssetFolder {
     pub fn refresh(&mut self, dir: &Path, limits: Limits) -> Result<(), String> {
         let mut stamps = Vec::new();
         for (name, path) in entries(dir).map_err(|error| error.to_string())? {
-            let stamp = Stamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
+            let stamp = FileStamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
             if stamp.is_file {
                 stamps.push((name, stamp));
             }

@@ -23,8 +23,8 @@ wasmtime::component::bindgen!({
     ",
     imports: { default: trappable },
     with: {
-        "ws:host/request.message": crate::state::MessageIndex,
-        "ws:host/episodes.episode": crate::curation::LentEpisode,
-        "ws:host/episodes.hit": crate::curation::LentHit,
+        "ws:host/request.message": crate::resources::MessageIndex,
+        "ws:host/episodes.episode": crate::resources::EpisodeResource,
+        "ws:host/episodes.hit": crate::resources::HitResource,
     },
 });

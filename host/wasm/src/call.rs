@@ -2,12 +2,14 @@
 //! side, and live requests, recording and replay on the other.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use ws_core::Token;
 use ws_core::policy::{Fault, Message, Tick};
 
 use crate::exact::{Float, Hex, float};
+use crate::util::abbreviate;
 use crate::{Admission, Episode, Hit};
 
 /// What making a handle, or copying one more string, costs in bytes of host data.
@@ -15,13 +17,23 @@ pub(crate) const ITEM_COST: usize = 64;
 /// What it costs to have a text embedded and searched for or stored.
 const MEMORY_COST: usize = 1 << 20;
 
-/// Whatever answers a guest's imports.
-pub(crate) trait Imports: Send {
-    /// `room` is the size in bytes past which an answer would be refused, so need not be built.
-    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault>;
+/// What is known before a guest starts. A recording holds all of it, asked for or not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub seed: u64,
+    pub vocab_size: u32,
+    pub hidden_size: u32,
+    pub hooked_layers: Vec<u32>,
+    pub messages: Arc<[Message]>,
 }
 
-/// An import with its arguments. Those that only read [`Facts`](crate::state::Facts) are not here.
+/// Whatever answers a guest's imports.
+pub(crate) trait Imports: Send {
+    /// `max_bytes` is the size in bytes past which an answer would be refused, so need not be built.
+    fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault>;
+}
+
+/// An import with its arguments. Those that only read [`Facts`] are not here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Call {
@@ -206,22 +218,17 @@ impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Done => formatter.write_str("no further decision"),
-            other => formatter.write_str(&brief(other)),
+            other => formatter.write_str(&one_line(other)),
         }
     }
 }
 
 /// A call or an outcome in one line, such as `halt "enough"`.
-pub(crate) fn brief(value: &impl Serialize) -> String {
+pub(crate) fn one_line(value: &impl Serialize) -> String {
     let json = serde_json::to_value(value).unwrap_or_default();
     let tagged = json.as_object().and_then(|object| object.iter().next());
-    clip(tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}")), 240)
-}
-
-/// Cuts a guest's text down to about `limit` bytes.
-pub(crate) fn clip(text: String, limit: usize) -> String {
-    if text.len() <= limit {
-        return text;
-    }
-    format!("{}…", &text[..text.floor_char_boundary(limit)])
+    abbreviate(
+        tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}")),
+        240,
+    )
 }

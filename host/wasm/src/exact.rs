@@ -16,11 +16,11 @@ impl PartialEq for Float {
 }
 
 impl Float {
-    pub fn wrap(values: Vec<f32>) -> Vec<Self> {
+    pub fn wrap_all(values: Vec<f32>) -> Vec<Self> {
         values.into_iter().map(Self).collect()
     }
 
-    pub fn peel(values: Vec<Self>) -> Vec<f32> {
+    pub fn unwrap_all(values: Vec<Self>) -> Vec<f32> {
         values.into_iter().map(|value| value.0).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::Error;
-use crate::call::clip;
+use crate::util::abbreviate;
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -19,7 +19,7 @@ pub(crate) fn check_name(name: &str) -> Result<(), Error> {
     if fits && !name.starts_with('.') && name.chars().all(plain) {
         return Ok(());
     }
-    Err(Error::BadName(clip(name.into(), MAX_NAME_BYTES)))
+    Err(Error::BadName(abbreviate(name.into(), MAX_NAME_BYTES)))
 }
 
 /// A folder's entries by name. Hidden ones, such as editors' drafts and Kubernetes' `..data`, are
@@ -64,7 +64,7 @@ impl Listing {
 
 /// Changes when a path's content does, or when the path leads to another file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct FileStamp {
     identity: (u64, u64),
     pub length: u64,
     /// The inode's change time, which copying tools cannot preserve.
@@ -72,7 +72,7 @@ pub(crate) struct Stamp {
     pub is_file: bool,
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn of(path: &Path) -> io::Result<Self> {
         let metadata = fs::metadata(path)?;
         Ok(Self {

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::assets::{AssetFolder, Assets};
-use crate::files::{Listing, Stamp, check_name};
-use crate::program::{Program, sha256, too_large};
+use crate::files::{FileStamp, Listing, check_name};
+use crate::program::{Program, too_large};
+use crate::util::sha256;
 use crate::{Kind, Limits};
 
 #[derive(Clone)]
@@ -16,7 +17,7 @@ pub(crate) struct Folder {
     guests: BTreeMap<String, GuestFile>,
     assets: BTreeMap<String, AssetFolder>,
     /// Why the folder could not be listed, for as long as it never has been.
-    unlisted: Option<String>,
+    list_error: Option<String>,
 }
 
 impl Folder {
@@ -26,7 +27,7 @@ impl Folder {
             limits,
             guests: BTreeMap::new(),
             assets: BTreeMap::new(),
-            unlisted: Some("it has not been read".into()),
+            list_error: Some("it has not been read".into()),
         }
     }
 
@@ -50,7 +51,7 @@ impl Folder {
     }
 
     /// Takes the compiled form of a file that was just written, so that it is not compiled twice.
-    pub fn adopt(&mut self, name: &str, program: Arc<Program>) {
+    pub fn insert(&mut self, name: &str, program: Arc<Program>) {
         tracing::info!(guest = name, sha256 = %program.sha256, "installed a {}", program.kind);
         let file = GuestFile { program: Some(program), ..GuestFile::default() };
         self.guests.insert(name.into(), file);
@@ -61,28 +62,32 @@ impl Folder {
             Ok(listing) => listing,
             Err(error) => {
                 tracing::warn!("guests stay as they are: {}: {error}", self.dir.display());
-                if let Some(cause) = &mut self.unlisted {
+                if let Some(cause) = &mut self.list_error {
                     *cause = format!("{}: {error}", self.dir.display());
                 }
                 return;
             }
         };
-        let is_first = self.unlisted.take().is_some();
+        let is_first = self.list_error.take().is_some();
         for name in self.guests.keys().filter(|name| !listing.guests.contains_key(*name)) {
             tracing::info!(guest = name.as_str(), "removed");
         }
         self.guests.retain(|name, _| listing.guests.contains_key(name));
         self.assets.retain(|name, _| listing.assets.contains_key(name));
         for (name, path) in &listing.guests {
-            let new = || GuestFile { from_start: is_first, ..GuestFile::default() };
+            let new = || GuestFile { in_first_scan: is_first, ..GuestFile::default() };
             let file = self.guests.entry(name.clone()).or_insert_with(new);
             let error = file.refresh(name, path, self.limits).err();
-            report(name, &mut file.error, error);
+            record_error(name, &mut file.error, error);
         }
         for (name, path) in &listing.assets {
             let folder = self.assets.entry(name.clone()).or_default();
             let error = folder.refresh(path, self.limits).err();
-            report(name, &mut folder.error, error.map(|error| format!("its assets: {error}")));
+            record_error(
+                name,
+                &mut folder.error,
+                error.map(|error| format!("its assets: {error}")),
+            );
         }
     }
 
@@ -101,10 +106,11 @@ impl Folder {
 
     /// Why the guest of this name cannot run as the operator meant it to. A file that turns up
     /// broken later is no such reason: then the built-in is the last good version, and stays.
-    pub fn fault(&self, name: &str) -> Option<&str> {
-        let file = self.guests.get(name).filter(|file| file.from_start && file.program.is_none());
+    pub fn load_error(&self, name: &str) -> Option<&str> {
+        let file =
+            self.guests.get(name).filter(|file| file.in_first_scan && file.program.is_none());
         let assets = self.assets.get(name).filter(|folder| folder.assets.is_none());
-        (self.unlisted.as_deref())
+        (self.list_error.as_deref())
             .or(file.and_then(|file| file.error.as_deref()))
             .or(assets.and_then(|folder| folder.error.as_deref()))
     }
@@ -119,7 +125,7 @@ impl Folder {
 }
 
 /// Keeps an error, and logs it if it is news.
-fn report(name: &str, kept: &mut Option<String>, error: Option<String>) {
+fn record_error(name: &str, kept: &mut Option<String>, error: Option<String>) {
     if let Some(cause) = &error
         && error != *kept
     {
@@ -132,9 +138,9 @@ fn report(name: &str, kept: &mut Option<String>, error: Option<String>) {
 struct GuestFile {
     program: Option<Arc<Program>>,
     /// Whether it was there when the folder was first read.
-    from_start: bool,
+    in_first_scan: bool,
     /// While the file has this stamp, it holds `program`.
-    stamp: Option<Stamp>,
+    stamp: Option<FileStamp>,
     /// The hash and the error of the last content that did not load.
     failed: Option<(String, String)>,
     error: Option<String>,
@@ -144,7 +150,7 @@ impl GuestFile {
     fn refresh(&mut self, name: &str, path: &Path, limits: Limits) -> Result<(), String> {
         check_name(name).map_err(|error| error.to_string())?;
         let unreadable = |error: std::io::Error| format!("it cannot be read: {error}");
-        let stamp = Stamp::of(path).map_err(unreadable)?;
+        let stamp = FileStamp::of(path).map_err(unreadable)?;
         if self.stamp == Some(stamp) {
             return Ok(());
         }

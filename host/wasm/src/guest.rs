@@ -7,12 +7,11 @@ use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
-use crate::call::{Export, Outcome};
+use crate::call::{Export, Facts, Outcome};
 use crate::instance::Instance;
-use crate::live::Live;
+use crate::live::LiveImports;
 use crate::program::Program;
-use crate::state::Facts;
-use crate::{Error, Kind, Limits, MemoryPolicy, Recorder};
+use crate::{Admission, Episode, Error, Hit, Kind, Limits, Recorder};
 
 /// The sequence that a guest is started on. Its guests may share clones of one context.
 #[derive(Clone)]
@@ -92,10 +91,15 @@ impl Guest {
             hooked_layers: control.hooked_layers(),
             messages,
         };
-        let tape = recorder.map(|recorder| recorder.tape(self, &facts, tokenizer.clone()));
+        let writer = recorder.map(|recorder| {
+            recorder.begin(name, kind, self.sha256(), &self.limits, &facts, tokenizer.clone())
+        });
         let mut instance =
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
-        instance.connect(Box::new(Live { control, tokenizer, assets: self.assets.clone() }), tape);
+        instance.connect(
+            Box::new(LiveImports { control, tokenizer, assets: self.assets.clone() }),
+            writer,
+        );
         match instance.invoke(&Export::Start { options: options.into() }) {
             Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),
             Outcome::Fault(cause) => Err(Error::Failed { name: name.into(), cause }),
@@ -106,7 +110,7 @@ impl Guest {
 
 impl Controller for Instance {
     fn name(&self) -> &str {
-        self.guest_name()
+        &self.name
     }
 
     fn step(&mut self, now: Tick) -> Result<(), Fault> {
@@ -120,12 +124,46 @@ impl Controller for Instance {
 
 impl Gate for Instance {
     fn name(&self) -> &str {
-        self.guest_name()
+        &self.name
     }
 
     fn open(&mut self, now: Tick) -> Result<Strength, Fault> {
         match self.invoke(&Export::Open(now)) {
             Outcome::Strength { kv, residual } => Ok(Strength { kv: kv.0, residual: residual.0 }),
+            other => Err(other.into_fault()),
+        }
+    }
+}
+
+/// A started memory policy. Its calls block, and each has a step's budget.
+pub struct MemoryPolicy(Instance);
+
+impl MemoryPolicy {
+    /// How to store `proposed`, given the stored episodes most like it; none drops it.
+    pub fn admit(
+        &mut self,
+        proposed: Episode,
+        nearest: Vec<Hit>,
+    ) -> Result<Option<Admission>, Fault> {
+        match self.0.invoke(&Export::Admit { proposed, nearest }) {
+            Outcome::Admission(admission) => Ok(admission),
+            other => Err(other.into_fault()),
+        }
+    }
+
+    /// How much a hit is wanted; 0 leaves it out.
+    pub fn weigh(&mut self, found: Hit) -> Result<f32, Fault> {
+        self.score(&Export::Weigh(found))
+    }
+
+    /// How much an episode is worth keeping.
+    pub fn worth(&mut self, stored: Episode) -> Result<f32, Fault> {
+        self.score(&Export::Worth(stored))
+    }
+
+    fn score(&mut self, export: &Export) -> Result<f32, Fault> {
+        match self.0.invoke(export) {
+            Outcome::Score(score) => Ok(score.0),
             other => Err(other.into_fault()),
         }
     }

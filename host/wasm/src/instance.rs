@@ -7,20 +7,21 @@ use wasmtime::{PoolConcurrencyLimitError, Result, Store, Trap, UpdateDeadline, b
 
 use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle};
 use crate::bindings::ws::host::types;
-use crate::call::{Export, Imports, Outcome, clip};
-use crate::curation::{LentEpisode, LentHit};
+use crate::call::{Export, Facts, Imports, Outcome};
 use crate::exact::Float;
+use crate::linked::{Linked, WorldIndices};
 use crate::meter::{Budget, Meter};
-use crate::program::{Linked, WorldIndices};
-use crate::recording::Tape;
-use crate::state::{Facts, State};
+use crate::recording::RecordingWriter;
+use crate::resources::{EpisodeResource, HitResource};
+use crate::state::State;
+use crate::util::abbreviate;
 use crate::{Admission, Error, Limits};
 
 /// The longest error that a guest can send to a client.
 const MAX_MESSAGE_BYTES: usize = 2000;
 
 pub(crate) struct Instance {
-    name: Arc<str>,
+    pub name: Arc<str>,
     limits: Limits,
     store: Store<State>,
     lifecycle: lifecycle::Guest,
@@ -41,7 +42,7 @@ impl Instance {
         facts: Facts,
     ) -> Result<Self, Error> {
         let mut store = Store::new(linked.pre.engine(), State::new(name.clone(), &limits, facts));
-        store.limiter(|state| &mut state.footprint);
+        store.limiter(|state| &mut state.limiter);
         store.set_max_component_handles(limits.resources);
         store.epoch_deadline_callback(|mut store| {
             store.data_mut().meter.tick().map(|()| UpdateDeadline::Continue(1))
@@ -59,14 +60,10 @@ impl Instance {
         }
     }
 
-    pub fn guest_name(&self) -> &str {
-        &self.name
-    }
-
     /// Says who answers the guest's imports from now on.
-    pub fn connect(&mut self, imports: Box<dyn Imports>, tape: Option<Tape>) {
+    pub fn connect(&mut self, imports: Box<dyn Imports>, writer: Option<RecordingWriter>) {
         let state = self.store.data_mut();
-        (state.imports, state.tape) = (Some(imports), tape);
+        (state.imports, state.writer) = (Some(imports), writer);
     }
 
     pub fn invoke(&mut self, export: &Export) -> Outcome {
@@ -75,8 +72,8 @@ impl Instance {
             let cause = explain(&error, self.store.data(), &self.limits);
             Outcome::Fault(format!("in `{}`: {cause}", export.name()))
         });
-        if let Some(tape) = &mut self.store.data_mut().tape {
-            tape.export(export, &outcome);
+        if let Some(writer) = &mut self.store.data_mut().writer {
+            writer.export(export, &outcome);
         }
         outcome
     }
@@ -85,12 +82,12 @@ impl Instance {
         let store = &mut self.store;
         let starting = matches!(export, Export::Start { .. });
         let budget = if starting { Budget::start } else { Budget::step };
-        refill(store, budget(&self.limits))?;
+        reset_budget(store, budget(&self.limits))?;
         let outcome = match (export, &self.world) {
             (Export::Start { options }, _) => {
                 match self.lifecycle.call_start(&mut *store, options)? {
                     Ok(()) => Outcome::Done,
-                    Err(message) => Outcome::Refused(clip(message, MAX_MESSAGE_BYTES)),
+                    Err(message) => Outcome::Refused(abbreviate(message, MAX_MESSAGE_BYTES)),
                 }
             }
             (Export::Step(now), World::Control(guest)) => {
@@ -110,7 +107,7 @@ impl Instance {
                 );
                 Outcome::Strength { kv: Float(kv), residual: Float(residual) }
             }
-            (_, World::Curation(guest)) => curate(store, guest, export)?,
+            (_, World::Curation(guest)) => call_memory_policy(store, guest, export)?,
             _ => bail!("it is not an export of this guest's world"),
         };
         store.data().meter.check()?;
@@ -122,10 +119,10 @@ fn tick(now: &ws_core::policy::Tick) -> types::Tick {
     types::Tick { step: now.step, token: now.token, logprob: now.logprob, entropy: now.entropy }
 }
 
-fn refill(store: &mut Store<State>, budget: Budget) -> Result<()> {
+fn reset_budget(store: &mut Store<State>, budget: Budget) -> Result<()> {
     let meter = Meter::new(budget);
     // Stops an oversized argument before it is copied out of the guest.
-    store.set_hostcall_fuel(meter.room());
+    store.set_hostcall_fuel(meter.bytes_left());
     store.data_mut().meter = meter;
     store.set_epoch_deadline(1);
     store.set_fuel(budget.fuel)
@@ -136,7 +133,7 @@ fn instantiate(
     linked: &Linked,
     limits: &Limits,
 ) -> Result<(lifecycle::Guest, World)> {
-    refill(store, Budget::start(limits))?;
+    reset_budget(store, Budget::start(limits))?;
     let instance = linked.pre.instantiate(&mut *store)?;
     let world = match &linked.world {
         WorldIndices::Control(indices) => World::Control(indices.load(&mut *store, &instance)?),
@@ -146,24 +143,28 @@ fn instantiate(
     Ok((linked.lifecycle.load(store, &instance)?, world))
 }
 
-fn curate(store: &mut Store<State>, guest: &curation::Guest, export: &Export) -> Result<Outcome> {
+fn call_memory_policy(
+    store: &mut Store<State>,
+    guest: &curation::Guest,
+    export: &Export,
+) -> Result<Outcome> {
     let finite = |value: f32| -> Result<f32> {
         ensure!(value.is_finite(), "expected a finite number, found {value}");
         Ok(value)
     };
     let score = match export {
         Export::Weigh(found) => {
-            lend(store, LentHit(found.clone()), |store, hit| guest.call_weigh(store, hit))?
+            lend(store, HitResource(found.clone()), |store, hit| guest.call_weigh(store, hit))?
         }
         Export::Worth(stored) => {
-            let stored = LentEpisode(Arc::new(stored.clone()));
+            let stored = EpisodeResource(Arc::new(stored.clone()));
             lend(store, stored, |store, episode| guest.call_worth(store, episode))?
         }
         Export::Admit { proposed, nearest } => {
             let table = &mut store.data_mut().table;
-            let hits = nearest.iter().map(|hit| table.push(LentHit(hit.clone())));
+            let hits = nearest.iter().map(|hit| table.push(HitResource(hit.clone())));
             let hits = hits.collect::<Result<Vec<_>, _>>()?;
-            let proposed = LentEpisode(Arc::new(proposed.clone()));
+            let proposed = EpisodeResource(Arc::new(proposed.clone()));
             let answer = lend(store, proposed, |store, lent| guest.call_admit(store, lent, &hits))?;
             let Some(curation::Admission { importance, supersedes }) = answer else {
                 return Ok(Outcome::Admission(None));
@@ -199,7 +200,7 @@ fn explain(error: &wasmtime::Error, state: &State, limits: &Limits) -> String {
             format!("it used more than {fuel} units of fuel (guests.limits.{phase}_fuel)")
         }
         Some(Trap::UnreachableCodeReached) => match &state.panic {
-            Some(message) => clip(format!("it panicked: {message}"), MAX_MESSAGE_BYTES),
+            Some(message) => abbreviate(format!("it panicked: {message}"), MAX_MESSAGE_BYTES),
             None => "it panicked or trapped (`unreachable`)".into(),
         },
         Some(trap) => trap.to_string(),
@@ -211,7 +212,7 @@ fn explain(error: &wasmtime::Error, state: &State, limits: &Limits) -> String {
             } else if cause.contains("store handle limit") {
                 format!("it held more than {} handles (guests.limits.resources)", limits.resources)
             } else {
-                clip(cause, MAX_MESSAGE_BYTES)
+                abbreviate(cause, MAX_MESSAGE_BYTES)
             }
         }
     }

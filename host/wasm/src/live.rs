@@ -11,19 +11,19 @@ use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::{Float, Hex};
 
-pub(crate) struct Live {
+pub(crate) struct LiveImports {
     pub control: ControlHandle,
     pub tokenizer: Arc<Tokenizer>,
     pub assets: Arc<Assets>,
 }
 
-impl Live {
+impl LiveImports {
     /// Markup stays text, so no guest can forge a turn.
     fn encode(&self, import: &str, text: &str) -> Result<Vec<Token>, Fault> {
         self.tokenizer.encode(text).map_err(|error| Fault(format!("{import}: {error}")))
     }
 
-    fn spell(&self, tokens: &[Token], room: usize) -> Result<Hex, Fault> {
+    fn spell(&self, tokens: &[Token], max_bytes: usize) -> Result<Hex, Fault> {
         let vocab = self.control.vocab_size();
         let mut bytes = Vec::new();
         for &token in tokens {
@@ -31,7 +31,7 @@ impl Live {
                 return Err(Fault(format!("spell: expected a token below {vocab}, found {token}")));
             }
             bytes.extend_from_slice(self.tokenizer.bytes(token));
-            if bytes.len() > room {
+            if bytes.len() > max_bytes {
                 return Err(Fault("spell: the text is over the budget for host data".into()));
             }
         }
@@ -39,14 +39,14 @@ impl Live {
     }
 }
 
-impl Imports for Live {
-    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault> {
+impl Imports for LiveImports {
+    fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault> {
         let control = &self.control;
         let nothing = |()| Value::Nothing;
         match call {
             Call::Encode(text) => self.encode("encode", &text).map(Value::Tokens),
             Call::Special(name) => Ok(Value::Token(self.tokenizer.special(&name))),
-            Call::Spell(tokens) => self.spell(&tokens, room).map(Value::Bytes),
+            Call::Spell(tokens) => self.spell(&tokens, max_bytes).map(Value::Bytes),
             Call::Asset(name) => Ok(Value::Asset(self.assets.get(&name).map(Hex))),
             Call::Note(key, json) => control.note(key, &json).map(nothing),
             Call::Tokens(first) => Ok(Value::Tokens(control.tokens(first))),
@@ -55,9 +55,11 @@ impl Imports for Live {
                 Ok(Value::Top(top.map(|(token, logprob)| (token, Float(logprob))).collect()))
             }
             Call::Signal(name) => Ok(Value::Scalar(control.signal(&name).map(Float))),
-            Call::Residual(layer) => Ok(Value::Floats(Float::wrap(control.residual(layer)?))),
-            Call::Probe(layer) => Ok(Value::Floats(Float::wrap(control.probe(layer)?))),
-            Call::Slots => Ok(Value::Rows(control.slots().into_iter().map(Float::wrap).collect())),
+            Call::Residual(layer) => Ok(Value::Floats(Float::wrap_all(control.residual(layer)?))),
+            Call::Probe(layer) => Ok(Value::Floats(Float::wrap_all(control.probe(layer)?))),
+            Call::Slots => {
+                Ok(Value::Rows(control.slots().into_iter().map(Float::wrap_all).collect()))
+            }
             Call::Bias(offsets) => {
                 let offsets = offsets.into_iter().map(|(token, offset)| (token, offset.0));
                 control.bias(offsets.collect()).map(nothing)
@@ -76,9 +78,9 @@ impl Imports for Live {
                 Ok(Value::Nothing)
             }
             Call::Steer(layer, direction) => {
-                control.steer(layer, direction.map(Float::peel)).map(nothing)
+                control.steer(layer, direction.map(Float::unwrap_all)).map(nothing)
             }
-            Call::Offer(features) => control.offer(Float::peel(features)).map(nothing),
+            Call::Offer(features) => control.offer(Float::unwrap_all(features)).map(nothing),
             Call::Gain(layer, value) => control.gain(layer, value.0).map(nothing),
             Call::Broadcast(text) => {
                 let tokens = self.encode("broadcast", &text)?;

@@ -58,7 +58,7 @@ impl Meter {
     }
 
     /// Bytes that may still pass between host and guest.
-    pub fn room(&self) -> usize {
+    pub fn bytes_left(&self) -> usize {
         mib(self.budget.data_mib).saturating_sub(self.bytes)
     }
 
@@ -107,12 +107,12 @@ impl Meter {
 
 /// One allowance for all of an instance's memories and tables. Going over it traps, which says more
 /// than the failed allocation that a refusal would cause.
-pub(crate) struct Footprint {
+pub(crate) struct MemoryLimiter {
     limit_mib: u64,
     used: usize,
 }
 
-impl Footprint {
+impl MemoryLimiter {
     pub fn new(limit_mib: u64) -> Self {
         Self { limit_mib, used: 0 }
     }
@@ -128,7 +128,7 @@ impl Footprint {
     }
 }
 
-impl ResourceLimiter for Footprint {
+impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(&mut self, from: usize, to: usize, maximum: Option<usize>) -> Result<bool> {
         if maximum.is_some_and(|maximum| to > maximum) {
             return Ok(false);

@@ -6,23 +6,36 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
+use serde::Serialize;
 use ws_core::Token;
 use ws_core::policy::Fault;
 
+use crate::Recording;
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::Hex;
 use crate::recording::{Entry, Exchange};
-use crate::registry::lock;
-use crate::{AssetOrigin, Recording};
+use crate::util::lock;
 
 /// Why a call to the guest did not go as recorded.
-pub(crate) enum Stop {
+pub(crate) enum Divergence {
     /// The recorded decision, and the one made in its place.
     Changed(Box<Call>, Call),
     Missing(Call),
     Extra(Call),
     Unanswered(Call),
+}
+
+/// Where an asset that a replayed guest read came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AssetOrigin {
+    /// The recording, since the guest has no assets installed.
+    Recorded,
+    /// The guests folder, where it is as recorded.
+    Installed,
+    /// The guests folder, where it has changed or is missing.
+    Changed,
 }
 
 type Answer = Result<Value, String>;
@@ -42,7 +55,7 @@ pub(crate) struct Player {
     /// The index after the last decision that matched.
     next: usize,
     rewinds: usize,
-    stop: Option<Stop>,
+    divergence: Option<Divergence>,
 }
 
 fn key(call: &Call) -> String {
@@ -68,8 +81,10 @@ impl Player {
         (self.next, self.rewinds) = (0, 0);
     }
 
-    pub fn end(&mut self) -> Option<Stop> {
-        self.stop.take().or_else(|| self.next_decision().map(|missed| Stop::Missing(missed.call)))
+    pub fn end(&mut self) -> Option<Divergence> {
+        self.divergence
+            .take()
+            .or_else(|| self.next_decision().map(|missed| Divergence::Missing(missed.call)))
     }
 
     fn next_decision(&mut self) -> Option<Exchange> {
@@ -78,10 +93,10 @@ impl Player {
         Some(self.imports[self.next - 1].clone())
     }
 
-    fn decide(&mut self, call: Call) -> Result<Answer, Stop> {
-        let Some(recorded) = self.next_decision() else { return Err(Stop::Extra(call)) };
+    fn decide(&mut self, call: Call) -> Result<Answer, Divergence> {
+        let Some(recorded) = self.next_decision() else { return Err(Divergence::Extra(call)) };
         if recorded.call != call {
-            return Err(Stop::Changed(Box::new(recorded.call), call));
+            return Err(Divergence::Changed(Box::new(recorded.call), call));
         }
         if let (Call::Rewind(_), Ok(Value::Count(undone))) = (&call, &recorded.result) {
             self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));
@@ -105,7 +120,7 @@ impl Player {
         Some(installed)
     }
 
-    fn read(&mut self, call: &Call, room: usize) -> Option<Answer> {
+    fn read(&mut self, call: &Call, max_bytes: usize) -> Option<Answer> {
         let recorded = match call {
             Call::Asset(name) => return self.read_asset(name, call),
             _ if call.is_constant() => self.constants.get(&key(call)),
@@ -116,10 +131,10 @@ impl Player {
             }
             _ => find(&self.imports, call),
         };
-        recorded.cloned().or_else(|| self.infer(call, room).map(Ok))
+        recorded.cloned().or_else(|| self.infer(call, max_bytes).map(Ok))
     }
 
-    fn infer(&self, call: &Call, room: usize) -> Option<Value> {
+    fn infer(&self, call: &Call, max_bytes: usize) -> Option<Value> {
         match call {
             Call::Note(..) => Some(Value::Nothing),
             Call::Tokens(first) => {
@@ -129,7 +144,7 @@ impl Player {
                 let mut bytes = Vec::new();
                 for token in tokens {
                     bytes.extend_from_slice(&self.spellings.get(token)?.0);
-                    if bytes.len() > room {
+                    if bytes.len() > max_bytes {
                         return None;
                     }
                 }
@@ -153,17 +168,17 @@ fn find<'a>(exchanges: &'a [Exchange], call: &Call) -> Option<&'a Answer> {
 }
 
 impl Imports for Arc<Mutex<Player>> {
-    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault> {
+    fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault> {
         let mut player = lock(self);
         let answer = if call.is_decision() {
             player.decide(call)
         } else {
-            player.read(&call, room).ok_or(Stop::Unanswered(call))
+            player.read(&call, max_bytes).ok_or(Divergence::Unanswered(call))
         };
         match answer {
             Ok(answer) => answer.map_err(Fault),
-            Err(stop) => {
-                player.stop = Some(stop);
+            Err(divergence) => {
+                player.divergence = Some(divergence);
                 Err(Fault("the replay left the recording".into()))
             }
         }
@@ -203,13 +218,13 @@ mod tests {
         at_step(&player, 0, vec![(Call::Top(2), Value::Top(top.clone()))]);
         assert_eq!(player.answer(Call::Top(1), 99), Ok(Value::Top(top[..1].to_vec())));
         assert!(player.answer(Call::Top(3), 99).is_err());
-        assert!(matches!(lock(&player).end(), Some(Stop::Unanswered(Call::Top(3)))));
+        assert!(matches!(lock(&player).end(), Some(Divergence::Unanswered(Call::Top(3)))));
     }
 
     #[test]
     fn a_decision_that_is_left_out_is_reported() {
         let player = Mutex::new(Player::default());
         at_step(&player, 0, vec![(Call::Halt("enough".into()), Value::Nothing)]);
-        assert!(matches!(lock(&player).end(), Some(Stop::Missing(Call::Halt(_)))));
+        assert!(matches!(lock(&player).end(), Some(Divergence::Missing(Call::Halt(_)))));
     }
 }

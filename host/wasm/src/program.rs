@@ -1,21 +1,14 @@
-//! From a guest's file to code that is ready to instantiate.
+//! A guest's code, validated and ready to instantiate.
 
-use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use serde::Serialize;
-use sha2::{Digest, Sha256};
-use wasmtime::component::{Component, InstancePre};
-use wasmtime::{Engine, Module};
 
-use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle};
+use crate::call::Facts;
 use crate::instance::Instance;
-use crate::runtime::Runtime;
-use crate::state::{Facts, State};
+use crate::linked::Linked;
+use crate::util::sha256;
 use crate::{Error, Kind, Limits};
-
-/// How a core module starts. A component has another version after the same magic.
-const MODULE_HEADER: &[u8] = b"\0asm\x01\0\0\0";
 
 /// What [`check`] found out about a valid guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -33,10 +26,6 @@ pub fn check(bytes: &[u8], limits: Limits) -> Result<Checked, Error> {
     let program = Program::load("check", bytes, limits)?;
     let imports = program.linked()?.imports.clone();
     Ok(Checked { kind: program.kind, sha256: program.sha256, imports })
-}
-
-pub(crate) fn sha256(bytes: &[u8]) -> String {
-    format!("{:x}", Sha256::digest(bytes))
 }
 
 /// One version of a guest's code.
@@ -77,76 +66,4 @@ impl Program {
 pub(crate) fn too_large(found: u64, limits: Limits) -> String {
     let limit = limits.module_mib;
     format!("expected at most {limit} MiB (guests.limits.module_mib), found {found} bytes")
-}
-
-/// Compiled code, with every name already looked up.
-pub(crate) struct Linked {
-    pub kind: Kind,
-    imports: Vec<String>,
-    pub pre: InstancePre<State>,
-    pub lifecycle: lifecycle::GuestIndices,
-    pub world: WorldIndices,
-}
-
-pub(crate) enum WorldIndices {
-    Control(control::GuestIndices),
-    Gating(gating::GuestIndices),
-    Curation(curation::GuestIndices),
-}
-
-impl Linked {
-    fn new(bytes: &[u8]) -> Result<Self, Error> {
-        let Runtime { engine, linker } = Runtime::get()?;
-        let component = Component::from_binary(engine, &as_component(engine, bytes)?)
-            .map_err(|error| Error::Invalid(format!("it does not compile: {error:#}")))?;
-        let shape = component.component_type();
-        let imports: Vec<&str> = shape.imports(engine).map(|(name, _)| name).collect();
-        let exports: Vec<&str> = shape.exports(engine).map(|(name, _)| name).collect();
-        let kind = Kind::of(&imports, &exports).map_err(Error::Invalid)?;
-
-        let link = || -> wasmtime::Result<Self> {
-            let pre = linker.instantiate_pre(&component)?;
-            let world = match kind {
-                Kind::Controller => WorldIndices::Control(control::GuestIndices::new(&pre)?),
-                Kind::Gate => WorldIndices::Gating(gating::GuestIndices::new(&pre)?),
-                Kind::MemoryPolicy => WorldIndices::Curation(curation::GuestIndices::new(&pre)?),
-            };
-            let lifecycle = lifecycle::GuestIndices::new(&pre)?;
-            let imports = imports.iter().map(|&name| name.to_owned()).collect();
-            Ok(Self { kind, imports, pre, lifecycle, world })
-        };
-        link().map_err(|error| {
-            Error::Invalid(format!("expected the {kind} world of ws:host@1.0.0: {error:#}"))
-        })
-    }
-}
-
-/// Wraps a plain module in a component, by the world that its bindings embedded in it.
-fn as_component<'a>(engine: &Engine, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>, Error> {
-    if !bytes.starts_with(&MODULE_HEADER[..4]) {
-        let start = bytes[..bytes.len().min(8)].escape_ascii();
-        return Err(Error::Invalid(format!(
-            "expected a WebAssembly component or module, found {} bytes that start \"{start}\"",
-            bytes.len()
-        )));
-    }
-    if !bytes.starts_with(MODULE_HEADER) {
-        return Ok(Cow::Borrowed(bytes));
-    }
-    let encode = || {
-        let encoder = wit_component::ComponentEncoder::default().module(bytes);
-        encoder.and_then(|mut encoder| encoder.encode()).map_err(|error| format!("{error:#}"))
-    };
-    // The encoder panics on a file that is cut short, and asserts much about a whole one.
-    let encoded = match Module::validate(engine, bytes) {
-        Ok(()) => std::panic::catch_unwind(encode)
-            .unwrap_or_else(|_| Err("it cannot be made a component".into())),
-        Err(error) => Err(format!("{error:#}")),
-    };
-    encoded.map(Cow::Owned).map_err(|cause| {
-        Error::Invalid(format!(
-            "expected a whole module, built for wasm32-unknown-unknown with bindings to \
-             ws:host@1.0.0: {cause}"
-        ))
-    })
 }

@@ -7,16 +7,15 @@ use serde::{Deserialize, Serialize};
 use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
-use crate::call::{Call, Export, Outcome, Value};
+use crate::call::{Call, Export, Facts, Outcome, Value};
 use crate::exact::Hex;
 use crate::limits::mib;
-use crate::registry::lock;
-use crate::state::Facts;
-use crate::{Error, Guest, Kind};
+use crate::util::lock;
+use crate::{Error, Kind, Limits};
 
 const VERSION: u32 = 1;
 
-/// One guest's run, with all that [`replay`](crate::replay) needs apart from the guest's code.
+/// One guest's run, with all that a replay needs apart from the guest's code.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recording {
     /// Of this format.
@@ -93,38 +92,46 @@ impl Recorder {
         lock(&self.0).clone()
     }
 
-    pub(crate) fn tape(self, guest: &Guest, facts: &Facts, tokenizer: Arc<Tokenizer>) -> Tape {
-        let mut room = Room(Some(mib(guest.limits.recording_mib)));
-        let fits = room.take(facts);
+    pub(crate) fn begin(
+        self,
+        guest: &str,
+        kind: Kind,
+        sha256: &str,
+        limits: &Limits,
+        facts: &Facts,
+        tokenizer: Arc<Tokenizer>,
+    ) -> RecordingWriter {
+        let mut budget = SizeBudget(Some(mib(limits.recording_mib)));
+        let fits = budget.take(facts);
         let mut recordings = lock(&self.0);
         let index = recordings.len();
         recordings.push(Recording {
             version: VERSION,
-            guest: guest.name().into(),
-            kind: guest.kind(),
-            sha256: guest.sha256().into(),
+            guest: guest.into(),
+            kind,
+            sha256: sha256.into(),
             truncated: !fits,
             facts: if fits { facts.clone() } else { Facts::default() },
             spellings: BTreeMap::new(),
             calls: Vec::new(),
         });
         drop(recordings);
-        Tape { recorder: self, index, tokenizer, room, imports: Vec::new() }
+        RecordingWriter { recorder: self, index, tokenizer, budget, imports: Vec::new() }
     }
 }
 
 /// Bytes of JSON that may still be added; none once something did not fit.
-struct Room(Option<usize>);
+struct SizeBudget(Option<usize>);
 
-impl Room {
+impl SizeBudget {
     fn take(&mut self, value: &impl Serialize) -> bool {
         self.0.is_some() && serde_json::to_writer(self, value).is_ok()
     }
 }
 
-impl std::io::Write for Room {
+impl std::io::Write for SizeBudget {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0 = self.0.and_then(|room| room.checked_sub(bytes.len()));
+        self.0 = self.0.and_then(|left| left.checked_sub(bytes.len()));
         self.0.map(|_| bytes.len()).ok_or_else(|| std::io::ErrorKind::StorageFull.into())
     }
 
@@ -134,18 +141,18 @@ impl std::io::Write for Room {
 }
 
 /// An instance's end of a [`Recorder`]. It keeps whole calls only.
-pub(crate) struct Tape {
+pub(crate) struct RecordingWriter {
     recorder: Recorder,
     index: usize,
     tokenizer: Arc<Tokenizer>,
-    room: Room,
+    budget: SizeBudget,
     /// Of the call in progress.
     imports: Vec<Exchange>,
 }
 
-impl Tape {
+impl RecordingWriter {
     pub fn import(&mut self, exchange: Exchange) {
-        if self.room.take(&exchange) {
+        if self.budget.take(&exchange) {
             self.imports.push(exchange);
         }
     }
@@ -155,7 +162,7 @@ impl Tape {
         let entry = Entry { export: export.clone(), imports: Vec::new(), outcome: outcome.clone() };
         let spelling =
             export.tick().map(|tick| (tick.token, Hex(self.tokenizer.bytes(tick.token).into())));
-        let fits = self.room.take(&(&entry, &spelling));
+        let fits = self.budget.take(&(&entry, &spelling));
         let mut recordings = lock(&self.recorder.0);
         let recording = &mut recordings[self.index];
         if fits {

@@ -2,13 +2,14 @@
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
 use crate::files::check_name;
 use crate::folder::Folder;
 use crate::program::Program;
+use crate::util::lock;
 use crate::{Error, Guest, Kind, Limits, builtin};
 
 /// Where a guest comes from.
@@ -44,10 +45,6 @@ pub struct Registry {
     current: Mutex<Arc<Folder>>,
     /// Held for the whole of a change.
     changing: Mutex<()>,
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Registry {
@@ -112,7 +109,7 @@ impl Registry {
         check_name(name)?;
         let folder = self.folder();
         let unloaded = |error| Error::Invalid(format!("guest `{name}` did not load: {error}"));
-        if let Some(error) = folder.fault(name) {
+        if let Some(error) = folder.load_error(name) {
             return Err(unloaded(error));
         }
         if let Some(program) = folder.program(kind, name).or_else(|| builtin::find(kind, name)) {
@@ -136,7 +133,7 @@ impl Registry {
             let path = folder.path(name);
             write_atomically(&folder.dir, &path, bytes)
                 .map_err(|error| Error::io(&path, &error))?;
-            folder.adopt(name, program.clone());
+            folder.insert(name, program.clone());
             Ok::<_, Error>(())
         })?;
         Ok(status(&self.folder(), name, Some(program.as_ref()), Source::File))

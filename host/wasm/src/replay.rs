@@ -6,14 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
-use crate::assets::Assets;
-use crate::call::{Export, Outcome, brief};
+use crate::call::{Export, Outcome, one_line};
 use crate::instance::Instance;
-use crate::player::{Player, Stop};
+use crate::player::{AssetOrigin, Divergence, Player};
 use crate::program::Program;
 use crate::recording::check_version;
-use crate::registry::lock;
-use crate::{Error, Limits, Recording, Registry};
+use crate::util::lock;
+use crate::{Error, Recording, Registry};
 
 /// What a replay found. Its `Display` is a report for a person.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -30,26 +29,11 @@ pub struct Replay {
     pub verdict: Verdict,
 }
 
-/// Where an asset that a replayed guest read came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum AssetOrigin {
-    /// The recording, since the guest has no assets installed.
-    Recorded,
-    /// The guests folder, where it is as recorded.
-    Installed,
-    /// The guests folder, where it has changed or is missing.
-    Changed,
-}
-
 impl Replay {
     /// Whether the guest read the recorded assets, and made the recorded decisions.
     pub fn matches(&self) -> bool {
-        self.verdict == Verdict::Same && !self.has_changed_assets()
-    }
-
-    fn has_changed_assets(&self) -> bool {
-        self.assets.values().any(|&origin| origin == AssetOrigin::Changed)
+        self.verdict == Verdict::Same
+            && !self.assets.values().any(|&origin| origin == AssetOrigin::Changed)
     }
 }
 
@@ -64,7 +48,7 @@ pub enum Verdict {
     /// The guest asked for something that the recording does not hold.
     Unanswered {
         /// Where.
-        place: Place,
+        place: CallSite,
         /// The import and its arguments.
         call: String,
     },
@@ -74,7 +58,7 @@ pub enum Verdict {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Difference {
     /// Where.
-    pub place: Place,
+    pub place: CallSite,
     /// What the recorded guest did.
     pub recorded: String,
     /// What this one did.
@@ -83,16 +67,11 @@ pub struct Difference {
 
 /// A call to the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Place {
+pub struct CallSite {
     /// The export's name.
     pub export: &'static str,
     /// The tick's step, for an export that takes one.
     pub step: Option<u32>,
-}
-
-/// Runs the guest in `bytes` against a recording, with no model and the recorded assets. It blocks.
-pub fn replay(recording: &Recording, bytes: &[u8], limits: Limits) -> Result<Replay, Error> {
-    run(recording, &Program::load(&recording.guest, bytes, limits)?, None, limits)
 }
 
 impl Registry {
@@ -107,60 +86,64 @@ impl Registry {
             Some(bytes) => Arc::new(Program::load(name, bytes, folder.limits)?),
             None => self.get(recording.kind, name)?.program.clone(),
         };
-        run(recording, &program, folder.assets(name), folder.limits)
-    }
-}
-
-fn run(
-    recording: &Recording,
-    program: &Program,
-    assets: Option<Arc<Assets>>,
-    limits: Limits,
-) -> Result<Replay, Error> {
-    check_version(Some(recording.version.into()))?;
-    let (expected, found) = (recording.kind, program.kind);
-    if expected != found {
-        return Err(Error::Invalid(format!("expected a {expected}, as recorded, found a {found}")));
-    }
-    if recording.calls.is_empty() {
-        let cause = "the recording holds no call; raise guests.limits.recording_mib";
-        return Err(Error::Invalid(cause.into()));
-    }
-    let name = recording.guest.as_str().into();
-    let mut instance = Instance::new(name, program.linked()?, limits, recording.facts.clone())?;
-    let player = Arc::new(Mutex::new(Player::new(recording, assets)));
-    instance.connect(Box::new(player.clone()), None);
-
-    let (mut matched, mut verdict) = (0, Verdict::Same);
-    for entry in &recording.calls {
-        lock(&player).begin(entry);
-        let outcome = instance.invoke(&entry.export);
-        let stop = lock(&player).end();
-        verdict = judge(&entry.export, &entry.outcome, &outcome, stop);
-        if verdict != Verdict::Same {
-            break;
+        check_version(Some(recording.version.into()))?;
+        let (expected, found) = (recording.kind, program.kind);
+        if expected != found {
+            return Err(Error::Invalid(format!(
+                "expected a {expected}, as recorded, found a {found}"
+            )));
         }
-        matched += 1;
+        if recording.calls.is_empty() {
+            let cause = "the recording holds no call; raise guests.limits.recording_mib";
+            return Err(Error::Invalid(cause.into()));
+        }
+        let mut instance = Instance::new(
+            name.as_str().into(),
+            program.linked()?,
+            folder.limits,
+            recording.facts.clone(),
+        )?;
+        let player = Arc::new(Mutex::new(Player::new(recording, folder.assets(name))));
+        instance.connect(Box::new(player.clone()), None);
+
+        let (mut matched, mut verdict) = (0, Verdict::Same);
+        for entry in &recording.calls {
+            lock(&player).begin(entry);
+            let outcome = instance.invoke(&entry.export);
+            let divergence = lock(&player).end();
+            verdict = compare(&entry.export, &entry.outcome, &outcome, divergence);
+            if verdict != Verdict::Same {
+                break;
+            }
+            matched += 1;
+        }
+        let same_code = program.sha256 == recording.sha256;
+        let assets = std::mem::take(&mut lock(&player).assets_read);
+        Ok(Replay { matched, same_code, assets, truncated: recording.truncated, verdict })
     }
-    let same_code = program.sha256 == recording.sha256;
-    let assets = std::mem::take(&mut lock(&player).assets_read);
-    Ok(Replay { matched, same_code, assets, truncated: recording.truncated, verdict })
 }
 
-fn judge(export: &Export, recorded: &Outcome, found: &Outcome, stop: Option<Stop>) -> Verdict {
-    let place = Place { export: export.name(), step: export.tick().map(|tick| tick.step) };
-    let (recorded, found) = match stop {
-        Some(Stop::Unanswered(call)) => return Verdict::Unanswered { place, call: brief(&call) },
-        Some(Stop::Missing(call)) => (brief(&call), found.to_string()),
-        Some(Stop::Extra(call)) => (recorded.to_string(), brief(&call)),
-        Some(Stop::Changed(recorded, found)) => (brief(&recorded), brief(&found)),
+fn compare(
+    export: &Export,
+    recorded: &Outcome,
+    found: &Outcome,
+    divergence: Option<Divergence>,
+) -> Verdict {
+    let place = CallSite { export: export.name(), step: export.tick().map(|tick| tick.step) };
+    let (recorded, found) = match divergence {
+        Some(Divergence::Unanswered(call)) => {
+            return Verdict::Unanswered { place, call: one_line(&call) };
+        }
+        Some(Divergence::Missing(call)) => (one_line(&call), found.to_string()),
+        Some(Divergence::Extra(call)) => (recorded.to_string(), one_line(&call)),
+        Some(Divergence::Changed(recorded, found)) => (one_line(&recorded), one_line(&found)),
         None if recorded.agrees_with(found) => return Verdict::Same,
         None => (recorded.to_string(), found.to_string()),
     };
     Verdict::Differs(Difference { place, recorded, found })
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for CallSite {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.step {
             Some(step) => write!(formatter, "step {step}"),

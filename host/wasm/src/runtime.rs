@@ -6,10 +6,10 @@ use std::time::Duration;
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Config, Engine, PoolingAllocationConfig};
 
+use crate::Error;
 use crate::bindings::Everything;
 use crate::meter::MAX_CORE_INSTANCES;
-use crate::state::State;
-use crate::{Error, wasi};
+use crate::state::{State, wasi};
 
 /// Instances alive at once: two guests for each running or queued sequence, with room to spare.
 const INSTANCES: u32 = 4096;
@@ -64,7 +64,7 @@ fn config() -> Config {
     config
 }
 
-/// Reserves address space only. What a guest may use of it is up to its `Footprint`.
+/// Reserves address space only. What a guest may use of it is up to its `MemoryLimiter`.
 fn pool() -> PoolingAllocationConfig {
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(INSTANCES)

@@ -12,7 +12,7 @@ use std::time::Duration;
 use notify::{RecommendedWatcher, RecursiveMode, Watcher as _};
 
 use crate::Registry;
-use crate::files::{Listing, Stamp, entries};
+use crate::files::{FileStamp, Listing, entries};
 
 const POLL: Duration = Duration::from_millis(200);
 /// How long the files must stay as they are before they are read.
@@ -32,7 +32,7 @@ pub struct ConfigWatch {
 /// Keeps a registry in step with its folder, until it is dropped.
 pub struct Watcher {
     wake: SyncSender<()>,
-    poked: Arc<AtomicBool>,
+    forced: Arc<AtomicBool>,
 }
 
 impl Watcher {
@@ -40,7 +40,7 @@ impl Watcher {
     pub fn start(registry: Arc<Registry>, config: Option<ConfigWatch>) -> std::io::Result<Self> {
         // One pending wake-up stands for any number of events.
         let (wake, woken) = sync_channel(1);
-        let poked = Arc::new(AtomicBool::new(false));
+        let forced = Arc::new(AtomicBool::new(false));
         let events = wake.clone();
         let notifier = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
             // Scanning causes access events.
@@ -52,30 +52,30 @@ impl Watcher {
             .inspect_err(|error| tracing::warn!("no file events, so guests are polled: {error}"))
             .ok();
         let content = config.as_ref().and_then(|config| std::fs::read(&config.path).ok());
-        let task = Task { registry, config, content, notifier, watched: Vec::new() };
-        let owner = Arc::downgrade(&poked);
+        let task = ReloadLoop { registry, config, content, notifier, watched: Vec::new() };
+        let owner = Arc::downgrade(&forced);
         std::thread::Builder::new()
             .name("reload".into())
             .spawn(move || task.run(&woken, &owner))?;
-        Ok(Self { wake, poked })
+        Ok(Self { wake, forced })
     }
 
     /// Reloads the config and the guests soon, changed or not. It does not block.
     pub fn poke(&self) {
-        self.poked.store(true, Ordering::SeqCst);
+        self.forced.store(true, Ordering::SeqCst);
         let _ = self.wake.try_send(());
     }
 }
 
 /// Every path that matters, as it is now.
 #[derive(Default, PartialEq)]
-struct Survey {
+struct Snapshot {
     /// The guests folder, the assets folders and the config file.
     roots: Vec<PathBuf>,
-    stamps: Vec<(PathBuf, Option<Stamp>)>,
+    stamps: Vec<(PathBuf, Option<FileStamp>)>,
 }
 
-struct Task {
+struct ReloadLoop {
     registry: Arc<Registry>,
     config: Option<ConfigWatch>,
     /// The config file as it was when it was last reported.
@@ -84,22 +84,23 @@ struct Task {
     watched: Vec<PathBuf>,
 }
 
-impl Task {
+impl ReloadLoop {
     fn run(mut self, woken: &Receiver<()>, owner: &Weak<AtomicBool>) {
-        let mut applied = Survey::default();
-        while let Some(poked) = owner.upgrade().map(|poked| poked.swap(false, Ordering::SeqCst)) {
-            let seen = self.survey();
-            if poked || seen != applied {
+        let mut applied = Snapshot::default();
+        while let Some(forced) = owner.upgrade().map(|forced| forced.swap(false, Ordering::SeqCst))
+        {
+            let seen = self.snapshot();
+            if forced || seen != applied {
                 applied = self.settle(seen);
                 self.watch(&applied.roots);
-                self.reload_config(poked);
+                self.reload_config(forced);
                 self.registry.rescan();
             }
             let _ = woken.recv_timeout(POLL);
         }
     }
 
-    fn survey(&self) -> Survey {
+    fn snapshot(&self) -> Snapshot {
         let dir = self.registry.dir();
         let Listing { guests, assets } = Listing::of(&dir).unwrap_or_default();
         let mut files: Vec<_> = guests.into_values().collect();
@@ -110,14 +111,14 @@ impl Task {
         roots.extend(assets.into_values());
         roots.extend(self.config.as_ref().map(|config| config.path.clone()));
         let paths = roots.iter().chain(&files);
-        let stamps = paths.map(|path| (path.clone(), Stamp::of(path).ok())).collect();
-        Survey { roots, stamps }
+        let stamps = paths.map(|path| (path.clone(), FileStamp::of(path).ok())).collect();
+        Snapshot { roots, stamps }
     }
 
-    fn settle(&self, mut seen: Survey) -> Survey {
+    fn settle(&self, mut seen: Snapshot) -> Snapshot {
         for _ in 0..MAX_WAITS {
             std::thread::sleep(QUIET);
-            let earlier = std::mem::replace(&mut seen, self.survey());
+            let earlier = std::mem::replace(&mut seen, self.snapshot());
             if earlier == seen {
                 break;
             }
@@ -139,10 +140,10 @@ impl Task {
         }
     }
 
-    fn reload_config(&mut self, poked: bool) {
+    fn reload_config(&mut self, forced: bool) {
         let Some(config) = &mut self.config else { return };
         let content = std::fs::read(&config.path).ok();
-        if poked || content != self.content {
+        if forced || content != self.content {
             self.content = content;
             (config.on_change)();
         }

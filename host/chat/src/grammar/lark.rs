@@ -9,13 +9,13 @@ use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax};
 /// The name of the answer's schema.
 pub(super) const ANSWER: &str = "answer_schema";
 
-/// The name of the schema for the function at this place in [`Outline::functions`].
-pub(super) fn arguments_name(place: usize) -> String {
-    format!("arguments_{place}")
+/// The name of the schema for the function at this place in [`ReplyShape::functions`].
+pub(super) fn arguments_name(index: usize) -> String {
+    format!("arguments_{index}")
 }
 
 /// What a reply may consist of.
-pub(super) struct Outline<'a> {
+pub(super) struct ReplyShape<'a> {
     /// Those that may be called.
     pub functions: Vec<&'a str>,
     pub must_call: bool,
@@ -23,7 +23,7 @@ pub(super) struct Outline<'a> {
     pub free_answer: bool,
 }
 
-impl Outline<'_> {
+impl ReplyShape<'_> {
     pub fn lark(&self, syntax: Syntax, tokenizer: &Tokenizer) -> String {
         let mut rules = match syntax {
             Syntax::Harmony(markers) => self.harmony(markers),
@@ -39,7 +39,7 @@ impl Outline<'_> {
         let [start, channel, constrain, message, end] =
             [markers.start, markers.channel, markers.constrain, markers.message, markers.end]
                 .map(|token| format!("<[{token}]>"));
-        let aside = |name: &str| {
+        let optional_message = |name: &str| {
             format!(r#"({channel} "{name}" {message} TEXT {end} {start} "assistant")?"#)
         };
         let mut endings = Vec::new();
@@ -55,7 +55,7 @@ impl Outline<'_> {
             // A preamble is content, so it can only stand where content is free.
             let has_preamble = self.free_answer && !self.must_call;
             endings.push(if has_preamble {
-                aside("commentary") + " call"
+                optional_message("commentary") + " call"
             } else {
                 "call".to_owned()
             });
@@ -66,7 +66,7 @@ impl Outline<'_> {
                 format!("({first} | {last}) as_json? {message} @{arguments}")
             }));
         }
-        rules.push(format!("start: {} ({})", aside("analysis"), endings.join(" | ")));
+        rules.push(format!("start: {} ({})", optional_message("analysis"), endings.join(" | ")));
         rules
     }
 
@@ -98,7 +98,7 @@ impl Outline<'_> {
     fn call_rule(&self, write: impl Fn(&str, &str) -> String) -> String {
         let functions = self.functions.iter().enumerate();
         let calls: Vec<String> =
-            functions.map(|(place, name)| write(name, &arguments_name(place))).collect();
+            functions.map(|(index, name)| write(name, &arguments_name(index))).collect();
         format!("call: {}", calls.join(" | "))
     }
 }

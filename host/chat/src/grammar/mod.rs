@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
-use self::lark::Outline;
+use self::lark::ReplyShape;
 use self::schema::{MAX_OPTIONAL, Schema};
 use crate::reply::Syntax;
 use crate::{Conversation, Error, ResponseFormat, Tool, ToolChoice};
@@ -44,7 +44,7 @@ impl Grammars {
         syntax: Syntax,
     ) -> Result<Option<ReplyConstraint>, Error> {
         let Some(schemas) = Schemas::of(conversation, syntax)? else { return Ok(None) };
-        let outline = Outline {
+        let shape = ReplyShape {
             functions: callable(conversation).map(|(_, tool)| tool.name.as_str()).collect(),
             must_call: conversation.must_call(),
             free_answer: conversation.response_format == ResponseFormat::Text,
@@ -52,9 +52,9 @@ impl Grammars {
         let stop_tokens = syntax.stop_tokens(&self.tokenizer);
         let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer, &stop_tokens));
         let factory = factory.as_ref().map_err(|cause| Error::new(&schemas.field, cause))?;
-        let lark = outline.lark(syntax, &self.tokenizer);
+        let lark = shape.lark(syntax, &self.tokenizer);
         let matcher = schemas.compile(factory, lark, 2 * TRIAL_STACK_BYTES)?;
-        let free_text = outline.free_answer && !outline.must_call;
+        let free_text = shape.free_answer && !shape.must_call;
         Ok(Some(ReplyConstraint::new(matcher, stop_tokens, self.tokenizer.vocab_size(), free_text)))
     }
 }
@@ -73,7 +73,7 @@ pub struct Schemas {
 impl Schemas {
     /// None if any reply will do.
     pub(crate) fn of(conversation: &Conversation, syntax: Syntax) -> Result<Option<Self>, Error> {
-        let Some(field) = demanding_field(conversation, syntax) else { return Ok(None) };
+        let Some(field) = constraining_field(conversation, syntax) else { return Ok(None) };
         let mut schemas = Vec::new();
         for (index, tool) in callable(conversation) {
             schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
@@ -131,7 +131,7 @@ fn callable(conversation: &Conversation) -> impl Iterator<Item = (usize, &Tool)>
 }
 
 /// The request's field that calls for a grammar, if any does.
-fn demanding_field(conversation: &Conversation, syntax: Syntax) -> Option<&'static str> {
+fn constraining_field(conversation: &Conversation, syntax: Syntax) -> Option<&'static str> {
     // Earlier calls tempt a Harmony model to call again, even with no tools in its prompt.
     let must_not_call = conversation.tool_choice == ToolChoice::None
         && matches!(syntax, Syntax::Harmony(_))

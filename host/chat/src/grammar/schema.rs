@@ -14,7 +14,7 @@ pub(super) const MAX_OPTIONAL: usize = 1000;
 /// One space, or one indented line break. With no bound, a small model may never leave a gap.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 /// Keywords by which an object can need properties that it does not list.
-const WIDENING: [&str; 6] =
+const EXTENDING_KEYWORDS: [&str; 6] =
     ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Schema {
             given["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let lists_all = (schema.is_empty() || schema.contains_key("properties"))
             && required.all(|key| given["properties"].get(key).is_some())
-            && !WIDENING.iter().any(|keyword| schema.contains_key(*keyword));
+            && !EXTENDING_KEYWORDS.iter().any(|keyword| schema.contains_key(*keyword));
         if lists_all {
             schema.entry("additionalProperties").or_insert(Value::Bool(false));
         }

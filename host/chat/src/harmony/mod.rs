@@ -14,7 +14,7 @@ use ws_tokenizer::Tokenizer;
 use crate::Error;
 
 /// The control tokens.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Markers {
     pub start: Token,
     pub channel: Token,

@@ -13,7 +13,7 @@ use crate::deltas::Deltas;
 pub(super) const MAX_HEADER_BYTES: usize = 256;
 
 /// Starts inside the first header, where the prompt ends.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct HarmonyParser {
     markers: Markers,
     /// Where the current body goes; none within a header.
@@ -31,17 +31,7 @@ pub(crate) struct HarmonyParser {
 
 impl HarmonyParser {
     pub fn new(markers: Markers) -> Self {
-        Self {
-            markers,
-            section: None,
-            body_is_empty: true,
-            header: String::new(),
-            marked: false,
-            ever_marked: false,
-            wrote_reasoning: false,
-            wrote_content: false,
-            calls: 0,
-        }
+        Self { markers, body_is_empty: true, ..Self::default() }
     }
 
     pub fn section(&self) -> Option<Section> {
@@ -55,14 +45,14 @@ impl HarmonyParser {
         self.header.push_str(text);
         let too_long = self.header.len() > MAX_HEADER_BYTES;
         if self.marked && too_long {
-            self.salvage(out);
+            self.recover_body(out);
         } else if too_long || !Header::leading(&self.header).may_continue() {
-            self.doubt_header(out);
+            self.treat_header_as_text(out);
         }
     }
 
     /// Takes a header with no marker in it for plain text.
-    pub fn doubt_header(&mut self, out: &mut Deltas) {
+    pub fn treat_header_as_text(&mut self, out: &mut Deltas) {
         if self.section.is_none() && !self.marked {
             let text = take(&mut self.header);
             self.open(&Header::default(), out);
@@ -78,7 +68,7 @@ impl HarmonyParser {
             // A header that ends here is noise, unless text follows a known channel.
             let header = Header::leading(&self.header);
             if header.channel.is_some() && !header.rest.is_empty() {
-                self.salvage(out);
+                self.recover_body(out);
             }
             self.close(out);
             self.marked = token == start;
@@ -102,9 +92,9 @@ impl HarmonyParser {
         if self.section.is_none() {
             let header = Header::leading(&self.header);
             if !self.ever_marked && header.function.is_none() {
-                self.doubt_header(out);
+                self.treat_header_as_text(out);
             } else if ended || !header.may_continue() {
-                self.salvage(out);
+                self.recover_body(out);
             }
         }
         if ended {
@@ -114,7 +104,7 @@ impl HarmonyParser {
     }
 
     /// Opens the body that follows a header's words with no `<|message|>` between.
-    fn salvage(&mut self, out: &mut Deltas) {
+    fn recover_body(&mut self, out: &mut Deltas) {
         let text = take(&mut self.header);
         let header = Header::leading(&text);
         self.open(&header, out);

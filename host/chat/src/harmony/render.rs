@@ -10,7 +10,7 @@ use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role}
 
 /// A header's parts, each of which is tokenised alone.
 #[derive(Default)]
-struct Heading<'a> {
+struct MessageHeader<'a> {
     author: &'a str,
     /// After the author, with its colon.
     name: &'a str,
@@ -18,7 +18,7 @@ struct Heading<'a> {
     channel: Option<&'a str>,
 }
 
-impl<'a> Heading<'a> {
+impl<'a> MessageHeader<'a> {
     fn by(author: &'a str) -> Self {
         Self { author, ..Self::default() }
     }
@@ -41,23 +41,28 @@ impl Harmony {
             .iter()
             .rposition(|message| message.role == Role::Assistant && message.tool_calls.is_empty());
 
-        let mut prompt = Prompt { harmony: self, proceed, tokens: Vec::new(), body_at: 0 };
-        let mut turn_at = None;
-        prompt.message(Heading::by("system"), &self.system_text(conversation))?;
+        let mut prompt = PromptWriter { harmony: self, proceed, tokens: Vec::new(), body_at: 0 };
+        let mut last_turn_at = None;
+        prompt.message(MessageHeader::by("system"), &self.system_text(conversation))?;
         let developer = developer_text(conversation, &messages[..leading]);
         if !developer.is_empty() {
-            prompt.message(Heading::by("developer"), &developer)?;
+            prompt.message(MessageHeader::by("developer"), &developer)?;
         }
         for (index, (message, call)) in conversation.with_answered_calls().enumerate().skip(leading)
         {
             match message.role {
                 Role::System | Role::Developer => {
-                    prompt.message(Heading::by("developer"), &instructions(&message.content))?;
+                    prompt
+                        .message(MessageHeader::by("developer"), &instructions(&message.content))?;
                 }
                 Role::User => {
-                    let name = message.name.as_deref().map(|name| format!(":{}", word(name)));
+                    let name =
+                        message.name.as_deref().map(|name| format!(":{}", sanitize_name(name)));
                     let name = name.as_deref().unwrap_or_default();
-                    prompt.message(Heading { name, ..Heading::by("user") }, &message.content)?;
+                    prompt.message(
+                        MessageHeader { name, ..MessageHeader::by("user") },
+                        &message.content,
+                    )?;
                 }
                 Role::Assistant => {
                     prompt.assistant(message, last_answer.is_none_or(|answer| index > answer))?;
@@ -65,20 +70,20 @@ impl Harmony {
                 Role::Tool => {
                     let name = call.map(|call| call.name.as_str()).or(message.name.as_deref());
                     let author = function(name.unwrap_or_default());
-                    let heading = Heading {
+                    let header = MessageHeader {
                         author: &author,
                         recipient: Some("assistant"),
-                        ..Heading::on("commentary")
+                        ..MessageHeader::on("commentary")
                     };
-                    prompt.message(heading, &message.content)?;
+                    prompt.message(header, &message.content)?;
                 }
             }
             if matches!(message.role, Role::User | Role::Tool) {
-                turn_at = Some(prompt.body_at);
+                last_turn_at = Some(prompt.body_at);
             }
         }
-        prompt.heading(Heading::by("assistant"))?;
-        Ok((prompt.tokens, turn_at))
+        prompt.header(MessageHeader::by("assistant"))?;
+        Ok((prompt.tokens, last_turn_at))
     }
 
     fn system_text(&self, conversation: &Conversation) -> String {
@@ -133,17 +138,17 @@ fn instructions(text: &str) -> String {
 }
 
 fn function(name: &str) -> String {
-    format!("functions.{}", word(name))
+    format!("functions.{}", sanitize_name(name))
 }
 
 /// A name as one word, so that it cannot add a recipient to its header. Every result repeats its
 /// call's name, so a name is cut to what a header can hold.
-fn word(name: &str) -> String {
+fn sanitize_name(name: &str) -> String {
     name[..name.floor_char_boundary(MAX_HEADER_BYTES)]
         .replace(|character: char| !is_name_char(character) && !character.is_alphanumeric(), "_")
 }
 
-struct Prompt<'a> {
+struct PromptWriter<'a> {
     harmony: &'a Harmony,
     proceed: Proceed<'a>,
     tokens: Vec<Token>,
@@ -151,23 +156,26 @@ struct Prompt<'a> {
     body_at: usize,
 }
 
-impl Prompt<'_> {
+impl PromptWriter<'_> {
     /// `unfinished` is true if no final answer stands at or after this message.
     fn assistant(&mut self, message: &Message, unfinished: bool) -> Result<(), Error> {
         let reasoning = message.reasoning.as_deref().unwrap_or_default();
         if unfinished && !reasoning.is_empty() {
-            self.message(Heading::on("analysis"), reasoning)?;
+            self.message(MessageHeader::on("analysis"), reasoning)?;
         }
         if message.tool_calls.is_empty() {
-            return self.message(Heading::on("final"), &message.content);
+            return self.message(MessageHeader::on("final"), &message.content);
         }
         if !message.content.is_empty() {
-            self.message(Heading::on("commentary"), &message.content)?;
+            self.message(MessageHeader::on("commentary"), &message.content)?;
         }
         let markers = self.harmony.markers;
         for call in &message.tool_calls {
             let recipient = function(&call.name);
-            self.heading(Heading { recipient: Some(&recipient), ..Heading::on("commentary") })?;
+            self.header(MessageHeader {
+                recipient: Some(&recipient),
+                ..MessageHeader::on("commentary")
+            })?;
             self.text(" ")?;
             self.tokens.push(markers.constrain);
             self.text("json")?;
@@ -176,19 +184,19 @@ impl Prompt<'_> {
         Ok(())
     }
 
-    fn message(&mut self, heading: Heading<'_>, text: &str) -> Result<(), Error> {
-        self.heading(heading)?;
+    fn message(&mut self, header: MessageHeader<'_>, text: &str) -> Result<(), Error> {
+        self.header(header)?;
         self.body(text, self.harmony.markers.end)
     }
 
-    fn heading(&mut self, heading: Heading<'_>) -> Result<(), Error> {
+    fn header(&mut self, header: MessageHeader<'_>) -> Result<(), Error> {
         self.tokens.push(self.harmony.markers.start);
-        self.text(heading.author)?;
-        self.text(heading.name)?;
-        if let Some(recipient) = heading.recipient {
+        self.text(header.author)?;
+        self.text(header.name)?;
+        if let Some(recipient) = header.recipient {
             self.text(&format!(" to={recipient}"))?;
         }
-        if let Some(channel) = heading.channel {
+        if let Some(channel) = header.channel {
             self.tokens.push(self.harmony.markers.channel);
             self.text(channel)?;
         }

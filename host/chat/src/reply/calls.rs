@@ -10,7 +10,7 @@ pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 
 /// Where calls may stand in a reply.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct CallRules {
     /// If false, the turn ends where a second call opens.
     pub several: bool,
@@ -19,7 +19,7 @@ pub(crate) struct CallRules {
 }
 
 /// Splits text into content and calls. Whitespace around a call belongs to neither.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct CallParser {
     rules: CallRules,
     /// Whitespace that a call may follow.
@@ -30,22 +30,13 @@ pub(super) struct CallParser {
     calls: usize,
     wrote_text: bool,
     /// Whether only whitespace and closing tags have come since a call.
-    behind_call: bool,
+    after_call: bool,
     stopped: bool,
 }
 
 impl CallParser {
     pub fn new(rules: CallRules) -> Self {
-        Self {
-            rules,
-            space: String::new(),
-            tag: String::new(),
-            open: None,
-            calls: 0,
-            wrote_text: false,
-            behind_call: false,
-            stopped: false,
-        }
+        Self { rules, ..Self::default() }
     }
 
     pub fn text(&mut self, text: &str, out: &mut Deltas) {
@@ -61,13 +52,13 @@ impl CallParser {
         if self.open.is_some() && ended {
             self.close(out);
         }
-        if self.open.is_none() && !self.behind_call {
+        if self.open.is_none() && !self.after_call {
             self.release(out);
         }
     }
 
     pub fn in_content(&self) -> bool {
-        self.open.is_none() && self.tag.is_empty() && !self.behind_call
+        self.open.is_none() && self.tag.is_empty() && !self.after_call
     }
 
     pub fn stopped(&self) -> bool {
@@ -79,7 +70,7 @@ impl CallParser {
             match call.push(character, out) {
                 Progress::Open => return,
                 Progress::Closed => return self.close(out),
-                Progress::Foreign => self.close(out),
+                Progress::Rejected => self.close(out),
             }
         }
         if self.tag.is_empty() && character.is_whitespace() {
@@ -90,11 +81,12 @@ impl CallParser {
         if may_open && self.tag == CALL_OPEN {
             self.tag.clear();
             self.stopped = self.calls > 0 && !self.rules.several;
-            self.open = (!self.stopped).then(|| OpenCall::new(self.calls));
-        } else if self.behind_call && self.tag == CALL_CLOSE {
+            self.open =
+                (!self.stopped).then(|| OpenCall { index: self.calls, ..OpenCall::default() });
+        } else if self.after_call && self.tag == CALL_CLOSE {
             self.tag.clear();
         } else if !((may_open && CALL_OPEN.starts_with(&self.tag))
-            || (self.behind_call && CALL_CLOSE.starts_with(&self.tag)))
+            || (self.after_call && CALL_CLOSE.starts_with(&self.tag)))
         {
             if self.tag.len() == character.len_utf8() {
                 return self.release(out);
@@ -109,12 +101,12 @@ impl CallParser {
     /// What was held turns out to be content.
     fn release(&mut self, out: &mut Deltas) {
         let space = take(&mut self.space);
-        if self.wrote_text || !self.behind_call {
+        if self.wrote_text || !self.after_call {
             out.text(Section::Content, &space);
         }
         out.text(Section::Content, &take(&mut self.tag));
         self.wrote_text = true;
-        self.behind_call = false;
+        self.after_call = false;
     }
 
     fn close(&mut self, out: &mut Deltas) {
@@ -125,7 +117,7 @@ impl CallParser {
             }
             self.calls += 1;
             self.space.clear();
-            self.behind_call = true;
+            self.after_call = true;
         } else {
             self.tag = format!("{CALL_OPEN}{}", call.raw);
             self.release(out);
@@ -138,7 +130,7 @@ enum Progress {
     /// The character ended the object.
     Closed,
     /// The character cannot be part of the object, and was not taken.
-    Foreign,
+    Rejected,
 }
 
 /// The JSON object of one call, scanned just enough to find its members.
@@ -162,10 +154,6 @@ struct OpenCall {
 }
 
 impl OpenCall {
-    fn new(index: usize) -> Self {
-        Self { index, ..Self::default() }
-    }
-
     fn push(&mut self, character: char, out: &mut Deltas) -> Progress {
         let mut progress = Progress::Open;
         let next = self.raw.len() + character.len_utf8();
@@ -176,10 +164,10 @@ impl OpenCall {
             match (self.depth, character) {
                 (0, '{') => (self.depth, self.item) = (1, next),
                 (0, _) if character.is_whitespace() => {}
-                (0, _) => return Progress::Foreign,
+                (0, _) => return Progress::Rejected,
                 (_, '<') => {
                     self.end_member(out);
-                    return Progress::Foreign;
+                    return Progress::Rejected;
                 }
                 (_, '"') => self.in_string = true,
                 (1, ':') => {

@@ -44,15 +44,12 @@ impl Reply {
 
 impl From<Reply> for ws_core::policy::Message {
     fn from(reply: Reply) -> Self {
+        let calls = reply.calls.into_iter().map(|call| (call.name.into(), call.arguments.into()));
         Self {
             role: "assistant".to_owned(),
             text: reply.content,
             reasoning: Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty()),
-            calls: reply
-                .calls
-                .into_iter()
-                .map(|call| (call.name.into(), call.arguments.into()))
-                .collect(),
+            calls: calls.collect(),
         }
     }
 }

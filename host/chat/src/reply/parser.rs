@@ -38,13 +38,13 @@ impl Syntax {
 }
 
 #[derive(Clone)]
-enum Splitter {
+enum SectionParser {
     Plain,
     Tagged(Box<CallParser>),
     Harmony(HarmonyParser),
 }
 
-impl Splitter {
+impl SectionParser {
     fn text(&mut self, text: &str, out: &mut Deltas) {
         match self {
             Self::Plain => out.text(Section::Content, text),
@@ -68,7 +68,7 @@ pub struct ReplyParser {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<Token>,
     utf8: Utf8Decoder,
-    splitter: Splitter,
+    sections: SectionParser,
     stops: StopMatcher,
     /// Whether the next text may start with the space that SentencePiece adds.
     at_added_space: bool,
@@ -79,7 +79,7 @@ pub struct ReplyParser {
 /// What a token can change in a [`ReplyParser`]. Its size does not grow with the reply.
 pub(super) struct Checkpoint {
     utf8: Utf8Decoder,
-    splitter: Splitter,
+    sections: SectionParser,
     stops: StopMatcher,
     at_added_space: bool,
     /// Of the reasoning, the content, the list of calls and the last call's arguments.
@@ -87,22 +87,22 @@ pub(super) struct Checkpoint {
 }
 
 impl ReplyParser {
-    /// `begins` is false if the reply continues text.
+    /// `starts_text` is false if the reply continues text.
     pub(crate) fn new(
         tokenizer: Arc<Tokenizer>,
         syntax: Syntax,
         stops: &[String],
-        begins: bool,
+        starts_text: bool,
     ) -> Result<Self, Error> {
         Ok(Self {
             stop_tokens: syntax.stop_tokens(&tokenizer),
-            at_added_space: begins && tokenizer.adds_leading_space(),
+            at_added_space: starts_text && tokenizer.adds_leading_space(),
             tokenizer,
             utf8: Utf8Decoder::default(),
-            splitter: match syntax {
-                Syntax::Plain => Splitter::Plain,
-                Syntax::Tagged(rules) => Splitter::Tagged(Box::new(CallParser::new(rules))),
-                Syntax::Harmony(markers) => Splitter::Harmony(HarmonyParser::new(markers)),
+            sections: match syntax {
+                Syntax::Plain => SectionParser::Plain,
+                Syntax::Tagged(rules) => SectionParser::Tagged(Box::new(CallParser::new(rules))),
+                Syntax::Harmony(markers) => SectionParser::Harmony(HarmonyParser::new(markers)),
             },
             stops: StopMatcher::new(stops)?,
             last: None,
@@ -122,22 +122,22 @@ impl ReplyParser {
         }
         let mut out = Deltas::default();
         let mut bytes = self.tokenizer.bytes(token);
-        let is_tag = matches!(self.splitter, Splitter::Tagged(_))
+        let is_tag = matches!(self.sections, SectionParser::Tagged(_))
             && [CALL_OPEN.as_bytes(), CALL_CLOSE.as_bytes()].contains(&bytes);
         if is_tag || !self.tokenizer.is_special(token) {
             if !bytes.is_empty() && std::mem::take(&mut self.at_added_space) {
                 bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
             }
-            if let Splitter::Harmony(parser) = &mut self.splitter
+            if let SectionParser::Harmony(parser) = &mut self.sections
                 && !bytes.is_ascii()
             {
-                parser.doubt_header(&mut out);
+                parser.treat_header_as_text(&mut out);
             }
-            self.splitter.text(&self.utf8.push(bytes), &mut out);
+            self.sections.text(&self.utf8.push(bytes), &mut out);
             // A token such as `.<` is content, though it ends in what may be a tag.
             let wrote = matches!(out.0.last(), Some(Delta::Content(_)));
-            self.last = self.splitter.section().or(wrote.then_some(Section::Content));
-        } else if let Splitter::Harmony(parser) = &mut self.splitter {
+            self.last = self.sections.section().or(wrote.then_some(Section::Content));
+        } else if let SectionParser::Harmony(parser) = &mut self.sections {
             parser.text(&self.utf8.flush(), &mut out);
             parser.marker(token, &mut out);
         }
@@ -153,7 +153,7 @@ impl ReplyParser {
     /// where only one is allowed.
     pub fn stopped(&self) -> bool {
         self.stops.matched()
-            || matches!(&self.splitter, Splitter::Tagged(parser) if parser.stopped())
+            || matches!(&self.sections, SectionParser::Tagged(parser) if parser.stopped())
     }
 
     /// The part of the reply that the last token belonged to, even if its text is still held back.
@@ -175,7 +175,7 @@ impl ReplyParser {
         let arguments = calls.last().map_or(0, |call| call.arguments.len());
         Checkpoint {
             utf8: self.utf8.clone(),
-            splitter: self.splitter.clone(),
+            sections: self.sections.clone(),
             stops: self.stops.clone(),
             at_added_space: self.at_added_space,
             lengths: [reasoning.len(), content.len(), calls.len(), arguments],
@@ -183,8 +183,8 @@ impl ReplyParser {
     }
 
     pub(super) fn restore(&mut self, checkpoint: Checkpoint) {
-        let Checkpoint { utf8, splitter, stops, at_added_space, lengths } = checkpoint;
-        (self.utf8, self.splitter, self.stops) = (utf8, splitter, stops);
+        let Checkpoint { utf8, sections, stops, at_added_space, lengths } = checkpoint;
+        (self.utf8, self.sections, self.stops) = (utf8, sections, stops);
         self.at_added_space = at_added_space;
         let [reasoning, content, calls, arguments] = lengths;
         self.reply.reasoning.truncate(reasoning);
@@ -199,11 +199,11 @@ impl ReplyParser {
             return Vec::new();
         }
         let mut out = Deltas::default();
-        self.splitter.text(&self.utf8.flush(), &mut out);
-        match &mut self.splitter {
-            Splitter::Plain => {}
-            Splitter::Tagged(parser) => parser.finish(ended, &mut out),
-            Splitter::Harmony(parser) => parser.finish(ended, &mut out),
+        self.sections.text(&self.utf8.flush(), &mut out);
+        match &mut self.sections {
+            SectionParser::Plain => {}
+            SectionParser::Tagged(parser) => parser.finish(ended, &mut out),
+            SectionParser::Harmony(parser) => parser.finish(ended, &mut out),
         }
         self.publish(out, true)
     }

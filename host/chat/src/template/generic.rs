@@ -32,7 +32,7 @@ Assistant: Jane Austen wrote Emma."#;
 
 /// The messages with no tool role and no calls. The tools are described in the system message, or
 /// in the first user message if the template does not show one.
-pub(super) fn rewrite(conversation: &Conversation, shows_system: bool) -> Vec<Message> {
+pub(super) fn rewrite(conversation: &Conversation, supports_system: bool) -> Vec<Message> {
     let mut messages: Vec<Message> = Vec::new();
     let mut after_result = false;
     for message in &conversation.messages {
@@ -56,21 +56,21 @@ pub(super) fn rewrite(conversation: &Conversation, shows_system: bool) -> Vec<Me
     if conversation.offered_tools().is_empty() {
         return messages;
     }
-    let guide = guide(conversation.offered_tools());
+    let tool_prompt = tool_prompt(conversation.offered_tools());
     let first_user = messages.iter().position(|message| message.role == Role::User);
-    if let Some(index) = first_user.filter(|_| !shows_system) {
-        messages[index].content.insert_str(0, &format!("{guide}\n\n"));
+    if let Some(index) = first_user.filter(|_| !supports_system) {
+        messages[index].content.insert_str(0, &format!("{tool_prompt}\n\n"));
     } else if let Some(Message { role: Role::System | Role::Developer, content, .. }) =
         messages.first_mut()
     {
-        append(content, "\n\n", &guide);
+        append(content, "\n\n", &tool_prompt);
     } else {
-        messages.insert(0, Message::new(Role::System, guide));
+        messages.insert(0, Message::new(Role::System, tool_prompt));
     }
     messages
 }
 
-fn guide(tools: &[Tool]) -> String {
+fn tool_prompt(tools: &[Tool]) -> String {
     let lines: Vec<String> =
         tools.iter().map(|tool| Style::default().dump(&function_json(tool))).collect();
     let list = lines.join("\n");

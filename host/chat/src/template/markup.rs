@@ -73,12 +73,9 @@ impl Markup {
             Value::String(text) => Value::String(self.escape(&text)),
             Value::Array(items) => items.into_iter().map(|item| self.escape_json(item)).collect(),
             Value::Object(object) => {
-                let members = object.into_iter();
-                Value::Object(
-                    members
-                        .map(|(key, item)| (self.escape(&key), self.escape_json(item)))
-                        .collect(),
-                )
+                let escape =
+                    |(key, item): (String, Value)| (self.escape(&key), self.escape_json(item));
+                Value::Object(object.into_iter().map(escape).collect())
             }
             other => other,
         }

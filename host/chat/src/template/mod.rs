@@ -22,9 +22,9 @@ pub(crate) struct Template {
     jinja: Jinja,
     markup: Markup,
     /// Whether the template itself writes tools, and calls as JSON in tags.
-    knows_tools: bool,
+    supports_tools: bool,
     /// Some templates drop or refuse a system message.
-    shows_system: bool,
+    supports_system: bool,
 }
 
 impl Template {
@@ -32,7 +32,7 @@ impl Template {
         let source = tokenizer.chat_template().ok_or_else(|| {
             Error::new("model", "this model has no chat template; use /v1/completions")
         })?;
-        let knows_tools = source.contains("tools")
+        let supports_tools = source.contains("tools")
             && source.contains(CALL_OPEN)
             && !source.contains("<function=");
         let jinja = Jinja::new(source, &tokenizer, date.as_deref()).map_err(|error| {
@@ -40,10 +40,10 @@ impl Template {
         })?;
         let probe =
             json!([{"role": "system", "content": "PROBE"}, {"role": "user", "content": "?"}]);
-        let shows_system =
+        let supports_system =
             jinja.render(probe, Value::Null).is_ok_and(|text| text.contains("PROBE"));
         let markup = Markup::new(tokenizer.specials());
-        Ok(Self { tokenizer, jinja, markup, knows_tools, shows_system })
+        Ok(Self { tokenizer, jinja, markup, supports_tools, supports_system })
     }
 
     /// The prompt, and the index in it of the last turn's content.
@@ -57,21 +57,21 @@ impl Template {
         if tokens.is_empty() {
             return Err(Error::new("messages", "the model's chat template made nothing of them"));
         }
-        let turn_at = self
+        let last_turn_at = self
             .text_from_last_turn(conversation, &text)
             .map(|tail| start_of_tail(&tokens, &markup::unescape(tail), &self.tokenizer));
-        Ok((tokens, turn_at))
+        Ok((tokens, last_turn_at))
     }
 
     /// The template's output, with the client's text still escaped.
     fn text(&self, conversation: &Conversation) -> Result<String, Error> {
         let offered = conversation.offered_tools();
         let rewritten;
-        let (messages, tools) = if self.knows_tools {
+        let (messages, tools) = if self.supports_tools {
             let tools = (!offered.is_empty()).then(|| offered.iter().map(tool_json).collect());
             (&conversation.messages, tools.unwrap_or(Value::Null))
         } else {
-            rewritten = generic::rewrite(conversation, self.shows_system);
+            rewritten = generic::rewrite(conversation, self.supports_system);
             (&rewritten, Value::Null)
         };
         let messages = messages.iter().map(|message| self.message_json(message)).collect();

@@ -1,4 +1,4 @@
-//! The tables of episodes and snapshots. `shelf` is always a namespace's id.
+//! The tables of episodes and snapshots. `ns` is always a namespace's id.
 
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row, params};
@@ -10,12 +10,12 @@ const COLUMNS: &str =
     "id, time, is_summary, goal, decision, outcome, tags, importance, recalls, superseded_by";
 
 /// An episode with its vector.
-pub(crate) type Embedded = (Episode, Vec<f32>);
+pub(crate) type EmbeddedEpisode = (Episode, Vec<f32>);
 
 /// Stores a live episode, under a random key if it has none, and returns its id.
 pub(crate) fn insert(
     transaction: &Connection,
-    shelf: i64,
+    ns: i64,
     episode: &Episode,
     key: Option<Key>,
     vector: &[f32],
@@ -26,7 +26,7 @@ pub(crate) fn insert(
          VALUES (?1, coalesce(?2, randomblob(16)), ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)",
     )?;
     let id = insert.insert(params![
-        shelf,
+        ns,
         key.map(|key| key.0),
         episode.time,
         episode.kind == Kind::Summary,
@@ -42,51 +42,46 @@ pub(crate) fn insert(
         let mut insert = transaction.prepare_cached("INSERT INTO snapshots VALUES (?1, ?2)")?;
         insert.execute(params![id, to_blob(&episode.snapshot)])?;
     }
-    postings::add(transaction, shelf, id, &episode.text())?;
+    postings::add(transaction, ns, id, &episode.text())?;
     Ok(id)
 }
 
 /// The episode, unless it is superseded, gone or another namespace's.
 pub(crate) fn live(
     connection: &Connection,
-    shelf: i64,
+    ns: i64,
     id: i64,
-) -> Result<Option<Embedded>, Error> {
+) -> Result<Option<EmbeddedEpisode>, Error> {
     let sql = format!(
         "SELECT {COLUMNS}, vector FROM episodes
          WHERE id = ?1 AND namespace = ?2 AND superseded_by IS NULL"
     );
     let mut select = connection.prepare_cached(&sql)?;
-    Ok(select.query_row([id, shelf], |row| Ok((read(row)?, floats(row, 10)?))).optional()?)
+    Ok(select.query_row([id, ns], |row| Ok((read(row)?, floats(row, 10)?))).optional()?)
 }
 
-/// Up to `limit` episodes with ids above `after`, in order.
+/// Where a page of episodes starts, and which way it runs.
+pub(crate) enum Cursor {
+    /// Ids above this one, oldest first.
+    After(i64),
+    /// Ids below this one, newest first.
+    Before(i64),
+}
+
+/// Up to `limit` episodes from `cursor`, including superseded ones.
 pub(crate) fn page(
     connection: &Connection,
-    shelf: i64,
-    after: i64,
+    ns: i64,
+    cursor: Cursor,
     limit: usize,
 ) -> Result<Vec<Episode>, Error> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM episodes WHERE namespace = ?1 AND id > ?2 ORDER BY id LIMIT ?3"
-    );
+    let (id, range) = match cursor {
+        Cursor::After(id) => (id, "id > ?2 ORDER BY id"),
+        Cursor::Before(id) => (id, "id < ?2 ORDER BY id DESC"),
+    };
+    let sql = format!("SELECT {COLUMNS} FROM episodes WHERE namespace = ?1 AND {range} LIMIT ?3");
     let mut select = connection.prepare_cached(&sql)?;
-    let episodes = select.query_map([shelf, after, to_limit(limit)], read)?;
-    Ok(episodes.collect::<Result<_, _>>()?)
-}
-
-/// Up to `limit` episodes with ids under `before`, newest first.
-pub(crate) fn page_back(
-    connection: &Connection,
-    shelf: i64,
-    before: i64,
-    limit: usize,
-) -> Result<Vec<Episode>, Error> {
-    let sql = format!(
-        "SELECT {COLUMNS} FROM episodes WHERE namespace = ?1 AND id < ?2 ORDER BY id DESC LIMIT ?3"
-    );
-    let mut select = connection.prepare_cached(&sql)?;
-    let episodes = select.query_map([shelf, before, to_limit(limit)], read)?;
+    let episodes = select.query_map([ns, id, to_limit(limit)], read)?;
     Ok(episodes.collect::<Result<_, _>>()?)
 }
 
@@ -94,12 +89,12 @@ pub(crate) fn page_back(
 /// delays no other process.
 pub(crate) fn each(
     connection: &Connection,
-    shelf: i64,
+    ns: i64,
     mut visit: impl FnMut(Episode) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let mut after = 0;
     loop {
-        let episodes = page(connection, shelf, after, 1024)?;
+        let episodes = page(connection, ns, Cursor::After(after), 1024)?;
         let Some(last) = episodes.last() else { return Ok(()) };
         after = last.id;
         episodes.into_iter().try_for_each(&mut visit)?;
@@ -109,7 +104,7 @@ pub(crate) fn each(
 /// The ids and vectors of up to `limit` live episodes above `after`, in order.
 pub(crate) fn vectors(
     connection: &Connection,
-    shelf: i64,
+    ns: i64,
     after: i64,
     limit: usize,
 ) -> Result<Vec<(i64, Vec<f32>)>, Error> {
@@ -117,26 +112,22 @@ pub(crate) fn vectors(
         "SELECT id, vector FROM episodes
          WHERE namespace = ?1 AND id > ?2 AND superseded_by IS NULL ORDER BY id LIMIT ?3",
     )?;
-    let rows = select.query_map([shelf, after, to_limit(limit)], |row| {
+    let rows = select.query_map([ns, after, to_limit(limit)], |row| {
         Ok((row.get::<_, i64>(0)?, floats(row, 1)?))
     })?;
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
 /// The vector of an episode, live or not.
-pub(crate) fn vector(
-    connection: &Connection,
-    shelf: i64,
-    id: i64,
-) -> Result<Option<Vec<f32>>, Error> {
+pub(crate) fn vector(connection: &Connection, ns: i64, id: i64) -> Result<Option<Vec<f32>>, Error> {
     let sql = "SELECT vector FROM episodes WHERE id = ?1 AND namespace = ?2";
-    Ok(connection.query_row(sql, [id, shelf], |row| floats(row, 0)).optional()?)
+    Ok(connection.query_row(sql, [id, ns], |row| floats(row, 0)).optional()?)
 }
 
-pub(crate) fn key(connection: &Connection, shelf: i64, id: i64) -> Result<Option<Key>, Error> {
+pub(crate) fn key(connection: &Connection, ns: i64, id: i64) -> Result<Option<Key>, Error> {
     let mut select =
         connection.prepare_cached("SELECT key FROM episodes WHERE id = ?1 AND namespace = ?2")?;
-    Ok(select.query_row([id, shelf], |row| row.get(0).map(Key)).optional()?)
+    Ok(select.query_row([id, ns], |row| row.get(0).map(Key)).optional()?)
 }
 
 /// Empty if the episode has none.
@@ -152,10 +143,10 @@ pub(crate) fn supersede(transaction: &Connection, old: i64, new: i64) -> Result<
     Ok(changed > 0)
 }
 
-pub(crate) fn count_recall(transaction: &Connection, shelf: i64, id: i64) -> Result<(), Error> {
+pub(crate) fn count_recall(transaction: &Connection, ns: i64, id: i64) -> Result<(), Error> {
     let sql = "UPDATE episodes SET recalls = min(recalls + 1, 4294967295)
                WHERE id = ?1 AND namespace = ?2";
-    transaction.prepare_cached(sql)?.execute([id, shelf])?;
+    transaction.prepare_cached(sql)?.execute([id, ns])?;
     Ok(())
 }
 
@@ -167,13 +158,13 @@ pub(crate) fn delete(transaction: &Connection, id: i64) -> Result<(), Error> {
 /// Deletes up to `limit` of the oldest superseded episodes, and returns how many.
 pub(crate) fn delete_superseded(
     transaction: &Connection,
-    shelf: i64,
+    ns: i64,
     limit: usize,
 ) -> Result<usize, Error> {
     let sql = "DELETE FROM episodes WHERE id IN (
                    SELECT id FROM episodes WHERE namespace = ?1 AND superseded_by IS NOT NULL
                    ORDER BY id LIMIT ?2)";
-    Ok(transaction.execute(sql, [shelf, to_limit(limit)])?)
+    Ok(transaction.execute(sql, [ns, to_limit(limit)])?)
 }
 
 fn read(row: &Row) -> rusqlite::Result<Episode> {

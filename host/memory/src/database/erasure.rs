@@ -8,16 +8,16 @@ use std::time::Instant;
 
 use rusqlite::Connection;
 
-use super::{Database, empty_log, lock};
+use super::{Database, lock, truncate_wal};
 use crate::Error;
 
 /// Notes, in the transaction that deletes, that [`Database::erase`] has work to do.
-pub(crate) fn owe_erasure(transaction: &Connection) -> Result<(), Error> {
+pub(crate) fn schedule_erasure(transaction: &Connection) -> Result<(), Error> {
     Ok(transaction.execute_batch("INSERT INTO erasures DEFAULT VALUES")?)
 }
 
 /// The id of the latest erasure that is owed.
-pub(crate) fn owed_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
+pub(crate) fn pending_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
     Ok(connection.query_row("SELECT max(id) FROM erasures", [], |row| row.get(0))?)
 }
 
@@ -27,12 +27,12 @@ impl Database {
     pub(crate) fn erase(&self) -> Result<(), Error> {
         let mut not_before = lock(&self.next_rewrite);
         let connection = self.connect()?;
-        if owed_erasure(&connection)?.is_none() {
+        if pending_erasure(&connection)?.is_none() {
             return Ok(());
         }
         std::thread::sleep(not_before.saturating_duration_since(Instant::now()));
         let (_writer, started) = (lock(&self.writer), Instant::now());
-        let outcome = match self.with_room(&connection, || rewrite(&connection)) {
+        let outcome = match self.retry_with_reserve(&connection, || rewrite(&connection)) {
             Err(Error::NoRoom(_)) => release_free_pages(&connection),
             outcome => outcome,
         };
@@ -44,12 +44,12 @@ impl Database {
 }
 
 fn rewrite(connection: &Connection) -> Result<(), Error> {
-    let last = owed_erasure(connection)?;
+    let last = pending_erasure(connection)?;
     // The pragma converts a database that was made without it.
     connection.execute_batch(
         "INSERT INTO terms (terms) VALUES ('optimize'); PRAGMA auto_vacuum = INCREMENTAL; VACUUM;",
     )?;
-    empty_log(connection)?;
+    truncate_wal(connection)?;
     connection.execute("DELETE FROM erasures WHERE id <= ?1", [last])?;
     Ok(())
 }
@@ -58,7 +58,7 @@ fn rewrite(connection: &Connection) -> Result<(), Error> {
 fn release_free_pages(connection: &Connection) -> Result<(), Error> {
     let mut released = true;
     loop {
-        match empty_log(connection) {
+        match truncate_wal(connection) {
             Ok(()) if released => {}
             // The deletion stands, though no room could be made.
             Ok(()) | Err(Error::NoRoom(_)) => return Ok(()),

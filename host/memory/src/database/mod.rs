@@ -14,17 +14,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-pub(crate) use erasure::{owe_erasure, owed_erasure};
-pub(crate) use namespaces::Shelf;
+pub(crate) use erasure::{pending_erasure, schedule_erasure};
+pub(crate) use namespaces::NamespaceRow;
 use rusqlite::ErrorCode::DatabaseBusy;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
 
 use self::reserve::Reserve;
-use self::schema::Refusal;
+use self::schema::OpenError;
 use crate::Error;
 
 /// How long to wait for another process's write.
-const PATIENCE: Duration = Duration::from_secs(60);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One file, with a connection for each thread that is using it.
 pub(crate) struct Database {
@@ -33,7 +33,7 @@ pub(crate) struct Database {
     files: [(PathBuf, Option<(u64, u64)>); 2],
     idle: Mutex<Vec<Connection>>,
     /// Keeps the log in being, since SQLite removes it with its last connection.
-    anchor: Mutex<Connection>,
+    keep_alive: Mutex<Connection>,
     /// Queues this process's writers, which SQLite would leave to sleep and poll.
     writer: Mutex<()>,
     /// Writers wait for a rewrite of the files, so rewrites get at most half of the time.
@@ -56,11 +56,11 @@ impl Database {
         // SQLite gives names such as `:memory:` a meaning of their own, and follows links.
         let path = path.canonicalize().map_err(unwritable)?;
         let open = || {
-            let connection = connect(&path).map_err(Refusal::from);
+            let connection = connect(&path).map_err(OpenError::from);
             connection.and_then(|made| schema::migrate(&made).map(|()| made)).map_err(|refusal| {
                 let reason = refusal.to_string();
                 match refusal {
-                    Refusal::Sqlite(error) => Some(Error::from(error)),
+                    OpenError::Sqlite(error) => Some(Error::from(error)),
                     _ => None,
                 }
                 .filter(|error| matches!(error, Error::NoRoom(_)))
@@ -68,19 +68,19 @@ impl Database {
             })
         };
         let reserve = Reserve::beside(&path);
-        let anchor = match open() {
+        let keep_alive = match open() {
             Err(Error::NoRoom(_)) if reserve.release() => open(),
             opened => opened,
         }?;
         // A store that is only read must be able to delete too, once the disk has filled.
-        let _ = reserve.fill(&anchor);
+        let _ = reserve.fill(&keep_alive);
         let mut log = path.clone().into_os_string();
         log.push("-wal");
         Ok(Self {
             files: [path.clone(), log.into()].map(|file| (file.clone(), identity(&file))),
             path,
             idle: Mutex::default(),
-            anchor: Mutex::new(anchor),
+            keep_alive: Mutex::new(keep_alive),
             writer: Mutex::new(()),
             next_rewrite: Mutex::new(Instant::now()),
             reserve,
@@ -94,22 +94,22 @@ impl Database {
         // A removed log holds acknowledged writes, which would go with this process. The log of a
         // removed database must stay as it is, for when that file is put back.
         if *file != self.path {
-            let _ = empty_log(&lock(&self.anchor));
+            let _ = truncate_wal(&lock(&self.keep_alive));
         }
         Err(Error::Moved(file.clone()))
     }
 
     /// A connection to read with. Each statement sees the latest commit of any process.
-    pub(crate) fn connect(&self) -> Result<Lease<'_>, Error> {
+    pub(crate) fn connect(&self) -> Result<PooledConnection<'_>, Error> {
         self.check_files()?;
         let idle = lock(&self.idle).pop();
         let connection = idle.map_or_else(|| connect(&self.path), Ok)?;
-        Ok(Lease { database: self, connection: Some(connection) })
+        Ok(PooledConnection { database: self, connection: Some(connection) })
     }
 
     /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not. It fails
     /// rather than take the space that deleting needs.
-    pub(crate) fn change<T>(
+    pub(crate) fn write<T>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, Error>,
     ) -> Result<T, Error> {
@@ -121,7 +121,7 @@ impl Database {
     }
 
     /// Runs `work` in one transaction, unless that would mean waiting for another writer.
-    pub(crate) fn change_if_idle(
+    pub(crate) fn try_write(
         &self,
         work: impl FnOnce(&Connection) -> Result<(), Error>,
     ) -> Result<(), Error> {
@@ -132,7 +132,7 @@ impl Database {
         let connection = self.connect()?;
         connection.busy_timeout(Duration::ZERO)?;
         let outcome = self.transact(&connection, work);
-        connection.busy_timeout(PATIENCE)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
         match outcome {
             Err(Error::Database(error)) if error.sqlite_error_code() == Some(DatabaseBusy) => {
                 Ok(())
@@ -148,10 +148,10 @@ impl Database {
     ) -> Result<T, Error> {
         let _writer = lock(&self.writer);
         let connection = self.connect()?;
-        self.with_room(&connection, || self.transact(&connection, &work))
+        self.retry_with_reserve(&connection, || self.transact(&connection, &work))
     }
 
-    fn with_room<T>(
+    fn retry_with_reserve<T>(
         &self,
         connection: &Connection,
         work: impl Fn() -> Result<T, Error>,
@@ -160,7 +160,7 @@ impl Database {
             Err(Error::NoRoom(_)) => {
                 self.reserve.release();
                 // Even if the log cannot be emptied, it may be able to grow now.
-                let _ = empty_log(connection);
+                let _ = truncate_wal(connection);
                 work()
             }
             outcome => outcome,
@@ -180,11 +180,11 @@ impl Database {
 }
 
 /// Moves the log's pages into the database, and cuts the log to nothing.
-fn empty_log(connection: &Connection) -> Result<(), Error> {
+fn truncate_wal(connection: &Connection) -> Result<(), Error> {
     let started = Instant::now();
     // SQLite waits for readers and writers, but not for another process's checkpoint.
     while connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))? {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > BUSY_TIMEOUT {
             return Err(std::io::Error::other("another program is reading the database").into());
         }
         std::thread::sleep(Duration::from_millis(20));
@@ -193,12 +193,12 @@ fn empty_log(connection: &Connection) -> Result<(), Error> {
 }
 
 /// A connection that goes back to its pool.
-pub(crate) struct Lease<'a> {
+pub(crate) struct PooledConnection<'a> {
     database: &'a Database,
     connection: Option<Connection>,
 }
 
-impl Deref for Lease<'_> {
+impl Deref for PooledConnection<'_> {
     type Target = Connection;
 
     fn deref(&self) -> &Connection {
@@ -206,7 +206,7 @@ impl Deref for Lease<'_> {
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for PooledConnection<'_> {
     fn drop(&mut self) {
         // One that a failed rollback left in its transaction is closed instead.
         let sound = self.connection.take().filter(Connection::is_autocommit);
@@ -222,7 +222,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags)?;
-    connection.busy_timeout(PATIENCE)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(32);
     connection.pragma_update(None, "synchronous", "FULL")?;
     connection.pragma_update(None, "secure_delete", true)?;
@@ -236,7 +236,6 @@ fn create_private(path: &Path) -> std::io::Result<()> {
         std::fs::create_dir_all(folder)?;
     }
     let mut options = std::fs::OpenOptions::new();
-    #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     match options.write(true).create_new(true).open(path) {
         Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),

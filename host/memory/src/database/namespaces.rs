@@ -10,7 +10,7 @@ use crate::{Error, Scope};
 const COLUMNS: &str = "id, name, embedder, embedder_name, width, epoch, stored, live";
 
 /// A namespace's row.
-pub(crate) struct Shelf {
+pub(crate) struct NamespaceRow {
     pub(crate) id: i64,
     pub(crate) name: String,
     embedder: String,
@@ -22,13 +22,13 @@ pub(crate) struct Shelf {
 }
 
 /// Where some vectors came from.
-pub(crate) struct Origin<'a> {
+pub(crate) struct EmbedderInfo<'a> {
     pub(crate) identity: String,
     pub(crate) name: &'a str,
     pub(crate) width: usize,
 }
 
-impl Shelf {
+impl NamespaceRow {
     fn read(row: &Row) -> rusqlite::Result<Self> {
         let count = |column: usize| row.get::<_, u32>(column).map(|count| count as usize);
         Ok(Self {
@@ -44,42 +44,42 @@ impl Shelf {
     }
 
     /// Refuses vectors that cannot be compared with this namespace's.
-    pub(crate) fn accept(self, origin: &Origin) -> Result<Self, Error> {
-        if self.embedder == origin.identity && self.width == origin.width {
+    pub(crate) fn check_embedder(self, embedder: &EmbedderInfo) -> Result<Self, Error> {
+        if self.embedder == embedder.identity && self.width == embedder.width {
             return Ok(self);
         }
         Err(Error::OtherEmbedder { namespace: self.name, stored: self.embedder_name })
     }
 }
 
-pub(crate) fn find(connection: &Connection, scope: &Scope) -> Result<Option<Shelf>, Error> {
+pub(crate) fn find(connection: &Connection, scope: &Scope) -> Result<Option<NamespaceRow>, Error> {
     let sql = format!("SELECT {COLUMNS} FROM namespaces WHERE owner = ?1 AND name = ?2");
     let mut select = connection.prepare_cached(&sql)?;
-    Ok(select.query_row([scope.owner(), scope.namespace()], Shelf::read).optional()?)
+    Ok(select.query_row([scope.owner(), scope.namespace()], NamespaceRow::read).optional()?)
 }
 
 pub(crate) fn find_or_create(
     transaction: &Connection,
     scope: &Scope,
-    origin: &Origin,
-) -> Result<Shelf, Error> {
-    if let Some(shelf) = find(transaction, scope)? {
-        return shelf.accept(origin);
+    embedder: &EmbedderInfo,
+) -> Result<NamespaceRow, Error> {
+    if let Some(ns) = find(transaction, scope)? {
+        return ns.check_embedder(embedder);
     }
     let sql = format!(
         "INSERT INTO namespaces (owner, name, embedder, embedder_name, width)
          VALUES (?1, ?2, ?3, ?4, ?5) RETURNING {COLUMNS}"
     );
-    let width = origin.width as i64;
-    let values = params![scope.owner(), scope.namespace(), origin.identity, origin.name, width];
-    Ok(transaction.query_row(&sql, values, Shelf::read)?)
+    let width = embedder.width as i64;
+    let values = params![scope.owner(), scope.namespace(), embedder.identity, embedder.name, width];
+    Ok(transaction.query_row(&sql, values, NamespaceRow::read)?)
 }
 
-pub(crate) fn of_owner(connection: &Connection, owner: &str) -> Result<Vec<Shelf>, Error> {
+pub(crate) fn of_owner(connection: &Connection, owner: &str) -> Result<Vec<NamespaceRow>, Error> {
     let sql = format!("SELECT {COLUMNS} FROM namespaces WHERE owner = ?1 ORDER BY name");
     let mut select = connection.prepare(&sql)?;
-    let shelves = select.query_map([owner], Shelf::read)?;
-    Ok(shelves.collect::<Result<_, _>>()?)
+    let rows = select.query_map([owner], NamespaceRow::read)?;
+    Ok(rows.collect::<Result<_, _>>()?)
 }
 
 /// Each owner that has a namespace.
@@ -95,14 +95,19 @@ pub(crate) fn set_owner(transaction: &Connection, id: i64, owner: &str) -> Resul
 }
 
 /// Moves the episodes and keys of `from` into `to`, and deletes `from`. Ids stay as they are.
-pub(crate) fn merge(transaction: &Connection, from: Shelf, to: &Shelf) -> Result<(), Error> {
-    let origin = Origin { identity: to.embedder.clone(), name: &to.embedder_name, width: to.width };
-    let from = from.accept(&origin)?;
+pub(crate) fn merge(
+    transaction: &Connection,
+    from: NamespaceRow,
+    to: &NamespaceRow,
+) -> Result<(), Error> {
+    let embedder =
+        EmbedderInfo { identity: to.embedder.clone(), name: &to.embedder_name, width: to.width };
+    let from = from.check_embedder(&embedder)?;
     // A client that resent its history stored it under both owners. With two copies, forgetting
     // one would leave the other to be recalled.
-    let twins = "DELETE FROM episodes WHERE namespace = ?1
+    let duplicates = "DELETE FROM episodes WHERE namespace = ?1
                  AND key IN (SELECT key FROM episodes WHERE namespace = ?2)";
-    transaction.execute(twins, [from.id, to.id])?;
+    transaction.execute(duplicates, [from.id, to.id])?;
     episodes::each(transaction, from.id, |episode| match episode.superseded_by {
         None => postings::replace(transaction, to.id, episode.id, &episode.text()),
         Some(_) => Ok(()),

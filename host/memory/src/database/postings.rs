@@ -12,9 +12,9 @@ const MAX_LOOKUPS: usize = 24;
 /// The newest episodes that are read for one term, so that a common one costs no more than a rare.
 const MAX_POSTINGS: i64 = 32;
 
-pub(super) fn add(transaction: &Connection, shelf: i64, id: i64, text: &str) -> Result<(), Error> {
+pub(super) fn add(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
     let words: Vec<String> =
-        Terms::of(text).iter().map(|(term, _)| format!("{shelf}:{term}")).collect();
+        Terms::of(text).iter().map(|(term, _)| format!("{ns}:{term}")).collect();
     let mut insert =
         transaction.prepare_cached("INSERT INTO terms (rowid, words) VALUES (?1, ?2)")?;
     insert.execute(params![id, words.join(" ")])?;
@@ -22,20 +22,15 @@ pub(super) fn add(transaction: &Connection, shelf: i64, id: i64, text: &str) -> 
 }
 
 /// Files an episode's terms under another namespace.
-pub(super) fn replace(
-    transaction: &Connection,
-    shelf: i64,
-    id: i64,
-    text: &str,
-) -> Result<(), Error> {
+pub(super) fn replace(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
     transaction.prepare_cached("DELETE FROM terms WHERE rowid = ?1")?.execute([id])?;
-    add(transaction, shelf, id, text)
+    add(transaction, ns, id, text)
 }
 
 /// Up to `limit` live episodes that hold the most and the rarest of `terms`.
 pub(crate) fn best(
     connection: &Connection,
-    shelf: i64,
+    ns: i64,
     terms: &Terms,
     limit: usize,
 ) -> Result<Vec<i64>, Error> {
@@ -49,7 +44,7 @@ pub(crate) fn best(
     let mut scores: HashMap<i64, f32> = HashMap::new();
     for (term, weight) in lookups.into_iter().take(MAX_LOOKUPS) {
         // A term holds no quote, so this is one token and never FTS5's syntax.
-        let query = format!("\"{shelf}:{term}\"");
+        let query = format!("\"{ns}:{term}\"");
         let ids = select.query_map(params![query, MAX_POSTINGS], |row| row.get::<_, i64>(0))?;
         let ids: Vec<i64> = ids.collect::<Result<_, _>>()?;
         for &id in &ids {

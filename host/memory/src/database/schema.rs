@@ -11,24 +11,24 @@ const APPLICATION_ID: i64 = 0x7773_484D;
 const MIGRATIONS: [&str; 1] = [include_str!("v1.sql")];
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
+pub(super) enum OpenError {
     #[error("it belongs to another program")]
     Foreign,
     #[error("expected schema version {newest} or older, found {found}; use a newer ws-host")]
     Newer { found: i64, newest: usize },
     #[error("its file system does not support SQLite's write-ahead log")]
-    NoLog,
+    NoWal,
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
 }
 
 /// Brings an empty or older database to the newest version. It writes nothing to one it refuses.
-pub(super) fn migrate(connection: &Connection) -> Result<(), Refusal> {
+pub(super) fn migrate(connection: &Connection) -> Result<(), OpenError> {
     if version(connection)? == 0 {
         // Lets a deletion give space back on a disk that has no room for a rewrite.
         connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
     }
-    use_log(connection)?;
+    enable_wal(connection)?;
     // A second read also creates the log, if the file has only now been given one.
     if version(connection)? == MIGRATIONS.len() {
         return Ok(());
@@ -43,7 +43,7 @@ pub(super) fn migrate(connection: &Connection) -> Result<(), Refusal> {
     Ok(transaction.commit()?)
 }
 
-fn version(connection: &Connection) -> Result<usize, Refusal> {
+fn version(connection: &Connection) -> Result<usize, OpenError> {
     let header: (i64, i64, i64) = connection.query_row(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
          FROM pragma_application_id, pragma_user_version",
@@ -55,20 +55,22 @@ fn version(connection: &Connection) -> Result<usize, Refusal> {
         (APPLICATION_ID, version @ 1.., _) if version as usize <= MIGRATIONS.len() => {
             Ok(version as usize)
         }
-        (APPLICATION_ID, found @ 1.., _) => Err(Refusal::Newer { found, newest: MIGRATIONS.len() }),
-        _ => Err(Refusal::Foreign),
+        (APPLICATION_ID, found @ 1.., _) => {
+            Err(OpenError::Newer { found, newest: MIGRATIONS.len() })
+        }
+        _ => Err(OpenError::Foreign),
     }
 }
 
 /// Turns on the write-ahead log. SQLite does not wait for another process that is doing the same.
-fn use_log(connection: &Connection) -> Result<(), Refusal> {
+fn enable_wal(connection: &Connection) -> Result<(), OpenError> {
     let mut tries = 0;
     loop {
         let mode =
             connection.query_row("PRAGMA journal_mode = WAL", [], |row| row.get::<_, String>(0));
         match mode {
             Ok(mode) if mode == "wal" => return Ok(()),
-            Ok(_) => return Err(Refusal::NoLog),
+            Ok(_) => return Err(OpenError::NoWal),
             Err(error)
                 if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && tries < 5 =>
             {

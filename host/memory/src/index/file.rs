@@ -10,7 +10,7 @@ use std::path::Path;
 use faiss::Index;
 use sha2::{Digest, Sha256};
 
-use super::vectors::Vectors;
+use super::vectors::VectorIndex;
 use crate::Error;
 
 const DIGEST_BYTES: u64 = 32;
@@ -18,28 +18,28 @@ const DIGEST_BYTES: u64 = 32;
 const FOOTER_BYTES: u64 = 16;
 
 /// Replaces the file at once. It is not synced, since a torn one fails its digest.
-pub(super) fn save(vectors: &Vectors, path: &Path) -> Result<(), Error> {
+pub(super) fn save(vectors: &VectorIndex, path: &Path) -> Result<(), Error> {
     let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
         return Err(damaged("it has no name"));
     };
     fs::create_dir_all(folder)?;
-    let mut draft = tempfile::Builder::new().prefix(name).tempfile_in(folder)?;
-    faiss::write_index(&vectors.faiss, utf8(draft.path())?)?;
+    let mut temp = tempfile::Builder::new().prefix(name).tempfile_in(folder)?;
+    faiss::write_index(&vectors.faiss, utf8(temp.path())?)?;
 
     let footer = [vectors.ids.len() as i64, i64::from(vectors.is_graph)];
     let trailer: Vec<u8> =
         vectors.ids.iter().chain(&footer).flat_map(|number| number.to_le_bytes()).collect();
-    let file = draft.as_file_mut();
+    let file = temp.as_file_mut();
     let length = file.seek(SeekFrom::End(0))? + trailer.len() as u64;
     file.write_all(&trailer)?;
     let digest = digest(file, path, length)?;
     file.write_all(&digest)?;
-    draft.persist(path).map_err(|failure| failure.error)?;
+    temp.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }
 
 /// FAISS trusts what it reads, so it sees only a file whose digest is right.
-pub(super) fn load(path: &Path) -> Result<Vectors, Error> {
+pub(super) fn load(path: &Path) -> Result<VectorIndex, Error> {
     let mut file = File::open(path)?;
     let length = file.metadata()?.len().saturating_sub(DIGEST_BYTES);
     let found = digest(&mut file, path, length)?;
@@ -60,7 +60,7 @@ pub(super) fn load(path: &Path) -> Result<Vectors, Error> {
     if faiss.ntotal() != count {
         return Err(damaged("it was replaced while it was read"));
     }
-    Ok(Vectors { faiss, ids, is_graph })
+    Ok(VectorIndex { faiss, ids, is_graph })
 }
 
 /// Of the name and the first `length` bytes, after which it leaves the file's cursor.

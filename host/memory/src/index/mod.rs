@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use rusqlite::Connection;
-pub(crate) use vectors::Vectors;
+pub(crate) use vectors::VectorIndex;
 
-use self::build::Build;
-use crate::database::{Database, Shelf, episodes, lock, namespaces};
+use self::build::GraphBuild;
+use crate::database::{Database, NamespaceRow, episodes, lock, namespaces};
 use crate::{Error, Scope};
 
 /// Vectors read from the database at a time.
@@ -23,7 +23,7 @@ const BATCH: usize = 4096;
 /// The most vectors that a file lags behind; a small one lags by an eighth at most.
 const MAX_UNSAVED: usize = 2048;
 
-type Shared = Arc<Mutex<Slot>>;
+type SharedSlot = Arc<Mutex<IndexSlot>>;
 
 /// The indexes in RAM, and the folder of their files.
 pub(crate) struct Indexes {
@@ -31,7 +31,7 @@ pub(crate) struct Indexes {
     folder: PathBuf,
     limit: usize,
     /// The most recently used is last.
-    slots: Mutex<Vec<(Scope, Shared)>>,
+    slots: Mutex<Vec<(Scope, SharedSlot)>>,
 }
 
 impl Indexes {
@@ -41,22 +41,22 @@ impl Indexes {
 
     /// Runs `work` with the slot of `scope` locked. Searches wait for that lock, so `work` must not
     /// wait for the database's write lock.
-    pub(crate) fn with<T>(&self, scope: &Scope, work: impl FnOnce(&mut Slot) -> T) -> T {
+    pub(crate) fn with<T>(&self, scope: &Scope, work: impl FnOnce(&mut IndexSlot) -> T) -> T {
         let slot = self.slot(scope);
         let mut guard = lock(&*slot);
         work(&mut guard)
     }
 
-    fn slot(&self, scope: &Scope) -> Shared {
+    fn slot(&self, scope: &Scope) -> SharedSlot {
         let mut slots = lock(&self.slots);
         let slot = match slots.iter().position(|(open, _)| open == scope) {
             Some(at) => slots.remove(at).1,
             None => {
-                let (folder, scope) = (self.folder.clone(), scope.clone());
-                Arc::new(Mutex::new(Slot {
-                    database: self.database.clone(),
+                let (database, folder) = (self.database.clone(), self.folder.clone());
+                Arc::new(Mutex::new(IndexSlot {
+                    database,
                     folder,
-                    scope,
+                    scope: scope.clone(),
                     open: None,
                 }))
             }
@@ -92,31 +92,31 @@ impl Indexes {
 }
 
 /// The place of one namespace's index, which is loaded on first use.
-pub(crate) struct Slot {
+pub(crate) struct IndexSlot {
     database: Arc<Database>,
     folder: PathBuf,
     scope: Scope,
-    open: Option<Open>,
+    open: Option<LoadedIndex>,
 }
 
-struct Open {
+struct LoadedIndex {
     epoch: String,
-    vectors: Vectors,
+    vectors: VectorIndex,
     /// How many of them the file holds.
     saved: usize,
     /// The graph that will replace a scan which has grown too long.
-    build: Option<Build>,
+    build: Option<GraphBuild>,
     /// Whether that build has been started. One that fails is not tried again.
-    has_built: bool,
+    build_started: bool,
 }
 
-impl Open {
-    fn new(shelf: &Shelf, vectors: Vectors) -> Self {
+impl LoadedIndex {
+    fn new(ns: &NamespaceRow, vectors: VectorIndex) -> Self {
         let saved = vectors.ids.len();
-        Self { epoch: shelf.epoch.clone(), vectors, saved, build: None, has_built: false }
+        Self { epoch: ns.epoch.clone(), vectors, saved, build: None, build_started: false }
     }
 
-    fn take_graph(&mut self, build: Build) {
+    fn take_graph(&mut self, build: GraphBuild) {
         match build.wait() {
             Ok(graph) => (self.vectors, self.saved) = (graph, 0),
             Err(error) => tracing::warn!(%error, "cannot build a memory index"),
@@ -125,41 +125,41 @@ impl Open {
 }
 
 /// Adds the next live episodes to an index; false if there are none.
-fn read_batch(connection: &Connection, shelf: i64, vectors: &mut Vectors) -> Result<bool, Error> {
-    let rows = episodes::vectors(connection, shelf, vectors.last_id(), BATCH)?;
+fn read_batch(connection: &Connection, ns: i64, vectors: &mut VectorIndex) -> Result<bool, Error> {
+    let rows = episodes::vectors(connection, ns, vectors.last_id(), BATCH)?;
     if !rows.is_empty() {
         vectors.add(&rows)?;
     }
     Ok(!rows.is_empty())
 }
 
-impl Slot {
+impl IndexSlot {
     /// The index, with every live episode in it. `connection` must have no insert uncommitted.
     pub(crate) fn current(
         &mut self,
         connection: &Connection,
-        shelf: &Shelf,
-    ) -> Result<&mut Vectors, Error> {
+        ns: &NamespaceRow,
+    ) -> Result<&mut VectorIndex, Error> {
         // Taken out, so that a failure leaves no half-changed index behind.
-        let known = self.open.take().filter(|open| open.epoch == shelf.epoch);
-        let known = known.or_else(|| self.load(connection, shelf));
-        let mut open = match known.filter(|open| !is_mostly_dead(&open.vectors, shelf)) {
+        let known = self.open.take().filter(|open| open.epoch == ns.epoch);
+        let known = known.or_else(|| self.load(connection, ns));
+        let mut open = match known.filter(|open| !is_mostly_stale(&open.vectors, ns)) {
             Some(open) => open,
-            None => Open::new(shelf, Vectors::flat(shelf.width)?),
+            None => LoadedIndex::new(ns, VectorIndex::flat(ns.width)?),
         };
         if let Some(build) = open.build.take_if(|build| build.is_finished()) {
             open.take_graph(build);
         }
-        while read_batch(connection, shelf.id, &mut open.vectors)? {}
+        while read_batch(connection, ns.id, &mut open.vectors)? {}
         let count = open.vectors.ids.len();
-        if !open.vectors.is_graph && shelf.live > vectors::MAX_SCANNED {
-            if !std::mem::replace(&mut open.has_built, true) {
-                open.build = Some(Build::start(self.database.clone(), shelf)?);
+        if !open.vectors.is_graph && ns.live > vectors::MAX_SCANNED {
+            if !std::mem::replace(&mut open.build_started, true) {
+                open.build = Some(GraphBuild::start(self.database.clone(), ns)?);
             }
         } else if count - open.saved > MAX_UNSAVED.min(count / 8) {
             // The database is the truth, so a file that cannot be written costs only time.
-            if let Err(error) = self.save(connection, shelf, &open.vectors) {
-                tracing::warn!(namespace = %shelf.name, %error, "cannot save a memory index");
+            if let Err(error) = self.save(connection, ns, &open.vectors) {
+                tracing::warn!(namespace = %ns.name, %error, "cannot save a memory index");
             }
             open.saved = count;
         }
@@ -169,7 +169,7 @@ impl Slot {
     /// Brings the index up to date now, so that the next search need not.
     pub(crate) fn refresh(&mut self, connection: &Connection) -> Result<(), Error> {
         match namespaces::find(connection, &self.scope)? {
-            Some(shelf) => self.current(connection, &shelf).map(|_| ()),
+            Some(ns) => self.current(connection, &ns).map(|_| ()),
             None => Ok(()),
         }
     }
@@ -190,29 +190,34 @@ impl Slot {
         self.open = None;
     }
 
-    fn path(&self, shelf: &Shelf) -> PathBuf {
-        self.folder.join(format!("{}.faiss", shelf.epoch))
+    fn path(&self, ns: &NamespaceRow) -> PathBuf {
+        self.folder.join(format!("{}.faiss", ns.epoch))
     }
 
-    fn load(&self, connection: &Connection, shelf: &Shelf) -> Option<Open> {
-        let path = self.path(shelf);
+    fn load(&self, connection: &Connection, ns: &NamespaceRow) -> Option<LoadedIndex> {
+        let path = self.path(ns);
         if !path.exists() {
             return None;
         }
-        match file::load(&path).and_then(|vectors| check_history(connection, shelf, vectors)) {
-            Ok(vectors) => Some(Open::new(shelf, vectors)),
+        match file::load(&path).and_then(|vectors| check_history(connection, ns, vectors)) {
+            Ok(vectors) => Some(LoadedIndex::new(ns, vectors)),
             Err(error) => {
-                tracing::warn!(namespace = %shelf.name, %error, "rebuilding a memory index");
+                tracing::warn!(namespace = %ns.name, %error, "rebuilding a memory index");
                 None
             }
         }
     }
 
-    fn save(&self, connection: &Connection, shelf: &Shelf, vectors: &Vectors) -> Result<(), Error> {
-        let path = self.path(shelf);
+    fn save(
+        &self,
+        connection: &Connection,
+        ns: &NamespaceRow,
+        vectors: &VectorIndex,
+    ) -> Result<(), Error> {
+        let path = self.path(ns);
         file::save(vectors, &path)?;
         // Another process may have forgotten episodes, and swept the folder, meanwhile.
-        if namespaces::find(connection, &self.scope)?.is_none_or(|now| now.epoch != shelf.epoch) {
+        if namespaces::find(connection, &self.scope)?.is_none_or(|now| now.epoch != ns.epoch) {
             std::fs::remove_file(path)?;
         }
         Ok(())
@@ -220,18 +225,18 @@ impl Slot {
 }
 
 /// Whether most of an index is superseded or folded.
-fn is_mostly_dead(vectors: &Vectors, shelf: &Shelf) -> bool {
-    vectors.ids.len() > 2 * shelf.live + 64
+fn is_mostly_stale(vectors: &VectorIndex, ns: &NamespaceRow) -> bool {
+    vectors.ids.len() > 2 * ns.live + 64
 }
 
 /// Refuses a file from another history of the same epoch, as after a backup is restored: there,
 /// the file's last id is unused, or names another episode.
 fn check_history(
     connection: &Connection,
-    shelf: &Shelf,
-    vectors: Vectors,
-) -> Result<Vectors, Error> {
-    let stored = episodes::vector(connection, shelf.id, vectors.last_id())?;
+    ns: &NamespaceRow,
+    vectors: VectorIndex,
+) -> Result<VectorIndex, Error> {
+    let stored = episodes::vector(connection, ns.id, vectors.last_id())?;
     let last = vectors.ids.len().saturating_sub(1);
     if stored.is_some_and(|vector| vectors.holds(last, &vector)) {
         return Ok(vectors);

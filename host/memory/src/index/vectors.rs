@@ -14,14 +14,14 @@ const EF_CONSTRUCTION: u32 = 64;
 const EF_SEARCH: u32 = 256;
 
 /// Vectors of length 1, and their episodes. It only grows: the database says which are still live.
-pub(crate) struct Vectors {
+pub(crate) struct VectorIndex {
     pub(super) faiss: IndexImpl,
     /// The episode at each of FAISS's positions; rising.
     pub(super) ids: Vec<i64>,
     pub(super) is_graph: bool,
 }
 
-impl Vectors {
+impl VectorIndex {
     /// An empty index that is scanned.
     pub(super) fn flat(width: usize) -> Result<Self, Error> {
         Self::new(width, "Flat")

@@ -1,15 +1,15 @@
 //! Making room in a full namespace.
 
 use super::Store;
-use crate::database::{Shelf, episodes, namespaces};
+use crate::database::{NamespaceRow, episodes, namespaces};
 use crate::policy::finite;
-use crate::summary::{CLUSTER, clusters, summarise};
+use crate::summary::{CLUSTER_SIZE, clusters, summarise};
 use crate::{Error, Kind, Policy, Scope};
 
 /// The most room that a fold makes beyond what is needed.
 const MAX_SLACK: usize = 1000;
 /// Episodes that are clustered together, in one transaction.
-const BATCH: usize = 256 * CLUSTER;
+const BATCH: usize = 256 * CLUSTER_SIZE;
 
 /// Brings `scope` within its capacity, and returns how many episodes went.
 pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Result<usize, Error> {
@@ -18,20 +18,20 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
     let target = capacity - MAX_SLACK.min(capacity / 10);
     let mut folded = 0;
     loop {
-        let shelf = namespaces::find(&*store.database.connect()?, scope)?;
-        let Some(shelf) = shelf.filter(|shelf| shelf.stored > capacity) else { return Ok(folded) };
-        let excess = shelf.stored - target;
+        let ns = namespaces::find(&*store.database.connect()?, scope)?;
+        let Some(ns) = ns.filter(|ns| ns.stored > capacity) else { return Ok(folded) };
+        let excess = ns.stored - target;
         let before = folded;
-        if shelf.stored > shelf.live {
+        if ns.stored > ns.live {
             // These leave no summary, or a stale fact would be found again.
             folded += (store.database)
-                .change(|transaction| episodes::delete_superseded(transaction, shelf.id, excess))?;
+                .write(|transaction| episodes::delete_superseded(transaction, ns.id, excess))?;
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
-            let mut ids = by_worth(store, &shelf, policy)?;
+            let mut ids = by_worth(store, &ns, policy)?;
             // Each summary takes one of the places that its members leave.
-            ids.truncate(excess + excess.div_ceil(CLUSTER - 1));
+            ids.truncate(excess + excess.div_ceil(CLUSTER_SIZE - 1));
             for batch in ids.chunks(BATCH) {
                 folded += replace(store, scope, batch, target)?;
             }
@@ -44,9 +44,9 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
 
 /// What may be folded, least worth first. Summaries are spared until they fill half the namespace,
 /// since they would otherwise be cut again by every fold.
-fn by_worth(store: &Store, shelf: &Shelf, policy: &mut dyn Policy) -> Result<Vec<i64>, Error> {
+fn by_worth(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<Vec<i64>, Error> {
     let (mut originals, mut summaries) = (Vec::new(), Vec::new());
-    episodes::each(&*store.database.connect()?, shelf.id, |episode| {
+    episodes::each(&*store.database.connect()?, ns.id, |episode| {
         let pool = if episode.kind == Kind::Summary { &mut summaries } else { &mut originals };
         pool.push((episode.id, finite("worth", policy.worth(&episode))?));
         Ok(())
@@ -60,17 +60,17 @@ fn by_worth(store: &Store, shelf: &Shelf, policy: &mut dyn Policy) -> Result<Vec
 
 /// Replaces these episodes with summaries, unless another fold has made the room meanwhile.
 fn replace(store: &Store, scope: &Scope, ids: &[i64], target: usize) -> Result<usize, Error> {
-    store.database.change(|transaction| {
-        let shelf = namespaces::find(transaction, scope)?;
-        let Some(shelf) = shelf.filter(|shelf| shelf.stored > target) else { return Ok(0) };
+    store.database.write(|transaction| {
+        let ns = namespaces::find(transaction, scope)?;
+        let Some(ns) = ns.filter(|ns| ns.stored > target) else { return Ok(0) };
         let mut members = Vec::new();
         for &id in ids {
-            members.extend(episodes::live(transaction, shelf.id, id)?);
+            members.extend(episodes::live(transaction, ns.id, id)?);
         }
         let mut folded = 0;
         for cluster in clusters(members).into_iter().filter(|cluster| cluster.len() > 1) {
             let (summary, vector) = summarise(&cluster);
-            episodes::insert(transaction, shelf.id, &summary, None, &vector)?;
+            episodes::insert(transaction, ns.id, &summary, None, &vector)?;
             for (member, _) in &cluster {
                 episodes::delete(transaction, member.id)?;
             }

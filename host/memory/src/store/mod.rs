@@ -1,23 +1,22 @@
 //! The store's facade.
 
+mod export;
 mod fold;
 mod forget;
-mod owners;
 mod search;
-mod transfer;
 mod write;
 
-use std::io::{BufRead, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use rusqlite::Connection;
 use serde::Serialize;
 
-use crate::database::namespaces::Origin;
-use crate::database::{Database, Shelf, episodes, keys, lock, namespaces, owed_erasure};
-use crate::index::{Indexes, Slot};
-use crate::{Cue, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings};
+use crate::database::episodes::Cursor;
+use crate::database::namespaces::EmbedderInfo;
+use crate::database::{Database, NamespaceRow, episodes, keys, lock, namespaces};
+use crate::index::{IndexSlot, Indexes};
+use crate::{Cue, Draft, Embed, Episode, Error, Key, Policy, Scope, Settings};
 
 /// What to tell whoever forgot something, while [`Store::owes_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
@@ -46,7 +45,7 @@ pub struct Namespace {
 
 /// What a write did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Written {
+pub struct WriteReport {
     /// The ids of the drafts that were admitted, in order.
     pub stored: Vec<i64>,
     /// Drafts that the policy turned down.
@@ -87,10 +86,10 @@ impl Store {
     /// For each key, whether a draft with it was ever judged in `scope`, whatever became of it.
     pub fn seen(&self, scope: &Scope, keys: &[Key]) -> Result<Vec<bool>, Error> {
         let connection = self.database.connect()?;
-        let Some(shelf) = namespaces::find(&connection, scope)? else {
+        let Some(ns) = namespaces::find(&connection, scope)? else {
             return Ok(vec![false; keys.len()]);
         };
-        keys.iter().map(|&key| Ok(keys::find(&connection, shelf.id, key)?.is_some())).collect()
+        keys.iter().map(|&key| Ok(keys::find(&connection, ns.id, key)?.is_some())).collect()
     }
 
     /// Proposes `drafts` in order, so that a later one can supersede an earlier one. All or none
@@ -100,26 +99,14 @@ impl Store {
         scope: &Scope,
         drafts: Vec<Draft>,
         policy: &mut dyn Policy,
-    ) -> Result<Written, Error> {
-        let mut written = write::write(self, scope, drafts, policy)?;
-        if !written.stored.is_empty() {
+    ) -> Result<WriteReport, Error> {
+        let mut report = write::write(self, scope, drafts, policy)?;
+        if !report.stored.is_empty() {
             let folded = fold::fold(self, scope, policy);
-            self.refresh_index(scope, Slot::refresh);
-            written.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
+            self.refresh_index(scope, IndexSlot::refresh);
+            report.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
         }
-        Ok(written)
-    }
-
-    /// The `top_k` hits that `policy` weighs highest, best first; of equals, the newer. It counts
-    /// no recall: see [`Store::count_recalls`].
-    pub fn search(
-        &self,
-        scope: &Scope,
-        cue: &Cue,
-        top_k: usize,
-        policy: &mut dyn Policy,
-    ) -> Result<Vec<Hit>, Error> {
-        search::search(self, scope, cue, top_k, policy)
+        Ok(report)
     }
 
     /// Notes that these episodes were recalled. A count is not worth a wait or a failure: while
@@ -131,11 +118,11 @@ impl Store {
             return;
         }
         drop(recalls);
-        let counted = self.database.change_if_idle(|transaction| {
+        let counted = self.database.try_write(|transaction| {
             let recalls = std::mem::take(&mut *lock(&self.recalls));
             for (scope, ids) in recalls {
-                let Some(shelf) = namespaces::find(transaction, &scope)? else { continue };
-                ids.iter().try_for_each(|&id| episodes::count_recall(transaction, shelf.id, id))?;
+                let Some(ns) = namespaces::find(transaction, &scope)? else { continue };
+                ids.iter().try_for_each(|&id| episodes::count_recall(transaction, ns.id, id))?;
             }
             Ok(())
         });
@@ -152,18 +139,22 @@ impl Store {
     /// Gives all of one owner's namespaces to another, and returns how many. Two of one name become
     /// one, which fails if their embedders differ.
     pub fn transfer(&self, from: &str, to: &str) -> Result<usize, Error> {
-        owners::transfer(self, from, to)
-    }
-
-    /// Whether the files may still hold traces of forgotten episodes, because the disk had no room
-    /// to rewrite them. The next `forget` tries again.
-    pub fn owes_erasure(&self) -> Result<bool, Error> {
-        Ok(owed_erasure(&*self.database.connect()?)?.is_some())
-    }
-
-    /// Finishes any erasure that is owed, if the disk now has room.
-    pub fn erase(&self) -> Result<(), Error> {
-        forget::erase(self)
+        if from == to || self.namespaces(from)?.is_empty() {
+            return Ok(0);
+        }
+        let count = self.database.write(|transaction| {
+            let rows = namespaces::of_owner(transaction, from)?;
+            let count = rows.len();
+            for ns in rows {
+                match namespaces::find(transaction, &Scope::new(to, &ns.name)?)? {
+                    Some(existing) => namespaces::merge(transaction, ns, &existing)?,
+                    None => namespaces::set_owner(transaction, ns.id, to)?,
+                }
+            }
+            Ok(count)
+        })?;
+        self.indexes.sweep(&*self.database.connect()?)?;
+        Ok(count)
     }
 
     /// What `scope` holds; none if nothing was written to it.
@@ -180,59 +171,33 @@ impl Store {
 
     /// Up to `limit` episodes with ids above `after`, oldest first, superseded ones too.
     pub fn list(&self, scope: &Scope, after: i64, limit: usize) -> Result<Vec<Episode>, Error> {
-        let connection = self.database.connect()?;
-        match namespaces::find(&connection, scope)? {
-            Some(shelf) => episodes::page(&connection, shelf.id, after, limit),
-            None => Ok(Vec::new()),
-        }
+        self.page(scope, Cursor::After(after), limit)
     }
 
     /// Up to `limit` episodes with ids under `before`, newest first, superseded ones too.
     pub fn newest(&self, scope: &Scope, before: i64, limit: usize) -> Result<Vec<Episode>, Error> {
+        self.page(scope, Cursor::Before(before), limit)
+    }
+
+    fn page(&self, scope: &Scope, cursor: Cursor, limit: usize) -> Result<Vec<Episode>, Error> {
         let connection = self.database.connect()?;
-        match namespaces::find(&connection, scope)? {
-            Some(shelf) => episodes::page_back(&connection, shelf.id, before, limit),
-            None => Ok(Vec::new()),
-        }
+        let ns = namespaces::find(&connection, scope)?;
+        ns.map_or(Ok(Vec::new()), |ns| episodes::page(&connection, ns.id, cursor, limit))
     }
 
-    /// Writes each episode as a line of JSON, and returns how many.
-    pub fn export(&self, scope: &Scope, out: &mut dyn Write) -> Result<usize, Error> {
-        transfer::export(self, scope, out)
-    }
-
-    /// Reads lines of JSON, all or none, into `namespace` or else the one that each line names.
-    /// `progress` is told how many episodes have been embedded, and of how many.
-    pub fn import(
-        &self,
-        owner: &str,
-        namespace: Option<&str>,
-        lines: &mut dyn BufRead,
-        progress: &mut dyn FnMut(usize, usize),
-    ) -> Result<Imported, Error> {
-        transfer::import(self, owner, namespace, lines, progress)
-    }
-
-    /// Erases the episodes of `scope` with these ids from every file, and returns how many there
-    /// were. Their keys stay, so that a resent history does not bring them back.
-    pub fn forget(&self, scope: &Scope, ids: &[i64]) -> Result<usize, Error> {
-        forget::forget(self, scope, Some(ids))
-    }
-
-    /// Erases `scope` and its keys from every file, and returns how many episodes it had.
-    pub fn forget_namespace(&self, scope: &Scope) -> Result<usize, Error> {
-        forget::forget(self, scope, None)
-    }
-
-    fn origin(&self, width: usize) -> Result<Origin<'_>, Error> {
-        Ok(Origin { identity: self.embedder.identity()?, name: &self.settings.embedder, width })
+    fn embedder_info(&self, width: usize) -> Result<EmbedderInfo<'_>, Error> {
+        Ok(EmbedderInfo {
+            identity: self.embedder.identity()?,
+            name: &self.settings.embedder,
+            width,
+        })
     }
 
     /// Indexes what was just committed. If that fails the commit stands, and a search tries again.
     fn refresh_index(
         &self,
         scope: &Scope,
-        refresh: fn(&mut Slot, &Connection) -> Result<(), Error>,
+        refresh: fn(&mut IndexSlot, &Connection) -> Result<(), Error>,
     ) {
         let refreshed = self.indexes.with(scope, |slot| refresh(slot, &*self.database.connect()?));
         if let Err(error) = refreshed {
@@ -241,9 +206,9 @@ impl Store {
     }
 }
 
-impl From<Shelf> for Namespace {
-    fn from(shelf: Shelf) -> Self {
-        let superseded = shelf.stored.saturating_sub(shelf.live);
-        Self { name: shelf.name, episodes: shelf.stored, superseded }
+impl From<NamespaceRow> for Namespace {
+    fn from(ns: NamespaceRow) -> Self {
+        let superseded = ns.stored.saturating_sub(ns.live);
+        Self { name: ns.name, episodes: ns.stored, superseded }
     }
 }

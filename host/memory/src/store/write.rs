@@ -2,11 +2,11 @@
 
 use rusqlite::Connection;
 
-use super::search::{BREADTH, candidates};
-use super::{Store, Written};
+use super::search::{MIN_CANDIDATES, candidates};
+use super::{Store, WriteReport};
 use crate::database::{episodes, keys, namespaces};
 use crate::embed::{dot, unit_vectors};
-use crate::index::Vectors;
+use crate::index::VectorIndex;
 use crate::policy::finite;
 use crate::{Cue, Draft, Episode, Error, Hit, Key, Kind, Policy, Scope, ranking};
 
@@ -18,37 +18,35 @@ pub(super) fn write(
     scope: &Scope,
     drafts: Vec<Draft>,
     policy: &mut dyn Policy,
-) -> Result<Written, Error> {
-    let mut written = Written::default();
+) -> Result<WriteReport, Error> {
+    let mut report = WriteReport::default();
     let keys: Vec<Key> = drafts.iter().filter_map(|draft| draft.key).collect();
     let mut seen = store.seen(scope, &keys)?.into_iter();
     let mut fresh = Vec::new();
     for draft in drafts {
         if draft.key.is_some() && seen.next() == Some(true) {
-            written.repeated += 1;
+            report.repeated += 1;
         } else {
             fresh.push((draft.key, Episode::from(draft)));
         }
     }
     let texts: Vec<String> = fresh.iter().map(|(_, episode)| episode.text()).collect();
     let vectors = unit_vectors(&*store.embedder, &texts)?;
-    let Some(width) = vectors.first().map(Vec::len) else { return Ok(written) };
-    let origin = store.origin(width)?;
+    let Some(width) = vectors.first().map(Vec::len) else { return Ok(report) };
+    let embedder = store.embedder_info(width)?;
 
     // Loading or rebuilding can be slow, so it is done before other writers are shut out.
     store.indexes.with(scope, |slot| slot.refresh(&*store.database.connect()?))?;
-    store.database.change(|transaction| {
+    store.database.write(|transaction| {
         store.indexes.with(scope, |slot| {
-            let shelf = namespaces::find_or_create(transaction, scope, &origin)?;
-            let indexed = slot.current(transaction, &shelf)?;
+            let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
+            let indexed = slot.current(transaction, &ns)?;
             let mut batch =
-                Batch { transaction, shelf: shelf.id, indexed, unindexed: Vec::new(), written };
-            for ((key, episode), (text, vector)) in
-                fresh.into_iter().zip(texts.into_iter().zip(vectors))
-            {
+                Batch { transaction, ns: ns.id, indexed, unindexed: Vec::new(), report };
+            for (((key, episode), text), vector) in fresh.into_iter().zip(texts).zip(vectors) {
                 batch.propose(episode, key, Cue::embedded(text, vector), policy)?;
             }
-            Ok(batch.written)
+            Ok(batch.report)
         })
     })
 }
@@ -56,11 +54,11 @@ pub(super) fn write(
 /// The transaction of one write.
 struct Batch<'a> {
     transaction: &'a Connection,
-    shelf: i64,
-    indexed: &'a mut Vectors,
+    ns: i64,
+    indexed: &'a mut VectorIndex,
     /// What it has stored. The index takes only what is committed.
     unindexed: Vec<(i64, Vec<f32>)>,
-    written: Written,
+    report: WriteReport,
 }
 
 impl Batch<'_> {
@@ -73,19 +71,18 @@ impl Batch<'_> {
     ) -> Result<(), Error> {
         // An earlier draft, or another request, may have brought the same key.
         if let Some(key) = key
-            && keys::find(self.transaction, self.shelf, key)?.is_some()
+            && keys::find(self.transaction, self.ns, key)?.is_some()
         {
-            self.written.repeated += 1;
+            self.report.repeated += 1;
             return Ok(());
         }
         let nearest = self.nearest(&cue)?;
         let Some(admission) = policy.admit(&episode, &nearest).map_err(Error::Policy)? else {
-            self.written.dropped += 1;
-            return key
-                .map_or(Ok(()), |key| keys::mark_unwanted(self.transaction, self.shelf, key));
+            self.report.dropped += 1;
+            return key.map_or(Ok(()), |key| keys::mark_rejected(self.transaction, self.ns, key));
         };
         episode.importance = finite("admit", Ok(admission.importance))?;
-        let id = episodes::insert(self.transaction, self.shelf, &episode, key, &cue.vector)?;
+        let id = episodes::insert(self.transaction, self.ns, &episode, key, &cue.vector)?;
         for index in admission.supersedes {
             let Some(old) = nearest.get(index as usize).map(|hit| hit.episode.id) else {
                 let count = nearest.len();
@@ -93,11 +90,11 @@ impl Batch<'_> {
                     format!("admit: expected an index below {count} to supersede, found {index}");
                 return Err(Error::Policy(message));
             };
-            self.written.superseded += usize::from(episodes::supersede(self.transaction, old, id)?);
+            self.report.superseded += usize::from(episodes::supersede(self.transaction, old, id)?);
             self.unindexed.retain(|&(other, _)| other != old);
         }
         self.unindexed.push((id, cue.vector));
-        self.written.stored.push(id);
+        self.report.stored.push(id);
         Ok(())
     }
 
@@ -105,9 +102,9 @@ impl Batch<'_> {
         let mut recent: Vec<(i64, f32)> =
             self.unindexed.iter().map(|(id, vector)| (*id, dot(vector, &cue.vector))).collect();
         recent.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let recent = recent.into_iter().take(BREADTH).map(|(id, _)| id).collect();
+        let recent = recent.into_iter().take(MIN_CANDIDATES).map(|(id, _)| id).collect();
         let mut found =
-            candidates(self.transaction, self.shelf, self.indexed, cue, BREADTH, recent)?;
+            candidates(self.transaction, self.ns, self.indexed, cue, MIN_CANDIDATES, recent)?;
         // A summary holds several facts, so one newer fact must not replace it.
         found.retain(|candidate| candidate.episode().kind == Kind::Episode);
         Ok(ranking::nearest(found, NEAREST))

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use ws_memory::{
-    Admission, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings, Store, Written,
+    Admission, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings, Store, WriteReport,
 };
 
 /// Sums a hashed direction for each word. Like a real embedder, it is blind to numbers.
@@ -106,7 +106,7 @@ pub fn draft(text: &str) -> Draft {
     Draft { outcome: text.into(), key: Some(Key::new(&[text], 0)), ..Draft::default() }
 }
 
-pub fn write(store: &Store, texts: &[&str]) -> Written {
+pub fn write(store: &Store, texts: &[&str]) -> WriteReport {
     store.write(&scope(), texts.iter().map(|text| draft(text)).collect(), &mut Plain).unwrap()
 }
 

@@ -1,12 +1,17 @@
 use std::fs;
 
-use ws_wasm::{Kind, Limits, Recording, Registry, Replay, Verdict, replay};
+use ws_wasm::{Kind, Limits, Recording, Registry, Replay, Verdict};
 
 use crate::support::{asset_reader, controller, import, install, record, reporting};
 
+fn replay(recording: &Recording, code: &[u8], limits: Limits) -> Replay {
+    let empty = tempfile::tempdir().unwrap();
+    Registry::open(empty.path(), limits).replay(recording, Some(code)).unwrap()
+}
+
 fn replayed(recorded: &[u8], changed: &[u8]) -> Replay {
     let recording = record(&install(recorded, Limits::default()).unwrap(), 0, 5);
-    replay(&recording, changed, Limits::default()).unwrap()
+    replay(&recording, changed, Limits::default())
 }
 
 #[test]
@@ -19,7 +24,7 @@ fn a_replay_needs_no_assets_folder() {
     let recording = record(&registry.get(Kind::Controller, "mine").unwrap(), 0, 5);
     drop((registry, dir));
 
-    let found = replay(&recording, &asset_reader(), Limits::default()).unwrap();
+    let found = replay(&recording, &asset_reader(), Limits::default());
     assert_eq!((found.verdict, found.matched, found.same_code), (Verdict::Same, 6, true));
 }
 
@@ -54,7 +59,7 @@ fn a_long_run_is_cut_short_and_still_replays() {
     let code = controller("", &"(call $report (i32.const 0))".repeat(500));
     let recording = record(&install(&code, limits).unwrap(), 0, 100);
     assert!(serde_json::to_string(&recording).unwrap().len() < (1 << 20) + (64 << 10));
-    let found = replay(&recording, &code, limits).unwrap();
+    let found = replay(&recording, &code, limits);
     assert!(found.truncated && found.verdict == Verdict::Same && found.matched > 1, "{found:?}");
 }
 

@@ -17,8 +17,8 @@ use wasmtime_wasi::p2::{
 };
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView, async_trait};
 
-use crate::registry::lock;
 use crate::state::State;
+use crate::util::lock;
 
 /// Nanoseconds that pass at each reading of a clock.
 const RESOLUTION: u32 = 1000;
@@ -48,7 +48,8 @@ pub(crate) struct Wasi {
 
 impl Wasi {
     pub fn new(guest: Arc<str>, seed: u64, log_bytes: usize) -> Self {
-        let log = Log(Arc::new(Mutex::new(Lines { guest, line: Vec::new(), room: log_bytes })));
+        let log =
+            Log(Arc::new(Mutex::new(Lines { guest, line: Vec::new(), bytes_left: log_bytes })));
         Self { context: None, nanos: 0, random: seed, log }
     }
 
@@ -58,7 +59,7 @@ impl Wasi {
     }
 
     /// SplitMix64, spelled out so that no library's upgrade can change what a recording replays.
-    fn draw(&mut self) -> u64 {
+    fn next_random(&mut self) -> u64 {
         self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.random ^ (self.random >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -123,12 +124,12 @@ impl random::Host for State {
     fn get_random_bytes(&mut self, length: u64) -> Result<Vec<u8>> {
         let length = usize::try_from(length)?;
         self.meter.call(length)?;
-        let words = std::iter::repeat_with(|| self.wasi.draw());
+        let words = std::iter::repeat_with(|| self.wasi.next_random());
         Ok(words.flat_map(u64::to_le_bytes).take(length).collect())
     }
 
     fn get_random_u64(&mut self) -> Result<u64> {
-        self.meter.call(0).map(|()| self.wasi.draw())
+        self.meter.call(0).map(|()| self.wasi.next_random())
     }
 }
 
@@ -144,7 +145,7 @@ impl insecure::Host for State {
 
 impl insecure_seed::Host for State {
     fn insecure_seed(&mut self) -> Result<(u64, u64)> {
-        self.meter.call(0).map(|()| (self.wasi.draw(), self.wasi.draw()))
+        self.meter.call(0).map(|()| (self.wasi.next_random(), self.wasi.next_random()))
     }
 }
 
@@ -169,16 +170,16 @@ struct Log(Arc<Mutex<Lines>>);
 struct Lines {
     guest: Arc<str>,
     line: Vec<u8>,
-    room: usize,
+    bytes_left: usize,
 }
 
 impl Lines {
     fn push(&mut self, bytes: &[u8]) {
         for &byte in bytes {
-            if self.room == 0 {
+            if self.bytes_left == 0 {
                 return self.emit();
             }
-            self.room -= 1;
+            self.bytes_left -= 1;
             match byte {
                 b'\n' => self.emit(),
                 _ => self.line.push(byte),
@@ -194,7 +195,7 @@ impl Lines {
         tracing::info!(guest = &*self.guest, "{line}");
         self.line.clear();
         // The log adds a time and a name to each line.
-        self.room = self.room.saturating_sub(64);
+        self.bytes_left = self.bytes_left.saturating_sub(64);
     }
 }
 

@@ -8,7 +8,8 @@ use ws_core::policy::Message;
 use crate::bindings::ws::host::{decode, memory, observe, request, types, workspace};
 use crate::call::{Call, ITEM_COST, Value};
 use crate::exact::Float;
-use crate::state::{MessageIndex, State};
+use crate::resources::MessageIndex;
+use crate::state::State;
 
 /// Makes a call, and unwraps the variant of [`Value`] that answers it.
 macro_rules! fetch {
@@ -21,7 +22,7 @@ macro_rules! fetch {
 }
 
 impl State {
-    fn tell(&mut self, call: Call) -> Result<()> {
+    fn command(&mut self, call: Call) -> Result<()> {
         self.import(call).map(|_| ())
     }
 
@@ -37,12 +38,12 @@ impl types::Host for State {}
 impl request::HostMessage for State {
     fn role(&mut self, handle: Resource<MessageIndex>) -> Result<String> {
         let role = self.message(&handle)?.role.clone();
-        self.give(role)
+        self.return_text(role)
     }
 
     fn text(&mut self, handle: Resource<MessageIndex>) -> Result<String> {
         let text = self.message(&handle)?.text.clone();
-        self.give(text)
+        self.return_text(text)
     }
 
     fn reasoning(&mut self, handle: Resource<MessageIndex>) -> Result<Option<String>> {
@@ -55,10 +56,7 @@ impl request::HostMessage for State {
         let calls = self.message(&handle)?.calls.clone();
         let sizes = calls.iter().map(|(name, arguments)| ITEM_COST + name.len() + arguments.len());
         self.meter.call(sizes.sum())?;
-        Ok(calls
-            .iter()
-            .map(|(name, arguments)| (name.to_string(), arguments.to_string()))
-            .collect())
+        Ok(calls.iter().map(|(name, args)| (name.to_string(), args.to_string())).collect())
     }
 
     fn drop(&mut self, handle: Resource<MessageIndex>) -> Result<()> {
@@ -102,7 +100,7 @@ impl request::Host for State {
         if key == "panic" {
             self.panic = serde_json::from_str(&json).ok();
         }
-        self.tell(Call::Note(key, json))
+        self.command(Call::Note(key, json))
     }
 }
 
@@ -129,38 +127,38 @@ impl observe::Host for State {
     }
 
     fn residual(&mut self, layer: u32) -> Result<Vec<f32>> {
-        Ok(Float::peel(fetch!(self, Call::Residual(layer), Floats)))
+        Ok(Float::unwrap_all(fetch!(self, Call::Residual(layer), Floats)))
     }
 
     fn probe(&mut self, layer: u32) -> Result<Vec<f32>> {
-        Ok(Float::peel(fetch!(self, Call::Probe(layer), Floats)))
+        Ok(Float::unwrap_all(fetch!(self, Call::Probe(layer), Floats)))
     }
 
     fn slots(&mut self) -> Result<Vec<Vec<f32>>> {
-        Ok(fetch!(self, Call::Slots, Rows).into_iter().map(Float::peel).collect())
+        Ok(fetch!(self, Call::Slots, Rows).into_iter().map(Float::unwrap_all).collect())
     }
 }
 
 impl decode::Host for State {
     fn bias(&mut self, offsets: Vec<(Token, f32)>) -> Result<()> {
         let offsets = offsets.into_iter().map(|(token, offset)| (token, Float(offset)));
-        self.tell(Call::Bias(offsets.collect()))
+        self.command(Call::Bias(offsets.collect()))
     }
 
     fn allow(&mut self, mask: Option<Vec<u32>>) -> Result<()> {
-        self.tell(Call::Allow(mask))
+        self.command(Call::Allow(mask))
     }
 
     fn temperature(&mut self, value: f32) -> Result<()> {
-        self.tell(Call::Temperature(Float(value)))
+        self.command(Call::Temperature(Float(value)))
     }
 
     fn force(&mut self, tokens: Vec<Token>) -> Result<()> {
-        self.tell(Call::Force(tokens))
+        self.command(Call::Force(tokens))
     }
 
     fn withhold(&mut self, count: u32) -> Result<()> {
-        self.tell(Call::Withhold(count))
+        self.command(Call::Withhold(count))
     }
 
     fn rewind(&mut self, count: u32) -> Result<u32> {
@@ -168,39 +166,39 @@ impl decode::Host for State {
     }
 
     fn ask(&mut self, question: String) -> Result<()> {
-        self.tell(Call::Ask(question))
+        self.command(Call::Ask(question))
     }
 
     fn halt(&mut self, reason: String) -> Result<()> {
-        self.tell(Call::Halt(reason))
+        self.command(Call::Halt(reason))
     }
 }
 
 impl workspace::Host for State {
     fn offer(&mut self, features: Vec<f32>) -> Result<()> {
-        self.tell(Call::Offer(Float::wrap(features)))
+        self.command(Call::Offer(Float::wrap_all(features)))
     }
 
     fn gain(&mut self, layer: u32, value: f32) -> Result<()> {
-        self.tell(Call::Gain(layer, Float(value)))
+        self.command(Call::Gain(layer, Float(value)))
     }
 
     fn steer(&mut self, layer: u32, direction: Option<Vec<f32>>) -> Result<()> {
-        self.tell(Call::Steer(layer, direction.map(Float::wrap)))
+        self.command(Call::Steer(layer, direction.map(Float::wrap_all)))
     }
 
     fn broadcast(&mut self, text: String) -> Result<()> {
-        self.tell(Call::Broadcast(text))
+        self.command(Call::Broadcast(text))
     }
 
     fn retain(&mut self, steps: u32) -> Result<()> {
-        self.tell(Call::Retain(steps))
+        self.command(Call::Retain(steps))
     }
 }
 
 impl memory::Host for State {
     fn recall(&mut self, cue: String) -> Result<()> {
-        self.tell(Call::Recall(cue))
+        self.command(Call::Recall(cue))
     }
 
     fn remember(
@@ -210,6 +208,6 @@ impl memory::Host for State {
         outcome: String,
         tags: Vec<String>,
     ) -> Result<()> {
-        self.tell(Call::Remember { goal, decision, outcome, tags })
+        self.command(Call::Remember { goal, decision, outcome, tags })
     }
 }

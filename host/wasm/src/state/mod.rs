@@ -1,30 +1,20 @@
 //! The host's side of one instance.
 
+mod episodes;
+mod imports;
+pub(crate) mod wasi;
+
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use wasmtime::component::ResourceTable;
 use wasmtime::{Result, bail};
 use ws_core::policy::Message;
 
+use self::wasi::Wasi;
 use crate::Limits;
-use crate::call::{Call, Imports, Value};
-use crate::meter::{Budget, Footprint, Meter};
-use crate::recording::{Exchange, Tape};
-use crate::wasi::Wasi;
-
-/// What is known before a guest starts. A recording holds all of it, asked for or not.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Facts {
-    pub seed: u64,
-    pub vocab_size: u32,
-    pub hidden_size: u32,
-    pub hooked_layers: Vec<u32>,
-    pub messages: Arc<[Message]>,
-}
-
-/// A `message` handle: a place in the conversation, or the one after it for the reply.
-pub struct MessageIndex(pub(crate) usize);
+use crate::call::{Call, Facts, Imports, Value};
+use crate::meter::{Budget, MemoryLimiter, Meter};
+use crate::recording::{Exchange, RecordingWriter};
 
 pub(crate) struct State {
     pub facts: Facts,
@@ -34,9 +24,9 @@ pub(crate) struct State {
     pub panic: Option<String>,
     /// None during instantiation.
     pub imports: Option<Box<dyn Imports>>,
-    pub tape: Option<Tape>,
+    pub writer: Option<RecordingWriter>,
     pub meter: Meter,
-    pub footprint: Footprint,
+    pub limiter: MemoryLimiter,
     pub table: ResourceTable,
     pub wasi: Wasi,
 }
@@ -49,9 +39,9 @@ impl State {
             reply: None,
             panic: None,
             imports: None,
-            tape: None,
+            writer: None,
             meter: Meter::new(Budget::start(limits)),
-            footprint: Footprint::new(limits.memory_mib),
+            limiter: MemoryLimiter::new(limits.memory_mib),
             table: ResourceTable::new(),
         }
     }
@@ -60,10 +50,10 @@ impl State {
     pub fn import(&mut self, call: Call) -> Result<Value> {
         self.meter.call(call.cost())?;
         let Some(imports) = &mut self.imports else { bail!("it called the host before `start`") };
-        let copy = self.tape.is_some().then(|| call.clone());
-        let result = imports.answer(call, self.meter.room());
-        if let (Some(tape), Some(call)) = (&mut self.tape, copy) {
-            tape.import(Exchange { call, result: result.clone().map_err(|fault| fault.0) });
+        let copy = self.writer.is_some().then(|| call.clone());
+        let result = imports.answer(call, self.meter.bytes_left());
+        if let (Some(writer), Some(call)) = (&mut self.writer, copy) {
+            writer.import(Exchange { call, result: result.clone().map_err(|fault| fault.0) });
         }
         let value = result?;
         self.meter.charge(value.size())?;
@@ -71,7 +61,7 @@ impl State {
     }
 
     /// Charges for handing text to the guest.
-    pub fn give(&mut self, text: String) -> Result<String> {
+    pub fn return_text(&mut self, text: String) -> Result<String> {
         self.meter.call(text.len())?;
         Ok(text)
     }

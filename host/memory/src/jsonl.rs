@@ -22,7 +22,7 @@ const LATEST_TIME: i64 = 100_000_000_000;
 /// One episode as JSON. Only some text is required.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Line {
+pub(crate) struct Record {
     version: Option<u64>,
     namespace: Option<String>,
     id: Option<i64>,
@@ -40,13 +40,13 @@ pub(crate) struct Line {
 }
 
 /// A line that passed its checks. The ids in its episode are the file's.
-pub(crate) struct Entry {
+pub(crate) struct ImportEntry {
     pub(crate) scope: Scope,
     pub(crate) key: Key,
     pub(crate) episode: Episode,
 }
 
-impl Line {
+impl Record {
     pub(crate) fn new(scope: &Scope, episode: Episode, key: Key) -> Self {
         Self {
             version: Some(VERSION),
@@ -74,7 +74,7 @@ impl Line {
             serde_json::from_slice(&json::mend_surrogates(text.as_bytes()))
                 .map_err(|error| error.to_string().replace(" line 1 column", " column"))?;
         fields.retain(|_, value| !value.is_null());
-        fields.iter_mut().for_each(|(name, value)| respell(name, value));
+        fields.iter_mut().for_each(|(name, value)| coerce(name, value));
         // Checked first, since another version may have other fields.
         if let Some(other) = fields.get("version").filter(|&version| *version != VERSION) {
             return Err(format!("expected version {VERSION}, found {other}"));
@@ -87,7 +87,7 @@ impl Line {
             .map_err(|error| format!("`{}`: {}", error.path(), error.inner()))
     }
 
-    fn check(self, owner: &str, namespace: Option<&str>) -> Result<Entry, String> {
+    fn check(self, owner: &str, namespace: Option<&str>) -> Result<ImportEntry, String> {
         let Some(namespace) = namespace.or(self.namespace.as_deref()) else {
             return Err("expected a `namespace`, since the import names none".into());
         };
@@ -122,12 +122,12 @@ impl Line {
             let parts = fields.into_iter().chain(&episode.tags).map(String::as_str);
             Key::new(&parts.collect::<Vec<_>>(), 0)
         });
-        Ok(Entry { scope, key, episode })
+        Ok(ImportEntry { scope, key, episode })
     }
 }
 
 /// Gives a field the type that an export has, where other programs' spelling leaves no doubt.
-fn respell(name: &str, value: &mut Value) {
+fn coerce(name: &str, value: &mut Value) {
     let text = value.as_str().map(str::trim);
     let number = value.as_f64().or_else(|| text?.parse().ok()).filter(|number| number.is_finite());
     *value = match (name, text, number) {
@@ -162,8 +162,8 @@ pub(crate) fn read_all(
     input: &mut dyn BufRead,
     owner: &str,
     namespace: Option<&str>,
-) -> Result<Vec<Entry>, Error> {
-    let entry = |text: &str| Line::parse(text).and_then(|parsed| parsed.check(owner, namespace));
+) -> Result<Vec<ImportEntry>, Error> {
+    let entry = |text: &str| Record::parse(text).and_then(|parsed| parsed.check(owner, namespace));
     let mut entries = Vec::new();
     let mut bytes = Vec::new();
     for line in 1.. {

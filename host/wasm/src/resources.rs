@@ -1,0 +1,61 @@
+//! The host values behind the WIT resources: episodes, hits and messages.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::exact::float;
+
+/// Something that happened, as a memory policy sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Episode {
+    /// What was wanted.
+    pub goal: String,
+    /// What was done.
+    pub decision: String,
+    /// What came of it.
+    pub outcome: String,
+    /// Its labels.
+    pub tags: Vec<String>,
+    /// Since it was stored.
+    pub age_seconds: u64,
+    /// Times that it was recalled.
+    pub recalls: u32,
+    /// As it was admitted.
+    #[serde(with = "float")]
+    pub importance: f32,
+}
+
+/// A stored episode that a search found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hit {
+    /// What was found.
+    pub episode: Arc<Episode>,
+    /// What was searched for.
+    pub cue: String,
+    /// Of the cue and the episode.
+    #[serde(with = "float")]
+    pub similarity: f32,
+    /// The share of the cue's exact terms that the episode holds.
+    #[serde(with = "float")]
+    pub overlap: f32,
+}
+
+/// How to store an episode.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admission {
+    /// A finite number.
+    #[serde(with = "float")]
+    pub importance: f32,
+    /// Indices of the nearest episodes that are no longer to be recalled.
+    pub supersedes: Vec<u32>,
+}
+
+/// An `episode` handle.
+pub struct EpisodeResource(pub(crate) Arc<Episode>);
+
+/// A `hit` handle.
+pub struct HitResource(pub(crate) Hit);
+
+/// A `message` handle: a place in the conversation, or the one after it for the reply.
+pub struct MessageIndex(pub(crate) usize);
