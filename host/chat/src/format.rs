@@ -1,4 +1,4 @@
-//! One model's way of writing prompts and replies.
+//! A model's chat format: renders prompts, and sets up the parsing of replies.
 
 use std::sync::Arc;
 
@@ -60,7 +60,7 @@ impl ChatFormat {
         self.prepare_rendered(conversation, self.render(conversation, &|_| true)?, stops)
     }
 
-    /// Checks a conversation and writes its prompt. It fails if `proceed` says no.
+    /// Validates a conversation and renders its prompt. It fails if `proceed` returns false.
     pub fn render(
         &self,
         conversation: &Conversation,
@@ -79,7 +79,7 @@ impl ChatFormat {
         Schemas::of(conversation, self.syntax(conversation)?)
     }
 
-    /// Prepares a chat request whose prompt is written.
+    /// Prepares a chat request whose prompt is already rendered.
     pub fn prepare_rendered(
         &self,
         conversation: &Conversation,
@@ -118,7 +118,8 @@ impl ChatFormat {
         prompt: Vec<Token>,
         stops: &[String],
     ) -> Result<Prepared, Error> {
-        // SentencePiece's space belongs to the text unless the text begins here.
+        // SentencePiece adds a space at the start of a text. Anywhere else, a leading space is
+        // real.
         let starts_text = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
         let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text)?;
         let recall_at = self.recall_at(&prompt, None);

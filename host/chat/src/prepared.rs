@@ -8,13 +8,13 @@ use crate::ReplyParser;
 use crate::grammar::ReplyConstraint;
 use crate::reply::RewindableParser;
 
-/// A prompt, and the means to read any number of replies to it.
+/// A prompt, with the parser and the constraint for its replies.
 pub struct Prepared {
     pub(crate) prompt: Vec<Token>,
     pub(crate) recall_at: usize,
-    /// Has read nothing; each choice gets a copy.
+    /// The parser in its initial state. Each choice gets a clone.
     pub(crate) parser: ReplyParser,
-    /// Likewise.
+    /// The constraint in its initial state. Each choice gets a clone.
     pub(crate) constraint: Option<ReplyConstraint>,
 }
 
@@ -42,7 +42,7 @@ impl Prepared {
         self.parser.clone()
     }
 
-    /// The same for the engine. With `ignore_eos`, the reply goes on past end-of-turn tokens.
+    /// A fresh parser that the engine can rewind. With `ignore_eos`, it skips end-of-turn tokens.
     pub fn output_parser(&self, ignore_eos: bool) -> Box<dyn OutputParser> {
         Box::new(RewindableParser::new(self.parser(), ignore_eos))
     }

@@ -1,7 +1,7 @@
 //! Fitting a conversation into a window by leaving out its oldest messages.
 //!
-//! A template may write a message differently by its place, so each shorter conversation is rendered
-//! afresh. The model then reads a prompt that a client could have sent.
+//! A template may render a message differently depending on its position, so each shortened
+//! conversation is rendered afresh. The model then reads a prompt that a client could have sent.
 
 use std::ops::Range;
 
@@ -14,9 +14,9 @@ use crate::{ChatFormat, Conversation, Message, Prompt, Role};
 pub struct Slid {
     /// What the model reads.
     pub prompt: Prompt,
-    /// Its first tokens, which hold the instructions and the tools.
+    /// The number of leading tokens that hold the instructions and the tools.
     pub pinned: usize,
-    /// What it lacks.
+    /// What was left out of the conversation.
     pub cut: Cut,
 }
 
@@ -78,9 +78,9 @@ struct Slider<'a> {
 }
 
 impl ChatFormat {
-    /// Shortens `whole`, the conversation's prompt, if it does not fit in `window(pinned)` tokens. A
-    /// shortened one leaves a quarter of the room for the reply, where whole messages allow that.
-    /// None if the instructions and the tools leave no room, or if `proceed` says no.
+    /// Shortens `whole`, the conversation's prompt, if it does not fit in `window(pinned)` tokens.
+    /// A shortened prompt leaves a quarter of the room for the reply, where whole messages allow
+    /// that. None if the instructions and the tools leave no room, or if `proceed` returns false.
     pub fn slide(
         &self,
         conversation: &Conversation,
@@ -97,7 +97,8 @@ impl ChatFormat {
             true => (Cut::default(), whole),
             false => slider.shorten(fixed, limit, whole.tokens.len())?,
         };
-        // Instructions that come later in the conversation must outlast the reply too.
+        // Instructions later in the conversation are pinned too, so that a context shift keeps
+        // them.
         let kept = cut.apply(conversation).messages;
         let pinned = match kept.iter().rposition(|message| message.role.is_instruction()) {
             Some(last) if last >= leading => slider.shared_tokens(&kept[..=last], &prompt.tokens),
@@ -122,7 +123,7 @@ impl Slider<'_> {
         (prompt.tokens.len() <= max_tokens).then_some((cut, prompt))
     }
 
-    /// The last of `count` cuts, each of which keeps more than the one before, that fits.
+    /// Binary-searches `count` cuts, ordered by how much they keep, for the largest that fits.
     fn largest(
         &self,
         count: usize,
@@ -146,8 +147,8 @@ impl Slider<'_> {
         let last = messages.iter().rposition(|message| !message.role.is_instruction())?;
         let task = messages.iter().rposition(|message| message.role == Role::User);
 
-        // A cut falls before a user's message. In the agent loop after the last one, it falls before
-        // a call, and the message that set the task stays.
+        // A cut falls before a user's message. In the agent loop after the last one, it falls
+        // before a call, and the message that set the task stays.
         let begins_turn = |&index: &usize| match messages[index].role {
             Role::User => true,
             Role::Assistant => task.is_none_or(|task| index > task),
@@ -176,7 +177,7 @@ impl Slider<'_> {
         };
         let leaves_room = |cut: &&Cut| self.render(keeping(cut, 0), share(2)).is_some();
         let cut = minimal.iter().find(leaves_room).unwrap_or(&minimal[3]);
-        // Steps of about a hundredth of what will fit spare most of the renders.
+        // Searching in steps of about a hundredth of what will fit saves most of the renders.
         let step = (length * limit / whole / 100).max(1);
         self.largest(length / step, share(3), |nth| keeping(cut, (nth + 1) * step))
     }

@@ -1,4 +1,4 @@
-//! Models whose tokens are bytes, and what holds of their replies.
+//! Byte-level test models, and the invariants of their replies.
 
 use std::sync::{Arc, LazyLock};
 

@@ -1,5 +1,5 @@
-//! From a schema to a grammar. The input is a schema, for an answer and for a required call. Any walk
-//! through the tokens that its grammar allows must give JSON.
+//! Schema compilation. The input is the schema of an answer or of a required call. Any walk through
+//! the tokens that its grammar allows must give JSON.
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;

@@ -1,12 +1,12 @@
 //! Times a whole search in one large namespace, and compares its top 10 with an exact scan's.
 //!
 //! ```text
-//! cargo run --release -p ws-memory --example search_cost -- [--minilm | --vectors FILE] [--episodes N]
-//! ```
+//! cargo run --release -p ws-memory --example search_cost -- [--minilm | --vectors FILE]
+//! [--episodes N] ```
 //!
 //! The texts are generated sentences. Their vectors are synthetic, unless `--minilm` embeds them
-//! here, which is slow. To embed them elsewhere, get them with `--print-texts`, and give `--vectors`
-//! a file of 384 little-endian F32s for each, at unit length.
+//! here, which is slow. To embed them elsewhere, get them with `--print-texts`, and give
+//! `--vectors` a file of 384 little-endian F32s for each, at unit length.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Texts as vectors.
+//! The embedder's interface, and helpers for its vectors.
 
 use crate::Error;
 use crate::terms::Terms;
@@ -31,7 +31,7 @@ impl Cue {
     }
 }
 
-/// Embeds `texts`, and checks what comes back. No texts need no embedder.
+/// Embeds `texts`, then validates and normalises the vectors. An empty list loads no model.
 pub(crate) fn unit_vectors(embedder: &dyn Embed, texts: &[String]) -> Result<Vec<Vec<f32>>, Error> {
     if texts.is_empty() {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! What is remembered.
+//! Episodes, their drafts and their deduplication keys.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 
-/// Names a statement, so that a namespace considers it once however often it is proposed.
+/// A deduplication key, so that a namespace considers a statement once however often it is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Key(pub(crate) [u8; 16]);
@@ -56,7 +56,7 @@ pub struct Draft {
     pub tags: Vec<String>,
     /// The workspace's slots at the time; may be empty.
     pub snapshot: Vec<f32>,
-    /// Without one, the draft is new each time.
+    /// The deduplication key. A draft without one is never treated as a repeat.
     pub key: Option<Key>,
 }
 
@@ -74,7 +74,8 @@ pub enum Kind {
 /// Something that happened. It serialises without its snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Episode {
-    /// Rises with each episode stored, and is never used again; 0 until then.
+    /// Increases with each episode stored, and is never reused. It is 0 before the episode is
+    /// stored.
     pub id: i64,
     /// Seconds since 1970.
     pub time: i64,
@@ -88,7 +89,7 @@ pub struct Episode {
     pub outcome: String,
     /// Its labels.
     pub tags: Vec<String>,
-    /// As it was admitted.
+    /// The importance that the policy gave it on admission.
     pub importance: f32,
     /// Times that it was recalled.
     pub recalls: u32,
@@ -106,7 +107,7 @@ impl Episode {
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
     }
 
-    /// Since it was stored.
+    /// The time since it was stored.
     pub fn age_seconds(&self) -> u64 {
         u64::try_from(now().saturating_sub(self.time)).unwrap_or(0)
     }
@@ -114,7 +115,7 @@ impl Episode {
 
 impl From<Draft> for Episode {
     fn from(Draft { goal, decision, outcome, tags, mut snapshot, key: _ }: Draft) -> Self {
-        // An export could not hold it.
+        // Drop a snapshot that is not finite, because a JSON export could not hold it.
         if !snapshot.iter().all(|value| value.is_finite()) {
             snapshot.clear();
         }

@@ -1,4 +1,4 @@
-//! The lines of an export.
+//! The JSON Lines format of exports and imports.
 
 use std::io::{BufRead, Read};
 
@@ -14,9 +14,10 @@ const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 /// An array is read whole.
 const MAX_ARRAY_BYTES: u64 = 1 << 30;
-/// Of a line that states none.
+/// The importance of a record that states none.
 const IMPORTANCE: f32 = 0.5;
-/// In seconds this is thousands of years away, and in milliseconds it is 1973.
+/// A later time must be in milliseconds: as seconds this is thousands of years away, and as
+/// milliseconds it is 1973.
 const LATEST_TIME: i64 = 100_000_000_000;
 
 /// One episode as JSON. Only some text is required.
@@ -112,7 +113,7 @@ impl Record {
             superseded_by: self.superseded_by,
             snapshot: self.snapshot,
         };
-        // An export has keys, and must import whatever a policy once admitted.
+        // A record with a key may be empty, so that any export can be imported again.
         if self.key.is_none() && episode.text().is_empty() {
             return Err("expected text in `goal`, `decision` or `outcome`".into());
         }
@@ -126,7 +127,8 @@ impl Record {
     }
 }
 
-/// Gives a field the type that an export has, where other programs' spelling leaves no doubt.
+/// Converts a field that another program wrote to the type that an export has, if that is
+/// unambiguous.
 fn coerce(name: &str, value: &mut Value) {
     let text = value.as_str().map(str::trim);
     let number = value.as_f64().or_else(|| text?.parse().ok()).filter(|number| number.is_finite());

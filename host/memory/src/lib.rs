@@ -1,8 +1,8 @@
 //! Episodic memory: SQLite holds the episodes, and FAISS and FTS5 find them.
 //!
-//! A [`Store`] keeps episodes by [`Scope`]. It asks a [`Policy`] what to keep and what to recall,
-//! and an [`Embed`] what texts mean. A [`Transient`] is searched in the same way, and keeps nothing
-//! on disk. Calls block on embedding and on the disk.
+//! A [`Store`] keeps episodes by [`Scope`]. A [`Policy`] decides what to keep and what to recall,
+//! and an [`Embed`] turns texts into vectors. A [`Transient`] is searched in the same way, and
+//! keeps nothing on disk. Calls block on embedding and on the disk.
 
 mod database;
 mod embed;

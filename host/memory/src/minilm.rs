@@ -18,7 +18,7 @@ const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 const MAX_TOKENS: usize = 256;
 /// More than `MAX_TOKENS` of any ordinary text, so that a huge one is not tokenised whole.
 const MAX_BYTES: usize = 8192;
-/// Of one forward pass, with padding.
+/// The most tokens in one forward pass, including padding.
 const BATCH_TOKENS: usize = 1024;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;

@@ -1,4 +1,4 @@
-//! Who decides what is kept and what is recalled.
+//! The interface that decides what is kept and what is recalled.
 
 use crate::{Episode, Error};
 
@@ -25,12 +25,12 @@ pub struct Admission {
     pub supersedes: Vec<u32>,
 }
 
-/// The judgements of memory. An error is a message, and becomes [`Error::Policy`].
+/// Decides what to store, recall and fold. An error's message becomes [`Error::Policy`].
 pub trait Policy {
     /// How to store `proposed`; none drops it. `nearest` holds the episodes most like it, best
     /// first, and their cue is its [`Episode::text`].
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String>;
-    /// How much a hit is wanted; 0 leaves it out.
+    /// Scores a hit for recall; 0 leaves it out.
     fn weigh(&mut self, cue: &str, found: &Hit) -> Result<f32, String>;
     /// How much an episode is worth keeping. A full namespace folds the lowest first.
     fn worth(&mut self, stored: &Episode) -> Result<f32, String>;

@@ -1,4 +1,4 @@
-//! From the episodes that a cue reached to the hits that a policy wants.
+//! Ranks a search's candidates, and has the policy choose among them.
 
 use crate::embed::dot;
 use crate::policy::finite;

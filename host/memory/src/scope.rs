@@ -1,4 +1,4 @@
-//! Whose episodes.
+//! The owner and namespace that a call applies to.
 
 use crate::Error;
 

@@ -10,7 +10,7 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// The database. None leaves the place to whoever opens the store.
+    /// The database's file. If none, the caller that opens the store chooses it.
     pub path: Option<PathBuf>,
     /// A hub id or a folder with a BERT sentence embedder.
     pub embedder: String,

@@ -1,4 +1,5 @@
-//! Extractive summaries: episodes of like meaning, cut to their most telling sentences.
+//! Extractive summaries: similar episodes are clustered, and cut to their most informative
+//! sentences.
 
 use std::collections::BTreeSet;
 
@@ -9,11 +10,11 @@ use crate::{Episode, Kind};
 
 /// The episodes in one summary. With more, its vector would be far from each of them.
 pub(crate) const CLUSTER_SIZE: usize = 4;
-/// Of a summary's text; its members share them equally.
+/// The most bytes in a summary's text, which its members share equally.
 const MAX_BYTES: usize = 1000;
 const MAX_TAGS: usize = 16;
 
-/// Groups each episode that is still alone with those nearest to it.
+/// Clusters greedily: each episode not yet in a cluster is grouped with its nearest neighbours.
 pub(crate) fn clusters(mut ungrouped: Vec<EmbeddedEpisode>) -> Vec<Vec<EmbeddedEpisode>> {
     let mut clusters = Vec::new();
     while let Some(seed) = ungrouped.pop() {
@@ -71,7 +72,7 @@ fn extract(text: &str, mut max_bytes: usize) -> String {
 
     let mut kept = Vec::new();
     for (index, sentence, _) in sentences {
-        // Only the best sentence is worth having in part.
+        // Only the best sentence may be truncated to fit.
         if sentence.len() <= max_bytes || kept.is_empty() {
             kept.push((index, &sentence[..sentence.floor_char_boundary(max_bytes)]));
             max_bytes = max_bytes.saturating_sub(sentence.len() + 1);

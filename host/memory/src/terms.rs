@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// Join the parts of an identifier. The FTS5 table's tokenizer has the same list.
+/// Characters that join the parts of an identifier. The FTS5 table's tokenizer has the same list.
 const JOINERS: [char; 6] = ['_', '-', '.', '/', ':', '@'];
 const MAX_CHARS: usize = 64;
 const WORD: f32 = 1.0;
@@ -76,7 +76,7 @@ impl Terms {
 /// Whether a word looks like a code, a number, a path or a name from a program.
 fn is_identifier(word: &str) -> bool {
     let has_digit = word.len() >= 3 && word.contains(|c: char| c.is_ascii_digit());
-    // Prose has hyphens, and `e.g`.
+    // Hyphens and short forms such as `e.g` do not count, because ordinary prose has them.
     let is_joined = word.len() >= 4 && word.contains(['_', '.', '/', ':', '@']);
     let mut pairs = word.chars().zip(word.chars().skip(1));
     has_digit || is_joined || pairs.any(|(a, b)| a.is_lowercase() && b.is_uppercase())

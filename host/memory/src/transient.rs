@@ -11,7 +11,7 @@ pub struct Transient {
     embedder: Arc<dyn Embed>,
     threshold: f32,
     episodes: Vec<Episode>,
-    /// Of the first episodes; the rest wait for a search.
+    /// The vectors of the first episodes. The rest are embedded by the next search.
     vectors: Vec<Vec<f32>>,
 }
 

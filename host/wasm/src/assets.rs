@@ -39,7 +39,8 @@ impl Assets {
 pub(crate) struct AssetFolder {
     /// None until a version has loaded.
     pub assets: Option<Arc<Assets>>,
-    /// While the files are these, they hold `assets`.
+    /// The stamps of the files that `assets` was read from. While they match, nothing is read
+    /// again.
     pub stamps: Option<Vec<(String, FileStamp)>>,
     pub error: Option<String>,
 }

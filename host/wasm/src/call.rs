@@ -17,7 +17,7 @@ pub(crate) const ITEM_COST: usize = 64;
 /// What it costs to have a text embedded and searched for or stored.
 const MEMORY_COST: usize = 1 << 20;
 
-/// What is known before a guest starts. A recording holds all of it, asked for or not.
+/// The request's constants. A recording holds them all, even those that the guest never reads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Facts {
     pub seed: u64,
@@ -27,9 +27,10 @@ pub(crate) struct Facts {
     pub messages: Arc<[Message]>,
 }
 
-/// Whatever answers a guest's imports.
+/// Answers a guest's imports, from either a running sequence or a recording.
 pub(crate) trait Imports: Send {
-    /// `max_bytes` is the size in bytes past which an answer would be refused, so need not be built.
+    /// `max_bytes` is the size in bytes past which an answer would be refused, so need not be
+    /// built.
     fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault>;
 }
 
@@ -79,15 +80,16 @@ impl Call {
         !(observes || self.is_constant() || matches!(self, Note(..)))
     }
 
-    /// What it takes from the budget for host data: the size of its arguments, or more where the
-    /// host does more than copy them.
+    /// The call's charge against the budget for host data: the size of its arguments, or more if
+    /// the host does more than copy them.
     pub fn cost(&self) -> usize {
         match self {
             Self::Encode(text) | Self::Broadcast(text) => 1024 + 256 * text.len(),
             Self::Note(key, json) => key.len() + 16 * json.len(),
-            // A pass over the logits.
+            // `top` scans all the logits.
             Self::Top(_) => 256 << 10,
-            // A trip to the device, or a whole mask however few words were given.
+            // `residual` copies from the device, and `allow` builds a whole mask even from a short
+            // one.
             Self::Residual(_) => 32 << 10,
             Self::Allow(mask) => mask.as_deref().map_or(0, |mask| size_of_val(mask).max(32 << 10)),
             Self::Spell(tokens) | Self::Force(tokens) => 4 * size_of_val(tokens.as_slice()),
@@ -196,7 +198,7 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
-    /// For an export that returns nothing.
+    /// Converts the outcome of an export that returns nothing.
     pub fn done(self) -> Result<(), Fault> {
         if self == Self::Done { Ok(()) } else { Err(self.into_fault()) }
     }
@@ -208,7 +210,7 @@ impl Outcome {
         }
     }
 
-    /// Any two faults agree, because their wording is the host's.
+    /// Whether a replay counts the two as equal. Any two faults are, because the host words them.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self == other || matches!((self, other), (Self::Fault(_), Self::Fault(_)))
     }

@@ -1,4 +1,4 @@
-//! Why a guest could not be found, loaded or started, sorted by whose doing it was.
+//! Why a guest could not be found, loaded or started, sorted by whose fault it was.
 
 use std::path::Path;
 
@@ -29,7 +29,7 @@ pub enum Error {
     /// The bytes are not a guest that this host can run, or not a recording that it can replay.
     #[error("{0}")]
     Invalid(String),
-    /// The guest's `start` returned an error, which is the request's doing.
+    /// The guest's `start` returned an error, which is the request's fault.
     #[error("the {kind} guest `{name}` refused to start: {message}")]
     Refused {
         /// Its kind, since guests of different kinds may share a name.

@@ -1,4 +1,4 @@
-//! Values that come back from JSON as they went in.
+//! Floats and bytes that survive a round trip through JSON exactly.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! How guests and their assets lie on disk: `NAME.wasm`, and the files in `NAME.assets/`.
+//! The layout of the guests folder: `NAME.wasm`, and the files in `NAME.assets/`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -62,7 +62,7 @@ impl Listing {
     }
 }
 
-/// Changes when a path's content does, or when the path leads to another file.
+/// File metadata that changes when the content does, or when the path leads to another file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FileStamp {
     identity: (u64, u64),
@@ -83,7 +83,8 @@ impl FileStamp {
         })
     }
 
-    /// File times are coarse, so a file that has just changed can change again under one stamp.
+    /// Whether the stamp is old enough to trust. File times are coarse, so a file that has just
+    /// changed can change again without getting a new stamp.
     pub fn is_settled(&self) -> bool {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         now.as_secs().abs_diff(self.changed.0.unsigned_abs()) > 2

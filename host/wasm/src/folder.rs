@@ -16,7 +16,7 @@ pub(crate) struct Folder {
     pub limits: Limits,
     guests: BTreeMap<String, GuestFile>,
     assets: BTreeMap<String, AssetFolder>,
-    /// Why the folder could not be listed, for as long as it never has been.
+    /// Why the folder could not be listed. None once any listing has succeeded.
     list_error: Option<String>,
 }
 
@@ -35,7 +35,7 @@ impl Folder {
         if dir != self.dir {
             *self = Self::new(dir, limits);
         } else if limits != self.limits {
-            // What the old limits refused may load now.
+            // Files that the old limits refused may load now, so read them again.
             self.limits = limits;
             for file in self.guests.values_mut() {
                 (file.stamp, file.failed) = (None, None);
@@ -99,13 +99,13 @@ impl Folder {
         self.guests.iter().map(|(name, file)| (name.as_str(), file.program.as_deref()))
     }
 
-    /// None if the guest has no folder of them.
+    /// None if the guest has no assets folder.
     pub fn assets(&self, name: &str) -> Option<Arc<Assets>> {
         self.assets.get(name)?.assets.clone()
     }
 
-    /// Why the guest of this name cannot run as the operator meant it to. A file that turns up
-    /// broken later is no such reason: then the built-in is the last good version, and stays.
+    /// The error that stops this guest from running, if any. A file that first appears broken after
+    /// startup does not count, because the built-in is then the last good version.
     pub fn load_error(&self, name: &str) -> Option<&str> {
         let file =
             self.guests.get(name).filter(|file| file.in_first_scan && file.program.is_none());
@@ -124,7 +124,7 @@ impl Folder {
     }
 }
 
-/// Keeps an error, and logs it if it is news.
+/// Stores an error, and logs it if it differs from the previous one.
 fn record_error(name: &str, kept: &mut Option<String>, error: Option<String>) {
     if let Some(cause) = &error
         && error != *kept
@@ -139,7 +139,7 @@ struct GuestFile {
     program: Option<Arc<Program>>,
     /// Whether it was there when the folder was first read.
     in_first_scan: bool,
-    /// While the file has this stamp, it holds `program`.
+    /// The stamp of the file that `program` was read from. While it matches, nothing is read again.
     stamp: Option<FileStamp>,
     /// The hash and the error of the last content that did not load.
     failed: Option<(String, String)>,

@@ -40,7 +40,7 @@ impl Guest {
         &self.name
     }
 
-    /// Its world.
+    /// The WIT world that it implements.
     pub fn kind(&self) -> Kind {
         self.program.kind
     }
@@ -64,12 +64,12 @@ impl Guest {
         Ok(Box::new(self.start(Kind::Controller, context, options)?))
     }
 
-    /// The same for a gate.
+    /// Like [`Self::start_controller`], for a gate.
     pub fn start_gate(&self, context: Context, options: &str) -> Result<Box<dyn Gate>, Error> {
         Ok(Box::new(self.start(Kind::Gate, context, options)?))
     }
 
-    /// The same for a memory policy.
+    /// Like [`Self::start_controller`], for a memory policy.
     pub fn start_memory_policy(
         &self,
         context: Context,
@@ -151,7 +151,7 @@ impl MemoryPolicy {
         }
     }
 
-    /// How much a hit is wanted; 0 leaves it out.
+    /// Scores a hit for recall; 0 leaves it out.
     pub fn weigh(&mut self, found: Hit) -> Result<f32, Fault> {
         self.score(&Export::Weigh(found))
     }

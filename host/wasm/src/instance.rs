@@ -60,7 +60,7 @@ impl Instance {
         }
     }
 
-    /// Says who answers the guest's imports from now on.
+    /// Sets what answers the guest's imports, and where its calls are recorded.
     pub fn connect(&mut self, imports: Box<dyn Imports>, writer: Option<RecordingWriter>) {
         let state = self.store.data_mut();
         (state.imports, state.writer) = (Some(imports), writer);

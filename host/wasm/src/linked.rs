@@ -71,7 +71,8 @@ fn as_component<'a>(engine: &Engine, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>, E
         let encoder = wit_component::ComponentEncoder::default().module(bytes);
         encoder.and_then(|mut encoder| encoder.encode()).map_err(|error| format!("{error:#}"))
     };
-    // The encoder panics on a file that is cut short, and asserts much about a whole one.
+    // Validate first, because the encoder panics on a truncated file. It also has assertions that a
+    // valid module can fail.
     let encoded = match Module::validate(engine, bytes) {
         Ok(()) => std::panic::catch_unwind(encode)
             .unwrap_or_else(|_| Err("it cannot be made a component".into())),

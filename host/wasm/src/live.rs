@@ -18,7 +18,7 @@ pub(crate) struct LiveImports {
 }
 
 impl LiveImports {
-    /// Markup stays text, so no guest can forge a turn.
+    /// Special tokens are encoded as plain text, so that no guest can forge a turn.
     fn encode(&self, import: &str, text: &str) -> Result<Vec<Token>, Fault> {
         self.tokenizer.encode(text).map_err(|error| Fault(format!("{import}: {error}")))
     }

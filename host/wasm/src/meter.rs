@@ -13,7 +13,7 @@ pub(crate) const MAX_CORE_INSTANCES: u32 = 256;
 /// The limits of one call to a guest.
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
-    /// How the keys of these limits begin.
+    /// The prefix of these limits' config keys: `start` or `step`.
     pub phase: &'static str,
     pub fuel: u64,
     calls: u64,
@@ -105,8 +105,8 @@ impl Meter {
     }
 }
 
-/// One allowance for all of an instance's memories and tables. Going over it traps, which says more
-/// than the failed allocation that a refusal would cause.
+/// One limit for all of an instance's memories and tables. Exceeding it traps, because a trap can
+/// name the limit and a failed allocation inside the guest cannot.
 pub(crate) struct MemoryLimiter {
     limit_mib: u64,
     used: usize,

@@ -45,12 +45,12 @@ pub(crate) struct Player {
     /// Answers that hold for the whole run, by their call's JSON.
     constants: HashMap<String, Answer>,
     spellings: BTreeMap<Token, Hex>,
-    /// They take the place of the recorded ones.
+    /// Installed assets, which replace the recorded ones.
     assets: Option<Arc<Assets>>,
     pub assets_read: BTreeMap<String, AssetOrigin>,
     /// The reply so far, rebuilt from ticks and rewinds.
     tokens: Vec<Token>,
-    /// The rest concerns the call in progress.
+    /// The recorded imports of the call in progress. The fields below belong to that call too.
     imports: Vec<Exchange>,
     /// The index after the last decision that matched.
     next: usize,
@@ -124,7 +124,7 @@ impl Player {
         let recorded = match call {
             Call::Asset(name) => return self.read_asset(name, call),
             _ if call.is_constant() => self.constants.get(&key(call)),
-            // A rewind changes these.
+            // A rewind changes these answers, so look only between the matching rewinds.
             Call::Tokens(_) | Call::Signal(_) | Call::Slots => {
                 let mut spans = self.imports.split(|past| matches!(past.call, Call::Rewind(_)));
                 spans.nth(self.rewinds).and_then(|span| find(span, call))

@@ -13,9 +13,9 @@ use crate::{Error, Kind, Limits};
 /// What [`check`] found out about a valid guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Checked {
-    /// Its world.
+    /// The WIT world that it implements.
     pub kind: Kind,
-    /// Of the bytes, in hex.
+    /// The SHA-256 of the file, in hex.
     pub sha256: String,
     /// The interfaces that it imports.
     pub imports: Vec<String>,
@@ -49,7 +49,7 @@ impl Program {
         }
         let linked = Linked::new(bytes)?;
         match Instance::new(name.into(), &linked, limits, Facts::default()) {
-            // A full pool says nothing against the guest.
+            // A full instance pool is not the guest's fault.
             Ok(_) | Err(Error::Overloaded(_)) => {}
             Err(Error::Failed { cause, .. }) => return Err(Error::Invalid(cause)),
             Err(error) => return Err(error),

@@ -18,13 +18,13 @@ const VERSION: u32 = 1;
 /// One guest's run, with all that a replay needs apart from the guest's code.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recording {
-    /// Of this format.
+    /// The version of the recording format.
     pub version: u32,
     /// The guest's name.
     pub guest: String,
-    /// Its world.
+    /// The WIT world that it implements.
     pub kind: Kind,
-    /// Of its file, in hex.
+    /// The SHA-256 of its file, in hex.
     pub sha256: String,
     /// Whether the run went on after the recording reached its size limit.
     pub truncated: bool,
@@ -140,13 +140,13 @@ impl std::io::Write for SizeBudget {
     }
 }
 
-/// An instance's end of a [`Recorder`]. It keeps whole calls only.
+/// Appends one instance's calls to a [`Recorder`]. A call that does not fit is dropped whole.
 pub(crate) struct RecordingWriter {
     recorder: Recorder,
     index: usize,
     tokenizer: Arc<Tokenizer>,
     budget: SizeBudget,
-    /// Of the call in progress.
+    /// The imports made by the call in progress.
     imports: Vec<Exchange>,
 }
 

@@ -1,4 +1,4 @@
-//! The guests that requests can name: the folder's files over the built-ins.
+//! The guests that requests can name. A file in the folder overrides a built-in.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -29,9 +29,9 @@ pub struct GuestStatus {
     pub name: String,
     /// None if no version of the file has loaded.
     pub kind: Option<Kind>,
-    /// Of the version that new requests get; none if there is none.
+    /// The SHA-256 of the version that new requests get, if there is one.
     pub sha256: Option<String>,
-    /// Of the assets that they get; none if there are none.
+    /// The SHA-256 of the assets that new requests get, if there are any.
     pub assets_sha256: Option<String>,
     /// Where it comes from.
     pub source: Source,
@@ -39,7 +39,7 @@ pub struct GuestStatus {
     pub error: Option<String>,
 }
 
-/// Finds guests by name, and takes in new versions of them.
+/// Finds guests by name, and loads new versions of them.
 pub struct Registry {
     /// Held only to clone or replace the pointer, so that no request waits for a compilation.
     current: Mutex<Arc<Folder>>,
@@ -81,7 +81,7 @@ impl Registry {
         self.folder().limits
     }
 
-    /// Takes in what has changed in the folder. It blocks while it compiles.
+    /// Loads what has changed in the folder. It blocks while it compiles.
     pub fn rescan(&self) {
         self.change(|_| ());
     }

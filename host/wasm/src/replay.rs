@@ -43,11 +43,11 @@ impl Replay {
 pub enum Verdict {
     /// Every decision was the recorded one.
     Same,
-    /// One was not. What the model would have done next is unknown.
+    /// A decision differed. The replay stops there, because the model's next token is unknown.
     Differs(Difference),
     /// The guest asked for something that the recording does not hold.
     Unanswered {
-        /// Where.
+        /// The call in which it happened.
         place: CallSite,
         /// The import and its arguments.
         call: String,
@@ -57,7 +57,7 @@ pub enum Verdict {
 /// The first decision that was not the recorded one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Difference {
-    /// Where.
+    /// The call in which it happened.
     pub place: CallSite,
     /// What the recorded guest did.
     pub recorded: String,
@@ -65,7 +65,7 @@ pub struct Difference {
     pub found: String,
 }
 
-/// A call to the guest.
+/// Identifies one call to the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct CallSite {
     /// The export's name.
@@ -75,8 +75,8 @@ pub struct CallSite {
 }
 
 impl Registry {
-    /// Like [`replay`], for the guest as it is installed, or for `code` in its place. If that guest
-    /// has a folder of assets, they take the place of the recorded ones.
+    /// Runs the installed guest, or `code` if given, against a recording, with no model. If the
+    /// guest has an assets folder, its files replace the recorded assets. It blocks.
     pub fn replay(&self, recording: &Recording, code: Option<&[u8]>) -> Result<Replay, Error> {
         let (name, folder) = (&recording.guest, self.folder());
         if let Some(cause) = folder.assets_error(name) {

@@ -17,11 +17,11 @@ pub struct Episode {
     pub outcome: String,
     /// Its labels.
     pub tags: Vec<String>,
-    /// Since it was stored.
+    /// The time since it was stored.
     pub age_seconds: u64,
     /// Times that it was recalled.
     pub recalls: u32,
-    /// As it was admitted.
+    /// The importance that the policy gave it on admission.
     #[serde(with = "float")]
     pub importance: f32,
 }
@@ -33,7 +33,7 @@ pub struct Hit {
     pub episode: Arc<Episode>,
     /// What was searched for.
     pub cue: String,
-    /// Of the cue and the episode.
+    /// The cosine similarity of the cue and the episode.
     #[serde(with = "float")]
     pub similarity: f32,
     /// The share of the cue's exact terms that the episode holds.
@@ -57,5 +57,5 @@ pub struct EpisodeResource(pub(crate) Arc<Episode>);
 /// A `hit` handle.
 pub struct HitResource(pub(crate) Hit);
 
-/// A `message` handle: a place in the conversation, or the one after it for the reply.
+/// A `message` handle: an index into the conversation. One past the end is the reply.
 pub struct MessageIndex(pub(crate) usize);

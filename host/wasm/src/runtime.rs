@@ -59,7 +59,7 @@ impl Runtime {
 fn config() -> Config {
     let mut config = Config::new();
     config.consume_fuel(true).epoch_interruption(true).max_wasm_stack(STACK_BYTES);
-    // A recording replays alike on any processor.
+    // These make a recording replay identically on any processor.
     config.relaxed_simd_deterministic(true).cranelift_nan_canonicalization(true);
     config
 }

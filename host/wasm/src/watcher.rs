@@ -1,7 +1,7 @@
-//! Reloads, in one debounced thread.
+//! Reloads the guests and the config on one thread, after their files stop changing.
 //!
-//! File events make a reload prompt. They miss folders that appear or are replaced, symlinks whose
-//! targets lie elsewhere, and network file systems, so the files' stamps are also polled.
+//! File events trigger a reload quickly. They miss folders that appear or are replaced, symlinks
+//! whose targets lie elsewhere, and network file systems, so the files' stamps are also polled.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -67,7 +67,7 @@ impl Watcher {
     }
 }
 
-/// Every path that matters, as it is now.
+/// The state of every watched path at one moment.
 #[derive(Default, PartialEq)]
 struct Snapshot {
     /// The guests folder, the assets folders and the config file.

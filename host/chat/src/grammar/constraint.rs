@@ -5,7 +5,7 @@ use ws_core::Token;
 use ws_core::policy::Constraint;
 
 const MAX_LINE_BYTES: usize = 400;
-/// What llguidance says that a client could not understand or act on, and what to say instead.
+/// llguidance messages that a client could not act on, each with its replacement.
 const REWORDED: [(&str, &str); 3] = [
     ("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf"),
     (
@@ -22,7 +22,7 @@ pub(crate) struct ReplyConstraint {
     vocab_size: usize,
     /// Whether the reply's content may be any text.
     free_text: bool,
-    /// Tokens taken.
+    /// The number of tokens consumed.
     length: usize,
 }
 
@@ -71,7 +71,7 @@ impl Constraint for ReplyConstraint {
     }
 
     fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool {
-        // Free text is whole wherever it stops, even inside the markup of its message.
+        // Free text is valid wherever it stops, even inside the markup of its message.
         (self.free_text && !has_calls)
             || ((self.free_text || !more_text) && self.may_end() == Ok(true))
     }

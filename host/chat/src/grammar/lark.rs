@@ -9,14 +9,14 @@ use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax};
 /// The name of the answer's schema.
 pub(super) const ANSWER: &str = "answer_schema";
 
-/// The name of the schema for the function at this place in [`ReplyShape::functions`].
+/// The name of the schema for the function at this index in [`ReplyShape::functions`].
 pub(super) fn arguments_name(index: usize) -> String {
     format!("arguments_{index}")
 }
 
 /// What a reply may consist of.
 pub(super) struct ReplyShape<'a> {
-    /// Those that may be called.
+    /// The names of the functions that may be called.
     pub functions: Vec<&'a str>,
     pub must_call: bool,
     /// Whether an answer is any text, rather than JSON.

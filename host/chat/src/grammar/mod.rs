@@ -37,7 +37,7 @@ impl Grammars {
         Self { tokenizer, factory: OnceLock::new() }
     }
 
-    /// None if any reply will do.
+    /// Compiles the reply's grammar; none if the reply is unconstrained.
     pub fn constraint(
         &self,
         conversation: &Conversation,
@@ -71,7 +71,7 @@ pub struct Schemas {
 }
 
 impl Schemas {
-    /// None if any reply will do.
+    /// Collects the request's schemas; none if the reply is unconstrained.
     pub(crate) fn of(conversation: &Conversation, syntax: Syntax) -> Result<Option<Self>, Error> {
         let Some(field) = constraining_field(conversation, syntax) else { return Ok(None) };
         let mut schemas = Vec::new();
@@ -84,8 +84,8 @@ impl Schemas {
         Ok(Some(Self { field: field.into(), schemas }))
     }
 
-    /// Does the work of compiling them, on half the usual stack and with no model. If this returns,
-    /// whatever its result, so will preparing the request. The result holds the grammar's memory.
+    /// Compiles the schemas on half the usual stack and with no model. If this returns at all,
+    /// preparing the request will not crash either. The result holds the grammar's memory.
     pub fn trial(&self) -> Result<impl Sized, Error> {
         let tokenizer = Tokenizer::of_bytes(&["<end>"], &["<end>"], None);
         let factory = build_factory(&tokenizer, tokenizer.stop_tokens())

@@ -11,7 +11,8 @@ use crate::{Error, ResponseFormat, Tool};
 const MAX_SCHEMA_BYTES: usize = 256 * 1024;
 /// Any of an object's optional properties may come next, so a step's work grows with their number.
 pub(super) const MAX_OPTIONAL: usize = 1000;
-/// One space, or one indented line break. With no bound, a small model may never leave a gap.
+/// One space, or one indented line break. Without a bound, a small model may emit whitespace
+/// forever.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 /// Keywords by which an object can need properties that it does not list.
 const EXTENDING_KEYWORDS: [&str; 6] =
@@ -19,7 +20,7 @@ const EXTENDING_KEYWORDS: [&str; 6] =
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Schema {
-    /// Where the request has it.
+    /// The schema's path in the request, for errors.
     pub field: String,
     pub grammar: GrammarWithLexer,
 }

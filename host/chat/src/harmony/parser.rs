@@ -12,7 +12,7 @@ use crate::deltas::Deltas;
 /// Text longer than this is a body whose `<|message|>` is missing.
 pub(super) const MAX_HEADER_BYTES: usize = 256;
 
-/// Starts inside the first header, where the prompt ends.
+/// Parses a Harmony reply. It starts inside the first header, where the prompt ends.
 #[derive(Clone, Default)]
 pub(crate) struct HarmonyParser {
     markers: Markers,
@@ -20,7 +20,7 @@ pub(crate) struct HarmonyParser {
     section: Option<Section>,
     body_is_empty: bool,
     header: String,
-    /// Whether a marker has shown that the header is one. Until then it may be plain text.
+    /// Whether a marker has confirmed that `header` is a header. Until then it may be plain text.
     marked: bool,
     /// Whether the reply has had any marker.
     ever_marked: bool,
@@ -51,7 +51,7 @@ impl HarmonyParser {
         }
     }
 
-    /// Takes a header with no marker in it for plain text.
+    /// Emits the pending header as content, if no marker has confirmed that it is a header.
     pub fn treat_header_as_text(&mut self, out: &mut Deltas) {
         if self.section.is_none() && !self.marked {
             let text = take(&mut self.header);
@@ -132,7 +132,7 @@ impl HarmonyParser {
             Section::Content => std::mem::replace(&mut self.wrote_content, true),
             Section::Call(_) => false,
         };
-        // A line break parts two messages that share a field.
+        // A line break separates two messages of the same section.
         if take(&mut self.body_is_empty) && wrote_before {
             out.text(section, "\n");
         }

@@ -12,7 +12,7 @@ use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role}
 #[derive(Default)]
 struct MessageHeader<'a> {
     author: &'a str,
-    /// After the author, with its colon.
+    /// The user's name, with a leading colon. It follows the author.
     name: &'a str,
     recipient: Option<&'a str>,
     channel: Option<&'a str>,

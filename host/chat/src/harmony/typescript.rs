@@ -113,7 +113,7 @@ fn nullable_type(schema: &Value, indent: &str) -> String {
     if nullable && !kind.contains("null") { kind + " | null" } else { kind }
 }
 
-/// `spell` writes any default but a free string.
+/// The `default: ...` note. A string that is not an enum's is quoted, and `spell` formats the rest.
 fn default_note(schema: &Value, spell: fn(&Value) -> String) -> Option<String> {
     let default = schema.get("default")?;
     let is_enum = schema["enum"].as_array().is_some_and(|choices| !choices.is_empty());

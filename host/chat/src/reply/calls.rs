@@ -14,7 +14,7 @@ pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 pub(crate) struct CallRules {
     /// If false, the turn ends where a second call opens.
     pub several: bool,
-    /// False when the answer is JSON, whose strings may hold anything.
+    /// Whether a call may follow content. False for a JSON answer, whose strings may contain a tag.
     pub after_text: bool,
 }
 
@@ -98,7 +98,7 @@ impl CallParser {
         }
     }
 
-    /// What was held turns out to be content.
+    /// Emits the held whitespace and partial tag as content.
     fn release(&mut self, out: &mut Deltas) {
         let space = take(&mut self.space);
         if self.wrote_text || !self.after_call {
@@ -137,7 +137,7 @@ enum Progress {
 #[derive(Clone, Default)]
 struct OpenCall {
     index: usize,
-    /// The text so far, less any streamed arguments, which each checkpoint would copy.
+    /// The text so far. Streamed arguments are left out, so that checkpoints do not copy them.
     raw: String,
     depth: usize,
     in_string: bool,

@@ -82,7 +82,7 @@ pub(super) struct Checkpoint {
     sections: SectionParser,
     stops: StopMatcher,
     at_added_space: bool,
-    /// Of the reasoning, the content, the list of calls and the last call's arguments.
+    /// The lengths of the reasoning, the content, the list of calls and the last call's arguments.
     lengths: [usize; 4],
 }
 
@@ -144,7 +144,7 @@ impl ReplyParser {
         self.publish(out, false)
     }
 
-    /// Gives what was held back. Call it once the turn has ended, for whatever reason.
+    /// Flushes the text that was held back. Call it once the turn has ended, for whatever reason.
     pub fn finish(&mut self) -> Vec<Delta> {
         self.close(false)
     }

@@ -11,7 +11,7 @@ const MAX_STOP_BYTES: usize = 1024;
 #[derive(Clone)]
 pub(super) struct StopMatcher {
     stops: Arc<[String]>,
-    /// The longest end of the text that begins a stop string.
+    /// The longest suffix of the text that is a prefix of a stop string.
     held: String,
     matched: bool,
 }

@@ -47,7 +47,7 @@ pub(super) struct Markup {
     lengths: BTreeSet<usize>,
     /// The characters that they begin with.
     initials: BTreeSet<char>,
-    /// The punctuation that they go on with.
+    /// The punctuation that they contain after their first character.
     inner: BTreeSet<char>,
 }
 

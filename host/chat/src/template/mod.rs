@@ -81,8 +81,9 @@ impl Template {
         })
     }
 
-    /// A template may trim, quote or wrap content, so the place is found by trying it: the output
-    /// first changes where a letter was put before the content.
+    /// The rendered text from the last turn's content on. A template may trim, quote or wrap
+    /// content, so this renders again with a letter before the content, and finds the first
+    /// difference.
     fn text_from_last_turn<'a>(
         &self,
         conversation: &Conversation,

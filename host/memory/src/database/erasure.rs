@@ -1,4 +1,4 @@
-//! Getting deleted bytes out of the files.
+//! Erases deleted data from the database's files.
 //!
 //! A deletion overwrites its rows. But FTS5 keeps a deleted term until its segments merge, a page
 //! keeps stray copies of rows that have moved, and the log keeps old pages. So the database is
@@ -11,19 +11,19 @@ use rusqlite::Connection;
 use super::{Database, lock, truncate_wal};
 use crate::Error;
 
-/// Notes, in the transaction that deletes, that [`Database::erase`] has work to do.
+/// Marks an erasure as pending for [`Database::erase`]. Call it in the transaction that deletes.
 pub(crate) fn schedule_erasure(transaction: &Connection) -> Result<(), Error> {
     Ok(transaction.execute_batch("INSERT INTO erasures DEFAULT VALUES")?)
 }
 
-/// The id of the latest erasure that is owed.
+/// The id of the latest pending erasure.
 pub(crate) fn pending_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
     Ok(connection.query_row("SELECT max(id) FROM erasures", [], |row| row.get(0))?)
 }
 
 impl Database {
-    /// Rewrites the files if an erasure is owed. If the disk has no room for that, it shrinks them
-    /// instead, and the erasure stays owed.
+    /// Rewrites the files if an erasure is pending. If the disk has no room for that, it shrinks
+    /// them instead, and the erasure stays pending.
     pub(crate) fn erase(&self) -> Result<(), Error> {
         let mut not_before = lock(&self.next_rewrite);
         let connection = self.connect()?;
@@ -45,7 +45,7 @@ impl Database {
 
 fn rewrite(connection: &Connection) -> Result<(), Error> {
     let last = pending_erasure(connection)?;
-    // The pragma converts a database that was made without it.
+    // The pragma upgrades a database that was created without incremental vacuuming.
     connection.execute_batch(
         "INSERT INTO terms (terms) VALUES ('optimize'); PRAGMA auto_vacuum = INCREMENTAL; VACUUM;",
     )?;
@@ -64,7 +64,8 @@ fn release_free_pages(connection: &Connection) -> Result<(), Error> {
             Ok(()) | Err(Error::NoRoom(_)) => return Ok(()),
             Err(error) => return Err(error),
         }
-        // It gives a row for each page, and none in a database that cannot shrink in place.
+        // The pragma returns a row for each freed page, and none if the database cannot shrink in
+        // place.
         let mut vacuum = connection.prepare_cached("PRAGMA incremental_vacuum(32)")?;
         let pages = vacuum.query_map([], |_| Ok(()))?.collect::<Result<Vec<()>, _>>();
         released = pages.is_ok_and(|pages| !pages.is_empty());

@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::{Error, Key};
 
-/// What became of a key's draft.
+/// What happened to the draft that had a given key.
 #[derive(Clone, Copy)]
 pub(crate) enum KeyStatus {
     /// It was stored with this id, and may have been folded since.

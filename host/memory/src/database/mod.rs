@@ -32,11 +32,12 @@ pub(crate) struct Database {
     /// The database and its log, each with the device and inode that it had when it was opened.
     files: [(PathBuf, Option<(u64, u64)>); 2],
     idle: Mutex<Vec<Connection>>,
-    /// Keeps the log in being, since SQLite removes it with its last connection.
+    /// Stays open because SQLite removes the write-ahead log when its last connection closes.
     keep_alive: Mutex<Connection>,
     /// Queues this process's writers, which SQLite would leave to sleep and poll.
     writer: Mutex<()>,
-    /// Writers wait for a rewrite of the files, so rewrites get at most half of the time.
+    /// The earliest time for the next rewrite. Rewrites block writers, so they get at most half of
+    /// the time.
     next_rewrite: Mutex<Instant>,
     reserve: Reserve,
 }
@@ -72,7 +73,7 @@ impl Database {
             Err(Error::NoRoom(_)) if reserve.release() => open(),
             opened => opened,
         }?;
-        // A store that is only read must be able to delete too, once the disk has filled.
+        // Reserve space now, so that a store that never writes can still delete on a full disk.
         let _ = reserve.fill(&keep_alive);
         let mut log = path.clone().into_os_string();
         log.push("-wal");
@@ -91,8 +92,8 @@ impl Database {
     fn check_files(&self) -> Result<(), Error> {
         let moved = self.files.iter().find(|(file, opened)| identity(file) != *opened);
         let Some((file, _)) = moved else { return Ok(()) };
-        // A removed log holds acknowledged writes, which would go with this process. The log of a
-        // removed database must stay as it is, for when that file is put back.
+        // A removed log holds acknowledged writes that would be lost at exit, so move them into the
+        // database. If the database itself was removed, leave its log for when it is put back.
         if *file != self.path {
             let _ = truncate_wal(&lock(&self.keep_alive));
         }
@@ -107,8 +108,8 @@ impl Database {
         Ok(PooledConnection { database: self, connection: Some(connection) })
     }
 
-    /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not. It fails
-    /// rather than take the space that deleting needs.
+    /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not. It
+    /// fails rather than take the space that deleting needs.
     pub(crate) fn write<T>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, Error>,
@@ -179,7 +180,7 @@ impl Database {
     }
 }
 
-/// Moves the log's pages into the database, and cuts the log to nothing.
+/// Checkpoints the write-ahead log into the database, and truncates the log.
 fn truncate_wal(connection: &Connection) -> Result<(), Error> {
     let started = Instant::now();
     // SQLite waits for readers and writers, but not for another process's checkpoint.
@@ -208,7 +209,7 @@ impl Deref for PooledConnection<'_> {
 
 impl Drop for PooledConnection<'_> {
     fn drop(&mut self) {
-        // One that a failed rollback left in its transaction is closed instead.
+        // A connection that a failed rollback left inside a transaction is closed, not pooled.
         let sound = self.connection.take().filter(Connection::is_autocommit);
         lock(&self.database.idle).extend(sound);
     }

@@ -21,7 +21,7 @@ pub(crate) struct NamespaceRow {
     pub(crate) live: usize,
 }
 
-/// Where some vectors came from.
+/// Identifies the embedder that produced some vectors.
 pub(crate) struct EmbedderInfo<'a> {
     pub(crate) identity: String,
     pub(crate) name: &'a str,

@@ -7,9 +7,9 @@ use rusqlite::{Connection, params};
 use crate::Error;
 use crate::terms::Terms;
 
-/// The terms of a cue that are looked up.
+/// The most terms of one cue that are looked up.
 const MAX_LOOKUPS: usize = 24;
-/// The newest episodes that are read for one term, so that a common one costs no more than a rare.
+/// Only this many of a term's newest episodes are read, which bounds the cost of a common term.
 const MAX_POSTINGS: i64 = 32;
 
 pub(super) fn add(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
@@ -21,7 +21,7 @@ pub(super) fn add(transaction: &Connection, ns: i64, id: i64, text: &str) -> Res
     Ok(())
 }
 
-/// Files an episode's terms under another namespace.
+/// Indexes an episode's terms under another namespace.
 pub(super) fn replace(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
     transaction.prepare_cached("DELETE FROM terms WHERE rowid = ?1")?.execute([id])?;
     add(transaction, ns, id, text)

@@ -1,7 +1,7 @@
 //! Disk space that is held back for deleting.
 //!
-//! SQLite writes a deletion to its log before any space comes free, and cannot empty that log unless
-//! the database can take the pages that wait in it. On a full disk both need room.
+//! SQLite writes a deletion to its log before any space comes free, and cannot empty that log
+//! unless the database can take the pages that wait in it. On a full disk both need room.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Read};
@@ -13,7 +13,7 @@ use crate::Error;
 
 /// Room for the log of a small deletion.
 const LOG_BYTES: u64 = 1 << 20;
-/// Over what waits in the log between two of SQLite's own checkpoints.
+/// The cap on the reserve. It exceeds what the log holds between two automatic checkpoints.
 const MAX_BYTES: u64 = 8 << 20;
 
 /// The file `DATABASE.reserve`, which holds zeros.

@@ -1,5 +1,5 @@
-//! Building a graph in the background. It takes half a minute for 100,000 episodes, during which the
-//! namespace is scanned instead.
+//! Builds an HNSW graph in the background. That takes half a minute for 100,000 episodes, during
+//! which searches scan the namespace instead.
 
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
@@ -8,7 +8,7 @@ use super::{VectorIndex, read_batch};
 use crate::Error;
 use crate::database::{Database, NamespaceRow};
 
-/// A graph on its way. Dropping it stops the work.
+/// A build in progress. Dropping it stops the work.
 pub(super) struct GraphBuild {
     thread: JoinHandle<Result<VectorIndex, Error>>,
     _wanted: Arc<()>,

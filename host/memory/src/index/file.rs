@@ -17,7 +17,7 @@ const DIGEST_BYTES: u64 = 32;
 /// The count and the kind.
 const FOOTER_BYTES: u64 = 16;
 
-/// Replaces the file at once. It is not synced, since a torn one fails its digest.
+/// Replaces the file atomically. It is not synced, since a torn file fails its digest.
 pub(super) fn save(vectors: &VectorIndex, path: &Path) -> Result<(), Error> {
     let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
         return Err(damaged("it has no name"));
@@ -63,7 +63,7 @@ pub(super) fn load(path: &Path) -> Result<VectorIndex, Error> {
     Ok(VectorIndex { faiss, ids, is_graph })
 }
 
-/// Of the name and the first `length` bytes, after which it leaves the file's cursor.
+/// Hashes the file's name and its first `length` bytes, and leaves the cursor after them.
 fn digest(file: &mut File, path: &Path, length: u64) -> io::Result<Vec<u8>> {
     let name = path.file_name().unwrap_or_default();
     let mut digest = Sha256::new_with_prefix(name.as_encoded_bytes());

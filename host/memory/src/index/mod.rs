@@ -20,7 +20,7 @@ use crate::{Error, Scope};
 
 /// Vectors read from the database at a time.
 const BATCH: usize = 4096;
-/// The most vectors that a file lags behind; a small one lags by an eighth at most.
+/// The most vectors that a file may lag behind its index. A small index lags by an eighth at most.
 const MAX_UNSAVED: usize = 2048;
 
 type SharedSlot = Arc<Mutex<IndexSlot>>;
@@ -91,7 +91,7 @@ impl Indexes {
     }
 }
 
-/// The place of one namespace's index, which is loaded on first use.
+/// Holds one namespace's index, which is loaded on first use.
 pub(crate) struct IndexSlot {
     database: Arc<Database>,
     folder: PathBuf,
@@ -102,7 +102,7 @@ pub(crate) struct IndexSlot {
 struct LoadedIndex {
     epoch: String,
     vectors: VectorIndex,
-    /// How many of them the file holds.
+    /// How many of the vectors the index's file holds.
     saved: usize,
     /// The graph that will replace a scan which has grown too long.
     build: Option<GraphBuild>,
@@ -157,7 +157,7 @@ impl IndexSlot {
                 open.build = Some(GraphBuild::start(self.database.clone(), ns)?);
             }
         } else if count - open.saved > MAX_UNSAVED.min(count / 8) {
-            // The database is the truth, so a file that cannot be written costs only time.
+            // The index can be rebuilt from the database, so a failed save costs only time.
             if let Err(error) = self.save(connection, ns, &open.vectors) {
                 tracing::warn!(namespace = %ns.name, %error, "cannot save a memory index");
             }
@@ -174,7 +174,7 @@ impl IndexSlot {
         }
     }
 
-    /// The same, and waits for any graph, so that a process that is about to end saves it.
+    /// Refreshes the index and waits for any graph build, so that a process about to exit saves it.
     pub(crate) fn complete(&mut self, connection: &Connection) -> Result<(), Error> {
         self.refresh(connection)?;
         if let Some(open) = &mut self.open
@@ -229,8 +229,8 @@ fn is_mostly_stale(vectors: &VectorIndex, ns: &NamespaceRow) -> bool {
     vectors.ids.len() > 2 * ns.live + 64
 }
 
-/// Refuses a file from another history of the same epoch, as after a backup is restored: there,
-/// the file's last id is unused, or names another episode.
+/// Rejects an index file that has the right epoch but other contents, as after a backup is
+/// restored. Its last id is then unused, or names another episode.
 fn check_history(
     connection: &Connection,
     ns: &NamespaceRow,

@@ -16,7 +16,7 @@ const EF_SEARCH: u32 = 256;
 /// Vectors of length 1, and their episodes. It only grows: the database says which are still live.
 pub(crate) struct VectorIndex {
     pub(super) faiss: IndexImpl,
-    /// The episode at each of FAISS's positions; rising.
+    /// The episode id at each of FAISS's positions, in ascending order.
     pub(super) ids: Vec<i64>,
     pub(super) is_graph: bool,
 }
@@ -75,7 +75,7 @@ impl VectorIndex {
         Ok(positions.filter_map(|position| self.ids.get(position as usize).copied()).collect())
     }
 
-    /// FAISS takes a pointer, and trusts its length.
+    /// Checks a vector's length, because FAISS reads through a raw pointer without checking.
     fn check(&self, vector: &[f32]) -> Result<(), Error> {
         let (expected, found) = (self.faiss.d() as usize, vector.len());
         if found == expected && found > 0 {

@@ -57,7 +57,7 @@ impl Store {
 
         let added = self.database.write(|transaction| {
             let mut added = 0;
-            // From a namespace and an id in the file to the id here.
+            // Maps a namespace and an id in the file to the id in this database.
             let mut ids = HashMap::new();
             let mut superseded = Vec::new();
             for (at, entry) in entries.iter().enumerate() {
@@ -95,7 +95,7 @@ impl Store {
     }
 }
 
-/// The vectors of the entries that are not stored yet, by their place.
+/// Embeds the entries that are not stored yet. The result is keyed by their index in `entries`.
 fn embed_new(
     store: &Store,
     entries: &[ImportEntry],

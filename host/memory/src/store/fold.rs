@@ -1,4 +1,4 @@
-//! Making room in a full namespace.
+//! Folding: makes room in a full namespace by replacing its least valuable episodes with summaries.
 
 use super::Store;
 use crate::database::{NamespaceRow, episodes, namespaces};
@@ -14,7 +14,7 @@ const BATCH: usize = 256 * CLUSTER_SIZE;
 /// Brings `scope` within its capacity, and returns how many episodes went.
 pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Result<usize, Error> {
     let capacity = store.settings.capacity;
-    // Every episode is judged for a fold, so it makes room for many writes.
+    // A fold scores every episode, so it frees extra room to make folds rare.
     let target = capacity - MAX_SLACK.min(capacity / 10);
     let mut folded = 0;
     loop {
@@ -23,14 +23,14 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
         let excess = ns.stored - target;
         let before = folded;
         if ns.stored > ns.live {
-            // These leave no summary, or a stale fact would be found again.
+            // Superseded episodes are not summarised, because that would bring stale facts back.
             folded += (store.database)
                 .write(|transaction| episodes::delete_superseded(transaction, ns.id, excess))?;
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
             let mut ids = by_worth(store, &ns, policy)?;
-            // Each summary takes one of the places that its members leave.
+            // Fold extra episodes, because each summary itself counts against the capacity.
             ids.truncate(excess + excess.div_ceil(CLUSTER_SIZE - 1));
             for batch in ids.chunks(BATCH) {
                 folded += replace(store, scope, batch, target)?;
@@ -53,7 +53,7 @@ fn by_worth(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result
     })?;
     let mut pool =
         if summaries.len() > store.settings.capacity / 2 { summaries } else { originals };
-    // Stable, so of equals the older goes first.
+    // The sort is stable, so the older of two equal episodes goes first.
     pool.sort_by(|a, b| a.1.total_cmp(&b.1));
     Ok(pool.into_iter().map(|(id, _)| id).collect())
 }

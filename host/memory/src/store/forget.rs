@@ -8,7 +8,7 @@ use super::Store;
 use crate::database::{episodes, keys, namespaces, pending_erasure, schedule_erasure};
 use crate::{Error, Scope};
 
-/// The most episodes deleted in one transaction, so that other writers get their turns.
+/// The most episodes deleted in one transaction, so that other writers are not starved.
 const BATCH: usize = 512;
 
 impl Store {
@@ -41,14 +41,14 @@ impl Store {
         Ok(pending_erasure(&*self.database.connect()?)?.is_some())
     }
 
-    /// Finishes any erasure that is owed, if the disk now has room.
+    /// Finishes any pending erasure, if the disk now has room.
     pub fn erase(&self) -> Result<(), Error> {
         let swept = self.indexes.sweep(&*self.database.connect()?);
         swept.and_then(|()| self.database.erase()).map_err(|error| Error::Erase(Box::new(error)))
     }
 }
 
-/// On a full disk, the batches shrink until their log fits.
+/// Deletes a namespace in batches. On a full disk, the batches shrink until their log fits.
 fn delete_namespace(store: &Store, scope: &Scope) -> Result<usize, Error> {
     let Some(ns) = namespaces::find(&*store.database.connect()?, scope)? else { return Ok(0) };
     let mut batch = BATCH;
@@ -82,7 +82,7 @@ fn delete_episodes(transaction: &Connection, ns: i64, ids: &[i64]) -> Result<usi
         }
     }
     if count > 0 {
-        // A vector gives away much of its text, and a graph cannot drop one.
+        // Discard the index, because a vector reveals much of its text and HNSW cannot delete one.
         namespaces::renew_epoch(transaction, ns)?;
         schedule_erasure(transaction)?;
     }

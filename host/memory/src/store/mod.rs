@@ -18,7 +18,7 @@ use crate::database::{Database, NamespaceRow, episodes, keys, lock, namespaces};
 use crate::index::{IndexSlot, Indexes};
 use crate::{Cue, Draft, Embed, Episode, Error, Key, Policy, Scope, Settings};
 
-/// What to tell whoever forgot something, while [`Store::owes_erasure`] is true.
+/// The warning for a user who forgot episodes, while [`Store::owes_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
     the database, so its files may hold traces of them; forget again once there is room";
 
@@ -37,9 +37,9 @@ pub struct Store {
 pub struct Namespace {
     /// Its name.
     pub name: String,
-    /// All of them, with summaries and superseded ones.
+    /// The number of episodes, including summaries and superseded ones.
     pub episodes: usize,
-    /// Those that are no longer recalled.
+    /// The number of episodes that are no longer recalled.
     pub superseded: usize,
 }
 
@@ -109,8 +109,8 @@ impl Store {
         Ok(report)
     }
 
-    /// Notes that these episodes were recalled. A count is not worth a wait or a failure: while
-    /// another thread or process writes, it is left for the next call, and on a full disk it is lost.
+    /// Counts a recall of each episode, without ever waiting or failing. While another thread or
+    /// process writes, the counts are kept for the next call. On a full disk they are lost.
     pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) {
         let mut recalls = lock(&self.recalls);
         recalls.extend((!ids.is_empty()).then(|| (scope.clone(), ids.to_vec())));

@@ -43,8 +43,8 @@ impl Store {
     }
 }
 
-/// The `count` live episodes nearest to `cue`, those that hold its rarest terms, and those of
-/// `unindexed`.
+/// Collects the `count` live episodes nearest to `cue`, those that hold its rarest terms, and those
+/// in `unindexed`.
 pub(super) fn candidates(
     connection: &Connection,
     ns: i64,

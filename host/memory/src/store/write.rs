@@ -1,4 +1,4 @@
-//! Putting drafts before the policy.
+//! Stores the drafts that the policy admits.
 
 use rusqlite::Connection;
 
@@ -56,7 +56,8 @@ struct Batch<'a> {
     transaction: &'a Connection,
     ns: i64,
     indexed: &'a mut VectorIndex,
-    /// What it has stored. The index takes only what is committed.
+    /// The episodes stored by this transaction, which the index cannot take until they are
+    /// committed.
     unindexed: Vec<(i64, Vec<f32>)>,
     report: WriteReport,
 }

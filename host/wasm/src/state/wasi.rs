@@ -1,8 +1,8 @@
 //! WASI 0.2 for guests whose toolchains import it.
 //!
-//! There are no files, sockets, arguments or environment. Clocks count their readings, a sleep
-//! returns at once with the clocks moved on, and random bytes follow from the request's seed, so a
-//! run can be replayed. Standard output and standard error go to the log.
+//! There are no files, sockets, arguments or environment. So that a run can be replayed, clocks
+//! advance a fixed amount at each read, a sleep only advances the clocks, and random bytes derive
+//! from the request's seed. Standard output and standard error go to the log.
 
 use std::sync::{Arc, Mutex};
 
@@ -163,7 +163,7 @@ impl stderr::Host for State {
     }
 }
 
-/// A stream that takes everything, and logs what it has room for.
+/// An output stream that accepts every write, and logs up to the guest's limit.
 #[derive(Clone)]
 struct Log(Arc<Mutex<Lines>>);
 
@@ -194,7 +194,7 @@ impl Lines {
         let line = String::from_utf8_lossy(&self.line).replace(char::is_control, " ");
         tracing::info!(guest = &*self.guest, "{line}");
         self.line.clear();
-        // The log adds a time and a name to each line.
+        // Charge for the time and the name that the log adds to each line.
         self.bytes_left = self.bytes_left.saturating_sub(64);
     }
 }
