@@ -229,8 +229,6 @@ impl fmt::Display for Outcome {
 pub(crate) fn one_line(value: &impl Serialize) -> String {
     let json = serde_json::to_value(value).unwrap_or_default();
     let tagged = json.as_object().and_then(|object| object.iter().next());
-    abbreviate(
-        tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}")),
-        240,
-    )
+    let line = tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}"));
+    abbreviate(line, 240)
 }

@@ -75,19 +75,15 @@ impl Folder {
         self.guests.retain(|name, _| listing.guests.contains_key(name));
         self.assets.retain(|name, _| listing.assets.contains_key(name));
         for (name, path) in &listing.guests {
-            let new = || GuestFile { in_first_scan: is_first, ..GuestFile::default() };
+            let new = || GuestFile { at_startup: is_first, ..GuestFile::default() };
             let file = self.guests.entry(name.clone()).or_insert_with(new);
             let error = file.refresh(name, path, self.limits).err();
             record_error(name, &mut file.error, error);
         }
         for (name, path) in &listing.assets {
             let folder = self.assets.entry(name.clone()).or_default();
-            let error = folder.refresh(path, self.limits).err();
-            record_error(
-                name,
-                &mut folder.error,
-                error.map(|error| format!("its assets: {error}")),
-            );
+            let error = folder.refresh(path, self.limits).err().map(|e| format!("its assets: {e}"));
+            record_error(name, &mut folder.error, error);
         }
     }
 
@@ -107,8 +103,7 @@ impl Folder {
     /// The error that stops this guest from running, if any. A file that first appears broken after
     /// startup does not count, because the built-in is then the last good version.
     pub fn load_error(&self, name: &str) -> Option<&str> {
-        let file =
-            self.guests.get(name).filter(|file| file.in_first_scan && file.program.is_none());
+        let file = self.guests.get(name).filter(|file| file.at_startup && file.program.is_none());
         let assets = self.assets.get(name).filter(|folder| folder.assets.is_none());
         (self.list_error.as_deref())
             .or(file.and_then(|file| file.error.as_deref()))
@@ -138,7 +133,7 @@ fn record_error(name: &str, kept: &mut Option<String>, error: Option<String>) {
 struct GuestFile {
     program: Option<Arc<Program>>,
     /// Whether it was there when the folder was first read.
-    in_first_scan: bool,
+    at_startup: bool,
     /// The stamp of the file that `program` was read from. While it matches, nothing is read again.
     stamp: Option<FileStamp>,
     /// The hash and the error of the last content that did not load.

@@ -96,10 +96,8 @@ impl Guest {
         });
         let mut instance =
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
-        instance.connect(
-            Box::new(LiveImports { control, tokenizer, assets: self.assets.clone() }),
-            writer,
-        );
+        let imports = LiveImports { control, tokenizer, assets: self.assets.clone() };
+        instance.connect(Box::new(imports), writer);
         match instance.invoke(&Export::Start { options: options.into() }) {
             Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),
             Outcome::Fault(cause) => Err(Error::Failed { name: name.into(), cause }),

@@ -107,7 +107,7 @@ impl Instance {
                 );
                 Outcome::Strength { kv: Float(kv), residual: Float(residual) }
             }
-            (_, World::Curation(guest)) => call_memory_policy(store, guest, export)?,
+            (_, World::Curation(guest)) => call_policy(store, guest, export)?,
             _ => bail!("it is not an export of this guest's world"),
         };
         store.data().meter.check()?;
@@ -143,7 +143,7 @@ fn instantiate(
     Ok((linked.lifecycle.load(store, &instance)?, world))
 }
 
-fn call_memory_policy(
+fn call_policy(
     store: &mut Store<State>,
     guest: &curation::Guest,
     export: &Export,

@@ -117,7 +117,12 @@ impl MemoryLimiter {
         Self { limit_mib, used: 0 }
     }
 
-    fn grow(&mut self, bytes: usize) -> Result<bool> {
+    /// Grows a memory or a table whose elements take `size` bytes each.
+    fn grow(&mut self, from: usize, to: usize, max: Option<usize>, size: usize) -> Result<bool> {
+        if max.is_some_and(|max| to > max) {
+            return Ok(false);
+        }
+        let bytes = to.saturating_sub(from).saturating_mul(size);
         let (wanted, limit) = (self.used.saturating_add(bytes), self.limit_mib);
         ensure!(
             wanted <= mib(limit),
@@ -130,17 +135,11 @@ impl MemoryLimiter {
 
 impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(&mut self, from: usize, to: usize, maximum: Option<usize>) -> Result<bool> {
-        if maximum.is_some_and(|maximum| to > maximum) {
-            return Ok(false);
-        }
-        self.grow(to.saturating_sub(from))
+        self.grow(from, to, maximum, 1)
     }
 
     fn table_growing(&mut self, from: usize, to: usize, maximum: Option<usize>) -> Result<bool> {
-        if maximum.is_some_and(|maximum| to > maximum) {
-            return Ok(false);
-        }
-        self.grow(to.saturating_sub(from).saturating_mul(size_of::<usize>()))
+        self.grow(from, to, maximum, size_of::<usize>())
     }
 
     fn instances(&self) -> usize {

@@ -18,7 +18,7 @@ use crate::recording::{Entry, Exchange};
 use crate::util::lock;
 
 /// Why a call to the guest did not go as recorded.
-pub(crate) enum Divergence {
+pub(crate) enum Mismatch {
     /// The recorded decision, and the one made in its place.
     Changed(Box<Call>, Call),
     Missing(Call),
@@ -55,7 +55,7 @@ pub(crate) struct Player {
     /// The index after the last decision that matched.
     next: usize,
     rewinds: usize,
-    divergence: Option<Divergence>,
+    mismatch: Option<Mismatch>,
 }
 
 fn key(call: &Call) -> String {
@@ -81,10 +81,10 @@ impl Player {
         (self.next, self.rewinds) = (0, 0);
     }
 
-    pub fn end(&mut self) -> Option<Divergence> {
-        self.divergence
+    pub fn end(&mut self) -> Option<Mismatch> {
+        self.mismatch
             .take()
-            .or_else(|| self.next_decision().map(|missed| Divergence::Missing(missed.call)))
+            .or_else(|| self.next_decision().map(|missed| Mismatch::Missing(missed.call)))
     }
 
     fn next_decision(&mut self) -> Option<Exchange> {
@@ -93,10 +93,10 @@ impl Player {
         Some(self.imports[self.next - 1].clone())
     }
 
-    fn decide(&mut self, call: Call) -> Result<Answer, Divergence> {
-        let Some(recorded) = self.next_decision() else { return Err(Divergence::Extra(call)) };
+    fn decide(&mut self, call: Call) -> Result<Answer, Mismatch> {
+        let Some(recorded) = self.next_decision() else { return Err(Mismatch::Extra(call)) };
         if recorded.call != call {
-            return Err(Divergence::Changed(Box::new(recorded.call), call));
+            return Err(Mismatch::Changed(Box::new(recorded.call), call));
         }
         if let (Call::Rewind(_), Ok(Value::Count(undone))) = (&call, &recorded.result) {
             self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));
@@ -173,12 +173,12 @@ impl Imports for Arc<Mutex<Player>> {
         let answer = if call.is_decision() {
             player.decide(call)
         } else {
-            player.read(&call, max_bytes).ok_or(Divergence::Unanswered(call))
+            player.read(&call, max_bytes).ok_or(Mismatch::Unanswered(call))
         };
         match answer {
             Ok(answer) => answer.map_err(Fault),
-            Err(divergence) => {
-                player.divergence = Some(divergence);
+            Err(mismatch) => {
+                player.mismatch = Some(mismatch);
                 Err(Fault("the replay left the recording".into()))
             }
         }
@@ -218,13 +218,13 @@ mod tests {
         at_step(&player, 0, vec![(Call::Top(2), Value::Top(top.clone()))]);
         assert_eq!(player.answer(Call::Top(1), 99), Ok(Value::Top(top[..1].to_vec())));
         assert!(player.answer(Call::Top(3), 99).is_err());
-        assert!(matches!(lock(&player).end(), Some(Divergence::Unanswered(Call::Top(3)))));
+        assert!(matches!(lock(&player).end(), Some(Mismatch::Unanswered(Call::Top(3)))));
     }
 
     #[test]
     fn a_decision_that_is_left_out_is_reported() {
         let player = Mutex::new(Player::default());
         at_step(&player, 0, vec![(Call::Halt("enough".into()), Value::Nothing)]);
-        assert!(matches!(lock(&player).end(), Some(Divergence::Missing(Call::Halt(_)))));
+        assert!(matches!(lock(&player).end(), Some(Mismatch::Missing(Call::Halt(_)))));
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::call::{Export, Outcome, one_line};
 use crate::instance::Instance;
-use crate::player::{AssetOrigin, Divergence, Player};
+use crate::player::{AssetOrigin, Mismatch, Player};
 use crate::program::Program;
 use crate::recording::check_version;
 use crate::util::lock;
@@ -110,8 +110,8 @@ impl Registry {
         for entry in &recording.calls {
             lock(&player).begin(entry);
             let outcome = instance.invoke(&entry.export);
-            let divergence = lock(&player).end();
-            verdict = compare(&entry.export, &entry.outcome, &outcome, divergence);
+            let mismatch = lock(&player).end();
+            verdict = compare(&entry.export, &entry.outcome, &outcome, mismatch);
             if verdict != Verdict::Same {
                 break;
             }
@@ -127,16 +127,16 @@ fn compare(
     export: &Export,
     recorded: &Outcome,
     found: &Outcome,
-    divergence: Option<Divergence>,
+    mismatch: Option<Mismatch>,
 ) -> Verdict {
     let place = CallSite { export: export.name(), step: export.tick().map(|tick| tick.step) };
-    let (recorded, found) = match divergence {
-        Some(Divergence::Unanswered(call)) => {
+    let (recorded, found) = match mismatch {
+        Some(Mismatch::Unanswered(call)) => {
             return Verdict::Unanswered { place, call: one_line(&call) };
         }
-        Some(Divergence::Missing(call)) => (one_line(&call), found.to_string()),
-        Some(Divergence::Extra(call)) => (recorded.to_string(), one_line(&call)),
-        Some(Divergence::Changed(recorded, found)) => (one_line(&recorded), one_line(&found)),
+        Some(Mismatch::Missing(call)) => (one_line(&call), found.to_string()),
+        Some(Mismatch::Extra(call)) => (recorded.to_string(), one_line(&call)),
+        Some(Mismatch::Changed(recorded, found)) => (one_line(&recorded), one_line(&found)),
         None if recorded.agrees_with(found) => return Verdict::Same,
         None => (recorded.to_string(), found.to_string()),
     };

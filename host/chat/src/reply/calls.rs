@@ -81,8 +81,8 @@ impl CallParser {
         if may_open && self.tag == CALL_OPEN {
             self.tag.clear();
             self.stopped = self.calls > 0 && !self.rules.several;
-            self.open =
-                (!self.stopped).then(|| OpenCall { index: self.calls, ..OpenCall::default() });
+            let index = self.calls;
+            self.open = (!self.stopped).then(|| OpenCall { index, ..OpenCall::default() });
         } else if self.after_call && self.tag == CALL_CLOSE {
             self.tag.clear();
         } else if !((may_open && CALL_OPEN.starts_with(&self.tag))

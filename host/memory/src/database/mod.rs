@@ -58,9 +58,9 @@ impl Database {
         let path = path.canonicalize().map_err(unwritable)?;
         let open = || {
             let connection = connect(&path).map_err(OpenError::from);
-            connection.and_then(|made| schema::migrate(&made).map(|()| made)).map_err(|refusal| {
-                let reason = refusal.to_string();
-                match refusal {
+            connection.and_then(|made| schema::migrate(&made).map(|()| made)).map_err(|cause| {
+                let reason = cause.to_string();
+                match cause {
                     OpenError::Sqlite(error) => Some(Error::from(error)),
                     _ => None,
                 }

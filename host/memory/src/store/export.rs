@@ -61,26 +61,21 @@ impl Store {
             let mut ids = HashMap::new();
             let mut superseded = Vec::new();
             for (at, entry) in entries.iter().enumerate() {
+                let ImportEntry { scope, key, episode } = entry;
                 let id = match (stored_id(transaction, entry)?, vectors.get(&at)) {
                     (Some(id), _) => id,
                     (None, Some(vector)) => {
-                        let ns = namespaces::find_or_create(transaction, &entry.scope, &embedder)?;
+                        let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
                         added += 1;
-                        episodes::insert(
-                            transaction,
-                            ns.id,
-                            &entry.episode,
-                            Some(entry.key),
-                            vector,
-                        )?
+                        episodes::insert(transaction, ns.id, episode, Some(*key), vector)?
                     }
                     // It was forgotten while the others were embedded.
                     (None, None) => continue,
                 };
-                if entry.episode.id != 0 {
-                    ids.insert((&entry.scope, entry.episode.id), id);
+                if episode.id != 0 {
+                    ids.insert((scope, episode.id), id);
                 }
-                superseded.extend(entry.episode.superseded_by.map(|by| (id, (&entry.scope, by))));
+                superseded.extend(episode.superseded_by.map(|by| (id, (scope, by))));
             }
             for (id, by) in superseded {
                 // No episode has the id 0, which stands for one that is not in the file.

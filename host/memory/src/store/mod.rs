@@ -16,7 +16,7 @@ use crate::database::episodes::Cursor;
 use crate::database::namespaces::EmbedderInfo;
 use crate::database::{Database, NamespaceRow, episodes, keys, lock, namespaces};
 use crate::index::{IndexSlot, Indexes};
-use crate::{Cue, Draft, Embed, Episode, Error, Key, Policy, Scope, Settings};
+use crate::{Cue, Embed, Episode, Error, Key, Scope, Settings};
 
 /// The warning for a user who forgot episodes, while [`Store::owes_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
@@ -90,23 +90,6 @@ impl Store {
             return Ok(vec![false; keys.len()]);
         };
         keys.iter().map(|&key| Ok(keys::find(&connection, ns.id, key)?.is_some())).collect()
-    }
-
-    /// Proposes `drafts` in order, so that a later one can supersede an earlier one. All or none
-    /// take effect, durably on return. A draft whose key was seen is not even embedded.
-    pub fn write(
-        &self,
-        scope: &Scope,
-        drafts: Vec<Draft>,
-        policy: &mut dyn Policy,
-    ) -> Result<WriteReport, Error> {
-        let mut report = write::write(self, scope, drafts, policy)?;
-        if !report.stored.is_empty() {
-            let folded = fold::fold(self, scope, policy);
-            self.refresh_index(scope, IndexSlot::refresh);
-            report.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
-        }
-        Ok(report)
     }
 
     /// Counts a recall of each episode, without ever waiting or failing. While another thread or
@@ -186,11 +169,8 @@ impl Store {
     }
 
     fn embedder_info(&self, width: usize) -> Result<EmbedderInfo<'_>, Error> {
-        Ok(EmbedderInfo {
-            identity: self.embedder.identity()?,
-            name: &self.settings.embedder,
-            width,
-        })
+        let identity = self.embedder.identity()?;
+        Ok(EmbedderInfo { identity, name: &self.settings.embedder, width })
     }
 
     /// Indexes what was just committed. If that fails the commit stands, and a search tries again.

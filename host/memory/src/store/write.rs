@@ -2,53 +2,64 @@
 
 use rusqlite::Connection;
 
+use super::fold::fold;
 use super::search::{MIN_CANDIDATES, candidates};
 use super::{Store, WriteReport};
 use crate::database::{episodes, keys, namespaces};
 use crate::embed::{dot, unit_vectors};
-use crate::index::VectorIndex;
+use crate::index::{IndexSlot, VectorIndex};
 use crate::policy::finite;
 use crate::{Cue, Draft, Episode, Error, Hit, Key, Kind, Policy, Scope, ranking};
 
 /// The stored episodes that a policy is shown beside a draft.
 const NEAREST: usize = 8;
 
-pub(super) fn write(
-    store: &Store,
-    scope: &Scope,
-    drafts: Vec<Draft>,
-    policy: &mut dyn Policy,
-) -> Result<WriteReport, Error> {
-    let mut report = WriteReport::default();
-    let keys: Vec<Key> = drafts.iter().filter_map(|draft| draft.key).collect();
-    let mut seen = store.seen(scope, &keys)?.into_iter();
-    let mut fresh = Vec::new();
-    for draft in drafts {
-        if draft.key.is_some() && seen.next() == Some(true) {
-            report.repeated += 1;
-        } else {
-            fresh.push((draft.key, Episode::from(draft)));
-        }
-    }
-    let texts: Vec<String> = fresh.iter().map(|(_, episode)| episode.text()).collect();
-    let vectors = unit_vectors(&*store.embedder, &texts)?;
-    let Some(width) = vectors.first().map(Vec::len) else { return Ok(report) };
-    let embedder = store.embedder_info(width)?;
-
-    // Loading or rebuilding can be slow, so it is done before other writers are shut out.
-    store.indexes.with(scope, |slot| slot.refresh(&*store.database.connect()?))?;
-    store.database.write(|transaction| {
-        store.indexes.with(scope, |slot| {
-            let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
-            let indexed = slot.current(transaction, &ns)?;
-            let mut batch =
-                Batch { transaction, ns: ns.id, indexed, unindexed: Vec::new(), report };
-            for (((key, episode), text), vector) in fresh.into_iter().zip(texts).zip(vectors) {
-                batch.propose(episode, key, Cue::embedded(text, vector), policy)?;
+impl Store {
+    /// Proposes `drafts` in order, so that a later one can supersede an earlier one. All or none
+    /// take effect, durably on return. A draft whose key was seen is not even embedded.
+    pub fn write(
+        &self,
+        scope: &Scope,
+        drafts: Vec<Draft>,
+        policy: &mut dyn Policy,
+    ) -> Result<WriteReport, Error> {
+        let mut report = WriteReport::default();
+        let keys: Vec<Key> = drafts.iter().filter_map(|draft| draft.key).collect();
+        let mut seen = self.seen(scope, &keys)?.into_iter();
+        let mut fresh = Vec::new();
+        for draft in drafts {
+            if draft.key.is_some() && seen.next() == Some(true) {
+                report.repeated += 1;
+            } else {
+                fresh.push((draft.key, Episode::from(draft)));
             }
-            Ok(batch.report)
-        })
-    })
+        }
+        let texts: Vec<String> = fresh.iter().map(|(_, episode)| episode.text()).collect();
+        let vectors = unit_vectors(&*self.embedder, &texts)?;
+        let Some(width) = vectors.first().map(Vec::len) else { return Ok(report) };
+        let embedder = self.embedder_info(width)?;
+
+        // Loading or rebuilding can be slow, so it is done before other writers are shut out.
+        self.indexes.with(scope, |slot| slot.refresh(&*self.database.connect()?))?;
+        let mut report = self.database.write(|transaction| {
+            self.indexes.with(scope, |slot| {
+                let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
+                let indexed = slot.current(transaction, &ns)?;
+                let mut batch =
+                    Batch { transaction, ns: ns.id, indexed, unindexed: Vec::new(), report };
+                for (((key, episode), text), vector) in fresh.into_iter().zip(texts).zip(vectors) {
+                    batch.propose(episode, key, Cue::embedded(text, vector), policy)?;
+                }
+                Ok(batch.report)
+            })
+        })?;
+        if !report.stored.is_empty() {
+            let folded = fold(self, scope, policy);
+            self.refresh_index(scope, IndexSlot::refresh);
+            report.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
+        }
+        Ok(report)
+    }
 }
 
 /// The transaction of one write.
