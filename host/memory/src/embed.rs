@@ -1,4 +1,4 @@
-//! Texts as vectors.
+//! The embedder's interface, and helpers for its vectors.
 
 use crate::Error;
 use crate::terms::Terms;
@@ -31,7 +31,7 @@ impl Cue {
     }
 }
 
-/// Embeds `texts`, and checks what comes back. No texts need no embedder.
+/// Embeds `texts`, then validates and normalises the vectors. An empty list loads no model.
 pub(crate) fn unit_vectors(embedder: &dyn Embed, texts: &[String]) -> Result<Vec<Vec<f32>>, Error> {
     if texts.is_empty() {
         return Ok(Vec::new());
@@ -39,8 +39,8 @@ pub(crate) fn unit_vectors(embedder: &dyn Embed, texts: &[String]) -> Result<Vec
     let texts: Vec<&str> = texts.iter().map(String::as_str).collect();
     let mut vectors = embedder.embed(&texts)?;
     let width = vectors.first().map_or(0, Vec::len);
-    let is_sound = |vector: &Vec<f32>| vector.len() == width && dot(vector, vector).is_finite();
-    if vectors.len() != texts.len() || width == 0 || !vectors.iter().all(is_sound) {
+    let is_valid = |vector: &Vec<f32>| vector.len() == width && dot(vector, vector).is_finite();
+    if vectors.len() != texts.len() || width == 0 || !vectors.iter().all(is_valid) {
         let message = format!("expected {} finite vectors of one width", texts.len());
         return Err(Error::Embedder(message));
     }

@@ -1,15 +1,15 @@
 //! Episodic memory: SQLite holds the episodes, and FAISS and FTS5 find them.
 //!
-//! A [`Store`] keeps episodes by [`Scope`]. It asks a [`Policy`] what to keep and what to recall,
-//! and an [`Embed`] what texts mean. A [`Transient`] is searched in the same way, and keeps nothing
-//! on disk. Calls block on embedding and on the disk.
+//! A [`Store`] keeps episodes by [`Scope`]. A [`Policy`] decides what to keep and what to recall,
+//! and an [`Embed`] turns texts into vectors. A [`Transient`] is searched in the same way, and
+//! keeps nothing on disk. Calls block on embedding and on the disk.
 
 mod database;
 mod embed;
 mod episode;
 mod error;
 mod index;
-mod line;
+mod jsonl;
 mod minilm;
 mod policy;
 mod ranking;
@@ -27,5 +27,5 @@ pub use minilm::Embedder;
 pub use policy::{Admission, Hit, Policy};
 pub use scope::Scope;
 pub use settings::Settings;
-pub use store::{ERASURE_PENDING, Imported, Namespace, Store, Written};
+pub use store::{ERASURE_PENDING, Imported, Namespace, Store, WriteReport};
 pub use transient::Transient;

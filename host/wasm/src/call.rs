@@ -2,12 +2,14 @@
 //! side, and live requests, recording and replay on the other.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use ws_core::Token;
 use ws_core::policy::{Fault, Message, Tick};
 
 use crate::exact::{Float, Hex, float};
+use crate::util::abbreviate;
 use crate::{Admission, Episode, Hit};
 
 /// What making a handle, or copying one more string, costs in bytes of host data.
@@ -15,13 +17,24 @@ pub(crate) const ITEM_COST: usize = 64;
 /// What it costs to have a text embedded and searched for or stored.
 const MEMORY_COST: usize = 1 << 20;
 
-/// Whatever answers a guest's imports.
-pub(crate) trait Imports: Send {
-    /// `room` is the size in bytes past which an answer would be refused, so need not be built.
-    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault>;
+/// The request's constants. A recording holds them all, even those that the guest never reads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub seed: u64,
+    pub vocab_size: u32,
+    pub hidden_size: u32,
+    pub hooked_layers: Vec<u32>,
+    pub messages: Arc<[Message]>,
 }
 
-/// An import with its arguments. Those that only read [`Facts`](crate::state::Facts) are not here.
+/// Answers a guest's imports, from either a running sequence or a recording.
+pub(crate) trait Imports: Send {
+    /// `max_bytes` is the size in bytes past which an answer would be refused, so need not be
+    /// built.
+    fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault>;
+}
+
+/// An import with its arguments. Those that only read [`Facts`] are not here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Call {
@@ -67,15 +80,16 @@ impl Call {
         !(observes || self.is_constant() || matches!(self, Note(..)))
     }
 
-    /// What it takes from the budget for host data: the size of its arguments, or more where the
-    /// host does more than copy them.
+    /// The call's charge against the budget for host data: the size of its arguments, or more if
+    /// the host does more than copy them.
     pub fn cost(&self) -> usize {
         match self {
             Self::Encode(text) | Self::Broadcast(text) => 1024 + 256 * text.len(),
             Self::Note(key, json) => key.len() + 16 * json.len(),
-            // A pass over the logits.
+            // `top` scans all the logits.
             Self::Top(_) => 256 << 10,
-            // A trip to the device, or a whole mask however few words were given.
+            // `residual` copies from the device, and `allow` builds a whole mask even from a short
+            // one.
             Self::Residual(_) => 32 << 10,
             Self::Allow(mask) => mask.as_deref().map_or(0, |mask| size_of_val(mask).max(32 << 10)),
             Self::Spell(tokens) | Self::Force(tokens) => 4 * size_of_val(tokens.as_slice()),
@@ -184,7 +198,7 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
-    /// For an export that returns nothing.
+    /// Converts the outcome of an export that returns nothing.
     pub fn done(self) -> Result<(), Fault> {
         if self == Self::Done { Ok(()) } else { Err(self.into_fault()) }
     }
@@ -196,7 +210,7 @@ impl Outcome {
         }
     }
 
-    /// Any two faults agree, because their wording is the host's.
+    /// Whether a replay counts the two as equal. Any two faults are, because the host words them.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self == other || matches!((self, other), (Self::Fault(_), Self::Fault(_)))
     }
@@ -206,22 +220,15 @@ impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Done => formatter.write_str("no further decision"),
-            other => formatter.write_str(&brief(other)),
+            other => formatter.write_str(&one_line(other)),
         }
     }
 }
 
 /// A call or an outcome in one line, such as `halt "enough"`.
-pub(crate) fn brief(value: &impl Serialize) -> String {
+pub(crate) fn one_line(value: &impl Serialize) -> String {
     let json = serde_json::to_value(value).unwrap_or_default();
     let tagged = json.as_object().and_then(|object| object.iter().next());
-    clip(tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}")), 240)
-}
-
-/// Cuts a guest's text down to about `limit` bytes.
-pub(crate) fn clip(text: String, limit: usize) -> String {
-    if text.len() <= limit {
-        return text;
-    }
-    format!("{}…", &text[..text.floor_char_boundary(limit)])
+    let line = tagged.map_or_else(|| json.to_string(), |(name, body)| format!("{name} {body}"));
+    abbreviate(line, 240)
 }

@@ -13,7 +13,7 @@ pub(crate) const MAX_CORE_INSTANCES: u32 = 256;
 /// The limits of one call to a guest.
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
-    /// How the keys of these limits begin.
+    /// The prefix of these limits' config keys: `start` or `step`.
     pub phase: &'static str,
     pub fuel: u64,
     calls: u64,
@@ -58,7 +58,7 @@ impl Meter {
     }
 
     /// Bytes that may still pass between host and guest.
-    pub fn room(&self) -> usize {
+    pub fn bytes_left(&self) -> usize {
         mib(self.budget.data_mib).saturating_sub(self.bytes)
     }
 
@@ -105,19 +105,24 @@ impl Meter {
     }
 }
 
-/// One allowance for all of an instance's memories and tables. Going over it traps, which says more
-/// than the failed allocation that a refusal would cause.
-pub(crate) struct Footprint {
+/// One limit for all of an instance's memories and tables. Exceeding it traps, because a trap can
+/// name the limit and a failed allocation inside the guest cannot.
+pub(crate) struct MemoryLimiter {
     limit_mib: u64,
     used: usize,
 }
 
-impl Footprint {
+impl MemoryLimiter {
     pub fn new(limit_mib: u64) -> Self {
         Self { limit_mib, used: 0 }
     }
 
-    fn grow(&mut self, bytes: usize) -> Result<bool> {
+    /// Grows a memory or a table whose elements take `size` bytes each.
+    fn grow(&mut self, from: usize, to: usize, max: Option<usize>, size: usize) -> Result<bool> {
+        if max.is_some_and(|max| to > max) {
+            return Ok(false);
+        }
+        let bytes = to.saturating_sub(from).saturating_mul(size);
         let (wanted, limit) = (self.used.saturating_add(bytes), self.limit_mib);
         ensure!(
             wanted <= mib(limit),
@@ -128,19 +133,13 @@ impl Footprint {
     }
 }
 
-impl ResourceLimiter for Footprint {
+impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(&mut self, from: usize, to: usize, maximum: Option<usize>) -> Result<bool> {
-        if maximum.is_some_and(|maximum| to > maximum) {
-            return Ok(false);
-        }
-        self.grow(to.saturating_sub(from))
+        self.grow(from, to, maximum, 1)
     }
 
     fn table_growing(&mut self, from: usize, to: usize, maximum: Option<usize>) -> Result<bool> {
-        if maximum.is_some_and(|maximum| to > maximum) {
-            return Ok(false);
-        }
-        self.grow(to.saturating_sub(from).saturating_mul(size_of::<usize>()))
+        self.grow(from, to, maximum, size_of::<usize>())
     }
 
     fn instances(&self) -> usize {

@@ -6,23 +6,36 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
+use serde::Serialize;
 use ws_core::Token;
 use ws_core::policy::Fault;
 
+use crate::Recording;
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::Hex;
 use crate::recording::{Entry, Exchange};
-use crate::registry::lock;
-use crate::{AssetOrigin, Recording};
+use crate::util::lock;
 
 /// Why a call to the guest did not go as recorded.
-pub(crate) enum Stop {
+pub(crate) enum Mismatch {
     /// The recorded decision, and the one made in its place.
     Changed(Box<Call>, Call),
     Missing(Call),
     Extra(Call),
     Unanswered(Call),
+}
+
+/// Where an asset that a replayed guest read came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AssetOrigin {
+    /// The recording, since the guest has no assets installed.
+    Recorded,
+    /// The guests folder, where it is as recorded.
+    Installed,
+    /// The guests folder, where it has changed or is missing.
+    Changed,
 }
 
 type Answer = Result<Value, String>;
@@ -32,17 +45,17 @@ pub(crate) struct Player {
     /// Answers that hold for the whole run, by their call's JSON.
     constants: HashMap<String, Answer>,
     spellings: BTreeMap<Token, Hex>,
-    /// They take the place of the recorded ones.
+    /// Installed assets, which replace the recorded ones.
     assets: Option<Arc<Assets>>,
     pub assets_read: BTreeMap<String, AssetOrigin>,
     /// The reply so far, rebuilt from ticks and rewinds.
     tokens: Vec<Token>,
-    /// The rest concerns the call in progress.
+    /// The recorded imports of the call in progress. The fields below belong to that call too.
     imports: Vec<Exchange>,
     /// The index after the last decision that matched.
     next: usize,
     rewinds: usize,
-    stop: Option<Stop>,
+    mismatch: Option<Mismatch>,
 }
 
 fn key(call: &Call) -> String {
@@ -68,8 +81,10 @@ impl Player {
         (self.next, self.rewinds) = (0, 0);
     }
 
-    pub fn end(&mut self) -> Option<Stop> {
-        self.stop.take().or_else(|| self.next_decision().map(|missed| Stop::Missing(missed.call)))
+    pub fn end(&mut self) -> Option<Mismatch> {
+        self.mismatch
+            .take()
+            .or_else(|| self.next_decision().map(|missed| Mismatch::Missing(missed.call)))
     }
 
     fn next_decision(&mut self) -> Option<Exchange> {
@@ -78,10 +93,10 @@ impl Player {
         Some(self.imports[self.next - 1].clone())
     }
 
-    fn decide(&mut self, call: Call) -> Result<Answer, Stop> {
-        let Some(recorded) = self.next_decision() else { return Err(Stop::Extra(call)) };
+    fn decide(&mut self, call: Call) -> Result<Answer, Mismatch> {
+        let Some(recorded) = self.next_decision() else { return Err(Mismatch::Extra(call)) };
         if recorded.call != call {
-            return Err(Stop::Changed(Box::new(recorded.call), call));
+            return Err(Mismatch::Changed(Box::new(recorded.call), call));
         }
         if let (Call::Rewind(_), Ok(Value::Count(undone))) = (&call, &recorded.result) {
             self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));
@@ -105,21 +120,21 @@ impl Player {
         Some(installed)
     }
 
-    fn read(&mut self, call: &Call, room: usize) -> Option<Answer> {
+    fn read(&mut self, call: &Call, max_bytes: usize) -> Option<Answer> {
         let recorded = match call {
             Call::Asset(name) => return self.read_asset(name, call),
             _ if call.is_constant() => self.constants.get(&key(call)),
-            // A rewind changes these.
+            // A rewind changes these answers, so look only between the matching rewinds.
             Call::Tokens(_) | Call::Signal(_) | Call::Slots => {
                 let mut spans = self.imports.split(|past| matches!(past.call, Call::Rewind(_)));
                 spans.nth(self.rewinds).and_then(|span| find(span, call))
             }
             _ => find(&self.imports, call),
         };
-        recorded.cloned().or_else(|| self.infer(call, room).map(Ok))
+        recorded.cloned().or_else(|| self.infer(call, max_bytes).map(Ok))
     }
 
-    fn infer(&self, call: &Call, room: usize) -> Option<Value> {
+    fn infer(&self, call: &Call, max_bytes: usize) -> Option<Value> {
         match call {
             Call::Note(..) => Some(Value::Nothing),
             Call::Tokens(first) => {
@@ -129,7 +144,7 @@ impl Player {
                 let mut bytes = Vec::new();
                 for token in tokens {
                     bytes.extend_from_slice(&self.spellings.get(token)?.0);
-                    if bytes.len() > room {
+                    if bytes.len() > max_bytes {
                         return None;
                     }
                 }
@@ -153,17 +168,17 @@ fn find<'a>(exchanges: &'a [Exchange], call: &Call) -> Option<&'a Answer> {
 }
 
 impl Imports for Arc<Mutex<Player>> {
-    fn answer(&mut self, call: Call, room: usize) -> Result<Value, Fault> {
+    fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault> {
         let mut player = lock(self);
         let answer = if call.is_decision() {
             player.decide(call)
         } else {
-            player.read(&call, room).ok_or(Stop::Unanswered(call))
+            player.read(&call, max_bytes).ok_or(Mismatch::Unanswered(call))
         };
         match answer {
             Ok(answer) => answer.map_err(Fault),
-            Err(stop) => {
-                player.stop = Some(stop);
+            Err(mismatch) => {
+                player.mismatch = Some(mismatch);
                 Err(Fault("the replay left the recording".into()))
             }
         }
@@ -203,13 +218,13 @@ mod tests {
         at_step(&player, 0, vec![(Call::Top(2), Value::Top(top.clone()))]);
         assert_eq!(player.answer(Call::Top(1), 99), Ok(Value::Top(top[..1].to_vec())));
         assert!(player.answer(Call::Top(3), 99).is_err());
-        assert!(matches!(lock(&player).end(), Some(Stop::Unanswered(Call::Top(3)))));
+        assert!(matches!(lock(&player).end(), Some(Mismatch::Unanswered(Call::Top(3)))));
     }
 
     #[test]
     fn a_decision_that_is_left_out_is_reported() {
         let player = Mutex::new(Player::default());
         at_step(&player, 0, vec![(Call::Halt("enough".into()), Value::Nothing)]);
-        assert!(matches!(lock(&player).end(), Some(Stop::Missing(Call::Halt(_)))));
+        assert!(matches!(lock(&player).end(), Some(Mismatch::Missing(Call::Halt(_)))));
     }
 }

@@ -1,14 +1,15 @@
-//! The guests that requests can name: the folder's files over the built-ins.
+//! The guests that requests can name. A file in the folder overrides a built-in.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
 use crate::files::check_name;
 use crate::folder::Folder;
 use crate::program::Program;
+use crate::util::lock;
 use crate::{Error, Guest, Kind, Limits, builtin};
 
 /// Where a guest comes from.
@@ -28,9 +29,9 @@ pub struct GuestStatus {
     pub name: String,
     /// None if no version of the file has loaded.
     pub kind: Option<Kind>,
-    /// Of the version that new requests get; none if there is none.
+    /// The SHA-256 of the version that new requests get, if there is one.
     pub sha256: Option<String>,
-    /// Of the assets that they get; none if there are none.
+    /// The SHA-256 of the assets that new requests get, if there are any.
     pub assets_sha256: Option<String>,
     /// Where it comes from.
     pub source: Source,
@@ -38,16 +39,12 @@ pub struct GuestStatus {
     pub error: Option<String>,
 }
 
-/// Finds guests by name, and takes in new versions of them.
+/// Finds guests by name, and loads new versions of them.
 pub struct Registry {
     /// Held only to clone or replace the pointer, so that no request waits for a compilation.
     current: Mutex<Arc<Folder>>,
     /// Held for the whole of a change.
     changing: Mutex<()>,
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Registry {
@@ -84,7 +81,7 @@ impl Registry {
         self.folder().limits
     }
 
-    /// Takes in what has changed in the folder. It blocks while it compiles.
+    /// Loads what has changed in the folder. It blocks while it compiles.
     pub fn rescan(&self) {
         self.change(|_| ());
     }
@@ -112,7 +109,7 @@ impl Registry {
         check_name(name)?;
         let folder = self.folder();
         let unloaded = |error| Error::Invalid(format!("guest `{name}` did not load: {error}"));
-        if let Some(error) = folder.fault(name) {
+        if let Some(error) = folder.load_error(name) {
             return Err(unloaded(error));
         }
         if let Some(program) = folder.program(kind, name).or_else(|| builtin::find(kind, name)) {
@@ -136,7 +133,7 @@ impl Registry {
             let path = folder.path(name);
             write_atomically(&folder.dir, &path, bytes)
                 .map_err(|error| Error::io(&path, &error))?;
-            folder.adopt(name, program.clone());
+            folder.insert(name, program.clone());
             Ok::<_, Error>(())
         })?;
         Ok(status(&self.folder(), name, Some(program.as_ref()), Source::File))

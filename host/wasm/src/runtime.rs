@@ -6,10 +6,10 @@ use std::time::Duration;
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Config, Engine, PoolingAllocationConfig};
 
+use crate::Error;
 use crate::bindings::Everything;
 use crate::meter::MAX_CORE_INSTANCES;
-use crate::state::State;
-use crate::{Error, wasi};
+use crate::state::{State, wasi};
 
 /// Instances alive at once: two guests for each running or queued sequence, with room to spare.
 const INSTANCES: u32 = 4096;
@@ -59,12 +59,12 @@ impl Runtime {
 fn config() -> Config {
     let mut config = Config::new();
     config.consume_fuel(true).epoch_interruption(true).max_wasm_stack(STACK_BYTES);
-    // A recording replays alike on any processor.
+    // These make a recording replay identically on any processor.
     config.relaxed_simd_deterministic(true).cranelift_nan_canonicalization(true);
     config
 }
 
-/// Reserves address space only. What a guest may use of it is up to its `Footprint`.
+/// Reserves address space only. What a guest may use of it is up to its `MemoryLimiter`.
 fn pool() -> PoolingAllocationConfig {
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(INSTANCES)

@@ -12,15 +12,15 @@ use crate::deltas::Deltas;
 /// Text longer than this is a body whose `<|message|>` is missing.
 pub(super) const MAX_HEADER_BYTES: usize = 256;
 
-/// Starts inside the first header, where the prompt ends.
-#[derive(Clone)]
+/// Parses a Harmony reply. It starts inside the first header, where the prompt ends.
+#[derive(Clone, Default)]
 pub(crate) struct HarmonyParser {
     markers: Markers,
     /// Where the current body goes; none within a header.
     section: Option<Section>,
     body_is_empty: bool,
     header: String,
-    /// Whether a marker has shown that the header is one. Until then it may be plain text.
+    /// Whether a marker has confirmed that `header` is a header. Until then it may be plain text.
     marked: bool,
     /// Whether the reply has had any marker.
     ever_marked: bool,
@@ -31,17 +31,7 @@ pub(crate) struct HarmonyParser {
 
 impl HarmonyParser {
     pub fn new(markers: Markers) -> Self {
-        Self {
-            markers,
-            section: None,
-            body_is_empty: true,
-            header: String::new(),
-            marked: false,
-            ever_marked: false,
-            wrote_reasoning: false,
-            wrote_content: false,
-            calls: 0,
-        }
+        Self { markers, body_is_empty: true, ..Self::default() }
     }
 
     pub fn section(&self) -> Option<Section> {
@@ -55,14 +45,14 @@ impl HarmonyParser {
         self.header.push_str(text);
         let too_long = self.header.len() > MAX_HEADER_BYTES;
         if self.marked && too_long {
-            self.salvage(out);
+            self.recover_body(out);
         } else if too_long || !Header::leading(&self.header).may_continue() {
-            self.doubt_header(out);
+            self.treat_header_as_text(out);
         }
     }
 
-    /// Takes a header with no marker in it for plain text.
-    pub fn doubt_header(&mut self, out: &mut Deltas) {
+    /// Emits the pending header as content, if no marker has confirmed that it is a header.
+    pub fn treat_header_as_text(&mut self, out: &mut Deltas) {
         if self.section.is_none() && !self.marked {
             let text = take(&mut self.header);
             self.open(&Header::default(), out);
@@ -78,7 +68,7 @@ impl HarmonyParser {
             // A header that ends here is noise, unless text follows a known channel.
             let header = Header::leading(&self.header);
             if header.channel.is_some() && !header.rest.is_empty() {
-                self.salvage(out);
+                self.recover_body(out);
             }
             self.close(out);
             self.marked = token == start;
@@ -102,9 +92,9 @@ impl HarmonyParser {
         if self.section.is_none() {
             let header = Header::leading(&self.header);
             if !self.ever_marked && header.function.is_none() {
-                self.doubt_header(out);
+                self.treat_header_as_text(out);
             } else if ended || !header.may_continue() {
-                self.salvage(out);
+                self.recover_body(out);
             }
         }
         if ended {
@@ -114,7 +104,7 @@ impl HarmonyParser {
     }
 
     /// Opens the body that follows a header's words with no `<|message|>` between.
-    fn salvage(&mut self, out: &mut Deltas) {
+    fn recover_body(&mut self, out: &mut Deltas) {
         let text = take(&mut self.header);
         let header = Header::leading(&text);
         self.open(&header, out);
@@ -142,7 +132,7 @@ impl HarmonyParser {
             Section::Content => std::mem::replace(&mut self.wrote_content, true),
             Section::Call(_) => false,
         };
-        // A line break parts two messages that share a field.
+        // A line break separates two messages of the same section.
         if take(&mut self.body_is_empty) && wrote_before {
             out.text(section, "\n");
         }

@@ -1,4 +1,4 @@
-//! Getting deleted bytes out of the files.
+//! Erases deleted data from the database's files.
 //!
 //! A deletion overwrites its rows. But FTS5 keeps a deleted term until its segments merge, a page
 //! keeps stray copies of rows that have moved, and the log keeps old pages. So the database is
@@ -8,31 +8,31 @@ use std::time::Instant;
 
 use rusqlite::Connection;
 
-use super::{Database, empty_log, lock};
+use super::{Database, lock, truncate_wal};
 use crate::Error;
 
-/// Notes, in the transaction that deletes, that [`Database::erase`] has work to do.
-pub(crate) fn owe_erasure(transaction: &Connection) -> Result<(), Error> {
+/// Marks an erasure as pending for [`Database::erase`]. Call it in the transaction that deletes.
+pub(crate) fn schedule_erasure(transaction: &Connection) -> Result<(), Error> {
     Ok(transaction.execute_batch("INSERT INTO erasures DEFAULT VALUES")?)
 }
 
-/// The id of the latest erasure that is owed.
-pub(crate) fn owed_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
+/// The id of the latest pending erasure.
+pub(crate) fn pending_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
     Ok(connection.query_row("SELECT max(id) FROM erasures", [], |row| row.get(0))?)
 }
 
 impl Database {
-    /// Rewrites the files if an erasure is owed. If the disk has no room for that, it shrinks them
-    /// instead, and the erasure stays owed.
+    /// Rewrites the files if an erasure is pending. If the disk has no room for that, it shrinks
+    /// them instead, and the erasure stays pending.
     pub(crate) fn erase(&self) -> Result<(), Error> {
         let mut not_before = lock(&self.next_rewrite);
         let connection = self.connect()?;
-        if owed_erasure(&connection)?.is_none() {
+        if pending_erasure(&connection)?.is_none() {
             return Ok(());
         }
         std::thread::sleep(not_before.saturating_duration_since(Instant::now()));
         let (_writer, started) = (lock(&self.writer), Instant::now());
-        let outcome = match self.with_room(&connection, || rewrite(&connection)) {
+        let outcome = match self.retry_with_reserve(&connection, || rewrite(&connection)) {
             Err(Error::NoRoom(_)) => release_free_pages(&connection),
             outcome => outcome,
         };
@@ -44,12 +44,12 @@ impl Database {
 }
 
 fn rewrite(connection: &Connection) -> Result<(), Error> {
-    let last = owed_erasure(connection)?;
-    // The pragma converts a database that was made without it.
+    let last = pending_erasure(connection)?;
+    // The pragma upgrades a database that was created without incremental vacuuming.
     connection.execute_batch(
         "INSERT INTO terms (terms) VALUES ('optimize'); PRAGMA auto_vacuum = INCREMENTAL; VACUUM;",
     )?;
-    empty_log(connection)?;
+    truncate_wal(connection)?;
     connection.execute("DELETE FROM erasures WHERE id <= ?1", [last])?;
     Ok(())
 }
@@ -58,13 +58,14 @@ fn rewrite(connection: &Connection) -> Result<(), Error> {
 fn release_free_pages(connection: &Connection) -> Result<(), Error> {
     let mut released = true;
     loop {
-        match empty_log(connection) {
+        match truncate_wal(connection) {
             Ok(()) if released => {}
             // The deletion stands, though no room could be made.
             Ok(()) | Err(Error::NoRoom(_)) => return Ok(()),
             Err(error) => return Err(error),
         }
-        // It gives a row for each page, and none in a database that cannot shrink in place.
+        // The pragma returns a row for each freed page, and none if the database cannot shrink in
+        // place.
         let mut vacuum = connection.prepare_cached("PRAGMA incremental_vacuum(32)")?;
         let pages = vacuum.query_map([], |_| Ok(()))?.collect::<Result<Vec<()>, _>>();
         released = pages.is_ok_and(|pages| !pages.is_empty());
