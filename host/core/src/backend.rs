@@ -25,7 +25,7 @@ pub trait Backend: Send {
 
     /// Runs the rows as one batch. For each row in order, returns one output for each of its
     /// `targets`, then one for its `sampling`. Those make up the step's *outputs*.
-    fn step(&mut self, rows: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError>;
+    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError>;
 
     /// The `count` likeliest tokens behind one of the last step's outputs, with the model's own
     /// logprobs. Best first; among equals, the lowest id first.

@@ -233,14 +233,7 @@ mod tests {
 
     #[test]
     fn yarn_gives_gpt_oss_its_unrounded_frequencies() {
-        let yarn = Yarn {
-            factor: 32.0,
-            original_context: 4096.0,
-            beta_fast: 32.0,
-            beta_slow: 1.0,
-            truncate: false,
-        };
-        let rope = Rope::yarn(64, 150_000.0, Pairing::Halves, yarn);
+        let rope = Rope::yarn(64, 150_000.0, Pairing::Halves, Yarn::GPT_OSS);
         for (pair, expected) in
             [(9, 0.031_705_696), (12, 0.006_794_959_5), (17, 1.293_187e-4), (31, 3.023_511_4e-7)]
         {

@@ -62,7 +62,7 @@ impl Engine {
 
     /// The most tokens that a sliding sequence keeps, if its first `pinned` are never evicted.
     pub fn window(&self, pinned: usize) -> usize {
-        ContextLimits::new(self.info(), &self.options, Overflow::Slide, pinned).limit()
+        ContextLimits::new(self.info(), &self.options, Some(Overflow::Slide), pinned).limit()
     }
 
     /// Why the engine takes no more requests, if it has stopped.
@@ -76,10 +76,8 @@ impl Engine {
     /// The current load.
     pub fn stats(&self) -> Stats {
         let stats = *lock(&self.shared.stats);
-        Stats {
-            queued: self.shared.live.load(Ordering::Relaxed).saturating_sub(stats.running),
-            ..stats
-        }
+        let live = self.shared.live.load(Ordering::Relaxed);
+        Stats { queued: live.saturating_sub(stats.running), ..stats }
     }
 
     /// Makes the state that a request's guests start on, before the request is submitted.
@@ -142,17 +140,13 @@ impl Engine {
             return Err(Error::Invalid { field: "prompt", message: "the prompt is empty".into() });
         }
         request.prompt.iter().try_for_each(|&token| known("prompt", token))?;
-        request
-            .sampling
-            .logit_bias
-            .iter()
-            .try_for_each(|&(token, _)| known("logit_bias", token))?;
+        let bias = &request.sampling.logit_bias;
+        bias.iter().try_for_each(|&(token, _)| known("logit_bias", token))?;
         let (prompt, context) = (request.prompt.len(), self.context_length());
         let needed = prompt + usize::from(request.max_tokens != Some(0));
-        let overflow = request.overflow.unwrap_or(self.options.overflow);
-        if !ContextLimits::new(self.info(), &self.options, overflow, request.pinned).slides()
-            && needed > context
-        {
+        let limits =
+            ContextLimits::new(self.info(), &self.options, request.overflow, request.pinned);
+        if !limits.slides() && needed > context {
             return Err(Error::ContextLength { prompt, context });
         }
         Ok(())

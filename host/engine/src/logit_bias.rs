@@ -38,13 +38,8 @@ impl LogitBias {
                 self.counts.iter().filter(|&(_, &count)| count > 0).map(|(&token, &count)| {
                     (token, -sampling.presence_penalty - sampling.frequency_penalty * count as f32)
                 });
-            let mut all: Vec<_> = self
-                .controller
-                .iter()
-                .chain(&sampling.logit_bias)
-                .copied()
-                .chain(penalties)
-                .collect();
+            let biases = self.controller.iter().chain(&sampling.logit_bias).copied();
+            let mut all: Vec<_> = biases.chain(penalties).collect();
             all.sort_by_key(|&(token, _)| token);
             all.chunk_by(|a, b| a.0 == b.0)
                 .map(|same| (same[0].0, same.iter().map(|entry| entry.1).sum()))

@@ -1,5 +1,7 @@
 //! The engine's settings.
 
+use serde::{Deserialize, Serialize};
+
 /// The scheduler's limits. The backend's options give the sizes of a step.
 #[derive(Clone, Copy, Debug)]
 pub struct EngineOptions {
@@ -26,7 +28,8 @@ pub struct EngineOptions {
 }
 
 /// What happens when a sequence outgrows the context.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Overflow {
     /// The tokens after the first ones are evicted, and it carries on.
     Slide,

@@ -10,12 +10,12 @@ use std::time::Instant;
 use ws_core::BackendError;
 
 use crate::cache::KvCache;
-use crate::channel::EngineCommand;
+use crate::channel::{EngineCommand, EventSender};
 use crate::device::{Device, lock};
 use crate::sequence::{Plan, Preempted, Sequence};
 use crate::sequence_kv::ContextLimits;
 use crate::stats::SharedStats;
-use crate::{EngineOptions, Error, Stats};
+use crate::{EngineOptions, Error, Request, Stats};
 
 pub(crate) struct Scheduler {
     device: Device,
@@ -58,26 +58,13 @@ impl Scheduler {
         let mut busy = false;
         while self.shared.failure.get().is_none() {
             let awaited = if busy { None } else { self.sleep(inbox) };
-            for commands in awaited.into_iter().chain(inbox.try_iter()) {
-                match commands {
-                    EngineCommand::Submit(requests) => {
-                        self.waiting.extend(requests.into_iter().map(|(request, client)| {
-                            let overflow = request.overflow.unwrap_or(self.options.overflow);
-                            let limits = ContextLimits::new(
-                                self.device.info(),
-                                &self.options,
-                                overflow,
-                                request.pinned,
-                            );
-                            Sequence::new(request, client, limits, self.commands.clone())
-                        }))
+            for command in awaited.into_iter().chain(inbox.try_iter()) {
+                match command {
+                    EngineCommand::Submit(requests) => self.enqueue(requests),
+                    EngineCommand::Wake => {
+                        let all = self.running.iter_mut().chain(&mut self.waiting);
+                        all.filter(|sequence| sequence.is_parked()).for_each(Sequence::poll);
                     }
-                    EngineCommand::Wake => self
-                        .running
-                        .iter_mut()
-                        .chain(&mut self.waiting)
-                        .filter(|sequence| sequence.is_parked())
-                        .for_each(Sequence::poll),
                     EngineCommand::Stop => return,
                 }
             }
@@ -89,18 +76,19 @@ impl Scheduler {
         }
     }
 
+    fn enqueue(&mut self, requests: Vec<(Request, EventSender)>) {
+        for (request, client) in requests {
+            let (info, options) = (self.device.info(), &self.options);
+            let limits = ContextLimits::new(info, options, request.overflow, request.pinned);
+            self.waiting.push_back(Sequence::new(request, client, limits, self.commands.clone()));
+        }
+    }
+
     /// Waits for mail, or for the first deadline of the sequences that are parked.
     fn sleep(&self, inbox: &Receiver<EngineCommand>) -> Option<EngineCommand> {
-        match self
-            .running
-            .iter()
-            .chain(&self.waiting)
-            .filter_map(|sequence| sequence.deadline)
-            .min()
-        {
-            Some(deadline) => {
-                inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
-            }
+        let all = self.running.iter().chain(&self.waiting);
+        match all.filter_map(|sequence| sequence.deadline).min() {
+            Some(first) => inbox.recv_timeout(first.saturating_duration_since(Instant::now())).ok(),
             None => inbox.recv().ok(),
         }
     }
@@ -188,9 +176,9 @@ impl Scheduler {
                 return;
             }
             if next.cached_tokens.is_none() {
-                next.cached_tokens = Some(next.num_computed_tokens());
-                self.stats.prompt_tokens += next.prompt_length() as u64;
-                self.stats.cached_tokens += next.num_computed_tokens() as u64;
+                next.cached_tokens = Some(next.kv.num_computed_tokens);
+                self.stats.prompt_tokens += next.kv.tokens.prompt_length() as u64;
+                self.stats.cached_tokens += next.kv.num_computed_tokens as u64;
             }
             next.slot = slot;
             self.free_slots.pop();
@@ -267,7 +255,7 @@ impl Scheduler {
         };
         let mut over: Vec<_> = self.running.extract_if(.., is_over).collect();
         for sequence in &mut over {
-            sequence.release_pages(&mut self.cache);
+            sequence.kv.release(&mut self.cache);
             self.free_slots.push(sequence.slot);
         }
         while let Some(index) = self.waiting.iter_mut().position(is_over) {

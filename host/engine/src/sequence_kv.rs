@@ -3,6 +3,8 @@
 //! A token's *place* is its index here. Its *position* is its place, plus the gap that text
 //! recalled before generation has opened in front of it.
 
+use std::ops::Range;
+
 use ws_core::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
 
 use crate::cache::{KvCache, PageTable, Swap};
@@ -40,7 +42,7 @@ impl ContextLimits {
     pub fn new(
         info: &BackendInfo,
         options: &EngineOptions,
-        overflow: Overflow,
+        overflow: Option<Overflow>,
         pinned: usize,
     ) -> Self {
         let context = Self::context(info, options);
@@ -54,6 +56,7 @@ impl ContextLimits {
         let window = if keep > first { asked.max(keep + asked / 2).min(most) } else { asked };
         let attention_window = info.spec.window.max(1);
         let has_room = keep == first || keep + attention_window + PAGE_TOKENS <= most;
+        let overflow = overflow.unwrap_or(options.overflow);
         let window = (overflow == Overflow::Slide && has_room).then_some(window);
         Self { context, window, keep, attention_window }
     }
@@ -179,30 +182,29 @@ impl SequenceKv {
         cache: &mut KvCache,
         settled: usize,
     ) -> Result<Option<Vec<Token>>, Error> {
-        let (limit, keep) = (self.limit(), self.limits.keep);
-        if self.num_computed_tokens < limit || self.encoding.is_some() {
+        let (limit, keep, computed) = (self.limit(), self.limits.keep, self.num_computed_tokens);
+        if computed < limit || self.encoding.is_some() {
             return Ok(Some(Vec::new()));
         }
         let evictable =
             settled.saturating_sub(keep + self.limits.attention_window) / PAGE_TOKENS * PAGE_TOKENS;
-        let count = (self.num_computed_tokens - limit + limit.div_ceil(4))
-            .next_multiple_of(PAGE_TOKENS)
-            .min(evictable);
+        let count =
+            (computed - limit + limit.div_ceil(4)).next_multiple_of(PAGE_TOKENS).min(evictable);
         if count == 0 {
             return Ok(Some(Vec::new()));
         }
-        if !cache.evict(&mut self.table, keep, count, self.num_computed_tokens)? {
+        if !cache.evict(&mut self.table, keep, count, computed)? {
             return Ok(None);
         }
-        (self.num_computed_tokens, self.slid) =
-            (self.num_computed_tokens - count, self.slid + count);
+        self.num_computed_tokens -= count;
+        self.slid += count;
         self.touch(keep);
         let evicted = self.remove(count);
         self.virtual_kv.context_shift(cache, keep, count)?;
         Ok(Some(evicted))
     }
 
-    fn text_pages(&self, length: usize) -> std::ops::Range<usize> {
+    fn text_pages(&self, length: usize) -> Range<usize> {
         self.num_computed_tokens / PAGE_TOKENS
             ..(self.num_computed_tokens + length).div_ceil(PAGE_TOKENS)
     }
@@ -230,17 +232,14 @@ impl SequenceKv {
         cache: &mut KvCache,
         text: &Text,
         most: usize,
-    ) -> Option<std::ops::Range<usize>> {
+    ) -> Option<Range<usize>> {
         if self.encoding.is_none() {
-            self.encoding = Some(Encoding {
-                done: 0,
-                pages: cache.allocate_virtual(self.text_pages(text.tokens.len()).len())?,
-            });
+            let pages = cache.allocate_virtual(self.text_pages(text.tokens.len()).len())?;
+            self.encoding = Some(Encoding { done: 0, pages });
         }
-        let done = self.encoding.as_ref()?.done;
-        let end = cache
-            .extend(&mut self.table, self.num_computed_tokens + text.tokens.len().min(done + most));
-        Some(done..end.checked_sub(self.num_computed_tokens)?).filter(|range| !range.is_empty())
+        let (done, computed) = (self.encoding.as_ref()?.done, self.num_computed_tokens);
+        let end = cache.extend(&mut self.table, computed + text.tokens.len().min(done + most));
+        Some(done..end.checked_sub(computed)?).filter(|range| !range.is_empty())
     }
 
     /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before
@@ -252,34 +251,29 @@ impl SequenceKv {
         done: usize,
         step: Option<u32>,
     ) -> Result<bool, Error> {
-        let length = text.tokens.len();
+        let (length, computed) = (text.tokens.len(), self.num_computed_tokens);
         self.encoding.iter_mut().for_each(|encoding| encoding.done = done);
         let Some(encoding) = self.encoding.take_if(|_| done == length) else { return Ok(false) };
-        let encoded_end = (self.position(self.num_computed_tokens) + length) as i64;
+        let encoded_end = (self.position(computed) + length) as i64;
         let (birth, end) = match step {
             Some(step) => self.overlay(text, step),
             None => {
                 self.gap += length;
-                (
-                    Birth { step: 0, ttl_steps: text.ttl_steps, anchor: self.num_computed_tokens },
-                    encoded_end,
-                )
+                (Birth { step: 0, ttl_steps: text.ttl_steps, anchor: computed }, encoded_end)
             }
         };
         let numbers = self.text_pages(length).zip(encoding.pages);
         let moves: Vec<_> =
             numbers.clone().map(|(number, page)| (self.table.full[number], page)).collect();
         let pages = numbers.map(|(number, page)| {
-            let [first, last] =
-                [self.num_computed_tokens, self.num_computed_tokens + length].map(|cache_index| {
-                    cache_index.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS)
-                });
+            let [first, last] = [computed, computed + length]
+                .map(|index| index.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS));
             (page, entry_mask(first, last - first))
         });
         self.virtual_kv.add_text(cache, pages.collect(), birth, text.tokens.clone(), end);
-        self.touch(self.num_computed_tokens);
+        self.touch(computed);
         cache.move_pages(CacheKind::Full, &moves, end - encoded_end)?;
-        cache.truncate(&mut self.table, self.tokens.len(), self.num_computed_tokens);
+        cache.truncate(&mut self.table, self.tokens.len(), computed);
         Ok(true)
     }
 
@@ -299,13 +293,8 @@ impl SequenceKv {
         spare: usize,
     ) -> Result<bool, Error> {
         if let Some(swap) = self.swap.take_if(|swap| cache.has_room_for(swap, spare)) {
-            return cache
-                .swap_in(
-                    swap,
-                    &mut self.table,
-                    other_pages(&mut self.virtual_kv, &mut self.encoding),
-                )
-                .map(|()| true);
+            let others = other_pages(&mut self.virtual_kv, &mut self.encoding);
+            return cache.swap_in(swap, &mut self.table, others).map(|()| true);
         }
         if self.swap.is_some() {
             return Ok(false);

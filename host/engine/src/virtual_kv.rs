@@ -97,6 +97,7 @@ struct Shelved {
     end: i64,
 }
 
+#[derive(Default)]
 pub(crate) struct VirtualKv {
     recalled: VecDeque<Segment>,
     synthesised: VecDeque<Run>,
@@ -111,16 +112,7 @@ pub(crate) struct VirtualKv {
 
 impl VirtualKv {
     pub fn new(max_entries: usize, nvirt: usize) -> Self {
-        let (recalled, synthesised, shelf) = Default::default();
-        Self {
-            recalled,
-            synthesised,
-            shelf,
-            max_entries,
-            max_synthesised: max_entries,
-            nvirt,
-            displaced_text: false,
-        }
+        Self { max_entries, max_synthesised: max_entries, nvirt, ..Self::default() }
     }
 
     pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
@@ -138,12 +130,8 @@ impl VirtualKv {
         tokens: Vec<Token>,
         end: i64,
     ) {
-        self.recalled.push_back(Segment {
-            life: Life::new(birth, tokens.len()),
-            pages,
-            tokens,
-            end,
-        });
+        let life = Life::new(birth, tokens.len());
+        self.recalled.push_back(Segment { life, pages, tokens, end });
         let most = 4 * self.max_entries.div_ceil(PAGE_TOKENS) + 16;
         while self.recalled.iter().map(|segment| segment.pages.len()).sum::<usize>() > most {
             let Some(oldest) = self.recalled.pop_front() else { break };
@@ -167,13 +155,8 @@ impl VirtualKv {
             return Ok(false);
         };
         let Some(shelved) = self.shelf.remove(index) else { return Ok(false) };
-        self.add_text(
-            cache,
-            ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect(),
-            birth,
-            shelved.tokens,
-            end,
-        );
+        let pages = ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect();
+        self.add_text(cache, pages, birth, shelved.tokens, end);
         shelved.pages.iter().zip(&ids).try_for_each(|(page, &id)| cache.restore(&page.0, id))?;
         cache.turn_virtual(&ids, end - shelved.end)?;
         Ok(true)
@@ -192,10 +175,8 @@ impl VirtualKv {
         count: usize,
         birth: Birth,
     ) -> Option<Entries> {
-        let next = self
-            .synthesised
-            .back()
-            .map(|run| (run.page, PAGE_TOKENS - run.mask.leading_zeros() as usize));
+        let last = self.synthesised.back();
+        let next = last.map(|run| (run.page, PAGE_TOKENS - run.mask.leading_zeros() as usize));
         let (page, first) = match next.filter(|&(_, first)| first + count <= PAGE_TOKENS) {
             Some((page, first)) => {
                 cache.hold_virtual(page);
@@ -203,11 +184,8 @@ impl VirtualKv {
             }
             None => (cache.allocate_virtual(1)?[0], 0),
         };
-        self.synthesised.push_back(Run {
-            life: Life::new(birth, count),
-            page,
-            mask: entry_mask(first, count),
-        });
+        let (life, mask) = (Life::new(birth, count), entry_mask(first, count));
+        self.synthesised.push_back(Run { life, page, mask });
         Some(Entries { page, first, count })
     }
 
@@ -215,11 +193,8 @@ impl VirtualKv {
         let lives = self.recalled.iter().map(|segment| segment.life);
         let wanted: usize = lives.filter(|life| life.until > step).map(|life| life.entries).sum();
         self.displaced_text |= wanted > self.max_entries;
-        keep_newest(
-            self.recalled.iter_mut().map(|segment| &mut segment.life),
-            step,
-            self.max_entries,
-        )
+        let lives = self.recalled.iter_mut().map(|segment| &mut segment.life);
+        keep_newest(lives, step, self.max_entries)
     }
 
     /// Hides what no longer fits, and returns how many recalled and synthesised entries remain.
@@ -231,12 +206,9 @@ impl VirtualKv {
 
     /// The pages that a step reads, given the layers that see each kind.
     pub fn visible(&self, step: u32, recall_layers: u128, hooked_layers: u128) -> Vec<VirtualPage> {
-        let recalled = self
-            .recalled
-            .iter()
-            .filter(|segment| segment.life.until > step)
-            .flat_map(|segment| &segment.pages);
+        let recalled = self.recalled.iter().filter(|segment| segment.life.until > step);
         let mut pages: Vec<_> = recalled
+            .flat_map(|segment| &segment.pages)
             .map(|&(page, entries)| VirtualPage {
                 page,
                 entries,
@@ -267,42 +239,29 @@ impl VirtualKv {
         while let Some(undone) = self.synthesised.pop_back_if(|run| run.life.birth.step >= step) {
             cache.release_virtual(undone.page);
         }
-        let lives = self
-            .recalled
-            .iter_mut()
-            .map(|segment| &mut segment.life)
-            .chain(self.synthesised.iter_mut().map(|run| &mut run.life));
-        lives
-            .filter(|life| life.until >= step)
-            .for_each(|life| *life = Life::new(life.birth, life.entries));
+        let recalled = self.recalled.iter_mut().map(|segment| &mut segment.life);
+        let lives = recalled.chain(self.synthesised.iter_mut().map(|run| &mut run.life));
+        for life in lives.filter(|life| life.until >= step) {
+            *life = Life::new(life.birth, life.entries);
+        }
     }
 
     /// Frees what was hidden before `settled_step`. Texts move to host memory if there is room.
     pub fn reap(&mut self, cache: &mut KvCache, settled_step: u32) -> Result<(), Error> {
-        while let Some(index) =
-            self.synthesised.iter().position(|run| run.life.until < settled_step)
-        {
-            self.synthesised
-                .remove(index)
-                .into_iter()
-                .for_each(|run| cache.release_virtual(run.page));
+        let expired = |life: &Life| life.until < settled_step;
+        while let Some(index) = self.synthesised.iter().position(|run| expired(&run.life)) {
+            cache.release_virtual(self.synthesised[index].page);
+            self.synthesised.remove(index);
         }
-        while let Some(index) =
-            self.recalled.iter().position(|segment| segment.life.until < settled_step)
-        {
+        while let Some(index) = self.recalled.iter().position(|segment| expired(&segment.life)) {
             let segment = &self.recalled[index];
             if cache.can_spill([segment.pages.len(), 0, 0]) {
-                let pages = segment
-                    .pages
-                    .iter()
-                    .map(|&(page, mask)| Ok((cache.spill(CacheKind::Full, page)?, mask)));
-                let pages = pages.collect::<Result<_, Error>>()?;
+                let spill =
+                    |&(page, mask): &(PageId, u32)| Ok((cache.spill(CacheKind::Full, page)?, mask));
+                let pages = segment.pages.iter().map(spill).collect::<Result<_, Error>>()?;
+                let (tokens, end) = (segment.tokens.clone(), segment.end);
                 self.shelf.truncate(SHELF_LENGTH - 1);
-                self.shelf.push_front(Shelved {
-                    tokens: segment.tokens.clone(),
-                    pages,
-                    end: segment.end,
-                });
+                self.shelf.push_front(Shelved { tokens, pages, end });
             }
             segment.release(cache);
             self.recalled.remove(index);
@@ -335,10 +294,8 @@ impl VirtualKv {
         for segment in &mut self.recalled {
             let shift = segment.life.context_shift(first, count);
             segment.end += shift;
-            cache.turn_virtual(
-                &segment.pages.iter().map(|page| page.0).collect::<Vec<_>>(),
-                shift,
-            )?;
+            let pages: Vec<_> = segment.pages.iter().map(|page| page.0).collect();
+            cache.turn_virtual(&pages, shift)?;
         }
         // Runs that share a page turn together, by the newest one's shift.
         let mut turned = None;

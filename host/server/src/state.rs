@@ -22,7 +22,6 @@ pub enum ModelState {
 
 /// The server's state. `serve` passes it to `crate::api::router` in an [`Arc`].
 pub struct AppState {
-    /// The guests.
     pub guests: Arc<Registry>,
     /// The store, which opens when it is first used.
     pub memories: Memories,

@@ -17,6 +17,7 @@ use crate::EngineOptions;
 use crate::device::Device;
 
 /// One sequence's pages.
+#[derive(Default)]
 pub(crate) struct PageTable {
     pub full: Vec<PageId>,
     /// Entries before `window_start` have been given back.
@@ -31,15 +32,7 @@ pub(crate) struct PageTable {
 
 impl PageTable {
     pub fn new(scope: &str) -> Self {
-        let chain = vec![Sha256::digest(scope).into()];
-        Self {
-            full: Vec::new(),
-            window: Vec::new(),
-            window_start: 0,
-            states: Vec::new(),
-            chain,
-            published: 0,
-        }
+        Self { chain: vec![Sha256::digest(scope).into()], ..Self::default() }
     }
 
     /// The keys of the whole pages of `tokens`, which must never be rewound.
@@ -122,9 +115,8 @@ impl KvCache {
             table.window.extend(keys[window].iter().filter_map(|key| pool.share(key)));
         }
         if let Some((pool, key)) = self.state.as_mut().zip(keys[..pages].last()) {
-            table.states.extend(
-                pool.share(key).map(|page| State { cache_index: pages * PAGE_TOKENS, page }),
-            );
+            let cache_index = pages * PAGE_TOKENS;
+            table.states.extend(pool.share(key).map(|page| State { cache_index, page }));
         }
         table.published = pages;
         pages * PAGE_TOKENS
@@ -182,16 +174,15 @@ impl KvCache {
         }
     }
 
-    /// Gives back the full-attention pages past `length` tokens, and the window pages past `num_computed_tokens`.
-    pub fn truncate(&mut self, table: &mut PageTable, length: usize, num_computed_tokens: usize) {
+    /// Gives back the full-attention pages past `length` tokens, and the window pages past `computed`.
+    pub fn truncate(&mut self, table: &mut PageTable, length: usize, computed: usize) {
         for (pool, pages, kept) in [
             (&mut self.full, &mut table.full, length),
-            (&mut self.window, &mut table.window, num_computed_tokens),
+            (&mut self.window, &mut table.window, computed),
         ] {
             if let Some(pool) = pool {
-                pages
-                    .drain(kept.div_ceil(PAGE_TOKENS).min(pages.len())..)
-                    .for_each(|page| pool.release(page));
+                let kept = kept.div_ceil(PAGE_TOKENS).min(pages.len());
+                pages.drain(kept..).for_each(|page| pool.release(page));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ws_core::{CacheKind, PAGE_TOKENS, PageId, PoolSizes};
 
-use super::{KvCache, PageTable, Spilled};
+use super::{KvCache, PageTable, Pool, Spilled};
 use crate::Error;
 
 /// A sequence's pages while it is off the device. Its tables then hold indexes into these.
@@ -50,12 +50,10 @@ impl KvCache {
         table: &mut PageTable,
         first: usize,
         count: usize,
-        num_computed_tokens: usize,
+        computed: usize,
     ) -> Result<bool, Error> {
-        let (gone, end) = (
-            first / PAGE_TOKENS..(first + count) / PAGE_TOKENS,
-            num_computed_tokens.div_ceil(PAGE_TOKENS),
-        );
+        let gone = first / PAGE_TOKENS..(first + count) / PAGE_TOKENS;
+        let end = computed.div_ceil(PAGE_TOKENS);
         let mut lists = [
             (&mut self.full, &mut table.full, gone.start),
             (&mut self.window, &mut table.window, table.window_start),
@@ -86,6 +84,10 @@ impl KvCache {
             .zip(moves)
             .try_for_each(|(kind, moves)| self.move_pages(kind, &moves, -(count as i64)))?;
         Ok(true)
+    }
+
+    fn pools_mut(&mut self) -> impl Iterator<Item = &mut Option<Pool>> {
+        [&mut self.full, &mut self.window, &mut self.state].into_iter()
     }
 
     /// Bytes in some pages of a pool.
@@ -133,19 +135,13 @@ impl KvCache {
         {
             for &&mut page in pages {
                 if indexes[&page] == copies.len() {
-                    copies.push(
-                        self.spill(kind, page)
-                            .inspect_err(
-                                |error| tracing::warn!(%error, "a page could not be spilled"),
-                            )
-                            .ok()?,
-                    );
+                    let warn =
+                        |error: &Error| tracing::warn!(%error, "a page could not be spilled");
+                    copies.push(self.spill(kind, page).inspect_err(warn).ok()?);
                 }
             }
         }
-        for ((pool, pages), indexes) in
-            [&mut self.full, &mut self.window, &mut self.state].into_iter().zip(lists).zip(indexes)
-        {
+        for ((pool, pages), indexes) in self.pools_mut().zip(lists).zip(indexes) {
             for page in pages.into_iter().rev() {
                 pool.iter_mut().for_each(|pool| pool.release(*page));
                 *page = indexes[page] as PageId;
@@ -169,11 +165,7 @@ impl KvCache {
         others: impl Iterator<Item = &'a mut PageId>,
     ) -> Result<(), Error> {
         let mut restores = Vec::new();
-        for ((pool, pages), copies) in [&mut self.full, &mut self.window, &mut self.state]
-            .into_iter()
-            .zip(table.held_mut(others))
-            .zip(&swap.0)
-        {
+        for ((pool, pages), copies) in self.pools_mut().zip(table.held_mut(others)).zip(&swap.0) {
             let Some(pool) = pool else { continue };
             let ids: Vec<_> = std::iter::from_fn(|| pool.allocate()).take(copies.len()).collect();
             for page in pages {

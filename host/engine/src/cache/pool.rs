@@ -16,6 +16,7 @@ struct Page {
 }
 
 /// A page is held, idle (unheld but findable) or free.
+#[derive(Default)]
 pub(crate) struct Pool {
     pages: Vec<Page>,
     free: Vec<PageId>,
@@ -26,13 +27,8 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self {
-            pages: vec![Page::default(); size],
-            free: (0..size as PageId).rev().collect(),
-            idle: BTreeMap::new(),
-            published: HashMap::new(),
-            clock: 0,
-        }
+        let free = (0..size as PageId).rev().collect();
+        Self { pages: vec![Page::default(); size], free, ..Self::default() }
     }
 
     pub fn size(&self) -> usize {

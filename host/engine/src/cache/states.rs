@@ -24,24 +24,19 @@ impl PageTable {
 }
 
 impl KvCache {
-    /// Where a row from `num_computed_tokens` must end so that the states that are worth keeping exist, given
+    /// Where a row from `computed` must end so that the states that are worth keeping exist, given
     /// the first place that a rewind can return to.
-    pub fn state_stop(&self, num_computed_tokens: usize, rewindable: usize) -> Option<usize> {
+    pub fn state_stop(&self, computed: usize, rewindable: usize) -> Option<usize> {
         self.state.as_ref()?;
         let last_page = rewindable / PAGE_TOKENS * PAGE_TOKENS;
-        let shared = self.share_prefixes && last_page > num_computed_tokens;
-        Some(if shared { last_page } else { rewindable.max(num_computed_tokens + 1) })
+        let shared = self.share_prefixes && last_page > computed;
+        Some(if shared { last_page } else { rewindable.max(computed + 1) })
     }
 
-    /// Takes a page for the state after a row from `num_computed_tokens` to `end`; false if there is none.
-    pub fn extend_states(
-        &mut self,
-        table: &mut PageTable,
-        num_computed_tokens: usize,
-        end: usize,
-    ) -> bool {
+    /// Takes a page for the state after a row from `computed` to `end`; false if there is none.
+    pub fn extend_states(&mut self, table: &mut PageTable, computed: usize, end: usize) -> bool {
         let Some(pool) = &mut self.state else { return true };
-        let undone = table.states.extract_if(.., |state| state.cache_index > num_computed_tokens);
+        let undone = table.states.extract_if(.., |state| state.cache_index > computed);
         undone.for_each(|state| pool.release(state.page));
         pool.allocate().map(|page| table.states.push(State { cache_index: end, page })).is_some()
     }

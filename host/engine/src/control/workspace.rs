@@ -151,12 +151,10 @@ impl ControlHandle {
     /// A hooked layer's probe features in this step; empty outside one.
     pub fn probe(&self, layer: u32) -> Result<Vec<f32>, Fault> {
         let hook = self.hook_of("probe", layer)?;
-        let (state, width) =
-            (self.state(), self.workspace().map_or(1, |workspace| workspace.shape.probe_dim));
-        let features = state
-            .current
-            .as_ref()
-            .and_then(|_| state.workspace.output.probes.chunks(width).nth(hook));
+        let width = self.workspace().map_or(1, |workspace| workspace.shape.probe_dim);
+        let state = self.state();
+        let probes = &state.workspace.output.probes;
+        let features = probes.chunks(width).nth(hook).filter(|_| state.current.is_some());
         Ok(features.unwrap_or_default().to_vec())
     }
 
@@ -166,13 +164,8 @@ impl ControlHandle {
         let Some(workspace) = self.workspace().filter(|_| state.current.is_some()) else {
             return Vec::new();
         };
-        state
-            .workspace
-            .carried
-            .slots
-            .chunks(workspace.shape.slot_dim)
-            .map(<[f32]>::to_vec)
-            .collect()
+        let slots = &state.workspace.carried.slots;
+        slots.chunks(workspace.shape.slot_dim).map(<[f32]>::to_vec).collect()
     }
 
     /// Adds a candidate to the next step's slot attention.
@@ -245,10 +238,8 @@ impl ControlHandle {
         outcome: String,
         tags: Vec<String>,
     ) -> Result<(), Fault> {
-        let bytes = goal.len()
-            + decision.len()
-            + outcome.len()
-            + tags.iter().map(|tag| tag.len() + 1).sum::<usize>();
+        let tag_bytes: usize = tags.iter().map(|tag| tag.len() + 1).sum();
+        let bytes = goal.len() + decision.len() + outcome.len() + tag_bytes;
         if bytes > MAX_PROPOSAL_BYTES {
             return fault(format!(
                 "remember: expected at most {MAX_PROPOSAL_BYTES} bytes, found {bytes}"
@@ -258,13 +249,8 @@ impl ControlHandle {
         if workspace.proposals.len() == MAX_PROPOSALS {
             return fault(format!("remember: expected at most {MAX_PROPOSALS} episodes in a turn"));
         }
-        workspace.proposals.push(Proposal {
-            goal,
-            decision,
-            outcome,
-            tags,
-            snapshot: workspace.carried.slots.clone(),
-        });
+        let snapshot = workspace.carried.slots.clone();
+        workspace.proposals.push(Proposal { goal, decision, outcome, tags, snapshot });
         Ok(())
     }
 }

@@ -38,7 +38,7 @@ pub(crate) struct Sequence {
     pub cached_tokens: Option<usize>,
     pub deadline: Option<Instant>,
     /// Its tokens, and their pages.
-    kv: SequenceKv,
+    pub kv: SequenceKv,
     control: ControlHandle,
     guests: Guests,
     sampler: Sampler,
@@ -67,20 +67,14 @@ impl Sequence {
         limits: ContextLimits,
         engine: Sender<EngineCommand>,
     ) -> Self {
-        let Request { control, gate, controller, .. } = request;
+        let Request { prompt, cache_scope, recall_at, control, gate, controller, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
         let can_append = hooks.kv_append && control.info().spec.has_virtual_kv();
         let nvirt =
             adapter.filter(|_| can_append).map_or(0, |adapter| adapter.nvirt.min(hooks.nvirt));
         let virtual_kv = VirtualKv::new(hooks.max_entries, nvirt);
-        let mut kv = SequenceKv::new(
-            limits,
-            request.prompt,
-            &request.cache_scope,
-            request.recall_at,
-            virtual_kv,
-        );
+        let mut kv = SequenceKv::new(limits, prompt, &cache_scope, recall_at, virtual_kv);
         let mut recall_queue = RecallQueue::new(request.memory, engine);
         control.state().started = true;
         control.state().workspace.evicted = request.evicted;
@@ -119,10 +113,6 @@ impl Sequence {
         sequence
     }
 
-    pub fn prompt_length(&self) -> usize {
-        self.kv.tokens.prompt_length()
-    }
-
     /// The coming step's number; none until a token has been sampled.
     fn step(&self) -> Option<u32> {
         self.has_sampled.then(|| self.kv.tokens.num_generated() as u32)
@@ -130,10 +120,6 @@ impl Sequence {
 
     pub fn len(&self) -> usize {
         self.kv.tokens.len()
-    }
-
-    pub fn num_computed_tokens(&self) -> usize {
-        self.kv.num_computed_tokens
     }
 
     /// Notes that the device clamped a value of the step that just ran. That KV stays out of the
@@ -231,10 +217,5 @@ impl Sequence {
         };
         self.control.state().losses.unread_tokens += text.tokens.len();
         true
-    }
-
-    /// Only for a sequence that is running, and so has its pages on the device.
-    pub fn release_pages(&mut self, cache: &mut KvCache) {
-        self.kv.release(cache);
     }
 }

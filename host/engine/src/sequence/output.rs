@@ -23,8 +23,7 @@ impl Sequence {
         cache: &mut KvCache,
     ) -> bool {
         let Some(chunk) = self.chunk.take() else { return false };
-        let samples = chunk.sampling.is_some();
-        let own: Vec<_> = outputs.take(chunk.targets + usize::from(samples)).collect();
+        let own: Vec<_> = outputs.take(chunk.outputs()).collect();
         self.end = self.process_outputs(&chunk, &own, device, cache).transpose();
         if !matches!(self.end, Some(Err(_))) {
             let (settled, untouched, kv) = (self.settled(), self.untouched(), &mut self.kv);
@@ -32,7 +31,7 @@ impl Sequence {
             cache.slide_window(&mut kv.table, settled);
             self.poll();
         }
-        samples
+        chunk.sampling.is_some()
     }
 
     fn logprob(
@@ -71,7 +70,7 @@ impl Sequence {
             let logprob = self.logprob(output, device)?;
             self.prompt_logprobs.get_or_insert_default().push(logprob);
         }
-        let wanted = self.prompt_length() - 1;
+        let wanted = self.kv.tokens.prompt_length() - 1;
         if let Some(logprobs) = self.prompt_logprobs.take_if(|logprobs| logprobs.len() == wanted) {
             self.client.send(Event::Prompt(logprobs));
             if self.ended_by_guest.is_some() {

@@ -9,6 +9,8 @@ use crate::Error;
 use crate::cache::KvCache;
 use crate::workspace_step::{Starved, WorkspaceStep, is_adapted};
 
+/// The tokens that a sequence runs in one step, and what it wants back.
+#[derive(Default)]
 pub(super) struct Chunk {
     /// Indexes the first queued text if `is_text`, and the context's tokens otherwise.
     pub range: Range<usize>,
@@ -17,6 +19,12 @@ pub(super) struct Chunk {
     pub sampling: Option<SamplingMetadata>,
     virtual_pages: Vec<VirtualPage>,
     pub workspace: Option<WorkspaceStep>,
+}
+
+impl Chunk {
+    pub fn outputs(&self) -> usize {
+        self.targets + usize::from(self.sampling.is_some())
+    }
 }
 
 /// What a sequence will do in the coming step.
@@ -37,10 +45,7 @@ impl Sequence {
         match self.next_chunk(cache, tokens, outputs) {
             Ok(Some(mut chunk)) => {
                 chunk.virtual_pages = self.virtual_pages();
-                let plan = Plan::Run {
-                    tokens: chunk.range.len(),
-                    outputs: chunk.targets + usize::from(chunk.sampling.is_some()),
-                };
+                let plan = Plan::Run { tokens: chunk.range.len(), outputs: chunk.outputs() };
                 self.chunk = Some(chunk);
                 plan
             }
@@ -71,14 +76,7 @@ impl Sequence {
             self.steering.context_shift(evicted.len());
             self.recall_queue.report_evicted(&self.control, evicted);
         }
-        let chunk = |range, is_text| Chunk {
-            range,
-            is_text,
-            targets: 0,
-            sampling: None,
-            virtual_pages: Vec::new(),
-            workspace: None,
-        };
+        let chunk = |range, is_text| Chunk { range, is_text, ..Chunk::default() };
         let (computed, text_place) = (self.kv.num_computed_tokens, self.text_place());
         while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_place) {
             if !self.kv.reuse_text(cache, text, step)? {
@@ -88,10 +86,7 @@ impl Sequence {
         }
 
         // Scores count every token of the prompt, the evicted ones too.
-        let scored = self
-            .prompt_logprobs
-            .as_ref()
-            .map(|prompt_logprobs| prompt_logprobs.len() - self.kv.slid);
+        let scored = self.prompt_logprobs.as_ref().map(|all| all.len() - self.kv.slid);
         let stops = [
             Some(computed + tokens),
             Some(self.steering.span(computed).end),
@@ -113,13 +108,8 @@ impl Sequence {
             chunk.targets = end.min(self.len() - 1) - computed;
         }
         if end == self.len() && self.max_tokens > 0 {
-            match WorkspaceStep::plan(
-                &self.control,
-                &mut self.kv,
-                cache,
-                step,
-                self.steering.is_active(),
-            ) {
+            let steered = self.steering.is_active();
+            match WorkspaceStep::plan(&self.control, &mut self.kv, cache, step, steered) {
                 Ok(workspace) => chunk.workspace = workspace,
                 Err(Starved) => return Ok(None),
             }
@@ -142,12 +132,8 @@ impl Sequence {
         let (start, position) = (chunk.range.start, kv.position(kv.num_computed_tokens));
         if chunk.is_text {
             let tokens = &self.recall_queue.texts.front()?.tokens[chunk.range.clone()];
-            return Some(BatchEntry {
-                tokens,
-                cache_index: kv.num_computed_tokens + start,
-                position: position + start,
-                ..shared
-            });
+            let cache_index = kv.num_computed_tokens + start;
+            return Some(BatchEntry { tokens, cache_index, position: position + start, ..shared });
         }
         let steering = self.steering.span(start);
         Some(BatchEntry {

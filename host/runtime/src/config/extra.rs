@@ -9,8 +9,11 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
 use crate::config::Overflow;
-use crate::recall;
-use crate::recall::{MAX_PROMPT_TOKENS, MAX_TOP_K};
+
+/// The most that [`MemoryOptions::prompt_tokens`] may be.
+const MAX_PROMPT_TOKENS: usize = 200;
+/// The most that [`MemoryOptions::top_k`] may be.
+pub(super) const MAX_TOP_K: usize = 32;
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -221,14 +224,34 @@ impl Memory {
     }
 
     /// What is asked for, with the config's `top_k` and defaults for the rest.
-    pub fn options(&self, top_k: usize) -> recall::Options {
-        let defaults = recall::Options::default();
-        recall::Options {
+    pub fn options(&self, top_k: usize) -> MemoryOptions {
+        let defaults = MemoryOptions::default();
+        MemoryOptions {
             recall: self.recall.unwrap_or(defaults.recall),
             write: self.write.unwrap_or(defaults.write),
             top_k: self.top_k.unwrap_or(top_k),
             prompt_tokens: self.prompt_tokens.unwrap_or(defaults.prompt_tokens),
         }
+    }
+}
+
+/// What a request asks of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryOptions {
+    /// Whether anything is recalled, by the host or by the controller.
+    pub recall: bool,
+    /// Whether anything is stored.
+    pub write: bool,
+    /// The most episodes that one cue recalls.
+    pub top_k: usize,
+    /// Above 0, the turn's own recall goes into the prompt as text, and takes at most this many
+    /// tokens.
+    pub prompt_tokens: usize,
+}
+
+impl Default for MemoryOptions {
+    fn default() -> Self {
+        Self { recall: true, write: true, top_k: 1, prompt_tokens: 0 }
     }
 }
 

@@ -25,9 +25,10 @@ pub use document::{plain_lines, read_text, records};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use source::{Override, Source};
-pub use values::{Device, HooksDevice, LogFormat, Overflow, Precision, Shard};
+pub use values::{Device, HooksDevice, LogFormat, Precision, Shard};
 pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
 use ws_engine::ControlOptions;
+pub use ws_engine::Overflow;
 use ws_model::DType;
 
 /// Every setting, checked.

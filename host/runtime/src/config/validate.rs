@@ -8,10 +8,9 @@ use chrono::NaiveDate;
 use serde_json::Value;
 use ws_core::MAX_NVIRT;
 
+use super::extra::{Extra, MAX_TOP_K};
 use super::keys::Problem;
 use super::{Config, Device, HooksConfig, ModelConfig, Precision, ServerConfig, check_tenant};
-use crate::config::extra::Extra;
-use crate::recall::MAX_TOP_K;
 
 type Checked = Result<(), Problem>;
 

@@ -60,25 +60,6 @@ pub enum HooksDevice {
     Cpu,
 }
 
-/// `kv.overflow`, and a request's `extra.overflow`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Overflow {
-    /// The first tokens and a window are kept, and the rest is evicted.
-    Slide,
-    /// A prompt that does not fit is refused, and a reply ends where the context does.
-    Error,
-}
-
-impl From<Overflow> for ws_engine::Overflow {
-    fn from(overflow: Overflow) -> Self {
-        match overflow {
-            Overflow::Slide => Self::Slide,
-            Overflow::Error => Self::Error,
-        }
-    }
-}
-
 /// `model.precision`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

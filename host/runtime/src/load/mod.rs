@@ -45,14 +45,8 @@ impl Runtime {
         let chat = ChatFormat::new(tokenizer.clone(), weights.spec.family, format);
         drop(weights);
         return_freed_memory();
-        Ok(Self {
-            engine: start_engine(backend, config)?,
-            tokenizer,
-            chat,
-            name,
-            quant_kind,
-            sampling,
-        })
+        let engine = start_engine(backend, config)?;
+        Ok(Self { engine, tokenizer, chat, name, quant_kind, sampling })
     }
 
     /// The probes, the slots and any adapter. There are none when no layer is hooked.
@@ -141,7 +135,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
 }
 
 /// The adapter's workspace, or else a seeded one; none if no layer is hooked.
-pub fn make_workspace(weights: &Weights, hooks: &HooksConfig) -> Result<Option<Workspace>> {
+fn make_workspace(weights: &Weights, hooks: &HooksConfig) -> Result<Option<Workspace>> {
     let layers = hooked_layers(&weights.spec, hooks)?;
     let Some(path) = hooks.adapter.as_deref().filter(|_| hooks.enabled) else {
         let seeded = || Workspace::seeded(weights.spec.hidden_size, &layers, hooks.shape(), 0);
@@ -158,14 +152,14 @@ pub fn make_workspace(weights: &Weights, hooks: &HooksConfig) -> Result<Option<W
 }
 
 /// Starts the engine's thread on a backend.
-pub fn start_engine(backend: Box<dyn Backend>, config: &Config) -> Result<Engine> {
+fn start_engine(backend: Box<dyn Backend>, config: &Config) -> Result<Engine> {
     let kv = &config.kv;
     let options = EngineOptions {
         context_length: config.model.context_length,
         max_queue: config.server.max_queue,
         max_mixed_tokens: config.server.max_mixed_tokens,
         prefix_cache: kv.prefix_cache,
-        overflow: kv.overflow.into(),
+        overflow: kv.overflow,
         window: kv.window,
         keep_first: kv.keep_first,
         spill_bytes: kv.spill_bytes(),

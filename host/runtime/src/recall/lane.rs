@@ -10,28 +10,26 @@ use super::lock;
 /// Embedding is itself parallel; more than one, so that a long recall does not hold up the rest.
 const THREADS: usize = 4;
 
-pub(super) type Job = Box<dyn FnOnce() + Send>;
-
 /// A queue of jobs. Its threads last only while it has work.
 #[derive(Clone, Default)]
 pub(super) struct Lane(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
 }
 
 impl Lane {
     /// Fails if no thread can be had for the job, which must not panic.
-    pub fn run(&self, job: Job) -> std::io::Result<()> {
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         let mut queue = lock(&self.0);
         if queue.threads < THREADS {
             let lane = self.clone();
             thread::Builder::new().name("recall".into()).spawn(move || lane.work())?;
             queue.threads += 1;
         }
-        queue.jobs.push_back(job);
+        queue.jobs.push_back(Box::new(job));
         Ok(())
     }
 

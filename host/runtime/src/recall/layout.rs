@@ -15,6 +15,7 @@ const NEAR_BYTES: usize = 4096;
 
 /// A prompt, and the one run of tokens that the engine has evicted. That run begins in the prompt
 /// or after it, and may go on into the reply.
+#[derive(Default)]
 pub struct Layout {
     prompt: Vec<Token>,
     /// For each passage, whether it was left out of the prompt. Missing entries mean that it was not.
@@ -30,7 +31,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(prompt: Vec<Token>, absent: Vec<bool>) -> Self {
-        Self { prompt, absent, evicted: Vec::new(), start: 0, spans: Vec::new(), lost: 0..0 }
+        Self { prompt, absent, ..Self::default() }
     }
 
     /// Takes the next evicted tokens, and returns those of them that are not the prompt's.

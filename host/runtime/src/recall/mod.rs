@@ -23,31 +23,7 @@ use serde::Serialize;
 pub use self::memories::Memories;
 pub use self::session::Session;
 pub use self::wording::{as_recalled, put_in_conversation};
-
-/// The most that [`Options::prompt_tokens`] may be.
-pub const MAX_PROMPT_TOKENS: usize = 200;
-/// The most that [`Options::top_k`] may be.
-pub const MAX_TOP_K: usize = 32;
-
-/// What a request asks of memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    /// Whether anything is recalled, by the host or by the controller.
-    pub recall: bool,
-    /// Whether anything is stored.
-    pub write: bool,
-    /// The most episodes that one cue recalls.
-    pub top_k: usize,
-    /// Above 0, the turn's own recall goes into the prompt as text, and takes at most this many
-    /// tokens.
-    pub prompt_tokens: usize,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { recall: true, write: true, top_k: 1, prompt_tokens: 0 }
-    }
-}
+pub use crate::config::extra::MemoryOptions as Options;
 
 /// Something that was recalled, as the reply reports it.
 #[derive(Clone, Debug, PartialEq, Serialize)]

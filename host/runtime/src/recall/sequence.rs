@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use ws_core::Token;
 use ws_core::policy::{Memory, RecallReply};
 
-use super::lane::{Job, Lane};
+use super::lane::Lane;
 use super::lock;
 use super::search::Searcher;
 
@@ -50,11 +50,11 @@ impl Memory for SequenceMemory {
         lock(&self.desk.questions).push_back(question);
         // If the sequence has gone by the time that a worker is free, there is nothing to do.
         let desk = Arc::downgrade(&self.desk);
-        let job: Job = Box::new(move || {
+        let job = move || {
             if let Some(desk) = desk.upgrade() {
                 desk.answer_next();
             }
-        });
+        };
         if self.lane.run(job).is_err() {
             // The engine counts a dropped reply as a failure.
             lock(&self.desk.questions).clear();

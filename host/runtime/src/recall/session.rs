@@ -16,7 +16,8 @@ use super::passages::Origin;
 use super::policy::Curator;
 use super::search::{Searcher, sort_for_reading};
 use super::sequence::SequenceMemory;
-use super::{Error, Memories, Options, Recollection, cue, lock, passages, wording};
+use super::{Error, Memories, Recollection, cue, lock, passages, wording};
+use crate::config::extra::MemoryOptions;
 
 /// Only so many of a conversation's latest passages are proposed, since each new one is embedded
 /// before the reply ends.
@@ -28,7 +29,7 @@ pub struct Session(Arc<Shared>);
 
 pub(super) struct Shared {
     pub memories: Memories,
-    pub options: Options,
+    pub options: MemoryOptions,
     pub tokenizer: Arc<Tokenizer>,
     pub curator: Mutex<Curator>,
     scope: Option<Scope>,
@@ -63,7 +64,7 @@ impl Session {
     pub fn open(
         memories: &Memories,
         scope: Option<Scope>,
-        options: Options,
+        options: MemoryOptions,
         guest: &Guest,
         guest_options: &str,
         context: Context,
@@ -121,8 +122,7 @@ impl Session {
         let has_source = scope.is_some() || absent.contains(&true);
         let layout = Layout::new(request.prompt.clone(), absent);
         let searcher = Searcher::new(self.0.clone(), passages, layout, given);
-        let lane = memories.lane(owner);
-        let memory = SequenceMemory::new(searcher, has_source, lane);
+        let memory = SequenceMemory::new(searcher, has_source, memories.lane(owner));
         request.memory = Some(Box::new(memory));
         if options.prompt_tokens == 0 && !reading.cue.is_empty() {
             request.control.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
@@ -181,12 +181,8 @@ impl Session {
             return Ok(Vec::new());
         }
         let Reading { cue, passages, .. } = self.0.reading(prompt);
-        let mut searcher = Searcher::new(
-            self.0.clone(),
-            passages.clone(),
-            Layout::new(Vec::new(), Vec::new()),
-            HashSet::new(),
-        );
+        let mut searcher =
+            Searcher::new(self.0.clone(), passages.clone(), Layout::default(), HashSet::new());
         let (mut picks, mut room) = (Vec::new(), options.prompt_tokens);
         for mut found in searcher.find(cue)? {
             let whole = found.report.text.clone();

@@ -169,7 +169,7 @@ impl<'a> RequestBuilder<'a> {
             prompt: prepared.prompt().to_vec(),
             control,
             max_tokens: self.max_tokens.map(|limit| limit.min(MAX_REPLY_TOKENS)),
-            overflow: Some(self.overflow.into()),
+            overflow: Some(self.overflow),
             pinned: prompt.pinned,
             evicted: prompt.whole.len().saturating_sub(prepared.prompt().len()),
             deadline: self.deadline,

@@ -158,7 +158,6 @@ impl ApiError {
         }
     }
 
-    /// Replaces the code.
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code, ..self }
     }

@@ -178,7 +178,6 @@ mod tests {
     use ws_wasm::{Limits, Registry};
 
     use super::*;
-    use crate::api::{Admission, Metrics};
     use crate::state::AppState;
 
     struct Failing(BackendInfo, BackendError);
@@ -245,10 +244,9 @@ mod tests {
         let guests = Registry::open(tempfile::tempdir().unwrap().path(), Limits::default());
         let app = Arc::new(AppState::new(Config::default(), guests, true));
         app.finish_loading(ModelState::Ready(Arc::new(runtime)));
-        let api =
-            Api { app, metrics: Arc::new(Metrics::new()), admission: Arc::new(Admission::new()) };
+
         let (status, Json(health)) =
-            futures_util::FutureExt::now_or_never(report(State(api))).unwrap();
+            futures_util::FutureExt::now_or_never(report(State(Api::new(app)))).unwrap();
         (status, health)
     }
 

@@ -30,7 +30,6 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// Everything at zero.
     pub(super) fn new() -> Self {
         let seconds = || Histogram::new(exponential_buckets(0.005, 2.0, 18));
         Self {

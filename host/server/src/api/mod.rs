@@ -43,6 +43,10 @@ struct Api {
 }
 
 impl Api {
+    fn new(app: Arc<AppState>) -> Self {
+        Self { app, metrics: Arc::new(Metrics::new()), admission: Arc::new(Admission::new()) }
+    }
+
     /// The model, or why it cannot take a request.
     fn runtime(&self) -> Result<Arc<Runtime>, ApiError> {
         match self.app.model() {
@@ -53,10 +57,8 @@ impl Api {
                 if let Some(cause) = runtime.engine.failure() {
                     return Err(ApiError::unavailable("engine_stopped", cause));
                 }
-                let loaded = self.app.check_default_guests();
-                loaded
-                    .map(|()| runtime)
-                    .map_err(|error| ApiError::unavailable("invalid_guest", error))
+                let invalid = |error| ApiError::unavailable("invalid_guest", error);
+                self.app.check_default_guests().map(|()| runtime).map_err(invalid)
             }
             ModelState::Loading => {
                 Err(ApiError::unavailable("model_loading", "the model is still loading"))
@@ -68,11 +70,7 @@ impl Api {
 
 /// Every route, behind the middleware.
 pub fn router(state: Arc<AppState>) -> Router {
-    let api = Api {
-        app: state,
-        metrics: Arc::new(Metrics::new()),
-        admission: Arc::new(Admission::new()),
-    };
+    let api = Api::new(state);
     Router::new()
         .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
         .route("/v1/completions", post(pipeline::generate::<completions::Completions>))

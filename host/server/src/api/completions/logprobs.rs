@@ -11,7 +11,6 @@ use crate::api::logprobs::{finite, spell};
 /// Writes tokens as a request wants them.
 #[derive(Clone, Copy)]
 pub struct Speller<'a> {
-    /// The model's tokenizer.
     pub tokenizer: &'a Tokenizer,
     /// Whether a token is written as `token_id:N`.
     pub as_ids: bool,

@@ -27,7 +27,7 @@ pub struct Completions {
     choices: Vec<Choice>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Choice {
     index: usize,
     text: String,
@@ -44,15 +44,8 @@ struct Choice {
 
 impl Choice {
     fn new(index: usize, options: &Options) -> Self {
-        Self {
-            index,
-            text: String::new(),
-            logprobs: options.logprobs.then(Logprobs::default),
-            finish_reason: None,
-            prompt_token_ids: None,
-            token_ids: options.token_ids.then(Vec::new),
-            offset: None,
-        }
+        let logprobs = options.logprobs.then(Logprobs::default);
+        Self { index, logprobs, token_ids: options.token_ids.then(Vec::new), ..Self::default() }
     }
 
     fn is_empty(&self) -> bool {

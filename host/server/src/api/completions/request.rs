@@ -28,12 +28,8 @@ pub struct Options {
 pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
     let prompts = prompts(body.value("prompt").ok_or_else(|| body.missing("prompt"))?)?;
     let n = body.within("n", 1..=limits.max_n)?.unwrap_or(1);
-    at_most(
-        "prompt",
-        prompts.len().saturating_mul(n),
-        limits.max_n,
-        "choices (prompts times `n`)",
-    )?;
+    let choices = prompts.len().saturating_mul(n);
+    at_most("prompt", choices, limits.max_n, "choices (prompts times `n`)")?;
     if body.peek("best_of").is_some_and(|best_of| *best_of == n) {
         // The best `n` of `n` are all of them.
         body.value("best_of");

@@ -32,7 +32,6 @@ pub enum Input {
 pub enum Prompt {
     /// Text, in which special-token markup is recognised.
     Text(String),
-    /// Token ids.
     Tokens(Vec<Token>),
 }
 
@@ -42,7 +41,6 @@ pub struct Job {
     pub input: Input,
     /// The model's name, perhaps with a profile.
     pub model: Option<String>,
-    /// Whether the reply is a stream.
     pub stream: bool,
     /// Choices for each prompt.
     pub n: usize,

@@ -38,7 +38,6 @@ pub(in crate::api) struct Setting {
     pub api: Api,
     /// The settings as they were when the request arrived.
     pub config: Arc<Config>,
-    /// The model.
     pub runtime: Arc<Runtime>,
     /// Whose request it is.
     pub caller: Caller,

@@ -24,7 +24,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{FutureExt, stream};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{timeout, timeout_at};
 use ws_core::Token;
 use ws_model::SamplingDefaults;
@@ -96,7 +96,8 @@ pub trait Format: Sized + Send + 'static {
 
     /// Ends a stream early.
     fn fail(&mut self, error: &ApiError, out: &mut Events) {
-        out.error(error);
+        out.data(&json!({"error": error.to_json()}));
+        out.done();
     }
 
     /// Adds a piece to a reply that is not streamed.

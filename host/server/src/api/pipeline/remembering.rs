@@ -3,9 +3,9 @@
 use axum::http::HeaderMap;
 use ws_core::ModelSpec;
 use ws_memory::Scope;
-use ws_runtime::config::extra::Extra;
+use ws_runtime::config::extra::{Extra, MemoryOptions};
 use ws_runtime::config::{Config, Overflow};
-use ws_runtime::recall::{Memories, Options, Session};
+use ws_runtime::recall::{Memories, Session};
 use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
@@ -24,7 +24,7 @@ pub fn header_namespace(headers: &HeaderMap) -> Option<String> {
 pub struct Remembering {
     /// With none, only the request's own evicted text is recalled.
     scope: Option<Scope>,
-    options: Options,
+    options: MemoryOptions,
     /// The memory policy.
     pub policy: SelectedGuest,
 }

@@ -40,7 +40,6 @@ enum Body {
 pub struct Renderer<'a> {
     /// The rest of the request.
     pub builder: &'a RequestBuilder<'a>,
-    /// The settings.
     pub config: &'a Config,
     /// Gives turns to compile schemas.
     pub admission: &'a Admission,
@@ -130,10 +129,9 @@ impl Renderer<'_> {
         work: impl FnOnce(Proceed<'_>) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let (context, reached) = (self.builder.runtime.engine.context_length(), Cell::new(0));
-        let most = if self.builder.overflow == Overflow::Slide {
-            usize::MAX
-        } else {
-            context + COUNTED_EXCESS
+        let most = match self.builder.overflow {
+            Overflow::Slide => usize::MAX,
+            Overflow::Error => context + COUNTED_EXCESS,
         };
         let outcome = work(&|tokens| {
             reached.set(tokens);
@@ -152,15 +150,11 @@ impl Renderer<'_> {
 
     /// Refuses a prompt that is too long, before it is copied for `n` choices and their guests start.
     fn check_length<F: Format>(&self, prompt: usize) -> Result<(), ApiError> {
-        let (context, most, n) = (
-            self.builder.runtime.engine.context_length(),
-            self.config.server.max_body_bytes,
-            self.n,
-        );
+        let context = self.builder.runtime.engine.context_length();
+        let (most, n) = (self.config.server.max_body_bytes, self.n);
+        let needed = prompt + usize::from(self.builder.max_tokens != Some(0));
         match self.builder.overflow {
-            Overflow::Error
-                if prompt + usize::from(self.builder.max_tokens != Some(0)) > context =>
-            {
+            Overflow::Error if needed > context => {
                 let error = ws_engine::Error::ContextLength { prompt, context };
                 Err(ApiError::from_engine(error, F::INPUT))
             }
@@ -179,12 +173,8 @@ impl Renderer<'_> {
     /// Makes room for scoring prompts of so many tokens in all, with `alternatives` for each.
     pub fn admit_scores(&mut self, tokens: usize, alternatives: usize) -> Result<(), ApiError> {
         let scores = tokens * self.n * (1 + alternatives);
-        at_most(
-            "logprobs",
-            scores,
-            MAX_SCORES,
-            "scores (echoed tokens times `n` times one more than `logprobs`)",
-        )?;
+        let unit = "scores (echoed tokens times `n` times one more than `logprobs`)";
+        at_most("logprobs", scores, MAX_SCORES, unit)?;
         self.share.charge(scores * SCORE_BYTES)
     }
 

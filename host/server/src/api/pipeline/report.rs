@@ -26,9 +26,7 @@ pub struct Usage {
 
 /// The end of a reply.
 pub struct Summary {
-    /// Its token counts.
     pub usage: Usage,
-    /// Its `extra`.
     pub extra: Value,
 }
 

@@ -21,7 +21,6 @@ use crate::api::metrics::Metrics;
 /// What one event of the engine adds to one choice.
 #[derive(Default)]
 pub struct Piece {
-    /// The choice.
     pub choice: usize,
     /// Scores of every prompt token but the first, in the choice's first piece if they are wanted.
     pub prompt: Vec<TokenLogprob>,

@@ -2,9 +2,6 @@
 
 use axum::body::Bytes;
 use serde::Serialize;
-use serde_json::json;
-
-use crate::api::error::ApiError;
 
 /// Events that are waiting to be sent.
 #[derive(Default)]
@@ -29,12 +26,6 @@ impl Events {
     /// Ends a completion's stream.
     pub fn done(&mut self) {
         self.0.extend_from_slice(b"data: [DONE]\n\n");
-    }
-
-    /// Ends a completion's stream with an error.
-    pub fn error(&mut self, error: &ApiError) {
-        self.data(&json!({"error": error.to_json()}));
-        self.done();
     }
 
     /// Adds a comment, which keeps proxies from closing a quiet stream.

@@ -8,7 +8,6 @@ use crate::api::random_id;
 /// What an item holds.
 #[derive(PartialEq, Eq)]
 pub enum Kind {
-    /// Reasoning.
     Reasoning,
     /// Visible text.
     Message,
@@ -23,9 +22,7 @@ pub enum Kind {
 
 /// An item that is being written.
 pub struct Item {
-    /// Its id.
     pub id: String,
-    /// What it holds.
     pub kind: Kind,
     /// Its text or arguments so far.
     pub text: String,
@@ -34,7 +31,6 @@ pub struct Item {
 }
 
 impl Item {
-    /// An empty item.
     pub fn new(kind: Kind) -> Self {
         let prefix = match kind {
             Kind::Reasoning => "rs",
