@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::{CacheKind, ModelSpec, PoolSizes, Token, Workspace};
 
 /// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`]; a page of
-/// [`CacheKind::State`] holds those layers' states at one place instead.
+/// [`CacheKind::State`] holds those layers' states at one cache index instead.
 pub const PAGE_TOKENS: usize = 32;
 
 /// An index into one of the page pools.
@@ -20,11 +20,11 @@ pub type Steering = Vec<Option<Arc<[f32]>>>;
 
 /// Runs a model on one device.
 pub trait Backend: Send {
-    /// What was set up. It never changes.
+    /// The model, the options and the pools. They never change.
     fn info(&self) -> &BackendInfo;
 
-    /// Runs the rows as one batch. For each row in order, returns one output for each of its
-    /// `targets`, then one for its `sampling`. Those make up the step's *outputs*.
+    /// Runs one forward pass over the batch. For each entry in order, returns one output for each
+    /// of its `targets`, then one for its `sampling`. Those make up the step's *outputs*.
     fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError>;
 
     /// The `count` likeliest tokens behind one of the last step's outputs, with the model's own
@@ -35,18 +35,19 @@ pub trait Backend: Send {
     /// `hook` indexes [`BackendOptions::hooked_layers`].
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError>;
 
-    /// What the workspace did for one of the last step's outputs: the draw of a row that had a
-    /// [`BatchEntry::workspace`].
+    /// What the workspace did for one of the last step's outputs: the sampled token of a batch
+    /// entry that had a [`BatchEntry::workspace`].
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError>;
 
-    /// The rows of the last step, by their index, in which a value was too large for the type that
-    /// the device keeps it in, and was clamped.
+    /// The indexes of the last step's batch entries in which a value was too large for the type
+    /// that the device keeps it in, and was clamped.
     fn clamped_rows(&mut self) -> Vec<usize> {
         Vec::new()
     }
 
-    /// Copies each page to its partner, which may be itself, turning its keys by `shift` positions
-    /// without applying [`crate::Rope::scale`] again. No page is both a source and another's target.
+    /// Copies each source page to its target, which may be the same page, and rotates its keys by
+    /// `shift` positions without applying [`crate::Rope::scale`] again. No page is both a source
+    /// and another's target.
     fn move_pages(
         &mut self,
         pool: CacheKind,
@@ -71,21 +72,22 @@ pub struct SpilledPage {
     pub contents: Box<dyn std::any::Any + Send>,
 }
 
-/// The workspace's part in the pass of a row's last token. The row must have a `sampling`.
+/// The workspace's part in the pass of a batch entry's last token. The entry must have a
+/// `sampling`.
 #[derive(Clone, Debug, Default)]
 pub struct WorkspaceInput<'a> {
     /// `[S, D]`: the slots before this step.
     pub slots: &'a [f32],
     /// `[offers, P]`: at most [`crate::MAX_OFFERS`] candidates that follow the probes.
     pub offers: &'a [f32],
-    /// Where the adapter's first `count` entries go before the pass, turned to the token's position.
-    /// The row has one token, and shows the entries to itself through its `virtual_pages`. Hooked
-    /// window layers get none.
+    /// Where the adapter's first `count` entries go before the pass, rotated to the token's
+    /// position. The batch entry has one token, which attends to them through its `virtual_pages`.
+    /// Hooked window layers get none.
     pub entries: Option<Entries>,
     /// For each hook, from 0 to 1. An entry's own bias is the adapter's plus this one's logarithm.
     pub kv_strength: &'a [f32],
-    /// For each hook, what multiplies the adapter's delta; empty for none. The delta and the row's
-    /// direction are summed, then clipped together.
+    /// For each hook, what multiplies the adapter's delta; empty for none. The delta and the
+    /// steering direction are summed, then clipped together.
     pub delta_strength: &'a [f32],
 }
 
@@ -123,42 +125,43 @@ pub struct BatchEntry<'a> {
     pub slot: usize,
     /// At least one token.
     pub tokens: &'a [Token],
-    /// The first token's place in the cache. Places before it are already written.
+    /// The first token's index in the KV cache. The tokens before it are already computed.
     pub cache_index: usize,
-    /// The first token's RoPE position, which need not be its place.
+    /// The first token's RoPE position, which need not equal its cache index.
     pub position: usize,
-    /// Place `p` of the full-attention layers is in `full_pages[p / PAGE_TOKENS]`.
+    /// Cache index `p` of the full-attention layers is in `full_pages[p / PAGE_TOKENS]`.
     pub full_pages: &'a [PageId],
     /// The same for window layers. Entries wholly before the first token's window are stale.
     pub window_pages: &'a [PageId],
     /// Needed if the model has recurrent layers.
     pub state: Option<StatePages>,
-    /// Further keys that every token of this row sees in full-attention layers.
+    /// Further keys that all of `tokens` attend to in full-attention layers.
     pub virtual_pages: &'a [VirtualPage],
     /// Added to the post-attention residual of every token from `steered_from` on, each direction
     /// scaled down to at most [`BackendOptions::max_write_ratio`] of that residual's norm.
     pub steering: &'a [Option<Arc<[f32]>>],
     /// An index into `tokens`.
     pub steered_from: usize,
-    /// `targets[i]` is scored as the successor of `tokens[i]`. With a `sampling`, it is shorter than
-    /// `tokens`.
+    /// `targets[i]` is scored as the successor of `tokens[i]`. With a `sampling`, it is shorter
+    /// than `tokens`.
     pub targets: &'a [Token],
-    /// Picks a successor for the last token.
+    /// How to sample the token after the last one. None samples nothing.
     pub sampling: Option<SamplingMetadata>,
     /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
     pub workspace: Option<WorkspaceInput<'a>>,
 }
 
-/// The states on either side of a row. The first is left as it is, so a rewind can return to it.
+/// The recurrent states before and after a batch entry. The first is not overwritten, so a rewind
+/// can return to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StatePages {
-    /// After the places before the row; none at place 0.
+    /// The state after all earlier tokens; none at cache index 0.
     pub from: Option<PageId>,
-    /// Another page, which gets the state after the row.
+    /// Another page, which gets the state after the entry's tokens.
     pub to: PageId,
 }
 
-/// A page of the full-attention pool that is read beside a row's own, in the same softmax.
+/// A page of the full-attention pool that is read beside a sequence's own, in the same softmax.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct VirtualPage {
     /// The page.
@@ -172,14 +175,15 @@ pub struct VirtualPage {
     pub synthesised: bool,
 }
 
-/// How to pick a token.
+/// How to sample a token.
 ///
-/// Offsets are added, masked tokens dropped, and the rest divided by the temperature. The three
-/// cuts are each judged on that distribution. The pick is the survivor with the highest tempered
-/// logit plus [`gumbel`] noise, so all backends agree for one `noise`, rounding aside.
+/// The logit bias is added, masked tokens are dropped, and the rest are divided by the temperature.
+/// Top-k, top-p and min-p are each applied to that distribution. The result is the remaining token
+/// with the highest tempered logit plus [`gumbel`] noise, so all backends agree for one `noise`,
+/// rounding aside.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SamplingMetadata {
-    /// Skips sampling: this token is the pick.
+    /// Skips sampling: this token is the result.
     pub forced: Option<Token>,
     /// 0 picks the best token, the lowest id among equals.
     pub temperature: f32,
@@ -213,7 +217,7 @@ impl Default for SamplingMetadata {
     }
 }
 
-/// The random bits behind [`gumbel`]; the fewer, the more noise.
+/// The hash behind [`gumbel`]. A smaller hash gives larger Gumbel noise.
 #[inline]
 pub fn noise_bits(noise: u64, token: Token) -> u32 {
     fn mix(mut bits: u32) -> u32 {
@@ -224,19 +228,19 @@ pub fn noise_bits(noise: u64, token: Token) -> u32 {
     mix(mix(token.wrapping_add(noise as u32)) ^ (noise >> 32) as u32)
 }
 
-/// The Gumbel noise that a draw gives to a token. `kernels/sample.cuh` computes the same.
+/// The Gumbel noise that sampling adds to a token's logit. `kernels/sample.cuh` computes the same.
 pub fn gumbel(noise: u64, token: Token) -> f32 {
     let bits = noise_bits(noise, token);
-    // Small uniforms make the winners, and there an F32 keeps all 32 bits' worth of resolution.
+    // The winning token has a small uniform, and near zero an F32 keeps all 32 bits of the hash.
     let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(0.999_999_94);
     -(-(-uniform).ln_1p()).ln()
 }
 
-/// A token and the model's own view of it, before offsets, mask and temperature. If the logits
-/// were not finite, neither is `logprob`, and the token is some valid id.
+/// A token with its logprob and the step's entropy, before logit bias, mask and temperature. If the
+/// logits were not finite, neither is `logprob`, and the token is some valid id.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Output {
-    /// The pick or the target.
+    /// The sampled token, or the target.
     pub token: Token,
     /// In nats.
     pub logprob: f32,
@@ -247,7 +251,7 @@ pub struct Output {
 /// The limits that a backend sizes its buffers by.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BackendOptions {
-    /// The most rows in a step.
+    /// The most sequences in a batch.
     pub max_sequences: usize,
     /// The most tokens in a step; at least `max_sequences`.
     pub max_step_tokens: usize,

@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// itself.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The system would not give us a file.
+    /// A file could not be read.
     #[error("cannot read {file}: {cause}")]
     Io {
         /// The file or folder.
@@ -34,7 +34,7 @@ pub enum Error {
         /// What was expected, and what was found.
         cause: String,
     },
-    /// A sound file needs something that cannot be run exactly.
+    /// A valid file needs something that cannot be run exactly.
     #[error("{file}: unsupported {feature}")]
     Unsupported {
         /// The file or folder.
@@ -56,7 +56,7 @@ pub enum Error {
     /// The tokenizer failed on a text.
     #[error("cannot tokenise the text: {0}")]
     Tokenize(String),
-    /// The caller had no use for the rest of a text.
+    /// The caller stopped the tokenizer before the end of a text.
     #[error("tokenising was stopped after {tokens} tokens")]
     Interrupted {
         /// How many there were by then.

@@ -1,4 +1,4 @@
-//! What a family's checkpoints take for granted, in either format.
+//! Each family's defaults, which GGUF and Hugging Face checkpoints may leave out.
 
 use crate::{Activation, CacheKind, Family, Yarn};
 

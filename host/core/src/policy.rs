@@ -13,9 +13,9 @@ pub struct Tick {
     pub step: u32,
     /// The token being handled.
     pub token: Token,
-    /// The model's own, in nats.
+    /// In nats, before logit bias, mask and temperature.
     pub logprob: f32,
-    /// The model's own, in nats.
+    /// In nats, before logit bias, mask and temperature.
     pub entropy: f32,
 }
 
@@ -68,12 +68,12 @@ pub trait Gate: Send {
 
 /// Limits a reply to a grammar. Errors are messages for the client.
 pub trait Constraint: Send {
-    /// The tokens that may come next, in the layout of [`crate::SamplingMetadata::mask`]; none allows all.
-    /// Once the grammar is complete, it allows only tokens that end the turn.
+    /// The tokens that may come next, in the layout of [`crate::SamplingMetadata::mask`]; none
+    /// allows all. Once the grammar is complete, it allows only tokens that end the turn.
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String>;
     /// Takes a token that the mask allowed. Tokens that end the turn are not passed.
     fn push(&mut self, token: Token) -> Result<(), String>;
-    /// Forgets all but the first `length` tokens.
+    /// Rolls back to the first `length` tokens.
     fn truncate(&mut self, length: usize) -> Result<(), String>;
     /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
     /// is added to it first. `has_calls` says whether a call has begun.

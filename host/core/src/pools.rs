@@ -17,8 +17,8 @@ pub struct PoolSizes {
 
 /// Window pages for encoding recalled text, which holds them until all of it is done.
 const TEXT_PAGES: usize = 1024 / PAGE_TOKENS;
-/// A sequence holds two states, and one more for each token that it withholds. These many for each
-/// sequence, and the spare ones, cover a long hold by one or short ones by all.
+/// A sequence holds two states, and one more for each token that it withholds. This many for each
+/// sequence, plus the spare ones, let one sequence withhold many tokens or all withhold a few.
 const SEQUENCE_STATES: usize = 16;
 const SPARE_STATES: usize = 256;
 

@@ -74,9 +74,9 @@ pub struct Yarn {
     pub factor: f64,
     /// The context before stretching.
     pub original_context: f64,
-    /// Pairs that turn more often than this within the original context are left alone.
+    /// Pairs that rotate more often than this within the original context are left alone.
     pub beta_fast: f64,
-    /// Pairs that turn less often than this are slowed by the whole factor.
+    /// Pairs that rotate less often than this are slowed by the whole factor.
     pub beta_slow: f64,
     /// Whether the ramp's bounds are rounded outward. gpt-oss does not round them.
     pub truncate: bool,
@@ -164,7 +164,7 @@ impl ModelSpec {
         (0..self.layers.len()).any(|layer| self.takes_virtual_kv(layer))
     }
 
-    /// A layer's rank among those of its own kind, which is its place within a page.
+    /// A layer's rank among those of its own kind, which is its index within a page.
     pub fn layer_in_page(&self, layer: usize) -> usize {
         self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()
     }

@@ -26,7 +26,7 @@ impl Generation {
         self.taken(event)
     }
 
-    /// The same, for threads outside an async runtime.
+    /// Waits for the next event, on a thread outside an async runtime.
     pub fn blocking_next(&mut self) -> Event {
         let event = self.events.blocking_recv();
         self.taken(event)

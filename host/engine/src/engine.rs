@@ -15,15 +15,15 @@ use crate::{
     ControlHandle, ControlOptions, EngineOptions, Error, Generation, Overflow, Request, Stats,
 };
 
-/// Places in the queue, held while their requests are made. Dropping it gives them back.
+/// Queue slots, held while their requests are built. Dropping it gives them back.
 pub struct Reservation {
     shared: Arc<SharedStats>,
-    places: usize,
+    slots: usize,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.shared.live.fetch_sub(self.places, Ordering::Relaxed);
+        self.shared.live.fetch_sub(self.slots, Ordering::Relaxed);
     }
 }
 
@@ -60,7 +60,8 @@ impl Engine {
         ContextLimits::context(self.info(), &self.options)
     }
 
-    /// The most tokens that a sliding sequence keeps, if its first `pinned` are never evicted.
+    /// The most tokens that a sequence keeps under [`Overflow::Slide`], if its first `pinned` are
+    /// never evicted.
     pub fn window(&self, pinned: usize) -> usize {
         ContextLimits::new(self.info(), &self.options, Some(Overflow::Slide), pinned).limit()
     }
@@ -90,15 +91,15 @@ impl Engine {
         self.submit_all(vec![request])?.pop().ok_or(Error::Stopped)
     }
 
-    /// Takes places in the queue, so that no work is done for a request that cannot get in.
-    pub fn reserve(&self, places: usize) -> Result<Reservation, Error> {
+    /// Takes queue slots, so that no work is done for a request that cannot get in.
+    pub fn reserve(&self, slots: usize) -> Result<Reservation, Error> {
         let room = self.info().options.max_sequences + self.options.max_queue;
-        let admit = |live: usize| Some(live + places).filter(|&live| live <= room);
+        let admit = |live: usize| Some(live + slots).filter(|&live| live <= room);
         self.shared
             .live
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit)
             .map_err(|_| Error::Overloaded(self.stats().queued))?;
-        Ok(Reservation { shared: self.shared.clone(), places })
+        Ok(Reservation { shared: self.shared.clone(), slots })
     }
 
     /// Queues all of the requests, in order, or none of them.
@@ -106,24 +107,24 @@ impl Engine {
         self.submit_reserved(self.reserve(requests.len())?, requests)
     }
 
-    /// The same, with a place reserved for each.
+    /// Queues all of the requests or none, given a reserved queue slot for each.
     pub fn submit_reserved(
         &self,
         mut reservation: Reservation,
         requests: Vec<Request>,
     ) -> Result<Vec<Generation>, Error> {
-        assert_eq!(reservation.places, requests.len(), "each request needs one place");
+        assert_eq!(reservation.slots, requests.len(), "each request needs one place");
         requests.iter().try_for_each(|request| self.check(request))?;
-        // The scheduler gives the places back.
-        reservation.places = 0;
-        let (arrival, generations) = requests
+        // The scheduler frees the slots when the requests end.
+        reservation.slots = 0;
+        let (requests, generations) = requests
             .into_iter()
             .map(|request| {
                 let (client, generation) = EventSender::new();
                 ((request, client), generation)
             })
             .unzip();
-        self.commands.send(EngineCommand::Submit(arrival)).map_err(|_| Error::Stopped)?;
+        self.commands.send(EngineCommand::Submit(requests)).map_err(|_| Error::Stopped)?;
         Ok(generations)
     }
 
@@ -146,7 +147,7 @@ impl Engine {
         let needed = prompt + usize::from(request.max_tokens != Some(0));
         let limits =
             ContextLimits::new(self.info(), &self.options, request.overflow, request.pinned);
-        if !limits.slides() && needed > context {
+        if !limits.can_shift() && needed > context {
             return Err(Error::ContextLength { prompt, context });
         }
         Ok(())

@@ -6,7 +6,7 @@ use ws_core::reply::{Delta, FinishReason, Parsed};
 
 use crate::{Trace, Warning};
 
-/// A token with the model's own view of it.
+/// A token with its logprob, before logit bias, mask and temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprob {
     /// The token.
@@ -50,13 +50,13 @@ pub enum Finish {
 pub struct Outcome {
     /// Why it ended.
     pub finish: Finish,
-    /// The same in OpenAI's terms.
+    /// That reason in OpenAI's terms.
     pub reason: FinishReason,
     /// The text that the parser held back until the end.
     pub deltas: Vec<Delta>,
     /// The whole reply.
     pub reply: Message,
-    /// What the host's limits took from the turn.
+    /// The host's limits that affected the turn.
     pub warnings: Vec<Warning>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,

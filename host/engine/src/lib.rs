@@ -1,7 +1,7 @@
 //! Continuous batching over a [`ws_core::Backend`], with a policy around each token.
 //!
-//! Make a [`ControlHandle`], start guests on it, put both in a [`Request`], and read [`Event`]s from
-//! the [`Generation`] that [`Engine::submit`] returns.
+//! Make a [`ControlHandle`], start guests on it, put both in a [`Request`], and read [`Event`]s
+//! from the [`Generation`] that [`Engine::submit`] returns.
 
 mod cache;
 mod channel;

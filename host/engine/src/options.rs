@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct EngineOptions {
     /// The most tokens in a prompt and its reply; none means the model's trained length.
     pub context_length: Option<usize>,
-    /// The most requests that may wait for a place in the batch.
+    /// The most requests that may wait to join the batch.
     pub max_queue: usize,
     /// The most prompt tokens in a step that other sequences decode in. It bounds the pause that a
     /// long prompt causes in their streams.
@@ -18,9 +18,10 @@ pub struct EngineOptions {
     pub prefix_cache: bool,
     /// What happens when a sequence outgrows the context, unless its request says otherwise.
     pub overflow: Overflow,
-    /// When sliding, the most real tokens to keep; none keeps as many as the context and the pool hold.
+    /// The most real tokens to keep under [`Overflow::Slide`]; none keeps as many as the context
+    /// and the pool hold.
     pub window: Option<usize>,
-    /// When sliding, the first tokens that are never evicted: at most a quarter of the window,
+    /// The first tokens, which a context shift never evicts: at most a quarter of the window,
     /// rounded up to whole pages.
     pub keep_first: usize,
     /// Host memory for the pages of preempted sequences and of expired texts; 0 spills nothing.
@@ -31,9 +32,9 @@ pub struct EngineOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Overflow {
-    /// The tokens after the first ones are evicted, and it carries on.
+    /// A context shift evicts the oldest tokens after the first ones, and the sequence carries on.
     Slide,
-    /// A prompt is refused, and a reply ends.
+    /// A prompt that does not fit is refused, and a reply ends where the context does.
     #[default]
     Error,
 }

@@ -15,12 +15,12 @@ type Answer = Result<Vec<Recalled>, String>;
 /// never wakes to a channel that is about to close.
 struct ReplyTo {
     answer: Sender<Answer>,
-    _alarm: Alarm,
+    _wake: WakeOnDrop,
 }
 
-struct Alarm(Sender<EngineCommand>);
+struct WakeOnDrop(Sender<EngineCommand>);
 
-impl Drop for Alarm {
+impl Drop for WakeOnDrop {
     fn drop(&mut self) {
         let _ = self.0.send(EngineCommand::Wake);
     }
@@ -33,7 +33,7 @@ impl ReplyTo {
     }
 }
 
-pub(crate) struct Text {
+pub(crate) struct QueuedText {
     pub tokens: Vec<Token>,
     pub ttl_steps: u32,
 }
@@ -43,7 +43,7 @@ pub(crate) struct RecallQueue {
     engine: Sender<EngineCommand>,
     awaited: Option<Receiver<Answer>>,
     /// Ready to be encoded, in order.
-    pub texts: VecDeque<Text>,
+    pub texts: VecDeque<QueuedText>,
 }
 
 impl RecallQueue {
@@ -86,10 +86,10 @@ impl RecallQueue {
         }
 
         let state = &mut *control.state();
-        let (workspace, unread) = (&mut state.workspace, &mut state.losses.unread_tokens);
+        let (workspace, unread) = (&mut state.workspace, &mut state.warnings.unread_tokens);
         if let (Some(memory), Some(cue)) = (&mut self.memory, workspace.cues.pop_front()) {
             let (answer, awaited) = channel();
-            let reply = ReplyTo { answer, _alarm: Alarm(self.engine.clone()) };
+            let reply = ReplyTo { answer, _wake: WakeOnDrop(self.engine.clone()) };
             memory.recall(cue, Box::new(move |answer| reply.send(answer)));
             self.awaited = Some(awaited);
             return Ok(());
@@ -103,7 +103,7 @@ impl RecallQueue {
             *unread += tokens.len().saturating_sub(room);
             tokens.truncate(room);
             self.texts.extend(
-                (!tokens.is_empty() && ttl_steps > 0).then_some(Text { tokens, ttl_steps }),
+                (!tokens.is_empty() && ttl_steps > 0).then_some(QueuedText { tokens, ttl_steps }),
             );
             while self.queued_tokens() > room {
                 *unread += self.texts.pop_front().map_or(0, |oldest| oldest.tokens.len());

@@ -19,9 +19,9 @@ pub struct SamplingParams {
     pub top_k: u32,
     /// 0 keeps all.
     pub min_p: f32,
-    /// Taken once from the logit of each token already generated.
+    /// Subtracted once from the logit of each token already generated.
     pub presence_penalty: f32,
-    /// Taken from it once for each time that it was generated.
+    /// Subtracted from a token's logit for each time that it was generated.
     pub frequency_penalty: f32,
     /// Added to logits.
     pub logit_bias: Vec<(Token, f32)>,
@@ -47,12 +47,12 @@ pub struct Request {
     pub prompt: Vec<Token>,
     /// The state that this request's guests were started on.
     pub control: ControlHandle,
-    /// None runs until the model stops or the context is full; when sliding, for one context's
-    /// worth of tokens. 0 only reads the prompt.
+    /// None runs until the model stops or the context is full; under [`Overflow::Slide`], for one
+    /// context's worth of tokens. 0 only reads the prompt.
     pub max_tokens: Option<usize>,
     /// What happens if the sequence outgrows the context; none is the engine's own setting.
     pub overflow: Option<Overflow>,
-    /// The first tokens of the prompt, which sliding never evicts.
+    /// The first tokens of the prompt, which a context shift never evicts.
     pub pinned: usize,
     /// Tokens that the caller has already cut out of the prompt. They count as evicted.
     pub evicted: usize,
@@ -77,7 +77,7 @@ pub struct Request {
     pub constraint: Option<Box<dyn Constraint>>,
     /// Turns tokens into text, and finds stop strings. With none, the reply has no text.
     pub parser: Option<Box<dyn OutputParser>>,
-    /// The prompt token in front of which text recalled or broadcast before generation sits.
+    /// Text that is recalled or broadcast before generation goes in front of this prompt token.
     pub recall_at: usize,
     /// Answers [`ControlHandle::recall`]; without it, that does nothing.
     pub memory: Option<Box<dyn Memory>>,

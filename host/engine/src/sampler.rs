@@ -19,7 +19,7 @@ pub(crate) struct Sampler {
     mask: Option<Arc<[u32]>>,
     mask_words: usize,
     pub forced: VecDeque<Token>,
-    /// A rewind does not take it back, so that a second try samples afresh.
+    /// A rewind does not restore this generator, so a second try gets new noise.
     random: SplitMix64,
 }
 

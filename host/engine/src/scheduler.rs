@@ -25,7 +25,7 @@ pub(crate) struct Scheduler {
     stats: Stats,
     cache: KvCache,
     waiting: VecDeque<Sequence>,
-    /// Oldest first. Under pressure, the young give way to the old.
+    /// Oldest first. When pages run out, the youngest are preempted first.
     running: Vec<Sequence>,
     free_slots: Vec<usize>,
 }
@@ -84,7 +84,7 @@ impl Scheduler {
         }
     }
 
-    /// Waits for mail, or for the first deadline of the sequences that are parked.
+    /// Waits for a command, or for the first deadline of the sequences that are parked.
     fn sleep(&self, inbox: &Receiver<EngineCommand>) -> Option<EngineCommand> {
         let all = self.running.iter().chain(&self.waiting);
         match all.filter_map(|sequence| sequence.deadline).min() {
@@ -93,7 +93,7 @@ impl Scheduler {
         }
     }
 
-    /// False if nothing can happen until mail comes.
+    /// Runs one step. False if nothing can happen until a command comes.
     fn step(&mut self) -> bool {
         self.retire();
         self.admit();
@@ -109,8 +109,8 @@ impl Scheduler {
                     self.report_clamps();
                     let mut outputs = outputs.into_iter().enumerate();
                     for sequence in &mut self.running {
-                        let drew = sequence.advance(&mut outputs, &self.device, &mut self.cache);
-                        self.stats.generated_tokens += u64::from(drew);
+                        let sampled = sequence.advance(&mut outputs, &self.device, &mut self.cache);
+                        self.stats.generated_tokens += u64::from(sampled);
                     }
                 }
                 Err(error) => {
@@ -145,14 +145,14 @@ impl Scheduler {
     /// Tokens of this step that are left for prompts once each decoding sequence has its one.
     fn prefill_budget(&self) -> usize {
         let step_tokens = self.device.info().options.max_step_tokens;
-        match self.running.iter().filter(|sequence| sequence.pending() == 1).count() {
+        match self.running.iter().filter(|sequence| sequence.num_pending_tokens() == 1).count() {
             0 => step_tokens,
             decoding => (step_tokens - decoding).min(self.options.max_mixed_tokens.max(1)),
         }
     }
 
-    /// Starts waiting sequences, in order, while this step has room to work on them. Starting no
-    /// more than that lets the next in line find their prefixes in the cache.
+    /// Starts waiting sequences, in order, while this step has room to work on them. The others
+    /// wait, so that they can find the prefixes that these compute in the cache.
     fn admit(&mut self) {
         while let Some(&slot) = self.free_slots.last()
             && let Some(index) = self.waiting.iter().position(|sequence| !sequence.is_parked())
@@ -168,8 +168,9 @@ impl Scheduler {
                 return;
             }
             let next = &mut self.waiting[index];
-            // A page for each running sequence to grow into keeps a newcomer from being preempted at once.
-            if !next.claim_pages(&mut self.cache, self.running.len()) {
+            // A page for each running sequence to grow into keeps a newcomer from being preempted
+            // at once.
+            if !next.allocate_pages(&mut self.cache, self.running.len()) {
                 if self.running.is_empty() {
                     next.end = Some(Err(Error::KvExhausted { tokens: next.len() }));
                 }
@@ -193,7 +194,7 @@ impl Scheduler {
         let mut spare_outputs = self.device.info().options.max_outputs() - self.running.len();
         let (mut planned, mut index) = (false, 0);
         while let Some(sequence) = self.running.get_mut(index) {
-            let decoding = sequence.pending() == 1;
+            let decoding = sequence.num_pending_tokens() == 1;
             let allowed = if decoding { 1 } else { tokens };
             if allowed > 0 && !sequence.is_parked() && sequence.end.is_none() {
                 match sequence.plan(&mut self.cache, allowed, 1 + spare_outputs) {
@@ -202,9 +203,9 @@ impl Scheduler {
                         spare_outputs -= outputs.saturating_sub(1);
                         planned = true;
                     }
-                    Plan::Starved if self.preempt_from(index + 1) => continue,
-                    // One that is starved keeps its pages and sits this step out.
-                    Plan::Starved | Plan::Ended => {}
+                    Plan::OutOfPages if self.preempt_from(index + 1) => continue,
+                    // A sequence that cannot grow keeps its pages and skips this step.
+                    Plan::OutOfPages | Plan::Ended => {}
                 }
             }
             index += 1;
@@ -213,7 +214,7 @@ impl Scheduler {
         if planned || self.running.is_empty() || !self.running.iter().all(stuck) {
             return planned;
         }
-        // Even the oldest waits, rather than have another lose something.
+        // Nothing can run. Preempt even the oldest before dropping virtual KV.
         if self.running.len() > 1 && self.preempt_from(0) {
             return true;
         }
@@ -241,7 +242,8 @@ impl Scheduler {
         true
     }
 
-    /// Removes the sequences that are over or abandoned, and publishes the load. True if there were any.
+    /// Removes the sequences that are over or abandoned, and publishes the load. True if there were
+    /// any.
     fn retire(&mut self) -> bool {
         let (max_backlog, now) = (self.options.max_backlog, Instant::now());
         let is_over = |sequence: &mut Sequence| {
@@ -274,7 +276,8 @@ impl Scheduler {
             stats.pages_total += total;
             stats.kv_pressure = stats.kv_pressure.max(used as f32 / total.max(1) as f32);
         }
-        // Before the clients hear, so that one who asks next sees its own request gone.
+        // Publish before the last events, so that a client which then reads the stats does not find
+        // its own request in them.
         *lock(&self.shared.stats) = self.stats;
         self.shared.live.fetch_sub(over.len(), Ordering::Relaxed);
         let any = !over.is_empty();

@@ -1,16 +1,16 @@
 //! What one sequence has in the cache: its real tokens, its virtual KV, and where they sit.
 //!
-//! A token's *place* is its index here. Its *position* is its place, plus the gap that text
-//! recalled before generation has opened in front of it.
+//! A token's *cache index* is its index here. Its RoPE *position* is its cache index, plus the gap
+//! that text recalled before generation has opened in front of it.
 
 use std::ops::Range;
 
 use ws_core::{BackendInfo, CacheKind, PAGE_TOKENS, PageId, Token};
 
 use crate::cache::{KvCache, PageTable, Swap};
-use crate::recall_queue::Text;
+use crate::recall_queue::QueuedText;
 use crate::tokens::SequenceTokens;
-use crate::virtual_kv::{Birth, VirtualKv, entry_mask};
+use crate::virtual_kv::{Insertion, VirtualKv, entry_mask};
 use crate::{EngineOptions, Error, Overflow};
 
 /// Text recalled in mid-generation ends up to this far behind the newest token. Nearer, its keys
@@ -22,7 +22,7 @@ const RECALL_DISTANCE: usize = 128;
 pub(crate) struct ContextLimits {
     /// Positions that the sequence can take.
     pub context: usize,
-    /// Real tokens that are kept; none if the sequence does not slide.
+    /// Real tokens that are kept; none if the sequence never shifts its context.
     window: Option<usize>,
     /// The first of them, which are never evicted: whole pages.
     keep: usize,
@@ -37,8 +37,8 @@ impl ContextLimits {
         pool_tokens(info).map_or(context, |pool| pool.min(context))
     }
 
-    /// For a sequence whose first `pinned` tokens must stay. If they leave no room to slide in, it
-    /// does not slide.
+    /// For a sequence whose first `pinned` tokens must stay. If they leave no room for a context
+    /// shift, it never makes one. With no `overflow`, the engine's setting holds.
     pub fn new(
         info: &BackendInfo,
         options: &EngineOptions,
@@ -46,7 +46,7 @@ impl ContextLimits {
         pinned: usize,
     ) -> Self {
         let context = Self::context(info, options);
-        // Sliding also leaves room in the pool for the sequence's virtual KV.
+        // The window also leaves room in the pool for the sequence's virtual KV.
         let most =
             pool_tokens(info).map_or(context, |pool| pool - (pool / 4).min(4096)).min(context);
         let asked = options.window.unwrap_or(most).min(most);
@@ -66,7 +66,7 @@ impl ContextLimits {
         self.window.unwrap_or(self.context)
     }
 
-    pub fn slides(&self) -> bool {
+    pub fn can_shift(&self) -> bool {
         self.window.is_some()
     }
 }
@@ -76,7 +76,7 @@ fn pool_tokens(info: &BackendInfo) -> Option<usize> {
     Some(info.pools.full * PAGE_TOKENS).filter(|&tokens| tokens > 0)
 }
 
-/// A text that is being encoded behind the written tokens, in the sequence's own pages. Those are
+/// A text that is being encoded after the computed tokens, in the sequence's own pages. Those are
 /// overwritten afterwards, as after a rewind, so the window state needs no copy.
 struct Encoding {
     done: usize,
@@ -95,17 +95,17 @@ fn other_pages<'a>(
 pub(crate) struct SequenceKv {
     pub limits: ContextLimits,
     pub tokens: SequenceTokens,
-    /// How many of them have their KV written.
+    /// How many of the tokens have their KV in the cache.
     pub num_computed_tokens: usize,
     /// Tokens that were run and then evicted.
-    pub slid: usize,
+    pub num_shifted_tokens: usize,
     pub table: PageTable,
     pub virtual_kv: VirtualKv,
     /// Where text recalled before generation goes.
     pub recall_at: usize,
     gap: usize,
-    /// The first place whose KV is not a function of the tokens alone.
-    touched_from: Option<usize>,
+    /// The first cache index whose KV is not a function of the tokens alone.
+    uncacheable_from: Option<usize>,
     encoding: Option<Encoding>,
     swap: Option<Swap>,
 }
@@ -123,12 +123,12 @@ impl SequenceKv {
             limits,
             tokens: SequenceTokens::new(tokens),
             num_computed_tokens: 0,
-            slid: 0,
+            num_shifted_tokens: 0,
             table,
             virtual_kv,
             recall_at,
             gap: 0,
-            touched_from: None,
+            uncacheable_from: None,
             encoding: None,
             swap: None,
         }
@@ -138,24 +138,24 @@ impl SequenceKv {
         cache_index + if cache_index >= self.recall_at { self.gap } else { 0 }
     }
 
-    /// Positions left for text and reply; a sequence that slides never runs out.
+    /// Positions left for text and reply; a sequence that can shift its context never runs out.
     pub fn room(&self) -> usize {
-        if self.limits.slides() {
+        if self.limits.can_shift() {
             usize::MAX
         } else {
             self.limits.context.saturating_sub(self.tokens.prompt_length() + self.gap)
         }
     }
 
-    pub fn touch(&mut self, cache_index: usize) {
-        self.touched_from = Some(self.untouched().min(cache_index));
+    pub fn mark_uncacheable(&mut self, cache_index: usize) {
+        self.uncacheable_from = Some(self.cacheable_len().min(cache_index));
     }
 
-    pub fn untouched(&self) -> usize {
-        self.touched_from.unwrap_or(usize::MAX)
+    pub fn cacheable_len(&self) -> usize {
+        self.uncacheable_from.unwrap_or(usize::MAX)
     }
 
-    /// The place at which the sequence must slide.
+    /// The cache index at which the sequence must shift its context.
     pub fn limit(&self) -> usize {
         self.limits.window.map_or(usize::MAX, |window| window.min(self.limits.context - self.gap))
     }
@@ -175,19 +175,19 @@ impl SequenceKv {
         }
     }
 
-    /// At the limit, evicts a quarter of the window and returns its tokens. Places from `settled`
-    /// on may still be rewound to. None if that has to wait for pages.
+    /// At the limit, evicts a quarter of the window and returns its tokens. Only the first
+    /// `committed` tokens are safe from a rewind. None if the shift has to wait for pages.
     pub fn context_shift(
         &mut self,
         cache: &mut KvCache,
-        settled: usize,
+        committed: usize,
     ) -> Result<Option<Vec<Token>>, Error> {
         let (limit, keep, computed) = (self.limit(), self.limits.keep, self.num_computed_tokens);
         if computed < limit || self.encoding.is_some() {
             return Ok(Some(Vec::new()));
         }
-        let evictable =
-            settled.saturating_sub(keep + self.limits.attention_window) / PAGE_TOKENS * PAGE_TOKENS;
+        let evictable = committed.saturating_sub(keep + self.limits.attention_window) / PAGE_TOKENS
+            * PAGE_TOKENS;
         let count =
             (computed - limit + limit.div_ceil(4)).next_multiple_of(PAGE_TOKENS).min(evictable);
         if count == 0 {
@@ -197,8 +197,8 @@ impl SequenceKv {
             return Ok(None);
         }
         self.num_computed_tokens -= count;
-        self.slid += count;
-        self.touch(keep);
+        self.num_shifted_tokens += count;
+        self.mark_uncacheable(keep);
         let evicted = self.remove(count);
         self.virtual_kv.context_shift(cache, keep, count)?;
         Ok(Some(evicted))
@@ -209,28 +209,31 @@ impl SequenceKv {
             ..(self.num_computed_tokens + length).div_ceil(PAGE_TOKENS)
     }
 
-    /// For a text that arrives in mid-generation: its birth, and the position that it ends at.
-    fn overlay(&self, text: &Text, step: u32) -> (Birth, i64) {
+    /// For a text that arrives in mid-generation: where it is inserted, and the position that it
+    /// ends at.
+    fn overlay(&self, text: &QueuedText, step: u32) -> (Insertion, i64) {
         let anchor = self.recall_at.max(self.num_computed_tokens.saturating_sub(RECALL_DISTANCE));
-        (Birth { step, ttl_steps: text.ttl_steps, anchor }, self.position(anchor) as i64)
+        (Insertion { step, ttl_steps: text.ttl_steps, anchor }, self.position(anchor) as i64)
     }
 
     /// Uses a copy of the text from host memory, if there is one.
     pub fn reuse_text(
         &mut self,
         cache: &mut KvCache,
-        text: &Text,
+        text: &QueuedText,
         step: u32,
     ) -> Result<bool, Error> {
-        let (birth, end) = self.overlay(text, step);
-        Ok(self.encoding.is_none() && self.virtual_kv.unshelve(cache, &text.tokens, birth, end)?)
+        let (insertion, end) = self.overlay(text, step);
+        Ok(self.encoding.is_none()
+            && self.virtual_kv.restore_text(cache, &text.tokens, insertion, end)?)
     }
 
-    /// Takes pages for up to `most` more tokens of a text, and returns which; none if there are none.
+    /// Takes pages for up to `most` more tokens of a text, and returns which; none if there are
+    /// none.
     pub fn plan_text(
         &mut self,
         cache: &mut KvCache,
-        text: &Text,
+        text: &QueuedText,
         most: usize,
     ) -> Option<Range<usize>> {
         if self.encoding.is_none() {
@@ -243,11 +246,11 @@ impl SequenceKv {
     }
 
     /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before
-    /// generation it keeps positions of its own, and the real tokens after it make way.
+    /// generation it keeps positions of its own, and the real tokens after it move to later ones.
     pub fn advance_text(
         &mut self,
         cache: &mut KvCache,
-        text: &Text,
+        text: &QueuedText,
         done: usize,
         step: Option<u32>,
     ) -> Result<bool, Error> {
@@ -255,11 +258,11 @@ impl SequenceKv {
         self.encoding.iter_mut().for_each(|encoding| encoding.done = done);
         let Some(encoding) = self.encoding.take_if(|_| done == length) else { return Ok(false) };
         let encoded_end = (self.position(computed) + length) as i64;
-        let (birth, end) = match step {
+        let (insertion, end) = match step {
             Some(step) => self.overlay(text, step),
             None => {
                 self.gap += length;
-                (Birth { step: 0, ttl_steps: text.ttl_steps, anchor: computed }, encoded_end)
+                (Insertion { step: 0, ttl_steps: text.ttl_steps, anchor: computed }, encoded_end)
             }
         };
         let numbers = self.text_pages(length).zip(encoding.pages);
@@ -270,8 +273,8 @@ impl SequenceKv {
                 .map(|index| index.saturating_sub(number * PAGE_TOKENS).min(PAGE_TOKENS));
             (page, entry_mask(first, last - first))
         });
-        self.virtual_kv.add_text(cache, pages.collect(), birth, text.tokens.clone(), end);
-        self.touch(computed);
+        self.virtual_kv.add_text(cache, pages.collect(), insertion, text.tokens.clone(), end);
+        self.mark_uncacheable(computed);
         cache.move_pages(CacheKind::Full, &moves, end - encoded_end)?;
         cache.truncate(&mut self.table, self.tokens.len(), computed);
         Ok(true)
@@ -284,15 +287,16 @@ impl SequenceKv {
         }
     }
 
-    /// Takes pages for the tokens so far: the swapped ones, or a cached prefix of at most `reusable`
-    /// tokens and room for the rest. False if they do not fit with `spare` pages left over.
-    pub fn claim_pages(
+    /// Takes pages for the tokens so far: the swapped ones, or a cached prefix of at most
+    /// `reusable` tokens and room for the rest. False if they do not fit with `watermark` pages
+    /// left over.
+    pub fn allocate_pages(
         &mut self,
         cache: &mut KvCache,
         reusable: usize,
-        spare: usize,
+        watermark: usize,
     ) -> Result<bool, Error> {
-        if let Some(swap) = self.swap.take_if(|swap| cache.has_room_for(swap, spare)) {
+        if let Some(swap) = self.swap.take_if(|swap| cache.has_room_for(swap, watermark)) {
             let others = other_pages(&mut self.virtual_kv, &mut self.encoding);
             return cache.swap_in(swap, &mut self.table, others).map(|()| true);
         }
@@ -301,7 +305,7 @@ impl SequenceKv {
         }
         self.num_computed_tokens = cache.match_prefix(&mut self.table, &self.tokens[..reusable]);
         let length = self.tokens.len().min(self.limit()).max(self.num_computed_tokens);
-        let fits = cache.reserve_prompt(&mut self.table, length, spare);
+        let fits = cache.reserve_prompt(&mut self.table, length, watermark);
         if !fits {
             self.release(cache);
         }
@@ -315,7 +319,7 @@ impl SequenceKv {
         self.swap.is_some()
     }
 
-    /// Gives back every page on the device.
+    /// Frees every page on the device. The sequence must not be swapped out.
     pub fn release(&mut self, cache: &mut KvCache) {
         self.abandon_text(cache);
         self.virtual_kv.release(cache);

@@ -11,7 +11,7 @@ use ws_core::BackendError;
 pub struct Stats {
     /// Sequences in the batch.
     pub running: usize,
-    /// Sequences waiting for a place.
+    /// Sequences waiting to join the batch.
     pub queued: usize,
     /// KV pages held by running sequences, in all pools.
     pub pages_used: usize,
@@ -41,7 +41,7 @@ pub struct Stats {
     pub prompt_tokens: u64,
     /// Those of them that came from the prefix cache.
     pub cached_tokens: u64,
-    /// Tokens drawn, the rewound ones included.
+    /// Tokens sampled, the rewound ones included.
     pub generated_tokens: u64,
 }
 
@@ -49,7 +49,7 @@ pub struct Stats {
 #[derive(Default)]
 pub(crate) struct SharedStats {
     pub stats: Mutex<Stats>,
-    /// Sequences that have a place reserved, or were submitted and have not ended.
+    /// Sequences that have a queue slot reserved, or were submitted and have not ended.
     pub live: AtomicUsize,
     /// What stopped the engine.
     pub failure: OnceLock<BackendError>,

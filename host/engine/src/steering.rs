@@ -1,6 +1,6 @@
-//! Which directions were in force at each place of a sequence.
+//! Which directions were in force at each cache index of a sequence.
 //!
-//! A preempted sequence is recomputed under the same steering, and steered places stay out of the
+//! A preempted sequence is recomputed under the same steering, and steered tokens stay out of the
 //! prefix cache.
 
 use std::sync::Arc;
@@ -14,7 +14,7 @@ const MAX_CHANGES: usize = 256;
 pub(crate) struct SteeringLog {
     /// The directions that the controller has set.
     pub current: Steering,
-    /// Each holds from its place until the next one's.
+    /// Each holds from its cache index until the next one's.
     changes: Vec<(usize, Steering)>,
     first_steered: Option<usize>,
     forgotten: bool,
@@ -37,7 +37,7 @@ impl SteeringLog {
         }
     }
 
-    /// Follows the eviction of `count` places. Only places after them can be run again.
+    /// Follows the eviction of `count` tokens. Only the tokens after them can be recomputed.
     pub fn context_shift(&mut self, count: usize) {
         self.changes.iter_mut().for_each(|change| change.0 = change.0.saturating_sub(count));
         self.first_steered = self.first_steered.map(|first| first.saturating_sub(count));
@@ -51,12 +51,12 @@ impl SteeringLog {
         !self.forgotten
     }
 
-    /// How many places from the start no hook has touched.
-    pub fn untouched(&self) -> usize {
+    /// How many tokens from the start were never steered.
+    pub fn cacheable_len(&self) -> usize {
         self.first_steered.unwrap_or(usize::MAX)
     }
 
-    /// The steering of a row that starts at `cache_index`.
+    /// The steering of a chunk that starts at `cache_index`.
     pub fn span(&self, cache_index: usize) -> Span<'_> {
         let index =
             self.changes.partition_point(|change| change.0 <= cache_index).saturating_sub(1);
@@ -68,7 +68,7 @@ impl SteeringLog {
     }
 }
 
-/// Directions, and the places that they hold for. A row must not run past `end`.
+/// Directions, and the cache indexes that they hold for. A chunk must not run past `end`.
 pub(crate) struct Span<'a> {
     pub directions: &'a [Option<Arc<[f32]>>],
     pub start: usize,

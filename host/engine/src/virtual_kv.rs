@@ -11,7 +11,7 @@ use crate::Error;
 use crate::cache::{KvCache, Spilled};
 
 /// Expired texts that one sequence keeps in host memory.
-const SHELF_LENGTH: usize = 8;
+const MAX_SPILLED_TEXTS: usize = 8;
 
 /// The mask of `count` entries from `first` on.
 pub(crate) fn entry_mask(first: usize, count: usize) -> u32 {
@@ -20,39 +20,40 @@ pub(crate) fn entry_mask(first: usize, count: usize) -> u32 {
 
 /// When and where a segment was added.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth {
+pub(crate) struct Insertion {
     /// The first step that sees it.
     pub step: u32,
     pub ttl_steps: u32,
-    /// The real place that it stays beside when places are renumbered.
+    /// The cache index of the real token that it stays beside through a context shift.
     pub anchor: usize,
 }
 
 /// How long some entries are visible.
 #[derive(Clone, Copy)]
-struct Life {
-    birth: Birth,
+struct Lifetime {
+    insertion: Insertion,
     entries: usize,
     /// The first step that does not see them.
     until: u32,
 }
 
-impl Life {
-    fn new(birth: Birth, entries: usize) -> Self {
-        Self { birth, entries, until: birth.step.saturating_add(birth.ttl_steps) }
+impl Lifetime {
+    fn new(insertion: Insertion, entries: usize) -> Self {
+        Self { insertion, entries, until: insertion.step.saturating_add(insertion.ttl_steps) }
     }
 
-    /// Follows the eviction of `count` real places from `first` on; returns how far its keys turn.
+    /// Follows the eviction of `count` real tokens from `first` on; returns how far its keys
+    /// rotate.
     fn context_shift(&mut self, first: usize, count: usize) -> i64 {
-        let shift = self.birth.anchor.saturating_sub(first).min(count);
-        self.birth.anchor -= shift;
+        let shift = self.insertion.anchor.saturating_sub(first).min(count);
+        self.insertion.anchor -= shift;
         -(shift as i64)
     }
 }
 
 /// A recalled text.
-struct Segment {
-    life: Life,
+struct TextSegment {
+    life: Lifetime,
     /// Each page, with the entries of it that are the text's.
     pages: Vec<(PageId, u32)>,
     tokens: Vec<Token>,
@@ -60,23 +61,23 @@ struct Segment {
     end: i64,
 }
 
-impl Segment {
+impl TextSegment {
     fn release(&self, cache: &mut KvCache) {
         self.pages.iter().for_each(|page| cache.release_virtual(page.0));
     }
 }
 
-/// One step's synthesised entries. Neighbours share a page, and each holds it once. Hundreds of
-/// these are scanned in every step, so they own no memory.
-struct Run {
-    life: Life,
+/// One step's synthesised entries. Consecutive runs share a page, and each holds a reference to it.
+/// Hundreds of these are scanned in every step, so they own no memory.
+struct SynthesisedRun {
+    life: Lifetime,
     page: PageId,
     mask: u32,
 }
 
 /// Hides the oldest of what a step would see beyond `cap` entries, and returns how many remain.
 fn keep_newest<'a>(
-    lives: impl DoubleEndedIterator<Item = &'a mut Life>,
+    lives: impl DoubleEndedIterator<Item = &'a mut Lifetime>,
     step: u32,
     cap: usize,
 ) -> usize {
@@ -90,8 +91,8 @@ fn keep_newest<'a>(
     kept
 }
 
-/// A text that has left the device.
-struct Shelved {
+/// An expired text that was spilled to host memory.
+struct SpilledText {
     tokens: Vec<Token>,
     pages: Vec<(Spilled, u32)>,
     end: i64,
@@ -99,14 +100,14 @@ struct Shelved {
 
 #[derive(Default)]
 pub(crate) struct VirtualKv {
-    recalled: VecDeque<Segment>,
-    synthesised: VecDeque<Run>,
-    shelf: VecDeque<Shelved>,
+    recalled: VecDeque<TextSegment>,
+    synthesised: VecDeque<SynthesisedRun>,
+    spilled_texts: VecDeque<SpilledText>,
     max_entries: usize,
     /// These two shrink under pressure.
     max_synthesised: usize,
     nvirt: usize,
-    /// Whether any text has had to give way before its lifetime was over.
+    /// Whether any text was dropped before its lifetime was over.
     pub displaced_text: bool,
 }
 
@@ -126,39 +127,40 @@ impl VirtualKv {
         &mut self,
         cache: &mut KvCache,
         pages: Vec<(PageId, u32)>,
-        birth: Birth,
+        insertion: Insertion,
         tokens: Vec<Token>,
         end: i64,
     ) {
-        let life = Life::new(birth, tokens.len());
-        self.recalled.push_back(Segment { life, pages, tokens, end });
+        let life = Lifetime::new(insertion, tokens.len());
+        self.recalled.push_back(TextSegment { life, pages, tokens, end });
         let most = 4 * self.max_entries.div_ceil(PAGE_TOKENS) + 16;
         while self.recalled.iter().map(|segment| segment.pages.len()).sum::<usize>() > most {
             let Some(oldest) = self.recalled.pop_front() else { break };
-            self.displaced_text |= oldest.life.until > birth.step;
+            self.displaced_text |= oldest.life.until > insertion.step;
             oldest.release(cache);
         }
     }
 
-    /// Brings a shelved text back, turned to end at `end`. False if it has to be encoded instead.
-    pub fn unshelve(
+    /// Restores a spilled text, rotated to end at position `end`. False if it has to be encoded
+    /// instead.
+    pub fn restore_text(
         &mut self,
         cache: &mut KvCache,
         tokens: &[Token],
-        birth: Birth,
+        insertion: Insertion,
         end: i64,
     ) -> Result<bool, Error> {
-        let Some(index) = self.shelf.iter().position(|shelved| shelved.tokens == tokens) else {
+        let Some(index) = self.spilled_texts.iter().position(|text| text.tokens == tokens) else {
             return Ok(false);
         };
-        let Some(ids) = cache.allocate_virtual(self.shelf[index].pages.len()) else {
+        let Some(ids) = cache.allocate_virtual(self.spilled_texts[index].pages.len()) else {
             return Ok(false);
         };
-        let Some(shelved) = self.shelf.remove(index) else { return Ok(false) };
-        let pages = ids.iter().zip(&shelved.pages).map(|(&id, page)| (id, page.1)).collect();
-        self.add_text(cache, pages, birth, shelved.tokens, end);
-        shelved.pages.iter().zip(&ids).try_for_each(|(page, &id)| cache.restore(&page.0, id))?;
-        cache.turn_virtual(&ids, end - shelved.end)?;
+        let Some(text) = self.spilled_texts.remove(index) else { return Ok(false) };
+        let pages = ids.iter().zip(&text.pages).map(|(&id, page)| (id, page.1)).collect();
+        self.add_text(cache, pages, insertion, text.tokens, end);
+        text.pages.iter().zip(&ids).try_for_each(|(page, &id)| cache.restore(&page.0, id))?;
+        cache.rotate_virtual(&ids, end - text.end)?;
         Ok(true)
     }
 
@@ -168,12 +170,12 @@ impl VirtualKv {
         self.nvirt.min(self.max_synthesised).min(self.max_entries - recalled)
     }
 
-    /// Finds places for a step's entries; none if there is no page.
+    /// Allocates room for a step's entries; none if there is no page.
     pub fn add_entries(
         &mut self,
         cache: &mut KvCache,
         count: usize,
-        birth: Birth,
+        insertion: Insertion,
     ) -> Option<Entries> {
         let last = self.synthesised.back();
         let next = last.map(|run| (run.page, PAGE_TOKENS - run.mask.leading_zeros() as usize));
@@ -184,8 +186,8 @@ impl VirtualKv {
             }
             None => (cache.allocate_virtual(1)?[0], 0),
         };
-        let (life, mask) = (Life::new(birth, count), entry_mask(first, count));
-        self.synthesised.push_back(Run { life, page, mask });
+        let (life, mask) = (Lifetime::new(insertion, count), entry_mask(first, count));
+        self.synthesised.push_back(SynthesisedRun { life, page, mask });
         Some(Entries { page, first, count })
     }
 
@@ -232,23 +234,25 @@ impl VirtualKv {
 
     /// Returns to just before `step` was planned.
     pub fn rewind(&mut self, cache: &mut KvCache, step: u32) {
-        while let Some(undone) = self.recalled.pop_back_if(|segment| segment.life.birth.step > step)
+        while let Some(undone) =
+            self.recalled.pop_back_if(|segment| segment.life.insertion.step > step)
         {
             undone.release(cache);
         }
-        while let Some(undone) = self.synthesised.pop_back_if(|run| run.life.birth.step >= step) {
+        while let Some(undone) = self.synthesised.pop_back_if(|run| run.life.insertion.step >= step)
+        {
             cache.release_virtual(undone.page);
         }
         let recalled = self.recalled.iter_mut().map(|segment| &mut segment.life);
         let lives = recalled.chain(self.synthesised.iter_mut().map(|run| &mut run.life));
         for life in lives.filter(|life| life.until >= step) {
-            *life = Life::new(life.birth, life.entries);
+            *life = Lifetime::new(life.insertion, life.entries);
         }
     }
 
-    /// Frees what was hidden before `settled_step`. Texts move to host memory if there is room.
-    pub fn reap(&mut self, cache: &mut KvCache, settled_step: u32) -> Result<(), Error> {
-        let expired = |life: &Life| life.until < settled_step;
+    /// Frees what was hidden before `committed_step`. Texts move to host memory if there is room.
+    pub fn free_expired(&mut self, cache: &mut KvCache, committed_step: u32) -> Result<(), Error> {
+        let expired = |life: &Lifetime| life.until < committed_step;
         while let Some(index) = self.synthesised.iter().position(|run| expired(&run.life)) {
             cache.release_virtual(self.synthesised[index].page);
             self.synthesised.remove(index);
@@ -260,8 +264,8 @@ impl VirtualKv {
                     |&(page, mask): &(PageId, u32)| Ok((cache.spill(CacheKind::Full, page)?, mask));
                 let pages = segment.pages.iter().map(spill).collect::<Result<_, Error>>()?;
                 let (tokens, end) = (segment.tokens.clone(), segment.end);
-                self.shelf.truncate(SHELF_LENGTH - 1);
-                self.shelf.push_front(Shelved { tokens, pages, end });
+                self.spilled_texts.truncate(MAX_SPILLED_TEXTS - 1);
+                self.spilled_texts.push_front(SpilledText { tokens, pages, end });
             }
             segment.release(cache);
             self.recalled.remove(index);
@@ -269,8 +273,8 @@ impl VirtualKv {
         Ok(())
     }
 
-    /// Gives up some KV for good: half of the synthesised entries and of `nvirt`, and once those are
-    /// gone, the oldest text. False if there is nothing left to give.
+    /// Gives up some KV for good: half of the synthesised entries and of `nvirt`, and once those
+    /// are gone, the oldest text. False if there is nothing left to give.
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
         if self.synthesised.is_empty() && self.nvirt == 0 {
             self.displaced_text |= !self.recalled.is_empty();
@@ -284,7 +288,7 @@ impl VirtualKv {
         true
     }
 
-    /// Follows the eviction of `count` real places from `first` on.
+    /// Follows the eviction of `count` real tokens from `first` on.
     pub fn context_shift(
         &mut self,
         cache: &mut KvCache,
@@ -295,14 +299,14 @@ impl VirtualKv {
             let shift = segment.life.context_shift(first, count);
             segment.end += shift;
             let pages: Vec<_> = segment.pages.iter().map(|page| page.0).collect();
-            cache.turn_virtual(&pages, shift)?;
+            cache.rotate_virtual(&pages, shift)?;
         }
-        // Runs that share a page turn together, by the newest one's shift.
-        let mut turned = None;
+        // Runs that share a page rotate together, by the newest one's shift.
+        let mut rotated = None;
         for run in self.synthesised.iter_mut().rev() {
             let shift = run.life.context_shift(first, count);
-            if turned.replace(run.page) != Some(run.page) {
-                cache.turn_virtual(&[run.page], shift)?;
+            if rotated.replace(run.page) != Some(run.page) {
+                cache.rotate_virtual(&[run.page], shift)?;
             }
         }
         Ok(())

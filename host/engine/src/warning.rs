@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-/// One such thing, for the client.
+/// A limit that affected a request, as the client is told of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Warning {
     /// The name of the cause, for programs.
@@ -15,12 +15,12 @@ pub struct Warning {
 
 /// What one sequence has lost to the host's limits so far.
 #[derive(Default)]
-pub(crate) struct Losses {
+pub(crate) struct WarningState {
     /// Notes that did not fit in the trace.
     pub notes: usize,
     /// Tokens of broadcast or recalled text that the model never read.
     pub unread_tokens: usize,
-    /// Whether text that the model had read gave way before its lifetime was over.
+    /// Whether text that the model had read was dropped before its lifetime was over.
     pub displaced_text: bool,
     /// For each hooked layer whose direction was clipped, the least share of it that was added.
     pub clipped: BTreeMap<usize, f32>,
@@ -28,8 +28,8 @@ pub(crate) struct Losses {
     pub clamped_steps: usize,
 }
 
-impl Losses {
-    pub fn warnings(&self, max_write_ratio: f32) -> Vec<Warning> {
+impl WarningState {
+    pub fn report(&self, max_write_ratio: f32) -> Vec<Warning> {
         let Self { notes, unread_tokens, displaced_text, clipped, clamped_steps } = self;
         let mut warnings = Vec::new();
         let mut warn = |code, message: String| warnings.push(Warning { code, message });

@@ -5,7 +5,7 @@ use ws_core::{Entries, WorkspaceInput};
 use crate::ControlHandle;
 use crate::cache::KvCache;
 use crate::sequence_kv::SequenceKv;
-use crate::virtual_kv::Birth;
+use crate::virtual_kv::Insertion;
 
 /// An owned [`WorkspaceInput`].
 pub(crate) struct WorkspaceStep {
@@ -17,25 +17,25 @@ pub(crate) struct WorkspaceStep {
 }
 
 /// There was no page for what the step needs.
-pub(crate) struct Starved;
+pub(crate) struct OutOfPages;
 
-/// Whether an adapter may write to this turn.
-pub(crate) fn is_adapted(control: &ControlHandle) -> bool {
+/// Whether an adapter may write to this sequence.
+pub(crate) fn uses_adapter(control: &ControlHandle) -> bool {
     let hooks = control.hooks();
     (hooks.kv_append || hooks.residual_delta)
         && control.workspace().is_some_and(|workspace| workspace.adapter.is_some())
 }
 
 impl WorkspaceStep {
-    /// Plans the pass of the context's newest token; none if the workspace has no part in it.
+    /// Plans the pass of the sequence's newest token; none if the workspace has no part in it.
     pub fn plan(
         control: &ControlHandle,
         kv: &mut SequenceKv,
         cache: &mut KvCache,
         step: u32,
         steered: bool,
-    ) -> Result<Option<Self>, Starved> {
-        let (hooks, adapted) = (control.hooks(), is_adapted(control));
+    ) -> Result<Option<Self>, OutOfPages> {
+        let (hooks, adapted) = (control.hooks(), uses_adapter(control));
         let state = control.state();
         let workspace = &state.workspace;
         // Only the workspace's output shows whether a direction was clipped.
@@ -51,12 +51,12 @@ impl WorkspaceStep {
             scaled(hooks.kv_append && workspace.ttl_steps > 0, workspace.carried.strength.kv);
         let delta_strength = scaled(hooks.residual_delta, workspace.carried.strength.residual);
         let count = if kv_strength.is_empty() { 0 } else { kv.virtual_kv.room_for_entries(step) };
-        let birth = Birth { step, ttl_steps: workspace.ttl_steps, anchor: cache_index };
+        let insertion = Insertion { step, ttl_steps: workspace.ttl_steps, anchor: cache_index };
         let entries = (count > 0)
-            .then(|| kv.virtual_kv.add_entries(cache, count, birth).ok_or(Starved))
+            .then(|| kv.virtual_kv.add_entries(cache, count, insertion).ok_or(OutOfPages))
             .transpose()?;
         if entries.is_some() || !delta_strength.is_empty() {
-            kv.touch(cache_index);
+            kv.mark_uncacheable(cache_index);
         }
         let (slots, offers) = (workspace.carried.slots.clone(), workspace.carried.offers.clone());
         Ok(Some(Self { slots, offers, entries, kv_strength, delta_strength }))

@@ -20,8 +20,8 @@ const MAX_CPU_SECONDS: libc::rlim_t = 3;
 /// Ends a child that is stuck without using the CPU.
 const MAX_SECONDS: u32 = 60;
 
-/// Runs a child on serialised [`Schemas`], and returns the bytes that their grammar takes. The inner
-/// error says which limit they met. It blocks.
+/// Runs a child on serialised [`Schemas`], and returns the bytes that their grammar takes. The
+/// inner error says which limit they met. It blocks.
 pub fn attempt(schemas: &[u8]) -> io::Result<Result<usize, String>> {
     // The link works even after an upgrade has replaced the file.
     let program =

@@ -9,7 +9,7 @@ use ws_runtime::config::Config;
 use ws_runtime::recall::Memories;
 use ws_wasm::{Kind, Registry};
 
-/// How far the model has come. It leaves `Loading` once, for good.
+/// How far loading has come. The state leaves `Loading` only once.
 #[derive(Clone)]
 pub enum ModelState {
     /// It is being fetched or placed on its device.
@@ -57,8 +57,8 @@ impl AppState {
         *self.config.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(config);
     }
 
-    /// Fails if the operator's `default` guest did not load. It may be there to guard every reply, so
-    /// the built-in must not stand in for it.
+    /// Fails if the operator's `default` guest did not load. It may be there to guard every reply,
+    /// so the built-in must not stand in for it.
     pub fn check_default_guests(&self) -> Result<(), ws_wasm::Error> {
         if !self.config().hooks.enabled {
             return Ok(());

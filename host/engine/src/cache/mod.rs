@@ -23,7 +23,7 @@ pub(crate) struct PageTable {
     /// Entries before `window_start` have been given back.
     pub window: Vec<PageId>,
     window_start: usize,
-    /// By ascending place.
+    /// By ascending cache index.
     states: Vec<State>,
     /// The scope's digest, then the key of each page that has been hashed.
     chain: Vec<PageKey>,
@@ -35,7 +35,8 @@ impl PageTable {
         Self { chain: vec![Sha256::digest(scope).into()], ..Self::default() }
     }
 
-    /// The keys of the whole pages of `tokens`, which must never be rewound.
+    /// The keys of the whole pages of `tokens`. Keys are kept, so those tokens must never be
+    /// rewound.
     fn keys(&mut self, tokens: &[Token]) -> &[PageKey] {
         for page in tokens.chunks_exact(PAGE_TOKENS).skip(self.chain.len() - 1) {
             let mut hasher = Sha256::new_with_prefix(self.chain[self.chain.len() - 1]);
@@ -122,12 +123,12 @@ impl KvCache {
         pages * PAGE_TOKENS
     }
 
-    /// Takes full-attention pages for `length` tokens at once, if that leaves `spare` pages in
+    /// Takes full-attention pages for `len` tokens at once, if that leaves `watermark` pages in
     /// each pool. Window pages are taken chunk by chunk instead.
-    pub fn reserve_prompt(&mut self, table: &mut PageTable, length: usize, spare: usize) -> bool {
-        let pages = length.div_ceil(PAGE_TOKENS);
+    pub fn reserve_prompt(&mut self, table: &mut PageTable, len: usize, watermark: usize) -> bool {
+        let pages = len.div_ceil(PAGE_TOKENS);
         let leaves = |pool: &Option<Pool>, needed: usize| {
-            pool.as_ref().is_none_or(|pool| pool.available() >= needed + spare)
+            pool.as_ref().is_none_or(|pool| pool.available() >= needed + watermark)
         };
         let window = pages.min(self.window_tokens.div_ceil(PAGE_TOKENS) + 1);
         let window = window.saturating_sub(table.window.len() - table.window_start);
@@ -146,7 +147,8 @@ impl KvCache {
         length.min(grow(&mut self.window, &mut table.window, pages) * PAGE_TOKENS)
     }
 
-    /// Offers other requests the pages of `tokens`, which are written, final and untouched by hooks.
+    /// Offers other requests the pages of `tokens`, which must be computed, committed and unchanged
+    /// by hooks.
     pub fn publish(&mut self, table: &mut PageTable, tokens: &[Token]) {
         if !self.share_prefixes {
             return;
@@ -165,7 +167,7 @@ impl KvCache {
     }
 
     /// Gives back the window pages and states that no token at `cache_index` or later can read.
-    pub fn slide_window(&mut self, table: &mut PageTable, cache_index: usize) {
+    pub fn release_before_window(&mut self, table: &mut PageTable, cache_index: usize) {
         self.release_states(table, cache_index);
         let keep = self.first_window_page(cache_index).min(table.window.len());
         if let Some(pool) = &mut self.window {
@@ -174,7 +176,8 @@ impl KvCache {
         }
     }
 
-    /// Gives back the full-attention pages past `length` tokens, and the window pages past `computed`.
+    /// Gives back the full-attention pages past `length` tokens, and the window pages past
+    /// `computed`.
     pub fn truncate(&mut self, table: &mut PageTable, length: usize, computed: usize) {
         for (pool, pages, kept) in [
             (&mut self.full, &mut table.full, length),

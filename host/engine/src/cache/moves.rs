@@ -1,4 +1,5 @@
-//! The cache's operations that have the backend move pages: for virtual KV, sliding and spilling.
+//! The cache's operations that have the backend move pages: for virtual KV, context shifts and
+//! spilling.
 
 use std::collections::HashMap;
 
@@ -37,14 +38,14 @@ impl KvCache {
         Ok(())
     }
 
-    pub fn turn_virtual(&self, pages: &[PageId], shift: i64) -> Result<(), Error> {
+    pub fn rotate_virtual(&self, pages: &[PageId], shift: i64) -> Result<(), Error> {
         let moves: Vec<_> = pages.iter().filter(|_| shift != 0).map(|&page| (page, page)).collect();
         self.move_pages(CacheKind::Full, &moves, shift)
     }
 
-    /// Removes `count` places from `first` on, both whole pages and behind every window, and turns
-    /// the later keys back by as many positions. Shared pages are copied instead of changed; false,
-    /// with nothing done, if there are no pages for that.
+    /// Removes `count` tokens from cache index `first` on, and rotates the later keys back by as
+    /// many positions. The range must be whole pages that no attention window covers. Shared pages
+    /// are copied first; returns false, with nothing done, if there are no pages for the copies.
     pub fn evict(
         &mut self,
         table: &mut PageTable,
@@ -150,10 +151,10 @@ impl KvCache {
         Some(swap)
     }
 
-    /// Whether a swapped sequence fits, leaving `spare` pages in each pool.
-    pub fn has_room_for(&self, swap: &Swap, spare: usize) -> bool {
+    /// Whether a swapped sequence fits, leaving `watermark` pages in each pool.
+    pub fn has_room_for(&self, swap: &Swap, watermark: usize) -> bool {
         [&self.full, &self.window, &self.state].into_iter().zip(&swap.0).all(|(pool, copies)| {
-            pool.as_ref().is_none_or(|pool| pool.available() >= copies.len() + spare)
+            pool.as_ref().is_none_or(|pool| pool.available() >= copies.len() + watermark)
         })
     }
 

@@ -62,7 +62,8 @@ impl Pool {
         Some(id)
     }
 
-    /// Makes a held page findable, unless it has a twin that is. It must never be written again.
+    /// Makes a held page findable, unless another page already has its key. It must never be
+    /// written again.
     pub fn publish(&mut self, id: PageId, key: PageKey) {
         if *self.published.entry(key).or_insert(id) == id {
             self.pages[id as usize].key = Some(key);

@@ -1,8 +1,8 @@
 //! The states of a student's recurrent layers.
 //!
-//! A state cannot be cut back as KV can. So each row writes a new page, and a sequence keeps the
-//! state at every place that a rewind may return to. One that ends a whole page of tokens also
-//! serves the prefix cache.
+//! A state cannot be truncated as KV can. So each step writes a new page, and a sequence keeps the
+//! state at every cache index that a rewind may return to. One that ends a whole page of tokens
+//! also serves the prefix cache.
 
 use ws_core::{PAGE_TOKENS, PageId, StatePages};
 
@@ -16,7 +16,7 @@ pub(super) struct State {
 }
 
 impl PageTable {
-    /// For the row that [`KvCache::extend_states`] last made room for.
+    /// For the chunk that [`KvCache::extend_states`] last made room for.
     pub fn state_pages(&self) -> Option<StatePages> {
         let (to, earlier) = self.states.split_last()?;
         Some(StatePages { from: earlier.last().map(|state| state.page), to: to.page })
@@ -24,8 +24,9 @@ impl PageTable {
 }
 
 impl KvCache {
-    /// Where a row from `computed` must end so that the states that are worth keeping exist, given
-    /// the first place that a rewind can return to.
+    /// Where a chunk that starts at `computed` must end, so that the states for the prefix cache
+    /// and for rewinds get saved. `rewindable` is the first cache index that a rewind can return
+    /// to.
     pub fn state_stop(&self, computed: usize, rewindable: usize) -> Option<usize> {
         self.state.as_ref()?;
         let last_page = rewindable / PAGE_TOKENS * PAGE_TOKENS;
@@ -33,7 +34,7 @@ impl KvCache {
         Some(if shared { last_page } else { rewindable.max(computed + 1) })
     }
 
-    /// Takes a page for the state after a row from `computed` to `end`; false if there is none.
+    /// Takes a page for the state after a chunk from `computed` to `end`; false if there is none.
     pub fn extend_states(&mut self, table: &mut PageTable, computed: usize, end: usize) -> bool {
         let Some(pool) = &mut self.state else { return true };
         let undone = table.states.extract_if(.., |state| state.cache_index > computed);

@@ -17,14 +17,14 @@ use self::workspace::WorkspaceState;
 use crate::device::{OutputReader, lock};
 use crate::tokens::SequenceTokens;
 use crate::trace::MAX_NOTE_BYTES;
-use crate::warning::Losses;
+use crate::warning::WarningState;
 use crate::{Finish, Note, Trace};
 
 /// The largest magnitude of a logit offset or of a direction's component. Sums and squares of
 /// such values stay finite in F32.
 const MAX_MAGNITUDE: f32 = 1e15;
 
-/// How a turn starts.
+/// The seed and the limits that a [`ControlHandle`] starts with.
 #[derive(Clone, Copy, Debug)]
 pub struct ControlOptions {
     /// Seeds sampling, and is shown to guests.
@@ -62,7 +62,8 @@ pub struct ControlHandle {
     state: Arc<Mutex<ControlState>>,
 }
 
-/// What the guests have asked for since the sequence last looked. None leaves a setting as it is.
+/// What the guests have asked for since the last commands were applied. None leaves a setting as it
+/// is.
 #[derive(Default)]
 pub(crate) struct Commands {
     /// Tokens to undo. This also drops the forced tokens of earlier steps.
@@ -97,7 +98,7 @@ pub(crate) struct ControlState {
     rewound: u32,
     pub workspace: WorkspaceState,
     pub trace: Trace,
-    pub losses: Losses,
+    pub warnings: WarningState,
     note_bytes: usize,
 }
 
@@ -188,7 +189,7 @@ impl ControlHandle {
             let step = state.current.as_ref().map(|current| current.step);
             state.trace.notes.push(Note { step, key, value });
         } else if self.options.trace {
-            state.losses.notes += 1;
+            state.warnings.notes += 1;
         }
         Ok(())
     }
@@ -222,8 +223,8 @@ impl ControlHandle {
             }
             "virtual-entries" => Some((workspace.entries.0 + workspace.entries.1) as f32),
             "evicted" => Some(workspace.evicted as f32),
-            "dropped" => Some(state.losses.unread_tokens as f32),
-            "clipped" => Some(state.losses.clipped.len() as f32),
+            "dropped" => Some(state.warnings.unread_tokens as f32),
+            "clipped" => Some(state.warnings.clipped.len() as f32),
             "withheld" => Some(self.rewindable(&state) as f32),
             "rewound" => Some(state.rewound as f32),
             _ => None,
@@ -359,11 +360,11 @@ impl ControlHandle {
 
     /// Notes the directions that the last pass clipped, given the share that it wrote at each hook.
     pub(crate) fn note_clipping(&self, steering: &Steering, write_shares: &[f32]) {
-        let losses = &mut self.state().losses;
+        let warnings = &mut self.state().warnings;
         let layers = &self.info.options.hooked_layers;
         for ((&share, direction), &layer) in write_shares.iter().zip(steering).zip(layers) {
             if share < 1.0 && direction.is_some() {
-                let least = losses.clipped.entry(layer).or_insert(share);
+                let least = warnings.clipped.entry(layer).or_insert(share);
                 *least = least.min(share);
             }
         }

@@ -1,4 +1,4 @@
-//! A turn's latent state, and the imports that read and change it.
+//! A sequence's workspace state, and the imports that read and change it.
 
 use std::collections::VecDeque;
 
@@ -54,9 +54,9 @@ impl Default for HookConfig {
     }
 }
 
-/// What one step hands to the next, and a rewind takes back.
+/// The state that one step passes to the next. A rewind restores an earlier one.
 #[derive(Default)]
-pub(crate) struct Carried {
+pub(crate) struct CarriedState {
     pub slots: Vec<f32>,
     pub strength: Strength,
     /// `[offers, P]`.
@@ -65,10 +65,10 @@ pub(crate) struct Carried {
 
 #[derive(Default)]
 pub(crate) struct WorkspaceState {
-    pub carried: Carried,
-    /// As it was before each step that can still be rewound.
-    pub history: VecDeque<Carried>,
-    /// The current step's, without the slots.
+    pub carried: CarriedState,
+    /// The carried state before each step that can still be rewound.
+    pub history: VecDeque<CarriedState>,
+    /// The current step's output, without the slots.
     pub output: WorkspaceOutput,
     pub gains: Vec<f32>,
     pub ttl_steps: u32,
@@ -86,21 +86,21 @@ impl WorkspaceState {
     pub fn new(workspace: Option<&Workspace>, hooks: &HookConfig) -> Self {
         let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
         Self {
-            carried: Carried { slots, strength: hooks.strength, offers: Vec::new() },
+            carried: CarriedState { slots, strength: hooks.strength, offers: Vec::new() },
             gains: vec![1.0; workspace.map_or(0, |workspace| workspace.layers.len())],
             ttl_steps: hooks.ttl_steps,
             ..Self::default()
         }
     }
 
-    /// Takes what a step computed. A reading without slots leaves them as they are.
-    pub fn absorb(&mut self, mut output: WorkspaceOutput) {
+    /// Stores a step's workspace output. An output without slots leaves the slots unchanged.
+    pub fn record_step(&mut self, mut output: WorkspaceOutput) {
         let slots = if output.slots.is_empty() {
             self.carried.slots.clone()
         } else {
             std::mem::take(&mut output.slots)
         };
-        let next = Carried { slots, strength: self.carried.strength, offers: Vec::new() };
+        let next = CarriedState { slots, strength: self.carried.strength, offers: Vec::new() };
         self.history.push_back(std::mem::replace(&mut self.carried, next));
         self.output = output;
     }
@@ -198,14 +198,15 @@ impl ControlHandle {
         Ok(())
     }
 
-    /// Queues text to be encoded as virtual KV before the next step. At the cap, the oldest gives way.
+    /// Queues text to be encoded as virtual KV before the next step. A full queue drops its oldest
+    /// text.
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
         if !self.info.spec.has_virtual_kv() {
             return fault("broadcast: this model can have no virtual KV; /health says why".into());
         }
         let state = &mut *self.state();
-        let (workspace, unread) = (&mut state.workspace, &mut state.losses.unread_tokens);
+        let (workspace, unread) = (&mut state.workspace, &mut state.warnings.unread_tokens);
         *unread += text.tokens.len().saturating_sub(self.options.hooks.max_entries);
         text.tokens.truncate(self.options.hooks.max_entries);
         if workspace.texts.len() == MAX_QUEUED {

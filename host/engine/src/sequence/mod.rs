@@ -125,25 +125,25 @@ impl Sequence {
     /// Notes that the device clamped a value of the step that just ran. That KV stays out of the
     /// prefix cache, where another request would take it with no warning.
     pub fn mark_clamped(&mut self) {
-        self.control.state().losses.clamped_steps += 1;
-        self.kv.touch(self.kv.num_computed_tokens);
+        self.control.state().warnings.clamped_steps += 1;
+        self.kv.mark_uncacheable(self.kv.num_computed_tokens);
     }
 
     pub fn evicted(&self) -> usize {
         self.control.state().workspace.evicted
     }
 
-    /// Tokens to run before the next one can be drawn.
-    pub fn pending(&self) -> usize {
+    /// Tokens to run before the next one can be sampled.
+    pub fn num_pending_tokens(&self) -> usize {
         self.len() - self.kv.num_computed_tokens + self.recall_queue.queued_tokens()
     }
 
-    /// About how many of them one step could take, if it may have `outputs` outputs.
+    /// About how many pending tokens one step could run, if it may have `outputs` outputs.
     pub fn num_new_tokens(&self, outputs: usize) -> usize {
         match self.recall_queue.texts.front() {
-            Some(text) if self.kv.num_computed_tokens == self.text_place() => text.tokens.len(),
-            _ if self.prompt_logprobs.is_some() => self.pending().min(outputs),
-            _ => self.pending(),
+            Some(text) if self.kv.num_computed_tokens == self.text_index() => text.tokens.len(),
+            _ if self.prompt_logprobs.is_some() => self.num_pending_tokens().min(outputs),
+            _ => self.num_pending_tokens(),
         }
     }
 
@@ -163,33 +163,34 @@ impl Sequence {
         }
     }
 
-    /// The first place that a rewind can run again.
-    fn rewindable(&self) -> usize {
+    /// The first cache index that a rewind can recompute.
+    fn first_rewindable(&self) -> usize {
         self.len() - self.unsent.len() - 1
     }
 
-    /// The places that are written, and that no rewind can run again.
-    fn settled(&self) -> usize {
-        self.kv.num_computed_tokens.min(self.rewindable())
+    /// How many tokens are computed, and safe from any rewind.
+    fn num_committed_tokens(&self) -> usize {
+        self.kv.num_computed_tokens.min(self.first_rewindable())
     }
 
-    /// How many places from the start hold only what the plain model would write.
-    fn untouched(&self) -> usize {
-        self.steering.untouched().min(self.kv.untouched())
+    /// How many tokens from the start have the plain model's KV, and so may be in the prefix cache.
+    fn cacheable_len(&self) -> usize {
+        self.steering.cacheable_len().min(self.kv.cacheable_len())
     }
 
-    /// Where queued text is encoded.
-    fn text_place(&self) -> usize {
+    /// The cache index at which queued text is encoded.
+    fn text_index(&self) -> usize {
         if self.step().is_none() { self.kv.recall_at } else { self.len() - 1 }
     }
 
     /// Takes the pages to start or resume with; false if they do not fit.
-    pub fn claim_pages(&mut self, cache: &mut KvCache, spare: usize) -> bool {
+    pub fn allocate_pages(&mut self, cache: &mut KvCache, watermark: usize) -> bool {
         let unscored = self.prompt_logprobs.as_ref().map_or(usize::MAX, Vec::len);
         let before_text =
-            if self.recall_queue.texts.is_empty() { usize::MAX } else { self.text_place() };
-        let reusable = self.rewindable().min(self.untouched()).min(unscored).min(before_text);
-        self.kv.claim_pages(cache, reusable, spare).unwrap_or_else(|error| {
+            if self.recall_queue.texts.is_empty() { usize::MAX } else { self.text_index() };
+        let reusable =
+            self.first_rewindable().min(self.cacheable_len()).min(unscored).min(before_text);
+        self.kv.allocate_pages(cache, reusable, watermark).unwrap_or_else(|error| {
             self.end = Some(Err(error));
             true
         })
@@ -197,7 +198,7 @@ impl Sequence {
 
     /// Gives up every page in a way that loses nothing, if there is one.
     pub fn preempt(&mut self, cache: &mut KvCache) -> Option<Preempted> {
-        let can_recompute = self.steering.can_replay() && self.kv.untouched() == usize::MAX;
+        let can_recompute = self.steering.can_replay() && self.kv.cacheable_len() == usize::MAX;
         // A prompt is cheap to run again, since the prefix cache may still hold it.
         if !(can_recompute && self.step().is_none()) && self.kv.swap_out(cache) {
             return Some(Preempted::Spilled);
@@ -210,12 +211,12 @@ impl Sequence {
 
     /// Gives up some virtual KV, as the last resort before failing; false if there is none.
     pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
-        // A text that is waiting is what the pages are wanted for, and may not fit whatever else goes.
+        // Drop queued recall text first. It needs the pages and may never fit.
         self.kv.abandon_text(cache);
         let Some(text) = self.recall_queue.texts.pop_front() else {
             return self.kv.virtual_kv.squeeze(cache);
         };
-        self.control.state().losses.unread_tokens += text.tokens.len();
+        self.control.state().warnings.unread_tokens += text.tokens.len();
         true
     }
 }

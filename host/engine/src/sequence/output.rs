@@ -26,9 +26,10 @@ impl Sequence {
         let own: Vec<_> = outputs.take(chunk.outputs()).collect();
         self.end = self.process_outputs(&chunk, &own, device, cache).transpose();
         if !matches!(self.end, Some(Err(_))) {
-            let (settled, untouched, kv) = (self.settled(), self.untouched(), &mut self.kv);
-            cache.publish(&mut kv.table, &kv.tokens[..settled.min(untouched)]);
-            cache.slide_window(&mut kv.table, settled);
+            let committed = self.num_committed_tokens();
+            let cacheable = committed.min(self.cacheable_len());
+            cache.publish(&mut self.kv.table, &self.kv.tokens[..cacheable]);
+            cache.release_before_window(&mut self.kv.table, committed);
             self.poll();
         }
         chunk.sampling.is_some()
@@ -99,7 +100,7 @@ impl Sequence {
         if !self.control.hooks().probes {
             (workspace.probes, workspace.slots) = (Vec::new(), Vec::new());
         }
-        self.control.state().workspace.absorb(workspace);
+        self.control.state().workspace.record_step(workspace);
 
         let (step, scored) = (self.kv.tokens.num_generated(), self.logprob(sampled, device)?);
         let is_stop_token = self.stop_tokens.contains(&token);
@@ -128,7 +129,7 @@ impl Sequence {
         self.apply(commands);
         self.send(self.unsent.len().saturating_sub(self.withheld));
         let sent = self.kv.tokens.num_generated() - self.unsent.len();
-        self.kv.virtual_kv.reap(cache, sent as u32)?;
+        self.kv.virtual_kv.free_expired(cache, sent as u32)?;
         Ok(self.ended_by_guest.take().or(finish))
     }
 
@@ -198,13 +199,13 @@ impl Sequence {
         self.send(self.unsent.len());
 
         let mut state = self.control.state();
-        state.losses.displaced_text = self.kv.virtual_kv.displaced_text;
+        state.warnings.displaced_text = self.kv.virtual_kv.displaced_text;
         Ok(Outcome {
             finish,
             reason,
             deltas: rest.deltas,
             reply,
-            warnings: state.losses.warnings(self.control.info().options.max_write_ratio),
+            warnings: state.warnings.report(self.control.info().options.max_write_ratio),
             cached_tokens: self.cached_tokens.unwrap_or(0),
             trace: take(&mut state.trace),
             evicted_tokens: state.workspace.evicted,

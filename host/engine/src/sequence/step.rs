@@ -7,12 +7,12 @@ use ws_core::{BatchEntry, SamplingMetadata, VirtualPage};
 use super::Sequence;
 use crate::Error;
 use crate::cache::KvCache;
-use crate::workspace_step::{Starved, WorkspaceStep, is_adapted};
+use crate::workspace_step::{OutOfPages, WorkspaceStep, uses_adapter};
 
 /// The tokens that a sequence runs in one step, and what it wants back.
 #[derive(Default)]
 pub(super) struct Chunk {
-    /// Indexes the first queued text if `is_text`, and the context's tokens otherwise.
+    /// Indexes the first queued text if `is_text`, and the sequence's tokens otherwise.
     pub range: Range<usize>,
     pub is_text: bool,
     pub targets: usize,
@@ -34,7 +34,7 @@ pub(crate) enum Plan {
         outputs: usize,
     },
     /// There is no page for even one token.
-    Starved,
+    OutOfPages,
     /// It has just failed.
     Ended,
 }
@@ -49,7 +49,7 @@ impl Sequence {
                 self.chunk = Some(chunk);
                 plan
             }
-            Ok(None) => Plan::Starved,
+            Ok(None) => Plan::OutOfPages,
             Err(error) => {
                 self.end = Some(Err(error));
                 Plan::Ended
@@ -70,31 +70,33 @@ impl Sequence {
         tokens: usize,
         outputs: usize,
     ) -> Result<Option<Chunk>, Error> {
-        let (settled, step) = (self.settled(), self.step().unwrap_or(0));
-        let Some(evicted) = self.kv.context_shift(cache, settled)? else { return Ok(None) };
+        let (committed, step) = (self.num_committed_tokens(), self.step().unwrap_or(0));
+        let Some(evicted) = self.kv.context_shift(cache, committed)? else { return Ok(None) };
         if !evicted.is_empty() {
             self.steering.context_shift(evicted.len());
             self.recall_queue.report_evicted(&self.control, evicted);
         }
         let chunk = |range, is_text| Chunk { range, is_text, ..Chunk::default() };
-        let (computed, text_place) = (self.kv.num_computed_tokens, self.text_place());
-        while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_place) {
+        let (computed, text_index) = (self.kv.num_computed_tokens, self.text_index());
+        while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_index) {
             if !self.kv.reuse_text(cache, text, step)? {
                 return Ok(self.kv.plan_text(cache, text, tokens).map(|range| chunk(range, true)));
             }
             self.recall_queue.texts.pop_front();
         }
 
-        // Scores count every token of the prompt, the evicted ones too.
-        let scored = self.prompt_logprobs.as_ref().map(|all| all.len() - self.kv.slid);
+        // Prompt logprobs cover every token of the prompt, the evicted ones too.
+        let scored =
+            self.prompt_logprobs.as_ref().map(|all| all.len() - self.kv.num_shifted_tokens);
         let stops = [
             Some(computed + tokens),
             Some(self.steering.span(computed).end),
             Some(self.kv.limit()).filter(|&limit| limit > computed),
-            Some(text_place).filter(|_| !self.recall_queue.texts.is_empty()),
-            // Synthesised entries are shown to a whole row, so the token that makes them runs alone.
-            Some(self.len() - 1).filter(|&last| last > computed && is_adapted(&self.control)),
-            cache.state_stop(computed, self.rewindable()),
+            Some(text_index).filter(|_| !self.recall_queue.texts.is_empty()),
+            // Synthesised entries are visible to a whole batch entry, so the token that makes them
+            // runs alone.
+            Some(self.len() - 1).filter(|&last| last > computed && uses_adapter(&self.control)),
+            cache.state_stop(computed, self.first_rewindable()),
             // After a preemption, what is already scored is only recomputed.
             scored.map(|scored| if computed < scored { scored } else { computed + outputs }),
         ];
@@ -111,7 +113,7 @@ impl Sequence {
             let steered = self.steering.is_active();
             match WorkspaceStep::plan(&self.control, &mut self.kv, cache, step, steered) {
                 Ok(workspace) => chunk.workspace = workspace,
-                Err(Starved) => return Ok(None),
+                Err(OutOfPages) => return Ok(None),
             }
             chunk.sampling = Some(self.sampler.next(self.guests.controller_name())?);
         }

@@ -16,7 +16,8 @@ fn a_cached_prefix_gives_the_cold_result_on_both_sides_of_the_window() {
 
 #[test]
 fn a_prefix_whose_window_is_gone_is_not_reused() {
-    // The full pool keeps all 2500 tokens, while the window pool has long since reused its first pages.
+    // The full pool keeps all 2500 tokens, while the window pool has long since reused its first
+    // pages.
     let backend =
         ws_core::BackendOptions { max_sequences: 1, max_step_tokens: 64, ..Default::default() };
     let (warm, cold) = (start(backend, EngineOptions::default()), cold_engine());

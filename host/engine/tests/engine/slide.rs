@@ -25,7 +25,7 @@ impl Memory for Evictions {
 
 #[test]
 fn with_one_layer_a_slid_sequence_equals_a_fresh_one_of_the_kept_tokens() {
-    // A first layer's keys depend only on their own token and position, so turning them is exact.
+    // A first layer's keys depend only on their own token and position, so rotating them is exact.
     let spec = ModelSpec { layers: vec![CacheKind::Full], ..dense_spec() };
     let weights =
         ws_model::synth::weights(&spec, &ws_model::synth::Recipe::uniform(ws_model::DType::F32));

@@ -48,14 +48,15 @@ impl ApiKey {
         }
     }
 
-    /// The owner that it is without a tenant: its SHA-256, in hex.
+    /// The key's SHA-256 in hex, which is the owner's name if the key has no tenant.
     pub fn digest(&self) -> String {
         format!("{:x}", Sha256::digest(self.secret()))
     }
 }
 
 impl ServerConfig {
-    /// The entry of a bearer token. One that is listed both with and without a tenant has that tenant.
+    /// The entry of a bearer token. One that is listed both with and without a tenant has that
+    /// tenant.
     pub fn find_key(&self, given: &str) -> Option<&ApiKey> {
         let matches = self.api_keys.iter().filter(|entry| is_same(given, entry.secret()));
         matches.max_by_key(|entry| entry.tenant().is_some())
@@ -81,7 +82,7 @@ pub fn check_tenant(name: &str) -> Result<(), String> {
     Err("expected a tenant's name of 1 to 128 ASCII letters, digits and `-_.:@`".into())
 }
 
-/// Puts environment variables in the place of their names, in every key and tenant.
+/// Expands environment variables in every key and tenant.
 pub(super) fn expand_variables(server: &mut ServerConfig) -> Result<(), Problem> {
     let in_keys = server.api_keys.iter_mut().flat_map(|entry| match entry {
         ApiKey::Alone(key) => vec![key],

@@ -29,17 +29,18 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// The lines of a file's text that are not blank, each with its place, for errors.
+/// The lines of a file's text that are not blank, each with its file and line, for errors.
 pub fn plain_lines<'a>(path: &Path, text: &'a str) -> Vec<(String, &'a str)> {
-    placed(path, json::lines(text))
+    with_locations(path, json::lines(text))
 }
 
-/// The same for a file of JSON, which may also be one array of the records.
+/// The records of a file of JSON lines or of one JSON array, each with its file and line.
 pub fn records<'a>(path: &Path, text: &'a str) -> Result<Vec<(String, &'a str)>> {
-    Ok(placed(path, json::records(text).map_err(|bad| anyhow!("{}, {bad}", path.display()))?))
+    let records = json::records(text).map_err(|bad| anyhow!("{}, {bad}", path.display()))?;
+    Ok(with_locations(path, records))
 }
 
-fn placed<'a>(path: &Path, numbered: Vec<(usize, &'a str)>) -> Vec<(String, &'a str)> {
+fn with_locations<'a>(path: &Path, numbered: Vec<(usize, &'a str)>) -> Vec<(String, &'a str)> {
     numbered
         .into_iter()
         .map(|(line, text)| (format!("{}, line {line}", path.display()), text))
@@ -112,7 +113,7 @@ impl Document {
     fn explain(&self, error: &serde_yaml_ng::Error) -> anyhow::Error {
         let reached = error.location().map_or(0, |at| at.line());
         let mut lines = self.text.lines().take(reached + 1).enumerate();
-        match lines.find_map(|(index, line)| Some((index + 1, slip(line)?))) {
+        match lines.find_map(|(index, line)| Some((index + 1, typing_mistake(line)?))) {
             Some((line, cause)) => anyhow!("{}, line {line}: {cause}", self.name),
             None => anyhow!("{}: {error}", self.name),
         }
@@ -132,8 +133,8 @@ impl Document {
     }
 }
 
-/// What typing or pasting left in a line, where the parser's own message would not say.
-fn slip(line: &str) -> Option<&'static str> {
+/// Names a typing or pasting mistake in a line, which the parser's own message would not explain.
+fn typing_mistake(line: &str) -> Option<&'static str> {
     let line = line.trim_start_matches(' ');
     if line.starts_with('\t') {
         Some("YAML is indented with spaces, found a tab")

@@ -28,7 +28,7 @@ pub struct Extra {
     /// Which hooks run.
     pub hooks: Option<HookOverrides>,
     /// The memory to use.
-    pub memory: Option<Memory>,
+    pub memory: Option<MemoryOverrides>,
     /// What happens if the prompt or the reply outgrows the context.
     pub overflow: Option<Overflow>,
     /// Whether the reply lists every step.
@@ -38,9 +38,10 @@ pub struct Extra {
 }
 
 impl Extra {
-    /// An `extra` that says nothing but this.
+    /// An `extra` that sets only the memory's namespace.
     pub fn in_namespace(namespace: Option<String>) -> Self {
-        Self { memory: Some(Memory { namespace, ..Memory::default() }), ..Self::default() }
+        let memory = Some(MemoryOverrides { namespace, ..MemoryOverrides::default() });
+        Self { memory, ..Self::default() }
     }
 
     /// Fills what is absent here from a profile. A guest is taken whole, with its options.
@@ -54,7 +55,7 @@ impl Extra {
             memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
             overflow: self.overflow.or(profile.overflow),
             hooks: merged(self.hooks, profile.hooks, HookOverrides::over),
-            memory: merged(self.memory, profile.memory, Memory::over),
+            memory: merged(self.memory, profile.memory, MemoryOverrides::over),
             trace: self.trace.or(profile.trace),
             record: self.record.or(profile.record),
         }
@@ -124,14 +125,14 @@ impl<'de> Deserialize<'de> for GuestChoice {
 pub struct HookOverrides {
     /// Asks for the plain model, with no guest.
     pub off: bool,
-    /// They count only when hooks are on.
-    pub switches: Switches,
+    /// The switches, which apply only when hooks are on.
+    pub switches: HookSwitches,
 }
 
 /// Each replaces the setting of its name under `hooks` in the config.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Switches {
+pub struct HookSwitches {
     /// Whether a gate runs.
     pub gate: Option<bool>,
     /// Whether the adapter synthesises virtual KV.
@@ -147,7 +148,7 @@ pub struct Switches {
 impl HookOverrides {
     fn over(self, base: Self) -> Self {
         let (own, base) = (self.switches, base.switches);
-        let switches = Switches {
+        let switches = HookSwitches {
             gate: own.gate.or(base.gate),
             kv_append: own.kv_append.or(base.kv_append),
             residual_delta: own.residual_delta.or(base.residual_delta),
@@ -185,11 +186,11 @@ impl<'de> Deserialize<'de> for HookOverrides {
             }
 
             fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<HookOverrides, E> {
-                Ok(HookOverrides { off: !enabled, switches: Switches::default() })
+                Ok(HookOverrides { off: !enabled, switches: HookSwitches::default() })
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<HookOverrides, A::Error> {
-                let switches = Switches::deserialize(MapAccessDeserializer::new(map))?;
+                let switches = HookSwitches::deserialize(MapAccessDeserializer::new(map))?;
                 Ok(HookOverrides { off: false, switches })
             }
         }
@@ -201,7 +202,7 @@ impl<'de> Deserialize<'de> for HookOverrides {
 /// `extra.memory`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
-pub struct Memory {
+pub struct MemoryOverrides {
     /// Without one, only text evicted from the request itself can be recalled.
     pub namespace: Option<String>,
     recall: Option<bool>,
@@ -212,7 +213,7 @@ pub struct Memory {
     prompt_tokens: Option<usize>,
 }
 
-impl Memory {
+impl MemoryOverrides {
     fn over(self, base: Self) -> Self {
         Self {
             namespace: self.namespace.or(base.namespace),

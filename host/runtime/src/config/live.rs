@@ -1,4 +1,4 @@
-//! Which settings a running server can take on.
+//! Which settings a running server can reload.
 
 use anyhow::Result;
 

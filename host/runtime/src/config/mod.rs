@@ -51,7 +51,8 @@ pub struct Config {
     pub server: ServerConfig,
     /// The guests and their sandbox.
     pub guests: GuestsConfig,
-    /// Named `extra` objects, picked with `MODEL:PROFILE`. Each parses as [`crate::config::extra::Extra`].
+    /// Named `extra` objects, picked with `MODEL:PROFILE`. Each parses as
+    /// [`crate::config::extra::Extra`].
     pub profiles: BTreeMap<String, Value>,
     /// What `--data` named; read it with [`Self::data_folder`].
     #[serde(skip)]
@@ -67,8 +68,8 @@ impl Config {
         self.data.clone().unwrap_or_else(paths::platform_data)
     }
 
-    /// Whether a model name's suffix must be a profile. That outlasts the profiles themselves, since
-    /// a file that is saved half way loses them while their clients carry on.
+    /// Whether a model name's suffix must be a profile. This stays true after a reload removes
+    /// every profile, because a half-saved file has none while clients still rely on them.
     pub fn uses_profiles(&self) -> bool {
         self.had_profiles || !self.profiles.is_empty()
     }
@@ -162,7 +163,7 @@ pub struct ServerConfig {
     pub max_step_tokens: Option<usize>,
     /// The most prompt tokens in a step that other sequences decode in.
     pub max_mixed_tokens: usize,
-    /// The most sequences that may wait for a place in the batch.
+    /// The most sequences that may wait to join the batch.
     pub max_queue: usize,
     /// How long a request may take, from its arrival to its last token.
     #[serde(rename = "request_timeout_s", with = "values::seconds")]

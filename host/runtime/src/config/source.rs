@@ -68,8 +68,8 @@ impl Source {
         self.read(None)
     }
 
-    /// The same for a server that has the settings `running`. It refuses a file that looks like one
-    /// in the middle of a save.
+    /// Reloads the settings of a server that is using `running`. It refuses a file that looks like
+    /// one in the middle of a save.
     pub fn reload(&self, running: &Config) -> Result<Config> {
         self.read(Some(running))
     }
@@ -94,7 +94,7 @@ impl Source {
         let built = self.build(settings, &defaults);
         let config = built.map_err(|problem| self.blame(&problem, document.as_ref()))?;
         if let (Some(running), Some(document)) = (running, &document) {
-            check_whole(document, &config, running)?;
+            check_not_truncated(document, &config, running)?;
         }
         Ok(config)
     }
@@ -132,7 +132,7 @@ impl Source {
         Ok(config)
     }
 
-    /// Adds to a problem the place where its key was set.
+    /// Adds to a problem where its key was set: the command line, or a line of the file.
     fn blame(&self, problem: &Problem, document: Option<&Document>) -> anyhow::Error {
         let at_fault = problem.key.as_str();
         let overlaps = |key: &str| keys::is_within(key, at_fault) || keys::is_within(at_fault, key);
@@ -146,8 +146,8 @@ impl Source {
     }
 }
 
-/// Refuses changes that a file which is cut short would make, and that would do harm meanwhile.
-fn check_whole(document: &Document, config: &Config, running: &Config) -> Result<()> {
+/// Refuses the harmful changes that a half-saved file could make.
+fn check_not_truncated(document: &Document, config: &Config, running: &Config) -> Result<()> {
     // The start of one tenant's name may be another's, and joining their memory is final.
     let new = config.server.api_keys.iter().filter(|key| !running.server.api_keys.contains(key));
     ensure!(

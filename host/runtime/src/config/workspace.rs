@@ -85,7 +85,7 @@ impl HooksConfig {
         WorkspaceShape { probe_dim, slots, slot_dim, iterations }
     }
 
-    /// Holds a number of entries to the cap.
+    /// Fails if `nvirt` is over `max_nvirt`.
     pub fn check_nvirt(&self, nvirt: usize) -> Result<(), String> {
         let cap = self.max_nvirt;
         if nvirt > cap {

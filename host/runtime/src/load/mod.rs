@@ -84,7 +84,8 @@ pub fn load(config: &Config) -> Result<Runtime> {
     Ok(runtime)
 }
 
-/// Building a tokenizer frees many small blocks, which glibc would keep for the life of the process.
+/// Building a tokenizer frees many small blocks, which glibc would keep for the life of the
+/// process.
 fn return_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it takes no pointer, and may be called at any time.

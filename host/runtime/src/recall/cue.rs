@@ -5,7 +5,7 @@ use ws_core::policy::Message;
 use super::passages::{TOOL, USER, call_answered};
 use super::text;
 
-/// The embedder reads little, and the more it reads the less each word counts.
+/// A cue is kept short, because the embedder's input is limited and more text dilutes each word.
 const REQUEST_BYTES: usize = 400;
 const RESULT_BYTES: usize = 240;
 
@@ -25,7 +25,8 @@ pub fn of_turn(messages: &[Message]) -> String {
     parts.join("\n")
 }
 
-/// A long message is mostly material, and what it wants is at one of its ends.
+/// The part of a message to search for. A long one is mostly pasted text, with its question at the
+/// start or the end.
 fn gist(request: &str) -> &str {
     if request.len() <= REQUEST_BYTES {
         return request;

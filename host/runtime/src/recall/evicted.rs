@@ -10,29 +10,28 @@ use super::{Error, Memories};
 
 /// The most passages that one recall embeds.
 const BATCH: usize = 96;
-/// Further hits, and passages still in the window, that are looked at in case one of them is a later
-/// version of a hit.
-const RIVALS: usize = 3;
-/// The passages most like a hit that the policy may find outdated by it.
+/// How many further hits, and passages still in the window, are checked for superseding a hit.
+const SUPERSEDE_CANDIDATES: usize = 3;
+/// How many of a hit's nearest passages the policy may mark as superseded by it.
 const NEAREST: usize = 8;
 
 pub struct Evicted {
     memories: Memories,
     index: Transient,
-    /// Passages that are not in the index, each with its place in the order of eviction.
+    /// Passages that are not in the index, each with its rank in the order of eviction.
     waiting: Vec<(usize, Draft)>,
-    /// The places of those that are, by id from 1.
-    places: Vec<usize>,
+    /// The ranks of the indexed passages, by id from 1.
+    ranks: Vec<usize>,
 }
 
 impl Evicted {
     pub fn new(memories: Memories) -> Self {
-        Self { index: memories.transient(), memories, waiting: Vec::new(), places: Vec::new() }
+        Self { index: memories.transient(), memories, waiting: Vec::new(), ranks: Vec::new() }
     }
 
     /// Takes a passage that was said after all of those before.
     pub fn add(&mut self, passage: Draft) {
-        self.waiting.push((self.waiting.len() + self.places.len(), passage));
+        self.waiting.push((self.waiting.len() + self.ranks.len(), passage));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -40,12 +39,12 @@ impl Evicted {
     }
 
     /// Where a hit of [`Evicted::search`] came in the order of eviction.
-    pub fn place(&self, hit: &Hit) -> usize {
-        self.places[hit.episode.id as usize - 1]
+    pub fn rank(&self, hit: &Hit) -> usize {
+        self.ranks[hit.episode.id as usize - 1]
     }
 
-    /// As the store's search. `text` is the cue's, and `later` holds the passages that are still in
-    /// the window, which may have made an evicted one stale.
+    /// Searches as the store does. `text` is the cue's text, and `later` holds the passages that
+    /// are still in the window, which may have made an evicted one stale.
     pub fn search(
         &mut self,
         text: &str,
@@ -55,16 +54,16 @@ impl Evicted {
         policy: &mut dyn Policy,
     ) -> Result<Vec<Hit>, Error> {
         self.index_batch(text);
-        let mut hits = self.index.search(cue, top_k + RIVALS, policy)?;
-        let Some(oldest) = hits.iter().map(|hit| self.place(hit)).min() else { return Ok(hits) };
+        let mut hits = self.index.search(cue, top_k + SUPERSEDE_CANDIDATES, policy)?;
+        let Some(oldest) = hits.iter().map(|hit| self.rank(hit)).min() else { return Ok(hits) };
         let mut stale = HashSet::new();
         for hit in &hits {
-            let place = self.place(hit);
-            if place > oldest {
-                stale.extend(self.superseded(&hit.episode, place, policy)?);
+            let rank = self.rank(hit);
+            if rank > oldest {
+                stale.extend(self.superseded(&hit.episode, rank, policy)?);
             }
         }
-        for at in most_related(text, later, RIVALS) {
+        for at in most_related(text, later, SUPERSEDE_CANDIDATES) {
             stale.extend(self.superseded(&Episode::from(later[at].clone()), usize::MAX, policy)?);
         }
         hits.retain(|hit| !stale.contains(&hit.episode.id));
@@ -72,16 +71,16 @@ impl Evicted {
         Ok(hits)
     }
 
-    /// The ids of the passages before `place` that `newer` would have replaced in the store.
+    /// The ids of the passages before `rank` that `newer` would have replaced in the store.
     fn superseded(
         &mut self,
         newer: &Episode,
-        place: usize,
+        rank: usize,
         policy: &mut dyn Policy,
     ) -> Result<Vec<i64>, Error> {
         let cue = self.memories.cue(&newer.text())?;
         let mut earlier = self.index.search(&cue, NEAREST, &mut BySimilarity)?;
-        earlier.retain(|other| self.place(other) < place);
+        earlier.retain(|other| self.rank(other) < rank);
         let admission = policy.admit(newer, &earlier).map_err(ws_memory::Error::Policy)?;
         let replaced = admission.into_iter().flat_map(|admission| admission.supersedes);
         Ok(replaced.filter_map(|at| Some(earlier.get(at as usize)?.episode.id)).collect())
@@ -91,18 +90,19 @@ impl Evicted {
     fn index_batch(&mut self, cue: &str) {
         let passages: Vec<&Draft> = self.waiting.iter().map(|(_, passage)| passage).collect();
         let chosen: HashSet<usize> = most_related(cue, &passages, BATCH).into_iter().collect();
-        for (at, (place, passage)) in mem::take(&mut self.waiting).into_iter().enumerate() {
+        for (at, (rank, passage)) in mem::take(&mut self.waiting).into_iter().enumerate() {
             if chosen.contains(&at) {
                 self.index.add(passage);
-                self.places.push(place);
+                self.ranks.push(rank);
             } else {
-                self.waiting.push((place, passage));
+                self.waiting.push((rank, passage));
             }
         }
     }
 }
 
-/// The indices of the `count` passages that share the rarest words with `cue`; of equals, the later.
+/// The indices of the `count` passages that share the rarest words with `cue`; of equals, the
+/// later.
 fn most_related(cue: &str, passages: &[&Draft], count: usize) -> Vec<usize> {
     let scores = relatedness(cue, passages);
     let mut order: Vec<usize> = (0..scores.len()).collect();

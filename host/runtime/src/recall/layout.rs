@@ -16,9 +16,10 @@ const NEAR_BYTES: usize = 4096;
 /// A prompt, and the one run of tokens that the engine has evicted. That run begins in the prompt
 /// or after it, and may go on into the reply.
 #[derive(Default)]
-pub struct Layout {
+pub struct EvictionMap {
     prompt: Vec<Token>,
-    /// For each passage, whether it was left out of the prompt. Missing entries mean that it was not.
+    /// For each passage, whether it was left out of the prompt. Missing entries mean that it was
+    /// not.
     absent: Vec<bool>,
     evicted: Vec<Token>,
     /// The first index of the prompt at which `evicted` fits.
@@ -29,7 +30,7 @@ pub struct Layout {
     lost: Range<usize>,
 }
 
-impl Layout {
+impl EvictionMap {
     pub fn new(prompt: Vec<Token>, absent: Vec<bool>) -> Self {
         Self { prompt, absent, ..Self::default() }
     }
@@ -92,9 +93,9 @@ mod tests {
         let tokenizer = Tokenizer::of_bytes(&[], &[], None);
         let tokens = |text: &str| tokenizer.encode(text).unwrap();
         let passages = ["one", "two", "one", "six"].map(|text| said_by(USER, text));
-        let lost = |layout: &Layout| [0, 1, 2, 3].map(|passage| layout.is_lost(passage));
+        let lost = |layout: &EvictionMap| [0, 1, 2, 3].map(|passage| layout.is_lost(passage));
 
-        let mut layout = Layout::new(tokens("one two one six"), Vec::new());
+        let mut layout = EvictionMap::new(tokens("one two one six"), Vec::new());
         assert_eq!(lost(&layout), [false; 4]);
         assert!(layout.evict(&tokens("two o"), &passages, &tokenizer).is_empty());
         assert_eq!(lost(&layout), [false, true, true, false]);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use ws_memory::{Cue, Embed, Embedder, Settings, Store, Transient};
 
-use super::lane::Lane;
+use super::workers::WorkerPool;
 use super::{Error, lock};
 use crate::config::ApiKey;
 
@@ -20,8 +20,8 @@ struct Shared {
     embedder: Arc<dyn Embed>,
     store: Mutex<Option<Arc<Store>>>,
     /// By owner.
-    lanes: Mutex<HashMap<String, Lane>>,
-    /// The tenant that each key has been given, both as owners.
+    workers: Mutex<HashMap<String, WorkerPool>>,
+    /// Maps a key's own owner name to its tenant's.
     tenants: Mutex<HashMap<String, String>>,
 }
 
@@ -29,8 +29,8 @@ impl Memories {
     /// Memory whose database is the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
         let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
-        let (store, lanes, tenants) = Default::default();
-        Self(Arc::new(Shared { path, settings, embedder, store, lanes, tenants }))
+        let (store, workers, tenants) = Default::default();
+        Self(Arc::new(Shared { path, settings, embedder, store, workers, tenants }))
     }
 
     /// The store, opened or created by the first call that succeeds. It blocks.
@@ -44,8 +44,8 @@ impl Memories {
         Ok(store.insert(Arc::new(opened)).clone())
     }
 
-    /// Gives each tenant what its keys stored before they were its own. It blocks.
-    pub fn hand_to_tenants(&self, keys: &[ApiKey]) {
+    /// Moves what each key stored before it had a tenant to that tenant. It blocks.
+    pub fn migrate_to_tenants(&self, keys: &[ApiKey]) {
         for key in keys {
             let Some(tenant) = key.tenant() else { continue };
             lock(&self.0.tenants).insert(key.digest(), key.owner());
@@ -64,8 +64,9 @@ impl Memories {
         }
     }
 
-    /// Passes on what a request has just stored, if its key was given a tenant while it ran.
-    pub(super) fn follow_owner(&self, owner: &str) -> Result<(), Error> {
+    /// Moves what a request has just stored to its tenant, if its key was given a tenant while it
+    /// ran.
+    pub(super) fn migrate_owner(&self, owner: &str) -> Result<(), Error> {
         let Some(tenant) = lock(&self.0.tenants).get(owner).cloned() else { return Ok(()) };
         Ok(self.store()?.transfer(owner, &tenant).map(drop)?)
     }
@@ -78,7 +79,7 @@ impl Memories {
         Transient::new(&self.0.settings, self.0.embedder.clone())
     }
 
-    pub(super) fn lane(&self, owner: &str) -> Lane {
-        lock(&self.0.lanes).entry(owner.into()).or_default().clone()
+    pub(super) fn workers(&self, owner: &str) -> WorkerPool {
+        lock(&self.0.workers).entry(owner.into()).or_default().clone()
     }
 }

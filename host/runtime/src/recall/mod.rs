@@ -5,7 +5,6 @@
 
 mod cue;
 mod evicted;
-mod lane;
 mod layout;
 mod memories;
 mod passages;
@@ -15,6 +14,7 @@ mod sequence;
 mod session;
 mod text;
 mod wording;
+mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -27,7 +27,7 @@ pub use crate::config::extra::MemoryOptions as Options;
 
 /// Something that was recalled, as the reply reports it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Recollection {
+pub struct RecallReport {
     /// The stored episode's; none for evicted text.
     pub id: Option<i64>,
     /// What it says.
@@ -62,7 +62,7 @@ pub enum Error {
     Host(String),
 }
 
-/// A panic has failed the request that it was in, and must not fail the others.
+/// Ignores poisoning: a panic fails its own request, and must not fail the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

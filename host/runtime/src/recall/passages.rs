@@ -88,14 +88,14 @@ fn question_answered<'a>(stated: &str, previous: Option<&'a Message>) -> &'a str
         .map_or("", |previous| text::tail(text::stated_and_asked(&previous.text).1, LEAD_BYTES))
 }
 
-/// Such as a greeting, or a role's name between control markers.
+/// Whether a text is one short word, such as a greeting or a role's name between control markers.
 fn is_one_word(text: &str) -> bool {
     let word = text.trim_end_matches(['.', '!']);
     word.len() < BRIEF_BYTES && word.chars().all(|character| character.is_ascii_alphabetic())
 }
 
-/// Whether reading `passage` tells all that `episode` does.
-pub fn tells(passage: &Draft, episode: &Episode) -> bool {
+/// Whether `passage` already says all that `episode` does.
+pub fn covers(passage: &Draft, episode: &Episode) -> bool {
     let Episode { goal, decision, outcome, .. } = episode;
     if goal.is_empty() && decision.is_empty() && outcome.len() >= BRIEF_BYTES {
         return passage.outcome.contains(outcome.as_str());

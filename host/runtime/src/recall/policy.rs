@@ -8,12 +8,12 @@ use ws_wasm::{Context, Guest, MemoryPolicy};
 use super::Error;
 
 /// A started guest.
-pub struct Curator {
+pub struct GuestPolicy {
     name: String,
     guest: MemoryPolicy,
 }
 
-impl Curator {
+impl GuestPolicy {
     pub fn start(guest: &Guest, options: &str, context: Context) -> Result<Self, Error> {
         Ok(Self { name: guest.name().into(), guest: guest.start_memory_policy(context, options)? })
     }
@@ -29,11 +29,12 @@ impl Curator {
     }
 }
 
-impl Policy for Curator {
+impl Policy for GuestPolicy {
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String> {
         let cue = proposed.text();
-        let nearest = nearest.iter().map(|hit| lend_hit(&cue, hit)).collect();
-        let admission = self.guest.admit(lend(proposed), nearest).map_err(|fault| fault.0)?;
+        let nearest = nearest.iter().map(|hit| guest_hit(&cue, hit)).collect();
+        let admission =
+            self.guest.admit(guest_episode(proposed), nearest).map_err(|fault| fault.0)?;
         Ok(admission.map(|ws_wasm::Admission { importance, supersedes }| Admission {
             importance,
             supersedes,
@@ -41,21 +42,21 @@ impl Policy for Curator {
     }
 
     fn weigh(&mut self, cue: &str, found: &Hit) -> Result<f32, String> {
-        self.guest.weigh(lend_hit(cue, found)).map_err(|fault| fault.0)
+        self.guest.weigh(guest_hit(cue, found)).map_err(|fault| fault.0)
     }
 
     fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
-        self.guest.worth(lend(stored)).map_err(|fault| fault.0)
+        self.guest.worth(guest_episode(stored)).map_err(|fault| fault.0)
     }
 }
 
-/// A policy that wants none of the episodes that the model has before it already.
-pub struct Sparing<'a> {
+/// Wraps a policy, and gives no weight to episodes that are already in the model's context.
+pub struct SkipKnown<'a> {
     pub policy: &'a mut dyn Policy,
     pub is_known: &'a dyn Fn(&Episode) -> bool,
 }
 
-impl Policy for Sparing<'_> {
+impl Policy for SkipKnown<'_> {
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String> {
         self.policy.admit(proposed, nearest)
     }
@@ -69,7 +70,7 @@ impl Policy for Sparing<'_> {
     }
 }
 
-/// Finds an episode's neighbours, with no guest's view of what is worth recalling.
+/// Finds an episode's neighbours, by similarity alone, without asking a guest.
 pub struct BySimilarity;
 
 impl Policy for BySimilarity {
@@ -86,7 +87,7 @@ impl Policy for BySimilarity {
     }
 }
 
-fn lend(episode: &Episode) -> ws_wasm::Episode {
+fn guest_episode(episode: &Episode) -> ws_wasm::Episode {
     ws_wasm::Episode {
         goal: episode.goal.clone(),
         decision: episode.decision.clone(),
@@ -98,9 +99,9 @@ fn lend(episode: &Episode) -> ws_wasm::Episode {
     }
 }
 
-fn lend_hit(cue: &str, hit: &Hit) -> ws_wasm::Hit {
+fn guest_hit(cue: &str, hit: &Hit) -> ws_wasm::Hit {
     ws_wasm::Hit {
-        episode: Arc::new(lend(&hit.episode)),
+        episode: Arc::new(guest_episode(&hit.episode)),
         cue: cue.into(),
         similarity: hit.similarity,
         overlap: hit.overlap,

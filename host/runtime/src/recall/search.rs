@@ -8,32 +8,32 @@ use ws_core::policy::Recalled;
 use ws_memory::{Draft, Episode, Hit, Key, Policy};
 
 use super::evicted::Evicted;
-use super::layout::Layout;
-use super::policy::Sparing;
+use super::layout::EvictionMap;
+use super::policy::SkipKnown;
 use super::session::Shared;
-use super::{Error, Recollection, Source, lock, passages, text, wording};
+use super::{Error, RecallReport, Source, lock, passages, text, wording};
 
 /// A guest's cue may be of any length, and the embedder reads no more than this.
 const MAX_CUE_BYTES: usize = 2048;
 
 /// Something to recall.
-pub struct Found {
-    pub report: Recollection,
+pub struct Match {
+    pub report: RecallReport,
     pub snapshot: Vec<f32>,
     weight: f32,
     /// Stored episodes by age, and then evicted passages as they were said.
     order: (bool, i64),
 }
 
-/// Puts picks in the order to read them, in which the latest word on a matter comes last.
-pub fn sort_for_reading(picks: &mut [Found]) {
+/// Sorts picks from oldest to newest, so that the model reads the latest statement last.
+pub fn sort_for_reading(picks: &mut [Match]) {
     picks.sort_by_key(|found| found.order);
 }
 
 pub struct Searcher {
     session: Arc<Shared>,
     passages: Arc<[Draft]>,
-    layout: Layout,
+    layout: EvictionMap,
     evicted: Evicted,
     /// For each passage, whether its loss has been handled.
     handled: Vec<bool>,
@@ -46,7 +46,7 @@ impl Searcher {
     pub fn new(
         session: Arc<Shared>,
         passages: Arc<[Draft]>,
-        layout: Layout,
+        layout: EvictionMap,
         given: HashSet<String>,
     ) -> Self {
         let evicted = Evicted::new(session.memories.clone());
@@ -59,7 +59,7 @@ impl Searcher {
         let mut picks = self.find(cue)?;
         sort_for_reading(&mut picks);
         let mut recalled = Vec::new();
-        for Found { report, snapshot, .. } in picks {
+        for Match { report, snapshot, .. } in picks {
             let text = wording::as_recalled(&self.session.tokenizer, &report.text)?;
             recalled.push(Recalled { features: snapshot, ..text });
             self.given.insert(report.text.clone());
@@ -68,32 +68,32 @@ impl Searcher {
         Ok(recalled)
     }
 
-    /// The best for a cue, best first, of what the model does not have before it.
-    pub fn find(&mut self, cue: &str) -> Result<Vec<Found>, Error> {
+    /// The best matches for a cue that are not already in the model's context, best first.
+    pub fn find(&mut self, cue: &str) -> Result<Vec<Match>, Error> {
         let session = self.session.clone();
-        let mut curator = lock(&session.curator);
-        let found = self.search(text::head(cue.trim(), MAX_CUE_BYTES), &mut *curator);
-        found.map_err(|error| curator.blame(error))
+        let mut policy = lock(&session.policy);
+        let found = self.search(text::head(cue.trim(), MAX_CUE_BYTES), &mut *policy);
+        found.map_err(|error| policy.blame(error))
     }
 
-    fn search(&mut self, text: &str, policy: &mut dyn Policy) -> Result<Vec<Found>, Error> {
+    fn search(&mut self, text: &str, policy: &mut dyn Policy) -> Result<Vec<Match>, Error> {
         let Self { session, passages: said, layout, evicted, given, .. } = self;
-        let (stocked, top_k) = (session.stocked()?, session.options.top_k);
-        if text.is_empty() || top_k == 0 || (stocked.is_none() && evicted.is_empty()) {
+        let (nonempty_store, top_k) = (session.nonempty_store()?, session.options.top_k);
+        if text.is_empty() || top_k == 0 || (nonempty_store.is_none() && evicted.is_empty()) {
             return Ok(Vec::new());
         }
         let is_known = |episode: &Episode| {
             let mut visible = said.iter().enumerate().filter(|(at, _)| !layout.is_lost(*at));
             given.contains(&wording::text_of(episode))
-                || visible.any(|(_, passage)| passages::tells(passage, episode))
+                || visible.any(|(_, passage)| passages::covers(passage, episode))
         };
-        let mut policy = Sparing { policy, is_known: &is_known };
+        let mut policy = SkipKnown { policy, is_known: &is_known };
         let cue = session.memories.cue(text)?;
 
         let mut picks = Vec::new();
-        if let Some((store, scope)) = stocked {
+        if let Some((store, scope)) = nonempty_store {
             let hits = store.search(scope, &cue, top_k, &mut policy)?;
-            picks.extend(hits.into_iter().map(|hit| Found::new(hit, None)));
+            picks.extend(hits.into_iter().map(|hit| Match::new(hit, None)));
         }
         if !evicted.is_empty() {
             let window =
@@ -101,8 +101,8 @@ impl Searcher {
             let later: Vec<&Draft> =
                 said[window..].iter().filter(|passage| passage.key.is_some()).collect();
             for hit in evicted.search(text, &cue, &later, top_k, &mut policy)? {
-                let place = evicted.place(&hit);
-                picks.push(Found::new(hit, Some(place)));
+                let rank = evicted.rank(&hit);
+                picks.push(Match::new(hit, Some(rank)));
             }
         }
         picks.sort_by(|a, b| b.weight.total_cmp(&a.weight));
@@ -112,21 +112,22 @@ impl Searcher {
         Ok(picks)
     }
 
-    /// The prompt's part is taken from the conversation's own passages, which have no template
-    /// about them and keep a result with its call. The reply's part is decoded.
+    /// Makes evicted tokens searchable. The prompt's part is taken from the conversation's
+    /// passages, which have no template markup and keep a result with its call. The reply's part is
+    /// decoded.
     fn evict(&mut self, tokens: &[Token]) -> Result<(), Error> {
         let Self { session, passages: said, layout, evicted, handled, .. } = self;
         let generated =
             if tokens.is_empty() { &[] } else { layout.evict(tokens, said, &session.tokenizer) };
         let written = passages::between_markers(&session.tokenizer, generated);
-        let is_news =
+        let newly_lost =
             |&at: &usize| layout.is_lost(at) && !std::mem::replace(&mut handled[at], true);
-        let lost: Vec<&Draft> = (0..said.len()).filter(is_news).map(|at| &said[at]).collect();
+        let lost: Vec<&Draft> = (0..said.len()).filter(newly_lost).map(|at| &said[at]).collect();
 
-        // The store answers for what it has judged, which it may have superseded or forgotten.
+        // Skip passages that the store has seen, since it may have superseded or forgotten them.
         let mut judged = HashSet::new();
         if !lost.is_empty()
-            && let Some((store, scope)) = session.stocked()?
+            && let Some((store, scope)) = session.nonempty_store()?
         {
             let keys: Vec<Key> = lost.iter().filter_map(|passage| passage.key).collect();
             let seen = store.seen(scope, &keys)?;
@@ -144,14 +145,14 @@ impl Searcher {
     }
 }
 
-impl Found {
-    /// `place` is an evicted passage's, and none for a stored episode.
-    fn new(Hit { episode, similarity, weight, .. }: Hit, place: Option<usize>) -> Self {
-        let (id, source, order) = match place {
+impl Match {
+    /// `rank` is an evicted passage's rank, and none for a stored episode.
+    fn new(Hit { episode, similarity, weight, .. }: Hit, rank: Option<usize>) -> Self {
+        let (id, source, order) = match rank {
             None => (Some(episode.id), Source::Store, (false, episode.id)),
-            Some(place) => (None, Source::Evicted, (true, place as i64)),
+            Some(rank) => (None, Source::Evicted, (true, rank as i64)),
         };
-        let report = Recollection { id, text: wording::text_of(&episode), similarity, source };
+        let report = RecallReport { id, text: wording::text_of(&episode), similarity, source };
         Self { report, snapshot: episode.snapshot, weight, order }
     }
 }

@@ -8,21 +8,21 @@ use std::sync::{Arc, Mutex};
 use ws_core::Token;
 use ws_core::policy::{Memory, RecallReply};
 
-use super::lane::Lane;
 use super::lock;
 use super::search::Searcher;
+use super::workers::WorkerPool;
 
 /// A cue, with the tokens that were evicted since the one before.
-struct Question {
+struct Query {
     evicted: Vec<Token>,
     cue: String,
     reply: RecallReply,
 }
 
 /// What a sequence shares with the workers.
-struct Desk {
+struct SearchQueue {
     /// Never held during a search, so the engine thread does not wait for one.
-    questions: Mutex<VecDeque<Question>>,
+    queries: Mutex<VecDeque<Query>>,
     searcher: Mutex<Searcher>,
 }
 
@@ -30,14 +30,14 @@ pub struct SequenceMemory {
     /// False while there is no namespace and nothing was evicted, when no worker is needed.
     has_source: bool,
     evicted: Vec<Token>,
-    desk: Arc<Desk>,
-    lane: Lane,
+    queue: Arc<SearchQueue>,
+    workers: WorkerPool,
 }
 
 impl SequenceMemory {
-    pub fn new(searcher: Searcher, has_source: bool, lane: Lane) -> Self {
-        let desk = Desk { questions: Mutex::default(), searcher: Mutex::new(searcher) };
-        Self { has_source, evicted: Vec::new(), desk: Arc::new(desk), lane }
+    pub fn new(searcher: Searcher, has_source: bool, workers: WorkerPool) -> Self {
+        let queue = SearchQueue { queries: Mutex::default(), searcher: Mutex::new(searcher) };
+        Self { has_source, evicted: Vec::new(), queue: Arc::new(queue), workers }
     }
 }
 
@@ -46,18 +46,18 @@ impl Memory for SequenceMemory {
         if !self.has_source {
             return reply(Ok(Vec::new()));
         }
-        let question = Question { evicted: mem::take(&mut self.evicted), cue, reply };
-        lock(&self.desk.questions).push_back(question);
+        let query = Query { evicted: mem::take(&mut self.evicted), cue, reply };
+        lock(&self.queue.queries).push_back(query);
         // If the sequence has gone by the time that a worker is free, there is nothing to do.
-        let desk = Arc::downgrade(&self.desk);
+        let queue = Arc::downgrade(&self.queue);
         let job = move || {
-            if let Some(desk) = desk.upgrade() {
-                desk.answer_next();
+            if let Some(queue) = queue.upgrade() {
+                queue.answer_next();
             }
         };
-        if self.lane.run(job).is_err() {
+        if self.workers.run(job).is_err() {
             // The engine counts a dropped reply as a failure.
-            lock(&self.desk.questions).clear();
+            lock(&self.queue.queries).clear();
         }
     }
 
@@ -67,12 +67,13 @@ impl Memory for SequenceMemory {
     }
 }
 
-impl Desk {
+impl SearchQueue {
     fn answer_next(&self) {
-        // Taken first, so that questions are answered in order whichever worker runs this.
+        // Lock the searcher first, so that queries are answered in order whichever worker runs
+        // this.
         let mut searcher = lock(&self.searcher);
-        let next = lock(&self.questions).pop_front();
-        let Some(Question { evicted, cue, reply }) = next else { return };
+        let next = lock(&self.queries).pop_front();
+        let Some(Query { evicted, cue, reply }) = next else { return };
         reply(match catch_unwind(AssertUnwindSafe(|| searcher.recall(&evicted, &cue))) {
             Ok(answer) => answer.map_err(|error| error.to_string()),
             Err(_) => Err("the search failed unexpectedly; the server's log has the cause".into()),

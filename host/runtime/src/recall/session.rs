@@ -11,12 +11,12 @@ use ws_memory::{Draft, Scope, Store};
 use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Guest};
 
-use super::layout::Layout;
+use super::layout::EvictionMap;
 use super::passages::Origin;
-use super::policy::Curator;
+use super::policy::GuestPolicy;
 use super::search::{Searcher, sort_for_reading};
 use super::sequence::SequenceMemory;
-use super::{Error, Memories, Recollection, cue, lock, passages, wording};
+use super::{Error, Memories, RecallReport, cue, lock, passages, wording};
 use crate::config::extra::MemoryOptions;
 
 /// Only so many of a conversation's latest passages are proposed, since each new one is embedded
@@ -31,15 +31,15 @@ pub(super) struct Shared {
     pub memories: Memories,
     pub options: MemoryOptions,
     pub tokenizer: Arc<Tokenizer>,
-    pub curator: Mutex<Curator>,
+    pub policy: Mutex<GuestPolicy>,
     scope: Option<Scope>,
     messages: Arc<[Message]>,
-    reading: OnceLock<Reading>,
-    log: Mutex<Log>,
+    extracted: OnceLock<Extracted>,
+    log: Mutex<RecallLog>,
 }
 
-/// What the messages hold for memory.
-struct Reading {
+/// The cue and the passages that were extracted from the messages.
+struct Extracted {
     cue: String,
     passages: Arc<[Draft]>,
     /// For each passage.
@@ -47,8 +47,8 @@ struct Reading {
 }
 
 #[derive(Default)]
-struct Log {
-    recalled: Vec<Recollection>,
+struct RecallLog {
+    recalled: Vec<RecallReport>,
     /// How many of those the store has been told of.
     counted: usize,
     /// The whole texts of those that went into the prompt.
@@ -74,9 +74,9 @@ impl Session {
             options,
             tokenizer: context.tokenizer.clone(),
             messages: context.messages.clone(),
-            curator: Mutex::new(Curator::start(guest, guest_options, context)?),
+            policy: Mutex::new(GuestPolicy::start(guest, guest_options, context)?),
             scope,
-            reading: OnceLock::new(),
+            extracted: OnceLock::new(),
             log: Mutex::default(),
         })))
     }
@@ -87,7 +87,7 @@ impl Session {
         Ok(())
     }
 
-    /// The same for a raw prompt, in which it goes just after any BOS.
+    /// Puts the turn's recall into a raw prompt as text, just after any BOS.
     pub fn add_to_prompt(&self, prompt: &mut Vec<Token>) -> Result<(), Error> {
         let tokenizer = &self.0.tokenizer;
         let mut added = Vec::new();
@@ -99,9 +99,9 @@ impl Session {
         Ok(())
     }
 
-    /// Gives one choice its memory, and the turn's cue unless that is answered in the prompt. What
-    /// `cut` left out of the prompt counts as evicted.
-    /// Its searches wait only for others of the same `owner`.
+    /// Gives one choice its memory, and queues the turn's recall unless that went into the prompt.
+    /// What `cut` left out of the prompt counts as evicted. Its searches wait only for others of
+    /// the same `owner`.
     pub(crate) fn attach(
         &self,
         request: &mut Request,
@@ -109,23 +109,23 @@ impl Session {
         owner: &str,
     ) -> Result<(), Error> {
         let Shared { memories, options, scope, log, messages, .. } = &*self.0;
-        let reading = self.0.reading(&request.prompt);
+        let extracted = self.0.extracted(&request.prompt);
         if !options.recall {
             return Ok(());
         }
-        let (passages, given) = (reading.passages.clone(), lock(log).in_prompt.clone());
+        let (passages, given) = (extracted.passages.clone(), lock(log).in_prompt.clone());
         let is_absent = |Origin { message, bytes }: &Origin| {
             let role = messages.get(*message).map_or("", |message| &message.role);
             cut.loses(*message, role, bytes.clone())
         };
-        let absent: Vec<bool> = reading.origins.iter().map(is_absent).collect();
+        let absent: Vec<bool> = extracted.origins.iter().map(is_absent).collect();
         let has_source = scope.is_some() || absent.contains(&true);
-        let layout = Layout::new(request.prompt.clone(), absent);
+        let layout = EvictionMap::new(request.prompt.clone(), absent);
         let searcher = Searcher::new(self.0.clone(), passages, layout, given);
-        let memory = SequenceMemory::new(searcher, has_source, memories.lane(owner));
+        let memory = SequenceMemory::new(searcher, has_source, memories.workers(owner));
         request.memory = Some(Box::new(memory));
-        if options.prompt_tokens == 0 && !reading.cue.is_empty() {
-            request.control.recall(reading.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
+        if options.prompt_tokens == 0 && !extracted.cue.is_empty() {
+            request.control.recall(extracted.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl Session {
         let Some(scope) = shared.scope.as_ref().filter(|_| shared.options.write) else {
             return Ok(0);
         };
-        let passages = shared.reading(&[]).passages.iter();
+        let passages = shared.extracted(&[]).passages.iter();
         let stated: Vec<&Draft> = passages.filter(|passage| passage.key.is_some()).collect();
         let (skipped, latest) = stated.split_at(stated.len().saturating_sub(MAX_WRITES));
         let with_snapshot =
@@ -154,10 +154,10 @@ impl Session {
         if drafts.is_empty() {
             return Ok(0);
         }
-        let mut curator = lock(&shared.curator);
-        let written = store.write(scope, drafts, &mut *curator);
-        let written = written.map_err(|error| curator.blame(error.into()))?;
-        shared.memories.follow_owner(scope.owner()).map(|()| written.stored.len())
+        let mut policy = lock(&shared.policy);
+        let written = store.write(scope, drafts, &mut *policy);
+        let written = written.map_err(|error| policy.blame(error.into()))?;
+        shared.memories.migrate_owner(scope.owner()).map(|()| written.stored.len())
     }
 
     /// What the latest commit could not do.
@@ -170,7 +170,7 @@ impl Session {
     }
 
     /// What any choice has recalled so far, each once, in the order that it was read.
-    pub fn recalled(&self) -> Vec<Recollection> {
+    pub fn recalled(&self) -> Vec<RecallReport> {
         lock(&self.0.log).recalled.clone()
     }
 
@@ -180,9 +180,9 @@ impl Session {
         if !options.recall || options.prompt_tokens == 0 {
             return Ok(Vec::new());
         }
-        let Reading { cue, passages, .. } = self.0.reading(prompt);
+        let Extracted { cue, passages, .. } = self.0.extracted(prompt);
         let mut searcher =
-            Searcher::new(self.0.clone(), passages.clone(), Layout::default(), HashSet::new());
+            Searcher::new(self.0.clone(), passages.clone(), EvictionMap::default(), HashSet::new());
         let (mut picks, mut room) = (Vec::new(), options.prompt_tokens);
         for mut found in searcher.find(cue)? {
             let whole = found.report.text.clone();
@@ -205,16 +205,16 @@ impl Session {
 
 impl Shared {
     /// The store and the scope, if anything was ever written there.
-    pub fn stocked(&self) -> Result<Option<(Arc<Store>, &Scope)>, Error> {
+    pub fn nonempty_store(&self) -> Result<Option<(Arc<Store>, &Scope)>, Error> {
         let Some(scope) = &self.scope else { return Ok(None) };
         let store = self.memories.store()?;
         Ok(store.namespace(scope)?.map(|_| (store, scope)))
     }
 
-    pub fn report(&self, recollection: Recollection) {
+    pub fn report(&self, report: RecallReport) {
         let mut log = lock(&self.log);
-        if log.recalled.iter().all(|earlier| earlier.text != recollection.text) {
-            log.recalled.push(recollection);
+        if log.recalled.iter().all(|earlier| earlier.text != report.text) {
+            log.recalled.push(report);
         }
     }
 
@@ -227,12 +227,12 @@ impl Shared {
     }
 
     /// The first caller's `prompt` shows whether the messages are a raw prompt with markers in it.
-    fn reading(&self, prompt: &[Token]) -> &Reading {
-        self.reading.get_or_init(|| {
+    fn extracted(&self, prompt: &[Token]) -> &Extracted {
+        self.extracted.get_or_init(|| {
             let unmarked = self.without_markers(prompt);
             let messages = unmarked.as_deref().unwrap_or(&self.messages[..]);
             let (passages, origins): (Vec<_>, _) = passages::passages(messages).into_iter().unzip();
-            Reading { cue: cue::of_turn(messages), passages: passages.into(), origins }
+            Extracted { cue: cue::of_turn(messages), passages: passages.into(), origins }
         })
     }
 

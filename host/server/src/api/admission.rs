@@ -1,4 +1,4 @@
-//! What bounds the memory and the work that requests take before the engine has them.
+//! Limits on the memory and CPU time that requests use before they reach the engine.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,7 +14,8 @@ use ws_chat::Schemas;
 use super::error::ApiError;
 use crate::schema_trial;
 
-/// A body up to this size neither waits nor counts, so large ones cannot shut ordinary requests out.
+/// A body up to this size neither waits nor counts, so large ones cannot shut ordinary requests
+/// out.
 const SMALL_BODY_BYTES: usize = 256 << 10;
 /// The larger bodies of all requests together may take this many times `server.max_body_bytes`.
 const LARGE_BODIES: usize = 32;
@@ -23,20 +24,20 @@ const LARGE_BODIES: usize = 32;
 const WORKING_BYTES: usize = 1 << 30;
 /// A request's first bytes of those do not count.
 const SMALL_WORKING_BYTES: usize = 2 << 20;
-/// Schemas whose trial took less are compiled without waiting for a turn.
+/// Schemas whose trial took less are compiled without waiting for a permit.
 const QUICK_TRIAL: Duration = Duration::from_millis(100);
-const MAX_VERDICTS: usize = 4096;
+const MAX_TRIALS: usize = 4096;
 
 /// Shared by all requests.
 pub struct Admission {
     body_bytes: Arc<AtomicUsize>,
     working_bytes: Arc<AtomicUsize>,
-    /// Turns to parse and tokenise a large body, which takes many times its size.
+    /// Permits to parse and tokenise a large body, which takes many times its size.
     large_bodies: Arc<Semaphore>,
-    /// Turns to compile schemas that are new or slow.
+    /// Permits to compile schemas that are new or slow.
     compilers: Arc<Semaphore>,
     /// By the schemas' digest: what their trial took, or why they failed it.
-    verdicts: Mutex<HashMap<[u8; 32], Result<Cost, String>>>,
+    trials: Mutex<HashMap<[u8; 32], Result<Cost, String>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,15 +46,15 @@ struct Cost {
     bytes: usize,
 }
 
-/// One request's share of a bound on memory. Dropping it gives that back. The default is counted
-/// with no other.
+/// One request's share of a bound on memory. Dropping it gives that back. The default share counts
+/// against no shared bound.
 #[derive(Default)]
-pub struct Share {
+pub struct BudgetShare {
     all: Arc<AtomicUsize>,
     own: usize,
 }
 
-impl Share {
+impl BudgetShare {
     /// Counts a body that has reached `length` bytes, where one may have `limit`.
     pub fn grow(&mut self, length: usize, limit: usize) -> Result<(), ApiError> {
         self.add(length.saturating_sub(SMALL_BODY_BYTES + self.own), LARGE_BODIES * limit)
@@ -73,30 +74,30 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for BudgetShare {
     fn drop(&mut self) {
         self.all.fetch_sub(self.own, Ordering::Relaxed);
     }
 }
 
-/// Tells blocking work whether anybody still waits for it.
-pub struct Waiter(oneshot::Sender<()>);
+/// Tells blocking work that its request was cancelled.
+pub struct Cancellation(oneshot::Sender<()>);
 
-impl Waiter {
-    /// The waiter is gone once the second value is dropped.
+impl Cancellation {
+    /// Dropping the second value cancels the request.
     pub fn new() -> (Self, oneshot::Receiver<()>) {
         let (sender, receiver) = oneshot::channel();
         (Self(sender), receiver)
     }
 
     /// Whether the client has left or the request has timed out.
-    pub fn is_gone(&self) -> bool {
+    pub fn is_cancelled(&self) -> bool {
         self.0.is_closed()
     }
 
-    /// Fails, with an error that nobody will read, if the waiter is gone.
+    /// Fails, with an error that nobody will read, if the request was cancelled.
     pub fn check(&self) -> Result<(), ApiError> {
-        if self.is_gone() { Err(abandoned()) } else { Ok(()) }
+        if self.is_cancelled() { Err(abandoned()) } else { Ok(()) }
     }
 }
 
@@ -108,81 +109,81 @@ impl Admission {
     /// Gives each kind of heavy work half of the cores.
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let turns = || Arc::new(Semaphore::new((cores / 2).clamp(2, 8)));
+        let permits = || Arc::new(Semaphore::new((cores / 2).clamp(2, 8)));
         Self {
             body_bytes: Arc::default(),
             working_bytes: Arc::default(),
-            large_bodies: turns(),
-            compilers: turns(),
-            verdicts: Mutex::default(),
+            large_bodies: permits(),
+            compilers: permits(),
+            trials: Mutex::default(),
         }
     }
 
     /// The share of a body that has not begun.
-    pub fn body_share(&self) -> Share {
-        Share { all: self.body_bytes.clone(), own: 0 }
+    pub fn body_share(&self) -> BudgetShare {
+        BudgetShare { all: self.body_bytes.clone(), own: 0 }
     }
 
     /// The share of a request that has no grammar or scores yet.
-    pub fn working_share(&self) -> Share {
-        Share { all: self.working_bytes.clone(), own: 0 }
+    pub fn working_share(&self) -> BudgetShare {
+        BudgetShare { all: self.working_bytes.clone(), own: 0 }
     }
 
-    /// Waits for a turn if a body of this length needs one.
-    pub async fn turn_to_read(&self, length: usize) -> Option<OwnedSemaphorePermit> {
+    /// Waits for a permit if a body of this length needs one.
+    pub async fn parse_permit(&self, length: usize) -> Option<OwnedSemaphorePermit> {
         if length <= SMALL_BODY_BYTES {
             return None;
         }
         self.large_bodies.clone().acquire_owned().await.ok()
     }
 
-    /// Makes sure that this process survives compiling the schemas, and takes a turn to do so if they
-    /// need one. `param` is the field to blame. It blocks.
-    pub fn turn_to_compile(
+    /// Makes sure that this process survives compiling the schemas, and takes a permit to do so if
+    /// they need one. `param` is the field to blame. It blocks.
+    pub fn compile_permit(
         &self,
         schemas: &Schemas,
         param: String,
-        waiter: &mut Waiter,
-        share: &mut Share,
+        cancel: &mut Cancellation,
+        share: &mut BudgetShare,
     ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
         let json = serde_json::to_vec(schemas).map_err(ApiError::internal)?;
         let digest: [u8; 32] = Sha256::digest(&json).into();
-        let verdicts = || self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
+        let trials = || self.trials.lock().unwrap_or_else(PoisonError::into_inner);
         let refuse =
             |cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
-        match verdicts().get(&digest) {
+        match trials().get(&digest) {
             Some(Ok(cost)) if cost.time < QUICK_TRIAL => {
                 return share.charge(cost.bytes).map(|()| None);
             }
             Some(Err(cause)) => return Err(refuse(cause.clone())),
             _ => {}
         }
-        let turn = Handle::current().block_on(async {
+        let permit = Handle::current().block_on(async {
             tokio::select! {
                 biased;
-                () = waiter.0.closed() => Err(abandoned()),
-                turn = self.compilers.clone().acquire_owned() => Ok(turn.ok()),
+                () = cancel.0.closed() => Err(abandoned()),
+                permit = self.compilers.clone().acquire_owned() => Ok(permit.ok()),
             }
         })?;
-        let known = verdicts().get(&digest).cloned();
-        let verdict = match known {
-            Some(verdict) => verdict,
+        let known = trials().get(&digest).cloned();
+        let trial = match known {
+            Some(trial) => trial,
             None => {
                 let started = Instant::now();
                 let failed = |error| {
                     ApiError::internal(format!("the process that tries schemas failed: {error}"))
                 };
-                let verdict = schema_trial::attempt(&json)
+                let trial = schema_trial::attempt(&json)
                     .map_err(failed)?
                     .map(|bytes| Cost { time: started.elapsed(), bytes });
-                let mut verdicts = verdicts();
-                if verdicts.len() == MAX_VERDICTS {
-                    verdicts.clear();
+                let mut trials = trials();
+                if trials.len() == MAX_TRIALS {
+                    trials.clear();
                 }
-                verdicts.entry(digest).or_insert(verdict).clone()
+                trials.entry(digest).or_insert(trial).clone()
             }
         };
-        share.charge(verdict.map_err(refuse)?.bytes)?;
-        waiter.check().map(|()| turn)
+        share.charge(trial.map_err(refuse)?.bytes)?;
+        cancel.check().map(|()| permit)
     }
 }

@@ -7,21 +7,21 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-use super::admission::Share;
+use super::admission::BudgetShare;
 use super::error::ApiError;
 
 /// The whole body. One that declares itself too large is refused before any of it is read.
 pub async fn read(
     body: Body,
     limit: usize,
-    patience: Duration,
-    share: &mut Share,
+    time_limit: Duration,
+    share: &mut BudgetShare,
 ) -> Result<Vec<u8>, ApiError> {
     if HttpBody::size_hint(&body).lower() > limit as u64 {
         return Err(too_large(limit));
     }
-    timeout(patience, collect(body.into_data_stream(), limit, share)).await.unwrap_or_else(|_| {
-        let message = format!("the body did not arrive within {patience:?}");
+    timeout(time_limit, collect(body.into_data_stream(), limit, share)).await.unwrap_or_else(|_| {
+        let message = format!("the body did not arrive within {time_limit:?}");
         Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message))
     })
 }
@@ -29,7 +29,7 @@ pub async fn read(
 async fn collect(
     mut chunks: BodyDataStream,
     limit: usize,
-    share: &mut Share,
+    share: &mut BudgetShare,
 ) -> Result<Vec<u8>, ApiError> {
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {

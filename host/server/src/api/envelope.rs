@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use ws_core::Token;
 
-use super::pipeline::{Events, Header, Summary, Usage};
+use super::pipeline::{ReplyHeader, SseWriter, Summary, Usage};
 
 /// The fields that every chunk of a completion repeats.
 pub struct Envelope {
@@ -33,7 +33,7 @@ struct Chunk<'a, C> {
 impl Envelope {
     /// `prefix` begins the id, and `chunk_object` is the `object` of a stream's chunks.
     pub fn new(
-        header: &Header,
+        header: &ReplyHeader,
         prefix: &str,
         chunk_object: &'static str,
         include_usage: bool,
@@ -65,13 +65,13 @@ impl Envelope {
         &self,
         choice: impl Serialize,
         prompt_token_ids: Option<&[Token]>,
-        out: &mut Events,
+        out: &mut SseWriter,
     ) {
         out.data(&Chunk { prompt_token_ids, ..self.chunk(&[choice]) });
     }
 
     /// Sends a chunk. With a summary, it ends the stream, whose last chunk holds `extra`.
-    pub fn send<C: Serialize>(&self, choice: C, summary: Option<Summary>, out: &mut Events) {
+    pub fn send<C: Serialize>(&self, choice: C, summary: Option<Summary>, out: &mut SseWriter) {
         let choices = [choice];
         let mut chunk = self.chunk(&choices);
         let Some(summary) = summary else { return out.data(&chunk) };

@@ -44,7 +44,7 @@ pub fn guest_param(kind: Kind) -> &'static str {
 }
 
 impl ApiError {
-    /// An error that is about no field.
+    /// An error with no `param`.
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, message: clipped(message.into()), param: None }
     }

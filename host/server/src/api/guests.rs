@@ -7,7 +7,7 @@ use axum::extract::{Path, State};
 use serde_json::{Value, json};
 use ws_wasm::GuestStatus;
 
-use super::admission::Share;
+use super::admission::BudgetShare;
 use super::error::ApiError;
 use super::{Api, blocking, body};
 
@@ -26,9 +26,9 @@ pub(super) async fn put(
     file: Body,
 ) -> Result<Json<GuestStatus>, ApiError> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
-    let (limit, patience) =
+    let (limit, time_limit) =
         (api.app.guests.limits().module_bytes(), api.app.config().server.body_timeout);
-    let bytes = body::read(file, limit, patience, &mut Share::default()).await?;
+    let bytes = body::read(file, limit, time_limit, &mut BudgetShare::default()).await?;
     let status = blocking(move || api.app.guests.put(&name, &bytes).map_err(refusal)).await?;
     Ok(Json(status))
 }

@@ -14,7 +14,7 @@ pub fn finite(logprob: f32) -> f64 {
 }
 
 /// A token's text; if it is not whole characters, its bytes, as in `bytes:\xf0\x9f`.
-pub fn spell(bytes: &[u8]) -> String {
+pub fn token_text(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.to_owned(),
         Err(_) => format!("bytes:{}", bytes.escape_ascii()),
@@ -37,11 +37,11 @@ pub struct LogprobEntry {
 }
 
 impl LogprobEntry {
-    /// Spells out a scored token.
+    /// Adds each token's text and bytes to its logprob.
     pub fn new(tokenizer: &Tokenizer, scored: &TokenLogprob) -> Self {
         let candidate = |(token, logprob): (Token, f32)| {
             let bytes = tokenizer.bytes(token);
-            Candidate { token: spell(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }
+            Candidate { token: token_text(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }
         };
         Self {
             chosen: candidate((scored.token, scored.logprob)),
@@ -56,7 +56,7 @@ mod tests {
 
     #[test]
     fn part_of_a_character_is_spelt_as_its_bytes() {
-        assert_eq!(spell(&"🦀".as_bytes()[..2]), r"bytes:\xf0\x9f");
-        assert_eq!(spell("🦀".as_bytes()), "🦀");
+        assert_eq!(token_text(&"🦀".as_bytes()[..2]), r"bytes:\xf0\x9f");
+        assert_eq!(token_text("🦀".as_bytes()), "🦀");
     }
 }

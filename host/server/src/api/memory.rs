@@ -18,7 +18,7 @@ const MAX_LIMIT: usize = 100;
 /// The query of `GET`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Page {
+pub(super) struct ListQuery {
     limit: Option<usize>,
     /// The last id of the page before.
     after: Option<i64>,
@@ -27,7 +27,7 @@ pub(super) struct Page {
 /// The query of `DELETE`. A misspelt key must not erase the whole namespace.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Which {
+pub(super) struct DeleteQuery {
     id: Option<i64>,
 }
 
@@ -47,9 +47,9 @@ pub(super) async fn list(
     State(api): State<Api>,
     Extension(caller): Extension<Caller>,
     namespace: Result<Path<String>, PathRejection>,
-    query: Result<Query<Page>, QueryRejection>,
+    query: Result<Query<ListQuery>, QueryRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let (scope, Page { limit, after }) = read(&caller, namespace, query)?;
+    let (scope, ListQuery { limit, after }) = read(&caller, namespace, query)?;
     let limit = limit.unwrap_or(DEFAULT_LIMIT);
     if !(1..=MAX_LIMIT).contains(&limit) {
         let problem = format!("expected 1 to {MAX_LIMIT}, found {limit}");
@@ -79,9 +79,9 @@ pub(super) async fn forget(
     State(api): State<Api>,
     Extension(caller): Extension<Caller>,
     namespace: Result<Path<String>, PathRejection>,
-    query: Result<Query<Which>, QueryRejection>,
+    query: Result<Query<DeleteQuery>, QueryRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let (scope, Which { id }) = read(&caller, namespace, query)?;
+    let (scope, DeleteQuery { id }) = read(&caller, namespace, query)?;
     blocking(move || {
         let store = api.app.memories.store().map_err(ApiError::from_memory)?;
         let deleted = match id {

@@ -14,7 +14,7 @@ use super::Api;
 use super::error::ApiError;
 
 /// What serves a request.
-pub struct Served {
+pub struct ServedModel {
     /// The loaded model's name, with the profile if one was picked.
     pub name: String,
     /// That profile; empty if there is none.
@@ -24,17 +24,21 @@ pub struct Served {
 /// The loaded model serves any name. One that ends in `:PROFILE` picks that profile. A profile may
 /// be a guard, so on a server that has any, a suffix that names none is refused; only the model's
 /// own names may have colons of their own.
-pub fn resolve(asked: Option<&str>, loaded: &str, config: &Config) -> Result<Served, ApiError> {
+pub fn resolve(
+    asked: Option<&str>,
+    loaded: &str,
+    config: &Config,
+) -> Result<ServedModel, ApiError> {
     let is_own =
         |name: &str| name == loaded || config.model.aliases.iter().any(|alias| alias == name);
-    let plain = Served { name: loaded.into(), profile: Extra::default() };
+    let plain = ServedModel { name: loaded.into(), profile: Extra::default() };
     let Some((base, suffix)) =
         asked.filter(|name| !is_own(name)).and_then(|name| name.rsplit_once(':'))
     else {
         return Ok(plain);
     };
     match config.profiles.get(suffix) {
-        Some(profile) => Ok(Served {
+        Some(profile) => Ok(ServedModel {
             name: format!("{loaded}:{suffix}"),
             profile: Extra::deserialize(profile).map_err(ApiError::internal)?,
         }),

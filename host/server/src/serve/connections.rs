@@ -26,7 +26,8 @@ impl Connections {
         if let Err(error) = stream.set_nodelay(true) {
             tracing::debug!(%error, "cannot set TCP_NODELAY");
         }
-        // The kernel then ends a connection whose client has stopped reading, which ends its request.
+        // The kernel then ends a connection whose client has stopped reading, which ends its
+        // request.
         #[cfg(target_os = "linux")]
         if let Err(error) =
             socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits.send_timeout))

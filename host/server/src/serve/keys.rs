@@ -11,12 +11,13 @@ use super::announce;
 /// The tenant of a generated key, so that the next start's key finds the same memory.
 const GENERATED_TENANT: &str = "default";
 
-/// Sees to it that a server which has had a key, or which other machines can reach, always has one.
+/// Ensures that a server which has had a key, or which other machines can reach, always has one.
 pub struct KeyGuard {
     loopback: bool,
     /// The keys of the last settings that were accepted.
     configured: Vec<ApiKey>,
-    /// Every key that has been accepted, the admin's too. A slow save may be read more than once.
+    /// Every key that has been accepted, the admin's too. They are all kept because a slow save may
+    /// be read more than once.
     known: HashSet<String>,
     generated: Option<String>,
 }
@@ -27,8 +28,8 @@ impl KeyGuard {
         Self { loopback, configured: Vec::new(), known: HashSet::new(), generated: None }
     }
 
-    /// Refuses settings that look like a file saved half way, and adds a key if one is needed. That
-    /// is made and printed once, and outlasts reloads.
+    /// Refuses settings that look like a file saved half way, and adds a key if one is needed. The
+    /// key is generated and printed once, and outlasts reloads.
     pub fn secure(&mut self, config: &mut Config) -> Result<()> {
         let keys = &mut config.server.api_keys;
         self.check_change(keys)?;

@@ -38,7 +38,7 @@ fn reload(source: &Source, keys: &mut KeyGuard, state: &AppState) -> Result<()> 
         state.guests.reconfigure(folder, limits);
     }
     state.set_config(update.config);
-    state.memories.hand_to_tenants(&state.config().server.api_keys);
+    state.memories.migrate_to_tenants(&state.config().server.api_keys);
     tracing::info!(keys = %update.applied.join(", "), "the config was reloaded");
     Ok(())
 }

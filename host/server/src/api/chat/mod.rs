@@ -1,6 +1,6 @@
 //! `POST /v1/chat/completions`.
 
-mod draft;
+mod buffer;
 mod request;
 
 use serde::Serialize;
@@ -9,22 +9,22 @@ use ws_core::Token;
 use ws_core::reply::FinishReason;
 use ws_runtime::config::ServerConfig;
 
-use self::draft::Draft;
+use self::buffer::ChoiceBuffer;
 use self::request::Options;
 pub use self::request::parse_conversation;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::LogprobEntry;
-use super::pipeline::{Events, Format, Header, Job, Piece, Summary};
+use super::pipeline::{ChoiceUpdate, Endpoint, Job, ReplyHeader, SseWriter, Summary};
 
-/// A chat completion on its way out.
+/// The state of a chat completion's reply.
 pub struct Chat {
     options: Options,
-    header: Header,
+    header: ReplyHeader,
     envelope: Envelope,
-    /// The folded choices. A stream leaves them empty.
-    drafts: Vec<Draft>,
+    /// The choices so far. A stream leaves them empty.
+    buffers: Vec<ChoiceBuffer>,
 }
 
 #[derive(Serialize)]
@@ -65,7 +65,7 @@ impl Chat {
     }
 }
 
-impl Format for Chat {
+impl Endpoint for Chat {
     const INPUT: &'static str = "messages";
     type Options = Options;
 
@@ -73,55 +73,55 @@ impl Format for Chat {
         request::read(body, limits)
     }
 
-    fn new(options: Options, header: Header) -> Self {
+    fn new(options: Options, header: ReplyHeader) -> Self {
         let envelope =
             Envelope::new(&header, "chatcmpl", "chat.completion.chunk", options.include_usage);
-        let drafts = (0..header.n).map(|_| Draft::default()).collect();
-        Self { options, header, envelope, drafts }
+        let buffers = (0..header.n).map(|_| ChoiceBuffer::default()).collect();
+        Self { options, header, envelope, buffers }
     }
 
-    fn open(&mut self, out: &mut Events) {
+    fn open(&mut self, out: &mut SseWriter) {
         for index in 0..self.header.n {
             let choice = Choice::delta(index, json!({"role": "assistant", "content": ""}));
             self.envelope.open(choice, self.prompt_token_ids().filter(|_| index == 0), out);
         }
     }
 
-    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events) {
-        let (index, mut draft) = (piece.choice, Draft::default());
-        draft.add(piece, self.options, &self.header.tokenizer);
-        if !draft.is_empty() {
-            let logprobs = Logprobs { content: &draft.logprobs, refusal: () };
+    fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter) {
+        let (index, mut buffer) = (update.choice, ChoiceBuffer::default());
+        buffer.add(update, self.options, &self.header.tokenizer);
+        if !buffer.is_empty() {
+            let logprobs = Logprobs { content: &buffer.logprobs, refusal: () };
             let choice = Choice {
-                logprobs: (!draft.logprobs.is_empty()).then_some(logprobs),
-                token_ids: self.options.token_ids.then_some(draft.token_ids.as_slice()),
-                ..Choice::delta(index, &draft.parts)
+                logprobs: (!buffer.logprobs.is_empty()).then_some(logprobs),
+                token_ids: self.options.token_ids.then_some(buffer.token_ids.as_slice()),
+                ..Choice::delta(index, &buffer.parts)
             };
             self.envelope.send(choice, None, out);
         }
-        if draft.finish.is_some() {
-            let choice = Choice { finish_reason: draft.finish, ..Choice::delta(index, json!({})) };
+        if buffer.finish.is_some() {
+            let choice = Choice { finish_reason: buffer.finish, ..Choice::delta(index, json!({})) };
             self.envelope.send(choice, summary, out);
         }
     }
 
-    fn fold(&mut self, piece: Piece) {
-        let draft = &mut self.drafts[piece.choice];
-        draft.add(piece, self.options, &self.header.tokenizer);
+    fn accumulate(&mut self, update: ChoiceUpdate) {
+        let buffer = &mut self.buffers[update.choice];
+        buffer.add(update, self.options, &self.header.tokenizer);
     }
 
     fn whole(self, summary: Summary) -> Value {
-        let choices: Vec<_> = (self.drafts.iter().enumerate())
-            .map(|(index, draft)| Choice {
+        let choices: Vec<_> = (self.buffers.iter().enumerate())
+            .map(|(index, buffer)| Choice {
                 index,
                 delta: None,
-                message: Some(draft.parts.message()),
+                message: Some(buffer.parts.message()),
                 logprobs: self
                     .options
                     .logprobs
-                    .then_some(Logprobs { content: &draft.logprobs, refusal: () }),
-                finish_reason: draft.finish,
-                token_ids: self.options.token_ids.then_some(draft.token_ids.as_slice()),
+                    .then_some(Logprobs { content: &buffer.logprobs, refusal: () }),
+                finish_reason: buffer.finish,
+                token_ids: self.options.token_ids.then_some(buffer.token_ids.as_slice()),
             })
             .collect();
         self.envelope.whole("chat.completion", &choices, self.prompt_token_ids(), summary)

@@ -6,19 +6,23 @@ use ws_core::Token;
 use ws_engine::TokenLogprob;
 use ws_tokenizer::Tokenizer;
 
-use crate::api::logprobs::{finite, spell};
+use crate::api::logprobs::{finite, token_text};
 
 /// Writes tokens as a request wants them.
 #[derive(Clone, Copy)]
-pub struct Speller<'a> {
+pub struct TokenFormatter<'a> {
     pub tokenizer: &'a Tokenizer,
     /// Whether a token is written as `token_id:N`.
     pub as_ids: bool,
 }
 
-impl Speller<'_> {
-    fn spell(self, token: Token) -> String {
-        if self.as_ids { format!("token_id:{token}") } else { spell(self.tokenizer.bytes(token)) }
+impl TokenFormatter<'_> {
+    fn token_text(self, token: Token) -> String {
+        if self.as_ids {
+            format!("token_id:{token}")
+        } else {
+            token_text(self.tokenizer.bytes(token))
+        }
     }
 
     /// How many characters begin in a token.
@@ -40,18 +44,18 @@ impl Logprobs {
     /// Adds a token that begins `offset` characters into the choice's text.
     pub fn add(
         &mut self,
-        speller: Speller<'_>,
+        formatter: TokenFormatter<'_>,
         token: Token,
         scored: Option<&TokenLogprob>,
         offset: usize,
     ) {
-        self.tokens.push(speller.spell(token));
+        self.tokens.push(formatter.token_text(token));
         self.token_logprobs.push(scored.map(|scored| finite(scored.logprob)));
         self.top_logprobs.push(scored.map(|scored| {
             // The token itself is always listed. Of two that are spelt alike, the likelier stays.
             let mut top = Map::new();
             for (token, logprob) in scored.top.iter().copied().chain([(token, scored.logprob)]) {
-                top.entry(speller.spell(token)).or_insert(Value::from(finite(logprob)));
+                top.entry(formatter.token_text(token)).or_insert(Value::from(finite(logprob)));
             }
             top
         }));
@@ -61,19 +65,19 @@ impl Logprobs {
     /// Adds a prompt that is echoed as `text`. `scores` begin at its second token.
     pub fn add_prompt(
         &mut self,
-        speller: Speller<'_>,
+        formatter: TokenFormatter<'_>,
         tokens: &[Token],
         scores: &[TokenLogprob],
         text: &str,
     ) {
         // The tokenizer may have put a BOS and a space before the text.
-        let spelt: usize = tokens.iter().map(|&token| speller.width(token)).sum();
+        let spelt: usize = tokens.iter().map(|&token| formatter.width(token)).sum();
         let added = spelt.saturating_sub(text.chars().count());
         let mut offset = 0_usize;
-        for (place, &token) in tokens.iter().enumerate() {
-            let scored = place.checked_sub(1).and_then(|place| scores.get(place));
-            self.add(speller, token, scored, offset.saturating_sub(added));
-            offset += speller.width(token);
+        for (index, &token) in tokens.iter().enumerate() {
+            let scored = index.checked_sub(1).and_then(|index| scores.get(index));
+            self.add(formatter, token, scored, offset.saturating_sub(added));
+            offset += formatter.width(token);
         }
     }
 }
@@ -85,9 +89,9 @@ mod tests {
     #[test]
     fn offsets_count_characters_of_the_echoed_text() {
         let tokenizer = Tokenizer::of_bytes(&["<s>"], &[], None);
-        let speller = Speller { tokenizer: &tokenizer, as_ids: false };
+        let formatter = TokenFormatter { tokenizer: &tokenizer, as_ids: false };
         let mut logprobs = Logprobs::default();
-        logprobs.add_prompt(speller, &[256, 0x61, 0xc3, 0xa9, 0x62], &[], "aéb");
+        logprobs.add_prompt(formatter, &[256, 0x61, 0xc3, 0xa9, 0x62], &[], "aéb");
         assert_eq!(logprobs.tokens, ["<s>", "a", r"bytes:\xc3", r"bytes:\xa9", "b"]);
         assert_eq!(logprobs.text_offset, [0, 0, 1, 2, 2]);
     }

@@ -9,19 +9,21 @@ use ws_core::Token;
 use ws_core::reply::{Delta, FinishReason};
 use ws_runtime::config::ServerConfig;
 
-use self::logprobs::{Logprobs, Speller};
+use self::logprobs::{Logprobs, TokenFormatter};
 use self::request::Options;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::pipeline::{Events, Format, Header, Job, Piece, Prompt, Summary, decode_prompt};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Job, Prompt, ReplyHeader, SseWriter, Summary, decode_prompt,
+};
 
 const OBJECT: &str = "text_completion";
 
-/// A text completion on its way out.
+/// The state of a text completion's reply.
 pub struct Completions {
     options: Options,
-    header: Header,
+    header: ReplyHeader,
     envelope: Envelope,
     /// What each choice has gained since its last chunk.
     choices: Vec<Choice>,
@@ -37,7 +39,7 @@ struct Choice {
     prompt_token_ids: Option<Vec<Token>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<Token>>,
-    /// The characters of text before the next token; none before the first piece.
+    /// The characters of text before the next token; none before the first update.
     #[serde(skip)]
     offset: Option<usize>,
 }
@@ -56,7 +58,7 @@ impl Choice {
     }
 }
 
-impl Format for Completions {
+impl Endpoint for Completions {
     const INPUT: &'static str = "prompt";
     type Options = Options;
 
@@ -64,7 +66,7 @@ impl Format for Completions {
         request::read(body, limits)
     }
 
-    fn new(options: Options, header: Header) -> Self {
+    fn new(options: Options, header: ReplyHeader) -> Self {
         let envelope = Envelope::new(&header, "cmpl", OBJECT, options.include_usage);
         let choices = (0..header.prompts.len() * header.n)
             .map(|index| Choice::new(index, &options))
@@ -72,9 +74,9 @@ impl Format for Completions {
         Self { options, header, envelope, choices }
     }
 
-    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events) {
-        let index = piece.choice;
-        self.fold(piece);
+    fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter) {
+        let index = update.choice;
+        self.accumulate(update);
         let choice = &mut self.choices[index];
         if !choice.is_empty() {
             self.envelope.send(&*choice, summary, out);
@@ -82,12 +84,13 @@ impl Format for Completions {
         }
     }
 
-    fn fold(&mut self, piece: Piece) {
+    fn accumulate(&mut self, update: ChoiceUpdate) {
         let Self { options, header, choices, .. } = self;
-        let speller = Speller { tokenizer: &header.tokenizer, as_ids: options.tokens_as_ids };
-        let choice = &mut choices[piece.choice];
+        let formatter =
+            TokenFormatter { tokenizer: &header.tokenizer, as_ids: options.tokens_as_ids };
+        let choice = &mut choices[update.choice];
         if choice.offset.is_none() {
-            let prompt = piece.choice / header.n;
+            let prompt = update.choice / header.n;
             let tokens = &header.prompts[prompt];
             choice.prompt_token_ids = options.token_ids.then(|| tokens.clone());
             if let Some(echoed) = options.echoed.get(prompt) {
@@ -96,26 +99,26 @@ impl Format for Completions {
                     Prompt::Tokens(tokens) => decode_prompt(&header.tokenizer, tokens),
                 };
                 if let Some(logprobs) = &mut choice.logprobs {
-                    logprobs.add_prompt(speller, tokens, &piece.prompt, &choice.text);
+                    logprobs.add_prompt(formatter, tokens, &update.prompt, &choice.text);
                 }
             }
         }
         let offset = choice.offset.get_or_insert_with(|| choice.text.chars().count());
-        if let Some(scored) = &piece.token {
+        if let Some(scored) = &update.token {
             if let Some(logprobs) = &mut choice.logprobs {
-                logprobs.add(speller, scored.token, Some(scored), *offset);
-                *offset += speller.width(scored.token);
+                logprobs.add(formatter, scored.token, Some(scored), *offset);
+                *offset += formatter.width(scored.token);
             }
             if let Some(token_ids) = &mut choice.token_ids {
                 token_ids.push(scored.token);
             }
         }
-        for delta in piece.deltas {
+        for delta in update.deltas {
             if let Delta::Content(text) = delta {
                 choice.text.push_str(&text);
             }
         }
-        choice.finish_reason = piece.finish;
+        choice.finish_reason = update.finish;
     }
 
     fn whole(self, summary: Summary) -> Value {

@@ -12,7 +12,8 @@ use crate::api::{Api, inspector};
 /// Who sent a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Caller {
-    /// Whose memory and cached prefixes it uses; see [`ApiKey::owner`](ws_runtime::config::ApiKey::owner).
+    /// Whose memory and cached prefixes it uses; see
+    /// [`ApiKey::owner`](ws_runtime::config::ApiKey::owner).
     pub owner: String,
     /// Whether it may see the guests' assets and the profiles' options.
     pub is_operator: bool,

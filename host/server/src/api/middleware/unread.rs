@@ -22,15 +22,15 @@ const LINGER: Duration = Duration::from_secs(2);
 
 /// What is left of a body, which outlives the route that reads it. None once it has ended.
 #[derive(Clone)]
-struct Rest(Arc<Mutex<Option<Body>>>);
+struct UnreadBody(Arc<Mutex<Option<Body>>>);
 
-impl Rest {
+impl UnreadBody {
     fn lock(&self) -> MutexGuard<'_, Option<Body>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl HttpBody for Rest {
+impl HttpBody for UnreadBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -59,7 +59,7 @@ pub(in crate::api) async fn close_if_unread(request: Request, next: Next) -> Res
     }
     let (head, body) = request.into_parts();
     let version = head.version;
-    let rest = Rest(Arc::new(Mutex::new(Some(body))));
+    let rest = UnreadBody(Arc::new(Mutex::new(Some(body))));
     let mut response = next.run(Request::from_parts(head, Body::new(rest.clone()))).await;
     if let Some(mut chunks) = rest.lock().take().map(Body::into_data_stream) {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));

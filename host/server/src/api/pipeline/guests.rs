@@ -27,8 +27,8 @@ pub fn check_recordable(chosen: &SelectedGuest, caller: &Caller) -> Result<(), A
         .with_param("extra.record"))
 }
 
-/// A guest's refusal may quote the config's options, or an asset that did not parse. Then it goes to
-/// the log and the operator alone.
+/// A guest's refusal may quote the config's options, or an asset that did not parse. Then it goes
+/// to the log and the operator alone.
 pub fn conceal(chosen: &SelectedGuest, error: ApiError, caller: &Caller) -> ApiError {
     let (kind, name) = (chosen.guest.kind(), chosen.guest.name());
     let is_refusal = error.code() == "guest_refused" && error.param() == Some(guest_param(kind));

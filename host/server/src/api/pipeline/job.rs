@@ -112,7 +112,7 @@ pub struct SamplingFields {
 }
 
 impl SamplingFields {
-    /// Takes the others from the model.
+    /// Fills the absent fields from the model's defaults.
     pub fn over(self, model: SamplingDefaults) -> SamplingParams {
         SamplingParams {
             temperature: self.temperature.unwrap_or(model.temperature as f32),

@@ -13,11 +13,11 @@ use ws_runtime::request::{Guests, RequestBuilder};
 use ws_wasm::Recorder;
 
 use super::guests::{check_recordable, conceal, describe};
-use super::remembering::Remembering;
+use super::memory::MemoryPlan;
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
-use super::{Format, Header, Input, Job, refusal};
-use crate::api::admission::{Share, Waiter};
+use super::{Endpoint, Input, Job, ReplyHeader, refusal};
+use crate::api::admission::{BudgetShare, Cancellation};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
 use crate::api::{Api, models, random_id};
@@ -28,13 +28,13 @@ pub struct Launched {
     pub generations: Vec<(Generation, Option<Session>)>,
     /// What the reply will say about the run.
     pub report: Report,
-    /// What its grammar and its scores take.
-    pub share: Share,
+    /// The memory that the request's grammar and prompt logprobs take.
+    pub share: BudgetShare,
 }
 
-/// Who asks, and what serves them.
-pub(in crate::api) struct Setting {
-    /// The guests, the memory and the turns.
+/// What a request needs besides its body.
+pub(in crate::api) struct RequestContext {
+    /// The guests, the memory and the admission limits.
     pub api: Api,
     /// The settings as they were when the request arrived.
     pub config: Arc<Config>,
@@ -45,21 +45,21 @@ pub(in crate::api) struct Setting {
     pub namespace: Option<String>,
     /// When it times out.
     pub deadline: Instant,
-    /// Whether its client is still there.
-    pub waiter: Waiter,
-    /// A large body's turn, which lasts until its prompts are tokens.
-    pub turn_to_read: Option<OwnedSemaphorePermit>,
+    /// Whether the request was cancelled.
+    pub cancel: Cancellation,
+    /// A large body's permit, which is held until its prompts are tokenised.
+    pub permit: Option<OwnedSemaphorePermit>,
 }
 
-/// Takes places in the queue, renders the job's prompts, starts its guests, and queues all of its
+/// Reserves queue slots, renders the job's prompts, starts its guests, and queues all of its
 /// choices or none. That order puts the cheapest refusals first.
-pub(in crate::api) fn launch<F: Format>(
+pub(in crate::api) fn launch<E: Endpoint>(
     job: Job,
     ignored_fields: Vec<String>,
-    setting: Setting,
-) -> Result<(Header, Launched), ApiError> {
-    let Setting { api, config, runtime, caller, namespace, deadline, mut waiter, turn_to_read } =
-        setting;
+    context: RequestContext,
+) -> Result<(ReplyHeader, Launched), ApiError> {
+    let RequestContext { api, config, runtime, caller, namespace, deadline, mut cancel, permit } =
+        context;
     let (app, engine) = (&api.app, &runtime.engine);
     let served = models::resolve(job.model.as_deref(), &runtime.name, &config)?;
     let extra = job.extra.over(Extra::in_namespace(namespace)).over(served.profile);
@@ -68,7 +68,7 @@ pub(in crate::api) fn launch<F: Format>(
     let builder = RequestBuilder {
         runtime: &runtime,
         control: ControlOptions { seed, trace, hooks, ..config.control_options() },
-        guests: Guests::find(&extra, &app.guests, &config).map_err(refusal::<F>)?,
+        guests: Guests::find(&extra, &app.guests, &config).map_err(refusal::<E>)?,
         sampling: job.sampling.over(runtime.sampling),
         max_tokens: job.max_tokens,
         stops: job.stops,
@@ -80,13 +80,12 @@ pub(in crate::api) fn launch<F: Format>(
         owner: caller.owner.clone(),
         cache_salt: job.cache_salt,
     };
-    let remembering =
-        Remembering::plan::<F>(&extra, &caller, &app.guests, &config, &engine.info().spec)?;
-    let scoped = remembering.as_ref().filter(|plan| plan.is_scoped());
+    let memory = MemoryPlan::plan::<E>(&extra, &caller, &app.guests, &config, &engine.info().spec)?;
+    let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
     let all_guests = builder.guests.iter().chain(scoped.map(|plan| &plan.policy));
     all_guests.filter(|_| record).try_for_each(|guest| check_recordable(guest, &caller))?;
     let choices = job.n * if let Input::Prompts(prompts) = &job.input { prompts.len() } else { 1 };
-    let from_engine = |error| ApiError::from_engine(error, F::INPUT);
+    let from_engine = |error| ApiError::from_engine(error, E::INPUT);
     let reservation = engine.reserve(choices).map_err(from_engine)?;
 
     let (mut recorders, mut memory_recorders) = (Vec::new(), Vec::new());
@@ -96,27 +95,27 @@ pub(in crate::api) fn launch<F: Format>(
         builder: &builder,
         config: &config,
         admission: &api.admission,
-        waiter: &mut waiter,
+        cancel: &mut cancel,
         n: job.n,
         share: api.admission.working_share(),
     };
     let mut ready = Vec::new();
-    for unrendered in renderer.split::<F>(job.input)? {
+    for unrendered in renderer.split::<E>(job.input)? {
         let handles: Vec<ControlHandle> = (0..job.n).map(|choice| builder.handle(choice)).collect();
         let messages = unrendered.messages.clone();
-        let open = |plan: &Remembering, recorder| {
+        let open = |plan: &MemoryPlan, recorder| {
             plan.open(&app.memories, builder.context(&handles[0], &messages, recorder), &caller)
         };
         let session = scoped.map(|plan| open(plan, new_recorder(&mut memory_recorders)));
         let mut session = session.transpose()?;
-        let rendered = renderer.render::<F>(unrendered, session.as_ref())?;
+        let rendered = renderer.render::<E>(unrendered, session.as_ref())?;
         // With no namespace, only a sequence that can outgrow its window has anything to recall.
         if scoped.is_none() && renderer.may_evict(rendered.whole.len()) {
-            session = remembering.as_ref().map(|plan| open(plan, None)).transpose()?;
+            session = memory.as_ref().map(|plan| open(plan, None)).transpose()?;
         }
         ready.push((rendered, handles, session));
     }
-    drop(turn_to_read);
+    drop(permit);
     if job.score_prompt {
         let tokens = ready.iter().map(|(rendered, ..)| rendered.whole.len()).sum();
         renderer.admit_scores(tokens, job.top_logprobs)?;
@@ -124,16 +123,14 @@ pub(in crate::api) fn launch<F: Format>(
     let share = renderer.share;
 
     let refuse = |error| {
-        builder
-            .guests
-            .iter()
-            .fold(refusal::<F>(error), |error, guest| conceal(guest, error, &caller))
+        let guests = builder.guests.iter();
+        guests.fold(refusal::<E>(error), |error, guest| conceal(guest, error, &caller))
     };
     let (mut requests, mut writers) = (Vec::new(), Vec::new());
     let (mut prompts, mut sessions) = (Vec::new(), Vec::new());
     for (rendered, handles, session) in ready {
         for handle in handles {
-            waiter.check()?;
+            cancel.check()?;
             let recorder = new_recorder(&mut recorders);
             let request = builder.build_choice(&rendered, handle, session.as_ref(), recorder);
             requests.push(request.map_err(refuse)?);
@@ -144,7 +141,7 @@ pub(in crate::api) fn launch<F: Format>(
     }
     let generations = engine.submit_reserved(reservation, requests).map_err(from_engine)?;
 
-    let header = Header {
+    let header = ReplyHeader {
         id: random_id(),
         created: chrono::Utc::now().timestamp(),
         model: served.name,
@@ -157,7 +154,7 @@ pub(in crate::api) fn launch<F: Format>(
     recorders.append(&mut memory_recorders);
     let guests = GuestReport {
         started: builder.guests.iter().map(describe).collect(),
-        memory_policy: remembering.as_ref().map(|plan| describe(&plan.policy)),
+        memory_policy: memory.as_ref().map(|plan| describe(&plan.policy)),
         scoped: scoped.is_some(),
         recorders,
     };

@@ -1,13 +1,13 @@
 //! The path that every generation request takes.
 //!
-//! A route's [`Format`] reads the body into a [`Job`]. Off the async threads, the job is rendered,
-//! given its guests and queued. Its [`Piece`]s then go back through the format, either as events
-//! or folded into one reply.
+//! A route's [`Endpoint`] reads the body into a [`Job`]. Off the async threads, the job is
+//! rendered, given its guests and queued. Its [`ChoiceUpdate`]s then go back through the endpoint,
+//! either as events or gathered into one reply.
 
 mod guests;
 mod job;
 mod launch;
-mod remembering;
+mod memory;
 mod render;
 mod report;
 mod run;
@@ -33,13 +33,13 @@ use ws_runtime::request;
 use ws_tokenizer::Tokenizer;
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
-use self::launch::Setting;
+use self::launch::RequestContext;
 pub use self::render::decode as decode_prompt;
 pub use self::report::{Summary, Usage};
-pub use self::run::Piece;
-use self::run::Run;
-pub use self::sse::Events;
-use super::admission::Waiter;
+pub use self::run::ChoiceUpdate;
+use self::run::RunningRequest;
+pub use self::sse::SseWriter;
+use super::admission::Cancellation;
 use super::error::{ApiError, guest_param};
 use super::fields::Fields;
 use super::middleware::Caller;
@@ -51,16 +51,16 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const WRITE_BYTES: usize = 32 << 10;
 
 /// What is known about a reply before its first token.
-pub struct Header {
+pub struct ReplyHeader {
     /// Random, for the route to put its prefix on.
     pub id: String,
     /// Unix time.
     pub created: i64,
     /// The loaded model's name, with the profile if one was picked.
     pub model: String,
-    /// Spells tokens.
+    /// Gives the text of tokens.
     pub tokenizer: Arc<Tokenizer>,
-    /// The model's own, which the request's fields go over.
+    /// The model's defaults, which the request's fields override.
     pub sampling: SamplingDefaults,
     /// What the request, its profile or the settings ask for.
     pub overflow: Overflow,
@@ -70,8 +70,8 @@ pub struct Header {
     pub n: usize,
 }
 
-/// One route's way of reading a request and writing its reply.
-pub trait Format: Sized + Send + 'static {
+/// How one route reads a request and writes its reply.
+pub trait Endpoint: Sized + Send + 'static {
     /// The field that holds the prompt.
     const INPUT: &'static str;
     /// What a request says about the form of its reply.
@@ -86,32 +86,32 @@ pub trait Format: Sized + Send + 'static {
     }
 
     /// A reply with nothing in it yet.
-    fn new(options: Self::Options, header: Header) -> Self;
+    fn new(options: Self::Options, header: ReplyHeader) -> Self;
 
     /// Begins a stream.
-    fn open(&mut self, _out: &mut Events) {}
+    fn open(&mut self, _out: &mut SseWriter) {}
 
-    /// Streams a piece. The last one comes with the summary.
-    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events);
+    /// Streams an update. The last one comes with the summary.
+    fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter);
 
     /// Ends a stream early.
-    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+    fn fail(&mut self, error: &ApiError, out: &mut SseWriter) {
         out.data(&json!({"error": error.to_json()}));
         out.done();
     }
 
-    /// Adds a piece to a reply that is not streamed.
-    fn fold(&mut self, piece: Piece);
+    /// Adds an update to a reply that is not streamed.
+    fn accumulate(&mut self, update: ChoiceUpdate);
 
-    /// The sum of the folded pieces.
+    /// The whole reply, once every update has been added.
     fn whole(self, summary: Summary) -> Value;
 }
 
 /// A request builder's error, under a route's names for its fields.
-fn refusal<F: Format>(error: impl Into<request::Error>) -> ApiError {
+fn refusal<E: Endpoint>(error: impl Into<request::Error>) -> ApiError {
     match error.into() {
-        request::Error::Chat(error) => ApiError::invalid(F::param(error.field), error.message),
-        error @ request::Error::NoRoom(_) => ApiError::too_long(error, F::INPUT),
+        request::Error::Chat(error) => ApiError::invalid(E::param(error.field), error.message),
+        error @ request::Error::NoRoom(_) => ApiError::too_long(error, E::INPUT),
         request::Error::Guest(kind, error) => ApiError::from_guest(error, guest_param(kind)),
         error @ request::Error::GuestsDisabled(kind) => {
             ApiError::unsupported(guest_param(kind), error)
@@ -122,7 +122,7 @@ fn refusal<F: Format>(error: impl Into<request::Error>) -> ApiError {
 }
 
 /// Handles a generation route. Dropping this future, or the stream's body, cancels the request.
-pub(super) async fn generate<F: Format>(
+pub(super) async fn generate<E: Endpoint>(
     State(api): State<Api>,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
@@ -134,47 +134,50 @@ pub(super) async fn generate<F: Format>(
     let (deadline, mut share) = (arrived + request_timeout, api.admission.body_share());
     let bytes = body::read(request_body, max_body_bytes, body_timeout, &mut share).await?;
     let (runtime, metrics) = (api.runtime()?, api.metrics.clone());
-    let namespace = remembering::header_namespace(&headers);
-    let (waiter, _waiting) = Waiter::new();
+    let namespace = memory::header_namespace(&headers);
+    let (cancel, _cancel_on_drop) = Cancellation::new();
     let launching = async {
-        let turn_to_read = api.admission.turn_to_read(bytes.len()).await;
-        let setting =
-            Setting { api, config, runtime, caller, namespace, deadline, waiter, turn_to_read };
+        let permit = api.admission.parse_permit(bytes.len()).await;
+        let context =
+            RequestContext { api, config, runtime, caller, namespace, deadline, cancel, permit };
         blocking(move || {
             let mut fields = Fields::parse(&bytes)?;
             drop(bytes);
-            let (job, options) = F::read(&mut fields, &setting.config.server)?;
+            let (job, options) = E::read(&mut fields, &context.config.server)?;
             let ignored = unknown_fields::ignored(fields)?;
             let streamed = job.stream;
-            let (header, launched) = launch::launch::<F>(job, ignored, setting)?;
-            Ok((F::new(options, header), launched, streamed, share))
+            let (header, launched) = launch::launch::<E>(job, ignored, context)?;
+            Ok((E::new(options, header), launched, streamed, share))
         })
         .await
     };
-    let (format, launched, streamed, share) =
+    let (endpoint, launched, streamed, share) =
         timeout_at(deadline.into(), launching).await.map_err(|_| ApiError::timeout())??;
-    let run = Run::new(launched, F::INPUT, arrived, deadline, metrics, share);
-    if streamed { Ok(stream_reply(format, run)) } else { fold_reply(format, run).await }
+    let run = RunningRequest::new(launched, E::INPUT, arrived, deadline, metrics, share);
+    if streamed { Ok(stream_reply(endpoint, run)) } else { whole_reply(endpoint, run).await }
 }
 
-async fn fold_reply<F: Format>(mut format: F, mut run: Run) -> Result<Response, ApiError> {
+async fn whole_reply<E: Endpoint>(
+    mut endpoint: E,
+    mut run: RunningRequest,
+) -> Result<Response, ApiError> {
     loop {
-        let (piece, summary) = run.next().await?;
-        format.fold(piece);
+        let (update, summary) = run.next().await?;
+        endpoint.accumulate(update);
         if let Some(summary) = summary {
-            return Ok(Json(format.whole(summary)).into_response());
+            return Ok(Json(endpoint.whole(summary)).into_response());
         }
     }
 }
 
-fn stream_reply<F: Format>(mut format: F, run: Run) -> Response {
-    let mut out = Events::default();
-    format.open(&mut out);
-    let writes = stream::unfold(Some((format, run, out)), |state| async move {
-        let (mut format, mut run, mut out) = state?;
-        let goes_on = fill(&mut format, &mut run, &mut out).await;
+fn stream_reply<E: Endpoint>(mut endpoint: E, run: RunningRequest) -> Response {
+    let mut out = SseWriter::default();
+    endpoint.open(&mut out);
+    let writes = stream::unfold(Some((endpoint, run, out)), |state| async move {
+        let (mut endpoint, mut run, mut out) = state?;
+        let goes_on = fill(&mut endpoint, &mut run, &mut out).await;
         let bytes = out.take();
-        Some((Ok::<_, Infallible>(bytes), goes_on.then_some((format, run, out))))
+        Some((Ok::<_, Infallible>(bytes), goes_on.then_some((endpoint, run, out))))
     });
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream"),
@@ -185,20 +188,24 @@ fn stream_reply<F: Format>(mut format: F, run: Run) -> Response {
 }
 
 /// Waits until there is something to send, and adds all else that is ready. False ends the stream.
-async fn fill<F: Format>(format: &mut F, run: &mut Run, out: &mut Events) -> bool {
+async fn fill<E: Endpoint>(
+    endpoint: &mut E,
+    run: &mut RunningRequest,
+    out: &mut SseWriter,
+) -> bool {
     while out.size() < WRITE_BYTES {
         let next = match out.size() {
             0 => timeout(KEEP_ALIVE, run.next()).await.ok(),
             _ => run.next().now_or_never(),
         };
         match next {
-            Some(Ok((piece, None))) => format.write(piece, None, out),
-            Some(Ok((piece, summary))) => {
-                format.write(piece, summary, out);
+            Some(Ok((update, None))) => endpoint.write(update, None, out),
+            Some(Ok((update, summary))) => {
+                endpoint.write(update, summary, out);
                 return false;
             }
             Some(Err(error)) => {
-                format.fail(&error, out);
+                endpoint.fail(&error, out);
                 return false;
             }
             None => break,

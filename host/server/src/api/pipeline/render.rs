@@ -11,8 +11,8 @@ use ws_runtime::recall::Session;
 use ws_runtime::request::{Rendered, RequestBuilder};
 use ws_tokenizer::{Proceed, Tokenizer};
 
-use super::{Format, Input, Prompt, refusal};
-use crate::api::admission::{Admission, Share, Waiter};
+use super::{Endpoint, Input, Prompt, refusal};
+use crate::api::admission::{Admission, BudgetShare, Cancellation};
 use crate::api::error::ApiError;
 use crate::api::fields::at_most;
 
@@ -25,7 +25,7 @@ const MAX_SCORES: usize = 1 << 20;
 const SCORE_BYTES: usize = 400;
 
 /// One prompt, before memory has added to it.
-pub struct Unrendered {
+pub struct PromptInput {
     /// The prompt as guests see it.
     pub messages: Arc<[Message]>,
     body: Body,
@@ -41,47 +41,47 @@ pub struct Renderer<'a> {
     /// The rest of the request.
     pub builder: &'a RequestBuilder<'a>,
     pub config: &'a Config,
-    /// Gives turns to compile schemas.
+    /// Gives permits to compile schemas.
     pub admission: &'a Admission,
-    /// Whom the work is for.
-    pub waiter: &'a mut Waiter,
+    /// Stops the work if the request is cancelled.
+    pub cancel: &'a mut Cancellation,
     /// Choices for each prompt.
     pub n: usize,
-    /// What its grammar and its scores take.
-    pub share: Share,
+    /// The memory that the request's grammar and prompt logprobs take.
+    pub share: BudgetShare,
 }
 
 impl Renderer<'_> {
     /// Each of a job's prompts.
-    pub fn split<F: Format>(&self, input: Input) -> Result<Vec<Unrendered>, ApiError> {
+    pub fn split<E: Endpoint>(&self, input: Input) -> Result<Vec<PromptInput>, ApiError> {
         let tokenizer = &self.builder.runtime.tokenizer;
-        let raw = |prompt: Prompt| -> Result<Unrendered, ApiError> {
+        let raw = |prompt: Prompt| -> Result<PromptInput, ApiError> {
             let (tokens, text) = match prompt {
                 Prompt::Text(text) => {
-                    (self.tokenise::<F, _>(|proceed| encode(tokenizer, &text, proceed))?, text)
+                    (self.tokenise::<E, _>(|proceed| encode(tokenizer, &text, proceed))?, text)
                 }
                 Prompt::Tokens(tokens) => {
-                    self.check_length::<F>(tokens.len())?;
+                    self.check_length::<E>(tokens.len())?;
                     let text = decode(tokenizer, &tokens);
                     (tokens, text)
                 }
             };
             let message = Message { role: "user".into(), text, ..Message::default() };
-            Ok(Unrendered { messages: Arc::from([message]), body: Body::Raw(tokens) })
+            Ok(PromptInput { messages: Arc::from([message]), body: Body::Raw(tokens) })
         };
         match input {
             Input::Chat(conversation) => {
                 let messages = conversation.engine_messages().into();
-                Ok(vec![Unrendered { messages, body: Body::Chat(conversation) }])
+                Ok(vec![PromptInput { messages, body: Body::Chat(conversation) }])
             }
             Input::Prompts(prompts) => prompts.into_iter().map(raw).collect(),
         }
     }
 
-    /// Lets in any text that the session recalls for the prompt, and applies the chat format.
-    pub fn render<F: Format>(
+    /// Adds any text that the session recalls for the prompt, and applies the chat format.
+    pub fn render<E: Endpoint>(
         &mut self,
-        prompt: Unrendered,
+        prompt: PromptInput,
         session: Option<&Session>,
     ) -> Result<Rendered, ApiError> {
         match prompt.body {
@@ -91,40 +91,40 @@ impl Renderer<'_> {
                         .add_to_conversation(&mut conversation)
                         .map_err(ApiError::from_memory)?;
                 }
-                self.render_chat::<F>(&conversation, prompt.messages)
+                self.render_chat::<E>(&conversation, prompt.messages)
             }
             Body::Raw(mut tokens) => {
                 if let Some(session) = session {
                     session.add_to_prompt(&mut tokens).map_err(ApiError::from_memory)?;
                 }
-                self.check_length::<F>(tokens.len())?;
-                self.builder.raw(tokens, prompt.messages).map_err(refusal::<F>)
+                self.check_length::<E>(tokens.len())?;
+                self.builder.raw(tokens, prompt.messages).map_err(refusal::<E>)
             }
         }
     }
 
-    fn render_chat<F: Format>(
+    fn render_chat<E: Endpoint>(
         &mut self,
         conversation: &Conversation,
         messages: Arc<[Message]>,
     ) -> Result<Rendered, ApiError> {
         let chat = &self.builder.runtime.chat;
         let prompt = self
-            .tokenise::<F, _>(|proceed| chat.render(conversation, proceed).map_err(refusal::<F>))?;
-        self.check_length::<F>(prompt.tokens.len())?;
-        let _permit = match chat.schemas(conversation).map_err(refusal::<F>)? {
+            .tokenise::<E, _>(|proceed| chat.render(conversation, proceed).map_err(refusal::<E>))?;
+        self.check_length::<E>(prompt.tokens.len())?;
+        let _permit = match chat.schemas(conversation).map_err(refusal::<E>)? {
             Some(schemas) => {
-                let param = F::param(schemas.field.clone());
-                self.admission.turn_to_compile(&schemas, param, self.waiter, &mut self.share)?
+                let param = E::param(schemas.field.clone());
+                self.admission.compile_permit(&schemas, param, self.cancel, &mut self.share)?
             }
             None => None,
         };
-        let proceed = |_| !self.waiter.is_gone();
-        self.builder.fit(conversation, prompt, messages, &proceed).map_err(refusal::<F>)
+        let proceed = |_| !self.cancel.is_cancelled();
+        self.builder.fit(conversation, prompt, messages, &proceed).map_err(refusal::<E>)
     }
 
     /// Runs `work`, and has it stop once the prompt is far too long or nobody waits for it.
-    fn tokenise<F: Format, T>(
+    fn tokenise<E: Endpoint, T>(
         &self,
         work: impl FnOnce(Proceed<'_>) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
@@ -135,30 +135,32 @@ impl Renderer<'_> {
         };
         let outcome = work(&|tokens| {
             reached.set(tokens);
-            tokens <= most && !self.waiter.is_gone()
+            tokens <= most && !self.cancel.is_cancelled()
         });
-        self.waiter.check()?;
+        self.cancel.check()?;
         if reached.get() > most {
             let message = format!(
                 "the prompt has over {} tokens, and the context holds {context} with the reply",
                 reached.get()
             );
-            return Err(ApiError::too_long(message, F::INPUT));
+            return Err(ApiError::too_long(message, E::INPUT));
         }
         outcome
     }
 
-    /// Refuses a prompt that is too long, before it is copied for `n` choices and their guests start.
-    fn check_length<F: Format>(&self, prompt: usize) -> Result<(), ApiError> {
+    /// Refuses a prompt that is too long, before it is copied for `n` choices and their guests
+    /// start.
+    fn check_length<E: Endpoint>(&self, prompt: usize) -> Result<(), ApiError> {
         let context = self.builder.runtime.engine.context_length();
         let (most, n) = (self.config.server.max_body_bytes, self.n);
         let needed = prompt + usize::from(self.builder.max_tokens != Some(0));
         match self.builder.overflow {
             Overflow::Error if needed > context => {
                 let error = ws_engine::Error::ContextLength { prompt, context };
-                Err(ApiError::from_engine(error, F::INPUT))
+                Err(ApiError::from_engine(error, E::INPUT))
             }
-            // Each choice indexes the evicted text anew, so `n` would multiply what a body can cost.
+            // Each choice indexes the evicted text anew, so `n` would multiply what a body can
+            // cost.
             Overflow::Slide if prompt > context && n > 1 && prompt.saturating_mul(n) > most => {
                 let allowed = (most / prompt).max(1);
                 let problem = format!(

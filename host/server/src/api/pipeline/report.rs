@@ -8,8 +8,8 @@ use ws_runtime::recall::Session;
 use ws_tokenizer::Tokenizer;
 use ws_wasm::Recorder;
 
-use super::Header;
-use crate::api::logprobs::spell;
+use super::ReplyHeader;
+use crate::api::logprobs::token_text;
 
 /// Token counts over all choices. A prompt counts once, however many choices it has.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,7 +66,7 @@ pub struct Report {
 impl Report {
     /// The report of a request that has generated nothing yet.
     pub fn new(
-        header: &Header,
+        header: &ReplyHeader,
         guests: GuestReport,
         sessions: Vec<Session>,
         ignored_fields: Vec<String>,
@@ -118,7 +118,8 @@ impl Report {
         let steps = &outcome.trace.steps;
         let mut trace = json!(outcome.trace);
         for (index, step) in steps.iter().enumerate() {
-            trace["steps"][index]["text"] = json!(spell(self.tokenizer.bytes(step.tick.token)));
+            trace["steps"][index]["text"] =
+                json!(token_text(self.tokenizer.bytes(step.tick.token)));
         }
         let count = steps.last().map_or(0, |step| step.slot_drift.len());
         let slots: Vec<&[f32]> = match outcome.snapshot.len().checked_div(count) {

@@ -1,4 +1,4 @@
-//! A running request: the engine's events for all of its choices, as one series of pieces.
+//! A running request: the engine's events for all of its choices, as one stream of updates.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,16 +13,16 @@ use ws_runtime::recall::Session;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
-use crate::api::admission::Share;
+use crate::api::admission::BudgetShare;
 use crate::api::blocking;
 use crate::api::error::ApiError;
 use crate::api::metrics::Metrics;
 
 /// What one event of the engine adds to one choice.
 #[derive(Default)]
-pub struct Piece {
+pub struct ChoiceUpdate {
     pub choice: usize,
-    /// Scores of every prompt token but the first, in the choice's first piece if they are wanted.
+    /// Scores of every prompt token but the first, in the choice's first update if they are wanted.
     pub prompt: Vec<TokenLogprob>,
     /// A generated token.
     pub token: Option<TokenLogprob>,
@@ -30,13 +30,13 @@ pub struct Piece {
     pub visible: bool,
     /// The text that can now be sent.
     pub deltas: Vec<Delta>,
-    /// Set in the choice's last piece.
+    /// Set in the choice's last update.
     pub finish: Option<FinishReason>,
 }
 
 /// Dropping it cancels the choices that are still running, and logs how the request went.
-pub struct Run {
-    events: SelectAll<BoxStream<'static, Result<Arrival, ApiError>>>,
+pub struct RunningRequest {
+    events: SelectAll<BoxStream<'static, Result<ChoiceEvent, ApiError>>>,
     choices: usize,
     unfinished: usize,
     report: Report,
@@ -49,21 +49,22 @@ pub struct Run {
     /// `completed`, `cancelled` or an error's code.
     outcome: &'static str,
     /// The body's text, the grammar and the scores are held for as long as the request runs.
-    _shares: [Share; 2],
+    _shares: [BudgetShare; 2],
 }
 
 /// One event of one choice.
-struct Arrival {
+struct ChoiceEvent {
     choice: usize,
     event: Event,
     /// The episodes that the choice's end put on disk.
     remembered: usize,
 }
 
-/// A choice's events, up to the one that ends it. That one waits until `writer` has stored the turn.
+/// A choice's events, up to the one that ends it. That one waits until `writer` has stored the
+/// turn.
 fn events_of(
     (choice, (generation, writer)): (usize, (Generation, Option<Session>)),
-) -> BoxStream<'static, Result<Arrival, ApiError>> {
+) -> BoxStream<'static, Result<ChoiceEvent, ApiError>> {
     let state = Some((generation, writer, Span::current()));
     stream::unfold(state, move |state| async move {
         let (mut generation, writer, span) = state?;
@@ -73,20 +74,20 @@ fn events_of(
             (Event::Finished(outcome), Some(session)) => {
                 let write = blocking(move || {
                     let remembered = session.commit(&outcome).map_err(ApiError::from_memory)?;
-                    Ok(Arrival { choice, event: Event::Finished(outcome), remembered })
+                    Ok(ChoiceEvent { choice, event: Event::Finished(outcome), remembered })
                 });
                 Some((write.instrument(span).await, None))
             }
             (event, writer) => {
-                let arrival = Arrival { choice, event, remembered: 0 };
-                Some((Ok(arrival), goes_on.then_some((generation, writer, span))))
+                let event = ChoiceEvent { choice, event, remembered: 0 };
+                Some((Ok(event), goes_on.then_some((generation, writer, span))))
             }
         }
     })
     .boxed()
 }
 
-impl Run {
+impl RunningRequest {
     /// Follows a request that must end by `deadline`.
     pub fn new(
         launched: Launched,
@@ -94,7 +95,7 @@ impl Run {
         arrived: Instant,
         deadline: Instant,
         metrics: Arc<Metrics>,
-        body: Share,
+        body: BudgetShare,
     ) -> Self {
         let Launched { generations, report, share } = launched;
         Self {
@@ -112,31 +113,31 @@ impl Run {
         }
     }
 
-    /// Waits for the next piece; the last comes with the summary. A failure of one choice is the
+    /// Waits for the next update; the last comes with the summary. A failure of one choice is the
     /// failure of the request. It is cancel-safe.
-    pub async fn next(&mut self) -> Result<(Piece, Option<Summary>), ApiError> {
+    pub async fn next(&mut self) -> Result<(ChoiceUpdate, Option<Summary>), ApiError> {
         let event = tokio::select! {
             biased;
             () = self.deadline.as_mut() => None,
             Some(event) = self.events.next() => Some(event),
         };
-        let piece = match event {
-            Some(arrival) => arrival.and_then(|arrival| self.read(arrival)),
+        let update = match event {
+            Some(event) => event.and_then(|event| self.read(event)),
             None => Err(ApiError::timeout()),
         };
-        let piece = piece.inspect_err(|error| self.outcome = error.code())?;
+        let update = update.inspect_err(|error| self.outcome = error.code())?;
         if self.unfinished > 0 {
-            return Ok((piece, None));
+            return Ok((update, None));
         }
         self.outcome = "completed";
-        Ok((piece, Some(self.report.summarise())))
+        Ok((update, Some(self.report.summarise())))
     }
 
-    fn read(&mut self, arrival: Arrival) -> Result<Piece, ApiError> {
-        let Arrival { choice, event, remembered } = arrival;
+    fn read(&mut self, event: ChoiceEvent) -> Result<ChoiceUpdate, ApiError> {
+        let ChoiceEvent { choice, event, remembered } = event;
         self.report.remembered += remembered;
         match event {
-            Event::Prompt(prompt) => Ok(Piece { choice, prompt, ..Piece::default() }),
+            Event::Prompt(prompt) => Ok(ChoiceUpdate { choice, prompt, ..ChoiceUpdate::default() }),
             Event::Token(logprob, parsed) => Ok(self.token(choice, logprob, parsed)),
             Event::Finished(outcome) => Ok(self.finish(choice, *outcome)),
             Event::Failed(error) => {
@@ -145,7 +146,7 @@ impl Run {
         }
     }
 
-    fn token(&mut self, choice: usize, logprob: TokenLogprob, parsed: Parsed) -> Piece {
+    fn token(&mut self, choice: usize, logprob: TokenLogprob, parsed: Parsed) -> ChoiceUpdate {
         let usage = &mut self.report.usage;
         if usage.completion == 0 {
             self.metrics.first_token(self.arrived.elapsed());
@@ -153,10 +154,11 @@ impl Run {
         usage.completion += 1;
         usage.reasoning += usize::from(parsed.section == Some(Section::Reasoning));
         let visible = parsed.section == Some(Section::Content);
-        Piece { choice, token: Some(logprob), visible, deltas: parsed.deltas, ..Piece::default() }
+        let (token, deltas) = (Some(logprob), parsed.deltas);
+        ChoiceUpdate { choice, token, visible, deltas, ..ChoiceUpdate::default() }
     }
 
-    fn finish(&mut self, choice: usize, outcome: Outcome) -> Piece {
+    fn finish(&mut self, choice: usize, outcome: Outcome) -> ChoiceUpdate {
         self.unfinished -= 1;
         self.report.end_choice(choice, &outcome);
         let Outcome { finish, reason, mut deltas, .. } = outcome;
@@ -165,11 +167,11 @@ impl Run {
         {
             deltas.push(Delta::Content(question));
         }
-        Piece { choice, deltas, finish: Some(reason), ..Piece::default() }
+        ChoiceUpdate { choice, deltas, finish: Some(reason), ..ChoiceUpdate::default() }
     }
 }
 
-impl Drop for Run {
+impl Drop for RunningRequest {
     fn drop(&mut self) {
         let (usage, elapsed) = (self.report.usage, self.arrived.elapsed());
         self.metrics.generation(self.outcome, elapsed);

@@ -5,9 +5,9 @@ use serde::Serialize;
 
 /// Events that are waiting to be sent.
 #[derive(Default)]
-pub struct Events(Vec<u8>);
+pub struct SseWriter(Vec<u8>);
 
-impl Events {
+impl SseWriter {
     /// Adds an event with no name.
     pub fn data(&mut self, data: &impl Serialize) {
         self.0.extend_from_slice(b"data: ");

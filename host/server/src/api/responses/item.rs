@@ -26,7 +26,7 @@ pub struct Item {
     pub kind: Kind,
     /// Its text or arguments so far.
     pub text: String,
-    /// Of a message's tokens, if they are wanted.
+    /// The logprobs of a message's tokens, if they are wanted.
     pub logprobs: Vec<LogprobEntry>,
 }
 

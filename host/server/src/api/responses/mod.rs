@@ -13,27 +13,27 @@ use self::request::Options;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::LogprobEntry;
-use super::pipeline::{Events, Format, Header, Job, Piece, Summary};
+use super::pipeline::{ChoiceUpdate, Endpoint, Job, ReplyHeader, SseWriter, Summary};
 
-/// A response on its way out.
+/// The state of a response that is being generated.
 pub struct Responses {
     options: Options,
     /// The settings to repeat, as JSON. Parsed, they could take many times their size.
     settings: String,
-    header: Header,
+    header: ReplyHeader,
     output: Output,
     cut_short: bool,
 }
 
 impl Responses {
-    fn add(&mut self, piece: Piece, sink: &mut Sink<'_>) {
-        if let Some(scored) = piece.token.filter(|_| self.options.logprobs && piece.visible) {
+    fn add(&mut self, update: ChoiceUpdate, sink: &mut Sink<'_>) {
+        if let Some(scored) = update.token.filter(|_| self.options.logprobs && update.visible) {
             self.output.pending_logprobs.push(LogprobEntry::new(&self.header.tokenizer, &scored));
         }
-        for delta in piece.deltas {
+        for delta in update.deltas {
             self.output.add(delta, sink);
         }
-        if let Some(reason) = piece.finish {
+        if let Some(reason) = update.finish {
             self.cut_short = reason == FinishReason::Length;
             let status = self.final_status();
             self.output.finish(status, sink);
@@ -83,12 +83,12 @@ impl Responses {
         response
     }
 
-    fn announce(&mut self, name: &'static str, response: Value, out: &mut Events) {
+    fn announce(&mut self, name: &'static str, response: Value, out: &mut SseWriter) {
         self.output.emit(name, Value::from_iter([("response", response)]), &mut Some(out));
     }
 }
 
-impl Format for Responses {
+impl Endpoint for Responses {
     const INPUT: &'static str = "input";
     type Options = Options;
 
@@ -105,7 +105,7 @@ impl Format for Responses {
         flat.replace("response_format", "text.format")
     }
 
-    fn new(mut options: Options, header: Header) -> Self {
+    fn new(mut options: Options, header: ReplyHeader) -> Self {
         for (name, default) in
             [("temperature", header.sampling.temperature), ("top_p", header.sampling.top_p)]
         {
@@ -117,14 +117,14 @@ impl Format for Responses {
         Self { options, settings, header, output: Output::default(), cut_short: false }
     }
 
-    fn open(&mut self, out: &mut Events) {
+    fn open(&mut self, out: &mut SseWriter) {
         let response = self.snapshot("in_progress");
         self.announce("response.created", response.clone(), out);
         self.announce("response.in_progress", response, out);
     }
 
-    fn write(&mut self, piece: Piece, summary: Option<Summary>, out: &mut Events) {
-        self.add(piece, &mut Some(&mut *out));
+    fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter) {
+        self.add(update, &mut Some(&mut *out));
         if let Some(summary) = summary {
             let name = if self.cut_short { "response.incomplete" } else { "response.completed" };
             let response = self.finished(summary);
@@ -132,7 +132,7 @@ impl Format for Responses {
         }
     }
 
-    fn fail(&mut self, error: &ApiError, out: &mut Events) {
+    fn fail(&mut self, error: &ApiError, out: &mut SseWriter) {
         self.output.close("incomplete", &mut None);
         // The schema has these fields at the top; the SDKs raise when they find an `error`.
         let fields = json!({
@@ -145,8 +145,8 @@ impl Format for Responses {
         self.announce("response.failed", response, out);
     }
 
-    fn fold(&mut self, piece: Piece) {
-        self.add(piece, &mut None);
+    fn accumulate(&mut self, update: ChoiceUpdate) {
+        self.add(update, &mut None);
     }
 
     fn whole(self, summary: Summary) -> Value {

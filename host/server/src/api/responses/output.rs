@@ -6,11 +6,11 @@ use ws_core::reply::Delta;
 
 use super::item::{Item, Kind};
 use crate::api::logprobs::LogprobEntry;
-use crate::api::pipeline::Events;
+use crate::api::pipeline::SseWriter;
 use crate::api::random_id;
 
 /// Where events go; nowhere if the response is not streamed.
-pub type Sink<'a> = Option<&'a mut Events>;
+pub type Sink<'a> = Option<&'a mut SseWriter>;
 
 #[derive(Serialize)]
 struct Event<F> {
@@ -44,7 +44,7 @@ struct TextDelta<'a> {
 pub struct Output {
     /// The items that are finished.
     pub items: Vec<Value>,
-    /// Of tokens whose text has not been added yet.
+    /// The logprobs of tokens whose text has not been added yet.
     pub pending_logprobs: Vec<LogprobEntry>,
     open: Option<Item>,
     events_sent: u64,

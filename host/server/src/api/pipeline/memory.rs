@@ -10,7 +10,7 @@ use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
 use super::guests::conceal;
-use super::{Format, refusal};
+use super::{Endpoint, refusal};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
 
@@ -21,7 +21,7 @@ pub fn header_namespace(headers: &HeaderMap) -> Option<String> {
 }
 
 /// One request's use of memory.
-pub struct Remembering {
+pub struct MemoryPlan {
     /// With none, only the request's own evicted text is recalled.
     scope: Option<Scope>,
     options: MemoryOptions,
@@ -29,9 +29,9 @@ pub struct Remembering {
     pub policy: SelectedGuest,
 }
 
-impl Remembering {
+impl MemoryPlan {
     /// Reads `extra`. None means that the request has no use for memory.
-    pub fn plan<F: Format>(
+    pub fn plan<E: Endpoint>(
         extra: &Extra,
         caller: &Caller,
         registry: &Registry,
@@ -54,7 +54,7 @@ impl Remembering {
             return Err(ApiError::unsupported("extra.memory", problem));
         }
         let policy = SelectedGuest::find(Kind::MemoryPolicy, extra, registry, config)
-            .map_err(refusal::<F>)?;
+            .map_err(refusal::<E>)?;
         let recalls_evicted =
             options.recall && extra.overflow.unwrap_or(config.kv.overflow) == Overflow::Slide;
         Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))

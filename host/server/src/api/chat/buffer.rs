@@ -1,4 +1,4 @@
-//! The sum of some of a choice's pieces: one for a chunk, or all for a whole reply.
+//! Accumulates a choice's updates: one for a streamed chunk, or all for a whole reply.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -8,15 +8,15 @@ use ws_tokenizer::Tokenizer;
 
 use super::request::Options;
 use crate::api::logprobs::LogprobEntry;
-use crate::api::pipeline::Piece;
+use crate::api::pipeline::ChoiceUpdate;
 use crate::api::random_id;
 
 /// Part or all of a choice.
 #[derive(Default)]
-pub struct Draft {
+pub struct ChoiceBuffer {
     /// What the assistant said.
     pub parts: Parts,
-    /// Of the content's tokens, if they are wanted.
+    /// The logprobs of the content's tokens, if they are wanted.
     pub logprobs: Vec<LogprobEntry>,
     /// Every generated token, if they are wanted.
     pub token_ids: Vec<Token>,
@@ -53,19 +53,19 @@ struct Function {
     arguments: String,
 }
 
-impl Draft {
-    /// Adds the choice's next piece.
-    pub fn add(&mut self, piece: Piece, options: Options, tokenizer: &Tokenizer) {
-        if let Some(scored) = &piece.token {
-            if options.logprobs && piece.visible {
+impl ChoiceBuffer {
+    /// Adds the choice's next update.
+    pub fn add(&mut self, update: ChoiceUpdate, options: Options, tokenizer: &Tokenizer) {
+        if let Some(scored) = &update.token {
+            if options.logprobs && update.visible {
                 self.logprobs.push(LogprobEntry::new(tokenizer, scored));
             }
             if options.token_ids {
                 self.token_ids.push(scored.token);
             }
         }
-        piece.deltas.into_iter().for_each(|delta| self.parts.add(delta));
-        self.finish = piece.finish;
+        update.deltas.into_iter().for_each(|delta| self.parts.add(delta));
+        self.finish = update.finish;
     }
 
     /// Whether there is nothing to send, apart from the finish.

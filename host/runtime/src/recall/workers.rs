@@ -1,5 +1,5 @@
-//! The threads that answer one owner's recalls. Owners share none, so that one's slow searches never
-//! hold up another's.
+//! The threads that answer one owner's recalls. Owners share none, so that one's slow searches
+//! never hold up another's.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -7,12 +7,13 @@ use std::thread;
 
 use super::lock;
 
-/// Embedding is itself parallel; more than one, so that a long recall does not hold up the rest.
+/// Few threads are needed, since embedding is itself parallel. Several keep one long recall from
+/// holding up the rest.
 const THREADS: usize = 4;
 
 /// A queue of jobs. Its threads last only while it has work.
 #[derive(Clone, Default)]
-pub(super) struct Lane(Arc<Mutex<Queue>>);
+pub(super) struct WorkerPool(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
@@ -20,13 +21,13 @@ struct Queue {
     threads: usize,
 }
 
-impl Lane {
+impl WorkerPool {
     /// Fails if no thread can be had for the job, which must not panic.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         let mut queue = lock(&self.0);
         if queue.threads < THREADS {
-            let lane = self.clone();
-            thread::Builder::new().name("recall".into()).spawn(move || lane.work())?;
+            let workers = self.clone();
+            thread::Builder::new().name("recall".into()).spawn(move || workers.work())?;
             queue.threads += 1;
         }
         queue.jobs.push_back(Box::new(job));
