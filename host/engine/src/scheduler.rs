@@ -10,12 +10,12 @@ use std::time::Instant;
 use ws_core::BackendError;
 
 use crate::cache::KvCache;
-use crate::channel::EngineCommand;
+use crate::channel::{EngineCommand, EventSender};
 use crate::device::{Device, lock};
 use crate::sequence::{Plan, Preempted, Sequence};
 use crate::sequence_kv::ContextLimits;
 use crate::stats::SharedStats;
-use crate::{EngineOptions, Error, Stats};
+use crate::{EngineOptions, Error, Request, Stats};
 
 pub(crate) struct Scheduler {
     device: Device,
@@ -25,7 +25,7 @@ pub(crate) struct Scheduler {
     stats: Stats,
     cache: KvCache,
     waiting: VecDeque<Sequence>,
-    /// Oldest first. Under pressure, the young give way to the old.
+    /// Oldest first. When pages run out, the youngest are preempted first.
     running: Vec<Sequence>,
     free_slots: Vec<usize>,
 }
@@ -58,26 +58,13 @@ impl Scheduler {
         let mut busy = false;
         while self.shared.failure.get().is_none() {
             let awaited = if busy { None } else { self.sleep(inbox) };
-            for commands in awaited.into_iter().chain(inbox.try_iter()) {
-                match commands {
-                    EngineCommand::Submit(requests) => {
-                        self.waiting.extend(requests.into_iter().map(|(request, client)| {
-                            let overflow = request.overflow.unwrap_or(self.options.overflow);
-                            let limits = ContextLimits::new(
-                                self.device.info(),
-                                &self.options,
-                                overflow,
-                                request.pinned,
-                            );
-                            Sequence::new(request, client, limits, self.commands.clone())
-                        }))
+            for command in awaited.into_iter().chain(inbox.try_iter()) {
+                match command {
+                    EngineCommand::Submit(requests) => self.enqueue(requests),
+                    EngineCommand::Wake => {
+                        let all = self.running.iter_mut().chain(&mut self.waiting);
+                        all.filter(|sequence| sequence.is_parked()).for_each(Sequence::poll);
                     }
-                    EngineCommand::Wake => self
-                        .running
-                        .iter_mut()
-                        .chain(&mut self.waiting)
-                        .filter(|sequence| sequence.is_parked())
-                        .for_each(Sequence::poll),
                     EngineCommand::Stop => return,
                 }
             }
@@ -89,23 +76,24 @@ impl Scheduler {
         }
     }
 
-    /// Waits for mail, or for the first deadline of the sequences that are parked.
+    fn enqueue(&mut self, requests: Vec<(Request, EventSender)>) {
+        for (request, client) in requests {
+            let (info, options) = (self.device.info(), &self.options);
+            let limits = ContextLimits::new(info, options, request.overflow, request.pinned);
+            self.waiting.push_back(Sequence::new(request, client, limits, self.commands.clone()));
+        }
+    }
+
+    /// Waits for a command, or for the first deadline of the sequences that are parked.
     fn sleep(&self, inbox: &Receiver<EngineCommand>) -> Option<EngineCommand> {
-        match self
-            .running
-            .iter()
-            .chain(&self.waiting)
-            .filter_map(|sequence| sequence.deadline)
-            .min()
-        {
-            Some(deadline) => {
-                inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
-            }
+        let all = self.running.iter().chain(&self.waiting);
+        match all.filter_map(|sequence| sequence.deadline).min() {
+            Some(first) => inbox.recv_timeout(first.saturating_duration_since(Instant::now())).ok(),
             None => inbox.recv().ok(),
         }
     }
 
-    /// False if nothing can happen until mail comes.
+    /// Runs one step. False if nothing can happen until a command comes.
     fn step(&mut self) -> bool {
         self.retire();
         self.admit();
@@ -121,8 +109,8 @@ impl Scheduler {
                     self.report_clamps();
                     let mut outputs = outputs.into_iter().enumerate();
                     for sequence in &mut self.running {
-                        let drew = sequence.advance(&mut outputs, &self.device, &mut self.cache);
-                        self.stats.generated_tokens += u64::from(drew);
+                        let sampled = sequence.advance(&mut outputs, &self.device, &mut self.cache);
+                        self.stats.generated_tokens += u64::from(sampled);
                     }
                 }
                 Err(error) => {
@@ -157,14 +145,14 @@ impl Scheduler {
     /// Tokens of this step that are left for prompts once each decoding sequence has its one.
     fn prefill_budget(&self) -> usize {
         let step_tokens = self.device.info().options.max_step_tokens;
-        match self.running.iter().filter(|sequence| sequence.pending() == 1).count() {
+        match self.running.iter().filter(|sequence| sequence.num_pending_tokens() == 1).count() {
             0 => step_tokens,
             decoding => (step_tokens - decoding).min(self.options.max_mixed_tokens.max(1)),
         }
     }
 
-    /// Starts waiting sequences, in order, while this step has room to work on them. Starting no
-    /// more than that lets the next in line find their prefixes in the cache.
+    /// Starts waiting sequences, in order, while this step has room to work on them. The others
+    /// wait, so that they can find the prefixes that these compute in the cache.
     fn admit(&mut self) {
         while let Some(&slot) = self.free_slots.last()
             && let Some(index) = self.waiting.iter().position(|sequence| !sequence.is_parked())
@@ -180,17 +168,18 @@ impl Scheduler {
                 return;
             }
             let next = &mut self.waiting[index];
-            // A page for each running sequence to grow into keeps a newcomer from being preempted at once.
-            if !next.claim_pages(&mut self.cache, self.running.len()) {
+            // A page for each running sequence to grow into keeps a newcomer from being preempted
+            // at once.
+            if !next.allocate_pages(&mut self.cache, self.running.len()) {
                 if self.running.is_empty() {
                     next.end = Some(Err(Error::KvExhausted { tokens: next.len() }));
                 }
                 return;
             }
             if next.cached_tokens.is_none() {
-                next.cached_tokens = Some(next.num_computed_tokens());
-                self.stats.prompt_tokens += next.prompt_length() as u64;
-                self.stats.cached_tokens += next.num_computed_tokens() as u64;
+                next.cached_tokens = Some(next.kv.num_computed_tokens);
+                self.stats.prompt_tokens += next.kv.tokens.prompt_length() as u64;
+                self.stats.cached_tokens += next.kv.num_computed_tokens as u64;
             }
             next.slot = slot;
             self.free_slots.pop();
@@ -205,7 +194,7 @@ impl Scheduler {
         let mut spare_outputs = self.device.info().options.max_outputs() - self.running.len();
         let (mut planned, mut index) = (false, 0);
         while let Some(sequence) = self.running.get_mut(index) {
-            let decoding = sequence.pending() == 1;
+            let decoding = sequence.num_pending_tokens() == 1;
             let allowed = if decoding { 1 } else { tokens };
             if allowed > 0 && !sequence.is_parked() && sequence.end.is_none() {
                 match sequence.plan(&mut self.cache, allowed, 1 + spare_outputs) {
@@ -214,9 +203,9 @@ impl Scheduler {
                         spare_outputs -= outputs.saturating_sub(1);
                         planned = true;
                     }
-                    Plan::Starved if self.preempt_from(index + 1) => continue,
-                    // One that is starved keeps its pages and sits this step out.
-                    Plan::Starved | Plan::Ended => {}
+                    Plan::OutOfPages if self.preempt_from(index + 1) => continue,
+                    // A sequence that cannot grow keeps its pages and skips this step.
+                    Plan::OutOfPages | Plan::Ended => {}
                 }
             }
             index += 1;
@@ -225,7 +214,7 @@ impl Scheduler {
         if planned || self.running.is_empty() || !self.running.iter().all(stuck) {
             return planned;
         }
-        // Even the oldest waits, rather than have another lose something.
+        // Nothing can run. Preempt even the oldest before dropping virtual KV.
         if self.running.len() > 1 && self.preempt_from(0) {
             return true;
         }
@@ -253,7 +242,8 @@ impl Scheduler {
         true
     }
 
-    /// Removes the sequences that are over or abandoned, and publishes the load. True if there were any.
+    /// Removes the sequences that are over or abandoned, and publishes the load. True if there were
+    /// any.
     fn retire(&mut self) -> bool {
         let (max_backlog, now) = (self.options.max_backlog, Instant::now());
         let is_over = |sequence: &mut Sequence| {
@@ -267,7 +257,7 @@ impl Scheduler {
         };
         let mut over: Vec<_> = self.running.extract_if(.., is_over).collect();
         for sequence in &mut over {
-            sequence.release_pages(&mut self.cache);
+            sequence.kv.release(&mut self.cache);
             self.free_slots.push(sequence.slot);
         }
         while let Some(index) = self.waiting.iter_mut().position(is_over) {
@@ -286,7 +276,8 @@ impl Scheduler {
             stats.pages_total += total;
             stats.kv_pressure = stats.kv_pressure.max(used as f32 / total.max(1) as f32);
         }
-        // Before the clients hear, so that one who asks next sees its own request gone.
+        // Publish before the last events, so that a client which then reads the stats does not find
+        // its own request in them.
         *lock(&self.shared.stats) = self.stats;
         self.shared.live.fetch_sub(over.len(), Ordering::Relaxed);
         let any = !over.is_empty();

@@ -16,6 +16,7 @@ struct Page {
 }
 
 /// A page is held, idle (unheld but findable) or free.
+#[derive(Default)]
 pub(crate) struct Pool {
     pages: Vec<Page>,
     free: Vec<PageId>,
@@ -26,13 +27,8 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self {
-            pages: vec![Page::default(); size],
-            free: (0..size as PageId).rev().collect(),
-            idle: BTreeMap::new(),
-            published: HashMap::new(),
-            clock: 0,
-        }
+        let free = (0..size as PageId).rev().collect();
+        Self { pages: vec![Page::default(); size], free, ..Self::default() }
     }
 
     pub fn size(&self) -> usize {
@@ -66,7 +62,8 @@ impl Pool {
         Some(id)
     }
 
-    /// Makes a held page findable, unless it has a twin that is. It must never be written again.
+    /// Makes a held page findable, unless another page already has its key. It must never be
+    /// written again.
     pub fn publish(&mut self, id: PageId, key: PageKey) {
         if *self.published.entry(key).or_insert(id) == id {
             self.pages[id as usize].key = Some(key);

@@ -1,8 +1,8 @@
 //! The states of a student's recurrent layers.
 //!
-//! A state cannot be cut back as KV can. So each row writes a new page, and a sequence keeps the
-//! state at every place that a rewind may return to. One that ends a whole page of tokens also
-//! serves the prefix cache.
+//! A state cannot be truncated as KV can. So each step writes a new page, and a sequence keeps the
+//! state at every cache index that a rewind may return to. One that ends a whole page of tokens
+//! also serves the prefix cache.
 
 use ws_core::{PAGE_TOKENS, PageId, StatePages};
 
@@ -16,7 +16,7 @@ pub(super) struct State {
 }
 
 impl PageTable {
-    /// For the row that [`KvCache::extend_states`] last made room for.
+    /// For the chunk that [`KvCache::extend_states`] last made room for.
     pub fn state_pages(&self) -> Option<StatePages> {
         let (to, earlier) = self.states.split_last()?;
         Some(StatePages { from: earlier.last().map(|state| state.page), to: to.page })
@@ -24,24 +24,20 @@ impl PageTable {
 }
 
 impl KvCache {
-    /// Where a row from `num_computed_tokens` must end so that the states that are worth keeping exist, given
-    /// the first place that a rewind can return to.
-    pub fn state_stop(&self, num_computed_tokens: usize, rewindable: usize) -> Option<usize> {
+    /// Where a chunk that starts at `computed` must end, so that the states for the prefix cache
+    /// and for rewinds get saved. `rewindable` is the first cache index that a rewind can return
+    /// to.
+    pub fn state_stop(&self, computed: usize, rewindable: usize) -> Option<usize> {
         self.state.as_ref()?;
         let last_page = rewindable / PAGE_TOKENS * PAGE_TOKENS;
-        let shared = self.share_prefixes && last_page > num_computed_tokens;
-        Some(if shared { last_page } else { rewindable.max(num_computed_tokens + 1) })
+        let shared = self.share_prefixes && last_page > computed;
+        Some(if shared { last_page } else { rewindable.max(computed + 1) })
     }
 
-    /// Takes a page for the state after a row from `num_computed_tokens` to `end`; false if there is none.
-    pub fn extend_states(
-        &mut self,
-        table: &mut PageTable,
-        num_computed_tokens: usize,
-        end: usize,
-    ) -> bool {
+    /// Takes a page for the state after a chunk from `computed` to `end`; false if there is none.
+    pub fn extend_states(&mut self, table: &mut PageTable, computed: usize, end: usize) -> bool {
         let Some(pool) = &mut self.state else { return true };
-        let undone = table.states.extract_if(.., |state| state.cache_index > num_computed_tokens);
+        let undone = table.states.extract_if(.., |state| state.cache_index > computed);
         undone.for_each(|state| pool.release(state.page));
         pool.allocate().map(|page| table.states.push(State { cache_index: end, page })).is_some()
     }

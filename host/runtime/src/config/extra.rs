@@ -9,8 +9,11 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
 use crate::config::Overflow;
-use crate::recall;
-use crate::recall::{MAX_PROMPT_TOKENS, MAX_TOP_K};
+
+/// The most that [`MemoryOptions::prompt_tokens`] may be.
+const MAX_PROMPT_TOKENS: usize = 200;
+/// The most that [`MemoryOptions::top_k`] may be.
+pub(super) const MAX_TOP_K: usize = 32;
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -25,7 +28,7 @@ pub struct Extra {
     /// Which hooks run.
     pub hooks: Option<HookOverrides>,
     /// The memory to use.
-    pub memory: Option<Memory>,
+    pub memory: Option<MemoryOverrides>,
     /// What happens if the prompt or the reply outgrows the context.
     pub overflow: Option<Overflow>,
     /// Whether the reply lists every step.
@@ -35,9 +38,10 @@ pub struct Extra {
 }
 
 impl Extra {
-    /// An `extra` that says nothing but this.
+    /// An `extra` that sets only the memory's namespace.
     pub fn in_namespace(namespace: Option<String>) -> Self {
-        Self { memory: Some(Memory { namespace, ..Memory::default() }), ..Self::default() }
+        let memory = Some(MemoryOverrides { namespace, ..MemoryOverrides::default() });
+        Self { memory, ..Self::default() }
     }
 
     /// Fills what is absent here from a profile. A guest is taken whole, with its options.
@@ -51,7 +55,7 @@ impl Extra {
             memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
             overflow: self.overflow.or(profile.overflow),
             hooks: merged(self.hooks, profile.hooks, HookOverrides::over),
-            memory: merged(self.memory, profile.memory, Memory::over),
+            memory: merged(self.memory, profile.memory, MemoryOverrides::over),
             trace: self.trace.or(profile.trace),
             record: self.record.or(profile.record),
         }
@@ -121,14 +125,14 @@ impl<'de> Deserialize<'de> for GuestChoice {
 pub struct HookOverrides {
     /// Asks for the plain model, with no guest.
     pub off: bool,
-    /// They count only when hooks are on.
-    pub switches: Switches,
+    /// The switches, which apply only when hooks are on.
+    pub switches: HookSwitches,
 }
 
 /// Each replaces the setting of its name under `hooks` in the config.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Switches {
+pub struct HookSwitches {
     /// Whether a gate runs.
     pub gate: Option<bool>,
     /// Whether the adapter synthesises virtual KV.
@@ -144,7 +148,7 @@ pub struct Switches {
 impl HookOverrides {
     fn over(self, base: Self) -> Self {
         let (own, base) = (self.switches, base.switches);
-        let switches = Switches {
+        let switches = HookSwitches {
             gate: own.gate.or(base.gate),
             kv_append: own.kv_append.or(base.kv_append),
             residual_delta: own.residual_delta.or(base.residual_delta),
@@ -182,11 +186,11 @@ impl<'de> Deserialize<'de> for HookOverrides {
             }
 
             fn visit_bool<E: de::Error>(self, enabled: bool) -> Result<HookOverrides, E> {
-                Ok(HookOverrides { off: !enabled, switches: Switches::default() })
+                Ok(HookOverrides { off: !enabled, switches: HookSwitches::default() })
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<HookOverrides, A::Error> {
-                let switches = Switches::deserialize(MapAccessDeserializer::new(map))?;
+                let switches = HookSwitches::deserialize(MapAccessDeserializer::new(map))?;
                 Ok(HookOverrides { off: false, switches })
             }
         }
@@ -198,7 +202,7 @@ impl<'de> Deserialize<'de> for HookOverrides {
 /// `extra.memory`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
-pub struct Memory {
+pub struct MemoryOverrides {
     /// Without one, only text evicted from the request itself can be recalled.
     pub namespace: Option<String>,
     recall: Option<bool>,
@@ -209,7 +213,7 @@ pub struct Memory {
     prompt_tokens: Option<usize>,
 }
 
-impl Memory {
+impl MemoryOverrides {
     fn over(self, base: Self) -> Self {
         Self {
             namespace: self.namespace.or(base.namespace),
@@ -221,14 +225,34 @@ impl Memory {
     }
 
     /// What is asked for, with the config's `top_k` and defaults for the rest.
-    pub fn options(&self, top_k: usize) -> recall::Options {
-        let defaults = recall::Options::default();
-        recall::Options {
+    pub fn options(&self, top_k: usize) -> MemoryOptions {
+        let defaults = MemoryOptions::default();
+        MemoryOptions {
             recall: self.recall.unwrap_or(defaults.recall),
             write: self.write.unwrap_or(defaults.write),
             top_k: self.top_k.unwrap_or(top_k),
             prompt_tokens: self.prompt_tokens.unwrap_or(defaults.prompt_tokens),
         }
+    }
+}
+
+/// What a request asks of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryOptions {
+    /// Whether anything is recalled, by the host or by the controller.
+    pub recall: bool,
+    /// Whether anything is stored.
+    pub write: bool,
+    /// The most episodes that one cue recalls.
+    pub top_k: usize,
+    /// Above 0, the turn's own recall goes into the prompt as text, and takes at most this many
+    /// tokens.
+    pub prompt_tokens: usize,
+}
+
+impl Default for MemoryOptions {
+    fn default() -> Self {
+        Self { recall: true, write: true, top_k: 1, prompt_tokens: 0 }
     }
 }
 

@@ -5,7 +5,6 @@
 
 mod cue;
 mod evicted;
-mod lane;
 mod layout;
 mod memories;
 mod passages;
@@ -15,6 +14,7 @@ mod sequence;
 mod session;
 mod text;
 mod wording;
+mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -23,35 +23,11 @@ use serde::Serialize;
 pub use self::memories::Memories;
 pub use self::session::Session;
 pub use self::wording::{as_recalled, put_in_conversation};
-
-/// The most that [`Options::prompt_tokens`] may be.
-pub const MAX_PROMPT_TOKENS: usize = 200;
-/// The most that [`Options::top_k`] may be.
-pub const MAX_TOP_K: usize = 32;
-
-/// What a request asks of memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    /// Whether anything is recalled, by the host or by the controller.
-    pub recall: bool,
-    /// Whether anything is stored.
-    pub write: bool,
-    /// The most episodes that one cue recalls.
-    pub top_k: usize,
-    /// Above 0, the turn's own recall goes into the prompt as text, and takes at most this many
-    /// tokens.
-    pub prompt_tokens: usize,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { recall: true, write: true, top_k: 1, prompt_tokens: 0 }
-    }
-}
+pub use crate::config::extra::MemoryOptions as Options;
 
 /// Something that was recalled, as the reply reports it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Recollection {
+pub struct RecallReport {
     /// The stored episode's; none for evicted text.
     pub id: Option<i64>,
     /// What it says.
@@ -86,7 +62,7 @@ pub enum Error {
     Host(String),
 }
 
-/// A panic has failed the request that it was in, and must not fail the others.
+/// Ignores poisoning: a panic fails its own request, and must not fail the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

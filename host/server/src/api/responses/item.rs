@@ -8,7 +8,6 @@ use crate::api::random_id;
 /// What an item holds.
 #[derive(PartialEq, Eq)]
 pub enum Kind {
-    /// Reasoning.
     Reasoning,
     /// Visible text.
     Message,
@@ -23,18 +22,15 @@ pub enum Kind {
 
 /// An item that is being written.
 pub struct Item {
-    /// Its id.
     pub id: String,
-    /// What it holds.
     pub kind: Kind,
     /// Its text or arguments so far.
     pub text: String,
-    /// Of a message's tokens, if they are wanted.
+    /// The logprobs of a message's tokens, if they are wanted.
     pub logprobs: Vec<LogprobEntry>,
 }
 
 impl Item {
-    /// An empty item.
     pub fn new(kind: Kind) -> Self {
         let prefix = match kind {
             Kind::Reasoning => "rs",

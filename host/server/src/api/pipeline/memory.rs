@@ -3,14 +3,14 @@
 use axum::http::HeaderMap;
 use ws_core::ModelSpec;
 use ws_memory::Scope;
-use ws_runtime::config::extra::Extra;
+use ws_runtime::config::extra::{Extra, MemoryOptions};
 use ws_runtime::config::{Config, Overflow};
-use ws_runtime::recall::{Memories, Options, Session};
+use ws_runtime::recall::{Memories, Session};
 use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
 use super::guests::conceal;
-use super::{Format, refusal};
+use super::{Endpoint, refusal};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
 
@@ -21,17 +21,17 @@ pub fn header_namespace(headers: &HeaderMap) -> Option<String> {
 }
 
 /// One request's use of memory.
-pub struct Remembering {
+pub struct MemoryPlan {
     /// With none, only the request's own evicted text is recalled.
     scope: Option<Scope>,
-    options: Options,
+    options: MemoryOptions,
     /// The memory policy.
     pub policy: SelectedGuest,
 }
 
-impl Remembering {
+impl MemoryPlan {
     /// Reads `extra`. None means that the request has no use for memory.
-    pub fn plan<F: Format>(
+    pub fn plan<E: Endpoint>(
         extra: &Extra,
         caller: &Caller,
         registry: &Registry,
@@ -54,7 +54,7 @@ impl Remembering {
             return Err(ApiError::unsupported("extra.memory", problem));
         }
         let policy = SelectedGuest::find(Kind::MemoryPolicy, extra, registry, config)
-            .map_err(refusal::<F>)?;
+            .map_err(refusal::<E>)?;
         let recalls_evicted =
             options.recall && extra.overflow.unwrap_or(config.kv.overflow) == Overflow::Slide;
         Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))
