@@ -3,10 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
-
-use crate::cli::Cli;
 
 /// Shown under `--help`.
 pub const EXAMPLES: &str = "\
@@ -22,9 +19,9 @@ pub struct Args {
 }
 
 /// Prints the script.
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, mut command: clap::Command) -> Result<()> {
     // Buffered, because the generator panics when a write fails.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "ws-host", &mut script);
+    clap_complete::generate(args.shell, &mut command, "ws-host", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -7,7 +7,7 @@ mod memory;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use ws_runtime::config::LogFormat;
 use ws_runtime::logging;
 use ws_server::{schema_trial, serve};
@@ -51,7 +51,7 @@ fn main() -> ExitCode {
         Command::Train(args) => ws_lab::train::run(args),
         Command::Direction(args) => ws_lab::direction::run(args),
         Command::Student(args) => ws_lab::student::run(args),
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
         Command::SchemaTrial => schema_trial::run(),
     };
     match outcome {

@@ -84,15 +84,14 @@ fn model_folder(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result
     }
 }
 
-fn holds(folder: &Path, names: &[&str]) -> bool {
-    names.iter().all(|name| folder.join(name).exists())
+fn holds(folder: &Path, names: impl IntoIterator<Item = impl AsRef<Path>>) -> bool {
+    names.into_iter().all(|name| folder.join(name).exists())
 }
 
 /// Whether a folder has every file that loading cannot do without.
 fn is_loadable(folder: &Path) -> bool {
-    holds(folder, &[CONFIG, TOKENIZER])
-        && weight_files(folder)
-            .is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
+    holds(folder, [CONFIG, TOKENIZER])
+        && weight_files(folder).is_ok_and(|names| holds(folder, names))
 }
 
 /// Optional files come first, so that an interrupted download never looks complete.

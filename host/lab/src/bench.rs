@@ -69,14 +69,6 @@ struct Measurement {
     cache_bytes: u64,
 }
 
-struct Timing {
-    prefill: f64,
-    decode: f64,
-    device_us: f64,
-    virtual_entries: usize,
-    cache_bytes: u64,
-}
-
 struct Bench {
     runtime: Runtime,
     config: Config,
@@ -147,7 +139,13 @@ impl Bench {
     /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
     /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
     /// are then somewhat deeper than `depth`.
-    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: BenchMode) -> Result<Timing> {
+    fn once(
+        &mut self,
+        depth: u32,
+        batch: u32,
+        tokens: u32,
+        hooks: BenchMode,
+    ) -> Result<Measurement> {
         let requests: Vec<_> =
             (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
         let control = requests.last().context("the batch is empty")?.control.clone();
@@ -180,9 +178,12 @@ impl Bench {
             std::thread::yield_now();
         }
         let rate = |count: u32, seconds: f64| f64::from(batch) * f64::from(count) / seconds;
-        Ok(Timing {
-            prefill: rate(depth, prefill.as_secs_f64()),
-            decode: rate(tokens, decoding.as_secs_f64()),
+        Ok(Measurement {
+            depth,
+            batch,
+            hooks,
+            prefill_tok_s: rate(depth, prefill.as_secs_f64()),
+            decode_tok_s: rate(tokens, decoding.as_secs_f64()),
             virtual_entries,
             cache_bytes: stats.cache_bytes,
             device_us: (stats.device_seconds - before.device_seconds) * 1e6
@@ -197,14 +198,8 @@ fn load(config: &Config, hooked: bool) -> Result<Runtime> {
     if let Some(workspace) =
         options.workspace.as_mut().filter(|workspace| hooked && workspace.adapter.is_none())
     {
-        let adapter = synth::adapter(
-            &checkpoint.weights.spec,
-            workspace,
-            config.hook_config().nvirt.max(1),
-            8,
-            false,
-            0,
-        );
+        let nvirt = config.hook_config().nvirt.max(1);
+        let adapter = synth::adapter(&checkpoint.weights.spec, workspace, nvirt, 8, false, 0);
         Arc::make_mut(workspace).adapter = Some(adapter);
     }
     let backend = load::make_backend_with(&checkpoint.weights, config, options)?;
@@ -248,14 +243,10 @@ pub fn run(args: Args) -> Result<()> {
             let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
             let runs = runs.collect::<Result<Vec<_>>>()?;
             let row = Measurement {
-                depth,
-                batch,
-                hooks,
-                prefill_tok_s: median(runs.iter().map(|run| run.prefill).collect()),
-                decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
+                prefill_tok_s: median(runs.iter().map(|run| run.prefill_tok_s).collect()),
+                decode_tok_s: median(runs.iter().map(|run| run.decode_tok_s).collect()),
                 device_us: median(runs.iter().map(|run| run.device_us).collect()),
-                virtual_entries: runs[0].virtual_entries,
-                cache_bytes: runs[0].cache_bytes,
+                ..runs[0]
             };
             if !args.json {
                 let hooks = format!("{hooks:?}").to_lowercase();

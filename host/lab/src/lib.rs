@@ -6,6 +6,8 @@ pub mod direction;
 pub mod eval;
 mod evaluation;
 pub mod fluency_guard;
+mod observer;
+mod progress;
 pub mod selftest;
 pub mod student;
 pub mod train;

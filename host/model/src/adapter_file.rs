@@ -218,7 +218,7 @@ impl<'a> Reader<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::blocks::Encoder;
+    use crate::quantize::Encoder;
     use crate::synth::{self, Recipe};
     use crate::{DType, Matrix};
 

@@ -36,15 +36,6 @@ pub(crate) fn assemble(
     Ok(Weights { spec: blueprint.spec, embedding, layers, output_norm, head })
 }
 
-/// A view of `count` outputs: `first`, `first + step` and so on.
-fn select(linear: &Linear, first: usize, count: usize, step: usize) -> Linear {
-    let bias = linear.bias.as_ref();
-    Linear {
-        weight: linear.weight.select(first, count, step),
-        bias: bias.map(|bias| bias[first..].iter().step_by(step).take(count).copied().collect()),
-    }
-}
-
 struct LayerReader<'a> {
     spec: &'a ModelSpec,
     names: &'a Names,
@@ -84,7 +75,7 @@ impl LayerReader<'_> {
             let fused =
                 self.linear(names.fused_query_key_value, &[wide + 2 * narrow, hidden], needs_bias)?;
             let parts = [(0, wide), (wide, narrow), (wide + narrow, narrow)];
-            return Ok(parts.map(|(first, count)| select(&fused, first, count, 1)));
+            return Ok(parts.map(|(first, count)| fused.select(first, count, 1)));
         }
         let [query, key, value] = names.query_key_value;
         Ok([
@@ -99,7 +90,7 @@ impl LayerReader<'_> {
             (self.names, self.spec.hidden_size, self.spec.intermediate_size);
         let (gate, up) = if self.spec.family == Family::Phi3 {
             let fused = self.linear(names.fused_gate_up, &[2 * inner, hidden], false)?;
-            (select(&fused, 0, inner, 1), select(&fused, inner, inner, 1))
+            (fused.select(0, inner, 1), fused.select(inner, inner, 1))
         } else {
             let shape = [inner, hidden];
             (self.linear(names.gate, &shape, false)?, self.linear(names.up, &shape, false)?)
@@ -119,13 +110,13 @@ impl LayerReader<'_> {
             Stacks::Interleaved { gate_up, down } => {
                 let both = self.packed_or_transposed(gate_up, [count, 2 * inner, hidden])?;
                 let downs = self.packed_or_transposed(down, [count, hidden, inner])?;
-                (select(&both, 0, count * inner, 2), select(&both, 1, count * inner, 2), downs)
+                (both.select(0, count * inner, 2), both.select(1, count * inner, 2), downs)
             }
         };
         let expert = |index: usize| Expert {
-            gate: select(&gates, index * inner, inner, 1),
-            up: select(&ups, index * inner, inner, 1),
-            down: select(&downs, index * hidden, hidden, 1),
+            gate: gates.select(index * inner, inner, 1),
+            up: ups.select(index * inner, inner, 1),
+            down: downs.select(index * hidden, hidden, 1),
         };
         Ok((0..count).map(expert).collect())
     }

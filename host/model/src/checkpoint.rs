@@ -6,9 +6,9 @@ use std::sync::Arc;
 use ws_core::{Error, Result};
 use ws_tokenizer::Tokenizer;
 
-use crate::blocks::Encoder;
 use crate::inventory::Label;
 use crate::loaded::{Format, Loaded};
+use crate::quantize::Encoder;
 use crate::{DType, SamplingDefaults, Weights, gguf, hf};
 
 /// How to load a checkpoint.

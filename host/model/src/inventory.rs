@@ -1,6 +1,6 @@
 //! What is true of all of a model's matrices together: their size and their type.
 
-use crate::blocks::Encoder;
+use crate::quantize::Encoder;
 use crate::{DType, Layer, Linear, Matrix, Weights};
 
 /// A claim about a checkpoint's types, to be held against its tensors.

@@ -18,6 +18,7 @@ mod limits;
 mod loaded;
 mod matrix;
 mod names;
+mod quantize;
 mod sampling;
 pub mod student;
 pub mod synth;

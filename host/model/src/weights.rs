@@ -14,6 +14,17 @@ pub struct Linear {
     pub bias: Option<Vec<f32>>,
 }
 
+impl Linear {
+    /// A view of `count` outputs: `first`, `first + step` and so on.
+    pub(crate) fn select(&self, first: usize, count: usize, step: usize) -> Self {
+        let pick = |bias: &[f32]| bias[first..].iter().step_by(step).take(count).copied().collect();
+        Self {
+            weight: self.weight.select(first, count, step),
+            bias: self.bias.as_deref().map(pick),
+        }
+    }
+}
+
 /// A gated feed-forward block.
 #[derive(Clone, Debug)]
 pub struct Expert {

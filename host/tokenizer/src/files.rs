@@ -48,7 +48,7 @@ impl Tokenizer {
 
 /// The steps from tokens back to text, which only other programs use.
 fn decoder(pipeline: &Pipeline) -> Value {
-    if pipeline.is_byte_level() {
+    if pipeline.byte_level {
         return json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
     }
     let mut steps = vec![
@@ -56,7 +56,7 @@ fn decoder(pipeline: &Pipeline) -> Value {
         json!({"type": "ByteFallback"}),
         json!({"type": "Fuse"}),
     ];
-    if pipeline.adds_leading_space() {
+    if pipeline.adds_leading_space {
         steps.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     json!({"type": "Sequence", "decoders": steps})

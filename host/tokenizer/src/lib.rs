@@ -232,7 +232,7 @@ impl Tokenizer {
 
     /// Whether encoding puts a space before the text, as SentencePiece does.
     pub fn adds_leading_space(&self) -> bool {
-        self.pipeline.as_ref().is_some_and(Pipeline::adds_leading_space)
+        self.pipeline.as_ref().is_some_and(|pipeline| pipeline.adds_leading_space)
     }
 
     /// The tokens that end a turn.

@@ -38,8 +38,8 @@ pub(super) struct Pipeline {
     /// For text that follows a token, where a space that only opens a prompt is not added.
     later_pre_tokenizer: Option<PreTokenizerWrapper>,
     /// Whether the vocabulary is spelled in GPT-2's alphabet, one character to a byte.
-    byte_level: bool,
-    adds_leading_space: bool,
+    pub byte_level: bool,
+    pub adds_leading_space: bool,
     /// Whether every piece gets a space, even one that begins with its own.
     normalizer_adds_space: bool,
     unknown: Option<Token>,
@@ -81,14 +81,6 @@ impl Pipeline {
             normalizer_adds_space,
             unknown,
         })
-    }
-
-    pub(super) fn adds_leading_space(&self) -> bool {
-        self.adds_leading_space
-    }
-
-    pub(super) fn is_byte_level(&self) -> bool {
-        self.byte_level
     }
 
     /// How the model's vocabulary spells a token.

@@ -7,8 +7,6 @@ use ws_core::WORKSPACE_EPS;
 
 use crate::ops::{indices, tensor};
 
-/// How many tensors a workspace with an adapter has.
-const TENSORS: usize = 15;
 /// Gradients go back through at most this many updates of the slots, which bounds the graph's depth.
 const REACH: usize = 24;
 
@@ -47,40 +45,25 @@ fn rms_norm(input: &Tensor) -> Result<Tensor> {
 impl Latent {
     /// Takes tensors in the order and shapes of [`ws_core::Workspace::tensors`].
     pub fn new(tensors: &[Tensor], iterations: usize) -> Self {
-        let [
-            probes,
-            initial,
-            query,
-            update,
-            update_bias,
-            mix,
-            projector,
-            head_scale,
-            entry_bias,
-            logit_bias,
-            delta_in,
-            delta_gate,
-            delta_gate_bias,
-            delta_out,
-            layer_gate,
-        ]: [Tensor; TENSORS] = std::array::from_fn(|index| tensors[index].clone());
+        let mut tensors = tensors.iter().cloned();
+        let mut next = || tensors.next().expect("a workspace with an adapter has 15 tensors");
         Self {
             iterations,
-            probes,
-            initial,
-            query,
-            update,
-            update_bias,
-            mix,
-            projector,
-            head_scale,
-            entry_bias,
-            logit_bias,
-            delta_in,
-            delta_gate,
-            delta_gate_bias,
-            delta_out,
-            layer_gate,
+            probes: next(),
+            initial: next(),
+            query: next(),
+            update: next(),
+            update_bias: next(),
+            mix: next(),
+            projector: next(),
+            head_scale: next(),
+            entry_bias: next(),
+            logit_bias: next(),
+            delta_in: next(),
+            delta_gate: next(),
+            delta_gate_bias: next(),
+            delta_out: next(),
+            layer_gate: next(),
         }
     }
 

@@ -14,14 +14,11 @@ pub fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
 }
 
 pub fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
-    let shape: Shape = shape.into();
-    Tensor::from_vec(values, shape, &Device::Cpu)
+    Tensor::from_vec(values, shape.into(), &Device::Cpu)
 }
 
 pub fn indices(values: impl IntoIterator<Item = usize>) -> Result<Tensor> {
-    let values: Vec<u32> = values.into_iter().map(|value| value as u32).collect();
-    let len = values.len();
-    Tensor::from_vec(values, len, &Device::Cpu)
+    Tensor::from_iter(values.into_iter().map(|value| value as u32), &Device::Cpu)
 }
 
 /// A node whose value is already known.

@@ -7,13 +7,13 @@ mod residuals;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use ws_runtime::config::Override;
 use ws_runtime::{ModelArgs, load};
 
 use self::fit::{Probe, Vectors};
 use self::residuals::{Plan, Reading};
+use crate::progress;
 
 /// Shown under `--help`.
 pub const EXAMPLES: &str = r#"Each file has one example a line: either a user's message in plain text, or JSON:
@@ -88,11 +88,8 @@ pub fn run(args: Args) -> Result<()> {
     let info = runtime.engine.info();
     let hooked = &info.options.hooked_layers;
     ensure!(!hooked.is_empty(), "no layer is hooked; name some with --layers");
-    let style =
-        ProgressStyle::with_template("reading examples {wide_bar} {pos}/{len}, {eta} left")?;
-    let progress = ProgressBar::new((positive.len() + negative.len()) as u64)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
+    let count = positive.len() + negative.len();
+    let progress = progress::bar("reading examples {wide_bar} {pos}/{len}, {eta} left", count)?;
     // A tripwire sees one token at a time, so a probe is fitted to single tokens too.
     let plan = Plan { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
     let positive = residuals::collect(&runtime, &positive, plan, &progress)?;

@@ -1,18 +1,19 @@
 //! Reads residuals through the engine, as a guest would.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use ws_chat::Conversation;
-use ws_core::policy::{Controller, Fault, Message, Tick};
-use ws_engine::{ControlHandle, Generation, HookConfig};
+use ws_core::policy::{Fault, Tick};
+use ws_engine::{Generation, HookConfig};
 use ws_runtime::Runtime;
 use ws_runtime::config::Config;
 use ws_runtime::request::RequestBuilder;
 
 use super::examples::{Example, Prompt};
 use super::fit::mean;
+use crate::observer::Observer;
 
 /// One example's residuals: `[hooked layers][tokens][hidden]`.
 pub type Reading = Vec<Vec<Vec<f32>>>;
@@ -27,28 +28,6 @@ pub struct Plan {
     pub reply_tokens: Option<usize>,
     /// Whether an example's tokens are averaged into one.
     pub average: bool,
-}
-
-/// A controller that changes nothing, and sends on each step's residuals.
-struct Reader {
-    control: ControlHandle,
-    steps: Sender<Step>,
-}
-
-impl Controller for Reader {
-    fn name(&self) -> &str {
-        "direction"
-    }
-
-    fn step(&mut self, _now: Tick) -> Result<(), Fault> {
-        let layers = self.control.hooked_layers().into_iter();
-        let step = layers.map(|layer| self.control.residual(layer)).collect::<Result<Step, _>>()?;
-        self.steps.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
-    }
-
-    fn finish(&mut self, _reason: &str, _reply: &Message) -> Result<(), Fault> {
-        Ok(())
-    }
 }
 
 /// Runs the examples, a batch at a time.
@@ -97,7 +76,13 @@ fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation
     }
     request.control.force(reply.unwrap_or_default())?;
     let (sender, steps) = channel();
-    request.controller = Some(Box::new(Reader { control: request.control.clone(), steps: sender }));
+    let control = request.control.clone();
+    let on_step = move |_: Tick| -> Result<(), Fault> {
+        let layers = control.hooked_layers().into_iter();
+        let step = layers.map(|layer| control.residual(layer)).collect::<Result<Step, _>>()?;
+        sender.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
+    };
+    request.controller = Some(Box::new(Observer { name: "direction", on_step }));
     Ok((runtime.engine.submit(request)?, steps))
 }
 

@@ -14,6 +14,7 @@ use super::statistics::{Estimate, mean};
 use super::tasks::facts::Fact;
 use super::tasks::item::Item;
 use super::{Setup, parallel};
+use crate::progress;
 
 /// More than a question, its fact and its answer take.
 const CASE_TOKENS: usize = 1024;
@@ -121,7 +122,7 @@ fn choose(
 
     let jobs: Vec<(usize, usize)> =
         all.iter().flat_map(|&layer| (0..cases.len()).map(move |case| (layer, case))).collect();
-    let progress = parallel::progress("leaving out each layer", jobs.len())?;
+    let progress = progress::items("leaving out each layer", jobs.len())?;
     let losses = parallel::map(&jobs, width, |&(layer, case)| {
         let likelihood = cases[case].likelihood(rig, &without(all, layer))?;
         progress.inc(1);
@@ -135,7 +136,7 @@ fn choose(
     let mut order: Vec<&LayerLoss> = losses.iter().collect();
     order.sort_by(|a, b| a.loss.value.total_cmp(&b.loss.value));
     let floor = mean(best) - tolerance;
-    let progress = parallel::progress("dropping layers", all.len())?;
+    let progress = progress::items("dropping layers", all.len())?;
     let chosen = prune(all, order.into_iter().map(|each| each.layer), |layers| {
         let are_enough = mean(likelihoods(layers)?) >= floor && answered(layers)? >= most;
         progress.inc(1);
@@ -155,7 +156,7 @@ pub fn run(setup: &Setup) -> Result<()> {
     let cases = Case::draw(setup.seed, plan.held_out_items);
     let hooked = rig.subject.hooked_layers.clone();
     let sets = [("all layers", all), ("chosen", chosen.clone()), ("hooks.layers", hooked)];
-    let progress = parallel::progress("held-out items", sets.len() * cases.len())?;
+    let progress = progress::items("held-out items", sets.len() * cases.len())?;
     let (mut held_out, mut at_all_layers) = (Vec::new(), None);
     for (name, layers) in sets {
         let marks = parallel::map(&cases, rig.width(CASE_TOKENS), |case| {

@@ -3,20 +3,6 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
-/// A bar that clears itself. Where stderr is no terminal, the label is printed instead.
-pub fn progress(label: &str, length: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
-    let bar = ProgressBar::new(length as u64)
-        .with_style(style)
-        .with_message(label.to_owned())
-        .with_finish(ProgressFinish::AndClear);
-    if bar.is_hidden() {
-        eprintln!("{label}");
-    }
-    Ok(bar)
-}
 
 /// Does blocking work on each item, `width` at a time, and keeps the order. After a failure no
 /// more items are started.

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::plan::Seed;
 use super::plot::Plot;
+use super::statistics::Estimate;
 
 /// What was measured, as every JSON file begins.
 #[derive(Clone, Debug, Serialize)]
@@ -110,7 +111,7 @@ impl Report {
     }
 }
 
-/// A table's cell for a value that may not apply.
-pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map_or_else(String::new, show)
+/// A table's cell for a difference, which is empty if there is none.
+pub fn signed(difference: Option<Estimate>) -> String {
+    difference.map_or_else(String::new, |difference| format!("{difference:+}"))
 }

@@ -32,27 +32,28 @@ impl Case {
         Self { name: name.into(), spec, recipe, mixed: false, variant: Variant::Plain }
     }
 
+    fn with_variant(self, variant: Variant) -> Self {
+        Self { variant, ..self }
+    }
+
+    fn with_mixed_types(self) -> Self {
+        Self { mixed: true, ..self }
+    }
+
     /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of slot
     /// attention and a shared projector.
     pub fn options(&self, weights: &Weights) -> BackendOptions {
-        let (spec, usual) = (&weights.spec, weights.spec.experts > 1);
+        let spec = &weights.spec;
         let mut hooked_layers = vec![0, 1, spec.layers.len() - 1];
         hooked_layers.dedup();
         let awkward = WorkspaceShape { probe_dim: 42, slots: 5, slot_dim: 70, iterations: 2 };
-        let mut workspace = Workspace::seeded(
-            spec.hidden_size,
-            &hooked_layers,
-            if usual { WorkspaceShape::default() } else { awkward },
-            0,
-        );
-        workspace.adapter = Some(synth::adapter(
-            spec,
-            &workspace,
-            script::NVIRT,
-            if usual { 8 } else { 3 },
-            !usual,
-            0,
-        ));
+        let (shape, rank, shared) = if spec.experts > 1 {
+            (WorkspaceShape::default(), 8, false)
+        } else {
+            (awkward, 3, true)
+        };
+        let mut workspace = Workspace::seeded(spec.hidden_size, &hooked_layers, shape, 0);
+        workspace.adapter = Some(synth::adapter(spec, &workspace, script::NVIRT, rank, shared, 0));
         BackendOptions {
             max_sequences: script::MAX_ROWS,
             max_step_tokens: script::MAX_TOKENS,
@@ -78,13 +79,8 @@ impl Case {
             if self.mixed {
                 for linear in [layer.mixer.inputs_mut().swap_remove(2), &mut layer.experts[0].up] {
                     let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
-                    linear.weight = synth::matrix(
-                        DType::Q8_0,
-                        rows,
-                        cols,
-                        (cols as f32).sqrt().recip(),
-                        index as u64,
-                    );
+                    let std = (cols as f32).sqrt().recip();
+                    linear.weight = synth::matrix(DType::Q8_0, rows, cols, std, index as u64);
                 }
             }
         }
@@ -118,38 +114,28 @@ pub fn all() -> Vec<Case> {
         )
     });
     let others = [
-        Case {
-            mixed: true,
-            ..Case::new("tiny llama, mixed types", llama(160, 9, 3, 64), tied(DType::Q5_0))
-        },
+        Case::new("tiny llama, mixed types", llama(160, 9, 3, 64), tied(DType::Q5_0))
+            .with_mixed_types(),
         Case::new("tiny llama, heads of 96", llama(192, 2, 2, 96), tied(DType::F16)),
-        Case {
-            variant: Variant::PortableKernels,
-            ..Case::new(
-                "tiny llama, portable kernels",
-                llama(256, 4, 2, 128),
-                Recipe::uniform(DType::Q4K),
-            )
-        },
+        Case::new(
+            "tiny llama, portable kernels",
+            llama(256, 4, 2, 128),
+            Recipe::uniform(DType::Q4K),
+        )
+        .with_variant(Variant::PortableKernels),
         Case::new(
             "tiny llama, 20 heads of 128 a group",
             llama(256, 20, 1, 128),
             Recipe::uniform(DType::Q4_0),
         ),
-        Case {
-            variant: Variant::WorkspaceOnHost,
-            ..Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
-        },
-        Case {
-            variant: Variant::TwoShards,
-            ..Case::new("tiny gpt-oss, two shards", synth::tiny_gpt_oss(), gguf)
-        },
+        Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
+            .with_variant(Variant::WorkspaceOnHost),
+        Case::new("tiny gpt-oss, two shards", synth::tiny_gpt_oss(), gguf)
+            .with_variant(Variant::TwoShards),
         Case::new("20b widths, GGUF types", real(), gguf),
         Case::new("20b widths, Hugging Face types", real(), published(DType::BF16, DType::Mxfp4Hf)),
-        Case {
-            variant: Variant::PortableKernels,
-            ..Case::new("20b widths, portable kernels", real(), gguf)
-        },
+        Case::new("20b widths, portable kernels", real(), gguf)
+            .with_variant(Variant::PortableKernels),
     ];
     tiny.into_iter().chain(others).chain(students()).collect()
 }
@@ -160,18 +146,12 @@ fn students() -> [Case; 4] {
     awkward.layers[2] = CacheKind::Full;
     let untapped = StudentSpec { taps: 1, ..usual }.of(&llama(256, 2, 2, 128));
     [
-        Case {
-            variant: Variant::TwoShards,
-            ..Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
-        },
-        Case {
-            mixed: true,
-            ..Case::new("tiny student, awkward sizes", awkward, Recipe::uniform(DType::Q4_0))
-        },
-        Case {
-            variant: Variant::PortableKernels,
-            ..Case::new("tiny student, portable kernels", untapped, Recipe::uniform(DType::Q8_0))
-        },
+        Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
+            .with_variant(Variant::TwoShards),
+        Case::new("tiny student, awkward sizes", awkward, Recipe::uniform(DType::Q4_0))
+            .with_mixed_types(),
+        Case::new("tiny student, portable kernels", untapped, Recipe::uniform(DType::Q8_0))
+            .with_variant(Variant::PortableKernels),
         Case::new("student of 20b widths", usual.of(&synth::gpt_oss_20b(2, 8)), bf16),
     ]
 }

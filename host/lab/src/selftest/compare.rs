@@ -57,9 +57,13 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 }
 
 impl Comparison<'_> {
+    fn fail(&mut self, fault: String) {
+        self.report.faults.push(fault);
+    }
+
     fn judge(&mut self, error: f32, limit: f32, what: impl FnOnce() -> String) {
         if error.is_nan() || error > limit {
-            self.report.faults.push(format!("{} is off by {error}", what()));
+            self.fail(format!("{} is off by {error}", what()));
         }
     }
 
@@ -94,8 +98,8 @@ impl Comparison<'_> {
     }
 
     fn workspace_output(&mut self, step: &str, index: usize) -> Result<()> {
-        let (found, expected) =
-            (self.device.workspace_output(index)?, self.reference.workspace_output(index)?);
+        let found = self.device.workspace_output(index)?;
+        let expected = self.reference.workspace_output(index)?;
         for (what, found, expected) in [
             ("probes", found.probes, expected.probes),
             ("slots", found.slots, expected.slots),
@@ -120,15 +124,13 @@ impl Comparison<'_> {
         let all = self.device.top(index, self.weights.spec.vocab_size)?;
         if !oracle::allows(&chunk.sampling, &all, found.token) {
             let expected = oracle::pick(&chunk.sampling, &all);
-            self.report.faults.push(format!(
+            self.fail(format!(
                 "{step}, output {index}: drew {}, expected {expected:?}",
                 found.token
             ));
         }
         if !all.starts_with(&best) || best.len() != 40 {
-            self.report
-                .faults
-                .push(format!("{step}, output {index}: the top tokens are not the likeliest"));
+            self.fail(format!("{step}, output {index}: the top tokens are not the likeliest"));
         }
         let own = all.iter().find(|entry| entry.0 == found.token).map_or(f32::NAN, |entry| entry.1);
         self.judge((own - found.logprob).abs(), 1e-4, || {
@@ -158,7 +160,7 @@ impl Comparison<'_> {
         for (number, chunk) in step.chunks.iter().enumerate() {
             let last = first + chunk.outputs() - 1;
             if (first..last).any(|index| found[index].token != expected[index].token) {
-                self.report.faults.push(format!(
+                self.fail(format!(
                     "{}, row {number}: other tokens were scored than its targets",
                     step.name
                 ));
@@ -189,10 +191,7 @@ pub fn compare(
     for step in script::write(&weights.spec, &workspace) {
         let outputs = comparison.step(&step)?;
         if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
-            comparison
-                .report
-                .faults
-                .push(format!("{}: the outputs differ from the first time", step.name));
+            comparison.fail(format!("{}: the outputs differ from the first time", step.name));
         }
         history.push(outputs);
     }

@@ -33,11 +33,8 @@ fn cpu(
     options: &BackendOptions,
     precision: Precision,
 ) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(CpuBackend::new(
-        weights.clone(),
-        options.clone(),
-        CpuOptions { precision, threads: None },
-    )?))
+    let cpu = CpuOptions { precision, threads: None };
+    Ok(Box::new(CpuBackend::new(weights.clone(), options.clone(), cpu)?))
 }
 
 /// Fails if any case is out of tolerance.

@@ -7,9 +7,11 @@ mod init;
 use std::path::Path;
 
 use anyhow::Result;
-use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::DecimalBytes;
 use ws_model::Weights;
 use ws_model::export::{self, Origin};
+
+use crate::progress;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,9 +52,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Writes a folder under a progress bar, and says so.
 fn write(out: &Path, origin: &Origin, weights: &Weights) -> Result<()> {
     let template = "writing {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
-    let bar = ProgressBar::new(0)
-        .with_style(ProgressStyle::with_template(template)?)
-        .with_finish(ProgressFinish::AndClear);
+    let bar = progress::bar(template, 0)?;
     export::write_folder(out, origin, weights, &|done, total| {
         bar.set_length(total);
         bar.set_position(done);

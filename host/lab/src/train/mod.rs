@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -20,6 +19,7 @@ use ws_runtime::{ModelArgs, load};
 use ws_train::{Data, Evaluation, Gating, Hooking, Losses, Settings, Trainer};
 
 use self::replies::Renderer;
+use crate::progress;
 
 const EXAMPLES: &str = r#"Each line of the conversations is a chat completion request that includes its answers:
   {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
@@ -93,7 +93,7 @@ pub fn run(args: Args) -> Result<()> {
         nvirt: config.hooks.nvirt,
         max_write_ratio: config.hooks.max_write_ratio,
     };
-    let bar = progress("reading tokens", 1)?;
+    let bar = progress::steps("reading tokens", 1)?;
     let report = |done: usize, total: usize| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);
@@ -180,7 +180,7 @@ fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
 fn fit(trainer: &mut Trainer, args: &Args) -> Result<(Vec<Losses>, Vec<Evaluation>)> {
     let (mut steps, mut evaluations) = (Vec::new(), vec![trainer.evaluate(Gating::Off)?]);
     print(&evaluations[0]);
-    let bar = progress("training", args.training.steps)?;
+    let bar = progress::steps("training", args.training.steps)?;
     for step in 1..=args.training.steps {
         let losses = trainer.step()?;
         bar.set_message(format!("loss {:.3}, anchor KL {:.4}", losses.reply, losses.anchor_kl));
@@ -214,13 +214,6 @@ fn print(evaluation: &Evaluation) {
     if !parts.is_empty() {
         println!("{name}; held-out {}", parts.join("; "));
     }
-}
-
-/// A bar that clears itself when it is dropped.
-pub fn progress(verb: &str, len: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {eta} left {msg}")?;
-    let bar = ProgressBar::new(len as u64).with_style(style).with_prefix(verb.to_owned());
-    Ok(bar.with_finish(ProgressFinish::AndClear))
 }
 
 /// Makes a file's folder, so that a bad path is found before the training and not after it.

@@ -1,16 +1,14 @@
 //! The block codecs. They run over every weight of a model, so they work on fixed-size arrays,
 //! which the compiler vectorises, and never allocate.
 
-mod encode;
 mod integer;
 mod mxfp4;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-pub(crate) use self::encode::Encoder;
 pub(crate) use self::integer::unpack as unpack_integers;
-pub(crate) use self::mxfp4::unpack as unpack_mxfp4;
+pub(crate) use self::mxfp4::{half_scale, unpack as unpack_mxfp4};
 use crate::DType;
 
 /// Weights that are unpacked on the stack at a time: a whole number of blocks of every type.

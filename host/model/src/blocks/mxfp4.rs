@@ -14,7 +14,7 @@ fn doubled(code: u8) -> i8 {
 
 /// Half of `2^(exponent - 127)`, which is finite for every byte.
 #[inline(always)]
-pub(super) fn half_scale(exponent: u8) -> f32 {
+pub(crate) fn half_scale(exponent: u8) -> f32 {
     let exponent = u32::from(exponent);
     f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 })
 }

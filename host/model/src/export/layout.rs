@@ -63,13 +63,11 @@ impl LayerWriter<'_> {
             return vec![linear.clone()];
         }
         let half = self.spec.head_dim / 2;
-        let every_other = |first: usize| Linear {
-            weight: linear.weight.select(first, half, 2),
-            bias: (linear.bias.as_ref())
-                .map(|bias| (0..half).map(|pair| bias[first + 2 * pair]).collect()),
-        };
         let heads = (0..linear.weight.rows()).step_by(2 * half);
-        heads.flat_map(|first| [first, first + 1]).map(every_other).collect()
+        heads
+            .flat_map(|first| [first, first + 1])
+            .map(|first| linear.select(first, half, 2))
+            .collect()
     }
 
     fn dense_expert(&mut self, Expert { gate, up, down }: &Expert) {

@@ -27,13 +27,8 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
     let tokenizer = Tokenizer::from_folder(folder, &config, &generation, weights.spec.vocab_size)?;
     let sampling = SamplingDefaults::from_generation_config(&generation);
-    Ok(Loaded {
-        weights,
-        tokenizer,
-        sampling,
-        label: None,
-        format: Format::Folder(folder.to_owned()),
-    })
+    let format = Format::Folder(folder.to_owned());
+    Ok(Loaded { weights, tokenizer, sampling, label: None, format })
 }
 
 /// The model that a `config.json` describes.

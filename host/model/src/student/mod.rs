@@ -1,5 +1,5 @@
 //! The hybrid student: a teacher's embeddings and experts, with TPA and KDA layers in place of
-//! attention. `docs/student.md` gives the formulas.
+//! attention. `docs/training.md` gives the formulas.
 //!
 //! A layer whose cache is [`ws_core::CacheKind::State`] is KDA, and any other is TPA. Below, `H` is the
 //! heads, `D` the head size and `W` is `H * D`.

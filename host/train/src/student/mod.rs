@@ -1,4 +1,4 @@
-//! Distils a teacher into its TPA/KDA student. `docs/student.md` describes the method.
+//! Distils a teacher into its TPA/KDA student. `docs/training.md` describes the method.
 //!
 //! The graph is the same at every step, so there is no autograd here. Each layer's `forward` gives
 //! its output and a *trace* of what its `backward` will need. `backward` takes the output's

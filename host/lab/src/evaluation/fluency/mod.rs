@@ -14,12 +14,13 @@ use ws_core::Token;
 use ws_engine::{ControlHandle, HookConfig, TraceStep};
 use ws_runtime::recall;
 
-use self::quiz::{Choice, Marker, Question};
+use self::quiz::{Choice, Question};
 use self::results::Results;
 use super::rig::Rig;
 use super::tasks::facts::Fact;
 use super::tasks::item::instructed;
 use super::{Setup, parallel};
+use crate::progress;
 
 /// `evals/data/README.md` has its credits.
 pub const PROSE: &str = include_str!("../../../../../evals/data/guard.txt");
@@ -64,7 +65,7 @@ pub fn run(setup: &Setup, prose: &str) -> Result<()> {
 
     let mut readings = Vec::new();
     for arm in arms(&rig, longest) {
-        let progress = parallel::progress(arm.name, steps)?;
+        let progress = progress::items(arm.name, steps)?;
         let work = |&(number, script): &(usize, &Script)| {
             read(&rig, &arm, script, &mut setup.seed.item("episodes", number), &progress)
         };
@@ -154,9 +155,8 @@ fn read(
     let mut request = rig.prepare_forced(&conversation, arm.hooks, &script.tokens)?;
     let (sender, marks) = channel();
     if !is_prose {
-        let (control, choices) =
-            (request.control.clone(), script.choices.iter().copied().collect());
-        request.controller = Some(Box::new(Marker { control, choices, marks: sender }));
+        let choices = script.choices.iter().copied().collect();
+        request.controller = Some(quiz::grader(request.control.clone(), choices, sender));
     }
     if arm.is_filled {
         fill(rig, &request.control, rng)?;

@@ -7,11 +7,12 @@ use anyhow::{Context, Result};
 use rand::Rng;
 use rand::rngs::StdRng;
 use ws_core::Token;
-use ws_core::policy::{Controller, Fault, Message, Tick};
+use ws_core::policy::{Controller, Fault, Tick};
 use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::evaluation::tasks::facts::{NAMES, shuffled};
+use crate::observer::Observer;
 
 const COLORS: [&str; 8] = ["red", "blue", "green", "yellow", "black", "white", "brown", "pink"];
 const THINGS: [&str; 8] = ["cup", "hat", "door", "chair", "box", "coat", "lamp", "book"];
@@ -113,30 +114,20 @@ pub fn write(tokenizer: &Tokenizer, questions: &[Question]) -> Result<(Vec<Token
     Ok((quiz, choices))
 }
 
-/// A controller that changes nothing, and sends on whether each choice was won.
-pub struct Marker {
-    pub control: ControlHandle,
-    pub choices: VecDeque<Choice>,
-    pub marks: Sender<bool>,
-}
-
-impl Controller for Marker {
-    fn name(&self) -> &str {
-        "fluency-guard"
-    }
-
-    fn step(&mut self, now: Tick) -> Result<(), Fault> {
-        let Some(choice) = self.choices.pop_front_if(|choice| choice.step == now.step as usize)
-        else {
+/// A controller that sends whether the model ranks each question's right option first.
+pub fn grader(
+    control: ControlHandle,
+    mut choices: VecDeque<Choice>,
+    marks: Sender<bool>,
+) -> Box<dyn Controller> {
+    let on_step = move |now: Tick| -> Result<(), Fault> {
+        let Some(choice) = choices.pop_front_if(|choice| choice.step == now.step as usize) else {
             return Ok(());
         };
-        let won = choice.is_won(&self.control.top(u8::MAX)?);
-        self.marks.send(won).map_err(|_| Fault("the marks are no longer wanted".into()))
-    }
-
-    fn finish(&mut self, _reason: &str, _reply: &Message) -> Result<(), Fault> {
-        Ok(())
-    }
+        let won = choice.is_won(&control.top(u8::MAX)?);
+        marks.send(won).map_err(|_| Fault("the marks are no longer wanted".into()))
+    };
+    Box::new(Observer { name: "fluency-guard", on_step })
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::Reading;
 use crate::evaluation::plan::FluencyPlan;
 use crate::evaluation::plot::Plot;
-use crate::evaluation::report::{Report, Subject, cell};
+use crate::evaluation::report::{Report, Subject, signed};
 use crate::evaluation::statistics::{Estimate, mean};
 
 /// All of `fluency-guard.json`.
@@ -106,16 +106,16 @@ impl Results {
              A full virtual cache holds {} entries. Entries are means over steps.",
             self.scored_tokens, self.virtual_cap
         ));
-        let change = |change: Option<Estimate>| cell(change, |change| format!("{change:+}"));
+
         report.table(
             ["Arm", "Perplexity", "Rise, %", "QA, %", "Change, points"],
             self.arms.iter().map(|arm| {
                 [
                     arm.arm.to_owned(),
                     format!("{:.3}", arm.perplexity),
-                    change(arm.perplexity_rise),
+                    signed(arm.perplexity_rise),
                     arm.qa.to_string(),
-                    change(arm.qa_change),
+                    signed(arm.qa_change),
                 ]
             }),
         );

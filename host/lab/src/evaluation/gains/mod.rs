@@ -14,6 +14,7 @@ use super::tasks::facts::small_talk;
 use super::tasks::item::Item;
 use super::tasks::{Condition, Task};
 use super::{Setup, parallel};
+use crate::progress;
 
 /// About the most that an item's distractors, tools and replies take beside its small talk.
 const ITEM_TOKENS: usize = 2048;
@@ -76,7 +77,7 @@ fn play_all(
     }
     let names: Vec<&str> = conditions.iter().map(|condition| condition.name()).collect();
     let only = if let [name] = names[..] { format!(", {name}") } else { String::new() };
-    let progress = parallel::progress(&format!("{}{only}", player.task.name()), items.len())?;
+    let progress = progress::items(&format!("{}{only}", player.task.name()), items.len())?;
     let play = |&number: &usize| {
         player.play(number, &items[number], conditions).inspect(|_| progress.inc(1))
     };

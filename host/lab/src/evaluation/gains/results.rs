@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::trial::{Attempt, Trial};
 use crate::evaluation::plan::{EvalPlan, Targets};
 use crate::evaluation::plot::Plot;
-use crate::evaluation::report::{Report, Subject, cell};
+use crate::evaluation::report::{Report, Subject, signed};
 use crate::evaluation::statistics::{Estimate, mean};
 use crate::evaluation::tasks::{Condition, Task};
 
@@ -108,16 +108,16 @@ impl TaskResult {
     fn write(&self, report: &mut Report) {
         let name = self.task.name();
         report.text(format!("## {name}"));
-        let gain = |gain: Option<Estimate>| cell(gain, |gain| format!("{gain:+}"));
+
         report.table(
             ["Condition", "Success, %", "Over no memory", "Over text retrieval", "Retrieved, %"],
             self.conditions.iter().map(|result| {
                 [
                     result.condition.name().to_owned(),
                     result.success.to_string(),
-                    gain(result.over_no_memory),
-                    gain(result.over_text_retrieval),
-                    cell(result.retrieval, |share| share.to_string()),
+                    signed(result.over_no_memory),
+                    signed(result.over_text_retrieval),
+                    result.retrieval.map_or_else(String::new, |share| share.to_string()),
                 ]
             }),
         );

@@ -5,8 +5,7 @@ use serde::Serialize;
 use ws_chat::{Conversation, Message, Reply, Role};
 use ws_engine::Request;
 use ws_memory::Scope;
-use ws_runtime::recall;
-use ws_runtime::recall::{Memories, Options};
+use ws_runtime::recall::{self, Memories, Options};
 
 use crate::evaluation::rig::Rig;
 use crate::evaluation::tasks::item::{Item, Step};

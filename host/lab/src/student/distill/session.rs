@@ -9,7 +9,7 @@ use ws_train::student::{Distiller, Phase, Scores};
 use super::folder::Folder;
 use super::generation::Prompts;
 use super::{Args, CONTROL_NOTICE, curve};
-use crate::train::progress;
+use crate::progress;
 
 /// A distillation that is ready for its next step.
 pub struct Session<'a> {
@@ -46,7 +46,7 @@ impl Session<'_> {
         if settings.cut_mixing {
             println!("{CONTROL_NOTICE}");
         }
-        let bar = progress("distilling", settings.steps())?.with_position(first as u64);
+        let bar = progress::steps("distilling", settings.steps())?.with_position(first as u64);
         bar.reset_eta();
         self.take_stock(&bar, false)?;
         for step in first + 1..=settings.steps() {

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use ws_core::{Error, Result};
 
-use super::mxfp4::half_scale;
+use crate::blocks::half_scale;
 use crate::{DType, Matrix};
 
 type EncodeRow = fn(&[f32], &mut [u8]);
