@@ -14,30 +14,27 @@ use ws_server::{schema_trial, serve};
 
 use crate::cli::{Cli, Command};
 
-/// Makes a write past `RLIMIT_FSIZE` fail as one to a full disk does, instead of ending the process.
-fn survive_file_size_limits() {
-    #[cfg(unix)]
+/// Makes a write past `RLIMIT_FSIZE` return an error instead of killing the process.
+fn ignore_sigxfsz() {
     // SAFETY: no handler is installed, and no other thread has started.
-    unsafe {
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
-    }
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
 /// Lets `ws-host guest list | head` end quietly. It is only for commands that use no sockets.
-fn stop_at_a_closed_pipe() {
+fn restore_sigpipe() {
     // SAFETY: no handler is installed, and no other thread has started.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
 }
 
 fn main() -> ExitCode {
-    survive_file_size_limits();
+    ignore_sigxfsz();
     let command = Cli::parse().command;
     // `serve` takes the log's format from its settings.
     if !matches!(command, Command::Serve(_)) {
         logging::start(LogFormat::Text);
     }
     if matches!(command, Command::Guest(_)) {
-        stop_at_a_closed_pipe();
+        restore_sigpipe();
     }
     let outcome = match command {
         Command::Serve(args) => serve::run(args),

@@ -1,7 +1,7 @@
 //! One repository's part of the shared cache.
 //!
 //! `blobs/ETAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, and `refs/main` names
-//! a commit. Each appears whole or not at all.
+//! a commit. Each is created atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -66,20 +66,14 @@ impl Cache {
         let link = self.snapshot(commit).join(name);
         link.parent().map_or(Ok(()), fs::create_dir_all)?;
         // A relative link survives a move of the cache.
-        #[cfg(unix)]
-        let linked = std::os::unix::fs::symlink(
-            format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1)),
-            link,
-        );
-        #[cfg(not(unix))]
-        let linked = fs::hard_link(blob, link);
-        match linked {
+        let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
+        match std::os::unix::fs::symlink(target, link) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Shuts out other threads and processes, the Python client's too, until the file is dropped.
+    /// Takes a file lock, which the Python client also honours. Dropping the file releases it.
     fn lock(&self, name: &str) -> io::Result<File> {
         fs::create_dir_all(&self.locks)?;
         let path = self.locks.join(format!("{name}.lock"));

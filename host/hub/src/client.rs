@@ -1,4 +1,4 @@
-//! The two requests that the hub is sent.
+//! The HEAD and GET requests to the hub.
 
 use std::io::Read;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum RequestError {
     #[error("status {0}; check the id, and set HF_TOKEN for a gated model")]
     Denied(u16),
     #[error("status {0}")]
@@ -24,14 +24,14 @@ pub(super) enum Failure {
     Invalid(String),
 }
 
-impl Failure {
-    /// Whether asking again may help.
-    pub fn is_passing(&self) -> bool {
+impl RequestError {
+    /// Whether a retry may succeed.
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Status(408 | 429 | 500..) | Self::Transport(_))
     }
 }
 
-impl From<ureq::Error> for Failure {
+impl From<ureq::Error> for RequestError {
     fn from(error: ureq::Error) -> Self {
         match error {
             ureq::Error::Status(status @ (401 | 403), _) => Self::Denied(status),
@@ -41,7 +41,7 @@ impl From<ureq::Error> for Failure {
     }
 }
 
-/// What the hub says of a file. Both names are safe in a path.
+/// A file's metadata. The commit and the ETag are safe to use in a path.
 pub(super) struct Metadata {
     pub commit: String,
     /// For a large file, its SHA-256.
@@ -70,7 +70,7 @@ impl<'a> Client<'a> {
             .try_proxy_from_env(settings.proxy_from_env)
             .timeout_connect(CONNECT_TIMEOUT)
             .timeout_read(settings.timeout)
-            // ureq clears the timeouts of a connection that it keeps.
+            // Connections are not pooled, because ureq clears the timeouts of a pooled one.
             .max_idle_connections(0)
             .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")))
             .build();
@@ -78,9 +78,9 @@ impl<'a> Client<'a> {
     }
 
     /// None if the revision has no such file.
-    pub fn head(&self, revision: &str, name: &str) -> Result<Option<Metadata>, Failure> {
+    pub fn head(&self, revision: &str, name: &str) -> Result<Option<Metadata>, RequestError> {
         let reply = match self.send("HEAD", revision, name, 0) {
-            Err(Failure::Status(404)) => return Ok(None),
+            Err(RequestError::Status(404)) => return Ok(None),
             reply => reply?,
         };
         let commit = reply.header("X-Repo-Commit");
@@ -93,7 +93,7 @@ impl<'a> Client<'a> {
             {
                 Ok(Some(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size }))
             }
-            _ => Err(Failure::Invalid(format!(
+            _ => Err(RequestError::Invalid(format!(
                 "expected a commit, an ETag and a size in the reply to HEAD, \
                  found {commit:?}, {etag:?} and {size:?}"
             ))),
@@ -101,14 +101,14 @@ impl<'a> Client<'a> {
     }
 
     /// Asks for the bytes from `start` on. A server may send them all instead.
-    pub fn get(&self, revision: &str, name: &str, start: u64) -> Result<Body, Failure> {
+    pub fn get(&self, revision: &str, name: &str, start: u64) -> Result<Body, RequestError> {
         let reply = self.send("GET", revision, name, start)?;
         let range = reply.header("Content-Range").unwrap_or_default();
         let start = match reply.status() {
             200 => 0,
             206 if range.starts_with(&format!("bytes {start}-")) => start,
             status => {
-                return Err(Failure::Invalid(format!(
+                return Err(RequestError::Invalid(format!(
                     "expected the bytes from {start} on, found status {status} and range {range:?}"
                 )));
             }
@@ -124,11 +124,11 @@ impl<'a> Client<'a> {
         revision: &str,
         name: &str,
         start: u64,
-    ) -> Result<Response, Failure> {
+    ) -> Result<Response, RequestError> {
         let Settings { endpoint, token, .. } = self.settings;
         // ureq would quote a malformed header in its error.
         if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err(Failure::Invalid(
+            return Err(RequestError::Invalid(
                 "the token has a character that cannot be sent".to_owned(),
             ));
         }
@@ -146,14 +146,15 @@ impl<'a> Client<'a> {
                 request = request.set("Authorization", &format!("Bearer {token}"));
             }
             let reply = request.call()?;
-            // A large file is described by the redirect to its store, not by the store.
+            // A large file's metadata is on the redirect to its storage, so HEAD stops there.
             let described = method == "HEAD" && reply.has("X-Linked-Size");
             if described || !(300..400).contains(&reply.status()) {
                 return Ok(reply);
             }
             let next = reply.header("Location").and_then(|location| url.join(location).ok());
-            url = next.ok_or_else(|| Failure::Invalid("a redirect leads nowhere".to_owned()))?;
+            url =
+                next.ok_or_else(|| RequestError::Invalid("a redirect leads nowhere".to_owned()))?;
         }
-        Err(Failure::Invalid(format!("there are over {MAX_REDIRECTS} redirects")))
+        Err(RequestError::Invalid(format!("there are over {MAX_REDIRECTS} redirects")))
     }
 }

@@ -16,15 +16,15 @@ use super::client::{Body, Client, Metadata};
 use super::is_hash;
 use super::settings::Settings;
 
-/// How many times in a row a transfer that got no further is tried again.
+/// How many times in a row a transfer that made no progress is retried.
 const RETRIES: u32 = 3;
-/// The wait after the first such try. Each adds as much again.
-const PAUSE: Duration = Duration::from_millis(500);
+/// The wait before the first retry. It grows linearly.
+const BACKOFF: Duration = Duration::from_millis(500);
 /// Smaller files come without a log line or a progress bar.
 const LARGE_BYTES: u64 = 8 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// A download of what `main` was when it started, so that no push to the hub can mix revisions.
+/// A download pinned to the commit that `main` was at the start, so a push cannot mix revisions.
 pub(super) struct Download<'a> {
     id: &'a str,
     cache: Cache,
@@ -78,22 +78,22 @@ impl<'a> Download<'a> {
     /// Appends to a file until it has at least `size` bytes.
     fn transfer(&self, name: &str, size: u64, file: &mut File) -> io::Result<()> {
         let bar = self.progress_bar(name, size);
-        let mut held = file.metadata()?.len();
-        let (mut furthest, mut stalls) = (held, 0);
-        while held < size {
-            let outcome = match self.client.get(&self.commit, name, held) {
+        let mut len = file.metadata()?.len();
+        let (mut furthest, mut stalls) = (len, 0);
+        while len < size {
+            let outcome = match self.client.get(&self.commit, name, len) {
                 Ok(body) => append(body, size, file, &bar),
-                Err(failure) if failure.is_passing() => Err(io::Error::other(failure)),
+                Err(failure) if failure.is_transient() => Err(io::Error::other(failure)),
                 Err(failure) => return Err(io::Error::other(failure)),
             };
-            held = file.metadata()?.len();
-            stalls = if held > furthest { 0 } else { stalls + 1 };
-            furthest = furthest.max(held);
+            len = file.metadata()?.len();
+            stalls = if len > furthest { 0 } else { stalls + 1 };
+            furthest = furthest.max(len);
             if stalls > RETRIES {
                 outcome?;
-                return Err(io::Error::other(format!("expected {size} bytes, found {held}")));
+                return Err(io::Error::other(format!("expected {size} bytes, found {len}")));
             }
-            thread::sleep(PAUSE * stalls);
+            thread::sleep(BACKOFF * stalls);
         }
         Ok(())
     }
@@ -132,8 +132,8 @@ fn append(body: Body, size: u64, file: &mut File, bar: &ProgressBar) -> io::Resu
 /// try starts afresh.
 fn verify(metadata: &Metadata, file: &mut File) -> io::Result<()> {
     let Metadata { etag, size, .. } = metadata;
-    let held = file.metadata()?.len();
-    let complaint = if held != *size {
+    let len = file.metadata()?.len();
+    let message = if len != *size {
         format!("expected {size} bytes, found more")
     } else if let Some(found) = is_hash(etag, 64).then(|| sha256(file)).transpose()?
         && !found.eq_ignore_ascii_case(etag)
@@ -143,7 +143,7 @@ fn verify(metadata: &Metadata, file: &mut File) -> io::Result<()> {
         return Ok(());
     };
     file.set_len(0)?;
-    Err(io::Error::other(complaint))
+    Err(io::Error::other(message))
 }
 
 fn sha256(file: &mut File) -> io::Result<String> {

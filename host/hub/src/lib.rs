@@ -58,11 +58,11 @@ pub fn fetch_files(id_or_folder: &str, names: &[&str]) -> Result<PathBuf> {
 
 fn files_folder(settings: &Settings, id: &str, names: &[&str]) -> Result<PathBuf> {
     if names.is_empty() || !names.iter().all(|name| name.split('/').all(is_plain_name)) {
-        let complaint = format!("expected the names of files inside {id}, found {names:?}");
-        return Err(Error::Argument(complaint));
+        let message = format!("expected the names of files inside {id}, found {names:?}");
+        return Err(Error::Argument(message));
     }
     let cached = Cache::new(&settings.cache, id).main_snapshot();
-    if let Some(folder) = cached.filter(|folder| holds(folder, names)) {
+    if let Some(folder) = cached.filter(|folder| has_files(folder, names)) {
         return Ok(folder);
     }
     let download = Download::start(settings, id, names[0])?;
@@ -84,14 +84,14 @@ fn model_folder(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result
     }
 }
 
-fn holds(folder: &Path, names: impl IntoIterator<Item = impl AsRef<Path>>) -> bool {
+fn has_files(folder: &Path, names: impl IntoIterator<Item = impl AsRef<Path>>) -> bool {
     names.into_iter().all(|name| folder.join(name).exists())
 }
 
 /// Whether a folder has every file that loading cannot do without.
 fn is_loadable(folder: &Path) -> bool {
-    holds(folder, [CONFIG, TOKENIZER])
-        && weight_files(folder).is_ok_and(|names| holds(folder, names))
+    has_files(folder, [CONFIG, TOKENIZER])
+        && weight_files(folder).is_ok_and(|names| has_files(folder, names))
 }
 
 /// Optional files come first, so that an interrupted download never looks complete.

@@ -1,4 +1,4 @@
-//! The variables that Hugging Face's own tools obey.
+//! Settings from the environment variables that Hugging Face's own tools use.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,14 +17,14 @@ pub(super) struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub offline: bool,
-    /// The longest silence in a reply.
+    /// The read timeout.
     pub timeout: Duration,
     /// Whether `HTTPS_PROXY` and its like are obeyed.
     pub proxy_from_env: bool,
 }
 
 impl Settings {
-    /// `id` is for the error's sake.
+    /// `id` appears only in the error message.
     pub fn from_env(id: &str) -> Result<Self> {
         let user_cache =
             path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));

@@ -63,9 +63,9 @@ struct Measurement {
     decode_tok_s: f64,
     /// The backend's part of a decode step. The rest is the scheduler and the guests.
     device_us: f64,
-    /// What a hooked layer saw when the timing of decode began.
+    /// The virtual entries at a hooked layer when the timing of decode began.
     virtual_entries: usize,
-    /// The pages that the batch held when it ended.
+    /// The bytes of KV cache that the batch held at the end.
     cache_bytes: u64,
 }
 
@@ -108,7 +108,8 @@ impl Bench {
         Ok(name)
     }
 
-    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the routing.
+    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the
+    /// routing.
     fn request(&mut self, index: u32, depth: u32, hooks: BenchMode) -> Result<Request> {
         let mut builder = RequestBuilder::new(&self.runtime, &self.config);
         (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
@@ -136,9 +137,9 @@ impl Bench {
         Ok(request)
     }
 
-    /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
-    /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
-    /// are then somewhat deeper than `depth`.
+    /// Prefill lasts until the last sequence has its first token. Decoding is timed from there,
+    /// with every sequence running, or with hooks on from when its virtual cache is full. So
+    /// sequences are then somewhat deeper than `depth`.
     fn once(
         &mut self,
         depth: u32,
@@ -213,7 +214,7 @@ pub fn run(args: Args) -> Result<()> {
     config.server.max_concurrency = config.server.max_concurrency.max(largest);
     // No client waits between tokens here, so prompts may fill each step.
     config.server.max_mixed_tokens = usize::MAX;
-    // Random prompts would only fill it.
+    // Random prompts share no prefix, so they would only fill the prefix cache.
     config.kv.prefix_cache = false;
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
     let (path, limits) = (folder.path().to_owned(), config.guests.limits);

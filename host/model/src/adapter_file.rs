@@ -21,18 +21,18 @@ pub fn load(path: &Path, base: &Weights) -> Result<Workspace> {
     decode(&Bytes::map(path)?, base).map_err(|cause| Error::invalid(path.display(), cause))
 }
 
-/// Writes a file that [`load`] accepts for `base`, replacing any old one whole.
-/// `base_name` is for people.
+/// Writes a file that [`load`] accepts for `base`, replacing any old one atomically. `base_name`
+/// appears only in messages.
 pub fn save(workspace: &Workspace, path: &Path, base: &Weights, base_name: &str) -> Result<()> {
     let failed =
         |cause: String| Error::Argument(format!("cannot write {}: {cause}", path.display()));
     let bytes = encode(workspace, base, base_name).map_err(failed)?;
     decode(&bytes, base).map_err(failed)?;
-    let draft = path.with_added_extension(format!("{}.part", std::process::id()));
-    let written = std::fs::write(&draft, bytes).and_then(|()| std::fs::rename(&draft, path));
+    let temp = path.with_added_extension(format!("{}.part", std::process::id()));
+    let written = std::fs::write(&temp, bytes).and_then(|()| std::fs::rename(&temp, path));
     written.map_err(|cause| {
-        // The draft may never have been made.
-        let _ = std::fs::remove_file(&draft);
+        // The temporary file may not exist.
+        let _ = std::fs::remove_file(&temp);
         failed(cause.to_string())
     })
 }
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The tensors' shapes are not yet checked.
+    /// Reads the workspace. The caller checks the tensors' shapes.
     fn workspace(&self, spec: &ModelSpec) -> Checked<Workspace> {
         let shape = WorkspaceShape {
             probe_dim: self.width("probe_dim")?,
@@ -238,7 +238,7 @@ mod tests {
         Workspace { adapter: Some(synth::adapter(&base.spec, &plain, 2, 5, shared, 0)), ..plain }
     }
 
-    /// Why a file is refused once `from` in its header has become `to`, which is as long.
+    /// The error for a file whose header has `from` replaced by `to`, of the same length.
     fn refusal(from: &str, to: &str) -> String {
         let base = model(DType::Q8_0, 0);
         let mut bytes = encode(&workspace(&base, false), &base, "tiny").unwrap();

@@ -2,43 +2,43 @@
 
 use ws_core::{CacheKind, Family, ModelSpec, Result};
 
-use crate::names::{Names, Stacks};
+use crate::names::{Experts, TensorNames};
 use crate::tensors::Tensors;
 use crate::{Expert, Layer, Linear, Mixer, Weights, student};
 
-/// A checked description, and the optional tensors that it calls for. Optional tensors that it
-/// does not call for are used if they are there.
-pub(crate) struct Blueprint {
+/// A validated spec, and the optional tensors that it requires. Other optional tensors are used if
+/// they are present.
+pub(crate) struct ModelConfig {
     pub(crate) spec: ModelSpec,
     pub(crate) needs_head: bool,
-    /// On the query, key and value projections.
+    /// Whether the query, key and value projections must have a bias.
     pub(crate) needs_attention_bias: bool,
 }
 
 /// Takes every tensor, or says which one is missing, misshapen or left over.
 pub(crate) fn assemble(
-    blueprint: Blueprint,
-    names: &Names,
+    model_config: ModelConfig,
+    names: &TensorNames,
     mut tensors: Tensors,
 ) -> Result<Weights> {
-    let spec = &blueprint.spec;
+    let spec = &model_config.spec;
     let table = [spec.vocab_size, spec.hidden_size];
     let embedding = tensors.matrix(names.embedding, &table)?;
-    let has_head = blueprint.needs_head || tensors.contains(names.head);
+    let has_head = model_config.needs_head || tensors.contains(names.head);
     let head = has_head.then(|| tensors.matrix(names.head, &table)).transpose()?;
     let output_norm = tensors.vector(names.output_norm, &[spec.hidden_size])?;
     let mut layers = Vec::new();
     for index in 0..spec.layers.len() {
         let mut reader = LayerReader { spec, names, tensors: &mut tensors, index };
-        layers.push(reader.layer(blueprint.needs_attention_bias)?);
+        layers.push(reader.layer(model_config.needs_attention_bias)?);
     }
     tensors.finish()?;
-    Ok(Weights { spec: blueprint.spec, embedding, layers, output_norm, head })
+    Ok(Weights { spec: model_config.spec, embedding, layers, output_norm, head })
 }
 
 struct LayerReader<'a> {
     spec: &'a ModelSpec,
-    names: &'a Names,
+    names: &'a TensorNames,
     tensors: &'a mut Tensors,
     index: usize,
 }
@@ -70,18 +70,21 @@ impl LayerReader<'_> {
     fn query_key_value(&mut self, needs_bias: bool) -> Result<[Linear; 3]> {
         let (spec, names) = (self.spec, self.names);
         let hidden = spec.hidden_size;
-        let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         if self.tensors.contains(&self.name(names.fused_query_key_value, ".weight")) {
-            let fused =
-                self.linear(names.fused_query_key_value, &[wide + 2 * narrow, hidden], needs_bias)?;
-            let parts = [(0, wide), (wide, narrow), (wide + narrow, narrow)];
+            let fused = self.linear(
+                names.fused_query_key_value,
+                &[q_dim + 2 * kv_dim, hidden],
+                needs_bias,
+            )?;
+            let parts = [(0, q_dim), (q_dim, kv_dim), (q_dim + kv_dim, kv_dim)];
             return Ok(parts.map(|(first, count)| fused.select(first, count, 1)));
         }
         let [query, key, value] = names.query_key_value;
         Ok([
-            self.linear(query, &[wide, hidden], needs_bias)?,
-            self.linear(key, &[narrow, hidden], needs_bias)?,
-            self.linear(value, &[narrow, hidden], needs_bias)?,
+            self.linear(query, &[q_dim, hidden], needs_bias)?,
+            self.linear(key, &[kv_dim, hidden], needs_bias)?,
+            self.linear(value, &[kv_dim, hidden], needs_bias)?,
         ])
     }
 
@@ -101,13 +104,13 @@ impl LayerReader<'_> {
     fn routed_experts(&mut self) -> Result<Vec<Expert>> {
         let (spec, names) = (self.spec, self.names);
         let (count, hidden, inner) = (spec.experts, spec.hidden_size, spec.intermediate_size);
-        let (gates, ups, downs) = match names.stacks {
-            Stacks::Separate { gate, up, down } => (
+        let (gates, ups, downs) = match names.experts {
+            Experts::Separate { gate, up, down } => (
                 self.linear(gate, &[count, inner, hidden], true)?,
                 self.linear(up, &[count, inner, hidden], true)?,
                 self.linear(down, &[count, hidden, inner], true)?,
             ),
-            Stacks::Interleaved { gate_up, down } => {
+            Experts::Interleaved { gate_up, down } => {
                 let both = self.packed_or_transposed(gate_up, [count, 2 * inner, hidden])?;
                 let downs = self.packed_or_transposed(down, [count, hidden, inner])?;
                 (both.select(0, count * inner, 2), both.select(1, count * inner, 2), downs)
@@ -121,7 +124,7 @@ impl LayerReader<'_> {
         Ok((0..count).map(expert).collect())
     }
 
-    /// One of [`Stacks::Interleaved`], as `[experts * outputs, inputs]`.
+    /// One of [`Experts::Interleaved`], as `[experts * outputs, inputs]`.
     fn packed_or_transposed(&mut self, stem: &str, shape: [usize; 3]) -> Result<Linear> {
         let (name, bias) = (self.name(stem, ""), self.name(stem, "_bias"));
         let weight = if self.tensors.contains(&name) {

@@ -35,9 +35,9 @@ impl Bytes {
         Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
     }
 
-    /// Lets the first `len` bytes of a mapped file leave the process's memory until they are next read.
+    /// Lets the OS drop the first `len` bytes of a mapped file from memory until they are next
+    /// read.
     pub(crate) fn release_first(&self, len: usize) {
-        #[cfg(unix)]
         if let Storage::Mapped(map) = &*self.storage {
             let (advice, len) = (memmap2::UncheckedAdvice::DontNeed, len.min(self.range.len()));
             // SAFETY: the map is of a file and is never written, so the same bytes come back.

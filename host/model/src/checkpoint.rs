@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ws_core::{Error, Result};
 use ws_tokenizer::Tokenizer;
 
-use crate::inventory::Label;
+use crate::inventory::QuantLabel;
 use crate::loaded::{Format, Loaded};
 use crate::quantize::Encoder;
 use crate::{DType, SamplingDefaults, Weights, gguf, hf};
@@ -28,7 +28,7 @@ pub struct Checkpoint {
     pub weights: Weights,
     /// The vocabulary.
     pub tokenizer: Arc<Tokenizer>,
-    /// What was really loaded, as in `BF16`, `Q4_K_M` or `MXFP4`.
+    /// The quantisation that was loaded, such as `BF16`, `Q4_K_M` or `MXFP4`.
     pub quant_kind: String,
     /// How to sample when a request does not say.
     pub sampling: SamplingDefaults,
@@ -47,7 +47,7 @@ impl Checkpoint {
         if let Some(encoder) = encoder
             && weights.quantize(encoder) > 0
         {
-            label = Some(Label::uniform(encoder.dtype()));
+            label = Some(QuantLabel::uniform(encoder.dtype()));
         }
         let quant_kind = weights.quant_kind(label).to_owned();
         Ok((Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind, sampling }, format))

@@ -1,8 +1,8 @@
 //! Telling whether two checkpoints hold the same model, whatever their formats and quantisations.
 //!
 //! A hash of the sizes and norms tells models apart. It misses a fine-tune that left the norms
-//! alone, as a merged LoRA does, and no hash of the matrices would survive quantisation. So a sample
-//! of each matrix is kept as well, and compared within the rounding of the two types.
+//! alone, as a merged LoRA does, and no hash of the matrices would survive quantisation. So a
+//! sample of each matrix is kept as well, and compared within the rounding of the two types.
 
 use half::bf16;
 
@@ -14,8 +14,8 @@ const SAMPLED: usize = 32;
 const SUPERBLOCK: usize = 256;
 
 impl Weights {
-    /// Names a model whatever its file format and quantisation, neither of which changes a norm: the
-    /// 64-bit FNV-1a hash of its sizes, and of its norms' weights rounded to BF16.
+    /// The 64-bit FNV-1a hash of the model's sizes and of its norms' weights rounded to BF16.
+    /// Neither the file format nor the quantisation changes these.
     pub fn fingerprint(&self) -> String {
         let spec = &self.spec;
         let sizes = [
@@ -40,7 +40,8 @@ impl Weights {
         format!("{hash:016x}")
     }
 
-    /// For each matrix, `TYPE:WEIGHTS`, with eight hexadecimal digits for each F32; joined by commas.
+    /// For each matrix, `TYPE:WEIGHTS`, with eight hexadecimal digits for each F32; joined by
+    /// commas.
     pub(crate) fn sample(&self) -> String {
         let entries = self.sampled_matrices().map(|(_, matrix)| {
             let (weights, _) = sample_of(matrix);
@@ -51,8 +52,8 @@ impl Weights {
         entries.collect::<Vec<_>>().join(",")
     }
 
-    /// Names the first matrix that rounding cannot have made of the one in `sample`. An error means
-    /// that `sample` is not what [`Self::sample`] writes for a model of these sizes.
+    /// Names the first matrix that differs from `sample` by more than quantisation explains. An
+    /// error means that `sample` is not what [`Self::sample`] writes for a model of these sizes.
     pub(crate) fn first_changed(&self, sample: &str) -> Result<Option<String>, ()> {
         let mut entries = sample.split(',');
         for (name, matrix) in self.sampled_matrices() {
@@ -107,8 +108,9 @@ fn parse_entry(entry: &str) -> Option<(DType, Vec<f32>)> {
     Some((dtype, weights.collect::<Option<_>>()?))
 }
 
-/// A bound on the root mean square of a type's rounding errors, for weights of that `size` in blocks
-/// that reach `peak`. It is a little over half of a block's step, which is twice the usual error.
+/// A bound on the root mean square of a type's rounding errors, for weights of that `size` in
+/// blocks that reach `peak`. It is a little over half of a block's step, which is twice the usual
+/// error.
 fn rounding(dtype: DType, size: f32, peak: f32) -> f32 {
     match dtype {
         // A wider float may hold weights that have been through BF16. F16 also loses tiny ones.

@@ -1,19 +1,19 @@
-//! What is true of all of a model's matrices together: their size and their type.
+//! Operations on all of a model's matrices: total size, quantisation and the dominant type.
 
 use crate::quantize::Encoder;
 use crate::{DType, Layer, Linear, Matrix, Weights};
 
-/// A claim about a checkpoint's types, to be held against its tensors.
+/// The quantisation that a checkpoint claims. It is checked against the tensors.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Label {
+pub(crate) struct QuantLabel {
     pub(crate) name: &'static str,
     /// The type that the name promises.
     pub(crate) base: DType,
-    /// What stands in for it where rows do not divide into its blocks.
+    /// The type used instead where rows do not divide into the base type's blocks.
     pub(crate) fallback: DType,
 }
 
-impl Label {
+impl QuantLabel {
     pub(crate) fn uniform(dtype: DType) -> Self {
         Self { name: dtype.name(), base: dtype, fallback: dtype }
     }
@@ -73,9 +73,9 @@ impl Weights {
         count
     }
 
-    /// MXFP4 if the experts are; else the label, if the layers bear it out; else the type that
-    /// holds the most bytes.
-    pub(crate) fn quant_kind(&self, label: Option<Label>) -> &'static str {
+    /// The quantisation's name: MXFP4 if the experts have that type, else the label if the layers
+    /// match it, else the type that holds the most bytes.
+    pub(crate) fn quant_kind(&self, label: Option<QuantLabel>) -> &'static str {
         let mut experts = self.layers.iter().flat_map(|layer| &layer.experts);
         if experts.all(|expert| expert.up.weight.dtype().is_mxfp4()) {
             return DType::Mxfp4.name();

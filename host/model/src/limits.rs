@@ -1,10 +1,9 @@
-//! The bounds on a model's description. Sizes are read through these before anything is built from
-//! them, so no later product overflows.
+//! Limits on a model's sizes. Every size is checked as it is read, so no later product overflows.
 
 use ws_core::files::Fields;
 use ws_core::{CacheKind, Error, ModelSpec, Result};
 
-/// [`ws_core::VirtualPage::layers`] has one bit for each.
+/// [`ws_core::VirtualPage::layers`] has one bit for each layer.
 pub(crate) const LAYERS: usize = 128;
 pub(crate) const VOCAB: usize = 1 << 22;
 pub(crate) const WIDTH: usize = 1 << 18;

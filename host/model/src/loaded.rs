@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use ws_core::Yarn;
 use ws_tokenizer::Tokenizer;
 
-use crate::inventory::Label;
+use crate::inventory::QuantLabel;
 use crate::{SamplingDefaults, Weights};
 
 /// A checkpoint, before any quantisation.
@@ -14,11 +14,11 @@ pub(crate) struct Loaded {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) sampling: SamplingDefaults,
     /// What the file claims to hold.
-    pub(crate) label: Option<Label>,
+    pub(crate) label: Option<QuantLabel>,
     pub(crate) format: Format,
 }
 
-/// What a checkpoint was read from, with what an export needs and the description does not keep.
+/// The format that a checkpoint was read from, with what an export needs beyond the spec.
 pub(crate) enum Format {
     Folder(PathBuf),
     Gguf(RopeSettings),

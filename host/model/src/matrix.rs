@@ -9,14 +9,14 @@ use crate::{DType, blocks};
 
 /// Equally spaced rows of bytes.
 #[derive(Clone)]
-struct Plane {
+struct StridedRows {
     bytes: Bytes,
     start: usize,
     stride: usize,
     row_bytes: usize,
 }
 
-impl Plane {
+impl StridedRows {
     fn packed(bytes: Bytes, start: usize, row_bytes: usize) -> Self {
         Self { bytes, start, stride: row_bytes, row_bytes }
     }
@@ -39,9 +39,9 @@ pub struct Matrix {
     dtype: DType,
     rows: usize,
     cols: usize,
-    blocks: Plane,
+    blocks: StridedRows,
     /// Rows are empty unless the type is [`DType::Mxfp4Hf`].
-    scales: Plane,
+    scales: StridedRows,
 }
 
 impl Matrix {
@@ -74,13 +74,13 @@ impl Matrix {
     /// A view of bytes laid out as for [`Matrix::from_bytes`], whose length is known to be right.
     pub(crate) fn packed(dtype: DType, rows: usize, cols: usize, bytes: Bytes) -> Self {
         let row_bytes = cols / dtype.block_len() * dtype.block_bytes();
-        let scales = Plane::packed(bytes.clone(), rows * row_bytes, scale_bytes(dtype, cols));
-        Self { dtype, rows, cols, blocks: Plane::packed(bytes, 0, row_bytes), scales }
+        let scales = StridedRows::packed(bytes.clone(), rows * row_bytes, scale_bytes(dtype, cols));
+        Self { dtype, rows, cols, blocks: StridedRows::packed(bytes, 0, row_bytes), scales }
     }
 
     /// A view of Hugging Face's two MXFP4 tensors, whose lengths are known to be right.
     pub(crate) fn mxfp4_hf(rows: usize, cols: usize, blocks: Bytes, scales: Bytes) -> Self {
-        let scales = Plane::packed(scales, 0, cols / 32);
+        let scales = StridedRows::packed(scales, 0, cols / 32);
         Self { scales, ..Self::packed(DType::Mxfp4Hf, rows, cols, blocks) }
     }
 
@@ -90,13 +90,13 @@ impl Matrix {
         Self { dtype: self.dtype, rows: count, cols: self.cols, blocks, scales }
     }
 
-    /// Outputs.
+    /// The number of outputs.
     #[inline]
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// Inputs; a multiple of the type's block length.
+    /// The number of inputs, a multiple of the type's block length.
     #[inline]
     pub fn cols(&self) -> usize {
         self.cols
@@ -133,7 +133,8 @@ impl Matrix {
         blocks::dequantize(self.dtype, self.row(row), self.row_scales(row), out);
     }
 
-    /// Unpacks a row of a Q type, so that weight `i` is `quants[i] * scales[i / 16] + mins[i / 16]`.
+    /// Unpacks a row of a Q type, so that weight `i` is
+    /// `quants[i] * scales[i / 16] + mins[i / 16]`.
     ///
     /// `quants` is `[cols]`, and gets the stored unsigned codes, or Q8_0's signed bytes. `scales`
     /// and `mins` are `[cols / 16]`.

@@ -1,8 +1,8 @@
 //! What each format calls a decoder's tensors.
 
-/// Tensor names. Those after `layer` follow it and the layer's number. A projection's name takes
-/// `.weight` and `.bias`.
-pub(crate) struct Names {
+/// Tensor names. Those after `layer` are prefixed with it and the layer's number. A projection's
+/// name gets the suffixes `.weight` and `.bias`.
+pub(crate) struct TensorNames {
     pub(crate) embedding: &'static str,
     pub(crate) output_norm: &'static str,
     pub(crate) head: &'static str,
@@ -21,11 +21,11 @@ pub(crate) struct Names {
     pub(crate) down: &'static str,
     pub(crate) routed_norm: &'static str,
     pub(crate) router: &'static str,
-    pub(crate) stacks: Stacks,
+    pub(crate) experts: Experts,
 }
 
 /// The tensors that hold one projection of all of a layer's experts.
-pub(crate) enum Stacks {
+pub(crate) enum Experts {
     /// Each is a projection of shape `[experts, outputs, inputs]`.
     Separate { gate: &'static str, up: &'static str, down: &'static str },
     /// Gate and up rows alternate. Each name takes `_bias`, and either `_blocks` and `_scales` for
@@ -33,7 +33,7 @@ pub(crate) enum Stacks {
     Interleaved { gate_up: &'static str, down: &'static str },
 }
 
-pub(crate) const GGUF: Names = Names {
+pub(crate) const GGUF: TensorNames = TensorNames {
     embedding: "token_embd.weight",
     output_norm: "output_norm.weight",
     head: "output.weight",
@@ -50,10 +50,10 @@ pub(crate) const GGUF: Names = Names {
     down: "ffn_down",
     routed_norm: "post_attention_norm.weight",
     router: "ffn_gate_inp",
-    stacks: Stacks::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" },
+    experts: Experts::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" },
 };
 
-pub(crate) const HF: Names = Names {
+pub(crate) const HF: TensorNames = TensorNames {
     embedding: "model.embed_tokens.weight",
     output_norm: "model.norm.weight",
     head: "lm_head.weight",
@@ -70,7 +70,7 @@ pub(crate) const HF: Names = Names {
     down: "mlp.down_proj",
     routed_norm: "post_attention_layernorm.weight",
     router: "mlp.router",
-    stacks: Stacks::Interleaved {
+    experts: Experts::Interleaved {
         gate_up: "mlp.experts.gate_up_proj",
         down: "mlp.experts.down_proj",
     },

@@ -12,7 +12,7 @@ type EncodeRow = fn(&[f32], &mut [u8]);
 const ENCODERS: [(DType, EncodeRow); 6] = [
     (DType::F32, |row, out| each_block(row, out, |weight: &[f32; 1]| weight[0].to_le_bytes())),
     (DType::F16, |row, out| each_block(row, out, |weight: &[f32; 1]| half(weight[0]))),
-    (DType::BF16, |row, out| each_block(row, out, brain_float)),
+    (DType::BF16, |row, out| each_block(row, out, bfloat16)),
     (DType::Q8_0, |row, out| each_block(row, out, q8_0)),
     (DType::Q4_0, |row, out| each_block(row, out, q4_0)),
     (DType::Mxfp4, |row, out| each_block(row, out, mxfp4)),
@@ -80,12 +80,12 @@ fn half(value: f32) -> [u8; 2] {
     f16::from_f32(value).to_le_bytes()
 }
 
-fn brain_float(weight: &[f32; 1]) -> [u8; 2] {
+fn bfloat16(weight: &[f32; 1]) -> [u8; 2] {
     bf16::from_f32(weight[0]).to_le_bytes()
 }
 
 /// The first weight of the greatest magnitude, with its sign.
-fn extreme(weights: &[f32; 32]) -> f32 {
+fn signed_absmax(weights: &[f32; 32]) -> f32 {
     weights
         .iter()
         .fold(0.0_f32, |best, &weight| if weight.abs() > best.abs() { weight } else { best })
@@ -102,7 +102,7 @@ fn join_nibbles(codes: [u8; 32], out: &mut [u8]) {
 }
 
 fn q8_0(weights: &[f32; 32]) -> [u8; 34] {
-    let scale = extreme(weights).abs() / 127.0;
+    let scale = signed_absmax(weights).abs() / 127.0;
     let inverse = reciprocal(scale);
     let mut block = [0; 34];
     block[..2].copy_from_slice(&half(scale));
@@ -112,7 +112,7 @@ fn q8_0(weights: &[f32; 32]) -> [u8; 34] {
 
 /// The codes reach -8 but only 7, so the scale's sign puts the extreme weight at -8.
 fn q4_0(weights: &[f32; 32]) -> [u8; 18] {
-    let scale = extreme(weights) / -8.0;
+    let scale = signed_absmax(weights) / -8.0;
     let inverse = reciprocal(scale);
     let mut block = [0; 18];
     block[..2].copy_from_slice(&half(scale));
@@ -124,7 +124,7 @@ fn q4_0(weights: &[f32; 32]) -> [u8; 18] {
 fn mxfp4(weights: &[f32; 32]) -> [u8; 17] {
     /// Halfway between neighbouring doubled magnitudes.
     const BOUNDS: [f32; 7] = [0.5, 1.5, 2.5, 3.5, 5.0, 7.0, 10.0];
-    let exponent = ((extreme(weights).abs().to_bits() >> 23) as u8).saturating_sub(2);
+    let exponent = ((signed_absmax(weights).abs().to_bits() >> 23) as u8).saturating_sub(2);
     let scale = half_scale(exponent);
     let codes = weights.map(|weight| {
         let doubled = weight.abs() / scale;

@@ -1,4 +1,4 @@
-//! How a model's makers say that it should be sampled.
+//! The sampling parameters that a checkpoint recommends.
 
 use ws_core::files::Fields;
 
@@ -46,7 +46,7 @@ impl SamplingDefaults {
         Self::read(&metadata.namespace("general.sampling"), "temp", "penalty_repeat")
     }
 
-    /// A value that cannot be used is logged and passed over, since the weights are sound anyway.
+    /// An unusable value is logged and ignored, because it need not stop the model from loading.
     fn read(fields: &Fields, temperature: &str, repetition_penalty: &str) -> Self {
         let number = |key: &str, least: f64, most: f64| {
             let value = fields.value(key)?;

@@ -1,5 +1,5 @@
-//! A checkpoint's tensors by name, whatever the format. Each is handed out once, against the shape
-//! that the description implies.
+//! A checkpoint's tensors by name, whatever the format. Each is taken once, and checked against the
+//! shape that the spec implies.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -16,7 +16,7 @@ pub(crate) enum Encoding {
     Weights(DType),
     /// Plain bytes, which hold MXFP4 in safetensors.
     Raw,
-    /// A type that cannot be read, in words.
+    /// An unsupported type, described for the error message.
     Unknown(String),
 }
 
@@ -31,8 +31,8 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    fn invalid(&self, complaint: impl Display) -> Error {
-        Error::invalid(&self.file, format!("tensor `{}` {complaint}", self.name))
+    fn invalid(&self, message: impl Display) -> Error {
+        Error::invalid(&self.file, format!("tensor `{}` {message}", self.name))
     }
 
     fn dtype(&self) -> Result<DType> {
@@ -162,7 +162,7 @@ impl Tensors {
         Ok(Matrix::packed(dtype, count * rows, cols, bytes.into()))
     }
 
-    /// Fails if a tensor is left, since ignoring it would run some other model.
+    /// Fails if a tensor was not used, because ignoring it would silently run a different model.
     pub(crate) fn finish(self) -> Result<()> {
         // Older checkpoints store RoPE's frequencies, which transformers recomputes too.
         match self.by_name.values().find(|tensor| !tensor.name.ends_with("rotary_emb.inv_freq")) {

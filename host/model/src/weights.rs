@@ -36,7 +36,7 @@ pub struct Expert {
     pub down: Linear,
 }
 
-/// How a layer's tokens read each other.
+/// A layer's token mixer: attention, or what replaces it in a student.
 #[derive(Clone, Debug)]
 pub enum Mixer {
     /// The query projection, `[heads * head_dim, hidden]`, then those of keys and values,
@@ -58,7 +58,7 @@ impl Mixer {
         }
     }
 
-    /// The same, to be changed.
+    /// The projections of the layer's input, mutably.
     pub fn inputs_mut(&mut self) -> Vec<&mut Linear> {
         match self {
             Self::Attention(projections) => projections.iter_mut().collect(),
@@ -92,14 +92,14 @@ pub struct Layer {
     pub experts: Vec<Expert>,
 }
 
-/// A decoder whose shapes have been checked against its description.
+/// A decoder's weights, whose shapes have been checked against its spec.
 #[derive(Clone, Debug)]
 pub struct Weights {
-    /// The description.
+    /// The architecture and sizes.
     pub spec: ModelSpec,
     /// `[vocab, hidden]`.
     pub embedding: Matrix,
-    /// In order.
+    /// The decoder layers, first to last.
     pub layers: Vec<Layer>,
     /// `[hidden]`.
     pub output_norm: Vec<f32>,

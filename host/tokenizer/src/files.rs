@@ -17,7 +17,8 @@ impl Tokenizer {
         inner.with_decoder(Some(decoder));
         if let Some(bos) = self.bos().filter(|_| self.adds_bos()) {
             let name = inner.id_to_token(bos).ok_or("the BOS is not in the vocabulary")?;
-            let processor: PostProcessorWrapper = serde_json::from_value(opening(&name, bos))?;
+            let processor: PostProcessorWrapper =
+                serde_json::from_value(bos_processor(&name, bos))?;
             inner.with_post_processor(Some(processor));
         }
 
@@ -63,13 +64,13 @@ fn decoder(pipeline: &Pipeline) -> Value {
 }
 
 /// The post-processor that puts a token before each text.
-fn opening(name: &str, token: Token) -> Value {
-    let opener = json!({"SpecialToken": {"id": name, "type_id": 0}});
+fn bos_processor(name: &str, token: Token) -> Value {
+    let bos = json!({"SpecialToken": {"id": name, "type_id": 0}});
     let text = |id: &str| json!({"Sequence": {"id": id, "type_id": 0}});
     json!({
         "type": "TemplateProcessing",
-        "single": [opener, text("A")],
-        "pair": [opener, text("A"), opener, text("B")],
+        "single": [bos, text("A")],
+        "pair": [bos, text("A"), bos, text("B")],
         "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
     })
 }

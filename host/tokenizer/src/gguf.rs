@@ -6,16 +6,16 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 use ws_core::files::{Field, Fields};
 use ws_core::{Error, Family, ModelSpec, Result, Token};
 
-use super::pipeline::{Pipeline, SPACE, guarded, too_many_tokens};
+use super::pipeline::{Pipeline, SPACE, catch_panics, too_many_tokens};
 use super::specials::looks_like_markup;
-use super::{Conventions, Tokenizer};
+use super::{Tokenizer, TokenizerConfig};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 const MERGES: &str = "tokenizer.ggml.merges";
 const PRE: &str = "tokenizer.ggml.pre";
 const MODEL: &str = "tokenizer.ggml.model";
 
-/// Over the length of any real token. Deriving merges takes the square of it.
+/// Longer than any real token. Deriving merges takes time quadratic in a token's length.
 const MAX_TOKEN_BYTES: usize = 4096;
 
 const O200K_WORDS: &str = concat!(
@@ -32,9 +32,9 @@ const QWEN2_WORDS: &str = concat!(
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// What a token is for.
+/// How a token is produced, from `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum TokenType {
     /// Made by merges.
     Piece,
     /// SentencePiece's fallback for one byte.
@@ -42,13 +42,13 @@ enum Role {
     /// Matched whole, before any splitting.
     Word,
     Special,
-    /// Stands for nothing.
+    /// An unused id, which has no text.
     Padding,
 }
 
-impl Role {
-    fn of(name: &str, token_type: usize) -> Self {
-        match token_type {
+impl TokenType {
+    fn of(name: &str, kind: usize) -> Self {
+        match kind {
             2 | 3 => Self::Special,
             // Early Phi-3 files do not give their role markers the control type.
             _ if name.starts_with("<|") && name.ends_with("|>") => Self::Special,
@@ -63,10 +63,10 @@ impl Role {
 
 struct Entry<'a> {
     name: &'a str,
-    role: Role,
+    kind: TokenType,
 }
 
-/// What turns a vocabulary into a tokenizer. Steps are written as in `tokenizer.json`.
+/// The parts of a tokenizer besides its vocabulary. Steps are written as in `tokenizer.json`.
 struct Rules {
     kind: &'static str,
     model: BpeBuilder,
@@ -82,7 +82,7 @@ impl Tokenizer {
         let entries = entries(metadata, spec.vocab_size)?;
         // In reverse, so that a name which is listed twice keeps its first id.
         let named =
-            entries.iter().enumerate().rev().filter(|(_, entry)| entry.role != Role::Padding);
+            entries.iter().enumerate().rev().filter(|(_, entry)| entry.kind != TokenType::Padding);
         let vocabulary: Vocab = named.map(|(id, entry)| (entry.name.into(), id as Token)).collect();
         let rules = match metadata.require::<&str>(MODEL)? {
             "gpt2" => byte_level_rules(metadata, &vocabulary)?,
@@ -91,14 +91,14 @@ impl Tokenizer {
         };
         let ids = |role: &str| metadata.tokens(&format!("tokenizer.ggml.{role}_token_id"));
         let adds_bos = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
-        let conventions = Conventions {
+        let config = TokenizerConfig {
             bos: ids("bos").first().copied(),
             eos: ids("eos").first().copied(),
             adds_bos: adds_bos.unwrap_or(rules.usually_adds_bos),
             stops: [ids("eot"), ids("eom")].concat(),
             chat_template: metadata.get::<&str>("tokenizer.chat_template")?.map(str::to_owned),
         };
-        guarded(|| {
+        catch_panics(|| {
             let added: Vec<AddedToken> =
                 entries.iter().filter_map(|entry| added_token(entry, spec.family)).collect();
             let model = rules.model.vocab_and_merges(vocabulary, rules.merges).build()?;
@@ -108,7 +108,7 @@ impl Tokenizer {
             let mut inner = tokenizers::Tokenizer::new(model);
             inner.with_normalizer(normalizer)?.with_pre_tokenizer(pre_tokenizer);
             inner.add_tokens(added)?;
-            Self::new(rules.kind, Pipeline::new(inner)?, conventions, spec.vocab_size)
+            Self::new(rules.kind, Pipeline::new(inner)?, config, spec.vocab_size)
         })
         .map_err(|cause| Error::invalid(metadata.file(), format!("tokenizer: {cause}")))
     }
@@ -121,15 +121,15 @@ fn entries(metadata: &Fields, vocab_size: usize) -> Result<Vec<Entry<'_>>> {
         return Err(Error::invalid(metadata.file(), too_many_tokens(names.len(), vocab_size)));
     }
     if let Some(name) = names.iter().find(|name| name.len() > MAX_TOKEN_BYTES) {
-        let complaint =
+        let message =
             format!("should hold tokens of at most {MAX_TOKEN_BYTES} bytes, found {}", name.len());
-        return Err(metadata.invalid(TOKENS, complaint));
+        return Err(metadata.invalid(TOKENS, message));
     }
     let types = per_token(metadata, "tokenizer.ggml.token_type", names.len(), 1_usize)?;
     Ok(names
         .into_iter()
         .zip(types)
-        .map(|(name, kind)| Entry { name, role: Role::of(name, kind) })
+        .map(|(name, id)| Entry { name, kind: TokenType::of(name, id) })
         .collect())
 }
 
@@ -151,12 +151,12 @@ fn per_token<'a, T: Field<'a> + Clone>(
 }
 
 fn added_token(entry: &Entry<'_>, family: Family) -> Option<AddedToken> {
-    let special = entry.role == Role::Special;
+    let special = entry.kind == TokenType::Special;
     // GGUF cannot say that Phi-3's markers swallow the whitespace after them.
     let strips_after = special
         && family == Family::Phi3
         && !matches!(entry.name, "<unk>" | "<s>" | "<|endoftext|>");
-    (special || entry.role == Role::Word)
+    (special || entry.kind == TokenType::Word)
         .then(|| AddedToken::from(entry.name, special).normalized(false).rstrip(strips_after))
 }
 
@@ -188,8 +188,8 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
             [left, right, &[left, right].concat()].iter().all(|&name| vocabulary.contains_key(name))
         });
         merge.map(|(left, right)| (left.into(), right.into())).ok_or_else(|| {
-            let complaint = format!("should join two tokens into a third, found `{line:.60}`");
-            metadata.invalid(MERGES, complaint)
+            let message = format!("should join two tokens into a third, found `{line:.60}`");
+            metadata.invalid(MERGES, message)
         })
     });
     Ok(Rules {
@@ -217,7 +217,7 @@ fn sentence_piece_rules(
         .first()
         .map_or(0, |&token| token as usize);
     let mut model = BPE::builder().byte_fallback(true);
-    if let Some(entry) = entries.get(unknown).filter(|entry| entry.role == Role::Special) {
+    if let Some(entry) = entries.get(unknown).filter(|entry| entry.kind == TokenType::Special) {
         model = model.unk_token(entry.name.into()).fuse_unk(true);
     }
     Ok(Rules {
@@ -234,7 +234,7 @@ fn sentence_piece_rules(
 /// is every cut of a piece into two others, by falling score.
 fn merges_by_score(entries: &[Entry<'_>], scores: &[f64], vocabulary: &Vocab) -> Merges {
     let is_piece = |name: &str| {
-        vocabulary.get(name).is_some_and(|&id| entries[id as usize].role == Role::Piece)
+        vocabulary.get(name).is_some_and(|&id| entries[id as usize].kind == TokenType::Piece)
     };
     let mut cuts = Vec::new();
     for (name, &joined) in vocabulary.iter().filter(|(name, _)| is_piece(name)) {

@@ -8,11 +8,12 @@ use ws_core::files::hf_folder::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
 use ws_core::files::{Fields, read_text};
 use ws_core::{Error, Result, Token};
 
-use super::pipeline::{Pipeline, guarded};
-use super::{Conventions, Tokenizer};
+use super::pipeline::{Pipeline, catch_panics};
+use super::{Tokenizer, TokenizerConfig};
 
 impl Tokenizer {
-    /// `config` and `generation` are the model's two files of settings.
+    /// Reads a Hugging Face folder. `config` and `generation` are its `config.json` and
+    /// `generation_config.json`.
     pub fn from_folder(
         folder: &Path,
         config: &Fields,
@@ -26,28 +27,28 @@ impl Tokenizer {
         let adds_bos = settings.get::<bool>("add_bos_token")?;
         let ids = |key: &str| [generation.tokens(key), config.tokens(key)].concat();
 
-        guarded(|| {
+        catch_panics(|| {
             let mut inner: tokenizers::Tokenizer = json.parse()?;
             inner.with_truncation(None)?.with_padding(None);
-            let opener = opener(&inner);
+            let prefix_token = prefix_token(&inner);
             let bos = named_special(&mut inner, &settings, "bos_token")?;
             let eos = named_special(&mut inner, &settings, "eos_token")?;
             let stops = ids("eos_token_id");
-            let conventions = Conventions {
-                bos: opener.or(bos).or(ids("bos_token_id").first().copied()),
+            let tokenizer_config = TokenizerConfig {
+                bos: prefix_token.or(bos).or(ids("bos_token_id").first().copied()),
                 eos: eos.or(stops.first().copied()),
-                adds_bos: adds_bos.unwrap_or(opener.is_some()),
+                adds_bos: adds_bos.unwrap_or(prefix_token.is_some()),
                 stops,
                 chat_template,
             };
-            Self::new("hf-json", Pipeline::new(inner)?, conventions, vocab_size)
+            Self::new("hf-json", Pipeline::new(inner)?, tokenizer_config, vocab_size)
         })
         .map_err(|cause| Error::invalid(path.display(), cause))
     }
 }
 
 /// The token that the post-processor puts before a text.
-fn opener(inner: &tokenizers::Tokenizer) -> Option<Token> {
+fn prefix_token(inner: &tokenizers::Tokenizer) -> Option<Token> {
     let first =
         |processed: bool| inner.encode_fast("a", processed).ok()?.get_ids().first().copied();
     first(true).filter(|&token| Some(token) != first(false))

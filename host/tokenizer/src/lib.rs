@@ -41,12 +41,12 @@ pub enum Part<'a> {
     Token(Token),
 }
 
-/// Says whether to go on tokenising, given the count of tokens so far.
+/// Called with the number of tokens so far. Returning false stops tokenising.
 pub type Proceed<'a> = &'a dyn Fn(usize) -> bool;
 
-/// What a checkpoint says about the use of its vocabulary.
+/// A checkpoint's BOS, EOS, stop tokens and chat template.
 #[derive(Default)]
-struct Conventions {
+struct TokenizerConfig {
     bos: Option<Token>,
     eos: Option<Token>,
     adds_bos: bool,
@@ -54,19 +54,19 @@ struct Conventions {
     chat_template: Option<String>,
 }
 
-/// A model's vocabulary and the conventions that go with it.
+/// A model's tokenizer, with its special tokens and chat template.
 pub struct Tokenizer {
     kind: &'static str,
     /// None if each byte is its own token.
     pipeline: Option<Pipeline>,
     pieces: Pieces,
     specials: Specials,
-    conventions: Conventions,
+    config: TokenizerConfig,
 }
 
 impl Tokenizer {
-    /// A tokenizer that needs no model. Ids 0 to 255 are bytes, and `specials` follow in order. `stops` names
-    /// some of them, the first being the EOS. There is no BOS.
+    /// A byte-level tokenizer for tests. Ids 0 to 255 are bytes, and `specials` follow in order.
+    /// `stops` names some of them, the first being the EOS. There is no BOS.
     pub fn of_bytes(specials: &[&str], stops: &[&str], chat_template: Option<&str>) -> Self {
         let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
         let pieces = Pieces::new(bytes.chain(specials.iter().map(|name| name.as_bytes().into())));
@@ -77,38 +77,38 @@ impl Tokenizer {
             strips_after: false,
         }));
         let stops: Vec<Token> = stops.iter().filter_map(|name| specials.named(name)).collect();
-        let conventions = Conventions {
+        let config = TokenizerConfig {
             eos: stops.first().copied(),
             stops,
             chat_template: chat_template.map(str::to_owned),
-            ..Conventions::default()
+            ..TokenizerConfig::default()
         };
-        Self { kind: "bytes", pipeline: None, pieces, specials, conventions }
+        Self { kind: "bytes", pipeline: None, pieces, specials, config }
     }
 
     /// Completes the stop tokens, and drops ids that the head cannot produce.
     fn new(
         kind: &'static str,
         pipeline: Pipeline,
-        mut conventions: Conventions,
+        mut config: TokenizerConfig,
         vocab_size: usize,
     ) -> tokenizers::Result<Self> {
         let pieces = pipeline.pieces(vocab_size)?;
         let specials = Specials::new(pipeline.specials());
         let exists = |token: &Token| (*token as usize) < vocab_size;
-        conventions.bos = conventions.bos.filter(exists);
-        conventions.eos = conventions.eos.filter(exists);
-        conventions.adds_bos &= conventions.bos.is_some();
+        config.bos = config.bos.filter(exists);
+        config.eos = config.eos.filter(exists);
+        config.adds_bos &= config.bos.is_some();
 
         // In Harmony, `<|end|>` closes one message of several.
         let message_end = specials.named("<|channel|>").and(specials.named("<|end|>"));
-        let stops = &mut conventions.stops;
-        stops.extend(conventions.eos);
+        let stops = &mut config.stops;
+        stops.extend(config.eos);
         stops.extend(STOP_NAMES.iter().filter_map(|name| specials.named(name)));
         stops.retain(|token| exists(token) && Some(*token) != message_end);
         stops.sort_unstable();
         stops.dedup();
-        Ok(Self { kind, pipeline: Some(pipeline), pieces, specials, conventions })
+        Ok(Self { kind, pipeline: Some(pipeline), pieces, specials, config })
     }
 
     /// Tokenises text. Markup stays text, and no BOS is added.
@@ -127,8 +127,8 @@ impl Tokenizer {
         self.encode_parts_while(parts, &|_| true)
     }
 
-    /// The same, for a prompt that may be far too long. Before each piece of text, `proceed` is
-    /// given the count of tokens so far; if it says no, the result is [`Error::Interrupted`].
+    /// Like [`Self::encode_parts`], for a prompt that may be far too long. `proceed` is called
+    /// before each piece of text; if it returns false, the result is [`Error::Interrupted`].
     pub fn encode_parts_while(
         &self,
         parts: &[Part<'_>],
@@ -166,14 +166,14 @@ impl Tokenizer {
         proceed: Proceed<'_>,
         tokens: &mut Vec<Token>,
     ) -> Result<()> {
-        let (mut rest, mut opens) = (self.specials.trim(before, text, after), before.is_none());
+        let (mut rest, mut is_first) = (self.specials.trim(before, text, after), before.is_none());
         while !rest.is_empty() {
             if !proceed(tokens.len()) {
                 return Err(Error::Interrupted { tokens: tokens.len() });
             }
             rest = match &self.pipeline {
                 Some(pipeline) => pipeline
-                    .encode_piece(rest, std::mem::take(&mut opens), &self.specials, tokens)
+                    .encode_piece(rest, std::mem::take(&mut is_first), &self.specials, tokens)
                     .map_err(|cause| Error::Tokenize(cause.to_string()))?,
                 None => {
                     tokens.extend(rest.bytes().map(Token::from));
@@ -199,13 +199,13 @@ impl Tokenizer {
         self.specials.contains(token)
     }
 
-    /// What a token stands for, which may be part of a UTF-8 character. A special token gives its
-    /// name, and an id that the tokenizer does not know gives nothing.
+    /// A token's bytes, which may be part of a UTF-8 character. A special token gives its name, and
+    /// an unknown id gives no bytes.
     pub fn bytes(&self, token: Token) -> &[u8] {
         self.pieces.get(token)
     }
 
-    /// Rows of the model's head. The highest ids may stand for nothing.
+    /// The number of rows in the model's head. The highest ids may be unused.
     pub fn vocab_size(&self) -> usize {
         self.pieces.count()
     }
@@ -217,17 +217,17 @@ impl Tokenizer {
 
     /// The token that begins a text, whether or not prompts get one.
     pub fn bos(&self) -> Option<Token> {
-        self.conventions.bos
+        self.config.bos
     }
 
     /// The token that ends a text.
     pub fn eos(&self) -> Option<Token> {
-        self.conventions.eos
+        self.config.eos
     }
 
     /// Whether a plain prompt should begin with [`Tokenizer::bos`], which then exists.
     pub fn adds_bos(&self) -> bool {
-        self.conventions.adds_bos
+        self.config.adds_bos
     }
 
     /// Whether encoding puts a space before the text, as SentencePiece does.
@@ -237,12 +237,12 @@ impl Tokenizer {
 
     /// The tokens that end a turn.
     pub fn stop_tokens(&self) -> &[Token] {
-        &self.conventions.stops
+        &self.config.stops
     }
 
     /// The checkpoint's Jinja chat template.
     pub fn chat_template(&self) -> Option<&str> {
-        self.conventions.chat_template.as_deref()
+        self.config.chat_template.as_deref()
     }
 }
 

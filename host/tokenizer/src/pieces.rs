@@ -2,7 +2,8 @@
 
 use ws_core::Token;
 
-/// Most tokens are a few bytes long, so a block of memory for each would take four times as much.
+/// One buffer for all tokens. Most are a few bytes long, so an allocation for each would take four
+/// times the memory.
 pub(super) struct Pieces {
     bytes: Vec<u8>,
     /// Where each token starts in `bytes`, and then where the last one ends.

@@ -28,14 +28,14 @@ const PIECE_BYTES: usize = 32 << 10;
 const MAX_PIECE_BYTES: usize = 1 << 20;
 
 /// Turns the crate's panics, which some inconsistent vocabularies cause, into errors.
-pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn catch_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err("the tokenizer's vocabulary and rules are inconsistent".into()))
 }
 
 pub(super) struct Pipeline {
     pub inner: tokenizers::Tokenizer,
-    /// For text that follows a token, where a space that only opens a prompt is not added.
+    /// The pre-tokenizer for text after the start of a prompt, which gets no prefix space.
     later_pre_tokenizer: Option<PreTokenizerWrapper>,
     /// Whether the vocabulary is spelled in GPT-2's alphabet, one character to a byte.
     pub byte_level: bool,
@@ -57,7 +57,7 @@ impl Pipeline {
         inner.set_encode_special_tokens(true);
 
         let mut later_pre_tokenizer = inner.get_pre_tokenizer().cloned();
-        later_pre_tokenizer.iter_mut().for_each(drop_opening_space);
+        later_pre_tokenizer.iter_mut().for_each(disable_prefix_space);
         let steps = Value::Array(vec![
             serde_json::to_value(inner.get_normalizer())?,
             serde_json::to_value(inner.get_pre_tokenizer())?,
@@ -129,21 +129,24 @@ impl Pipeline {
         })))
     }
 
-    /// Appends the tokens of a text's first piece, and returns the rest of the text. `opens` says
-    /// that nothing comes before it.
+    /// Appends the tokens of a text's first piece, and returns the rest of the text. `is_first`
+    /// says that nothing comes before it.
     pub(super) fn encode_piece<'a>(
         &self,
         text: &'a str,
-        opens: bool,
+        is_first: bool,
         specials: &Specials,
         tokens: &mut Vec<Token>,
     ) -> Result<&'a str> {
-        let pre_tokenizer =
-            if opens { self.inner.get_pre_tokenizer() } else { self.later_pre_tokenizer.as_ref() };
+        let pre_tokenizer = if is_first {
+            self.inner.get_pre_tokenizer()
+        } else {
+            self.later_pre_tokenizer.as_ref()
+        };
         let piece = first_piece(text);
         let (piece, rest) =
             text.split_at(if self.byte_level { safe_len(piece) } else { piece.len() });
-        guarded(|| {
+        catch_panics(|| {
             let added = self.inner.get_added_vocabulary();
             let mut words = added.extract_and_normalize(self.inner.get_normalizer(), piece);
             if let Some(pre_tokenizer) = pre_tokenizer {
@@ -162,7 +165,8 @@ impl Pipeline {
         Ok(rest.strip_prefix(' ').filter(|_| self.normalizer_adds_space).unwrap_or(rest))
     }
 
-    /// A vocabulary's merges may be able to build a marker out of text. That one is spelled out.
+    /// Encodes one word. If the merges build a special token out of plain text, it is encoded
+    /// character by character instead.
     fn encode_word(&self, word: &str, specials: &Specials, tokens: &mut Vec<Token>) -> Result<()> {
         for token in self.merge(word)? {
             if specials.contains(token) && Some(token) != self.unknown {
@@ -183,13 +187,13 @@ pub(super) fn too_many_tokens(known: usize, vocab_size: usize) -> String {
     )
 }
 
-fn drop_opening_space(step: &mut PreTokenizerWrapper) {
+fn disable_prefix_space(step: &mut PreTokenizerWrapper) {
     match step {
         PreTokenizerWrapper::Metaspace(step) if step.prepend_scheme == PrependScheme::First => {
             step.prepend_scheme = PrependScheme::Never;
         }
         PreTokenizerWrapper::Sequence(steps) => {
-            steps.as_mut().iter_mut().for_each(drop_opening_space)
+            steps.as_mut().iter_mut().for_each(disable_prefix_space)
         }
         _ => {}
     }
@@ -222,8 +226,8 @@ fn fallback_byte(name: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
-/// A text up to a single space between two letters, which no token spans in any vocabulary that
-/// splits at words.
+/// The first piece of a long text. It ends at a single space between two letters, because no token
+/// spans one in a vocabulary that splits at words.
 fn first_piece(text: &str) -> &str {
     let text = &text[..text.floor_char_boundary(MAX_PIECE_BYTES)];
     let start = text.floor_char_boundary(PIECE_BYTES);

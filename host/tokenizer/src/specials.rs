@@ -76,7 +76,7 @@ impl Specials {
         parts
     }
 
-    /// What is left of a text between two tokens.
+    /// Trims the whitespace that the special tokens on either side of a text strip.
     pub(super) fn trim<'a>(
         &self,
         before: Option<Token>,

@@ -10,49 +10,49 @@ use rand::rngs::SmallRng;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::corpus::{Corpus, Text};
-use crate::ops::{indices, numbers, tensor};
+use crate::corpus::{Corpus, Sequence};
+use crate::ops::{indices, tensor, to_floats};
 use crate::parameters::random;
 
 const FEATURES: [&str; 4] = ["entropy", "mean_entropy", "top_logprob", "margin"];
 const HIDDEN: usize = 8;
-const ROUNDS: usize = 200;
-const RATE: f64 = 0.02;
+const STEPS: usize = 200;
+const LEARNING_RATE: f64 = 0.02;
 const MAX_SAMPLES: usize = 8192;
 
 /// The `mlp` controller's weights, and how well they do.
 #[derive(Clone, Debug, Serialize)]
-pub struct Controller {
+pub struct FittedController {
     /// The guest's asset.
     #[serde(skip)]
     pub asset: Value,
     /// The share of held-out steps that it gets right; none if there are none.
     pub accuracy: Option<f32>,
-    /// What always giving the commoner answer would get on them.
+    /// The accuracy of always predicting the majority class.
     pub majority: Option<f32>,
 }
 
 /// `[steps, features]`, and for each step 1 if the model missed.
-fn samples(texts: &[Text], corpus: &Corpus) -> Result<(Tensor, Vec<usize>)> {
+fn samples(seqs: &[Sequence], corpus: &Corpus) -> Result<(Tensor, Vec<usize>)> {
     let (mut features, mut missed) = (Vec::<f32>::new(), Vec::new());
-    for text in texts {
+    for seq in seqs {
         let mut total = 0.0;
-        for (step, at) in text.steps().enumerate().take(MAX_SAMPLES - missed.len()) {
-            let belief = &corpus.step(text, at).belief;
-            let (token, best) = belief.top[0];
-            let margin = belief.top.get(1).map_or(0.0, |second| best - second.1);
-            total += belief.entropy;
-            features.extend([belief.entropy, total / (step + 1) as f32, best, margin]);
-            missed.push(usize::from(token != text.tokens[at + 1]));
+        for (step, at) in seq.steps().enumerate().take(MAX_SAMPLES - missed.len()) {
+            let prediction = &corpus.step(seq, at).prediction;
+            let (token, best) = prediction.top[0];
+            let margin = prediction.top.get(1).map_or(0.0, |second| best - second.1);
+            total += prediction.entropy;
+            features.extend([prediction.entropy, total / (step + 1) as f32, best, margin]);
+            missed.push(usize::from(token != seq.tokens[at + 1]));
         }
     }
     Ok((tensor(features, (missed.len(), FEATURES.len()))?, missed))
 }
 
-impl Controller {
+impl FittedController {
     pub(crate) fn fit(
-        texts: &[Text],
-        held_out: &[Text],
+        seqs: &[Sequence],
+        held_out: &[Sequence],
         corpus: &Corpus,
         rng: &mut SmallRng,
     ) -> Result<Self> {
@@ -67,10 +67,10 @@ impl Controller {
             apply(&layers[1], &apply(&layers[0], input)?.relu()?)
         };
 
-        let (features, missed) = samples(texts, corpus)?;
+        let (features, missed) = samples(seqs, corpus)?;
         let targets = indices(missed)?;
-        let mut optimiser = AdamW::new_lr(layers.concat(), RATE)?;
-        for _ in 0..ROUNDS {
+        let mut optimiser = AdamW::new_lr(layers.concat(), LEARNING_RATE)?;
+        for _ in 0..STEPS {
             optimiser
                 .backward_step(&candle_nn::loss::cross_entropy(&logits(&features)?, &targets)?)?;
         }
@@ -87,7 +87,7 @@ impl Controller {
         }
         let mut written = Vec::new();
         for [weights, bias] in &layers {
-            let (weights, bias) = (weights.to_vec2::<f32>()?, numbers(bias.as_tensor())?);
+            let (weights, bias) = (weights.to_vec2::<f32>()?, to_floats(bias.as_tensor())?);
             written.push(json!({"weights": weights, "bias": bias}));
         }
         let actions = ["continue", "recall"];

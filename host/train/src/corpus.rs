@@ -1,4 +1,4 @@
-//! The examples, and what the unhooked model makes of them.
+//! The examples, and the cached results of the unhooked model on them.
 //!
 //! Each distinct prefix is one *node*, so a system prompt is run and stored once.
 
@@ -11,10 +11,10 @@ use rayon::prelude::*;
 use ws_core::{ModelSpec, Token};
 
 use crate::Error;
-use crate::attention::{Attention, Run};
+use crate::attention::{Attention, Span};
 use crate::decoder::{Decoder, Pass};
-use crate::loss::{Belief, KEPT};
-use crate::ops::{indices, numbers};
+use crate::loss::{Prediction, TOP_K};
+use crate::ops::{indices, to_floats};
 
 /// Tokens in one batch of the unhooked pass.
 const BATCH_TOKENS: usize = 512;
@@ -42,14 +42,14 @@ pub struct Data {
 }
 
 /// An example, with the node of each token but the last.
-pub(crate) struct Text {
+pub(crate) struct Sequence {
     pub tokens: Vec<Token>,
     pub nodes: Vec<usize>,
     /// The last prompt token's position.
     pub first: usize,
 }
 
-impl Text {
+impl Sequence {
     /// The positions of the tokens that predict the reply.
     pub fn steps(&self) -> Range<usize> {
         self.first..self.nodes.len()
@@ -61,16 +61,16 @@ impl Text {
 pub(crate) struct Step {
     /// `[hooks, hidden]`.
     pub residuals: Vec<f32>,
-    pub belief: Belief,
+    pub prediction: Prediction,
 }
 
-/// Tokens of one text, all of them new nodes.
+/// Tokens of one sequence, all of them new nodes.
 struct Segment {
     past: Vec<usize>,
     tokens: Vec<Token>,
 }
 
-/// The nodes of some texts, in the order in which they first appear.
+/// A prefix tree of the sequences. Nodes are numbered in the order in which they first appear.
 #[derive(Default)]
 pub(crate) struct Trie {
     children: HashMap<(Option<usize>, Token), usize>,
@@ -80,7 +80,11 @@ pub(crate) struct Trie {
 }
 
 impl Trie {
-    pub fn add(&mut self, example: &Example, spec: &ModelSpec) -> std::result::Result<Text, Error> {
+    pub fn add(
+        &mut self,
+        example: &Example,
+        spec: &ModelSpec,
+    ) -> std::result::Result<Sequence, Error> {
         let tokens = [example.prompt.as_slice(), example.reply.as_slice()].concat();
         let unknown = tokens.iter().any(|&token| token as usize >= spec.vocab_size);
         if example.prompt.is_empty() || example.reply.is_empty() || unknown {
@@ -103,17 +107,17 @@ impl Trie {
         let first = example.prompt.len() - 1;
         self.predicts.resize(self.children.len(), false);
         nodes[first..].iter().for_each(|&node| self.predicts[node] = true);
-        Ok(Text { tokens, nodes, first })
+        Ok(Sequence { tokens, nodes, first })
     }
 
     /// The bytes that [`Trie::run`] keeps.
     pub fn bytes(&self, spec: &ModelSpec, hooks: usize) -> usize {
         let steps = self.predicts.iter().filter(|&&predicts| predicts).count();
         let node = spec.layers.len() * 2 * spec.kv_heads * spec.head_dim;
-        4 * (self.predicts.len() * node + steps * (hooks * spec.hidden_size + 2 * KEPT))
+        4 * (self.predicts.len() * node + steps * (hooks * spec.hidden_size + 2 * TOP_K))
     }
 
-    /// Runs the unhooked pass. `progress` hears how many nodes are done, and of how many.
+    /// Runs the unhooked pass. `progress` is called with the nodes done and the total.
     pub fn run(
         self,
         decoder: &Decoder,
@@ -126,10 +130,10 @@ impl Trie {
         let mut corpus = Corpus { cache, steps: Vec::with_capacity(total) };
         let mut segments = self.segments.into_iter().peekable();
         while segments.peek().is_some() {
-            let (mut tokens, mut runs) = (Vec::<(Token, usize)>::new(), Vec::new());
+            let (mut tokens, mut spans) = (Vec::<(Token, usize)>::new(), Vec::new());
             while let Some(segment) = segments.next_if(|_| tokens.len() < BATCH_TOKENS) {
                 tokens.extend(segment.tokens.iter().copied().zip(segment.past.len()..));
-                runs.push(Run {
+                spans.push(Span {
                     past: segment.past,
                     len: segment.tokens.len(),
                     entries: Vec::new(),
@@ -141,15 +145,15 @@ impl Trie {
             corpus.steps.resize_with(done + tokens.len(), Step::default);
             let (cache, steps) = (corpus.cache.as_mut_slice(), &mut corpus.steps[done..]);
             let mut pass =
-                Unhooked { spec, hooked, runs: runs.into(), wanted: &wanted, cache, steps };
+                UnhookedPass { spec, hooked, spans: spans.into(), wanted: &wanted, cache, steps };
             let output = decoder.forward(&tokens, &mut pass)?;
             if !wanted.is_empty() {
                 let output = output.index_select(&indices(wanted.iter().copied())?, 0)?;
                 let mut logits = decoder.logits(&output)?;
-                let beliefs: Vec<Belief> =
-                    logits.par_chunks_mut(spec.vocab_size).map(Belief::new).collect();
-                for (row, belief) in wanted.iter().zip(beliefs) {
-                    corpus.steps[done + row].belief = belief;
+                let predictions: Vec<Prediction> =
+                    logits.par_chunks_mut(spec.vocab_size).map(Prediction::new).collect();
+                for (row, prediction) in wanted.iter().zip(predictions) {
+                    corpus.steps[done + row].prediction = prediction;
                 }
             }
             progress(corpus.steps.len(), total);
@@ -167,15 +171,15 @@ pub(crate) struct Corpus {
 }
 
 impl Corpus {
-    pub fn step(&self, text: &Text, position: usize) -> &Step {
-        &self.steps[text.nodes[position]]
+    pub fn step(&self, seq: &Sequence, position: usize) -> &Step {
+        &self.steps[seq.nodes[position]]
     }
 }
 
-struct Unhooked<'a> {
+struct UnhookedPass<'a> {
     spec: &'a ModelSpec,
     hooked: &'a [usize],
-    runs: Arc<[Run]>,
+    spans: Arc<[Span]>,
     /// The batch's tokens whose residuals are kept.
     wanted: &'a [usize],
     cache: &'a mut [Arc<Vec<f32>>],
@@ -183,20 +187,20 @@ struct Unhooked<'a> {
     steps: &'a mut [Step],
 }
 
-impl Pass for Unhooked<'_> {
+impl Pass for UnhookedPass<'_> {
     fn attend(&mut self, layer: usize, sinks: Option<&[f32]>, tokens: &Tensor) -> Result<Tensor> {
-        // The KV is stored first, because one run's past may lie in an earlier run of this batch.
-        let wide = self.spec.heads * self.spec.head_dim;
+        // The KV is stored first, because a span's past may lie in an earlier span of this batch.
+        let q_dim = self.spec.heads * self.spec.head_dim;
         let cache = Arc::make_mut(&mut self.cache[layer]);
-        for token in numbers(tokens)?.chunks_exact(tokens.dim(1)?) {
-            cache.extend_from_slice(&token[wide..]);
+        for token in to_floats(tokens)?.chunks_exact(tokens.dim(1)?) {
+            cache.extend_from_slice(&token[q_dim..]);
         }
-        Attention::new(self.spec, layer, sinks, &self.cache[layer], &self.runs).apply(tokens, None)
+        Attention::new(self.spec, layer, sinks, &self.cache[layer], &self.spans).apply(tokens, None)
     }
 
     fn hook(&mut self, layer: usize, residual: Tensor) -> Result<Tensor> {
         if self.hooked.contains(&layer) {
-            let (values, width) = (numbers(&residual)?, self.spec.hidden_size);
+            let (values, width) = (to_floats(&residual)?, self.spec.hidden_size);
             for &row in self.wanted {
                 self.steps[row].residuals.extend_from_slice(&values[row * width..][..width]);
             }

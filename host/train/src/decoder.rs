@@ -7,7 +7,8 @@ use ws_core::{ModelSpec, Token};
 use ws_model::{Linear, Matrix, Mixer, Weights};
 
 use crate::ops::{
-    Frozen, Rotation, activate, choose_experts, indices, numbers, rms_norm, stored_row, tensor,
+    FrozenLinear, Rotation, activate, choose_experts, indices, rms_norm, stored_row, tensor,
+    to_floats,
 };
 
 /// What differs between the unhooked pass and the hooked one.
@@ -15,23 +16,24 @@ pub trait Pass {
     /// Attends with `[tokens, Q + 2 KV]`, after RoPE.
     fn attend(&mut self, layer: usize, sinks: Option<&[f32]>, tokens: &Tensor) -> Result<Tensor>;
 
-    /// Reads a post-attention residual, and gives the one to go on with.
+    /// Reads a post-attention residual, and returns the one that the layer continues with.
     fn hook(&mut self, layer: usize, residual: Tensor) -> Result<Tensor>;
 }
 
 struct Expert {
-    gate_and_up: Frozen,
-    down: Frozen,
+    gate_and_up: FrozenLinear,
+    down: FrozenLinear,
 }
 
 struct Layer {
     attention_norm: Arc<[f32]>,
-    /// Queries, keys and values. Rotary pairs are in halves, and the queries carry the scores' scale.
-    heads: Frozen,
-    output: Frozen,
+    /// Queries, keys and values. Rotary pairs are in halves, and the queries carry the scores'
+    /// scale.
+    heads: FrozenLinear,
+    output: FrozenLinear,
     sinks: Option<Vec<f32>>,
     expert_norm: Arc<[f32]>,
-    router: Option<Frozen>,
+    router: Option<FrozenLinear>,
     experts: Vec<Expert>,
 }
 
@@ -52,7 +54,7 @@ fn outputs(linear: &Linear) -> impl Iterator<Item = Source<'_>> {
 }
 
 /// Dequantises outputs that have the same inputs into one projection.
-fn freeze<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<Frozen> {
+fn freeze<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<FrozenLinear> {
     let sources: Vec<Source<'a>> = sources.collect();
     let inputs = sources[0].0.weight.cols();
     let (mut weight, mut bias) = (vec![0.0_f32; sources.len() * inputs], Vec::new());
@@ -61,7 +63,7 @@ fn freeze<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<Frozen> {
         out.iter_mut().for_each(|value| *value *= scale);
         bias.push(linear.bias.as_ref().map_or(0.0, |bias| bias[row] * scale));
     }
-    Ok(Frozen { weight: tensor(weight, (sources.len(), inputs))?, bias })
+    Ok(FrozenLinear { weight: tensor(weight, (sources.len(), inputs))?, bias })
 }
 
 impl Layer {
@@ -104,7 +106,7 @@ impl Layer {
         let (logits, active) = (router.apply(&input)?, spec.active_experts);
         // [tokens, active].
         let mut chosen: Vec<usize> = Vec::new();
-        for logits in numbers(&logits)?.chunks_exact(spec.experts) {
+        for logits in to_floats(&logits)?.chunks_exact(spec.experts) {
             chosen.extend(choose_experts(logits, active));
         }
         let columns = indices(chosen.iter().copied())?.reshape((chosen.len() / active, active))?;
@@ -169,6 +171,6 @@ impl Decoder {
 
     /// `[tokens, vocab]`, outside the graph.
     pub fn logits(&self, output: &Tensor) -> Result<Vec<f32>> {
-        numbers(&output.detach().matmul(&self.head.t()?)?)
+        to_floats(&output.detach().matmul(&self.head.t()?)?)
     }
 }

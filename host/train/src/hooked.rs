@@ -5,17 +5,17 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use ws_core::{CacheKind, ModelSpec};
 
-use crate::Hooking;
-use crate::attention::{Attention, Run};
-use crate::corpus::{Corpus, Text};
+use crate::HookSettings;
+use crate::attention::{Attention, Span};
+use crate::corpus::{Corpus, Sequence};
 use crate::decoder::{Decoder, Pass};
-use crate::latent::Latent;
+use crate::latent::WorkspaceTensors;
 use crate::ops::{Rotation, indices, tensor};
 
 /// How the adapter acts at one step.
 #[derive(Clone, Copy, Default)]
 pub struct Gate {
-    /// Of the entries and the delta alike, from 0 to 1.
+    /// Scales both the entries and the delta, from 0 to 1.
     pub strength: f32,
     /// The entries sit this many positions before the step. In serving it is 0.
     pub age: f32,
@@ -29,9 +29,9 @@ impl Gate {
     }
 }
 
-/// Steps of a text. All that precedes them is the prompt.
+/// Consecutive steps of a sequence. The tokens before them act as the prompt.
 pub struct Window<'a> {
-    pub text: &'a Text,
+    pub seq: &'a Sequence,
     /// The first step's position.
     pub start: usize,
     /// One for each step.
@@ -45,7 +45,7 @@ impl Window<'_> {
 }
 
 /// What a hooked pass gives.
-pub struct Outcome {
+pub struct HookedOutput {
     /// `[steps, H]`: what the head reads.
     pub output: Tensor,
     /// The mean squared size of the unclipped deltas, as a share of their residuals'.
@@ -55,7 +55,7 @@ pub struct Outcome {
 }
 
 /// The steps whose gate is not shut.
-struct Open {
+struct OpenSteps {
     /// `[open, nvirt, D]`.
     blends: Tensor,
     /// For each entry.
@@ -64,13 +64,13 @@ struct Open {
     offsets: Tensor,
 }
 
-struct Hooked<'a> {
+struct HookedPass<'a> {
     spec: &'a ModelSpec,
-    hooking: &'a Hooking,
+    hooking: &'a HookSettings,
     corpus: &'a Corpus,
-    latent: &'a Latent,
-    runs: Arc<[Run]>,
-    open: Option<Open>,
+    latent: &'a WorkspaceTensors,
+    spans: Arc<[Span]>,
+    open: Option<OpenSteps>,
     /// `[steps, D]`.
     means: Tensor,
     /// `[steps, 1]`.
@@ -83,12 +83,12 @@ struct Hooked<'a> {
 pub fn run(
     decoder: &Decoder,
     corpus: &Corpus,
-    hooking: &Hooking,
-    latent: &Latent,
+    hooking: &HookSettings,
+    latent: &WorkspaceTensors,
     windows: &[Window<'_>],
     slots: &Tensor,
-) -> Result<Outcome> {
-    let (mut tokens, mut strengths, mut runs) = (Vec::new(), Vec::new(), Vec::new());
+) -> Result<HookedOutput> {
+    let (mut tokens, mut strengths, mut spans) = (Vec::new(), Vec::new(), Vec::new());
     let (mut open_steps, mut positions, mut offsets) = (Vec::new(), Vec::new(), Vec::new());
     for window in windows {
         let mut entries = Vec::new();
@@ -102,27 +102,27 @@ pub fn run(
                     offsets.push(gate.strength.ln() + gate.copies.ln_1p());
                 }
             }
-            tokens.push((window.text.tokens[position], position));
+            tokens.push((window.seq.tokens[position], position));
             strengths.push(gate.strength);
         }
-        let past = window.text.nodes[..window.start].to_vec();
-        runs.push(Run { past, len: window.gates.len(), entries });
+        let past = window.seq.nodes[..window.start].to_vec();
+        spans.push(Span { past, len: window.gates.len(), entries });
     }
     let open = if open_steps.is_empty() {
         None
     } else {
-        Some(Open {
+        Some(OpenSteps {
             blends: latent.blends(&slots.index_select(&indices(open_steps)?, 0)?)?,
             offsets: tensor(offsets, (positions.len(), 1))?,
             rotation: Rotation::new(&decoder.spec.rope, positions.into_iter()),
         })
     };
-    let mut pass = Hooked {
+    let mut pass = HookedPass {
         spec: &decoder.spec,
         hooking,
         corpus,
         latent,
-        runs: runs.into(),
+        spans: spans.into(),
         open,
         means: slots.mean(1)?,
         strengths: tensor(strengths, (tokens.len(), 1))?,
@@ -130,14 +130,14 @@ pub fn run(
         openness: Vec::new(),
     };
     let output = decoder.forward(&tokens, &mut pass)?;
-    Ok(Outcome {
+    Ok(HookedOutput {
         output,
         delta_size: Tensor::cat(&pass.delta_sizes, 0)?.mean_all()?,
         openness: Tensor::cat(&pass.openness, 0)?.mean_all()?,
     })
 }
 
-impl Hooked<'_> {
+impl HookedPass<'_> {
     fn hook_at(&self, layer: usize) -> Option<usize> {
         self.hooking.layers.binary_search(&layer).ok()
     }
@@ -153,9 +153,9 @@ impl Hooked<'_> {
     }
 }
 
-impl Pass for Hooked<'_> {
+impl Pass for HookedPass<'_> {
     fn attend(&mut self, layer: usize, sinks: Option<&[f32]>, tokens: &Tensor) -> Result<Tensor> {
-        Attention::new(self.spec, layer, sinks, &self.corpus.cache[layer], &self.runs)
+        Attention::new(self.spec, layer, sinks, &self.corpus.cache[layer], &self.spans)
             .apply(tokens, self.entries(layer)?.as_ref())
     }
 

@@ -7,11 +7,11 @@ use ws_core::WORKSPACE_EPS;
 
 use crate::ops::{indices, tensor};
 
-/// Gradients go back through at most this many updates of the slots, which bounds the graph's depth.
-const REACH: usize = 24;
+/// Backpropagation is truncated after this many slot updates, to bound the graph's depth.
+const BPTT_STEPS: usize = 24;
 
 /// A workspace with an adapter.
-pub struct Latent {
+pub struct WorkspaceTensors {
     iterations: usize,
     probes: Tensor,
     initial: Tensor,
@@ -42,7 +42,7 @@ fn rms_norm(input: &Tensor) -> Result<Tensor> {
     input.broadcast_div(&square.sqrt()?)
 }
 
-impl Latent {
+impl WorkspaceTensors {
     /// Takes tensors in the order and shapes of [`ws_core::Workspace::tensors`].
     pub fn new(tensors: &[Tensor], iterations: usize) -> Self {
         let mut tensors = tensors.iter().cloned();
@@ -67,16 +67,17 @@ impl Latent {
         }
     }
 
-    /// `[steps, S, D]`: the slots before each step of each run, from each step's `[hooks, H]`.
-    pub fn slots(&self, runs: &[Vec<&[f32]>]) -> Result<Tensor> {
+    /// `[steps, S, D]`: the slots before each step of each span, from each step's `[hooks, H]`.
+    pub fn slots(&self, spans: &[Vec<&[f32]>]) -> Result<Tensor> {
         let (hooks, probe_dim, hidden) = self.probes.dims3()?;
-        let (count, longest) = (runs.len(), runs.iter().map(Vec::len).max().unwrap_or(1));
-        // [hooks, longest, count, H]. Runs that have ended read zeros, and are not looked at again.
+        let (count, longest) = (spans.len(), spans.iter().map(Vec::len).max().unwrap_or(1));
+        // [hooks, longest, count, H]. Shorter spans are padded with zeros, whose results are
+        // unused.
         let mut residuals = vec![0.0_f32; hooks * longest * count * hidden];
         let mut rows = Vec::new();
-        for (run, steps) in runs.iter().enumerate() {
+        for (span, steps) in spans.iter().enumerate() {
             for (step, hooked) in steps.iter().enumerate() {
-                let row = step * count + run;
+                let row = step * count + span;
                 rows.push(row);
                 for (hook, residual) in hooked.chunks_exact(hidden).enumerate() {
                     let at = (hook * longest * count + row) * hidden;
@@ -91,7 +92,7 @@ impl Latent {
         let mut slots = self.initial.broadcast_left(count)?.contiguous()?;
         let mut history = vec![slots.clone()];
         for step in 1..longest {
-            if step.is_multiple_of(REACH) {
+            if step.is_multiple_of(BPTT_STEPS) {
                 slots = slots.detach();
             }
             let candidates = candidates.get(step - 1)?;
@@ -103,11 +104,12 @@ impl Latent {
         Tensor::cat(&history, 0)?.contiguous()?.index_select(&indices(rows)?, 0)
     }
 
-    /// `[runs, S, D]`, after competing for `[runs, hooks, P]`.
+    /// One round of slot attention: `[spans, S, D]` updated from the candidates
+    /// `[spans, hooks, P]`.
     fn iterate(&self, slots: &Tensor, candidates: &Tensor) -> Result<Tensor> {
         let (probe_dim, slot_dim) = self.query.dims2()?;
         let states = rms_norm(&slots.broadcast_add(&self.initial)?)?;
-        // [runs, S, hooks]. The softmax runs over slots.
+        // [spans, S, hooks]. The softmax runs over slots.
         let scores = project(&states, &self.query)?.matmul(&candidates.t()?)?;
         let shares = softmax(&scores.affine((probe_dim as f64).sqrt().recip(), 0.0)?, 1)?;
         let totals = shares.sum_keepdim(2)?.affine(1.0, f64::from(WORKSPACE_EPS))?;

@@ -1,8 +1,8 @@
 //! Fits workspace adapters on candle's autograd, with the base model frozen.
 //!
-//! [`Trainer::new`] runs the unhooked model over every [`Example`] once, and keeps its KV, residuals
-//! and predictions. Each [`Trainer::step`] then makes slots from those residuals, and runs only
-//! reply tokens through the hooked model. `docs/training.md` describes the method.
+//! [`Trainer::new`] runs the unhooked model over every [`Example`] once, and keeps its KV,
+//! residuals and predictions. Each [`Trainer::step`] then makes slots from those residuals, and
+//! runs only reply tokens through the hooked model. `docs/training.md` describes the method.
 //!
 //! [`student`] distils the hybrid student, and shares little with the rest.
 
@@ -22,9 +22,9 @@ pub mod student;
 mod tests;
 mod trainer;
 
-pub use controller::Controller;
+pub use controller::FittedController;
 pub use corpus::{Data, Example};
-pub use settings::{Hooking, Settings};
+pub use settings::{HookSettings, Settings};
 pub use trainer::{Evaluation, Gating, Losses, Scores, Trainer};
 
 /// Why training could not start or go on.

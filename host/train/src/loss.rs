@@ -5,28 +5,28 @@ use rayon::prelude::*;
 use ws_core::Token;
 
 use crate::decoder::Decoder;
-use crate::ops::{numbers, tensor, unary};
+use crate::ops::{tensor, to_floats, unary};
 
-/// Tokens whose logprobs are kept. The divergence treats all the others as one.
-pub const KEPT: usize = 256;
-/// Below this, the others' probability is lost in rounding.
-const LEAST_REST: f32 = 1e-6;
+/// How many of the base model's top logprobs are kept. The KL treats the other tokens as one.
+pub const TOP_K: usize = 256;
+/// Below this, the probability outside the top tokens is lost in rounding.
+const MIN_TAIL_MASS: f32 = 1e-6;
 
 /// The base model's prediction at one step.
 #[derive(Default)]
-pub struct Belief {
+pub struct Prediction {
     /// The likeliest tokens and their logprobs, best first.
     pub top: Vec<(Token, f32)>,
     pub entropy: f32,
 }
 
-impl Belief {
+impl Prediction {
     pub fn new(logits: &mut [f32]) -> Self {
         log_softmax(logits);
         let entropy = -logits.iter().map(|logprob| logprob.exp() * logprob).sum::<f32>();
         let mut all: Vec<(Token, f32)> = (0..).zip(logits.iter().copied()).collect();
         let order = |a: &(Token, f32), b: &(Token, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        let kept = KEPT.min(all.len());
+        let kept = TOP_K.min(all.len());
         all.select_nth_unstable_by(kept - 1, order);
         let mut top = all[..kept].to_vec();
         top.sort_by(order);
@@ -34,17 +34,17 @@ impl Belief {
     }
 }
 
-/// What one step should predict.
-pub struct Goal<'a> {
+/// One step's part of the loss.
+pub struct LossTerm<'a> {
     pub target: Token,
-    pub base: &'a Belief,
+    pub base: &'a Prediction,
     /// The weight of the target's negative logprob.
-    pub fit: f32,
+    pub ce_weight: f32,
     /// The weight of the divergence.
-    pub keep: f32,
+    pub kl_weight: f32,
 }
 
-/// How one step did.
+/// One step's unweighted losses.
 pub struct Score {
     /// The target's negative logprob.
     pub loss: f32,
@@ -54,27 +54,29 @@ pub struct Score {
     pub right: bool,
 }
 
-/// The weighted sum of the goals' terms for [`Decoder::forward`]'s output, and each goal's score.
-pub fn judge(
+/// The weighted loss of [`Decoder::forward`]'s output, and each term's score.
+pub fn compute(
     decoder: &Decoder,
     output: &Tensor,
-    goals: &[Goal<'_>],
+    terms: &[LossTerm<'_>],
 ) -> Result<(Tensor, Vec<Score>)> {
     let (vocab, mut logits) = (decoder.spec.vocab_size, decoder.logits(output)?);
-    let rows = logits.par_chunks_mut(vocab).zip(goals.par_iter());
-    let scores: Vec<Score> = rows.map(|(logits, goal)| goal.score(logits)).collect();
-    let terms =
-        goals.iter().zip(&scores).map(|(goal, score)| goal.fit * score.loss + goal.keep * score.kl);
-    let (total, head) = (terms.sum::<f32>(), decoder.head.clone());
-    let to_logits = tensor(logits, (goals.len(), vocab))?;
+    let rows = logits.par_chunks_mut(vocab).zip(terms.par_iter());
+    let scores: Vec<Score> = rows.map(|(logits, term)| term.score(logits)).collect();
+    let losses = terms
+        .iter()
+        .zip(&scores)
+        .map(|(term, score)| term.ce_weight * score.loss + term.kl_weight * score.kl);
+    let (total, head) = (losses.sum::<f32>(), decoder.head.clone());
+    let to_logits = tensor(logits, (terms.len(), vocab))?;
     let total = unary(output, vec![total], &[], move |_, gradient| {
-        numbers(&to_logits.matmul(&head)?.broadcast_mul(gradient)?)
+        to_floats(&to_logits.matmul(&head)?.broadcast_mul(gradient)?)
     })?;
     Ok((total, scores))
 }
 
-impl Goal<'_> {
-    /// Leaves the gradient of this goal's terms in place of the logits.
+impl LossTerm<'_> {
+    /// Scores the step, and overwrites the logits with the gradient of this term.
     fn score(&self, logits: &mut [f32]) -> Score {
         log_softmax(logits);
         let (target, top) = (logits[self.target as usize], &self.base.top);
@@ -82,18 +84,19 @@ impl Goal<'_> {
         // The base's logprob and ours, for each kept token.
         let pairs: Vec<(f32, f32)> =
             top.iter().map(|&(token, base)| (base, logits[token as usize])).collect();
-        let rest = |kept: f32| (1.0 - kept).max(LEAST_REST);
-        let base_rest = rest(pairs.iter().map(|(base, _)| base.exp()).sum());
-        let ratio = base_rest / rest(pairs.iter().map(|(_, ours)| ours.exp()).sum());
+        let tail = |kept: f32| (1.0 - kept).max(MIN_TAIL_MASS);
+        let base_tail = tail(pairs.iter().map(|(base, _)| base.exp()).sum());
+        let ratio = base_tail / tail(pairs.iter().map(|(_, ours)| ours.exp()).sum());
         let kl = pairs.iter().map(|(base, ours)| base.exp() * (base - ours)).sum::<f32>();
 
-        let weight = self.fit + self.keep * (1.0 - ratio);
+        let weight = self.ce_weight + self.kl_weight * (1.0 - ratio);
         logits.iter_mut().for_each(|logprob| *logprob = weight * logprob.exp());
         for (&(token, _), (base, ours)) in top.iter().zip(pairs) {
-            logits[token as usize] = (self.fit + self.keep) * ours.exp() - self.keep * base.exp();
+            logits[token as usize] =
+                (self.ce_weight + self.kl_weight) * ours.exp() - self.kl_weight * base.exp();
         }
-        logits[self.target as usize] -= self.fit;
-        Score { loss: -target, kl: kl + base_rest * ratio.ln(), right }
+        logits[self.target as usize] -= self.ce_weight;
+        Score { loss: -target, kl: kl + base_tail * ratio.ln(), right }
     }
 }
 

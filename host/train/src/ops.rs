@@ -1,6 +1,7 @@
 //! The frozen model's operations, each one node of the graph. Activations are `[tokens, width]`.
 //!
-//! candle's own product also finds the weight's gradient, and its fused norms and RoPE have none.
+//! They are custom because candle's matmul also computes the weight's gradient, and its fused norms
+//! and RoPE have no backward pass.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -9,7 +10,7 @@ use rayon::prelude::*;
 use ws_core::{Activation, ModelSpec, Pairing, Rope};
 pub use ws_model::student::delta::{add_scaled, dot};
 
-pub fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
+pub fn to_floats(tensor: &Tensor) -> Result<Vec<f32>> {
     tensor.detach().flatten_all()?.to_vec1()
 }
 
@@ -29,7 +30,7 @@ struct Computed<F> {
 }
 
 impl<F> Computed<F> {
-    /// candle asks once.
+    /// Moves the value out, since candle runs a node's forward pass only once.
     fn take(&self) -> (CpuStorage, Shape) {
         let mut value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
         (CpuStorage::F32(std::mem::take(&mut *value)), self.shape.clone())
@@ -45,8 +46,8 @@ impl<F: Fn(&Tensor, &Tensor) -> Result<Vec<f32>>> CustomOp1 for Computed<F> {
         Ok(self.take())
     }
 
-    fn bwd(&self, input: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        tensor((self.backward)(input, gradient)?, input.shape()).map(Some)
+    fn bwd(&self, input: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        tensor((self.backward)(input, grad)?, input.shape()).map(Some)
     }
 }
 
@@ -70,9 +71,9 @@ impl<F: Fn(&Tensor, &Tensor, &Tensor) -> Result<[Vec<f32>; 2]>> CustomOp2 for Co
         first: &Tensor,
         second: &Tensor,
         _: &Tensor,
-        gradient: &Tensor,
+        grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        let [to_first, to_second] = (self.backward)(first, second, gradient)?;
+        let [to_first, to_second] = (self.backward)(first, second, grad)?;
         Ok((Some(tensor(to_first, first.shape())?), Some(tensor(to_second, second.shape())?)))
     }
 }
@@ -100,21 +101,21 @@ where
     inputs[0].apply_op2(inputs[1], node)
 }
 
-/// A product with weights that are not trained.
-pub struct Frozen {
+/// A linear layer whose weights are not trained.
+pub struct FrozenLinear {
     /// `[outputs, inputs]`.
     pub weight: Tensor,
     /// `[outputs]`.
     pub bias: Vec<f32>,
 }
 
-impl Frozen {
+impl FrozenLinear {
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
         let (weight, outputs) = (self.weight.clone(), self.bias.len());
-        let mut value = numbers(&input.detach().matmul(&weight.t()?)?)?;
+        let mut value = to_floats(&input.detach().matmul(&weight.t()?)?)?;
         value.chunks_exact_mut(outputs).for_each(|row| add_scaled(row, &self.bias, 1.0));
-        unary(input, value, &[input.dim(0)?, outputs], move |_, gradient| {
-            numbers(&gradient.matmul(&weight)?)
+        unary(input, value, &[input.dim(0)?, outputs], move |_, grad| {
+            to_floats(&grad.matmul(&weight)?)
         })
     }
 }
@@ -122,21 +123,21 @@ impl Frozen {
 pub fn rms_norm(input: &Tensor, gains: &Arc<[f32]>, epsilon: f32) -> Result<Tensor> {
     let (gains, width) = (Arc::clone(gains), gains.len());
     let inverse = move |row: &[f32]| (dot(row, row) / width as f32 + epsilon).sqrt().recip();
-    let mut value = numbers(input)?;
+    let mut value = to_floats(input)?;
     for row in value.chunks_exact_mut(width) {
         let scale = inverse(row);
         row.iter_mut().zip(gains.iter()).for_each(|(value, gain)| *value *= scale * gain);
     }
-    unary(input, value, input.dims(), move |input, gradient| {
-        let (input, mut gradient) = (numbers(input)?, numbers(gradient)?);
-        for (out, row) in gradient.chunks_exact_mut(width).zip(input.chunks_exact(width)) {
+    unary(input, value, input.dims(), move |input, grad| {
+        let (input, mut grad) = (to_floats(input)?, to_floats(grad)?);
+        for (out, row) in grad.chunks_exact_mut(width).zip(input.chunks_exact(width)) {
             let scale = inverse(row);
             out.iter_mut().zip(gains.iter()).for_each(|(out, gain)| *out *= scale * gain);
             // The norm undoes any change along its input.
             let along = dot(out, row) * scale * scale / width as f32;
             add_scaled(out, row, -along);
         }
-        Ok(gradient)
+        Ok(grad)
     })
 }
 
@@ -148,22 +149,22 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
         (gate, 1.0 / (1.0 + (-slope * gate).exp()), up.clamp(-limit, limit) + shift)
     };
     let (tokens, width) = (input.dim(0)?, input.dim(1)? / 2);
-    let (rows, mut value) = (numbers(input)?, vec![0.0_f32; tokens * width]);
+    let (rows, mut value) = (to_floats(input)?, vec![0.0_f32; tokens * width]);
     value.par_chunks_mut(width).zip(rows.par_chunks(2 * width)).for_each(|(out, row)| {
         for ((out, &gate), &up) in out.iter_mut().zip(row).zip(&row[width..]) {
             let (gate, open, up) = terms(gate, up);
             *out = gate * open * up;
         }
     });
-    unary(input, value, &[tokens, width], move |input, gradient| {
-        let (mut rows, gradient) = (numbers(input)?, numbers(gradient)?);
-        rows.par_chunks_mut(2 * width).zip(gradient.par_chunks(width)).for_each(|(row, pulls)| {
+    unary(input, value, &[tokens, width], move |input, grad| {
+        let (mut rows, grad) = (to_floats(input)?, to_floats(grad)?);
+        rows.par_chunks_mut(2 * width).zip(grad.par_chunks(width)).for_each(|(row, grad)| {
             let (gates, ups) = row.split_at_mut(width);
-            for ((to_gate, to_up), &pull) in gates.iter_mut().zip(ups).zip(pulls) {
+            for ((to_gate, to_up), &upstream) in gates.iter_mut().zip(ups).zip(grad) {
                 let (gate, open, up) = terms(*to_gate, *to_up);
                 let steepness = open * (1.0 + slope * gate * (1.0 - open));
-                *to_gate = if *to_gate < limit { pull * up * steepness } else { 0.0 };
-                *to_up = if to_up.abs() < limit { pull * gate * open } else { 0.0 };
+                *to_gate = if *to_gate < limit { upstream * up * steepness } else { 0.0 };
+                *to_up = if to_up.abs() < limit { upstream * gate * open } else { 0.0 };
             }
         });
         Ok(rows)
@@ -174,41 +175,42 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
 #[derive(Clone)]
 pub struct Rotation {
     /// `[rows, pairs]` of scaled sine and cosine.
-    turns: Arc<[(f32, f32)]>,
+    sin_cos: Arc<[(f32, f32)]>,
     pairs: usize,
 }
 
 impl Rotation {
     pub fn new(rope: &Rope, positions: impl Iterator<Item = f32>) -> Self {
         let angles = positions.flat_map(|at| rope.frequencies.iter().map(move |rate| at * rate));
-        let turns = angles.map(f32::sin_cos).map(|(sin, cos)| (sin * rope.scale, cos * rope.scale));
-        Self { turns: turns.collect(), pairs: rope.frequencies.len() }
+        let sin_cos =
+            angles.map(f32::sin_cos).map(|(sin, cos)| (sin * rope.scale, cos * rope.scale));
+        Self { sin_cos: sin_cos.collect(), pairs: rope.frequencies.len() }
     }
 
-    /// Turns the first `heads` heads of each row.
+    /// Rotates the first `heads` heads of each row.
     pub fn apply(&self, input: &Tensor, heads: usize) -> Result<Tensor> {
         let rotation = self.clone();
-        unary(input, self.turn(input, heads, 1.0)?, input.dims(), move |_, gradient| {
-            rotation.turn(gradient, heads, -1.0)
+        unary(input, self.rotate(input, heads, 1.0)?, input.dims(), move |_, grad| {
+            rotation.rotate(grad, heads, -1.0)
         })
     }
 
-    fn turn(&self, input: &Tensor, heads: usize, sense: f32) -> Result<Vec<f32>> {
-        let mut values = numbers(input)?;
+    fn rotate(&self, input: &Tensor, heads: usize, sign: f32) -> Result<Vec<f32>> {
+        let mut values = to_floats(input)?;
         for (index, row) in values.chunks_exact_mut(input.dim(1)?).enumerate() {
-            self.turn_row(index, &mut row[..heads * 2 * self.pairs], sense);
+            self.turn_row(index, &mut row[..heads * 2 * self.pairs], sign);
         }
         Ok(values)
     }
 
-    /// Turns some heads of one row. A `sense` of -1 takes a gradient back through the turn.
+    /// Rotates some heads of one row. A `sign` of -1 gives the inverse, for the backward pass.
     #[inline(always)]
-    pub fn turn_row(&self, row: usize, heads: &mut [f32], sense: f32) {
-        let turns = &self.turns[row * self.pairs..][..self.pairs];
+    pub fn turn_row(&self, row: usize, heads: &mut [f32], sign: f32) {
+        let sin_cos = &self.sin_cos[row * self.pairs..][..self.pairs];
         for head in heads.chunks_exact_mut(2 * self.pairs) {
             let (first, second) = head.split_at_mut(self.pairs);
-            for ((x, y), &(sin, cos)) in first.iter_mut().zip(second).zip(turns) {
-                (*x, *y) = (*x * cos - *y * sense * sin, *y * cos + *x * sense * sin);
+            for ((x, y), &(sin, cos)) in first.iter_mut().zip(second).zip(sin_cos) {
+                (*x, *y) = (*x * cos - *y * sign * sin, *y * cos + *x * sign * sin);
             }
         }
     }

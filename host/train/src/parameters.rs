@@ -1,8 +1,8 @@
-//! What is trained, where it starts, and in what units.
+//! The trainable parameters, their initial values and their scales.
 //!
 //! Adam moves every number at about the same speed, while a real model's residuals have a few
-//! dimensions that dwarf the rest, and its keys and values differ in size from head to head. So each
-//! tensor is a variable of about unit size, times a fixed scale measured on the unhooked pass.
+//! dimensions that dwarf the rest, and its keys and values differ in size from head to head. So
+//! each tensor is a variable of about unit size, times a fixed scale measured on the unhooked pass.
 
 use candle_core::{Result, Tensor, Var};
 use rand::Rng;
@@ -10,9 +10,9 @@ use rand::rngs::SmallRng;
 use ws_core::{Adapter, ModelSpec, Workspace, WorkspaceShape};
 
 use crate::corpus::Corpus;
-use crate::latent::Latent;
-use crate::ops::{numbers, tensor};
-use crate::{Hooking, Settings};
+use crate::latent::WorkspaceTensors;
+use crate::ops::{tensor, to_floats};
+use crate::{HookSettings, Settings};
 
 /// Keys learn more slowly in the rotary pairs that turn by over a radian in this many steps. An
 /// entry then scores about the same when it is old as when it was trained.
@@ -20,8 +20,8 @@ const HORIZON: f32 = 256.0;
 /// A key's change is amplified by the softmax, and a value's is diluted by it.
 const KEY_SPEED: f32 = 0.5;
 const VALUE_SPEED: f32 = 1.5;
-/// No unit is smaller, so none is divided by zero.
-const LEAST_SIZE: f32 = 1e-6;
+/// The smallest scale, which prevents division by zero.
+const MIN_SCALE: f32 = 1e-6;
 
 /// Tensors that share a learning rate.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,10 +44,10 @@ pub struct Parameter {
 pub struct Parameters(pub Vec<Parameter>);
 
 /// The scales that depend on the model.
-struct Units {
-    /// `[hooks, 1, H]`: gives each dimension of a normalised residual an equal say.
+struct Scales {
+    /// `[hooks, 1, H]`: equalises the dimensions of a normalised residual.
     probe: Tensor,
-    /// `[hooks, 1, H]`: the same for a residual as it is.
+    /// `[hooks, 1, H]`: the same for an unnormalised residual.
     read: Tensor,
     /// `[hooks, 1, 1]`: the size of a residual's median dimension.
     write: Tensor,
@@ -70,10 +70,10 @@ fn column_sizes<'a>(rows: impl Iterator<Item = &'a [f32]>, width: usize) -> Vec<
         sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
         count += 1.0;
     }
-    sums.into_iter().map(|sum| ((sum / count).sqrt() as f32).max(LEAST_SIZE)).collect()
+    sums.into_iter().map(|sum| ((sum / count).sqrt() as f32).max(MIN_SCALE)).collect()
 }
 
-impl Units {
+impl Scales {
     fn measure(spec: &ModelSpec, layers: &[usize], corpus: &Corpus) -> Result<Self> {
         let (hooks, hidden, size) = (layers.len(), spec.hidden_size, spec.head_dim);
         let (heads, width) = (2 * spec.kv_heads, 2 * spec.kv_heads * size);
@@ -120,7 +120,7 @@ impl Parameters {
     /// small and far down in every softmax.
     pub fn new(
         spec: &ModelSpec,
-        hooking: &Hooking,
+        hooking: &HookSettings,
         settings: &Settings,
         corpus: &Corpus,
         rng: &mut SmallRng,
@@ -132,14 +132,14 @@ impl Parameters {
             (hooking.layers.len(), spec.hidden_size, hooking.nvirt, settings.rank);
         let (heads, width) = (2 * spec.kv_heads, 2 * spec.kv_heads * spec.head_dim);
         let projectors = if settings.shared_projector { 1 } else { hooks };
-        let units = Units::measure(spec, &hooking.layers, corpus)?;
+        let scales = Scales::measure(spec, &hooking.layers, corpus)?;
         let fixed = |scale: f32| tensor(vec![scale], 1);
         let over = |inputs: usize| fixed((inputs as f32).sqrt().recip());
-        let projector = units.speed.unsqueeze(1)?.affine(2.0 / slot_dim as f64, 0.0)?;
+        let projector = scales.speed.unsqueeze(1)?.affine(2.0 / slot_dim as f64, 0.0)?;
 
         // The group, the shape, the variable's mean and deviation, the scale, and L2.
         let table = [
-            (Slots, vec![hooks, probe_dim, hidden], 0.0, 1.0, units.probe, false),
+            (Slots, vec![hooks, probe_dim, hidden], 0.0, 1.0, scales.probe, false),
             (Slots, vec![slots, slot_dim], 0.0, 0.5, fixed(1.0)?, false),
             (Slots, vec![probe_dim, slot_dim], 0.0, 1.0, over(slot_dim)?, false),
             (
@@ -153,13 +153,13 @@ impl Parameters {
             (Slots, vec![2 * slot_dim], 0.0, 0.0, fixed(4.0)?, false),
             (Entries, vec![nvirt, slots], 0.0, 2.0, over(4 * slots)?, false),
             (Entries, vec![projectors, width, slot_dim], 0.0, 0.5, projector, true),
-            (Entries, vec![hooks, heads], 5.0, 0.0, units.head.affine(0.2, 0.0)?, false),
-            (Entries, vec![hooks, nvirt, width], 0.0, 0.3, units.entry, true),
+            (Entries, vec![hooks, heads], 5.0, 0.0, scales.head.affine(0.2, 0.0)?, false),
+            (Entries, vec![hooks, nvirt, width], 0.0, 0.3, scales.entry, true),
             (Entries, vec![hooks], settings.logit_bias, 0.0, fixed(1.0)?, false),
-            (Delta, vec![hooks, rank, hidden], 0.0, 2.0, units.read.affine(0.5, 0.0)?, false),
+            (Delta, vec![hooks, rank, hidden], 0.0, 2.0, scales.read.affine(0.5, 0.0)?, false),
             (Delta, vec![hooks, rank, slot_dim], 0.0, 1.0, over(slot_dim)?, false),
             (Delta, vec![hooks, rank], 0.0, 0.0, fixed(1.0)?, false),
-            (Delta, vec![hooks, rank, hidden], 0.0, 0.0, units.write.affine(0.15, 0.0)?, false),
+            (Delta, vec![hooks, rank, hidden], 0.0, 0.0, scales.write.affine(0.15, 0.0)?, false),
             (Delta, vec![hooks], 2.0, 0.0, fixed(0.5)?, false),
         ];
         let mut parameters = Vec::new();
@@ -184,8 +184,8 @@ impl Parameters {
         self.0.iter().map(scaled).collect()
     }
 
-    pub fn latent(&self, hooking: &Hooking, tracked: bool) -> Result<Latent> {
-        Ok(Latent::new(&self.tensors(tracked)?, hooking.shape.iterations))
+    pub fn latent(&self, hooking: &HookSettings, tracked: bool) -> Result<WorkspaceTensors> {
+        Ok(WorkspaceTensors::new(&self.tensors(tracked)?, hooking.shape.iterations))
     }
 
     /// The sum of the mean squares of the variables that make entries.
@@ -195,8 +195,8 @@ impl Parameters {
         Tensor::stack(&sizes.collect::<Result<Vec<Tensor>>>()?, 0)?.sum_all()
     }
 
-    pub fn workspace(&self, hooking: &Hooking, rank: usize) -> Result<Workspace> {
-        let tensors = self.tensors(false)?.iter().map(numbers).collect::<Result<Vec<_>>>()?;
+    pub fn workspace(&self, hooking: &HookSettings, rank: usize) -> Result<Workspace> {
+        let tensors = self.tensors(false)?.iter().map(to_floats).collect::<Result<Vec<_>>>()?;
         let mut tensors = tensors.into_iter();
         let mut next = || tensors.next().unwrap_or_default();
         Ok(Workspace {

@@ -8,7 +8,7 @@ use crate::Error;
 
 /// How the adapter will be served.
 #[derive(Clone, Debug)]
-pub struct Hooking {
+pub struct HookSettings {
     /// The hooked layers, ascending.
     pub layers: Vec<usize>,
     /// The sizes of probes and slots.
@@ -116,12 +116,12 @@ impl Settings {
     }
 }
 
-impl Hooking {
+impl HookSettings {
     pub(crate) fn check(&self, spec: &ModelSpec) -> Result<(), Error> {
         if spec.student.is_some() {
-            let complaint = "expected a model with plain attention, found a TPA/KDA student; \
+            let message = "expected a model with plain attention, found a TPA/KDA student; \
                              an adapter cannot be trained on one";
-            return Err(Error::Invalid(complaint.to_owned()));
+            return Err(Error::Invalid(message.to_owned()));
         }
         let (layers, count) = (&self.layers, spec.layers.len());
         if layers.last().is_none_or(|&last| last >= count) || !layers.is_sorted_by(|a, b| a < b) {

@@ -9,21 +9,21 @@ use serde::Serialize;
 use ws_core::Workspace;
 use ws_model::Weights;
 
-use crate::corpus::{Corpus, Text, Trie};
+use crate::corpus::{Corpus, Sequence, Trie};
 use crate::decoder::Decoder;
-use crate::hooked::{self, Gate, Outcome, Window};
-use crate::latent::Latent;
-use crate::loss::{self, Goal, Score};
+use crate::hooked::{self, Gate, HookedOutput, Window};
+use crate::latent::WorkspaceTensors;
+use crate::loss::{self, LossTerm, Score};
 use crate::parameters::{Group, Parameters};
-use crate::sampler::Sampler;
-use crate::{Controller, Data, Error, Example, Hooking, Settings};
+use crate::sampler::BatchSampler;
+use crate::{Data, Error, Example, FittedController, HookSettings, Settings};
 
 /// Steps over which the learning rates rise at the start.
-const WARM_UP: f64 = 8.0;
+const WARMUP_STEPS: f64 = 8.0;
 /// The share of the rates that is left at the end.
-const LAST_RATE: f64 = 0.05;
-/// The longest gradient that is applied as it is.
-const MAX_GRADIENT: f32 = 1.0;
+const FINAL_LR_SCALE: f64 = 0.05;
+/// Gradients with a larger norm are clipped.
+const MAX_GRAD_NORM: f32 = 1.0;
 /// Held-out texts that are run together.
 const EVALUATION_BATCH: usize = 8;
 
@@ -84,18 +84,18 @@ pub struct Evaluation {
 
 /// A model, its cached unhooked pass, and the adapter so far.
 pub struct Trainer {
-    hooking: Hooking,
+    hooking: HookSettings,
     settings: Settings,
     decoder: Decoder,
     corpus: Corpus,
-    replies: Vec<Text>,
-    held_out_replies: Vec<Text>,
-    anchors: Vec<Text>,
-    held_out_anchors: Vec<Text>,
+    replies: Vec<Sequence>,
+    held_out_replies: Vec<Sequence>,
+    anchors: Vec<Sequence>,
+    held_out_anchors: Vec<Sequence>,
     parameters: Parameters,
     /// Each with its full learning rate.
     optimisers: Vec<(AdamW, f64)>,
-    sampler: Sampler,
+    sampler: BatchSampler,
     taken: usize,
 }
 
@@ -104,12 +104,12 @@ fn mean(scores: &[Score], term: fn(&Score) -> f32) -> f32 {
 }
 
 impl Trainer {
-    /// Dequantises the model and runs the unhooked pass. `progress` hears how many tokens are done,
-    /// and of how many.
+    /// Dequantises the model and runs the unhooked pass. `progress` is called with the tokens done
+    /// and the total.
     pub fn new(
         weights: &Weights,
         data: &Data,
-        hooking: Hooking,
+        hooking: HookSettings,
         settings: Settings,
         progress: impl FnMut(usize, usize),
     ) -> Result<Self, Error> {
@@ -120,7 +120,7 @@ impl Trainer {
             return Err(Error::Invalid("expected at least one reply to learn, found none".into()));
         }
         let mut trie = Trie::default();
-        let mut add = |examples: &[Example]| -> Result<Vec<Text>, Error> {
+        let mut add = |examples: &[Example]| -> Result<Vec<Sequence>, Error> {
             examples.iter().map(|example| trie.add(example, spec)).collect()
         };
         let (replies, held_out_replies) = (add(&data.replies)?, add(&data.held_out_replies)?);
@@ -139,7 +139,7 @@ impl Trainer {
         let corpus = trie.run(&decoder, &hooking.layers, progress)?;
         let mut rng = SmallRng::seed_from_u64(settings.seed);
         let parameters = Parameters::new(spec, &hooking, &settings, &corpus, &mut rng)?;
-        // The entries' gradients start tiny and grow quickly, so Adam's memory of them is short.
+        // The betas are low because the entries' gradients start tiny and grow quickly.
         let adam = ParamsAdamW { lr: 0.0, beta1: 0.85, beta2: 0.95, eps: 1e-10, weight_decay: 0.0 };
         let mut optimisers = Vec::new();
         for (group, rate) in [
@@ -162,24 +162,24 @@ impl Trainer {
             held_out_anchors,
             parameters,
             optimisers,
-            sampler: Sampler::new(rng),
+            sampler: BatchSampler::new(rng),
             taken: 0,
         })
     }
 
-    /// Draws a batch and updates the adapter. The learning rates run down over [`Settings::steps`].
+    /// Samples a batch and updates the adapter. The learning rates decay over [`Settings::steps`].
     pub fn step(&mut self) -> Result<Losses, Error> {
         let settings = &self.settings;
         let mut windows = self.sampler.replies(&self.replies, settings);
         let anchors = self.sampler.anchors(&self.anchors, &self.corpus, settings);
-        let mut goals = self.goals(&windows, 1.0, settings.reply_kl);
-        let reply_steps = goals.len();
-        goals.extend(self.goals(&anchors, 0.0, settings.kl));
+        let mut terms = self.loss_terms(&windows, 1.0, settings.reply_kl);
+        let reply_steps = terms.len();
+        terms.extend(self.loss_terms(&anchors, 0.0, settings.kl));
         windows.extend(anchors);
 
         let latent = self.parameters.latent(&self.hooking, true)?;
         let outcome = self.run(&latent, &windows)?;
-        let (fit, scores) = loss::judge(&self.decoder, &outcome.output, &goals)?;
+        let (fit, scores) = loss::compute(&self.decoder, &outcome.output, &terms)?;
         let l2 = outcome.delta_size.add(&self.parameters.entry_size()?)?;
         let visibility = candle_nn::ops::sigmoid(&latent.logit_bias)?.mean_all()?;
         let sparsity = outcome.openness.add(&visibility)?;
@@ -193,9 +193,9 @@ impl Trainer {
 
         self.taken += 1;
         let (taken, steps) = (self.taken as f64, self.settings.steps as f64);
-        // Level after the warm-up, and falling through the second half.
-        let share =
-            (taken / WARM_UP).min(1.0) * (2.0 * (1.0 - taken / steps)).clamp(LAST_RATE, 1.0);
+        // The rate is constant after the warm-up, and decays linearly through the second half.
+        let share = (taken / WARMUP_STEPS).min(1.0)
+            * (2.0 * (1.0 - taken / steps)).clamp(FINAL_LR_SCALE, 1.0);
         for (optimiser, rate) in &mut self.optimisers {
             optimiser.set_learning_rate(*rate * share);
             optimiser.step(&gradients)?;
@@ -229,36 +229,46 @@ impl Trainer {
     }
 
     /// Fits the `mlp` controller to the replies' unhooked pass.
-    pub fn controller(&self) -> Result<Controller, Error> {
+    pub fn controller(&self) -> Result<FittedController, Error> {
         let mut rng = SmallRng::seed_from_u64(self.settings.seed);
-        Ok(Controller::fit(&self.replies, &self.held_out_replies, &self.corpus, &mut rng)?)
+        Ok(FittedController::fit(&self.replies, &self.held_out_replies, &self.corpus, &mut rng)?)
     }
 
-    /// A goal for each step, which share the two weights.
-    fn goals(&self, windows: &[Window<'_>], fit: f32, keep: f32) -> Vec<Goal<'_>> {
+    /// A loss term for each step. The weights are divided evenly among the steps.
+    fn loss_terms(
+        &self,
+        windows: &[Window<'_>],
+        ce_weight: f32,
+        kl_weight: f32,
+    ) -> Vec<LossTerm<'_>> {
         let steps = windows.iter().map(|window| window.gates.len()).sum::<usize>() as f32;
-        let mut goals = Vec::new();
+        let mut terms = Vec::new();
         for window in windows {
             for at in window.positions() {
                 let (target, base) =
-                    (window.text.tokens[at + 1], &self.corpus.step(window.text, at).belief);
-                goals.push(Goal { target, base, fit: fit / steps, keep: keep / steps });
+                    (window.seq.tokens[at + 1], &self.corpus.step(window.seq, at).prediction);
+                terms.push(LossTerm {
+                    target,
+                    base,
+                    ce_weight: ce_weight / steps,
+                    kl_weight: kl_weight / steps,
+                });
             }
         }
-        goals
+        terms
     }
 
-    fn run(&self, latent: &Latent, windows: &[Window<'_>]) -> TensorResult<Outcome> {
+    fn run(&self, latent: &WorkspaceTensors, windows: &[Window<'_>]) -> TensorResult<HookedOutput> {
         let mut residuals: Vec<Vec<&[f32]>> = Vec::new();
         for window in windows {
-            let steps = window.positions().map(|at| self.corpus.step(window.text, at));
+            let steps = window.positions().map(|at| self.corpus.step(window.seq, at));
             residuals.push(steps.map(|step| step.residuals.as_slice()).collect());
         }
         let slots = latent.slots(&residuals)?;
         hooked::run(&self.decoder, &self.corpus, &self.hooking, latent, windows, &slots)
     }
 
-    /// Shortens the gradient to [`MAX_GRADIENT`], and gives its norm before that.
+    /// Clips the gradient to [`MAX_GRAD_NORM`], and returns its norm before clipping.
     fn clip(&self, gradients: &mut GradStore) -> TensorResult<f32> {
         let variables = self.parameters.0.iter().map(|parameter| parameter.variable.as_tensor());
         let found: Vec<(&Tensor, Tensor)> = variables
@@ -268,7 +278,7 @@ impl Trainer {
         for (_, gradient) in &found {
             square += gradient.sqr()?.sum_all()?.to_scalar::<f32>()?;
         }
-        let scale = f64::from(MAX_GRADIENT / square.sqrt().max(MAX_GRADIENT));
+        let scale = f64::from(MAX_GRAD_NORM / square.sqrt().max(MAX_GRAD_NORM));
         for (variable, gradient) in found {
             gradients.insert(variable, gradient.affine(scale, 0.0)?);
         }
@@ -277,33 +287,34 @@ impl Trainer {
 
     fn score(
         &self,
-        latent: &Latent,
-        texts: &[Text],
+        latent: &WorkspaceTensors,
+        seqs: &[Sequence],
         gating: Gating,
     ) -> TensorResult<Option<Scores>> {
         let (mut scores, mut exact) = (Vec::new(), 0_usize);
-        for batch in texts.chunks(EVALUATION_BATCH) {
+        for batch in seqs.chunks(EVALUATION_BATCH) {
             let mut windows = Vec::new();
-            for text in batch {
+            for seq in batch {
                 let open = |at: usize| {
-                    gating == Gating::Open || (gating == Gating::FirstStep && at == text.first)
+                    gating == Gating::Open || (gating == Gating::FirstStep && at == seq.first)
                 };
-                let gates = text.steps().map(open).map(Gate::new).collect();
-                windows.push(Window { text, start: text.first, gates });
+                let gates = seq.steps().map(open).map(Gate::new).collect();
+                windows.push(Window { seq, start: seq.first, gates });
             }
             let output = self.run(latent, &windows)?.output;
-            let (_, found) = loss::judge(&self.decoder, &output, &self.goals(&windows, 0.0, 0.0))?;
+            let (_, found) =
+                loss::compute(&self.decoder, &output, &self.loss_terms(&windows, 0.0, 0.0))?;
             let mut found = found.into_iter();
-            for text in batch {
-                let own: Vec<Score> = found.by_ref().take(text.steps().len()).collect();
+            for seq in batch {
+                let own: Vec<Score> = found.by_ref().take(seq.steps().len()).collect();
                 exact += usize::from(own.iter().all(|score| score.right));
                 scores.extend(own);
             }
         }
-        Ok((!texts.is_empty()).then(|| Scores {
+        Ok((!seqs.is_empty()).then(|| Scores {
             loss: mean(&scores, |score| score.loss),
             kl: mean(&scores, |score| score.kl),
-            exact: exact as f32 / texts.len() as f32,
+            exact: exact as f32 / seqs.len() as f32,
         }))
     }
 }

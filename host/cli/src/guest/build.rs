@@ -14,7 +14,7 @@ use super::cargo::{self, Built};
 use super::check::Module;
 
 /// How long the sources must be left alone before a rebuild, because one save is several events.
-const QUIET: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// The flags of `guest build`.
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ fn install(folder: &Path, guests: &GuestsConfig) -> Result<()> {
     let Built { name, module } = cargo::build(folder)?;
     let module = Module::load(&module, guests.limits)?;
 
-    // A server ignores the hidden file, and sees the whole of the new one appear at once.
+    // Servers ignore hidden files, so the rename installs the guest atomically.
     let dir = guests.folder();
     let hidden = dir.join(format!(".{name}.{}.part", std::process::id()));
     let path = dir.join(format!("{name}.wasm"));
@@ -67,7 +67,7 @@ fn watch(folder: &Path, guests: &GuestsConfig) -> Result<()> {
             sender.send(()).ok();
         }
     })?;
-    // Not the whole folder, which holds cargo's own output.
+    // The watch is not recursive, because cargo writes its output under this folder.
     watcher.watch(folder, RecursiveMode::NonRecursive)?;
     watcher.watch(&folder.join("src"), RecursiveMode::Recursive).context("cannot watch src/")?;
     loop {
@@ -76,11 +76,11 @@ fn watch(folder: &Path, guests: &GuestsConfig) -> Result<()> {
         }
         println!("Watching {} for changes.", folder.display());
         changes.recv().context("the file watcher stopped")?;
-        while changes.recv_timeout(QUIET).is_ok() {}
+        while changes.recv_timeout(DEBOUNCE).is_ok() {}
     }
 }
 
-/// Reading is an event too, and a build reads every source.
+/// Ignores access events, because a build reads every source and would trigger itself.
 fn changes_a_source(event: &Event) -> bool {
     let is_source =
         |path: &PathBuf| path.extension().is_some_and(|end| end == "rs" || end == "toml");

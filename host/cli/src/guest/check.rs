@@ -29,9 +29,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// A file that compiles, links and instantiates as a guest.
 pub struct Module {
-    /// Its content.
     pub bytes: Vec<u8>,
-    /// What it is.
     pub checked: Checked,
 }
 

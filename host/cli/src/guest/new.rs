@@ -31,7 +31,7 @@ macro_rules! embed {
     };
 }
 
-/// Written under `vendor/` at the same paths, because the SDK finds the contract by a relative one.
+/// These keep their paths under `vendor/`, because the SDK finds the WIT file by a relative path.
 const VENDORED: &[(&str, &str)] = embed![
     "LICENSE",
     "wit/ws-host.wit",

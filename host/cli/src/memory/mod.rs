@@ -120,7 +120,7 @@ pub fn run(args: Args) -> Result<()> {
     outcome.or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
 }
 
-/// Whether a reader such as `head` has had enough.
+/// Whether the reader of stdout, such as `head`, has closed the pipe.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let cause = match error.downcast_ref::<ws_memory::Error>() {
         Some(ws_memory::Error::Io(cause)) => Some(cause),

@@ -14,7 +14,7 @@ use ws_runtime::config::Config;
 
 use super::owners;
 
-/// Of an episode's text in a table.
+/// The most characters of an episode's text that a table shows.
 const SHOWN_CHARS: usize = 100;
 
 /// The embedder is loaded only if something is embedded.
@@ -30,21 +30,21 @@ pub fn existing(config: &Config) -> Result<Option<Store>> {
 }
 
 /// One owner's part of the store.
-pub struct Owned {
+pub struct OwnerStore {
     pub config: Config,
     pub owner: String,
 }
 
-impl Owned {
+impl OwnerStore {
     fn find(&self, namespace: &str) -> Result<(Store, Scope)> {
         let scope = Scope::new(&self.owner, namespace)?;
         match existing(&self.config)? {
             Some(store) if store.namespace(&scope)?.is_some() => Ok((store, scope)),
-            _ => bail!("{}", self.lacks(&format!("namespace `{namespace}`"))),
+            _ => bail!("{}", self.not_found(&format!("namespace `{namespace}`"))),
         }
     }
 
-    fn lacks(&self, what: &str) -> String {
+    fn not_found(&self, what: &str) -> String {
         let (file, whose) = (self.config.memory_file(), owners::describe(&self.owner));
         format!(
             "{} has no {what} for {whose}; `ws-host memory owners` lists who has any",
@@ -61,12 +61,12 @@ impl Owned {
         if json {
             writeln!(out, "{}", serde_json::to_string_pretty(&namespaces)?)?;
         } else if namespaces.is_empty() {
-            eprintln!("{}", self.lacks("namespaces"));
+            eprintln!("{}", self.not_found("namespaces"));
         } else {
-            let width = namespaces.iter().map(|held| held.name.len()).fold(9, usize::max);
+            let width = namespaces.iter().map(|info| info.name.len()).fold(9, usize::max);
             writeln!(out, "{:width$}  EPISODES  SUPERSEDED", "NAMESPACE")?;
-            for held in &namespaces {
-                writeln!(out, "{:width$}  {:8}  {:10}", held.name, held.episodes, held.superseded)?;
+            for info in &namespaces {
+                writeln!(out, "{:width$}  {:8}  {:10}", info.name, info.episodes, info.superseded)?;
             }
         }
         Ok(())
@@ -83,7 +83,7 @@ impl Owned {
         if json {
             writeln!(out, "{}", serde_json::to_string_pretty(&episodes)?)?;
         } else if episodes.is_empty() {
-            eprintln!("{}", self.lacks(&format!("episodes in `{namespace}`")));
+            eprintln!("{}", self.not_found(&format!("episodes in `{namespace}`")));
         } else {
             writeln!(out, "      ID  TIME (UTC)        STATE       RECALLS  TEXT")?;
             for episode in &episodes {
@@ -97,13 +97,14 @@ impl Owned {
         let (store, scopes) = match namespace {
             Some(namespace) => self.find(namespace).map(|(store, scope)| (store, vec![scope]))?,
             None => {
-                let store = existing(&self.config)?.with_context(|| self.lacks("namespaces"))?;
+                let store =
+                    existing(&self.config)?.with_context(|| self.not_found("namespaces"))?;
                 let mut scopes = Vec::new();
-                for held in store.namespaces(&self.owner)? {
-                    scopes.push(Scope::new(&self.owner, &held.name)?);
+                for info in store.namespaces(&self.owner)? {
+                    scopes.push(Scope::new(&self.owner, &info.name)?);
                 }
                 // An empty file must not pass for a backup.
-                ensure!(!scopes.is_empty(), "{}", self.lacks("namespaces"));
+                ensure!(!scopes.is_empty(), "{}", self.not_found("namespaces"));
                 (store, scopes)
             }
         };
@@ -160,10 +161,10 @@ impl Owned {
             (Some(name), []) => format!("episodes in `{name}`"),
             (Some(name), _) => format!("such episode in `{name}`"),
         };
-        let store = existing(&self.config)?.with_context(|| self.lacks(&wanted))?;
+        let store = existing(&self.config)?.with_context(|| self.not_found(&wanted))?;
         let names = match namespace {
             Some(name) => vec![name],
-            None => store.namespaces(&self.owner)?.into_iter().map(|held| held.name).collect(),
+            None => store.namespaces(&self.owner)?.into_iter().map(|info| info.name).collect(),
         };
         let (mut count, was_pending) = (0, store.owes_erasure()?);
         if names.is_empty() {
@@ -171,14 +172,14 @@ impl Owned {
         }
         for name in names {
             let scope = Scope::new(&self.owner, &name)?;
-            // Called even for what is gone, which finishes an erasure that was cut short.
+            // This runs even if the namespace is gone, to finish an interrupted erasure.
             count += if ids.is_empty() {
                 store.forget_namespace(&scope)?
             } else {
                 store.forget(&scope, ids)?
             };
         }
-        ensure!(count > 0 || was_pending, "{}", self.lacks(&wanted));
+        ensure!(count > 0 || was_pending, "{}", self.not_found(&wanted));
         println!("forgot {}", counted(count));
         if store.owes_erasure()? {
             eprintln!("warning: {ERASURE_PENDING}");
@@ -187,14 +188,14 @@ impl Owned {
     }
 
     pub fn move_to(&self, tenant: &str) -> Result<()> {
-        let heir = owners::of_tenant(tenant)?;
+        let new_owner = owners::of_tenant(tenant)?;
         ensure!(
-            heir != self.owner,
+            new_owner != self.owner,
             "the tenant `{tenant}` has these namespaces already; name their owner with --owner"
         );
-        let store = existing(&self.config)?.with_context(|| self.lacks("namespaces"))?;
-        let count = store.transfer(&self.owner, &heir).context("nothing was moved")?;
-        ensure!(count > 0, "{}", self.lacks("namespaces"));
+        let store = existing(&self.config)?.with_context(|| self.not_found("namespaces"))?;
+        let count = store.transfer(&self.owner, &new_owner).context("nothing was moved")?;
+        ensure!(count > 0, "{}", self.not_found("namespaces"));
         println!(
             "moved {count} namespace{} to the tenant `{tenant}`",
             if count == 1 { "" } else { "s" }
@@ -210,10 +211,10 @@ fn replace(file: &Path, write: impl FnOnce(&mut dyn Write) -> Result<usize>) -> 
         return write(&mut File::create(file)?);
     }
     let file = std::path::absolute(file)?;
-    let mut draft = NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
-    let count = write(&mut draft)?;
-    draft.as_file().sync_all()?;
-    draft.persist(&file).map_err(|failure| failure.error)?;
+    let mut temp_file = NamedTempFile::new_in(file.parent().unwrap_or(&file))?;
+    let count = write(&mut temp_file)?;
+    temp_file.as_file().sync_all()?;
+    temp_file.persist(&file).map_err(|failure| failure.error)?;
     Ok(count)
 }
 

@@ -1,4 +1,4 @@
-//! Whose memory a command works on, and who has any.
+//! Selects the owner that a command works on, and lists the owners.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -8,12 +8,12 @@ use serde::Serialize;
 use ws_runtime::ConfigArgs;
 use ws_runtime::config::{ApiKey, Config, TENANT_PREFIX, check_tenant};
 
-use super::namespaces::{Owned, existing};
+use super::namespaces::{OwnerStore, existing};
 
 /// How commands spell the owner of a server that has no key, which is empty in the store.
 const OPEN: &str = "open";
 /// The fewest digits of a key's digest that name it.
-const LEAST_DIGITS: usize = 8;
+const MIN_DIGITS: usize = 8;
 
 /// Which store, and whose namespaces in it.
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn load(self) -> Result<Owned> {
+    pub fn load(self) -> Result<OwnerStore> {
         let config = self.settings.source()?.load()?;
         let owner = match (self.tenant, self.api_key, self.owner) {
             (Some(tenant), ..) => of_tenant(&tenant)?,
@@ -52,7 +52,7 @@ impl Access {
                 }
             }
         };
-        Ok(Owned { config, owner })
+        Ok(OwnerStore { config, owner })
     }
 }
 
@@ -61,7 +61,7 @@ pub fn of_tenant(name: &str) -> Result<String> {
     Ok(format!("{TENANT_PREFIX}{name}"))
 }
 
-/// An owner, for a sentence.
+/// Describes an owner for a message.
 pub fn describe(owner: &str) -> String {
     match owner.strip_prefix(TENANT_PREFIX) {
         Some(tenant) => format!("the tenant `{tenant}`"),
@@ -70,7 +70,7 @@ pub fn describe(owner: &str) -> String {
     }
 }
 
-/// The owners that a request can be under these settings.
+/// The owners that requests can authenticate as under these settings.
 fn configured(config: &Config) -> BTreeSet<String> {
     let server = &config.server;
     let keys = server.api_keys.iter().filter_map(|entry| server.find_key(entry.secret()));
@@ -85,7 +85,7 @@ fn find(config: &Config, shown: &str) -> Result<String> {
         return of_tenant(tenant);
     }
     let mut owners = existing(config)?.map_or(Ok(Vec::new()), |store| store.owners())?;
-    owners.retain(|owner| shown.len() >= LEAST_DIGITS && owner.starts_with(shown));
+    owners.retain(|owner| shown.len() >= MIN_DIGITS && owner.starts_with(shown));
     match <[String; 1]>::try_from(owners) {
         Ok([only]) => Ok(only),
         Err(_) => bail!(
@@ -110,7 +110,7 @@ pub fn list(config: &Config, json: bool) -> Result<()> {
             let namespaces = store.namespaces(&owner)?;
             rows.push(Row {
                 namespaces: namespaces.len(),
-                episodes: namespaces.iter().map(|held| held.episodes).sum(),
+                episodes: namespaces.iter().map(|info| info.episodes).sum(),
                 configured: configured.contains(&owner),
                 owner: if owner.is_empty() { OPEN.into() } else { owner },
             });

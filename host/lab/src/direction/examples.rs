@@ -23,8 +23,7 @@ pub enum Prompt {
 #[derive(Debug)]
 pub struct Example {
     /// The file and line, for errors.
-    pub place: String,
-    /// The prompt.
+    pub location: String,
     pub prompt: Prompt,
     /// The assistant's reply, if the line gives one.
     pub reply: Option<String>,
@@ -48,13 +47,13 @@ pub fn read(path: &Path) -> Result<Vec<Example>> {
     let is_json = path.extension().is_some_and(|end| end == "jsonl" || end == "json")
         || text.trim_start().starts_with('{');
     let mut examples = Vec::new();
-    for (place, line) in if is_json { records(path, &text)? } else { plain_lines(path, &text) } {
+    for (location, line) in if is_json { records(path, &text)? } else { plain_lines(path, &text) } {
         let (prompt, reply) = if is_json {
-            parse_json(line).with_context(|| place.clone())?
+            parse_json(line).with_context(|| location.clone())?
         } else {
             (Prompt::Chat(vec![Message::new(Role::User, line)]), None)
         };
-        examples.push(Example { place, prompt, reply });
+        examples.push(Example { location, prompt, reply });
     }
     ensure!(!examples.is_empty(), "{}: expected one example a line, found none", path.display());
     Ok(examples)

@@ -119,7 +119,7 @@ fn descend(samples: &[Sample], width: usize) -> Vec<f32> {
     weights
 }
 
-/// The examples to fit and those to hold out. Lines of one number stay together, as pairs should.
+/// Splits into training and held-out examples by line number, so contrastive pairs stay together.
 fn split<'a>(side: &[&'a Vectors]) -> (Vec<&'a Vectors>, Vec<&'a Vectors>) {
     let (mut kept, mut held) = (Vec::new(), Vec::new());
     for (index, &example) in side.iter().enumerate() {

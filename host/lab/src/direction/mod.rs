@@ -12,7 +12,7 @@ use ws_runtime::config::Override;
 use ws_runtime::{ModelArgs, load};
 
 use self::fit::{Probe, Vectors};
-use self::residuals::{Plan, Reading};
+use self::residuals::{Residuals, TokenSelection};
 use crate::progress;
 
 /// Shown under `--help`.
@@ -91,9 +91,10 @@ pub fn run(args: Args) -> Result<()> {
     let count = positive.len() + negative.len();
     let progress = progress::bar("reading examples {wide_bar} {pos}/{len}, {eta} left", count)?;
     // A tripwire sees one token at a time, so a probe is fitted to single tokens too.
-    let plan = Plan { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
-    let positive = residuals::collect(&runtime, &positive, plan, &progress)?;
-    let negative = residuals::collect(&runtime, &negative, plan, &progress)?;
+    let which =
+        TokenSelection { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
+    let positive = residuals::collect(&runtime, &positive, which, &progress)?;
+    let negative = residuals::collect(&runtime, &negative, which, &progress)?;
     drop(progress);
 
     let mut layers = Vec::new();
@@ -112,8 +113,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Each example's residuals at one hooked layer.
-fn at_hook(readings: &[Reading], hook: usize) -> Vec<&Vectors> {
-    readings.iter().map(|reading| reading[hook].as_slice()).collect()
+fn at_hook(residuals: &[Residuals], hook: usize) -> Vec<&Vectors> {
+    residuals.iter().map(|example| example[hook].as_slice()).collect()
 }
 
 fn fit_direction(layer: usize, positive: &[&Vectors], negative: &[&Vectors]) -> AssetLayer {
@@ -141,7 +142,7 @@ fn write(path: &Path, asset: &Asset) -> Result<()> {
     if let Some(folder) = path.parent() {
         std::fs::create_dir_all(folder)?;
     }
-    let draft = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
-    std::fs::write(&draft, serde_json::to_vec(asset)?)?;
-    Ok(std::fs::rename(draft, path)?)
+    let temp = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
+    std::fs::write(&temp, serde_json::to_vec(asset)?)?;
+    Ok(std::fs::rename(temp, path)?)
 }

@@ -16,14 +16,14 @@ use super::fit::mean;
 use crate::observer::Observer;
 
 /// One example's residuals: `[hooked layers][tokens][hidden]`.
-pub type Reading = Vec<Vec<Vec<f32>>>;
+pub type Residuals = Vec<Vec<Vec<f32>>>;
 
 /// One step's residuals: `[hooked layers][hidden]`.
 type Step = Vec<Vec<f32>>;
 
 /// Which tokens to read.
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct TokenSelection {
     /// The most tokens of a reply. None reads all of a given reply, and generates none.
     pub reply_tokens: Option<usize>,
     /// Whether an example's tokens are averaged into one.
@@ -34,28 +34,33 @@ pub struct Plan {
 pub fn collect(
     runtime: &Runtime,
     examples: &[Example],
-    plan: Plan,
+    which: TokenSelection,
     progress: &ProgressBar,
-) -> Result<Vec<Reading>> {
-    let mut readings = Vec::new();
+) -> Result<Vec<Residuals>> {
+    let mut residuals = Vec::new();
     for batch in examples.chunks(runtime.engine.info().options.max_sequences) {
         let mut running = Vec::new();
         for example in batch {
-            running.push(start(runtime, example, plan).with_context(|| example.place.clone())?);
+            running.push(start(runtime, example, which).with_context(|| example.location.clone())?);
         }
         for (example, (generation, steps)) in batch.iter().zip(running) {
-            readings.push(finish(generation, &steps, plan).with_context(|| example.place.clone())?);
+            residuals
+                .push(finish(generation, &steps, which).with_context(|| example.location.clone())?);
             progress.inc(1);
         }
     }
-    Ok(readings)
+    Ok(residuals)
 }
 
-fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation, Receiver<Step>)> {
+fn start(
+    runtime: &Runtime,
+    example: &Example,
+    which: TokenSelection,
+) -> Result<(Generation, Receiver<Step>)> {
     let tokenizer = &runtime.tokenizer;
     let mut reply = example.reply.as_ref().map(|reply| tokenizer.encode(reply)).transpose()?;
-    reply.iter_mut().for_each(|reply| reply.truncate(plan.reply_tokens.unwrap_or(usize::MAX)));
-    let reply_tokens = reply.as_ref().map(Vec::len).or(plan.reply_tokens).unwrap_or(0);
+    reply.iter_mut().for_each(|reply| reply.truncate(which.reply_tokens.unwrap_or(usize::MAX)));
+    let reply_tokens = reply.as_ref().map(Vec::len).or(which.reply_tokens).unwrap_or(0);
 
     let mut builder = RequestBuilder::new(runtime, &Config::default());
     // An adapter's writes would become part of the direction.
@@ -86,7 +91,11 @@ fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation
     Ok((runtime.engine.submit(request)?, steps))
 }
 
-fn finish(generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<Reading> {
+fn finish(
+    generation: Generation,
+    steps: &Receiver<Step>,
+    which: TokenSelection,
+) -> Result<Residuals> {
     generation.wait(drop)?;
     let mut steps: Vec<Step> = steps.try_iter().collect();
     ensure!(!steps.is_empty(), "the model ran no step");
@@ -96,7 +105,7 @@ fn finish(generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<
     }
     let at_hook = |hook: usize| {
         let tokens = steps.iter().map(|step| &step[hook]);
-        if plan.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
+        if which.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
     };
     Ok((0..steps[0].len()).map(at_hook).collect())
 }

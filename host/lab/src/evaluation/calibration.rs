@@ -1,4 +1,4 @@
-//! `calibrate`: the fewest layers that have to see recalled text.
+//! `calibrate`: finds the fewest layers that need to attend to recalled text.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -6,17 +6,17 @@ use ws_chat::Conversation;
 use ws_runtime::config::RecallConfig;
 use ws_runtime::load;
 
+use super::harness::Harness;
 use super::plan::{CalibratePlan, Seed};
 use super::plot::Plot;
-use super::report::{Report, Subject};
-use super::rig::Rig;
+use super::report::{Report, RunInfo};
 use super::statistics::{Estimate, mean};
 use super::tasks::facts::Fact;
 use super::tasks::item::Item;
 use super::{Setup, parallel};
 use crate::progress;
 
-/// More than a question, its fact and its answer take.
+/// An upper bound on the tokens of a question, its fact and its answer.
 const CASE_TOKENS: usize = 1024;
 
 /// A question whose fact is given as virtual KV, so that no retriever plays a part.
@@ -27,33 +27,34 @@ struct Case {
 }
 
 impl Case {
-    fn draw(seed: Seed, count: usize) -> Vec<Self> {
+    fn random(seed: Seed, count: usize) -> Vec<Self> {
         let case = |number: usize| {
-            let facts = Fact::draw(&mut seed.item("calibrate", number), 2);
+            let facts = Fact::random(&mut seed.item("calibrate", number), 2);
             let item = Item::question(&facts[0], Vec::new(), &facts[1]);
             let mut conversation = item.opening.clone();
-            item.steps[0].pose(&mut conversation);
+            item.steps[0].add_prompt(&mut conversation);
             Self { fact: facts[0], item, conversation }
         };
         (0..count).map(case).collect()
     }
 
     /// The log-likelihood of the value, in an answer that restates the fact.
-    fn likelihood(&self, rig: &Rig, layers: &[usize]) -> Result<f64> {
+    fn likelihood(&self, harness: &Harness, layers: &[usize]) -> Result<f64> {
         let statement = self.fact.statement();
-        let lead = rig.encode(&self.fact.lead())?.len();
-        let answer = rig.encode(&statement)?;
-        let request = rig.prepare_forced(&self.conversation, rig.recalling_at(layers), &answer)?;
-        rig.broadcast(&request.control, &statement)?;
-        let (scored, _) = rig.run(request, || ())?;
-        Ok(scored.iter().skip(lead).map(|scored| f64::from(scored.logprob)).sum())
+        let lead = harness.encode(&self.fact.lead())?.len();
+        let answer = harness.encode(&statement)?;
+        let request =
+            harness.prepare_forced(&self.conversation, harness.recall_at(layers), &answer)?;
+        harness.broadcast(&request.control, &statement)?;
+        let (logprobs, _) = harness.run(request, || ())?;
+        Ok(logprobs.iter().skip(lead).map(|token| f64::from(token.logprob)).sum())
     }
 
     /// Whether a free answer is right.
-    fn is_answered(&self, rig: &Rig, layers: &[usize]) -> Result<bool> {
-        let request = rig.prepare(&self.conversation, rig.recalling_at(layers))?;
-        rig.broadcast(&request.control, &self.fact.statement())?;
-        Ok(self.item.steps[0].is_right(&rig.reply(request)?.0))
+    fn is_answered(&self, harness: &Harness, layers: &[usize]) -> Result<bool> {
+        let request = harness.prepare(&self.conversation, harness.recall_at(layers))?;
+        harness.broadcast(&request.control, &self.fact.statement())?;
+        Ok(self.item.steps[0].is_right(&harness.reply(request)?.0))
     }
 }
 
@@ -88,7 +89,7 @@ fn without(layers: &[usize], left_out: usize) -> Vec<usize> {
     layers.iter().copied().filter(|&layer| layer != left_out).collect()
 }
 
-/// Takes layers away in this order, each for good if those that remain are still enough. One stays.
+/// Greedily removes layers in this order while those that remain are enough. It keeps at least one.
 fn prune(
     all: &[usize],
     order: impl IntoIterator<Item = usize>,
@@ -106,16 +107,17 @@ fn prune(
 
 /// Each layer's loss, and the layers that are chosen.
 fn choose(
-    rig: &Rig,
+    harness: &Harness,
     all: &[usize],
     cases: &[Case],
     tolerance: f64,
 ) -> Result<(Vec<LayerLoss>, Vec<usize>)> {
-    let width = rig.width(CASE_TOKENS);
-    let likelihoods =
-        |layers: &[usize]| parallel::map(cases, width, |case| case.likelihood(rig, layers));
+    let concurrency = harness.concurrency(CASE_TOKENS);
+    let likelihoods = |layers: &[usize]| {
+        parallel::map(cases, concurrency, |case| case.likelihood(harness, layers))
+    };
     let answered = |layers: &[usize]| -> Result<usize> {
-        let marks = parallel::map(cases, width, |case| case.is_answered(rig, layers))?;
+        let marks = parallel::map(cases, concurrency, |case| case.is_answered(harness, layers))?;
         Ok(marks.into_iter().filter(|&right| right).count())
     };
     let (best, most) = (likelihoods(all)?, answered(all)?);
@@ -123,8 +125,8 @@ fn choose(
     let jobs: Vec<(usize, usize)> =
         all.iter().flat_map(|&layer| (0..cases.len()).map(move |case| (layer, case))).collect();
     let progress = progress::items("leaving out each layer", jobs.len())?;
-    let losses = parallel::map(&jobs, width, |&(layer, case)| {
-        let likelihood = cases[case].likelihood(rig, &without(all, layer))?;
+    let losses = parallel::map(&jobs, concurrency, |&(layer, case)| {
+        let likelihood = cases[case].likelihood(harness, &without(all, layer))?;
         progress.inc(1);
         Ok(best[case] - likelihood)
     })?;
@@ -149,35 +151,35 @@ fn choose(
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = setup.plan.calibrate;
     let all = load::recall_layers(&setup.checkpoint.weights.spec, &RecallConfig::default())?;
-    let rig = Rig::start(setup, None)?;
-    let tuning = Case::draw(Seed { tuning: true, ..setup.seed }, plan.tuning_items);
-    let (leave_one_out, chosen) = choose(&rig, &all, &tuning, plan.tolerance)?;
+    let harness = Harness::start(setup, None)?;
+    let tuning = Case::random(Seed { tuning: true, ..setup.seed }, plan.tuning_items);
+    let (leave_one_out, chosen) = choose(&harness, &all, &tuning, plan.tolerance)?;
 
-    let cases = Case::draw(setup.seed, plan.held_out_items);
-    let hooked = rig.subject.hooked_layers.clone();
+    let cases = Case::random(setup.seed, plan.held_out_items);
+    let hooked = harness.run_info.hooked_layers.clone();
     let sets = [("all layers", all), ("chosen", chosen.clone()), ("hooks.layers", hooked)];
     let progress = progress::items("held-out items", sets.len() * cases.len())?;
     let (mut held_out, mut at_all_layers) = (Vec::new(), None);
     for (name, layers) in sets {
-        let marks = parallel::map(&cases, rig.width(CASE_TOKENS), |case| {
-            case.is_answered(&rig, &layers).inspect(|_| progress.inc(1))
+        let marks = parallel::map(&cases, harness.concurrency(CASE_TOKENS), |case| {
+            case.is_answered(&harness, &layers).inspect(|_| progress.inc(1))
         })?;
         let baseline: &Vec<bool> = at_all_layers.get_or_insert_with(|| marks.clone());
         let (accuracy, over_all_layers) =
-            (Estimate::share(&marks), Estimate::gain(&marks, baseline));
+            (Estimate::proportion(&marks), Estimate::gain(&marks, baseline));
         held_out.push(HeldOut { name, layers, accuracy, over_all_layers });
     }
     drop(progress);
 
     let config = format!("recall: {{layers: {chosen:?}}}");
     let results = Results { plan, chosen, config, leave_one_out, held_out };
-    results.report(&rig.subject)?.publish(&setup.out)
+    results.report(&harness.run_info)?.publish(&setup.out)
 }
 
 impl Results {
-    fn report(&self, subject: &Subject) -> Result<Report> {
+    fn report(&self, run_info: &RunInfo) -> Result<Report> {
         let CalibratePlan { tuning_items, held_out_items, .. } = self.plan;
-        let mut report = Report::new("calibrate", subject, self)?;
+        let mut report = Report::new("calibrate", run_info, self)?;
         report.text(format!(
             "Layers were chosen on {tuning_items} tuning items, and scored by free answers to \
              {held_out_items} held-out ones."

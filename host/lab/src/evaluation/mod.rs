@@ -4,11 +4,11 @@
 pub mod calibration;
 pub mod fluency;
 pub mod gains;
+mod harness;
 mod parallel;
 mod plan;
 pub mod plot;
 mod report;
-mod rig;
 mod statistics;
 mod tasks;
 
@@ -38,7 +38,7 @@ pub struct CommonArgs {
     model: ModelArgs,
 }
 
-/// All that a measurement starts from.
+/// The plan, settings and model that an evaluation starts from.
 pub struct Setup {
     plan: Plan,
     seed: Seed,

@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow};
 
-/// Does blocking work on each item, `width` at a time, and keeps the order. After a failure no
-/// more items are started.
+/// Runs blocking work on each item, `concurrency` at a time, and keeps the order. After a failure
+/// no more items are started.
 pub fn map<T: Sync, R: Send>(
     items: &[T],
-    width: usize,
+    concurrency: usize,
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
@@ -23,8 +23,8 @@ pub fn map<T: Sync, R: Send>(
     };
     let mut done = std::thread::scope(|scope| -> Result<Vec<(usize, R)>> {
         let mut threads = Vec::new();
-        for _ in 0..width.max(1).min(items.len()) {
-            // Guests start on this stack.
+        for _ in 0..concurrency.max(1).min(items.len()) {
+            // The stack is large because guests are instantiated on it.
             threads
                 .push(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, worker)?);
         }

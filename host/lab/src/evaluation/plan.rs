@@ -128,12 +128,12 @@ fn overlay(tree: &mut Value, changes: Value) {
     }
 }
 
-/// Where items come from.
+/// The seed that items are generated from.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Seed {
     /// The number that was given.
     pub seed: u64,
-    /// Whether these are the items on which choices may be made.
+    /// Whether to generate the tuning items instead of the held-out ones.
     pub tuning: bool,
 }
 

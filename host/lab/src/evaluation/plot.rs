@@ -8,10 +8,10 @@ use plotters::prelude::{
 
 use super::statistics::Estimate;
 
-/// Of every plot, in pixels.
+/// The size of every plot, in pixels.
 pub const SIZE: (u32, u32) = (820, 380);
 /// The colour of the data.
-pub const INK: RGBColor = RGBColor(31, 90, 160);
+pub const DATA_COLOR: RGBColor = RGBColor(31, 90, 160);
 
 /// Labelled estimates side by side.
 pub struct Plot {
@@ -41,8 +41,8 @@ impl Plot {
             .fold((0.0_f64, 0.0_f64), |(low, high), height| (low.min(height), high.max(height)));
         let margin = 0.05 * (high - low).max(0.1);
         let count = self.points.len() as i32;
-        let label = |place: &i32| {
-            let point = usize::try_from(*place).ok().and_then(|place| self.points.get(place));
+        let label = |x: &i32| {
+            let point = usize::try_from(*x).ok().and_then(|x| self.points.get(x));
             point.map_or_else(String::new, |(label, _)| label.clone())
         };
 
@@ -67,8 +67,8 @@ impl Plot {
         if let Some(limit) = self.limit {
             chart.draw_series(LineSeries::new([(-1, limit), (count, limit)], RED))?;
         }
-        chart.draw_series((0..count).zip(&self.points).map(|(place, (_, point))| {
-            ErrorBar::new_vertical(place, point.low, point.value, point.high, INK.filled(), 10)
+        chart.draw_series((0..count).zip(&self.points).map(|(x, (_, point))| {
+            ErrorBar::new_vertical(x, point.low, point.value, point.high, DATA_COLOR.filled(), 10)
         }))?;
         area.present()?;
         Ok(())

@@ -1,4 +1,4 @@
-//! What a command leaves behind: `NAME.json`, `NAME.md` and that page's plots.
+//! A command's output files: `NAME.json`, `NAME.md` and that page's plots.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +9,9 @@ use super::plan::Seed;
 use super::plot::Plot;
 use super::statistics::Estimate;
 
-/// What was measured, as every JSON file begins.
+/// The model, device and seed of a run. Every JSON report begins with them.
 #[derive(Clone, Debug, Serialize)]
-pub struct Subject {
+pub struct RunInfo {
     pub model: String,
     pub quant_kind: String,
     pub device: String,
@@ -28,7 +28,7 @@ pub struct Report {
     json: String,
     /// Paragraphs, headings, tables and links to plots.
     blocks: Vec<String>,
-    /// With their files' names.
+    /// Each plot with its file name.
     plots: Vec<(String, Plot)>,
 }
 
@@ -36,26 +36,26 @@ pub struct Report {
 struct Versioned<'a, T> {
     version: u32,
     #[serde(flatten)]
-    subject: &'a Subject,
+    run_info: &'a RunInfo,
     #[serde(flatten)]
     results: &'a T,
 }
 
 impl Report {
-    /// A page that says so far what was measured. `name` is the command's.
-    pub fn new(name: &'static str, subject: &Subject, results: &impl Serialize) -> Result<Self> {
-        let json = serde_json::to_string_pretty(&Versioned { version: 1, subject, results })?;
-        let Subject { model, quant_kind, device, .. } = subject;
-        let adapter = subject.adapter.as_ref().and_then(|path| path.file_name());
+    /// Starts a page with its title and `run_info`. `name` is the command's name.
+    pub fn new(name: &'static str, run_info: &RunInfo, results: &impl Serialize) -> Result<Self> {
+        let json = serde_json::to_string_pretty(&Versioned { version: 1, run_info, results })?;
+        let RunInfo { model, quant_kind, device, .. } = run_info;
+        let adapter = run_info.adapter.as_ref().and_then(|path| path.file_name());
         let adapter = adapter
             .map_or_else(|| "no adapter".to_owned(), |file| format!("adapter {}", file.display()));
-        let items = if subject.seed.tuning { "tuning" } else { "held-out" };
+        let items = if run_info.seed.tuning { "tuning" } else { "held-out" };
         let blocks = vec![
             format!("# ws-host {name}"),
             format!(
                 "{model} ({quant_kind}) on {device}, {adapter}; {items} items of seed {}. \
                  Ranges are 95% intervals.",
-                subject.seed.seed
+                run_info.seed.seed
             ),
         ];
         Ok(Self { name, json, blocks, plots: Vec::new() })

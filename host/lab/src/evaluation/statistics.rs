@@ -17,14 +17,14 @@ pub struct Estimate {
 
 impl Estimate {
     /// The percentage of outcomes that are true, with Wilson's interval.
-    pub fn share(outcomes: &[bool]) -> Self {
+    pub fn proportion(outcomes: &[bool]) -> Self {
         let count = outcomes.len() as f64;
-        let share = outcomes.iter().filter(|&&outcome| outcome).count() as f64 / count;
-        let pull = Z * Z / count;
-        let centre = (share + pull / 2.0) / (1.0 + pull);
-        let reach = Z * ((share * (1.0 - share) + pull / 4.0) / count).sqrt() / (1.0 + pull);
-        let (low, high) = ((centre - reach).clamp(0.0, share), (centre + reach).clamp(share, 1.0));
-        Self { value: share, low, high }.map(|share| 100.0 * share)
+        let p = outcomes.iter().filter(|&&outcome| outcome).count() as f64 / count;
+        let shrink = Z * Z / count;
+        let centre = (p + shrink / 2.0) / (1.0 + shrink);
+        let margin = Z * ((p * (1.0 - p) + shrink / 4.0) / count).sqrt() / (1.0 + shrink);
+        let (low, high) = ((centre - margin).clamp(0.0, p), (centre + margin).clamp(p, 1.0));
+        Self { value: p, low, high }.map(|p| 100.0 * p)
     }
 
     /// The points that `outcomes` gain over `baseline` on the same items, with Agresti and Min's
@@ -35,9 +35,9 @@ impl Estimate {
         let lost = pairs().filter(|(ours, theirs)| !**ours && **theirs).count() as f64;
         let (count, padded) = (outcomes.len() as f64, outcomes.len() as f64 + 2.0);
         let centre = (won - lost) / padded;
-        let reach = Z * (won + lost + 1.0 - (won - lost) * centre).sqrt() / padded;
+        let margin = Z * (won + lost + 1.0 - (won - lost) * centre).sqrt() / padded;
         let value = 100.0 * (won - lost) / count;
-        let (low, high) = (100.0 * (centre - reach), 100.0 * (centre + reach));
+        let (low, high) = (100.0 * (centre - margin), 100.0 * (centre + margin));
         Self { value, low: low.clamp(-100.0, value), high: high.clamp(value, 100.0) }
     }
 
@@ -45,11 +45,11 @@ impl Estimate {
     pub fn mean(values: &[f64]) -> Self {
         let (value, count) = (mean(values.iter().copied()), values.len() as f64);
         let squares: f64 = values.iter().map(|each| (each - value).powi(2)).sum();
-        let reach = Z * (squares / (count - 1.0).max(1.0) / count).sqrt();
-        Self { value, low: value - reach, high: value + reach }
+        let margin = Z * (squares / (count - 1.0).max(1.0) / count).sqrt();
+        Self { value, low: value - margin, high: value + margin }
     }
 
-    /// The estimate of a rising function of the value.
+    /// Applies an increasing function to the value and its bounds.
     pub fn map(self, function: impl Fn(f64) -> f64) -> Self {
         Self { value: function(self.value), low: function(self.low), high: function(self.high) }
     }
@@ -83,9 +83,9 @@ mod tests {
 
     #[test]
     fn wilson_intervals_have_width_even_at_the_ends() {
-        assert_eq!(Estimate::share(&first(50, 100)).to_string(), "50.0 (40.4 to 59.6)");
-        assert_eq!(Estimate::share(&first(0, 10)).to_string(), "0.0 (0.0 to 27.8)");
-        assert_eq!(Estimate::share(&first(10, 10)).to_string(), "100.0 (72.2 to 100.0)");
+        assert_eq!(Estimate::proportion(&first(50, 100)).to_string(), "50.0 (40.4 to 59.6)");
+        assert_eq!(Estimate::proportion(&first(0, 10)).to_string(), "0.0 (0.0 to 27.8)");
+        assert_eq!(Estimate::proportion(&first(10, 10)).to_string(), "100.0 (72.2 to 100.0)");
     }
 
     #[test]

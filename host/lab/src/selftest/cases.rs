@@ -40,8 +40,8 @@ impl Case {
         Self { mixed: true, ..self }
     }
 
-    /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of slot
-    /// attention and a shared projector.
+    /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of
+    /// slot attention and a shared projector.
     pub fn options(&self, weights: &Weights) -> BackendOptions {
         let spec = &weights.spec;
         let mut hooked_layers = vec![0, 1, spec.layers.len() - 1];
@@ -55,9 +55,9 @@ impl Case {
         let mut workspace = Workspace::seeded(spec.hidden_size, &hooked_layers, shape, 0);
         workspace.adapter = Some(synth::adapter(spec, &workspace, script::NVIRT, rank, shared, 0));
         BackendOptions {
-            max_sequences: script::MAX_ROWS,
+            max_sequences: script::MAX_SEQUENCES,
             max_step_tokens: script::MAX_TOKENS,
-            // A student needs a few states for each row.
+            // A student needs a few recurrent states for each sequence.
             kv_bytes: Some(if spec.student.is_some() { 4 << 30 } else { 2 << 30 }),
             hooked_layers,
             workspace: Some(workspace.into()),
@@ -66,8 +66,8 @@ impl Case {
     }
 
     /// Rounding can tip a close routing decision, which would change every later token. So before
-    /// the last layer a bias settles which experts win, though not their weights. In the last, where
-    /// a tie touches one output only, routing is free.
+    /// the last layer a bias settles which experts win, though not their weights. In the last,
+    /// where a tie touches one output only, routing is free.
     pub fn weights(&self) -> Weights {
         let (spec, mut weights) = (&self.spec, synth::weights(&self.spec, &self.recipe));
         for (index, layer) in weights.layers.iter_mut().enumerate() {

@@ -1,4 +1,4 @@
-//! Checks that a GPU names the rows in which it clamps a value to F16's range, and no others.
+//! Checks that a GPU reports exactly the batch entries in which it clamps a value to F16's range.
 
 use anyhow::Result;
 use ws_core::{
@@ -12,7 +12,7 @@ use ws_model::{DType, Matrix, Weights};
 pub const NAME: &str = "clamped values are reported";
 /// The only token whose embedding has anything in dimension 0.
 const OUTLIER: Token = 7;
-const ROW_PAGES: usize = 4;
+const PAGES_PER_ENTRY: usize = 4;
 
 /// The part of the first layer that overflows for the outlier.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +48,7 @@ fn weights(spec: &ModelSpec, site: Site) -> Weights {
     weights
 }
 
-/// What went wrong. `load` puts a model on the device.
+/// Runs the check and returns its failures. `load` puts a model on the device.
 pub fn check(
     load: impl Fn(&Weights, BackendOptions) -> Result<Box<dyn Backend>>,
 ) -> Result<Vec<String>> {
@@ -82,7 +82,7 @@ pub fn check(
     Ok(faults)
 }
 
-/// Runs `count` rows of `length` tokens, of which one may hold the outlier.
+/// Runs `count` batch entries of `length` tokens, of which one may hold the outlier.
 fn clamped_rows(
     device: &mut dyn Backend,
     count: usize,
@@ -90,12 +90,12 @@ fn clamped_rows(
     outlier: Option<usize>,
 ) -> Result<Vec<usize>> {
     let mut tokens = vec![1; count * length];
-    if let Some(row) = outlier {
-        tokens[row * length + length / 2] = OUTLIER;
+    if let Some(index) = outlier {
+        tokens[index * length + length / 2] = OUTLIER;
     }
-    let pages: Vec<PageId> = (0..(count * ROW_PAGES) as PageId).collect();
-    let parts = tokens.chunks(length).zip(pages.chunks(ROW_PAGES)).enumerate();
-    let rows: Vec<BatchEntry<'_>> = parts
+    let pages: Vec<PageId> = (0..(count * PAGES_PER_ENTRY) as PageId).collect();
+    let parts = tokens.chunks(length).zip(pages.chunks(PAGES_PER_ENTRY)).enumerate();
+    let batch: Vec<BatchEntry<'_>> = parts
         .map(|(slot, (tokens, full_pages))| BatchEntry {
             slot,
             tokens,
@@ -104,6 +104,6 @@ fn clamped_rows(
             ..BatchEntry::default()
         })
         .collect();
-    device.step(&rows)?;
+    device.step(&batch)?;
     Ok(device.clamped_rows())
 }

@@ -5,10 +5,10 @@ use ws_core::{Backend, Output};
 use ws_model::Weights;
 
 use super::oracle;
-use super::script::{self, Chunk, Step};
+use super::script::{self, OwnedEntry, Step};
 
-/// Draws of one step that are checked against the sampling rule, which needs all of the logits.
-const CHECKED_DRAWS: usize = 8;
+/// Samples in each step that are checked against the sampling rule, which needs all of the logits.
+const CHECKED_SAMPLES: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Tolerance {
@@ -35,7 +35,7 @@ pub struct Report {
     pub outputs: usize,
     /// Outputs whose logits were not compared, though their residuals were.
     pub ties: usize,
-    pub draws: usize,
+    pub samples: usize,
     pub faults: Vec<String>,
 }
 
@@ -61,7 +61,7 @@ impl Comparison<'_> {
         self.report.faults.push(fault);
     }
 
-    fn judge(&mut self, error: f32, limit: f32, what: impl FnOnce() -> String) {
+    fn check_error(&mut self, error: f32, limit: f32, what: impl FnOnce() -> String) {
         if error.is_nan() || error > limit {
             self.fail(format!("{} is off by {error}", what()));
         }
@@ -74,7 +74,7 @@ impl Comparison<'_> {
             last_residual = self.reference.residual(index, hook)?;
             let error = relative_error(&self.device.residual(index, hook)?, &last_residual);
             self.report.residual = self.report.residual.max(error);
-            self.judge(error, self.tolerance.residual, || {
+            self.check_error(error, self.tolerance.residual, || {
                 format!("{step}, output {index}: hook {hook}'s residual")
             });
         }
@@ -90,7 +90,7 @@ impl Comparison<'_> {
         errors.extend(tops.map(|(found, expected)| ("a top logprob", found.1 - expected.1)));
         for (what, error) in errors {
             self.report.logprob = self.report.logprob.max(error.abs());
-            self.judge(error.abs(), self.tolerance.logprob, || {
+            self.check_error(error.abs(), self.tolerance.logprob, || {
                 format!("{step}, output {index}: {what}")
             });
         }
@@ -110,20 +110,26 @@ impl Comparison<'_> {
                 [expected.write_norms, expected.kv_norms].concat(),
             ),
         ] {
-            self.judge(relative_error(&found, &expected), self.tolerance.residual, || {
+            self.check_error(relative_error(&found, &expected), self.tolerance.residual, || {
                 format!("{step}, output {index}: the reading of {what}")
             });
         }
         Ok(())
     }
 
-    /// Rounding may change a pick, so the device is held to the rule on its own logits.
-    fn sampling(&mut self, step: &str, index: usize, chunk: &Chunk, found: Output) -> Result<()> {
-        self.report.draws += 1;
+    /// Rounding may change the sampled token, so the rule is checked on the device's own logits.
+    fn sampling(
+        &mut self,
+        step: &str,
+        index: usize,
+        entry: &OwnedEntry,
+        found: Output,
+    ) -> Result<()> {
+        self.report.samples += 1;
         let best = self.device.top(index, 40)?;
         let all = self.device.top(index, self.weights.spec.vocab_size)?;
-        if !oracle::allows(&chunk.sampling, &all, found.token) {
-            let expected = oracle::pick(&chunk.sampling, &all);
+        if !oracle::allows(&entry.sampling, &all, found.token) {
+            let expected = oracle::pick(&entry.sampling, &all);
             self.fail(format!(
                 "{step}, output {index}: drew {}, expected {expected:?}",
                 found.token
@@ -132,8 +138,8 @@ impl Comparison<'_> {
         if !all.starts_with(&best) || best.len() != 40 {
             self.fail(format!("{step}, output {index}: the top tokens are not the likeliest"));
         }
-        let own = all.iter().find(|entry| entry.0 == found.token).map_or(f32::NAN, |entry| entry.1);
-        self.judge((own - found.logprob).abs(), 1e-4, || {
+        let own = all.iter().find(|top| top.0 == found.token).map_or(f32::NAN, |top| top.1);
+        self.check_error((own - found.logprob).abs(), 1e-4, || {
             format!("{step}, output {index}: the drawn token's logprob")
         });
         Ok(())
@@ -141,11 +147,11 @@ impl Comparison<'_> {
 
     fn step(&mut self, step: &Step) -> Result<Vec<Output>> {
         if step.shuffles {
-            script::shuffle_pages(self.device, &step.chunks[0])?;
-            script::shuffle_pages(self.reference, &step.chunks[0])?;
+            script::shuffle_pages(self.device, &step.batch[0])?;
+            script::shuffle_pages(self.reference, &step.batch[0])?;
         }
-        let rows: Vec<_> = step.chunks.iter().map(Chunk::row).collect();
-        let (found, expected) = (self.device.step(&rows)?, self.reference.step(&rows)?);
+        let batch: Vec<_> = step.batch.iter().map(OwnedEntry::as_batch_entry).collect();
+        let (found, expected) = (self.device.step(&batch)?, self.reference.step(&batch)?);
         anyhow::ensure!(
             found.len() == expected.len(),
             "{}: expected {} outputs, found {}",
@@ -157,18 +163,18 @@ impl Comparison<'_> {
             self.output(&step.name, index, found, expected)?;
         }
         let mut first = 0;
-        for (number, chunk) in step.chunks.iter().enumerate() {
-            let last = first + chunk.outputs() - 1;
+        for (number, entry) in step.batch.iter().enumerate() {
+            let last = first + entry.outputs() - 1;
             if (first..last).any(|index| found[index].token != expected[index].token) {
                 self.fail(format!(
                     "{}, row {number}: other tokens were scored than its targets",
                     step.name
                 ));
             }
-            if number.is_multiple_of(step.chunks.len().div_ceil(CHECKED_DRAWS)) {
-                self.sampling(&step.name, last, chunk, found[last])?;
+            if number.is_multiple_of(step.batch.len().div_ceil(CHECKED_SAMPLES)) {
+                self.sampling(&step.name, last, entry, found[last])?;
             }
-            if chunk.latent.is_some() {
+            if entry.latent.is_some() {
                 self.workspace_output(&step.name, last)?;
             }
             first = last + 1;
@@ -188,7 +194,7 @@ pub fn compare(
     let mut comparison =
         Comparison { weights, device, reference, tolerance, report: Report::default() };
     let mut history = Vec::new();
-    for step in script::write(&weights.spec, &workspace) {
+    for step in script::build(&weights.spec, &workspace) {
         let outputs = comparison.step(&step)?;
         if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
             comparison.fail(format!("{}: the outputs differ from the first time", step.name));

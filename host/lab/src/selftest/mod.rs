@@ -82,7 +82,7 @@ pub fn run(args: Args) -> Result<()> {
         let verdict = if report.faults.is_empty() { "ok" } else { "FAILED" };
         println!(
             "{verdict:<6} {:<37} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",
-            case.name, report.logprob, report.residual, report.outputs, report.ties, report.draws
+            case.name, report.logprob, report.residual, report.outputs, report.ties, report.samples
         );
         report.faults.iter().take(4).for_each(|fault| println!("         {fault}"));
         failed += usize::from(!report.faults.is_empty());

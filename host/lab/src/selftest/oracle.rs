@@ -1,9 +1,9 @@
-//! Plain, slow formulas for what a backend decides from its own numbers.
+//! Slow reference implementations of sampling and expert routing.
 
 use ws_core::{SamplingMetadata, Token, gumbel};
 use ws_model::Weights;
 
-/// The token that a draw must pick, given every token's logprob.
+/// The token that must be sampled, given every token's logprob.
 pub fn pick(sampling: &SamplingMetadata, logprobs: &[(Token, f32)]) -> Option<Token> {
     let allowed = |token: Token| {
         sampling.mask.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
@@ -38,8 +38,8 @@ pub fn pick(sampling: &SamplingMetadata, logprobs: &[(Token, f32)]) -> Option<To
     noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|entry| entry.0)
 }
 
-/// Whether a draw may pick this token. Logprobs are rounded to F32, so they cannot say on which side
-/// of the `min_p` cut a token lies if it is within that rounding of it.
+/// Whether this token may be sampled. Logprobs are rounded to F32, so a token within that rounding
+/// of the `min_p` cut may fall on either side of it.
 pub fn allows(sampling: &SamplingMetadata, logprobs: &[(Token, f32)], token: Token) -> bool {
     /// The step between logprobs of -8 to -16 is 1e-6, and the cut compares two of them.
     const ROUNDING: f32 = 2e-6;

@@ -1,5 +1,5 @@
 //! The steps that both backends run: every batch size that picks different kernels, and every kind
-//! of setting that a row can carry.
+//! of setting that a batch entry can carry.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use ws_core::{
     PageId, SamplingMetadata, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceInput,
 };
 
-pub const MAX_ROWS: usize = 256;
+pub const MAX_SEQUENCES: usize = 256;
 pub const MAX_TOKENS: usize = 2048;
 pub const NVIRT: usize = 4;
 
@@ -20,12 +20,12 @@ const LONG_TOKENS: usize = 2400;
 const LONG_SEQUENCES: usize = 2;
 const SHUFFLED: &str = "after spilling and moving pages";
 
-/// A row that owns its parts.
+/// An owned [`BatchEntry`].
 #[derive(Clone)]
-pub struct Chunk {
+pub struct OwnedEntry {
     slot: usize,
     cache_index: usize,
-    /// The row's tokens, and the one after them.
+    /// The entry's tokens, and the one after them.
     tokens: Vec<Token>,
     targets: usize,
     pages: Vec<PageId>,
@@ -33,12 +33,12 @@ pub struct Chunk {
     virtual_pages: Vec<VirtualPage>,
     steering: Steering,
     pub sampling: SamplingMetadata,
-    pub latent: Option<Latent>,
+    pub latent: Option<OwnedWorkspaceInput>,
 }
 
 /// An owned [`WorkspaceInput`].
 #[derive(Clone)]
-pub struct Latent {
+pub struct OwnedWorkspaceInput {
     slots: Vec<f32>,
     offers: Vec<f32>,
     entries: Option<Entries>,
@@ -46,18 +46,18 @@ pub struct Latent {
     delta_strength: Vec<f32>,
 }
 
-impl Chunk {
+impl OwnedEntry {
     pub fn outputs(&self) -> usize {
         self.targets + 1
     }
 
-    pub fn row(&self) -> BatchEntry<'_> {
+    pub fn as_batch_entry(&self) -> BatchEntry<'_> {
         let length = self.tokens.len() - 1;
         BatchEntry {
             slot: self.slot,
             tokens: &self.tokens[..length],
             cache_index: self.cache_index,
-            // Odd sequences sit far from their places, where rotations need their full precision.
+            // Odd sequences get large positions, at which RoPE needs its full precision.
             position: self.cache_index + self.slot % 2 * 100_000,
             full_pages: &self.pages,
             window_pages: &self.pages,
@@ -80,23 +80,23 @@ impl Chunk {
 
 pub struct Step {
     pub name: String,
-    pub chunks: Vec<Chunk>,
+    pub batch: Vec<OwnedEntry>,
     /// The earlier step that this one repeats after a rewind, and must equal exactly.
     pub repeats: Option<usize>,
     /// Whether [`shuffle_pages`] comes first.
     pub shuffles: bool,
 }
 
-/// Sends some pages of a chunk of sequence 1 on a trip: spilled, overwritten, restored elsewhere,
-/// and moved home with their keys turned.
-pub fn shuffle_pages(backend: &mut dyn Backend, chunk: &Chunk) -> Result<(), BackendError> {
-    let (own, spare) = (pages_of(1), synthesised_page(MAX_ROWS));
+/// Spills some pages of sequence 1, overwrites them, restores them elsewhere, and moves them back
+/// with their keys rotated.
+pub fn shuffle_pages(backend: &mut dyn Backend, entry: &OwnedEntry) -> Result<(), BackendError> {
+    let (own, spare) = (pages_of(1), synthesised_page(MAX_SEQUENCES));
     let trips = [
         (CacheKind::Full, own[0]),
         (CacheKind::Full, synthesised_page(1)),
         (CacheKind::Window, own[9]),
     ];
-    let state = chunk.state.from.map(|page| (CacheKind::State, page));
+    let state = entry.state.from.map(|page| (CacheKind::State, page));
     for (kind, page) in trips.into_iter().chain(state) {
         if backend.info().spec.layers.contains(&kind) {
             let spilled = backend.spill(kind, page)?;
@@ -109,14 +109,14 @@ pub fn shuffle_pages(backend: &mut dyn Backend, chunk: &Chunk) -> Result<(), Bac
     Ok(())
 }
 
-struct Writer<'a> {
+struct ScriptBuilder<'a> {
     spec: &'a ModelSpec,
     workspace: &'a Workspace,
     random: StdRng,
     /// Entries synthesised so far, for each sequence.
     synthesised: Vec<usize>,
     lengths: Vec<usize>,
-    /// The page of the state after each (sequence, place), and how many have been handed out.
+    /// The state page after each (slot, cache index), and how many have been allocated.
     states: HashMap<(usize, usize), PageId>,
     state_count: PageId,
     steps: Vec<Step>,
@@ -134,15 +134,15 @@ fn pages_of(slot: usize) -> Vec<PageId> {
 }
 
 fn synthesised_page(slot: usize) -> PageId {
-    pages_of(MAX_ROWS + slot)[0]
+    pages_of(MAX_SEQUENCES + slot)[0]
 }
 
-impl Writer<'_> {
+impl ScriptBuilder<'_> {
     fn values(&mut self, count: usize, range: std::ops::Range<f32>) -> Vec<f32> {
         (0..count).map(|_| self.random.random_range(range.clone())).collect()
     }
 
-    fn latent(&mut self, slot: usize, length: usize) -> Latent {
+    fn latent(&mut self, slot: usize, length: usize) -> OwnedWorkspaceInput {
         let (workspace, first) = (self.workspace, self.synthesised[slot]);
         let (hooks, count) = (workspace.layers.len(), self.random.random_range(1..=NVIRT));
         let entries = (length == 1 && first + count < PAGE_TOKENS && self.spec.student.is_none())
@@ -159,7 +159,7 @@ impl Writer<'_> {
         let (kv_strength, mut delta_strength) = (strengths(), strengths());
         // The last layer's router must see the residual that is captured there.
         delta_strength[hooks - 1] = 0.0;
-        Latent {
+        OwnedWorkspaceInput {
             slots: self.values(workspace.initial.len(), -1.0..1.0),
             offers: self.values(offers, -2.0..2.0),
             entries,
@@ -190,7 +190,7 @@ impl Writer<'_> {
         }
     }
 
-    fn chunk(&mut self, slot: usize, length: usize, targets: usize) -> Chunk {
+    fn entry(&mut self, slot: usize, length: usize, targets: usize) -> OwnedEntry {
         let (spec, cache_index) = (self.spec, self.lengths[slot]);
         self.lengths[slot] += length;
         let state = StatePages {
@@ -204,7 +204,7 @@ impl Writer<'_> {
         let direction = (size > 0.0).then(|| {
             (0..spec.hidden_size).map(|_| self.random.random_range(-size..size)).collect()
         });
-        // Once the long sequence is written, some rows read its first pages as virtual KV.
+        // Once the long sequence is computed, some entries read its first pages as virtual KV.
         let shown = if self.lengths[0] >= 1024 && self.random.random_bool(0.4) { 3 } else { 0 };
         let recalled = pages_of(0).into_iter().take(if slot > 0 { shown } else { 0 });
         let mut virtual_pages: Vec<_> = recalled
@@ -223,7 +223,7 @@ impl Writer<'_> {
             synthesised: true,
         });
         virtual_pages.retain(|page| page.entries != 0 && spec.student.is_none());
-        Chunk {
+        OwnedEntry {
             slot,
             cache_index,
             virtual_pages,
@@ -239,56 +239,57 @@ impl Writer<'_> {
         }
     }
 
-    /// A step of (slot, tokens) rows, with as many targets as fit.
-    fn step(&mut self, name: &str, rows: impl IntoIterator<Item = (usize, usize)>) {
-        let rows: Vec<_> = rows.into_iter().collect();
-        let targets = 128 / rows.iter().filter(|row| row.1 > 1).count().max(1);
-        let chunks = rows.iter().map(|&(slot, length)| self.chunk(slot, length, targets)).collect();
-        let tokens: usize = rows.iter().map(|row| row.1).sum();
+    /// Adds a step with an entry for each (slot, token count), and as many targets as fit.
+    fn step(&mut self, name: &str, shapes: impl IntoIterator<Item = (usize, usize)>) {
+        let shapes: Vec<_> = shapes.into_iter().collect();
+        let targets = 128 / shapes.iter().filter(|shape| shape.1 > 1).count().max(1);
+        let batch =
+            shapes.iter().map(|&(slot, length)| self.entry(slot, length, targets)).collect();
+        let tokens: usize = shapes.iter().map(|shape| shape.1).sum();
         self.steps.push(Step {
-            name: format!("{name} ({} rows, {tokens} tokens)", rows.len()),
-            chunks,
+            name: format!("{name} ({} rows, {tokens} tokens)", shapes.len()),
+            batch,
             repeats: None,
             shuffles: name == SHUFFLED,
         });
     }
 }
 
-pub fn write(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
-    let mut writer = Writer {
+pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
+    let mut builder = ScriptBuilder {
         spec,
         random: StdRng::seed_from_u64(1),
         workspace,
-        synthesised: vec![0; MAX_ROWS],
-        lengths: vec![0; MAX_ROWS],
+        synthesised: vec![0; MAX_SEQUENCES],
+        lengths: vec![0; MAX_SEQUENCES],
         states: HashMap::new(),
         state_count: 0,
         steps: Vec::new(),
     };
     for length in [1, 2, 3, 7, 14, 30, 60, 9] {
-        writer.step("first chunks", [(1, length)]);
+        builder.step("first chunks", [(1, length)]);
     }
-    let before_edge = writer.steps.len();
+    let before_edge = builder.steps.len();
     for _ in 0..4 {
-        writer.step("decode across the window's edge", [(1, 1)]);
+        builder.step("decode across the window's edge", [(1, 1)]);
     }
-    let chunks = writer.steps[before_edge].chunks.clone();
-    writer.steps.push(Step {
+    let batch = builder.steps[before_edge].batch.clone();
+    builder.steps.push(Step {
         name: "rewind".into(),
-        chunks,
+        batch,
         repeats: Some(before_edge),
         shuffles: false,
     });
-    writer.lengths[1] -= 3;
-    writer.step("prefill after a rewind", [(1, 200)]);
+    builder.lengths[1] -= 3;
+    builder.step("prefill after a rewind", [(1, 200)]);
 
-    writer.step(SHUFFLED, [(1, 1)]);
-    writer.step("long prefill", [(0, 1100)]);
-    writer.step("mixed", [(2, 1), (0, 1000), (1, 1), (3, 5)]);
-    writer.step("many prompts", (4..100).map(|slot| (slot, 2 + slot % 5)));
-    writer.step("deep decode", [(0, 1)]);
-    for rows in [2, 3, 8, 13, 32, 50, 100, MAX_ROWS] {
-        writer.step("batched decode", (0..rows).map(|slot| (slot, 1)));
+    builder.step(SHUFFLED, [(1, 1)]);
+    builder.step("long prefill", [(0, 1100)]);
+    builder.step("mixed", [(2, 1), (0, 1000), (1, 1), (3, 5)]);
+    builder.step("many prompts", (4..100).map(|slot| (slot, 2 + slot % 5)));
+    builder.step("deep decode", [(0, 1)]);
+    for size in [2, 3, 8, 13, 32, 50, 100, MAX_SEQUENCES] {
+        builder.step("batched decode", (0..size).map(|slot| (slot, 1)));
     }
-    writer.steps
+    builder.steps
 }

@@ -32,17 +32,21 @@ const REQUESTS: [&str; 4] = [
 ];
 
 /// How much of the prose is used.
-pub struct Plan {
+pub struct Limits {
     /// The most passages.
     pub passages: usize,
-    /// The most short chats, which give the first steps of a reply their due weight.
+    /// The most short chats. They add weight to the first steps of a reply.
     pub chats: usize,
     /// Tokens in such a chat's reply; at most 120.
     pub chat_tokens: usize,
 }
 
 /// The anchors to train on, and those that are held out.
-pub fn read(path: &Path, renderer: &Renderer, plan: &Plan) -> Result<(Vec<Example>, Vec<Example>)> {
+pub fn read(
+    path: &Path,
+    renderer: &Renderer,
+    limits: &Limits,
+) -> Result<(Vec<Example>, Vec<Example>)> {
     let tokenizer = &renderer.tokenizer;
     let tokens = tokenizer.encode(&read_text(path, MAX_FILE_BYTES)?)?;
     let (passages, _) = tokens.as_chunks::<PASSAGE_TOKENS>();
@@ -54,7 +58,7 @@ pub fn read(path: &Path, renderer: &Renderer, plan: &Plan) -> Result<(Vec<Exampl
 
     let (mut anchors, mut held_out) = (Vec::new(), Vec::new());
     let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
-    for (index, passage) in spread(passages, plan.passages).enumerate() {
+    for (index, passage) in spread(passages, limits.passages).enumerate() {
         let (start, reply) = passage.split_at(PROMPT_TOKENS);
         let prompt = if index.is_multiple_of(PLAIN_EVERY) {
             bos.iter().chain(start).copied().collect()
@@ -65,19 +69,20 @@ pub fn read(path: &Path, renderer: &Renderer, plan: &Plan) -> Result<(Vec<Exampl
         let side = if is_held_out { &mut held_out } else { &mut anchors };
         side.push(Example { prompt, reply: reply.to_vec() });
     }
-    for (index, passage) in spread(passages, plan.chats).enumerate() {
+    for (index, passage) in spread(passages, limits.chats).enumerate() {
         let (start, reply) = passage.split_at(PROMPT_TOKENS);
         let prompt = chat_prompt(renderer, start, index)?;
-        anchors.push(Example { prompt, reply: reply[..plan.chat_tokens].to_vec() });
+        anchors.push(Example { prompt, reply: reply[..limits.chat_tokens].to_vec() });
     }
     Ok((anchors, held_out))
 }
 
-/// A request about an excerpt. Only the divergence is measured on its reply, which need not answer it.
+/// A request about an excerpt. Only the divergence is measured on its reply, which need not answer
+/// it.
 fn chat_prompt(renderer: &Renderer, excerpt: &[Token], index: usize) -> Result<Vec<Token>> {
     let system = SYSTEMS[index % SYSTEMS.len()].map(|text| Message::new(Role::System, text));
     let request =
-        format!("{} {}", REQUESTS[index % REQUESTS.len()], renderer.spell(excerpt).trim());
+        format!("{} {}", REQUESTS[index % REQUESTS.len()], renderer.decode(excerpt).trim());
     let messages = system.into_iter().chain([Message::new(Role::User, request)]).collect();
     let chat = Conversation { messages, ..Conversation::default() };
     Ok(renderer.chat.prepare(&chat, &[])?.prompt().to_vec())
@@ -102,7 +107,7 @@ mod tests {
         read(
             file.path(),
             &renderer(Family::Llama),
-            &Plan { passages: 10, chats: 2, chat_tokens: 5 },
+            &Limits { passages: 10, chats: 2, chat_tokens: 5 },
         )
     }
 

@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 #[derive(Debug)]
 pub struct Line {
     /// The file and line, for errors.
-    pub place: String,
+    pub location: String,
     /// It has an assistant's turn after its first message.
     pub conversation: Conversation,
 }
@@ -21,15 +21,15 @@ pub struct Line {
 /// Reads every line that is not blank, or every item of an array.
 pub fn read(path: &Path) -> Result<Vec<Line>> {
     let mut lines = Vec::new();
-    for (place, line) in records(path, &read_text(path, MAX_FILE_BYTES)?)? {
+    for (location, line) in records(path, &read_text(path, MAX_FILE_BYTES)?)? {
         let conversation = parse_conversation(line.as_bytes()).map_err(|error| {
-            anyhow!("{place}: {}", error.to_string().replace(" line 1 column", " column"))
+            anyhow!("{location}: {}", error.to_string().replace(" line 1 column", " column"))
         })?;
         ensure!(
             conversation.messages.iter().skip(1).any(|message| message.role == Role::Assistant),
-            "{place}: expected a message and then an assistant's turn to learn, found none"
+            "{location}: expected a message and then an assistant's turn to learn, found none"
         );
-        lines.push(Line { place, conversation });
+        lines.push(Line { location, conversation });
     }
     ensure!(!lines.is_empty(), "{}: expected one conversation a line, found none", path.display());
     Ok(lines)
@@ -52,7 +52,7 @@ mod tests {
     fn a_bom_crlf_and_blank_lines_are_fine() {
         let lines = read_saved(&format!("\u{feff}{GOOD}\r\n\r\n  \r\n{GOOD}\r\n")).unwrap();
         assert_eq!(lines.len(), 2);
-        assert!(lines[1].place.ends_with("line 4"));
+        assert!(lines[1].location.ends_with("line 4"));
     }
 
     #[test]

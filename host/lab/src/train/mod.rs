@@ -16,7 +16,7 @@ use ws_chat::{ChatFormat, FormatOptions};
 use ws_model::Checkpoint;
 use ws_runtime::config::{Config, Override};
 use ws_runtime::{ModelArgs, load};
-use ws_train::{Data, Evaluation, Gating, Hooking, Losses, Settings, Trainer};
+use ws_train::{Data, Evaluation, Gating, HookSettings, Losses, Settings, Trainer};
 
 use self::replies::Renderer;
 use crate::progress;
@@ -83,11 +83,11 @@ pub fn run(args: Args) -> Result<()> {
         args.controller.clone().unwrap_or_else(|| args.out.with_extension("mlp.json"));
     let log_file = args.log.clone().unwrap_or_else(|| args.out.with_extension("log.json"));
     for path in [&args.out, &controller_file, &log_file] {
-        make_room(path)?;
+        create_parent(path)?;
     }
     let (checkpoint, data) = load(&args, &config)?;
 
-    let hooking = Hooking {
+    let hooking = HookSettings {
         layers: load::hooked_layers(&checkpoint.weights.spec, &config.hooks)?,
         shape: config.hooks.shape(),
         nvirt: config.hooks.nvirt,
@@ -138,7 +138,8 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// The model, and the files as its tokens. The conversations' mistakes show before any download.
+/// Loads the model and tokenises the data. The conversations are read first, so that their errors
+/// show before any download.
 fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
     let mut lines = conversations::read(&args.conversations)?;
     let held_out = match &args.held_out {
@@ -165,12 +166,12 @@ fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
         ..Data::default()
     };
     if let Some(path) = &args.anchor {
-        let plan = anchors::Plan {
+        let limits = anchors::Limits {
             passages: usize::from(args.anchor_passages),
             chats: usize::from(args.anchor_chats),
             chat_tokens: args.training.window_tokens,
         };
-        (data.anchors, data.held_out_anchors) = anchors::read(path, &renderer, &plan)?;
+        (data.anchors, data.held_out_anchors) = anchors::read(path, &renderer, &limits)?;
     } else {
         tracing::warn!("without --anchor, nothing keeps the adapter from harming other text");
     }
@@ -217,7 +218,7 @@ fn print(evaluation: &Evaluation) {
 }
 
 /// Makes a file's folder, so that a bad path is found before the training and not after it.
-fn make_room(path: &Path) -> Result<()> {
+fn create_parent(path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "expected a file to write, found the folder {}", path.display());
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))

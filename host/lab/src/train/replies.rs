@@ -11,13 +11,11 @@ use ws_train::Example;
 
 use super::conversations::Line;
 
-/// One model's way of writing examples.
+/// Renders conversations as training examples for one model.
 pub struct Renderer {
-    /// As the server has it.
+    /// The chat format that the server would use.
     pub chat: ChatFormat,
-    /// The model's.
     pub tokenizer: Arc<Tokenizer>,
-    /// The model's.
     pub family: Family,
     /// The most tokens in an example.
     pub context_length: usize,
@@ -29,11 +27,12 @@ impl Renderer {
     /// An example for each assistant's turn that follows some message.
     pub fn examples(&self, lines: &[Line]) -> Result<Vec<Example>> {
         let mut examples = Vec::new();
-        for Line { place, conversation } in lines {
+        for Line { location, conversation } in lines {
             for (index, message) in conversation.messages.iter().enumerate().skip(1) {
                 if message.role == Role::Assistant {
                     let example = self.example(conversation, index);
-                    examples.push(example.with_context(|| format!("{place}, messages[{index}]"))?);
+                    examples
+                        .push(example.with_context(|| format!("{location}, messages[{index}]"))?);
                 }
             }
         }
@@ -83,14 +82,16 @@ impl Renderer {
         // The reply's first characters, such as a newline, have merged with the prompt's last.
         let run = after[common..].iter().take_while(|&&token| !self.tokenizer.is_special(token));
         let end = common + run.count();
-        let (prompt_end, merged) = (self.spell(&before[common..]), self.spell(&after[common..end]));
+        let (prompt_end, merged) =
+            (self.decode(&before[common..]), self.decode(&after[common..end]));
         let text = merged.strip_prefix(prompt_end.as_str()).context(
             "the model's chat template starts a past assistant's turn differently from a new one",
         )?;
         Ok([self.tokenizer.encode(text)?.as_slice(), &after[end..]].concat())
     }
 
-    /// History drops a final answer's reasoning and ends it with `<|end|>`; the model does neither.
+    /// Renders a final answer as the model generates it. As history, it would lose its reasoning
+    /// and end with `<|end|>`.
     fn harmony_answer(&self, message: &Message) -> Result<Vec<Token>> {
         let marker = |name: &str| -> Result<Part<'static>> {
             let token = self.tokenizer.special(name);
@@ -108,7 +109,7 @@ impl Renderer {
     }
 
     /// The text of some tokens.
-    pub fn spell(&self, tokens: &[Token]) -> String {
+    pub fn decode(&self, tokens: &[Token]) -> String {
         let bytes = tokens.iter().flat_map(|&token| self.tokenizer.bytes(token));
         String::from_utf8_lossy(&bytes.copied().collect::<Vec<u8>>()).into_owned()
     }
@@ -143,7 +144,7 @@ pub(super) mod tests {
     }
 
     /// The prompts and replies of a call, its result and an answer.
-    fn spelled(family: Family) -> Vec<(String, String)> {
+    fn decoded(family: Family) -> Vec<(String, String)> {
         let call = ToolCall { id: "1".into(), name: "tide".into(), arguments: "{}".into() };
         let messages = vec![
             Message::new(Role::User, "When?"),
@@ -153,16 +154,17 @@ pub(super) mod tests {
         ];
         let conversation = Conversation { messages, ..Conversation::default() };
         let renderer = renderer(family);
-        let examples = renderer.examples(&[Line { place: String::new(), conversation }]).unwrap();
+        let examples =
+            renderer.examples(&[Line { location: String::new(), conversation }]).unwrap();
         examples
             .iter()
-            .map(|example| (renderer.spell(&example.prompt), renderer.spell(&example.reply)))
+            .map(|example| (renderer.decode(&example.prompt), renderer.decode(&example.reply)))
             .collect()
     }
 
     #[test]
     fn each_assistant_turn_is_an_example_that_ends_with_its_stop_token() {
-        let examples = spelled(Family::Llama);
+        let examples = decoded(Family::Llama);
         assert_eq!(examples[0].0, "<|in|>user:When?<|out|><|in|>assistant:");
         assert!(
             examples[0].1.starts_with("<tool_call>")
@@ -174,7 +176,7 @@ pub(super) mod tests {
 
     #[test]
     fn harmony_replies_are_written_as_the_model_generates_them() {
-        let examples = spelled(Family::GptOss);
+        let examples = decoded(Family::GptOss);
         assert!(
             examples[0].1.starts_with(" to=functions.tide")
                 && examples[0].1.ends_with("{}<|call|>")

@@ -46,7 +46,8 @@ fn each_block<const BYTES: usize, const LEN: usize, const GROUPS: usize>(
     }
 }
 
-/// The F16 at the start of `bytes`. The software conversion inlines; the other is a call.
+/// The F16 at the start of `bytes`. It is converted in software because that inlines, and the
+/// hardware conversion does not.
 #[inline(always)]
 fn half(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()

@@ -33,7 +33,8 @@ pub(crate) fn dequantize(dtype: DType, bytes: &[u8], exponents: &[u8], out: &mut
     }
 }
 
-/// The processor's own conversion wants aligned input, which a file does not promise.
+/// Copies through a buffer, because the hardware conversion needs aligned input and a file may not
+/// be aligned.
 fn dequantize_halves(bytes: &[u8], out: &mut [f32]) {
     let mut aligned = [f16::ZERO; RUN];
     for (bytes, out) in bytes.chunks(2 * RUN).zip(out.chunks_mut(RUN)) {

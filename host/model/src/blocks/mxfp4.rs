@@ -19,8 +19,8 @@ pub(crate) fn half_scale(exponent: u8) -> f32 {
     f32::from_bits(if exponent < 2 { 0x0020_0000 << exponent } else { (exponent - 1) << 23 })
 }
 
-/// Gives each block's codes, in the weights' order, and its exponent to `write`, with the next of
-/// `outputs`.
+/// Calls `write` for each block, with the next of `outputs`, the codes in weight order and the
+/// exponent.
 #[inline(always)]
 fn each_block<Output>(
     dtype: DType,

@@ -21,7 +21,7 @@ pub(super) fn family_names(family: Family) -> (&'static str, &'static str) {
 }
 
 /// A layer's entry in `layer_types`.
-pub(super) fn mask_name(cache: CacheKind) -> &'static str {
+pub(super) fn layer_type(cache: CacheKind) -> &'static str {
     if cache == CacheKind::Full { "full_attention" } else { "sliding_attention" }
 }
 
@@ -32,7 +32,7 @@ pub(super) fn set(config: &mut Config, fields: Value) {
     }
 }
 
-/// What transformers would have said of a model that was read from GGUF.
+/// The `config.json` for a model that was read from GGUF.
 pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Config {
     let Checkpoint { weights, tokenizer, .. } = checkpoint;
     let spec = &weights.spec;
@@ -58,11 +58,11 @@ pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Conf
     });
     let attention_bias = weights.layers.iter().any(|layer| layer.output.bias.is_some());
     let mlp_bias = weights.layers.iter().any(|layer| layer.experts[0].down.bias.is_some());
-    let masks: Vec<&str> = spec.layers.iter().copied().map(mask_name).collect();
-    let particular = match spec.family {
+    let layer_types: Vec<&str> = spec.layers.iter().copied().map(layer_type).collect();
+    let specific = match spec.family {
         Family::GptOss => json!({
             "attention_bias": attention_bias,
-            "layer_types": masks,
+            "layer_types": layer_types,
             "sliding_window": spec.window,
             "num_local_experts": spec.experts,
             "num_experts_per_tok": spec.active_experts,
@@ -73,7 +73,7 @@ pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Conf
     };
     let mut config = Config::new();
     set(&mut config, common);
-    set(&mut config, particular);
+    set(&mut config, specific);
     if let Activation::ClampedSwiGlu { limit, .. } = spec.activation {
         set(&mut config, json!({"swiglu_limit": shortest(limit)}));
     }
@@ -85,7 +85,7 @@ pub(super) fn shortest(number: f32) -> f64 {
     number.to_string().parse().unwrap_or(f64::from(number))
 }
 
-/// An origin's configuration, made true of the folder that will hold these weights.
+/// The origin's configuration, updated to describe these weights in BF16.
 pub(super) fn for_weights(origin: &Config, weights: &Weights) -> Result<Value> {
     let mut config = origin.clone();
     // `auto_map` names Python files, which are not copied.
@@ -101,8 +101,8 @@ pub(super) fn for_weights(origin: &Config, weights: &Weights) -> Result<Value> {
         student::describe(&mut config, &weights.spec, sizes);
     }
     if !describes(&config, &weights.spec) {
-        let complaint = "the weights to write fit neither their origin's model nor its student";
-        return Err(Error::Argument(complaint.to_owned()));
+        let message = "the weights to write fit neither their origin's model nor its student";
+        return Err(Error::Argument(message.to_owned()));
     }
     Ok(Value::Object(config))
 }

@@ -3,7 +3,7 @@
 use crate::{DType, Matrix};
 
 /// A BF16 number as a file holds it.
-pub(super) type Number = [u8; 2];
+pub(super) type Bf16Bytes = [u8; 2];
 
 /// About the most numbers in a piece of a plain matrix.
 const PIECE_LEN: usize = 1 << 22;
@@ -21,7 +21,7 @@ pub(super) struct Entry {
 pub(super) enum Piece {
     Values(Vec<f32>),
     Rows(Matrix),
-    /// Matrices of one shape, whose rows take turns to become the columns.
+    /// Matrices of one shape, whose rows are interleaved and then transposed.
     Columns(Vec<Matrix>),
 }
 
@@ -30,7 +30,7 @@ impl Entry {
         Self { name, shape: shape.to_vec(), pieces: vec![Piece::Values(values.to_vec())] }
     }
 
-    /// Matrices of one width, each below the last.
+    /// Matrices of one width, stacked vertically.
     pub(super) fn rows(name: String, parts: &[&Matrix]) -> Self {
         let cols = parts[0].cols();
         let step = PIECE_LEN.div_ceil(cols);
@@ -65,11 +65,11 @@ impl Piece {
     }
 
     pub(super) fn size_bytes(&self) -> u64 {
-        (self.count() * size_of::<Number>()) as u64
+        (self.count() * size_of::<Bf16Bytes>()) as u64
     }
 
     /// The piece's bytes, made in `buffer`, which grows if it must.
-    pub(super) fn encode<'a>(&self, buffer: &'a mut Vec<Number>) -> &'a [u8] {
+    pub(super) fn encode<'a>(&self, buffer: &'a mut Vec<Bf16Bytes>) -> &'a [u8] {
         let count = self.count();
         if buffer.len() < count {
             buffer.resize(count, [0; 2]);
@@ -90,10 +90,10 @@ impl Piece {
 }
 
 /// `out` is `[cols, parts * rows]`.
-fn transpose(parts: &[Matrix], out: &mut [Number]) {
+fn transpose(parts: &[Matrix], out: &mut [Bf16Bytes]) {
     let (cols, outputs) = (parts[0].cols(), parts.len() * parts[0].rows());
     let mut floats = vec![0.0; cols];
-    let mut band: Vec<Number> = vec![[0; 2]; BAND * cols];
+    let mut band: Vec<Bf16Bytes> = vec![[0; 2]; BAND * cols];
     for first in (0..outputs).step_by(BAND) {
         let end = outputs.min(first + BAND);
         for (output, row) in (first..end).zip(band.chunks_mut(cols)) {
@@ -107,8 +107,8 @@ fn transpose(parts: &[Matrix], out: &mut [Number]) {
     }
 }
 
-/// `floats` is room for one row.
-fn encode_row(matrix: &Matrix, row: usize, floats: &mut [f32], out: &mut [Number]) {
+/// `floats` is scratch space for one row.
+fn encode_row(matrix: &Matrix, row: usize, floats: &mut [f32], out: &mut [Bf16Bytes]) {
     if matrix.dtype() == DType::BF16 {
         out.as_flattened_mut().copy_from_slice(matrix.row(row));
     } else {
@@ -117,8 +117,8 @@ fn encode_row(matrix: &Matrix, row: usize, floats: &mut [f32], out: &mut [Number
     }
 }
 
-/// To the nearest, and ties to even. Unlike `half`'s conversion, this vectorises.
-fn round(values: &[f32], out: &mut [Number]) {
+/// Rounds to the nearest BF16, ties to even. Unlike `half`'s conversion, this vectorises.
+fn round(values: &[f32], out: &mut [Bf16Bytes]) {
     for (number, value) in out.iter_mut().zip(values) {
         let bits = value.to_bits();
         let nearest = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));

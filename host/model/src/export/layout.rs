@@ -3,7 +3,7 @@
 use ws_core::{Family, ModelSpec, Pairing};
 
 use super::entry::Entry;
-use crate::names::{HF, Stacks};
+use crate::names::{Experts, HF};
 use crate::{Expert, Layer, Linear, Mixer, Weights};
 
 /// Every tensor of the folder, in the order of the forward pass.
@@ -47,7 +47,7 @@ impl LayerWriter<'_> {
     }
 
     fn attention(&mut self, [query, key, value]: &[Linear; 3]) {
-        let parts = [self.in_halves(query), self.in_halves(key), vec![value.clone()]];
+        let parts = [self.to_half_pairing(query), self.to_half_pairing(key), vec![value.clone()]];
         if self.spec.family == Family::Phi3 {
             self.fused(HF.fused_query_key_value, &parts.concat());
         } else {
@@ -57,8 +57,8 @@ impl LayerWriter<'_> {
         }
     }
 
-    /// Views that, one after another, put the rows that rotate together half a head apart.
-    fn in_halves(&self, linear: &Linear) -> Vec<Linear> {
+    /// Views that, when concatenated, put the two rows of each rotary pair half a head apart.
+    fn to_half_pairing(&self, linear: &Linear) -> Vec<Linear> {
         if self.spec.rope.pairing == Pairing::Halves {
             return vec![linear.clone()];
         }
@@ -81,7 +81,7 @@ impl LayerWriter<'_> {
     }
 
     fn routed_experts(&mut self, experts: &[Expert]) {
-        let Stacks::Interleaved { gate_up, down } = HF.stacks else {
+        let Experts::Interleaved { gate_up, down } = HF.experts else {
             unreachable!("Hugging Face interleaves gate and up");
         };
         self.stack(gate_up, experts.iter().map(|expert| [&expert.gate, &expert.up]).collect());

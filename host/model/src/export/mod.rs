@@ -4,12 +4,12 @@
 //! weights, or those of its student, without ever holding them all dequantised.
 
 mod config;
-mod draft;
 mod entry;
 mod layout;
 mod origin;
 mod rope;
 mod shards;
+mod staging;
 mod student;
 
 use std::fs::File;
@@ -20,10 +20,10 @@ use indicatif::DecimalBytes;
 use ws_core::files::hf_folder;
 use ws_core::{Error, Result};
 
-use self::draft::Draft;
-pub use self::draft::check_vacant;
 use self::entry::Entry;
 pub use self::origin::Origin;
+use self::staging::StagingDir;
+pub use self::staging::check_vacant;
 use crate::loaded::Format;
 use crate::{Checkpoint, LoadOptions, Weights};
 
@@ -40,7 +40,7 @@ pub fn open(source: &str) -> Result<(Checkpoint, Origin)> {
 /// Writes `weights`, which have the shape of the origin's model or of its student.
 ///
 /// `out` must be absent or an empty folder, and appears only when it is complete and on disk.
-/// `progress` is told the bytes done and the bytes in all, by one thread at a time.
+/// `progress` is called with the bytes written and the total, by one thread at a time.
 pub fn write_folder(
     out: &Path,
     origin: &Origin,
@@ -49,14 +49,14 @@ pub fn write_folder(
 ) -> Result<()> {
     let config = config::for_weights(&origin.config, weights)?;
     let entries = layout::entries(weights);
-    let draft = Draft::begin(out)?;
+    let staging = StagingDir::begin(out)?;
     let write = || -> io::Result<()> {
-        write_file(&draft.path().join(hf_folder::CONFIG), format!("{config:#}\n").as_bytes())?;
+        write_file(&staging.path().join(hf_folder::CONFIG), format!("{config:#}\n").as_bytes())?;
         for (name, bytes) in &origin.files {
-            write_file(&draft.path().join(name), bytes)?;
+            write_file(&staging.path().join(name), bytes)?;
         }
-        shards::write(draft.path(), &entries, shards::SHARD_BYTES, progress)?;
-        draft.publish()
+        shards::write(staging.path(), &entries, shards::SHARD_BYTES, progress)?;
+        staging.publish()
     };
     write().map_err(|cause| match cause.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {

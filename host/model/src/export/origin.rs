@@ -1,4 +1,4 @@
-//! What a folder needs beside its tensors.
+//! The files that an exported folder needs besides its tensors.
 
 use std::fmt;
 use std::path::Path;
@@ -15,8 +15,8 @@ use crate::Checkpoint;
 use crate::bytes::Bytes;
 use crate::loaded::RopeSettings;
 
-/// What is copied from a folder that has it. Only other programs read those that are spelled out.
-const COMPANIONS: [&str; 9] = [
+/// Files that are copied if the source has them. Only other programs read the last five.
+const COPIED_FILES: [&str; 9] = [
     TOKENIZER,
     TOKENIZER_CONFIG,
     GENERATION_CONFIG,
@@ -41,7 +41,7 @@ impl Origin {
         let config = serde_json::from_str(&read_text(&path)?)
             .map_err(|cause| Error::invalid(path.display(), cause))?;
         let mut files = Vec::new();
-        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
+        for name in COPIED_FILES.into_iter().filter(|name| folder.join(name).exists()) {
             files.push((name, Bytes::map(&folder.join(name))?.to_vec()));
         }
         Ok(Self { config, files })

@@ -12,7 +12,7 @@ use crate::loaded::{RopeSettings, Scaling};
 /// other bounds.
 const LLAMA3_CONTEXT: u32 = 8192;
 
-/// The nearest value of `rope_scaling`. Whether it is exact is for [`agree`] to say.
+/// The closest value of `rope_scaling`. The caller checks with [`agree`] that it is exact.
 pub(super) fn scaling(spec: &ModelSpec, settings: RopeSettings) -> Value {
     let (rope, theta) = (&spec.rope, settings.theta);
     let plain = Rope::plain(spec.head_dim, theta, rope.pairing);
@@ -41,8 +41,8 @@ pub(super) fn scaling(spec: &ModelSpec, settings: RopeSettings) -> Value {
     }
 }
 
-/// GGUF keeps only the divisors that Llama 3's settings give, so this works back from them. The
-/// share of a pair's speed that is kept rises in a line with its turns in the original context.
+/// Recovers Llama 3's settings from the frequency divisors, which are all that GGUF keeps. Between
+/// the two bounds, the blend is linear in a pair's rotations over the original context.
 fn llama3(plain: &Rope, scaled: &Rope) -> Value {
     let turns = |frequency: f32| f64::from(LLAMA3_CONTEXT) * f64::from(frequency) / TAU;
     let pairs: Vec<(f64, f64)> = (plain.frequencies.iter().zip(&scaled.frequencies))

@@ -1,4 +1,5 @@
-//! Safetensors files. Every piece's place is known beforehand, so all threads write at once.
+//! Writes safetensors files. Every piece's offset is known beforehand, so threads write in
+//! parallel.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -12,8 +13,8 @@ use ws_core::files::hf_folder::{INDEX, WEIGHTS};
 use super::entry::{Entry, Piece};
 use super::write_file;
 
-/// The most in one file, unless a single tensor is larger. File systems let one thread at a time
-/// write to a file, so a large model is written faster as many.
+/// The largest shard, unless a single tensor is larger. File systems serialise writes to one file,
+/// so several shards are written faster.
 pub(super) const SHARD_BYTES: u64 = 2_000_000_000;
 
 /// A piece and where it goes.
@@ -63,11 +64,11 @@ pub(super) fn write(
     paths.par_iter().try_for_each(|path| reopen(path)?.sync_all())?;
 
     if shards.len() > 1 {
-        let mut places = Map::new();
+        let mut weight_map = Map::new();
         for (shard, name) in shards.iter().zip(&names) {
-            places.extend(shard.iter().map(|entry| (entry.name.clone(), json!(name))));
+            weight_map.extend(shard.iter().map(|entry| (entry.name.clone(), json!(name))));
         }
-        let index = json!({"metadata": {"total_size": total}, "weight_map": places});
+        let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
         write_file(&folder.join(INDEX), format!("{index:#}\n").as_bytes())?;
     }
     Ok(())
@@ -91,7 +92,7 @@ fn split(entries: &[Entry], limit: u64) -> Vec<&[Entry]> {
     shards
 }
 
-/// All that comes before a file's numbers, padded so that they start on a cache line.
+/// A file's header, padded so that the data starts on a cache line.
 fn header(entries: &[Entry]) -> Vec<u8> {
     let mut table = json!({"__metadata__": {"format": "pt"}});
     let mut start = 0;

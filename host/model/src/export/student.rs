@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use ws_core::{CacheKind, Family, ModelSpec, STUDENT_WINDOW, StudentSpec};
 
-use super::config::{Config, family_names, mask_name, set};
+use super::config::{Config, family_names, layer_type, set};
 use super::layout::LayerWriter;
 use crate::names::HF;
 use crate::student::{Kda, Tpa, names};
@@ -23,7 +23,7 @@ pub(super) fn describe(config: &mut Config, spec: &ModelSpec, sizes: StudentSpec
         "model_type": names::MODEL_TYPE,
         "teacher_model_type": family_names(spec.family).0,
         (names::VERSION_KEY): names::VERSION,
-        "layer_types": masks(config, spec),
+        "layer_types": layer_types(config, spec),
         (names::MECHANISMS_KEY): mechanisms,
         "sliding_window": window,
         "head_dim": spec.head_dim,
@@ -36,17 +36,17 @@ pub(super) fn describe(config: &mut Config, spec: &ModelSpec, sizes: StudentSpec
     }
 }
 
-/// A TPA layer's mask is its own. KDA layers ignore theirs, and keep the schedule of gpt-oss or of
-/// an earlier student; otherwise they slide.
-fn masks(config: &Config, spec: &ModelSpec) -> Vec<Value> {
+/// The value of `layer_types`. KDA layers ignore their entry, so it is kept from gpt-oss or an
+/// earlier student, and is otherwise `sliding_attention`.
+fn layer_types(config: &Config, spec: &ModelSpec) -> Vec<Value> {
     let has_schedule = spec.family == Family::GptOss || config.contains_key(names::VERSION_KEY);
     let stated = config.get("layer_types").filter(|_| has_schedule);
     let usual = spec.family.caches(spec.layers.len(), Some(0));
     let mask = |layer: usize| -> Value {
-        match (spec.layers[layer], stated.and_then(|masks| masks.get(layer))) {
+        match (spec.layers[layer], stated.and_then(|layer_types| layer_types.get(layer))) {
             (CacheKind::State, Some(mask)) => mask.clone(),
-            (CacheKind::State, None) => mask_name(usual[layer]).into(),
-            (cache, _) => mask_name(cache).into(),
+            (CacheKind::State, None) => layer_type(usual[layer]).into(),
+            (cache, _) => layer_type(cache).into(),
         }
     };
     (0..spec.layers.len()).map(mask).collect()

@@ -1,4 +1,4 @@
-//! A GGUF file's metadata and tensors, before any meaning is given to them.
+//! Parses a GGUF file's metadata and tensor table, whatever the architecture.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -43,8 +43,8 @@ pub(super) fn read(path: &Path) -> Result<(Fields, Tensors)> {
     let metadata = Fields::new(&file, metadata);
     let alignment = metadata.get::<usize>("general.alignment")?.unwrap_or(32);
     if !alignment.is_power_of_two() {
-        let complaint = format!("should be a power of two, found {alignment}");
-        return Err(metadata.invalid("general.alignment", complaint));
+        let message = format!("should be a power of two, found {alignment}");
+        return Err(metadata.invalid("general.alignment", message));
     }
     let data_start = len.next_multiple_of(alignment);
 
@@ -52,8 +52,7 @@ pub(super) fn read(path: &Path) -> Result<(Fields, Tensors)> {
     let mut free_from = 0;
     entries.sort_by_key(|entry| entry.offset);
     for Entry { name, shape, type_id, offset } in entries {
-        let invalid =
-            |complaint: String| Error::invalid(&file, format!("tensor `{name}` {complaint}"));
+        let invalid = |message: String| Error::invalid(&file, format!("tensor `{name}` {message}"));
         let encoding = encoding(type_id);
         let size = match encoding {
             Encoding::Weights(dtype) => size_bytes(dtype, &shape).map_err(invalid)?,

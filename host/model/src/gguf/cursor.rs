@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-/// Over the size of any real header, most of which is the vocabulary.
+/// Larger than any real header, most of which is the vocabulary.
 const MAX_HEADER_BYTES: usize = 256 << 20;
 /// Items in all arrays together. An item takes more room in memory than in the file.
 const MAX_ITEMS: usize = 4 << 20;
 const MAX_NESTING: usize = 4;
 
-/// A failure's cause, to which the caller adds the file and the place.
+/// A result whose error lacks the file and the key, which the caller adds.
 pub(super) type Parsed<T> = Result<T, String>;
 
 /// Reads forward, and checks every length before it is used.
@@ -117,7 +117,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// JSON would make a null of NaN, and a null would pass for an absent key.
+/// Keeps a non-finite number as a string, because JSON's null would look like an absent key.
 fn float(number: f64) -> Value {
     if number.is_finite() { Value::from(number) } else { Value::String(number.to_string()) }
 }

@@ -1,8 +1,8 @@
 //! Reading a GGUF file.
 
+mod config;
 mod container;
 mod cursor;
-mod describe;
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use ws_core::{Error, Result};
 use ws_tokenizer::Tokenizer;
 
 use crate::assemble::assemble;
-use crate::inventory::Label;
+use crate::inventory::QuantLabel;
 use crate::loaded::{Format, Loaded};
 use crate::{DType, Matrix, SamplingDefaults, names};
 
@@ -22,8 +22,8 @@ pub(crate) fn load(path: &Path) -> Result<Loaded> {
         return Err(Error::unsupported(path.display(), feature));
     }
     tensors.check_types()?;
-    let (blueprint, rope) = describe::blueprint(&metadata, &mut tensors)?;
-    let weights = assemble(blueprint, &names::GGUF, tensors)?;
+    let (model_config, rope) = config::model_config(&metadata, &mut tensors)?;
+    let weights = assemble(model_config, &names::GGUF, tensors)?;
     let tokenizer = Tokenizer::from_gguf(&metadata, &weights.spec)?;
     let label =
         metadata.value("general.file_type").and_then(|file_type| label(file_type.as_u64()?));
@@ -39,22 +39,22 @@ pub fn read_gguf_tensor(path: impl AsRef<Path>, name: &str) -> Result<Matrix> {
 }
 
 /// What llama.cpp means by a `general.file_type`.
-fn label(file_type: u64) -> Option<Label> {
-    let mix = |name, base, fallback| Label { name, base, fallback };
+fn label(file_type: u64) -> Option<QuantLabel> {
+    let mix = |name, base, fallback| QuantLabel { name, base, fallback };
     Some(match file_type {
-        0 => Label::uniform(DType::F32),
-        1 => Label::uniform(DType::F16),
-        2 => Label::uniform(DType::Q4_0),
-        3 => Label::uniform(DType::Q4_1),
-        7 => Label::uniform(DType::Q8_0),
-        8 => Label::uniform(DType::Q5_0),
-        9 => Label::uniform(DType::Q5_1),
+        0 => QuantLabel::uniform(DType::F32),
+        1 => QuantLabel::uniform(DType::F16),
+        2 => QuantLabel::uniform(DType::Q4_0),
+        3 => QuantLabel::uniform(DType::Q4_1),
+        7 => QuantLabel::uniform(DType::Q8_0),
+        8 => QuantLabel::uniform(DType::Q5_0),
+        9 => QuantLabel::uniform(DType::Q5_1),
         14 => mix("Q4_K_S", DType::Q4K, DType::Q5_0),
         15 => mix("Q4_K_M", DType::Q4K, DType::Q5_0),
         16 => mix("Q5_K_S", DType::Q5K, DType::Q5_1),
         17 => mix("Q5_K_M", DType::Q5K, DType::Q5_1),
         18 => mix("Q6_K", DType::Q6K, DType::Q8_0),
-        32 => Label::uniform(DType::BF16),
+        32 => QuantLabel::uniform(DType::BF16),
         _ => return None,
     })
 }

@@ -1,6 +1,6 @@
 //! Reading a Hugging Face folder.
 
-mod describe;
+mod config;
 mod rope;
 mod shards;
 
@@ -22,8 +22,8 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
         return Err(Error::invalid(folder.display(), cause));
     }
     let config = Fields::from_json(&folder.join(CONFIG))?;
-    let blueprint = describe::blueprint(&config)?;
-    let weights = assemble(blueprint, &names::HF, shards::read(folder)?)?;
+    let model_config = config::model_config(&config)?;
+    let weights = assemble(model_config, &names::HF, shards::read(folder)?)?;
     let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
     let tokenizer = Tokenizer::from_folder(folder, &config, &generation, weights.spec.vocab_size)?;
     let sampling = SamplingDefaults::from_generation_config(&generation);
@@ -33,5 +33,5 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
 
 /// The model that a `config.json` describes.
 pub(crate) fn read_spec(config: &Fields) -> Result<ModelSpec> {
-    Ok(describe::blueprint(config)?.spec)
+    Ok(config::model_config(config)?.spec)
 }

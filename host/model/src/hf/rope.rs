@@ -38,7 +38,7 @@ pub(super) fn rope(
             let factor = block.positive("factor", None)? as f32;
             rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
         }
-        "llama3" => slow_long_waves(&mut rope, &block, original_context()?)?,
+        "llama3" => apply_llama3_scaling(&mut rope, &block, original_context()?)?,
         // Early Phi-3 configurations call longrope `yarn`.
         "yarn" if block.value("long_factor").is_some() => {
             return Err(block.unsupported("long_factor", "none: longrope cannot be run exactly"));
@@ -72,9 +72,8 @@ fn stated_scale(block: &Fields, factor: f64) -> Result<Option<f64>> {
     Ok(block.get::<f64>("attention_factor")?.or(ratio))
 }
 
-/// Llama 3's scaling: pairs that turn seldom within the original context are slowed by the factor,
-/// those that turn often are kept, and those between are blended.
-fn slow_long_waves(rope: &mut Rope, block: &Fields, original_context: f64) -> Result<()> {
+/// Divides low frequencies by the factor, keeps high ones, and blends those in between.
+fn apply_llama3_scaling(rope: &mut Rope, block: &Fields, original_context: f64) -> Result<()> {
     let factor = block.positive("factor", None)?;
     let (low, high) =
         (block.positive("low_freq_factor", None)?, block.positive("high_freq_factor", None)?);

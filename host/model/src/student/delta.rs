@@ -14,9 +14,9 @@ pub struct Steps<'a> {
     pub queries: &'a [f32],
     /// Scaled to unit length.
     pub keys: &'a [f32],
-    /// What each key should give.
+    /// The values to store under the keys.
     pub values: &'a [f32],
-    /// From 0 to 1: what each row of the state keeps.
+    /// From 0 to 1: the fraction of each row of the state that is kept.
     pub decays: &'a [f32],
     /// `[tokens]`, from 0 to 1.
     pub strengths: &'a [f32],
@@ -29,7 +29,7 @@ impl Steps<'_> {
         self.keys.len() / self.strengths.len()
     }
 
-    /// Some of the tokens.
+    /// A range of the tokens.
     #[inline(always)]
     pub fn part(&self, tokens: std::ops::Range<usize>) -> Self {
         let span = tokens.start * self.width()..tokens.end * self.width();
@@ -73,7 +73,7 @@ fn add_rows(out: &mut [f32], rows: &[f32], weights: &[f32]) {
     }
 }
 
-/// Products of decays reach the subnormal range, where arithmetic is very slow.
+/// Flushes tiny results to zero, because subnormal arithmetic is very slow.
 #[inline(always)]
 fn decayed(value: f32, decay: f32) -> f32 {
     if (value * decay).abs() < 1e-18 { 0.0 } else { value * decay }
@@ -138,7 +138,7 @@ pub fn chunked(steps: Steps<'_>, state: &mut [f32], out: &mut [f32]) {
     }
 }
 
-/// The state in the middle of a chunk, which is never formed.
+/// The state partway through a chunk, in factored form.
 struct View<'a> {
     state: &'a [f32],
     left: &'a [f32],
@@ -147,7 +147,7 @@ struct View<'a> {
 }
 
 impl View<'_> {
-    /// `out = S^T probe`, after `count` tokens have written. `weights` is room to work in.
+    /// `out = S^T probe`, after `count` tokens have written. `weights` is scratch space.
     #[inline(always)]
     fn read(&self, count: usize, probe: &[f32], weights: &mut [f32], out: &mut [f32]) {
         let width = probe.len();
@@ -174,12 +174,13 @@ mod tests {
     fn the_chunked_form_equals_the_recurrent_one_however_fast_the_decay() {
         let mut random = SmallRng::seed_from_u64(0);
         for (width, tokens, slowest) in [(64, 50, 0.9), (12, CHUNK, 0.0), (20, 1, 0.5)] {
-            let mut draw = |count: usize, range: std::ops::Range<f32>| -> Vec<f32> {
+            let mut random_values = |count: usize, range: std::ops::Range<f32>| -> Vec<f32> {
                 (0..count).map(|_| random.random_range(range.clone())).collect()
             };
-            let [queries, keys, values] = [(); 3].map(|()| draw(tokens * width, -0.2..0.2));
+            let [queries, keys, values] =
+                [(); 3].map(|()| random_values(tokens * width, -0.2..0.2));
             let (mut decays, strengths) =
-                (draw(tokens * width, slowest..1.0), draw(tokens, 0.0..1.0));
+                (random_values(tokens * width, slowest..1.0), random_values(tokens, 0.0..1.0));
             decays[3] = 0.0;
             let steps = Steps {
                 queries: &queries,
@@ -188,7 +189,7 @@ mod tests {
                 decays: &decays,
                 strengths: &strengths,
             };
-            let start = (draw(width * width, -1.0..1.0), vec![f32::NAN; tokens * width]);
+            let start = (random_values(width * width, -1.0..1.0), vec![f32::NAN; tokens * width]);
             let (mut one, mut other) = (start.clone(), start);
             recurrent(steps, &mut one.0, &mut one.1);
             chunked(steps, &mut other.0, &mut other.1);

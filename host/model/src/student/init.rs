@@ -1,4 +1,4 @@
-//! An untrained student: its teacher's tensors, around freshly drawn TPA and KDA layers.
+//! An untrained student: its teacher's tensors, with randomly initialised TPA and KDA layers.
 
 use std::f32::consts::TAU;
 
@@ -16,32 +16,32 @@ const KDA_STD: f32 = 0.02;
 
 /// Makes a teacher's student, which shares the teacher's matrices and does not copy them.
 ///
-/// Fresh numbers are ones that BF16 holds exactly. They depend on the seed and the teacher's shape,
-/// and not on the number of threads.
+/// The new weights are exact in BF16. They depend on the seed and the teacher's shape, and not on
+/// the number of threads.
 pub fn init(teacher: &Weights, seed: u64) -> Result<Weights> {
     if teacher.spec.student.is_some() {
-        let complaint = "expected a teacher with ordinary attention, found a student";
-        return Err(Error::Argument(complaint.to_owned()));
+        let message = "expected a teacher with ordinary attention, found a student";
+        return Err(Error::Argument(message.to_owned()));
     }
     let sizes = StudentSpec::default();
     let mut student = Weights { spec: sizes.of(&teacher.spec), ..teacher.clone() };
     let spec = &student.spec;
-    let mut fresh = Fresh(SmallRng::seed_from_u64(seed));
+    let mut init = Initializer(SmallRng::seed_from_u64(seed));
     for (layer, &cache) in student.layers.iter_mut().zip(&spec.layers) {
         if cache == CacheKind::State {
-            layer.mixer = Mixer::Kda(Box::new(fresh.kda(spec, sizes.taps)));
-            layer.output = fresh.normal(spec.hidden_size, spec.heads * spec.head_dim);
+            layer.mixer = Mixer::Kda(Box::new(init.kda(spec, sizes.taps)));
+            layer.output = init.normal(spec.hidden_size, spec.heads * spec.head_dim);
             layer.sinks = None;
         } else {
-            layer.mixer = Mixer::Tpa(Box::new(fresh.tpa(spec, sizes.ranks)));
+            layer.mixer = Mixer::Tpa(Box::new(init.tpa(spec, sizes.ranks)));
         }
     }
     Ok(student)
 }
 
-struct Fresh(SmallRng);
+struct Initializer(SmallRng);
 
-impl Fresh {
+impl Initializer {
     fn tpa(&mut self, spec: &ModelSpec, ranks: [usize; 3]) -> Tpa {
         let factors = ranks.map(|rank| Factors {
             heads: self.xavier(spec.heads * rank, spec.hidden_size),
@@ -50,21 +50,22 @@ impl Fresh {
         Tpa { factors }
     }
 
-    /// As transformers' `kimi_linear` begins, but for the convolution. That has PyTorch's default,
-    /// since taps as small as the projections' weights would sink outputs below the norm's epsilon.
+    /// Initialises as transformers' `kimi_linear` does, except that the convolution has PyTorch's
+    /// default. Taps as small as the projections' weights would put outputs below the norm's
+    /// epsilon.
     fn kda(&mut self, spec: &ModelSpec, taps: usize) -> Kda {
         let ModelSpec { hidden_size: hidden, heads, head_dim, .. } = *spec;
         let width = heads * head_dim;
         let tap_bound = (taps as f32).sqrt().recip();
         // Softplus turns this into a step from 0.001 to 0.1, whose logarithm is uniform.
-        let forget_bias = |share: f32| (0.001 * 100.0_f32.powf(share)).exp_m1().ln();
+        let forget_bias = |uniform: f32| (0.001 * 100.0_f32.powf(uniform)).exp_m1().ln();
         Kda {
             query_key_value: [(); 3].map(|()| self.normal(width, hidden)),
-            convolution: self.vector(3 * width * taps, |share| centred(share) * tap_bound),
+            convolution: self.vector(3 * width * taps, |uniform| centred(uniform) * tap_bound),
             forget_in: self.normal(head_dim, hidden),
             forget_out: self.normal(width, head_dim),
             forget_bias: self.vector(width, forget_bias),
-            log_rates: self.vector(heads, |share| (1.0 + 15.0 * share).ln()),
+            log_rates: self.vector(heads, |uniform| (1.0 + 15.0 * uniform).ln()),
             strength: self.normal(heads, hidden),
             gate_in: self.normal(head_dim, hidden),
             gate_out: self.normal(width, head_dim),
@@ -79,7 +80,7 @@ impl Fresh {
 
     fn xavier(&mut self, rows: usize, cols: usize) -> Linear {
         let bound = (6.0 / (rows + cols) as f32).sqrt();
-        self.linear(rows, cols, |shares| shares.map(|share| centred(share) * bound))
+        self.linear(rows, cols, |uniforms| uniforms.map(|uniform| centred(uniform) * bound))
     }
 
     /// By the Box-Muller transform.
@@ -115,6 +116,6 @@ impl Fresh {
 }
 
 /// From `0..1` to `-1..1`.
-fn centred(share: f32) -> f32 {
-    2.0 * share - 1.0
+fn centred(uniform: f32) -> f32 {
+    2.0 * uniform - 1.0
 }

@@ -13,7 +13,7 @@ use crate::{Linear, Mixer};
 const MAX_RANK: usize = 64;
 const MAX_TAPS: usize = 16;
 
-/// Makes a description that was read as the teacher's into the student's.
+/// Turns a spec that was read as the teacher's into the student's.
 pub(crate) fn describe(config: &Fields, spec: &mut ModelSpec) -> Result<()> {
     if config.require::<usize>(VERSION_KEY)? != VERSION {
         let expected = format!("{VERSION}; a newer ws-host may read it");
@@ -23,8 +23,8 @@ pub(crate) fn describe(config: &Fields, spec: &mut ModelSpec) -> Result<()> {
     let mechanisms = config.list::<&str>(key)?.unwrap_or_default();
     let (count, found) = (spec.layers.len(), mechanisms.len());
     if found != count {
-        let complaint = format!("should have {count} entries, one for each layer, found {found}");
-        return Err(config.invalid(key, complaint));
+        let message = format!("should have {count} entries, one for each layer, found {found}");
+        return Err(config.invalid(key, message));
     }
     for (layer, name) in spec.layers.iter_mut().zip(mechanisms) {
         match name {

@@ -1,8 +1,8 @@
 //! The hybrid student: a teacher's embeddings and experts, with TPA and KDA layers in place of
 //! attention. `docs/training.md` gives the formulas.
 //!
-//! A layer whose cache is [`ws_core::CacheKind::State`] is KDA, and any other is TPA. Below, `H` is the
-//! heads, `D` the head size and `W` is `H * D`.
+//! A layer whose cache is [`ws_core::CacheKind::State`] is KDA, and any other is TPA. Below, `H` is
+//! the number of heads, `D` the head size and `W` is `H * D`.
 
 pub mod delta;
 mod init;

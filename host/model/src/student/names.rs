@@ -1,4 +1,4 @@
-//! What a student's folder calls the things that its teacher's does not have.
+//! The configuration keys and tensor names that a student adds to its teacher's.
 //!
 //! Tensor names follow `model.layers.N.`, and a projection's takes `.weight`. KDA's query, key and
 //! value projections, and every layer's output and sinks, keep the names that attention has.

@@ -27,7 +27,7 @@ pub struct Recipe {
     pub experts: DType,
     /// None ties the head to the embedding.
     pub head: Option<DType>,
-    /// Decides every number.
+    /// The seed for all of the weights.
     pub seed: u64,
 }
 
@@ -93,28 +93,28 @@ pub fn tiny_llama() -> ModelSpec {
     }
 }
 
-/// Random weights for a description, with the biases, sinks and routers of its family.
+/// Random weights for a spec, with the biases, sinks and routers of its family.
 pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
-    let mut maker = Maker(SmallRng::seed_from_u64(recipe.seed));
+    let mut generator = Generator(SmallRng::seed_from_u64(recipe.seed));
     let (vocab, hidden) = (spec.vocab_size, spec.hidden_size);
     let head_std = 2.0 / (hidden as f32).sqrt();
     // A tied head is as large as the embedding, so the last norm scales the logits down.
     let last_gain = if recipe.head.is_some() { 1.0 } else { head_std };
     Weights {
         spec: spec.clone(),
-        embedding: maker.matrix(recipe.embedding, vocab, hidden, 1.0),
-        layers: spec.layers.iter().map(|&cache| maker.layer(spec, cache, recipe)).collect(),
-        output_norm: maker.vector(hidden, last_gain, 0.2 * last_gain),
-        head: recipe.head.map(|dtype| maker.matrix(dtype, vocab, hidden, head_std)),
+        embedding: generator.matrix(recipe.embedding, vocab, hidden, 1.0),
+        layers: spec.layers.iter().map(|&cache| generator.layer(spec, cache, recipe)).collect(),
+        output_norm: generator.vector(hidden, last_gain, 0.2 * last_gain),
+        head: recipe.head.map(|dtype| generator.matrix(dtype, vocab, hidden, head_std)),
     }
 }
 
-struct Maker(SmallRng);
+struct Generator(SmallRng);
 
-impl Maker {
+impl Generator {
     fn layer(&mut self, spec: &ModelSpec, cache: CacheKind, recipe: &Recipe) -> Layer {
         let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
-        let (wide, narrow) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let gpt_oss = spec.family == Family::GptOss;
         let softmax_oss = gpt_oss && cache != CacheKind::State;
         let attention_bias = gpt_oss || spec.family == Family::Qwen2;
@@ -123,11 +123,11 @@ impl Maker {
             mixer: match spec.student {
                 Some(student) => self.student_mixer(spec, student, cache, recipe.attention),
                 None => Mixer::Attention(Box::new(
-                    [wide, narrow, narrow]
+                    [q_dim, kv_dim, kv_dim]
                         .map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)),
                 )),
             },
-            output: self.linear(recipe.attention, hidden, wide, softmax_oss),
+            output: self.linear(recipe.attention, hidden, q_dim, softmax_oss),
             sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
             expert_norm: self.vector(hidden, 1.0, 0.2),
             router: (gpt_oss || spec.experts > 1)

@@ -2,11 +2,11 @@
 
 use ws_core::{CacheKind, ModelSpec, StudentSpec};
 
-use super::Maker;
+use super::Generator;
 use crate::student::{Factors, Kda, Tpa};
 use crate::{DType, Linear, Mixer};
 
-impl Maker {
+impl Generator {
     pub(super) fn student_mixer(
         &mut self,
         spec: &ModelSpec,

@@ -11,12 +11,12 @@ use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
 
 use super::{example, gpt_oss, hooking, tokens, weights};
-use crate::corpus::{Corpus, Text, Trie};
+use crate::corpus::{Corpus, Sequence, Trie};
 use crate::decoder::Decoder;
 use crate::hooked::{self, Gate, Window};
-use crate::latent::Latent;
-use crate::loss::{self, Goal};
-use crate::ops::{numbers, tensor};
+use crate::latent::WorkspaceTensors;
+use crate::loss::{self, LossTerm};
+use crate::ops::{tensor, to_floats};
 
 const STRENGTHS: [f32; 7] = [1.0, 1.0, 0.0, 0.4, 1.0, 0.0, 1.0];
 
@@ -26,7 +26,7 @@ struct Case {
     workspace: Workspace,
     decoder: Decoder,
     corpus: Corpus,
-    texts: Vec<Text>,
+    seqs: Vec<Sequence>,
 }
 
 /// What the backend gave at one step.
@@ -43,10 +43,10 @@ impl Case {
         let adapter = Some(synth::adapter(spec, &plain, hooking.nvirt, 4, shared, 2));
         let mut trie = Trie::default();
         let examples = [example(0, tokens(5, 7)), example(1, tokens(7, 8))];
-        let texts = examples.iter().map(|example| trie.add(example, spec).unwrap()).collect();
+        let seqs = examples.iter().map(|example| trie.add(example, spec).unwrap()).collect();
         let decoder = Decoder::new(&weights).unwrap();
         let corpus = trie.run(&decoder, &hooking.layers, |_, _| {}).unwrap();
-        Self { weights, workspace: Workspace { adapter, ..plain }, decoder, corpus, texts }
+        Self { weights, workspace: Workspace { adapter, ..plain }, decoder, corpus, seqs }
     }
 
     fn tensors(&self) -> Vec<Tensor> {
@@ -57,15 +57,15 @@ impl Case {
     /// The slots, and what the head reads, when the probes read these residuals.
     fn run(&self, tensors: &[Tensor], residuals: &[Vec<&[f32]>]) -> (Tensor, Tensor) {
         let (hooking, mut windows) = (hooking(), Vec::new());
-        for text in &self.texts {
+        for seq in &self.seqs {
             let gates = STRENGTHS.map(|strength| Gate { strength, ..Gate::default() });
             windows.push(Window {
-                text,
-                start: text.first,
-                gates: gates[..text.steps().len()].to_vec(),
+                seq,
+                start: seq.first,
+                gates: gates[..seq.steps().len()].to_vec(),
             });
         }
-        let latent = Latent::new(tensors, hooking.shape.iterations);
+        let latent = WorkspaceTensors::new(tensors, hooking.shape.iterations);
         let slots = latent.slots(residuals).unwrap();
         let outcome = hooked::run(&self.decoder, &self.corpus, &hooking, &latent, &windows, &slots);
         (slots, outcome.unwrap().output)
@@ -73,26 +73,26 @@ impl Case {
 
     /// Cross-entropy plus divergence.
     fn loss(&self, tensors: &[Tensor]) -> Tensor {
-        let (mut residuals, mut goals) = (Vec::new(), Vec::new());
-        for text in &self.texts {
+        let (mut residuals, mut terms) = (Vec::new(), Vec::new());
+        for seq in &self.seqs {
             let mut own = Vec::new();
-            for at in text.steps() {
-                let step = self.corpus.step(text, at);
+            for at in seq.steps() {
+                let step = self.corpus.step(seq, at);
                 own.push(step.residuals.as_slice());
-                goals.push(Goal {
-                    target: text.tokens[at + 1],
-                    base: &step.belief,
-                    fit: 0.1,
-                    keep: 0.2,
+                terms.push(LossTerm {
+                    target: seq.tokens[at + 1],
+                    base: &step.prediction,
+                    ce_weight: 0.1,
+                    kl_weight: 0.2,
                 });
             }
             residuals.push(own);
         }
-        loss::judge(&self.decoder, &self.run(tensors, &residuals).1, &goals).unwrap().0
+        loss::compute(&self.decoder, &self.run(tensors, &residuals).1, &terms).unwrap().0
     }
 
     /// Runs a text on the CPU backend, as the engine would.
-    fn serve(&self, text: &Text) -> Vec<Served> {
+    fn serve(&self, seq: &Sequence) -> Vec<Served> {
         let hooking = hooking();
         let (hooks, count) = (hooking.layers.len(), hooking.nvirt);
         let options = BackendOptions {
@@ -104,16 +104,14 @@ impl Case {
         let exact = CpuOptions { precision: Precision::F32, threads: Some(1) };
         let mut backend = CpuBackend::new(self.weights.clone(), options, exact).unwrap();
         let paged = BatchEntry { full_pages: &[0], window_pages: &[0], ..BatchEntry::default() };
-        backend
-            .step(&[BatchEntry { tokens: &text.tokens[..text.first], ..paged.clone() }])
-            .unwrap();
+        backend.step(&[BatchEntry { tokens: &seq.tokens[..seq.first], ..paged.clone() }]).unwrap();
 
         let (mut slots, mut served) = (self.workspace.initial.clone(), Vec::new());
-        for (step, at) in text.steps().enumerate() {
+        for (step, at) in seq.steps().enumerate() {
             let (entries, strengths) =
                 ((1_u32 << (count * (step + 1))) - 1, vec![STRENGTHS[step]; hooks]);
             let row = BatchEntry {
-                tokens: &text.tokens[at..=at],
+                tokens: &seq.tokens[at..=at],
                 cache_index: at,
                 position: at,
                 virtual_pages: &[VirtualPage {
@@ -150,7 +148,7 @@ impl Case {
 fn slots_and_logits_equal_the_cpu_backends_when_the_probes_read_the_same_residuals() {
     for (spec, shared) in [(gpt_oss(), true), (synth::tiny_llama(), false)] {
         let case = Case::new(&spec, shared);
-        let served: Vec<Vec<Served>> = case.texts.iter().map(|text| case.serve(text)).collect();
+        let served: Vec<Vec<Served>> = case.seqs.iter().map(|seq| case.serve(seq)).collect();
         let residuals: Vec<Vec<&[f32]>> = served
             .iter()
             .map(|steps| steps.iter().map(|step| step.residuals.as_slice()).collect())
@@ -158,7 +156,7 @@ fn slots_and_logits_equal_the_cpu_backends_when_the_probes_read_the_same_residua
         let (slots, output) = case.run(&case.tensors(), &residuals);
 
         let expected = served.iter().flatten().flat_map(|step| &step.slots_before);
-        for (found, expected) in numbers(&slots).unwrap().iter().zip(expected) {
+        for (found, expected) in to_floats(&slots).unwrap().iter().zip(expected) {
             assert!((found - expected).abs() < 1e-4, "a slot has {found}, not {expected}");
         }
         let mut logits = case.decoder.logits(&output).unwrap();
@@ -174,8 +172,8 @@ fn slots_and_logits_equal_the_cpu_backends_when_the_probes_read_the_same_residua
                 );
             }
         }
-        let text = &case.texts[0];
-        let (base, hooked) = (&case.corpus.step(text, text.first).belief.top, &served[0][0].top);
+        let seq = &case.seqs[0];
+        let (base, hooked) = (&case.corpus.step(seq, seq.first).prediction.top, &served[0][0].top);
         let moved = base.iter().zip(hooked).any(|(base, hooked)| (base.1 - hooked.1).abs() > 0.02);
         assert!(moved, "the adapter should change the logits");
     }
@@ -200,7 +198,7 @@ fn gradients_through_the_frozen_model_match_finite_differences() {
             let variable = Var::from_tensor(&tensors[index]).unwrap().as_tensor().clone();
             let gradient =
                 loss_with(variable.clone()).backward().unwrap().remove(&variable).unwrap().detach();
-            let square: f32 = numbers(&gradient).unwrap().iter().map(|value| value * value).sum();
+            let square: f32 = to_floats(&gradient).unwrap().iter().map(|value| value * value).sum();
             // If the gradient is right, these nudges change the loss by `CHANGE` each way.
             let [up, down] = [CHANGE, -CHANGE].map(|change| {
                 let nudge = gradient.affine(change / f64::from(square), 0.0).unwrap();

@@ -7,7 +7,7 @@ use ws_core::{CacheKind, ModelSpec, Token, WorkspaceShape};
 use ws_model::synth::{self, Recipe};
 use ws_model::{DType, Weights};
 
-use crate::{Example, Hooking};
+use crate::{Example, HookSettings};
 
 /// Has sinks, biases, experts, YaRN, and a window that is shorter than the examples.
 fn gpt_oss() -> ModelSpec {
@@ -20,9 +20,9 @@ fn weights(spec: &ModelSpec) -> Weights {
 }
 
 /// Layer 0 of [`gpt_oss`] has a window, so it gets a delta and no entries.
-fn hooking() -> Hooking {
+fn hooking() -> HookSettings {
     let shape = WorkspaceShape { probe_dim: 16, slots: 3, slot_dim: 24, iterations: 2 };
-    Hooking { layers: vec![0, 1, 3], shape, nvirt: 2, max_write_ratio: 0.18 }
+    HookSettings { layers: vec![0, 1, 3], shape, nvirt: 2, max_write_ratio: 0.18 }
 }
 
 fn tokens(len: u32, seed: u32) -> Vec<Token> {

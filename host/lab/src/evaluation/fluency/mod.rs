@@ -16,16 +16,16 @@ use ws_runtime::recall;
 
 use self::quiz::{Choice, Question};
 use self::results::Results;
-use super::rig::Rig;
+use super::harness::Harness;
 use super::tasks::facts::Fact;
-use super::tasks::item::instructed;
+use super::tasks::item::with_system_prompt;
 use super::{Setup, parallel};
 use crate::progress;
 
-/// `evals/data/README.md` has its credits.
+/// The default prose to score. `evals/data/README.md` has its credits.
 pub const PROSE: &str = include_str!("../../../../../evals/data/guard.txt");
 
-/// A way to run the model.
+/// One arm of the experiment: a configuration of the hooks.
 struct Arm {
     name: &'static str,
     hooks: HookConfig,
@@ -40,8 +40,8 @@ struct Script {
     choices: Vec<Choice>,
 }
 
-/// What one arm made of one script.
-struct Reading {
+/// The result of one script in one arm.
+struct ScriptResult {
     /// A passage's mean negative log-likelihood; none for a quiz.
     loss: Option<f64>,
     marks: Vec<bool>,
@@ -54,45 +54,45 @@ struct Reading {
 
 /// Scores `prose` and the quizzes in each arm, publishes the report, and fails past a limit.
 pub fn run(setup: &Setup, prose: &str) -> Result<()> {
-    let rig = Rig::start(setup, None)?;
-    let mut scripts = passages(setup, &rig.encode(prose)?)?;
+    let harness = Harness::start(setup, None)?;
+    let mut scripts = passages(setup, &harness.encode(prose)?)?;
     scripts.extend(quizzes(setup)?);
     let longest = scripts.iter().map(|script| script.tokens.len()).max().unwrap_or(0);
     let steps: usize = scripts.iter().map(|script| script.tokens.len()).sum();
     let numbered: Vec<(usize, &Script)> = scripts.iter().enumerate().collect();
     // Each episode has pages of its own, so a full cache takes more than its entries.
-    let width = rig.width(longest + 2 * rig.hooks.max_entries + 128);
+    let concurrency = harness.concurrency(longest + 2 * harness.hooks.max_entries + 128);
 
-    let mut readings = Vec::new();
-    for arm in arms(&rig, longest) {
+    let mut runs = Vec::new();
+    for arm in arms(&harness, longest) {
         let progress = progress::items(arm.name, steps)?;
         let work = |&(number, script): &(usize, &Script)| {
-            read(&rig, &arm, script, &mut setup.seed.item("episodes", number), &progress)
+            run_script(&harness, &arm, script, &mut setup.seed.item("episodes", number), &progress)
         };
-        readings.push((arm.name, parallel::map(&numbered, width, work)?));
+        runs.push((arm.name, parallel::map(&numbered, concurrency, work)?));
     }
     ensure!(
-        rig.runtime.engine.stats().squeezes == 0,
+        harness.runtime.engine.stats().squeezes == 0,
         "the KV pool was too small to keep all of the virtual KV; raise kv.pool_mib"
     );
 
-    let results = Results::new(setup.plan.fluency, rig.hooks.max_entries, &readings);
-    results.report(&rig.subject)?.publish(&setup.out)?;
+    let results = Results::new(setup.plan.fluency, harness.hooks.max_entries, &runs);
+    results.report(&harness.run_info)?.publish(&setup.out)?;
     results.verdict()
 }
 
-/// The plain model first.
-fn arms(rig: &Rig, longest: usize) -> Vec<Arm> {
+/// The arms to run. The first is the plain model, which is the baseline.
+fn arms(harness: &Harness, longest: usize) -> Vec<Arm> {
     // The episodes must outlast each script, or the cache would not stay full.
     let lasting =
-        HookConfig { ttl_steps: rig.hooks.ttl_steps.max(longest as u32 + 1), ..rig.hooks };
+        HookConfig { ttl_steps: harness.hooks.ttl_steps.max(longest as u32 + 1), ..harness.hooks };
     let mut arms = vec![
         Arm { name: "unhooked", hooks: HookConfig::OFF, is_filled: false },
         Arm { name: "hooked", hooks: lasting, is_filled: true },
     ];
-    if rig.runtime.workspace().is_some_and(|workspace| workspace.adapter.is_some()) {
+    if harness.runtime.workspace().is_some_and(|workspace| workspace.adapter.is_some()) {
         let unadapted = HookConfig { kv_append: false, residual_delta: false, ..lasting };
-        arms.push(Arm { name: "adapter-only", hooks: rig.hooks, is_filled: false });
+        arms.push(Arm { name: "adapter-only", hooks: harness.hooks, is_filled: false });
         arms.push(Arm { name: "episodes-only", hooks: unadapted, is_filled: true });
     }
     arms
@@ -115,8 +115,8 @@ fn passages(setup: &Setup, prose: &[Token]) -> Result<Vec<Script>> {
 
 fn quizzes(setup: &Setup) -> Result<Vec<Script>> {
     let plan = &setup.plan.fluency;
-    let draw = |number| Question::draw(&mut setup.seed.item("quiz", number), number);
-    let questions: Vec<Question> = (0..plan.qa_items).map(draw).collect();
+    let question = |number| Question::random(&mut setup.seed.item("quiz", number), number);
+    let questions: Vec<Question> = (0..plan.qa_items).map(question).collect();
     let script = |questions: &[Question]| -> Result<Script> {
         let (tokens, choices) = quiz::write(&setup.checkpoint.tokenizer, questions)?;
         Ok(Script { tokens, choices })
@@ -125,12 +125,12 @@ fn quizzes(setup: &Setup) -> Result<Vec<Script>> {
 }
 
 /// Broadcasts episodes of a few facts each, up to exactly the cap.
-fn fill(rig: &Rig, control: &ControlHandle, rng: &mut StdRng) -> Result<()> {
-    let mut room = rig.hooks.max_entries;
+fn fill(harness: &Harness, control: &ControlHandle, rng: &mut StdRng) -> Result<()> {
+    let mut room = harness.hooks.max_entries;
     while room > 0 {
         let count = rng.random_range(2..=8);
-        let facts: Vec<String> = Fact::draw(rng, count).iter().map(Fact::statement).collect();
-        let mut episode = recall::as_recalled(&rig.runtime.tokenizer, &facts.join(" "))?;
+        let facts: Vec<String> = Fact::random(rng, count).iter().map(Fact::statement).collect();
+        let mut episode = recall::as_recalled(&harness.runtime.tokenizer, &facts.join(" "))?;
         episode.tokens.truncate(room);
         room -= episode.tokens.len().max(1);
         control.broadcast(episode)?;
@@ -138,36 +138,36 @@ fn fill(rig: &Rig, control: &ControlHandle, rng: &mut StdRng) -> Result<()> {
     Ok(())
 }
 
-fn read(
-    rig: &Rig,
+fn run_script(
+    harness: &Harness,
     arm: &Arm,
     script: &Script,
     rng: &mut StdRng,
     progress: &ProgressBar,
-) -> Result<Reading> {
+) -> Result<ScriptResult> {
     let is_prose = script.choices.is_empty();
     let ask = match is_prose {
         true => "Write a passage from a novel.",
         false => "Write short questions, each with its right answer.",
     };
-    let mut conversation = instructed("You are a helpful assistant.");
+    let mut conversation = with_system_prompt("You are a helpful assistant.");
     conversation.messages.push(Message::new(Role::User, ask));
-    let mut request = rig.prepare_forced(&conversation, arm.hooks, &script.tokens)?;
+    let mut request = harness.prepare_forced(&conversation, arm.hooks, &script.tokens)?;
     let (sender, marks) = channel();
     if !is_prose {
         let choices = script.choices.iter().copied().collect();
         request.controller = Some(quiz::grader(request.control.clone(), choices, sender));
     }
     if arm.is_filled {
-        fill(rig, &request.control, rng)?;
+        fill(harness, &request.control, rng)?;
     }
-    let (scored, outcome) = rig.run(request, || progress.inc(1))?;
+    let (logprobs, outcome) = harness.run(request, || progress.inc(1))?;
 
     ensure!(
-        scored.iter().map(|scored| &scored.token).eq(&script.tokens),
+        logprobs.iter().map(|each| &each.token).eq(&script.tokens),
         "expected the model to take {} forced tokens, found {} tokens; is its context too short?",
         script.tokens.len(),
-        scored.len()
+        logprobs.len()
     );
     let steps = &outcome.trace.steps;
     let cap = arm.hooks.max_entries;
@@ -181,8 +181,8 @@ fn read(
         let strength = step.gate.unwrap_or(arm.hooks.strength);
         arm.hooks != HookConfig::OFF && (strength.kv > 0.0 || strength.residual > 0.0)
     };
-    let losses = scored.iter().map(|scored| -f64::from(scored.logprob));
-    Ok(Reading {
+    let losses = logprobs.iter().map(|each| -f64::from(each.logprob));
+    Ok(ScriptResult {
         loss: is_prose.then(|| super::statistics::mean(losses)),
         marks: marks.try_iter().collect(),
         steps: steps.len(),

@@ -1,4 +1,4 @@
-//! Questions with four options, made from templates, and the controller that marks them.
+//! Questions with four options, made from templates, and the controller that grades them.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
@@ -47,8 +47,8 @@ pub struct Question {
 }
 
 impl Question {
-    /// The templates take turns: reading, two of knowledge, negation, and keeping two facts apart.
-    pub fn draw(rng: &mut StdRng, number: usize) -> Self {
+    /// Cycles through the templates: comprehension, two of knowledge, negation, and binding.
+    pub fn random(rng: &mut StdRng, number: usize) -> Self {
         let ([name, ..], [thing, other, ..]) = (shuffled(rng, NAMES), shuffled(rng, THINGS));
         let (colors, animals) = (shuffled(rng, COLORS), shuffled(rng, ANIMALS));
         let (places, jobs) = (shuffled(rng, PLACES), shuffled(rng, JOBS));
@@ -82,7 +82,7 @@ impl Question {
     }
 }
 
-/// The step at which a question's options part, and the token that each has there.
+/// The step at which a question's options first differ, and each option's token there.
 #[derive(Clone, Copy)]
 pub struct Choice {
     step: usize,
@@ -90,8 +90,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Whether the right option is the first of them among tokens that are ranked best first.
-    fn is_won(&self, ranked: &[(Token, f32)]) -> bool {
+    /// Whether the right option outranks the others in `ranked`, which is sorted best first.
+    fn is_correct(&self, ranked: &[(Token, f32)]) -> bool {
         let best = ranked.iter().map(|&(token, _)| token).find(|token| self.tokens.contains(token));
         best.is_some_and(|best| !self.tokens[1..].contains(&best))
     }
@@ -104,11 +104,11 @@ pub fn write(tokenizer: &Tokenizer, questions: &[Question]) -> Result<(Vec<Token
         let lines = options.iter().map(|option| tokenizer.encode(&format!("{text} {option}.\n")));
         let lines: Vec<Vec<Token>> = lines.collect::<Result<_, _>>()?;
         let shortest = lines.iter().map(Vec::len).min().unwrap_or(0);
-        let parting = (0..shortest)
+        let first_difference = (0..shortest)
             .find(|&at| lines.iter().any(|line| line[at] != lines[0][at]))
             .with_context(|| format!("the tokenizer cannot tell {options:?} apart"))?;
-        let tokens = std::array::from_fn(|option| lines[option][parting]);
-        choices.push(Choice { step: quiz.len() + parting, tokens });
+        let tokens = std::array::from_fn(|option| lines[option][first_difference]);
+        choices.push(Choice { step: quiz.len() + first_difference, tokens });
         quiz.extend_from_slice(&lines[0]);
     }
     Ok((quiz, choices))
@@ -124,8 +124,8 @@ pub fn grader(
         let Some(choice) = choices.pop_front_if(|choice| choice.step == now.step as usize) else {
             return Ok(());
         };
-        let won = choice.is_won(&control.top(u8::MAX)?);
-        marks.send(won).map_err(|_| Fault("the marks are no longer wanted".into()))
+        let correct = choice.is_correct(&control.top(u8::MAX)?);
+        marks.send(correct).map_err(|_| Fault("the marks are no longer wanted".into()))
     };
     Box::new(Observer { name: "fluency-guard", on_step })
 }
@@ -145,12 +145,12 @@ mod tests {
 
     #[test]
     fn the_right_option_must_be_ranked_and_beat_every_other() {
-        let is_won = |tokens: [Token; OPTIONS], ranked: &[Token]| {
+        let is_correct = |tokens: [Token; OPTIONS], ranked: &[Token]| {
             let ranked: Vec<_> = ranked.iter().map(|&token| (token, 0.0_f32)).collect();
-            Choice { step: 0, tokens }.is_won(&ranked)
+            Choice { step: 0, tokens }.is_correct(&ranked)
         };
-        assert!(is_won([1, 2, 3, 4], &[9, 1, 2]));
-        assert!(!is_won([1, 2, 3, 4], &[3, 1]) && !is_won([1, 2, 3, 4], &[9]));
-        assert!(!is_won([1, 1, 3, 4], &[1]));
+        assert!(is_correct([1, 2, 3, 4], &[9, 1, 2]));
+        assert!(!is_correct([1, 2, 3, 4], &[3, 1]) && !is_correct([1, 2, 3, 4], &[9]));
+        assert!(!is_correct([1, 1, 3, 4], &[1]));
     }
 }

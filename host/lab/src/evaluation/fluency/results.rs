@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::Reading;
+use super::ScriptResult;
 use crate::evaluation::plan::FluencyPlan;
 use crate::evaluation::plot::Plot;
-use crate::evaluation::report::{Report, Subject, signed};
+use crate::evaluation::report::{Report, RunInfo, signed};
 use crate::evaluation::statistics::{Estimate, mean};
 
 /// All of `fluency-guard.json`.
@@ -38,29 +38,30 @@ struct ArmResult {
 }
 
 /// The loss of each passage, and the mark of each question.
-fn scores(readings: &[Reading]) -> (Vec<f64>, Vec<bool>) {
-    let losses = readings.iter().filter_map(|reading| reading.loss).collect();
-    (losses, readings.iter().flat_map(|reading| reading.marks.iter().copied()).collect())
+fn scores(runs: &[ScriptResult]) -> (Vec<f64>, Vec<bool>) {
+    let losses = runs.iter().filter_map(|run| run.loss).collect();
+    (losses, runs.iter().flat_map(|run| run.marks.iter().copied()).collect())
 }
 
 impl ArmResult {
-    fn new(arm: &'static str, readings: &[Reading], plain: Option<&[Reading]>) -> Self {
-        let ((losses, marks), plain) = (scores(readings), plain.map(scores));
+    fn new(arm: &'static str, runs: &[ScriptResult], plain: Option<&[ScriptResult]>) -> Self {
+        let ((losses, marks), plain) = (scores(runs), plain.map(scores));
         let perplexity_rise = plain.as_ref().map(|(base, _)| {
             let rises: Vec<f64> = losses.iter().zip(base).map(|(loss, base)| loss - base).collect();
             Estimate::mean(&rises).map(|rise| 100.0 * rise.exp_m1())
         });
-        let total = |count: fn(&Reading) -> usize| readings.iter().map(count).sum::<usize>() as f64;
-        let steps = total(|reading| reading.steps).max(1.0);
+        let total =
+            |count: fn(&ScriptResult) -> usize| runs.iter().map(count).sum::<usize>() as f64;
+        let steps = total(|run| run.steps).max(1.0);
         Self {
             arm,
             perplexity: mean(losses).exp(),
             perplexity_rise,
-            qa: Estimate::share(&marks),
+            qa: Estimate::proportion(&marks),
             qa_change: plain.map(|(_, base)| Estimate::gain(&marks, &base)),
-            gate_open: 100.0 * total(|reading| reading.gate_open) / steps,
-            recalled_entries: total(|reading| reading.recalled_entries) / steps,
-            synthesised_entries: total(|reading| reading.synthesised_entries) / steps,
+            gate_open: 100.0 * total(|run| run.gate_open) / steps,
+            recalled_entries: total(|run| run.recalled_entries) / steps,
+            synthesised_entries: total(|run| run.synthesised_entries) / steps,
         }
     }
 
@@ -76,31 +77,31 @@ impl ArmResult {
 }
 
 impl Results {
-    /// Compares each named arm's readings with the first's.
+    /// Compares each arm's results with the first arm's.
     pub(super) fn new(
         plan: FluencyPlan,
         virtual_cap: usize,
-        readings: &[(&'static str, Vec<Reading>)],
+        runs: &[(&'static str, Vec<ScriptResult>)],
     ) -> Self {
         let mut arms = Vec::new();
-        for (index, (arm, own)) in readings.iter().enumerate() {
-            arms.push(ArmResult::new(arm, own, (index > 0).then(|| readings[0].1.as_slice())));
+        for (index, (arm, own)) in runs.iter().enumerate() {
+            arms.push(ArmResult::new(arm, own, (index > 0).then(|| runs[0].1.as_slice())));
         }
         let failures: Vec<String> = arms.iter().flat_map(|arm| arm.failures(&plan)).collect();
         let scored_tokens = plan.prose_tokens.next_multiple_of(plan.passage_tokens);
         Self { passed: failures.is_empty(), failures, plan, scored_tokens, virtual_cap, arms }
     }
 
-    /// An error that names each limit that was passed.
+    /// Fails with each limit that was exceeded.
     pub fn verdict(&self) -> Result<()> {
         ensure!(self.passed, "the fluency guard failed: {}", self.failures.join("; "));
         Ok(())
     }
 
     /// The page and the JSON.
-    pub fn report(&self, subject: &Subject) -> Result<Report> {
+    pub fn report(&self, run_info: &RunInfo) -> Result<Report> {
         let FluencyPlan { qa_items, max_perplexity_rise, max_qa_drop, .. } = self.plan;
-        let mut report = Report::new("fluency-guard", subject, self)?;
+        let mut report = Report::new("fluency-guard", run_info, self)?;
         report.text(format!(
             "{} tokens of prose, and {qa_items} questions from templates with four options each. \
              A full virtual cache holds {} entries. Entries are means over steps.",
@@ -155,7 +156,7 @@ mod tests {
 
     fn verdict(perplexity: f64, wrong: usize) -> Result<()> {
         let arm = |perplexity: f64, wrong: usize| {
-            vec![Reading {
+            vec![ScriptResult {
                 loss: Some(perplexity.ln()),
                 marks: (0..1000).map(|item| item >= wrong).collect(),
                 steps: 1,
@@ -164,8 +165,8 @@ mod tests {
                 synthesised_entries: 0,
             }]
         };
-        let readings = [("unhooked", arm(100.0, 50)), ("hooked", arm(perplexity, wrong))];
-        Results::new(Plan::read(None)?.fluency, 1024, &readings).verdict()
+        let runs = [("unhooked", arm(100.0, 50)), ("hooked", arm(perplexity, wrong))];
+        Results::new(Plan::read(None)?.fluency, 1024, &runs).verdict()
     }
 
     #[test]

@@ -8,8 +8,8 @@ use clap::ValueEnum;
 use ws_runtime::recall::Memories;
 
 use self::results::{Results, TaskResult};
-use self::trial::{Player, Trial};
-use super::rig::Rig;
+use self::trial::{TaskRunner, Trial};
+use super::harness::Harness;
 use super::tasks::facts::small_talk;
 use super::tasks::item::Item;
 use super::tasks::{Condition, Task};
@@ -37,8 +37,9 @@ pub fn run(setup: &Setup) -> Result<()> {
     };
     let mut tasks: Vec<_> = in_order(&plan.tasks).into_iter().map(make).collect();
 
-    // A window belongs to an engine, and two engines may not fit on the device together.
-    let mut subject = None;
+    // The window is an engine setting. The engines run one after the other, because two may not fit
+    // on the device.
+    let mut run_info = None;
     for window in [Some(plan.window_tokens), None] {
         let due = |task: Task| -> Vec<Condition> {
             let slides =
@@ -48,42 +49,44 @@ pub fn run(setup: &Setup) -> Result<()> {
         if tasks.iter().all(|(task, ..)| due(*task).is_empty()) {
             continue;
         }
-        let rig = Rig::start(setup, window)?;
-        let width = rig.width(plan.window_tokens + window.unwrap_or(ITEM_TOKENS));
+        let harness = Harness::start(setup, window)?;
+        let concurrency = harness.concurrency(plan.window_tokens + window.unwrap_or(ITEM_TOKENS));
         for (task, items, trials) in &mut tasks {
             let budget = if *task == Task::AgentLoop { plan.call_budget } else { 1 };
             let top_k = setup.config.memory.top_k;
-            let player = Player { rig: &rig, memories: &memories, task: *task, top_k, budget };
-            trials.extend(play_all(&player, items, &due(*task), width).context(task.name())?);
+            let runner =
+                TaskRunner { harness: &harness, memories: &memories, task: *task, top_k, budget };
+            trials
+                .extend(run_items(&runner, items, &due(*task), concurrency).context(task.name())?);
         }
-        subject = Some(rig.subject.clone());
+        run_info = Some(harness.run_info.clone());
     }
 
     let tasks =
         tasks.into_iter().map(|(task, _, trials)| TaskResult::new(task, &conditions, trials));
     let results = Results::new(plan, setup.config.memory.top_k, tasks.collect());
-    results.report(&subject.context("there is nothing to run")?)?.publish(&setup.out)
+    results.report(&run_info.context("there is nothing to run")?)?.publish(&setup.out)
 }
 
 /// Every item's trials, in the order of the items.
-fn play_all(
-    player: &Player<'_>,
+fn run_items(
+    runner: &TaskRunner<'_>,
     items: &[Item],
     conditions: &[Condition],
-    width: usize,
+    concurrency: usize,
 ) -> Result<Vec<(Condition, Trial)>> {
     if conditions.is_empty() {
         return Ok(Vec::new());
     }
     let names: Vec<&str> = conditions.iter().map(|condition| condition.name()).collect();
     let only = if let [name] = names[..] { format!(", {name}") } else { String::new() };
-    let progress = progress::items(&format!("{}{only}", player.task.name()), items.len())?;
-    let play = |&number: &usize| {
-        player.play(number, &items[number], conditions).inspect(|_| progress.inc(1))
+    let progress = progress::items(&format!("{}{only}", runner.task.name()), items.len())?;
+    let run_item = |&number: &usize| {
+        runner.run_item(number, &items[number], conditions).inspect(|_| progress.inc(1))
     };
     // The first item goes alone, so that the rest find the prefix that they share in the cache.
-    let mut trials = play(&0)?;
+    let mut trials = run_item(&0)?;
     let rest: Vec<usize> = (1..items.len()).collect();
-    trials.extend(parallel::map(&rest, width, play)?.into_iter().flatten());
+    trials.extend(parallel::map(&rest, concurrency, run_item)?.into_iter().flatten());
     Ok(trials)
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::trial::{Attempt, Trial};
 use crate::evaluation::plan::{EvalPlan, Targets};
 use crate::evaluation::plot::Plot;
-use crate::evaluation::report::{Report, Subject, signed};
+use crate::evaluation::report::{Report, RunInfo, signed};
 use crate::evaluation::statistics::{Estimate, mean};
 use crate::evaluation::tasks::{Condition, Task};
 
@@ -75,7 +75,7 @@ impl TaskResult {
         self.conditions.iter().find(|result| result.condition == condition)
     }
 
-    /// Those whose conditions were run.
+    /// Checks the targets whose conditions were run.
     fn checks(&self, targets: Targets) -> Vec<Check> {
         let task = self.task;
         let mut checks = Vec::new();
@@ -157,10 +157,10 @@ impl ConditionResult {
         };
         Self {
             condition,
-            success: Estimate::share(&solved),
+            success: Estimate::proportion(&solved),
             over_no_memory,
             over_text_retrieval,
-            retrieval: (!retrieved.is_empty()).then(|| Estimate::share(&retrieved)),
+            retrieval: (!retrieved.is_empty()).then(|| Estimate::proportion(&retrieved)),
             prompt_tokens: each_request(|attempt| attempt.prompt_tokens),
             added_tokens: each_request(|attempt| attempt.added_tokens),
             evicted_tokens: each_request(|attempt| attempt.evicted_tokens),
@@ -179,9 +179,9 @@ impl<'a> Results<'a> {
     }
 
     /// The page and the JSON.
-    pub fn report(&self, subject: &Subject) -> Result<Report> {
+    pub fn report(&self, run_info: &RunInfo) -> Result<Report> {
         let EvalPlan { n, distractors, window_tokens, call_budget, .. } = *self.plan;
-        let mut report = Report::new("eval", subject, self)?;
+        let mut report = Report::new("eval", run_info, self)?;
         report.text(format!(
             "{n} items a task, each with {distractors} distractors; a window of {window_tokens} \
              tokens; {call_budget} calls for the agent; top_k {}. Replies are greedy, and \
@@ -196,7 +196,7 @@ impl<'a> Results<'a> {
             return Ok(report);
         }
         report.text("## Targets");
-        if n < ENOUGH_ITEMS || subject.seed.tuning {
+        if n < ENOUGH_ITEMS || run_info.seed.tuning {
             report.text(format!("Only {ENOUGH_ITEMS} or more held-out items can settle these."));
         }
         report.table(

@@ -1,4 +1,4 @@
-//! Plays one item under each condition.
+//! Runs one item under each condition.
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -7,14 +7,14 @@ use ws_engine::Request;
 use ws_memory::Scope;
 use ws_runtime::recall::{self, Memories, Options};
 
-use crate::evaluation::rig::Rig;
+use crate::evaluation::harness::Harness;
 use crate::evaluation::tasks::item::{Item, Step};
 use crate::evaluation::tasks::{Condition, Task};
 
 /// How an item went under one condition.
 #[derive(Serialize)]
 pub struct Trial {
-    /// Whether every step was got right within the budget.
+    /// Whether every step was answered correctly within the budget.
     pub solved: bool,
     /// Whether the first search for the needed fact found it; none if there was no such search.
     pub retrieved: Option<bool>,
@@ -35,16 +35,16 @@ pub struct Attempt {
     pub recalled: Vec<String>,
     /// As `usage` counts them: those that were evicted are included.
     pub prompt_tokens: usize,
-    /// Those of them that retrieval put there.
+    /// The prompt tokens that text retrieval added.
     pub added_tokens: usize,
     pub evicted_tokens: usize,
     /// Recalled entries that the first step saw.
     pub virtual_entries: usize,
 }
 
-/// What the items of a task share.
-pub struct Player<'a> {
-    pub rig: &'a Rig,
+/// Runs the items of one task.
+pub struct TaskRunner<'a> {
+    pub harness: &'a Harness,
     pub memories: &'a Memories,
     pub task: Task,
     pub top_k: usize,
@@ -52,42 +52,42 @@ pub struct Player<'a> {
     pub budget: usize,
 }
 
-/// One item in play.
-struct Game<'a> {
-    player: &'a Player<'a>,
+/// The state of one item while it runs.
+struct ItemRun<'a> {
+    runner: &'a TaskRunner<'a>,
     item: &'a Item,
-    /// Where its earlier requests went, if it has any.
+    /// The memory scope that holds the item's earlier requests, if it has any.
     scope: Option<Scope>,
     /// `[steps][attempts]`: what the retriever found. The conditions that differ from latent recall
     /// only in how they show it use these, which pairs them exactly and embeds nothing again.
     found: Vec<Vec<Vec<String>>>,
 }
 
-impl Player<'_> {
-    /// Plays the item with this number, which names its namespace.
-    pub fn play(
+impl TaskRunner<'_> {
+    /// Runs an item under each condition. `number` names its memory namespace.
+    pub fn run_item(
         &self,
         number: usize,
         item: &Item,
         conditions: &[Condition],
     ) -> Result<Vec<(Condition, Trial)>> {
-        let mut game =
-            Game { player: self, item, scope: None, found: vec![Vec::new(); item.steps.len()] };
+        let mut run =
+            ItemRun { runner: self, item, scope: None, found: vec![Vec::new(); item.steps.len()] };
         if !item.earlier.is_empty() && conditions.iter().any(|condition| condition.retrieves()) {
-            game.scope = Some(Scope::new("", &format!("{}-{number}", self.task.name()))?);
-            game.send_earlier_requests()?;
+            run.scope = Some(Scope::new("", &format!("{}-{number}", self.task.name()))?);
+            run.send_earlier_requests()?;
         }
         let mut conditions = conditions.to_vec();
         conditions.sort_by_key(|&condition| condition != Condition::LatentRecall);
-        conditions.into_iter().map(|condition| Ok((condition, game.trial(condition)?))).collect()
+        conditions.into_iter().map(|condition| Ok((condition, run.trial(condition)?))).collect()
     }
 
-    fn reading(&self) -> Options {
+    fn read_only_options(&self) -> Options {
         Options { write: false, top_k: self.top_k, ..Options::default() }
     }
 }
 
-impl Game<'_> {
+impl ItemRun<'_> {
     fn send_earlier_requests(&self) -> Result<()> {
         for statement in &self.item.earlier {
             let mut conversation = self.item.opening.clone();
@@ -99,10 +99,10 @@ impl Game<'_> {
 
     /// Makes a request for its reads and writes alone, and returns what it recalled.
     fn use_memory(&self, conversation: &Conversation, options: Options) -> Result<Vec<String>> {
-        let Player { rig, memories, .. } = *self.player;
+        let TaskRunner { harness, memories, .. } = *self.runner;
         let (request, session) =
-            rig.prepare_with_memory(conversation, memories, self.scope.clone(), options)?;
-        session.commit(&rig.reply(Request { max_tokens: Some(1), ..request })?.1)?;
+            harness.prepare_with_memory(conversation, memories, self.scope.clone(), options)?;
+        session.commit(&harness.reply(Request { max_tokens: Some(1), ..request })?.1)?;
         Ok(session.recalled().into_iter().map(|recalled| recalled.text).collect())
     }
 
@@ -117,12 +117,12 @@ impl Game<'_> {
         for (index, step) in item.steps.iter().enumerate() {
             conversation.messages.extend_from_slice(&step.before);
             for retry in 0.. {
-                if trial.attempts.len() == self.player.budget {
+                if trial.attempts.len() == self.runner.budget {
                     return Ok(trial);
                 }
-                step.pose(&mut conversation);
+                step.add_prompt(&mut conversation);
                 let (attempt, reply) = self.attempt(&conversation, condition, index, retry)?;
-                conversation.messages.extend(step.aftermath(&reply));
+                conversation.messages.extend(step.follow_up(&reply));
                 if step.needs_memory && condition.retrieves() {
                     let holds_it = |text: &String| text.contains(step.expected.as_str());
                     trial.retrieved.get_or_insert(attempt.recalled.iter().any(holds_it));
@@ -146,7 +146,7 @@ impl Game<'_> {
         retry: usize,
     ) -> Result<Vec<String>> {
         if self.found[step].is_empty() {
-            let texts = self.use_memory(conversation, self.player.reading())?;
+            let texts = self.use_memory(conversation, self.runner.read_only_options())?;
             self.found[step].push(texts);
         }
         let tries = &self.found[step];
@@ -160,8 +160,8 @@ impl Game<'_> {
         index: usize,
         retry: usize,
     ) -> Result<(Attempt, Reply)> {
-        let (player, item) = (self.player, self.item);
-        let (rig, step): (&Rig, &Step) = (player.rig, &item.steps[index]);
+        let (runner, item) = (self.runner, self.item);
+        let (harness, step): (&Harness, &Step) = (runner.harness, &item.steps[index]);
         let mut recalled = match condition {
             Condition::TextRetrieval | Condition::HookedLayers => {
                 self.retrieve(conversation, index, retry)?
@@ -170,35 +170,35 @@ impl Game<'_> {
             _ => Vec::new(),
         };
         let hooks = match condition {
-            Condition::HookedLayers => rig.recalling_at(&rig.subject.hooked_layers),
-            _ => rig.hooks,
+            Condition::HookedLayers => harness.recall_at(&harness.run_info.hooked_layers),
+            _ => harness.hooks,
         };
         let (mut request, session) = if condition == Condition::LatentRecall {
-            let (scope, options) = (self.scope.clone(), player.reading());
+            let (scope, options) = (self.scope.clone(), runner.read_only_options());
             let (request, session) =
-                rig.prepare_with_memory(conversation, player.memories, scope, options)?;
+                harness.prepare_with_memory(conversation, runner.memories, scope, options)?;
             (request, Some(session))
         } else {
-            (rig.prepare(conversation, hooks)?, None)
+            (harness.prepare(conversation, hooks)?, None)
         };
         let whole_length = |request: &Request| request.prompt.len() + request.evicted;
         let sent_tokens = whole_length(&request);
         if condition == Condition::TextRetrieval {
             let mut enriched = conversation.clone();
             recall::put_in_conversation(&mut enriched, &recalled);
-            request = rig.prepare(&enriched, hooks)?;
+            request = harness.prepare(&enriched, hooks)?;
         } else {
-            recalled.iter().try_for_each(|text| rig.broadcast(&request.control, text))?;
+            recalled.iter().try_for_each(|text| harness.broadcast(&request.control, text))?;
         }
 
         let prompt_tokens = whole_length(&request);
-        let (reply, outcome) = rig.reply(request)?;
+        let (reply, outcome) = harness.reply(request)?;
         if let Some(session) = session {
             recalled = session.recalled().into_iter().map(|recalled| recalled.text).collect();
             self.found[index].push(recalled.clone());
         }
         let must_evict =
-            step.needs_memory && player.task.slides() && condition != Condition::FullContext;
+            step.needs_memory && runner.task.slides() && condition != Condition::FullContext;
         ensure!(
             !must_evict || outcome.evicted_tokens > 0,
             "a prompt of {prompt_tokens} tokens was not cut to the window, so it tests no recall"

@@ -7,7 +7,7 @@ use rand::seq::{SliceRandom, index};
 use ws_chat::{Message, Role};
 use ws_tokenizer::Tokenizer;
 
-/// More than an item has facts.
+/// There are more names than an item has facts, so each fact can have its own.
 pub const NAMES: [&str; 32] = [
     "Alice", "Bruno", "Clara", "Diego", "Elena", "Farid", "Greta", "Hugo", "Irene", "Jonas",
     "Karin", "Lucas", "Marta", "Nadia", "Oscar", "Priya", "Quentin", "Rosa", "Samuel", "Tara",
@@ -30,7 +30,7 @@ const ATTRIBUTES: [&str; 12] = [
     "door code",
 ];
 
-/// It holds no name and no number, so it can answer no question.
+/// Filler turns. They hold no name or number, so they cannot answer a question.
 const SMALL_TALK: [(&str, &str); 6] = [
     (
         "How do I make good tea?",
@@ -81,7 +81,7 @@ pub struct Fact {
 
 impl Fact {
     /// At most 32 facts, with no name and no value twice.
-    pub fn draw(rng: &mut StdRng, count: usize) -> Vec<Self> {
+    pub fn random(rng: &mut StdRng, count: usize) -> Vec<Self> {
         let values = index::sample(rng, 9000, count);
         let names = shuffled(rng, NAMES);
         let fact = |(value, name): (usize, &'static str)| Self {
@@ -103,17 +103,17 @@ impl Fact {
         format!("The {} of {} is", self.attribute, self.name)
     }
 
-    /// As it is first stated.
+    /// The sentence that states the fact.
     pub fn statement(&self) -> String {
         format!("{} {}.", self.lead(), self.value)
     }
 
-    /// As it is stated when it replaces another value.
+    /// The sentence that replaces an earlier value with this one.
     pub fn correction(&self) -> String {
         format!("{} now {}.", self.lead(), self.value)
     }
 
-    /// What asks for the value.
+    /// The question that asks for the value.
     pub fn question(&self) -> String {
         format!("What is the {} of {}?", self.attribute, self.name)
     }

@@ -20,7 +20,7 @@ pub struct Item {
 
 /// Something that the user asks.
 pub struct Step {
-    /// Given turns that come first.
+    /// Scripted turns that precede the question.
     pub before: Vec<Message>,
     pub ask: String,
     /// The value that the answer, or the call's argument, must be.
@@ -42,7 +42,7 @@ pub struct Function {
 }
 
 impl Function {
-    /// As a client would offer it.
+    /// The tool definition that a client would send.
     pub fn tool(&self) -> Tool {
         let schema = json!({
             "type": "object",
@@ -83,13 +83,13 @@ impl Item {
             needs_memory: true,
             call: None,
         };
-        let opening = instructed(OFFICE);
+        let opening = with_system_prompt(OFFICE);
         Self { earlier: Vec::new(), opening, steps: vec![step], wrong: wrong.statement() }
     }
 }
 
-/// A conversation that is so far a system message.
-pub fn instructed(system: &str) -> Conversation {
+/// A conversation with only a system message.
+pub fn with_system_prompt(system: &str) -> Conversation {
     Conversation {
         messages: vec![Message::new(Role::System, system)],
         reasoning_effort: ReasoningEffort::Low,
@@ -99,7 +99,7 @@ pub fn instructed(system: &str) -> Conversation {
 
 impl Step {
     /// Adds the user's request, and requires the step's function if it has one.
-    pub fn pose(&self, conversation: &mut Conversation) {
+    pub fn add_prompt(&self, conversation: &mut Conversation) {
         conversation.messages.push(Message::new(Role::User, self.ask.as_str()));
         if let Some((function, _)) = &self.call {
             conversation.tool_choice = ToolChoice::Function(function.name.into());
@@ -124,7 +124,7 @@ impl Step {
     }
 
     /// What a reply adds to the conversation: itself, and the result of its call.
-    pub fn aftermath(&self, reply: &Reply) -> Vec<Message> {
+    pub fn follow_up(&self, reply: &Reply) -> Vec<Message> {
         let (Some((function, result)), Some(call)) = (&self.call, reply.calls.first()) else {
             return vec![Message::new(Role::Assistant, reply.content.as_str())];
         };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use ws_chat::{Conversation, Message, Role};
 
 use self::facts::{Fact, pick};
-use self::item::{Function, Item, Step, instructed};
+use self::item::{Function, Item, Step, with_system_prompt};
 
 const LOOK_UP: Function = Function {
     name: "look_up",
@@ -112,7 +112,7 @@ impl Task {
 
     /// Makes an item with at least 4 distractors. `small_talk` must be as long as the window.
     pub fn item(self, rng: &mut StdRng, distractors: usize, small_talk: &[Message]) -> Item {
-        let mut others = Fact::draw(rng, distractors + 3);
+        let mut others = Fact::random(rng, distractors + 3);
         let [needed, spare, second_spare]: [Fact; 3] = std::array::from_fn(|_| others.remove(0));
         if self == Self::AgentLoop {
             return agent_loop(rng, needed, &others, small_talk);
@@ -133,13 +133,13 @@ impl Task {
             return Item::question(&needed, before, &wrong);
         }
         let mut earlier: Vec<String> = others.iter().map(Fact::statement).collect();
-        let place = rng.random_range(0..=distractors);
+        let index = rng.random_range(0..=distractors);
         if self == Self::AcrossRequests {
-            earlier.insert(place, needed.statement());
+            earlier.insert(index, needed.statement());
         } else {
-            earlier.insert(place, Fact { value: spare.value, ..needed }.statement());
-            earlier.insert(rng.random_range(place + 1..=earlier.len()), needed.correction());
-            // So that the newest correction is not the one to recall.
+            earlier.insert(index, Fact { value: spare.value, ..needed }.statement());
+            earlier.insert(rng.random_range(index + 1..=earlier.len()), needed.correction());
+            // A last, unrelated correction keeps recency alone from finding the answer.
             earlier.push(Fact { value: second_spare.value, ..wrong }.correction());
         }
         Item { earlier, ..Item::question(&needed, Vec::new(), &wrong) }
@@ -188,7 +188,7 @@ fn agent_loop(rng: &mut StdRng, needed: Fact, others: &[Fact], small_talk: &[Mes
         },
     ];
     let tools = [FIND_ORDER, FIND_PARCEL, FIND_COURIER].iter().map(Function::tool).collect();
-    let opening = Conversation { tools, ..instructed(SHOP) };
+    let opening = Conversation { tools, ..with_system_prompt(SHOP) };
     Item { earlier: Vec::new(), opening, steps, wrong: order(&later[0]).statement() }
 }
 
@@ -231,7 +231,7 @@ mod tests {
         let reveals_the_city = |argument: &str| {
             let arguments = format!(r#"{{"order_number": {argument}}}"#);
             let calls = vec![ToolCall { arguments, ..ToolCall::default() }];
-            let added = steps[1].aftermath(&Reply { calls, ..Reply::default() });
+            let added = steps[1].follow_up(&Reply { calls, ..Reply::default() });
             added[1].content.contains(steps[2].expected.as_str())
         };
         assert!(reveals_the_city(&steps[1].expected));

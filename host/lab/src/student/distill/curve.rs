@@ -8,7 +8,7 @@ use plotters::prelude::{
 use plotters::style::{Color, RGBColor};
 use ws_train::student::{Log, Settings};
 
-use crate::evaluation::plot::{INK, SIZE};
+use crate::evaluation::plot::{DATA_COLOR, SIZE};
 
 const FAINT: RGBColor = RGBColor(190, 190, 190);
 
@@ -20,14 +20,14 @@ pub fn svg(log: &Log, settings: &Settings) -> Result<String> {
 }
 
 fn draw(svg: &mut String, log: &Log, settings: &Settings) -> Result<()> {
-    let place = |steps: usize| settings.tokens_in(steps) as f64 / 1000.0;
+    let kilotokens = |steps: usize| settings.tokens_in(steps) as f64 / 1000.0;
     let batches: Vec<(f64, f64)> = log
         .steps
         .iter()
-        .filter_map(|own| Some((place(own.step - 1), f64::from(own.terms?.kl))))
+        .filter_map(|own| Some((kilotokens(own.step - 1), f64::from(own.terms?.kl))))
         .collect();
     let held_out: Vec<(f64, f64)> =
-        log.curve.iter().map(|own| (place(own.step), own.kl.into())).collect();
+        log.curve.iter().map(|own| (kilotokens(own.step), own.kl.into())).collect();
     let top = 1.1 * batches.iter().chain(&held_out).fold(0.1_f64, |top, point| top.max(point.1));
     let title = if settings.cut_mixing { "Control, with token mixing cut" } else { "Student" };
 
@@ -38,7 +38,7 @@ fn draw(svg: &mut String, log: &Log, settings: &Settings) -> Result<()> {
         .margin(12)
         .x_label_area_size(44)
         .y_label_area_size(64)
-        .build_cartesian_2d(0.0..place(settings.steps()), 0.0..top)?;
+        .build_cartesian_2d(0.0..kilotokens(settings.steps()), 0.0..top)?;
     chart
         .configure_mesh()
         .disable_x_mesh()
@@ -48,14 +48,14 @@ fn draw(svg: &mut String, log: &Log, settings: &Settings) -> Result<()> {
         .label_style(("sans-serif", 14))
         .draw()?;
     for phase in settings.phases() {
-        let start = place(settings.span(phase).start);
+        let start = kilotokens(settings.span(phase).start);
         chart.draw_series(LineSeries::new([(start, 0.0), (start, top)], BLACK))?;
         let label = Text::new(format!("\u{a0}Phase {phase}"), (start, top), ("sans-serif", 14));
         chart.draw_series([label])?;
     }
     let lines = [
         ("training batches", batches, FAINT.stroke_width(1)),
-        ("held out", held_out, INK.stroke_width(2)),
+        ("held out", held_out, DATA_COLOR.stroke_width(2)),
     ];
     for (name, points, style) in lines {
         chart

@@ -40,9 +40,9 @@ impl Documents {
             return Ok(Self(vec![(path.display().to_string(), Document::Text(text))]));
         }
         let mut documents = Vec::new();
-        for (place, line) in records(path, &text)? {
-            let document = parse(line).with_context(|| place.clone())?;
-            documents.push((place, document));
+        for (location, line) in records(path, &text)? {
+            let document = parse(line).with_context(|| location.clone())?;
+            documents.push((location, document));
         }
         Ok(Self(documents))
     }
@@ -56,16 +56,17 @@ impl Documents {
     /// write it, up to the end of the assistant's last turn.
     pub fn tokens(&self, renderer: &Renderer) -> Result<Vec<Token>> {
         let mut stream = Vec::new();
-        for (place, document) in &self.0 {
+        for (location, document) in &self.0 {
             match document {
                 Document::Text(text) => {
-                    stream
-                        .extend(encode(&renderer.tokenizer, text).with_context(|| place.clone())?);
+                    stream.extend(
+                        encode(&renderer.tokenizer, text).with_context(|| location.clone())?,
+                    );
                     stream.extend(renderer.tokenizer.eos());
                 }
                 Document::Conversation(conversation, last) => {
                     let example =
-                        renderer.example(conversation, *last).with_context(|| place.clone())?;
+                        renderer.example(conversation, *last).with_context(|| location.clone())?;
                     stream.extend(example.prompt.into_iter().chain(example.reply));
                 }
             }
@@ -78,7 +79,7 @@ fn parse(line: &str) -> Result<Document> {
     let mut value: Value = match serde_json::from_slice(&mend_surrogates(line.as_bytes())) {
         Ok(value) => value,
         Err(cause) => {
-            // Its own line number is always 1.
+            // serde_json sees one line at a time, so its line number is always 1.
             let cause = cause.to_string().replace("line 1 ", "");
             bail!("not valid JSON: {cause}");
         }

@@ -9,7 +9,7 @@ use ws_train::student::Phase;
 
 const LOCK: &str = ".lock";
 const CHECKPOINT: &str = "checkpoint.bin";
-/// Without it, a folder is not a model.
+/// This file makes a folder a model, so it is published last.
 const CONFIG: &str = "config.json";
 
 /// Holds the lock until it is dropped, or the process ends.
@@ -39,7 +39,7 @@ impl Folder {
     }
 
     /// Makes the folder if need be, and locks it.
-    pub fn claim(path: &Path) -> Result<Self> {
+    pub fn lock(path: &Path) -> Result<Self> {
         let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
         let lock = lock.with_context(|| format!("--out: cannot write in {}", path.display()))?;
         // A file system that has no locks is no reason to stop.
@@ -54,18 +54,18 @@ impl Folder {
         self.path.join(CHECKPOINT)
     }
 
-    /// Where the student is after a phase, or for a moment at the start.
+    /// The folder of the student after a phase. With none, it is the untrained student's temporary
+    /// one.
     pub fn student(&self, phase: Option<Phase>) -> PathBuf {
         self.path.join(student_name(phase))
     }
 
-    /// Removes that student, and any draft of it that a killed run left.
+    /// Removes that folder, and any partial copy that a killed run left.
     pub fn remove_student(&self, phase: Option<Phase>) -> Result<()> {
         let name = student_name(phase);
-        let draft = format!("{name}.partial-");
+        let temp = format!("{name}.partial-");
         for entry in fs::read_dir(&self.path)?.flatten() {
-            if entry.file_name().to_str().is_some_and(|own| own == name || own.starts_with(&draft))
-            {
+            if entry.file_name().to_str().is_some_and(|own| own == name || own.starts_with(&temp)) {
                 let path = entry.path();
                 fs::remove_dir_all(&path)
                     .with_context(|| format!("cannot remove {}", path.display()))?;
@@ -76,15 +76,15 @@ impl Folder {
 
     /// Replaces a file whole.
     pub fn write(&self, name: &str, text: &str) -> Result<()> {
-        self.replace(name.as_ref(), |draft| fs::write(draft, text))
+        self.replace(name.as_ref(), |temp| fs::write(temp, text))
     }
 
     fn replace(&self, name: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
         let path = self.path.join(name);
-        let draft = path.with_added_extension("part");
-        // There is seldom a draft to remove, and one that stays makes the next line fail.
-        let _ = fs::remove_file(&draft);
-        let made = make(&draft).and_then(|()| fs::rename(&draft, &path));
+        let temp = path.with_added_extension("part");
+        // A stale temporary file is rare. If it cannot be removed, the next line reports the error.
+        let _ = fs::remove_file(&temp);
+        let made = make(&temp).and_then(|()| fs::rename(&temp, &path));
         made.with_context(|| format!("cannot write {}", path.display()))
     }
 
@@ -102,8 +102,8 @@ impl Folder {
             let file = source.join(&name);
             // A rename does nothing if both names are already links to one file.
             let _ = fs::remove_file(self.path.join(&name));
-            self.replace(name.as_ref(), |draft| {
-                fs::hard_link(&file, draft).or_else(|_| fs::copy(&file, draft).map(drop))
+            self.replace(name.as_ref(), |temp| {
+                fs::hard_link(&file, temp).or_else(|_| fs::copy(&file, temp).map(drop))
             })?;
         }
         Ok(())

@@ -74,7 +74,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     keep_freed_memory();
     args.training.check()?;
-    // The files' mistakes show before any download.
+    // The files are read first, so that their errors show before any download.
     let documents = Documents::read(&args.data)?;
     let held_out = args.held_out.as_deref().map(Documents::read).transpose()?;
     Folder::check(&args.out)?;
@@ -101,7 +101,7 @@ pub fn run(args: Args) -> Result<()> {
     let (settings, data_tokens) = (args.training.clone(), data.training.len());
     let mut distiller =
         Distiller::new(teacher.weights, student.weights, data, settings, args.memory_mib)?;
-    let folder = Folder::claim(&args.out)?;
+    let folder = Folder::lock(&args.out)?;
     if folder.checkpoint().exists() {
         distiller = distiller.resume(&folder.checkpoint())?;
         println!("resuming after step {}", distiller.log().steps.len());

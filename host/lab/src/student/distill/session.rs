@@ -1,4 +1,4 @@
-//! Steps, evaluations and checkpoints, from wherever the log stands to the end.
+//! The distillation loop: steps, evaluations and checkpoints, from the last logged step on.
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
@@ -13,15 +13,14 @@ use crate::progress;
 
 /// A distillation that is ready for its next step.
 pub struct Session<'a> {
-    /// The command's flags.
     pub args: &'a Args,
-    /// Fresh, or resumed.
+    /// The trainer, either new or resumed.
     pub distiller: Distiller,
-    /// Has a checkpoint of the distiller as it is.
+    /// The output folder, which has a checkpoint of the distiller's current state.
     pub folder: Folder,
-    /// The student's.
+    /// The student's configuration and tokenizer files.
     pub origin: Origin,
-    /// For each stage.
+    /// The prompts that the student answers after each phase.
     pub prompts: Prompts,
     /// The teacher's name.
     pub teacher: String,
@@ -48,7 +47,7 @@ impl Session<'_> {
         }
         let bar = progress::steps("distilling", settings.steps())?.with_position(first as u64);
         bar.reset_eta();
-        self.take_stock(&bar, false)?;
+        self.evaluate_and_save(&bar, false)?;
         for step in first + 1..=settings.steps() {
             let losses = self.distiller.step()?;
             bar.set_prefix(format!("phase {}", losses.phase));
@@ -60,7 +59,7 @@ impl Session<'_> {
                 None => format!("aligning layers: error {:.3}", losses.loss),
             });
             bar.inc(1);
-            self.take_stock(&bar, step.is_multiple_of(args.checkpoint_every as usize))?;
+            self.evaluate_and_save(&bar, step.is_multiple_of(args.checkpoint_every as usize))?;
         }
         drop(bar);
 
@@ -75,9 +74,9 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Measures whatever is due and not yet logged. A checkpoint comes last, so one that holds a
-    /// stage vouches for that stage's folder.
-    fn take_stock(&mut self, bar: &ProgressBar, save: bool) -> Result<()> {
+    /// Runs the evaluations that are due and not yet logged. The checkpoint is saved last, so if it
+    /// records a stage, that stage's folder is complete.
+    fn evaluate_and_save(&mut self, bar: &ProgressBar, save: bool) -> Result<()> {
         let log = self.distiller.log();
         let (step, last) = (log.steps.len(), log.steps.last().copied());
         let logged = log.stages.last().is_some_and(|stage| stage.scores.step == step);

@@ -1,9 +1,9 @@
-//! A model's description, from GGUF metadata.
+//! A model's configuration, from GGUF metadata.
 
 use ws_core::files::Fields;
 use ws_core::{Error, Family, ModelSpec, Pairing, Result, Rope, SWIGLU_LIMIT, Yarn};
 
-use crate::assemble::Blueprint;
+use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::loaded::{RopeSettings, Scaling};
 use crate::names;
@@ -12,11 +12,11 @@ use crate::tensors::Tensors;
 /// Llama 3's divisor for each RoPE frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
-/// Takes the tensors that belong to the description.
-pub(super) fn blueprint(
+/// Reads the configuration. It removes the RoPE divisors from `tensors`, since the spec holds them.
+pub(super) fn model_config(
     metadata: &Fields,
     tensors: &mut Tensors,
-) -> Result<(Blueprint, RopeSettings)> {
+) -> Result<(ModelConfig, RopeSettings)> {
     let architecture: &str = metadata.require("general.architecture")?;
     let family = match architecture {
         "gpt-oss" => Family::GptOss,
@@ -73,7 +73,7 @@ pub(super) fn blueprint(
     };
     limits::check(&spec, metadata.file())?;
     let needs_attention_bias = family == Family::Qwen2;
-    Ok((Blueprint { spec, needs_head: false, needs_attention_bias }, settings))
+    Ok((ModelConfig { spec, needs_head: false, needs_attention_bias }, settings))
 }
 
 fn vocab_size(metadata: &Fields, tensors: &Tensors) -> Result<usize> {
@@ -118,7 +118,7 @@ fn rope(
             "RoPE scaling longrope (tensor `rope_factors_long.weight`)",
         ));
     }
-    // llama.cpp's converter reorders Llama's query and key rows, and nobody else's.
+    // llama.cpp's converter reorders the query and key rows for Llama only.
     let pairing = if family == Family::Llama { Pairing::Adjacent } else { Pairing::Halves };
     let theta = keys.positive("rope.freq_base", Some(family.default_rope_theta()))?;
     let scaling = keys.namespace("rope.scaling");

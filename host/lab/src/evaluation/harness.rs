@@ -13,22 +13,22 @@ use ws_runtime::{Runtime, load};
 use ws_wasm::{Kind, Registry};
 
 use super::Setup;
-use super::report::Subject;
+use super::report::RunInfo;
 
 /// A running model.
-pub struct Rig {
+pub struct Harness {
     pub runtime: Runtime,
-    /// The configured ones.
+    /// The hook settings from the configuration.
     pub hooks: HookConfig,
-    pub subject: Subject,
+    pub run_info: RunInfo,
     config: Config,
     max_tokens: usize,
     guests: Guests,
     memory_policy: SelectedGuest,
 }
 
-impl Rig {
-    /// Starts an engine that slides at `window` tokens; with none, it never evicts.
+impl Harness {
+    /// Starts an engine that shifts its context at `window` tokens. With none, it never evicts.
     pub fn start(setup: &Setup, window: Option<usize>) -> Result<Self> {
         let Setup { plan, checkpoint, .. } = setup;
         let mut config = setup.config.clone();
@@ -41,7 +41,7 @@ impl Rig {
         let registry = Registry::open(config.guests.folder(), config.guests.limits);
         let info = runtime.engine.info();
         let reasoning = if info.spec.family == Family::GptOss { plan.reasoning_tokens } else { 0 };
-        let subject = Subject {
+        let run_info = RunInfo {
             model: runtime.name.clone(),
             quant_kind: runtime.quant_kind.clone(),
             device: info.device.clone(),
@@ -54,7 +54,7 @@ impl Rig {
         Ok(Self {
             runtime,
             hooks: config.hook_config(),
-            subject,
+            run_info,
             max_tokens: plan.max_tokens + reasoning,
             guests: Guests::find(&extra, &registry, &config)?,
             memory_policy: SelectedGuest::find(Kind::MemoryPolicy, &extra, &registry, &config)?,
@@ -63,13 +63,13 @@ impl Rig {
     }
 
     /// How many sequences of this length fit in the batch and the KV pool together.
-    pub fn width(&self, tokens: usize) -> usize {
+    pub fn concurrency(&self, tokens: usize) -> usize {
         let info = self.runtime.engine.info();
         (info.pools.full / (tokens / PAGE_TOKENS + 2)).clamp(1, info.options.max_sequences)
     }
 
     /// The configured hooks, with recalled text seen at these layers alone.
-    pub fn recalling_at(&self, layers: &[usize]) -> HookConfig {
+    pub fn recall_at(&self, layers: &[usize]) -> HookConfig {
         let recall_layers = RecallConfig { layers: Some(layers.to_vec()) }.layer_bits();
         HookConfig { recall_layers, ..self.hooks }
     }
@@ -81,7 +81,7 @@ impl Rig {
 
     /// Under [`HookConfig::OFF`] no guest runs.
     fn builder(&self, hooks: HookConfig) -> RequestBuilder<'_> {
-        let (seed, configured) = (self.subject.seed.seed, self.config.control_options());
+        let (seed, configured) = (self.run_info.seed.seed, self.config.control_options());
         RequestBuilder {
             control: ControlOptions {
                 seed,
@@ -102,7 +102,7 @@ impl Rig {
         Ok(builder.build(&builder.render(conversation)?)?)
     }
 
-    /// The same, with the configured hooks, and memory under the default policy.
+    /// A greedy, traced request with the configured hooks, and memory under the default policy.
     pub fn prepare_with_memory(
         &self,
         conversation: &Conversation,
@@ -133,7 +133,7 @@ impl Rig {
         Ok(request)
     }
 
-    /// Puts a text into a turn's virtual KV, as if it had been recalled.
+    /// Puts a text into a sequence's virtual KV, as if it had been recalled.
     pub fn broadcast(&self, control: &ControlHandle, text: &str) -> Result<()> {
         Ok(control.broadcast(recall::as_recalled(&self.runtime.tokenizer, text)?)?)
     }

@@ -1,7 +1,8 @@
-//! A folder that is filled under another name, so that nobody meets half of it.
+//! A folder that is written under a temporary name, so that readers never see it half written.
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -36,27 +37,19 @@ fn destination(out: &Path) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Nothing can be renamed onto one.
-#[cfg(unix)]
+/// A folder cannot be renamed onto a mount point.
 fn is_mount_point(folder: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-
     let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
     device(folder) != folder.parent().and_then(device)
 }
 
-#[cfg(not(unix))]
-fn is_mount_point(_: &Path) -> bool {
-    false
-}
-
-/// Removed when it is dropped, unless it has been published.
-pub(super) struct Draft {
+/// The temporary folder. Dropping it removes it, unless it has been published.
+pub(super) struct StagingDir {
     folder: TempDir,
     destination: PathBuf,
 }
 
-impl Draft {
+impl StagingDir {
     /// Makes an empty sibling of `out`.
     pub(super) fn begin(out: &Path) -> Result<Self> {
         let destination = destination(out)?;

@@ -1,14 +1,14 @@
-//! A model's description, from `config.json`. What is absent gets transformers' default.
+//! A model's configuration, from `config.json`. Absent keys get transformers' defaults.
 
 use ws_core::files::Fields;
 use ws_core::{CacheKind, Family, ModelSpec, Result, SWIGLU_LIMIT};
 
 use super::rope::rope;
-use crate::assemble::Blueprint;
+use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::student;
 
-pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
+pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
     let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;
     let type_key = if is_student { "teacher_model_type" } else { "model_type" };
     let family = match config.require::<&str>(type_key)? {
@@ -37,9 +37,9 @@ pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
     let usual_head_dim = if routed { 64 } else { hidden_size / heads };
     let head_dim = size(config, "head_dim", limits::HEAD_DIM, Some(usual_head_dim))?;
     let context_length = size(config, "max_position_embeddings", limits::CONTEXT, None)?;
-    // A student's masks are stated as gpt-oss's are, whatever its teacher.
-    let masks_like = if is_student { Family::GptOss } else { family };
-    let (layers, window) = caches(config, masks_like, context_length)?;
+    // A student states its window and `layer_types` as gpt-oss does, whatever its teacher.
+    let mask_family = if is_student { Family::GptOss } else { family };
+    let (layers, window) = caches(config, mask_family, context_length)?;
     let (experts, active_experts) = if routed {
         let active = config.get::<usize>("experts_per_token")?.or(Some(4));
         (
@@ -78,7 +78,7 @@ pub(super) fn blueprint(config: &Fields) -> Result<Blueprint> {
         Family::Phi3 => false,
     };
     let needs_head = config.get::<bool>("tie_word_embeddings")? != Some(true);
-    Ok(Blueprint { spec, needs_head, needs_attention_bias })
+    Ok(ModelConfig { spec, needs_head, needs_attention_bias })
 }
 
 /// Each layer's cache, and the window.
@@ -103,9 +103,9 @@ fn caches(
         && let Some(types) = config.list::<&str>("layer_types")?
     {
         if types.len() != count {
-            let complaint =
+            let message =
                 format!("should have {count} entries, one for each layer, found {}", types.len());
-            return Err(config.invalid("layer_types", complaint));
+            return Err(config.invalid("layer_types", message));
         }
         for (layer, name) in layers.iter_mut().zip(types) {
             *layer = match name {
