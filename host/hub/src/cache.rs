@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::is_hash;
 
 pub(super) struct Cache {
-    folder: PathBuf,
+    pub folder: PathBuf,
     locks: PathBuf,
 }
 
@@ -18,10 +18,6 @@ impl Cache {
     pub fn new(root: &Path, id: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.folder
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

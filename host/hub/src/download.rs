@@ -114,7 +114,7 @@ impl<'a> Download<'a> {
     }
 
     fn not_stored(&self, name: &str, cause: &io::Error) -> Error {
-        failed(self.id, &format!("{name} into {}", self.cache.folder().display()), cause)
+        failed(self.id, &format!("{name} into {}", self.cache.folder.display()), cause)
     }
 }
 

@@ -47,7 +47,7 @@ impl Checkpoint {
         if let Some(encoder) = encoder
             && weights.quantize(encoder) > 0
         {
-            label = Some(QuantLabel::uniform(encoder.dtype()));
+            label = Some(QuantLabel::uniform(encoder.dtype));
         }
         let quant_kind = weights.quant_kind(label).to_owned();
         Ok((Self { name, weights, tokenizer: Arc::new(tokenizer), quant_kind, sampling }, format))

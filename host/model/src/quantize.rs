@@ -21,7 +21,7 @@ const ENCODERS: [(DType, EncodeRow); 6] = [
 /// Converts matrices to one type.
 #[derive(Clone, Copy)]
 pub(crate) struct Encoder {
-    dtype: DType,
+    pub(crate) dtype: DType,
     encode_row: EncodeRow,
 }
 
@@ -37,10 +37,6 @@ impl Encoder {
                 )))
             }
         }
-    }
-
-    pub(crate) fn dtype(self) -> DType {
-        self.dtype
     }
 
     /// Quantising twice would only add error, so block types are left alone.

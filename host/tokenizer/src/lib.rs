@@ -191,7 +191,7 @@ impl Tokenizer {
 
     /// Every special token, by ascending id.
     pub fn specials(&self) -> &[(String, Token)] {
-        self.specials.list()
+        &self.specials.list
     }
 
     /// Whether a token is a control marker.

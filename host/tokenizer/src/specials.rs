@@ -23,7 +23,7 @@ pub(super) fn looks_like_markup(name: &str) -> bool {
 
 #[derive(Default)]
 pub(super) struct Specials {
-    list: Vec<(String, Token)>,
+    pub(super) list: Vec<(String, Token)>,
     by_name: HashMap<String, Token>,
     by_token: HashMap<Token, Special>,
     /// The lengths of the names that begin with each character.
@@ -42,10 +42,6 @@ impl Specials {
         }
         specials.list.sort_by_key(|entry| entry.1);
         specials
-    }
-
-    pub(super) fn list(&self) -> &[(String, Token)] {
-        &self.list
     }
 
     pub(super) fn named(&self, name: &str) -> Option<Token> {

@@ -71,8 +71,7 @@ impl WorkspaceTensors {
     pub fn slots(&self, spans: &[Vec<&[f32]>]) -> Result<Tensor> {
         let (hooks, probe_dim, hidden) = self.probes.dims3()?;
         let (count, longest) = (spans.len(), spans.iter().map(Vec::len).max().unwrap_or(1));
-        // [hooks, longest, count, H]. Shorter spans are padded with zeros, whose results are
-        // unused.
+        // [hooks, longest, count, H]. Shorter spans are padded with zeros, which are ignored.
         let mut residuals = vec![0.0_f32; hooks * longest * count * hidden];
         let mut rows = Vec::new();
         for (span, steps) in spans.iter().enumerate() {

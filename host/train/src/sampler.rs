@@ -74,8 +74,7 @@ impl BatchSampler {
         let earlier = self.rng.random_range(0..=most);
         // A step sees half of its window's entries on average.
         let copies = 2.0 * earlier as f32 / gates.len() as f32;
-        // The first step's entries are aged but not copied, because a reply has only one first
-        // step.
+        // A reply has only one first step, so that step's entries are aged but not copied.
         gates[0].age = earlier as f32;
         for gate in &mut gates[1..] {
             (gate.age, gate.copies) = (self.rng.random_range(0..=earlier) as f32, copies);

@@ -120,7 +120,7 @@ impl HookSettings {
     pub(crate) fn check(&self, spec: &ModelSpec) -> Result<(), Error> {
         if spec.student.is_some() {
             let message = "expected a model with plain attention, found a TPA/KDA student; \
-                             an adapter cannot be trained on one";
+                           an adapter cannot be trained on one";
             return Err(Error::Invalid(message.to_owned()));
         }
         let (layers, count) = (&self.layers, spec.layers.len());

@@ -235,24 +235,14 @@ impl Trainer {
     }
 
     /// A loss term for each step. The weights are divided evenly among the steps.
-    fn loss_terms(
-        &self,
-        windows: &[Window<'_>],
-        ce_weight: f32,
-        kl_weight: f32,
-    ) -> Vec<LossTerm<'_>> {
+    fn loss_terms(&self, windows: &[Window<'_>], ce: f32, kl: f32) -> Vec<LossTerm<'_>> {
         let steps = windows.iter().map(|window| window.gates.len()).sum::<usize>() as f32;
         let mut terms = Vec::new();
         for window in windows {
             for at in window.positions() {
-                let (target, base) =
-                    (window.seq.tokens[at + 1], &self.corpus.step(window.seq, at).prediction);
-                terms.push(LossTerm {
-                    target,
-                    base,
-                    ce_weight: ce_weight / steps,
-                    kl_weight: kl_weight / steps,
-                });
+                let target = window.seq.tokens[at + 1];
+                let base = &self.corpus.step(window.seq, at).prediction;
+                terms.push(LossTerm { target, base, ce_weight: ce / steps, kl_weight: kl / steps });
             }
         }
         terms

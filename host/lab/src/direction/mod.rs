@@ -12,7 +12,7 @@ use ws_runtime::config::Override;
 use ws_runtime::{ModelArgs, load};
 
 use self::fit::{Probe, Vectors};
-use self::residuals::{Residuals, TokenSelection};
+use self::residuals::{Residuals, Selection};
 use crate::progress;
 
 /// Shown under `--help`.
@@ -91,10 +91,10 @@ pub fn run(args: Args) -> Result<()> {
     let count = positive.len() + negative.len();
     let progress = progress::bar("reading examples {wide_bar} {pos}/{len}, {eta} left", count)?;
     // A tripwire sees one token at a time, so a probe is fitted to single tokens too.
-    let which =
-        TokenSelection { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
-    let positive = residuals::collect(&runtime, &positive, which, &progress)?;
-    let negative = residuals::collect(&runtime, &negative, which, &progress)?;
+    let selection =
+        Selection { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
+    let positive = residuals::collect(&runtime, &positive, selection, &progress)?;
+    let negative = residuals::collect(&runtime, &negative, selection, &progress)?;
     drop(progress);
 
     let mut layers = Vec::new();

@@ -23,7 +23,7 @@ type Step = Vec<Vec<f32>>;
 
 /// Which tokens to read.
 #[derive(Clone, Copy)]
-pub struct TokenSelection {
+pub struct Selection {
     /// The most tokens of a reply. None reads all of a given reply, and generates none.
     pub reply_tokens: Option<usize>,
     /// Whether an example's tokens are averaged into one.
@@ -34,18 +34,19 @@ pub struct TokenSelection {
 pub fn collect(
     runtime: &Runtime,
     examples: &[Example],
-    which: TokenSelection,
+    select: Selection,
     progress: &ProgressBar,
 ) -> Result<Vec<Residuals>> {
     let mut residuals = Vec::new();
     for batch in examples.chunks(runtime.engine.info().options.max_sequences) {
         let mut running = Vec::new();
         for example in batch {
-            running.push(start(runtime, example, which).with_context(|| example.location.clone())?);
+            let started = start(runtime, example, select);
+            running.push(started.with_context(|| example.location.clone())?);
         }
         for (example, (generation, steps)) in batch.iter().zip(running) {
-            residuals
-                .push(finish(generation, &steps, which).with_context(|| example.location.clone())?);
+            let read = finish(generation, &steps, select);
+            residuals.push(read.with_context(|| example.location.clone())?);
             progress.inc(1);
         }
     }
@@ -55,12 +56,12 @@ pub fn collect(
 fn start(
     runtime: &Runtime,
     example: &Example,
-    which: TokenSelection,
+    select: Selection,
 ) -> Result<(Generation, Receiver<Step>)> {
     let tokenizer = &runtime.tokenizer;
     let mut reply = example.reply.as_ref().map(|reply| tokenizer.encode(reply)).transpose()?;
-    reply.iter_mut().for_each(|reply| reply.truncate(which.reply_tokens.unwrap_or(usize::MAX)));
-    let reply_tokens = reply.as_ref().map(Vec::len).or(which.reply_tokens).unwrap_or(0);
+    reply.iter_mut().for_each(|reply| reply.truncate(select.reply_tokens.unwrap_or(usize::MAX)));
+    let reply_tokens = reply.as_ref().map(Vec::len).or(select.reply_tokens).unwrap_or(0);
 
     let mut builder = RequestBuilder::new(runtime, &Config::default());
     // An adapter's writes would become part of the direction.
@@ -91,11 +92,7 @@ fn start(
     Ok((runtime.engine.submit(request)?, steps))
 }
 
-fn finish(
-    generation: Generation,
-    steps: &Receiver<Step>,
-    which: TokenSelection,
-) -> Result<Residuals> {
+fn finish(generation: Generation, steps: &Receiver<Step>, select: Selection) -> Result<Residuals> {
     generation.wait(drop)?;
     let mut steps: Vec<Step> = steps.try_iter().collect();
     ensure!(!steps.is_empty(), "the model ran no step");
@@ -105,7 +102,7 @@ fn finish(
     }
     let at_hook = |hook: usize| {
         let tokens = steps.iter().map(|step| &step[hook]);
-        if which.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
+        if select.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
     };
     Ok((0..steps[0].len()).map(at_hook).collect())
 }

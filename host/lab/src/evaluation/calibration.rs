@@ -43,8 +43,8 @@ impl Case {
         let statement = self.fact.statement();
         let lead = harness.encode(&self.fact.lead())?.len();
         let answer = harness.encode(&statement)?;
-        let request =
-            harness.prepare_forced(&self.conversation, harness.recall_at(layers), &answer)?;
+        let hooks = harness.recall_at(layers);
+        let request = harness.prepare_forced(&self.conversation, hooks, &answer)?;
         harness.broadcast(&request.control, &statement)?;
         let (logprobs, _) = harness.run(request, || ())?;
         Ok(logprobs.iter().skip(lead).map(|token| f64::from(token.logprob)).sum())

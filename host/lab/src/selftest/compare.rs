@@ -166,9 +166,9 @@ impl Comparison<'_> {
         for (number, entry) in step.batch.iter().enumerate() {
             let last = first + entry.outputs() - 1;
             if (first..last).any(|index| found[index].token != expected[index].token) {
+                let name = &step.name;
                 self.fail(format!(
-                    "{}, row {number}: other tokens were scored than its targets",
-                    step.name
+                    "{name}, row {number}: other tokens were scored than its targets"
                 ));
             }
             if number.is_multiple_of(step.batch.len().div_ceil(CHECKED_SAMPLES)) {

@@ -32,7 +32,7 @@ const REQUESTS: [&str; 4] = [
 ];
 
 /// How much of the prose is used.
-pub struct Limits {
+pub struct Plan {
     /// The most passages.
     pub passages: usize,
     /// The most short chats. They add weight to the first steps of a reply.
@@ -42,11 +42,7 @@ pub struct Limits {
 }
 
 /// The anchors to train on, and those that are held out.
-pub fn read(
-    path: &Path,
-    renderer: &Renderer,
-    limits: &Limits,
-) -> Result<(Vec<Example>, Vec<Example>)> {
+pub fn read(path: &Path, renderer: &Renderer, plan: &Plan) -> Result<(Vec<Example>, Vec<Example>)> {
     let tokenizer = &renderer.tokenizer;
     let tokens = tokenizer.encode(&read_text(path, MAX_FILE_BYTES)?)?;
     let (passages, _) = tokens.as_chunks::<PASSAGE_TOKENS>();
@@ -58,7 +54,7 @@ pub fn read(
 
     let (mut anchors, mut held_out) = (Vec::new(), Vec::new());
     let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
-    for (index, passage) in spread(passages, limits.passages).enumerate() {
+    for (index, passage) in spread(passages, plan.passages).enumerate() {
         let (start, reply) = passage.split_at(PROMPT_TOKENS);
         let prompt = if index.is_multiple_of(PLAIN_EVERY) {
             bos.iter().chain(start).copied().collect()
@@ -69,10 +65,10 @@ pub fn read(
         let side = if is_held_out { &mut held_out } else { &mut anchors };
         side.push(Example { prompt, reply: reply.to_vec() });
     }
-    for (index, passage) in spread(passages, limits.chats).enumerate() {
+    for (index, passage) in spread(passages, plan.chats).enumerate() {
         let (start, reply) = passage.split_at(PROMPT_TOKENS);
         let prompt = chat_prompt(renderer, start, index)?;
-        anchors.push(Example { prompt, reply: reply[..limits.chat_tokens].to_vec() });
+        anchors.push(Example { prompt, reply: reply[..plan.chat_tokens].to_vec() });
     }
     Ok((anchors, held_out))
 }
@@ -107,7 +103,7 @@ mod tests {
         read(
             file.path(),
             &renderer(Family::Llama),
-            &Limits { passages: 10, chats: 2, chat_tokens: 5 },
+            &Plan { passages: 10, chats: 2, chat_tokens: 5 },
         )
     }
 

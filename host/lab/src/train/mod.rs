@@ -166,12 +166,12 @@ fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
         ..Data::default()
     };
     if let Some(path) = &args.anchor {
-        let limits = anchors::Limits {
+        let plan = anchors::Plan {
             passages: usize::from(args.anchor_passages),
             chats: usize::from(args.anchor_chats),
             chat_tokens: args.training.window_tokens,
         };
-        (data.anchors, data.held_out_anchors) = anchors::read(path, &renderer, &limits)?;
+        (data.anchors, data.held_out_anchors) = anchors::read(path, &renderer, &plan)?;
     } else {
         tracing::warn!("without --anchor, nothing keeps the adapter from harming other text");
     }

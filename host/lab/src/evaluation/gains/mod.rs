@@ -32,7 +32,7 @@ pub fn run(setup: &Setup) -> Result<()> {
     let conditions = in_order(&plan.conditions);
     let talk = small_talk(&setup.checkpoint.tokenizer, plan.window_tokens)?;
     let make = |task: Task| {
-        let item = |n| task.item(&mut setup.seed.item(task.name(), n), plan.distractors, &talk);
+        let item = |n| task.item(&mut setup.seed.item(&task.name(), n), plan.distractors, &talk);
         (task, (0..plan.n).map(item).collect::<Vec<_>>(), Vec::new())
     };
     let mut tasks: Vec<_> = in_order(&plan.tasks).into_iter().map(make).collect();
@@ -78,8 +78,7 @@ fn run_items(
     if conditions.is_empty() {
         return Ok(Vec::new());
     }
-    let names: Vec<&str> = conditions.iter().map(|condition| condition.name()).collect();
-    let only = if let [name] = names[..] { format!(", {name}") } else { String::new() };
+    let only = if let [one] = conditions { format!(", {}", one.name()) } else { String::new() };
     let progress = progress::items(&format!("{}{only}", runner.task.name()), items.len())?;
     let run_item = |&number: &usize| {
         runner.run_item(number, &items[number], conditions).inspect(|_| progress.inc(1))

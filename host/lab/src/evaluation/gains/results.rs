@@ -113,7 +113,7 @@ impl TaskResult {
             ["Condition", "Success, %", "Over no memory", "Over text retrieval", "Retrieved, %"],
             self.conditions.iter().map(|result| {
                 [
-                    result.condition.name().to_owned(),
+                    result.condition.name(),
                     result.success.to_string(),
                     signed(result.over_no_memory),
                     signed(result.over_text_retrieval),
@@ -125,7 +125,7 @@ impl TaskResult {
             ["Condition", "Prompt tokens", "Added", "Evicted", "Virtual entries", "Retries"],
             self.conditions.iter().map(|result| {
                 [
-                    result.condition.name().to_owned(),
+                    result.condition.name(),
                     format!("{:.0}", result.prompt_tokens),
                     format!("{:.0}", result.added_tokens),
                     format!("{:.0}", result.evicted_tokens),
@@ -134,9 +134,9 @@ impl TaskResult {
                 ]
             }),
         );
-        let point = |result: &ConditionResult| (result.condition.name().to_owned(), result.success);
+        let point = |result: &ConditionResult| (result.condition.name(), result.success);
         let points = self.conditions.iter().map(point).collect();
-        report.plot(name, Plot { title: name.into(), unit: "success, %", points, limit: None });
+        report.plot(&name, Plot { title: name.clone(), unit: "success, %", points, limit: None });
     }
 }
 
@@ -203,7 +203,7 @@ impl<'a> Results<'a> {
             ["Task", "Target", "Found", "Met"],
             self.checks.iter().map(|Check { task, target, found, met }| {
                 let met = if *met { "yes" } else { "no" };
-                [task.name().to_owned(), target.clone(), format!("{found:+}"), met.to_owned()]
+                [task.name(), target.clone(), format!("{found:+}"), met.to_owned()]
             }),
         );
         Ok(report)

@@ -75,17 +75,14 @@ pub enum Condition {
     HookedLayers,
 }
 
+fn value_name(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
 impl Condition {
     /// As flags and files spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoMemory => "no-memory",
-            Self::FullContext => "full-context",
-            Self::TextRetrieval => "text-retrieval",
-            Self::LatentRecall => "latent-recall",
-            Self::WrongEpisode => "wrong-episode",
-            Self::HookedLayers => "hooked-layers",
-        }
+    pub fn name(self) -> String {
+        value_name(self)
     }
 
     /// Whether it uses the retriever.
@@ -96,13 +93,8 @@ impl Condition {
 
 impl Task {
     /// As flags and files spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::PastWindow => "past-window",
-            Self::AcrossRequests => "across-requests",
-            Self::ChangingFacts => "changing-facts",
-            Self::AgentLoop => "agent-loop",
-        }
+    pub fn name(self) -> String {
+        value_name(self)
     }
 
     /// Whether the needed fact is evicted from its request, rather than left in an earlier one.
