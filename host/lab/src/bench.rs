@@ -63,17 +63,9 @@ struct Measurement {
     decode_tok_s: f64,
     /// The backend's part of a decode step. The rest is the scheduler and the guests.
     device_us: f64,
-    /// What a hooked layer saw when the timing of decode began.
+    /// The virtual entries at a hooked layer when the timing of decode began.
     virtual_entries: usize,
-    /// The pages that the batch held when it ended.
-    cache_bytes: u64,
-}
-
-struct Timing {
-    prefill: f64,
-    decode: f64,
-    device_us: f64,
-    virtual_entries: usize,
+    /// The bytes of KV cache that the batch held at the end.
     cache_bytes: u64,
 }
 
@@ -116,7 +108,8 @@ impl Bench {
         Ok(name)
     }
 
-    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the routing.
+    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the
+    /// routing.
     fn request(&mut self, index: u32, depth: u32, hooks: BenchMode) -> Result<Request> {
         let mut builder = RequestBuilder::new(&self.runtime, &self.config);
         (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
@@ -144,10 +137,16 @@ impl Bench {
         Ok(request)
     }
 
-    /// Prefill lasts until the last sequence has its first token. Decoding is timed from there, with
-    /// every sequence running, or with hooks on from when its virtual cache is full. So sequences
-    /// are then somewhat deeper than `depth`.
-    fn once(&mut self, depth: u32, batch: u32, tokens: u32, hooks: BenchMode) -> Result<Timing> {
+    /// Prefill lasts until the last sequence has its first token. Decoding is timed from there,
+    /// with every sequence running, or with hooks on from when its virtual cache is full. So
+    /// sequences are then somewhat deeper than `depth`.
+    fn once(
+        &mut self,
+        depth: u32,
+        batch: u32,
+        tokens: u32,
+        hooks: BenchMode,
+    ) -> Result<Measurement> {
         let requests: Vec<_> =
             (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
         let control = requests.last().context("the batch is empty")?.control.clone();
@@ -180,9 +179,12 @@ impl Bench {
             std::thread::yield_now();
         }
         let rate = |count: u32, seconds: f64| f64::from(batch) * f64::from(count) / seconds;
-        Ok(Timing {
-            prefill: rate(depth, prefill.as_secs_f64()),
-            decode: rate(tokens, decoding.as_secs_f64()),
+        Ok(Measurement {
+            depth,
+            batch,
+            hooks,
+            prefill_tok_s: rate(depth, prefill.as_secs_f64()),
+            decode_tok_s: rate(tokens, decoding.as_secs_f64()),
             virtual_entries,
             cache_bytes: stats.cache_bytes,
             device_us: (stats.device_seconds - before.device_seconds) * 1e6
@@ -197,14 +199,8 @@ fn load(config: &Config, hooked: bool) -> Result<Runtime> {
     if let Some(workspace) =
         options.workspace.as_mut().filter(|workspace| hooked && workspace.adapter.is_none())
     {
-        let adapter = synth::adapter(
-            &checkpoint.weights.spec,
-            workspace,
-            config.hook_config().nvirt.max(1),
-            8,
-            false,
-            0,
-        );
+        let nvirt = config.hook_config().nvirt.max(1);
+        let adapter = synth::adapter(&checkpoint.weights.spec, workspace, nvirt, 8, false, 0);
         Arc::make_mut(workspace).adapter = Some(adapter);
     }
     let backend = load::make_backend_with(&checkpoint.weights, config, options)?;
@@ -218,7 +214,7 @@ pub fn run(args: Args) -> Result<()> {
     config.server.max_concurrency = config.server.max_concurrency.max(largest);
     // No client waits between tokens here, so prompts may fill each step.
     config.server.max_mixed_tokens = usize::MAX;
-    // Random prompts would only fill it.
+    // Random prompts share no prefix, so they would only fill the prefix cache.
     config.kv.prefix_cache = false;
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
     let (path, limits) = (folder.path().to_owned(), config.guests.limits);
@@ -248,14 +244,10 @@ pub fn run(args: Args) -> Result<()> {
             let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
             let runs = runs.collect::<Result<Vec<_>>>()?;
             let row = Measurement {
-                depth,
-                batch,
-                hooks,
-                prefill_tok_s: median(runs.iter().map(|run| run.prefill).collect()),
-                decode_tok_s: median(runs.iter().map(|run| run.decode).collect()),
+                prefill_tok_s: median(runs.iter().map(|run| run.prefill_tok_s).collect()),
+                decode_tok_s: median(runs.iter().map(|run| run.decode_tok_s).collect()),
                 device_us: median(runs.iter().map(|run| run.device_us).collect()),
-                virtual_entries: runs[0].virtual_entries,
-                cache_bytes: runs[0].cache_bytes,
+                ..runs[0]
             };
             if !args.json {
                 let hooks = format!("{hooks:?}").to_lowercase();

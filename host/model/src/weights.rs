@@ -14,6 +14,17 @@ pub struct Linear {
     pub bias: Option<Vec<f32>>,
 }
 
+impl Linear {
+    /// A view of `count` outputs: `first`, `first + step` and so on.
+    pub(crate) fn select(&self, first: usize, count: usize, step: usize) -> Self {
+        let pick = |bias: &[f32]| bias[first..].iter().step_by(step).take(count).copied().collect();
+        Self {
+            weight: self.weight.select(first, count, step),
+            bias: self.bias.as_deref().map(pick),
+        }
+    }
+}
+
 /// A gated feed-forward block.
 #[derive(Clone, Debug)]
 pub struct Expert {
@@ -25,7 +36,7 @@ pub struct Expert {
     pub down: Linear,
 }
 
-/// How a layer's tokens read each other.
+/// A layer's token mixer: attention, or what replaces it in a student.
 #[derive(Clone, Debug)]
 pub enum Mixer {
     /// The query projection, `[heads * head_dim, hidden]`, then those of keys and values,
@@ -47,7 +58,7 @@ impl Mixer {
         }
     }
 
-    /// The same, to be changed.
+    /// The projections of the layer's input, mutably.
     pub fn inputs_mut(&mut self) -> Vec<&mut Linear> {
         match self {
             Self::Attention(projections) => projections.iter_mut().collect(),
@@ -81,14 +92,14 @@ pub struct Layer {
     pub experts: Vec<Expert>,
 }
 
-/// A decoder whose shapes have been checked against its description.
+/// A decoder's weights, whose shapes have been checked against its spec.
 #[derive(Clone, Debug)]
 pub struct Weights {
-    /// The description.
+    /// The architecture and sizes.
     pub spec: ModelSpec,
     /// `[vocab, hidden]`.
     pub embedding: Matrix,
-    /// In order.
+    /// The decoder layers, first to last.
     pub layers: Vec<Layer>,
     /// `[hidden]`.
     pub output_norm: Vec<f32>,

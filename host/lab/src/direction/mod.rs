@@ -7,13 +7,13 @@ mod residuals;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use ws_runtime::config::Override;
 use ws_runtime::{ModelArgs, load};
 
 use self::fit::{Probe, Vectors};
-use self::residuals::{Plan, Reading};
+use self::residuals::{Residuals, Selection};
+use crate::progress;
 
 /// Shown under `--help`.
 pub const EXAMPLES: &str = r#"Each file has one example a line: either a user's message in plain text, or JSON:
@@ -88,15 +88,13 @@ pub fn run(args: Args) -> Result<()> {
     let info = runtime.engine.info();
     let hooked = &info.options.hooked_layers;
     ensure!(!hooked.is_empty(), "no layer is hooked; name some with --layers");
-    let style =
-        ProgressStyle::with_template("reading examples {wide_bar} {pos}/{len}, {eta} left")?;
-    let progress = ProgressBar::new((positive.len() + negative.len()) as u64)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
+    let count = positive.len() + negative.len();
+    let progress = progress::bar("reading examples {wide_bar} {pos}/{len}, {eta} left", count)?;
     // A tripwire sees one token at a time, so a probe is fitted to single tokens too.
-    let plan = Plan { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
-    let positive = residuals::collect(&runtime, &positive, plan, &progress)?;
-    let negative = residuals::collect(&runtime, &negative, plan, &progress)?;
+    let selection =
+        Selection { reply_tokens: args.reply_tokens.map(usize::from), average: !args.probe };
+    let positive = residuals::collect(&runtime, &positive, selection, &progress)?;
+    let negative = residuals::collect(&runtime, &negative, selection, &progress)?;
     drop(progress);
 
     let mut layers = Vec::new();
@@ -115,8 +113,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Each example's residuals at one hooked layer.
-fn at_hook(readings: &[Reading], hook: usize) -> Vec<&Vectors> {
-    readings.iter().map(|reading| reading[hook].as_slice()).collect()
+fn at_hook(residuals: &[Residuals], hook: usize) -> Vec<&Vectors> {
+    residuals.iter().map(|example| example[hook].as_slice()).collect()
 }
 
 fn fit_direction(layer: usize, positive: &[&Vectors], negative: &[&Vectors]) -> AssetLayer {
@@ -144,7 +142,7 @@ fn write(path: &Path, asset: &Asset) -> Result<()> {
     if let Some(folder) = path.parent() {
         std::fs::create_dir_all(folder)?;
     }
-    let draft = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
-    std::fs::write(&draft, serde_json::to_vec(asset)?)?;
-    Ok(std::fs::rename(draft, path)?)
+    let temp = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
+    std::fs::write(&temp, serde_json::to_vec(asset)?)?;
+    Ok(std::fs::rename(temp, path)?)
 }

@@ -1,82 +1,67 @@
 //! Reads residuals through the engine, as a guest would.
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use ws_chat::Conversation;
-use ws_core::policy::{Controller, Fault, Message, Tick};
-use ws_engine::{ControlHandle, Generation, HookConfig};
+use ws_core::policy::{Fault, Tick};
+use ws_engine::{Generation, HookConfig};
 use ws_runtime::Runtime;
 use ws_runtime::config::Config;
 use ws_runtime::request::RequestBuilder;
 
 use super::examples::{Example, Prompt};
 use super::fit::mean;
+use crate::observer::Observer;
 
 /// One example's residuals: `[hooked layers][tokens][hidden]`.
-pub type Reading = Vec<Vec<Vec<f32>>>;
+pub type Residuals = Vec<Vec<Vec<f32>>>;
 
 /// One step's residuals: `[hooked layers][hidden]`.
 type Step = Vec<Vec<f32>>;
 
 /// Which tokens to read.
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct Selection {
     /// The most tokens of a reply. None reads all of a given reply, and generates none.
     pub reply_tokens: Option<usize>,
     /// Whether an example's tokens are averaged into one.
     pub average: bool,
 }
 
-/// A controller that changes nothing, and sends on each step's residuals.
-struct Reader {
-    control: ControlHandle,
-    steps: Sender<Step>,
-}
-
-impl Controller for Reader {
-    fn name(&self) -> &str {
-        "direction"
-    }
-
-    fn step(&mut self, _now: Tick) -> Result<(), Fault> {
-        let layers = self.control.hooked_layers().into_iter();
-        let step = layers.map(|layer| self.control.residual(layer)).collect::<Result<Step, _>>()?;
-        self.steps.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
-    }
-
-    fn finish(&mut self, _reason: &str, _reply: &Message) -> Result<(), Fault> {
-        Ok(())
-    }
-}
-
 /// Runs the examples, a batch at a time.
 pub fn collect(
     runtime: &Runtime,
     examples: &[Example],
-    plan: Plan,
+    select: Selection,
     progress: &ProgressBar,
-) -> Result<Vec<Reading>> {
-    let mut readings = Vec::new();
+) -> Result<Vec<Residuals>> {
+    let mut residuals = Vec::new();
     for batch in examples.chunks(runtime.engine.info().options.max_sequences) {
         let mut running = Vec::new();
         for example in batch {
-            running.push(start(runtime, example, plan).with_context(|| example.place.clone())?);
+            let started = start(runtime, example, select);
+            running.push(started.with_context(|| example.location.clone())?);
         }
         for (example, (generation, steps)) in batch.iter().zip(running) {
-            readings.push(finish(generation, &steps, plan).with_context(|| example.place.clone())?);
+            let read = finish(generation, &steps, select);
+            residuals.push(read.with_context(|| example.location.clone())?);
             progress.inc(1);
         }
     }
-    Ok(readings)
+    Ok(residuals)
 }
 
-fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation, Receiver<Step>)> {
+fn start(
+    runtime: &Runtime,
+    example: &Example,
+    select: Selection,
+) -> Result<(Generation, Receiver<Step>)> {
     let tokenizer = &runtime.tokenizer;
     let mut reply = example.reply.as_ref().map(|reply| tokenizer.encode(reply)).transpose()?;
-    reply.iter_mut().for_each(|reply| reply.truncate(plan.reply_tokens.unwrap_or(usize::MAX)));
-    let reply_tokens = reply.as_ref().map(Vec::len).or(plan.reply_tokens).unwrap_or(0);
+    reply.iter_mut().for_each(|reply| reply.truncate(select.reply_tokens.unwrap_or(usize::MAX)));
+    let reply_tokens = reply.as_ref().map(Vec::len).or(select.reply_tokens).unwrap_or(0);
 
     let mut builder = RequestBuilder::new(runtime, &Config::default());
     // An adapter's writes would become part of the direction.
@@ -97,11 +82,17 @@ fn start(runtime: &Runtime, example: &Example, plan: Plan) -> Result<(Generation
     }
     request.control.force(reply.unwrap_or_default())?;
     let (sender, steps) = channel();
-    request.controller = Some(Box::new(Reader { control: request.control.clone(), steps: sender }));
+    let control = request.control.clone();
+    let on_step = move |_: Tick| -> Result<(), Fault> {
+        let layers = control.hooked_layers().into_iter();
+        let step = layers.map(|layer| control.residual(layer)).collect::<Result<Step, _>>()?;
+        sender.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
+    };
+    request.controller = Some(Box::new(Observer { name: "direction", on_step }));
     Ok((runtime.engine.submit(request)?, steps))
 }
 
-fn finish(generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<Reading> {
+fn finish(generation: Generation, steps: &Receiver<Step>, select: Selection) -> Result<Residuals> {
     generation.wait(drop)?;
     let mut steps: Vec<Step> = steps.try_iter().collect();
     ensure!(!steps.is_empty(), "the model ran no step");
@@ -111,7 +102,7 @@ fn finish(generation: Generation, steps: &Receiver<Step>, plan: Plan) -> Result<
     }
     let at_hook = |hook: usize| {
         let tokens = steps.iter().map(|step| &step[hook]);
-        if plan.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
+        if select.average { vec![mean(tokens)] } else { tokens.cloned().collect() }
     };
     Ok((0..steps[0].len()).map(at_hook).collect())
 }

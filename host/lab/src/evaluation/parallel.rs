@@ -3,26 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// A bar that clears itself. Where stderr is no terminal, the label is printed instead.
-pub fn progress(label: &str, length: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
-    let bar = ProgressBar::new(length as u64)
-        .with_style(style)
-        .with_message(label.to_owned())
-        .with_finish(ProgressFinish::AndClear);
-    if bar.is_hidden() {
-        eprintln!("{label}");
-    }
-    Ok(bar)
-}
-
-/// Does blocking work on each item, `width` at a time, and keeps the order. After a failure no
-/// more items are started.
+/// Runs blocking work on each item, `concurrency` at a time, and keeps the order. After a failure
+/// no more items are started.
 pub fn map<T: Sync, R: Send>(
     items: &[T],
-    width: usize,
+    concurrency: usize,
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
@@ -37,8 +23,8 @@ pub fn map<T: Sync, R: Send>(
     };
     let mut done = std::thread::scope(|scope| -> Result<Vec<(usize, R)>> {
         let mut threads = Vec::new();
-        for _ in 0..width.max(1).min(items.len()) {
-            // Guests start on this stack.
+        for _ in 0..concurrency.max(1).min(items.len()) {
+            // The stack is large because guests are instantiated on it.
             threads
                 .push(std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, worker)?);
         }

@@ -35,7 +35,7 @@ const REQUESTS: [&str; 4] = [
 pub struct Plan {
     /// The most passages.
     pub passages: usize,
-    /// The most short chats, which give the first steps of a reply their due weight.
+    /// The most short chats. They add weight to the first steps of a reply.
     pub chats: usize,
     /// Tokens in such a chat's reply; at most 120.
     pub chat_tokens: usize,
@@ -73,11 +73,12 @@ pub fn read(path: &Path, renderer: &Renderer, plan: &Plan) -> Result<(Vec<Exampl
     Ok((anchors, held_out))
 }
 
-/// A request about an excerpt. Only the divergence is measured on its reply, which need not answer it.
+/// A request about an excerpt. Only the divergence is measured on its reply, which need not answer
+/// it.
 fn chat_prompt(renderer: &Renderer, excerpt: &[Token], index: usize) -> Result<Vec<Token>> {
     let system = SYSTEMS[index % SYSTEMS.len()].map(|text| Message::new(Role::System, text));
     let request =
-        format!("{} {}", REQUESTS[index % REQUESTS.len()], renderer.spell(excerpt).trim());
+        format!("{} {}", REQUESTS[index % REQUESTS.len()], renderer.decode(excerpt).trim());
     let messages = system.into_iter().chain([Message::new(Role::User, request)]).collect();
     let chat = Conversation { messages, ..Conversation::default() };
     Ok(renderer.chat.prepare(&chat, &[])?.prompt().to_vec())

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -17,9 +16,10 @@ use ws_chat::{ChatFormat, FormatOptions};
 use ws_model::Checkpoint;
 use ws_runtime::config::{Config, Override};
 use ws_runtime::{ModelArgs, load};
-use ws_train::{Data, Evaluation, Gating, Hooking, Losses, Settings, Trainer};
+use ws_train::{Data, Evaluation, Gating, HookSettings, Losses, Settings, Trainer};
 
 use self::replies::Renderer;
+use crate::progress;
 
 const EXAMPLES: &str = r#"Each line of the conversations is a chat completion request that includes its answers:
   {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
@@ -83,17 +83,17 @@ pub fn run(args: Args) -> Result<()> {
         args.controller.clone().unwrap_or_else(|| args.out.with_extension("mlp.json"));
     let log_file = args.log.clone().unwrap_or_else(|| args.out.with_extension("log.json"));
     for path in [&args.out, &controller_file, &log_file] {
-        make_room(path)?;
+        create_parent(path)?;
     }
     let (checkpoint, data) = load(&args, &config)?;
 
-    let hooking = Hooking {
+    let hooking = HookSettings {
         layers: load::hooked_layers(&checkpoint.weights.spec, &config.hooks)?,
         shape: config.hooks.shape(),
         nvirt: config.hooks.nvirt,
         max_write_ratio: config.hooks.max_write_ratio,
     };
-    let bar = progress("reading tokens", 1)?;
+    let bar = progress::steps("reading tokens", 1)?;
     let report = |done: usize, total: usize| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);
@@ -138,7 +138,8 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// The model, and the files as its tokens. The conversations' mistakes show before any download.
+/// Loads the model and tokenises the data. The conversations are read first, so that their errors
+/// show before any download.
 fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
     let mut lines = conversations::read(&args.conversations)?;
     let held_out = match &args.held_out {
@@ -180,7 +181,7 @@ fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
 fn fit(trainer: &mut Trainer, args: &Args) -> Result<(Vec<Losses>, Vec<Evaluation>)> {
     let (mut steps, mut evaluations) = (Vec::new(), vec![trainer.evaluate(Gating::Off)?]);
     print(&evaluations[0]);
-    let bar = progress("training", args.training.steps)?;
+    let bar = progress::steps("training", args.training.steps)?;
     for step in 1..=args.training.steps {
         let losses = trainer.step()?;
         bar.set_message(format!("loss {:.3}, anchor KL {:.4}", losses.reply, losses.anchor_kl));
@@ -216,15 +217,8 @@ fn print(evaluation: &Evaluation) {
     }
 }
 
-/// A bar that clears itself when it is dropped.
-pub fn progress(verb: &str, len: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {eta} left {msg}")?;
-    let bar = ProgressBar::new(len as u64).with_style(style).with_prefix(verb.to_owned());
-    Ok(bar.with_finish(ProgressFinish::AndClear))
-}
-
 /// Makes a file's folder, so that a bad path is found before the training and not after it.
-fn make_room(path: &Path) -> Result<()> {
+fn create_parent(path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "expected a file to write, found the folder {}", path.display());
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))

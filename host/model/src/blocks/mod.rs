@@ -1,16 +1,14 @@
 //! The block codecs. They run over every weight of a model, so they work on fixed-size arrays,
 //! which the compiler vectorises, and never allocate.
 
-mod encode;
 mod integer;
 mod mxfp4;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-pub(crate) use self::encode::Encoder;
 pub(crate) use self::integer::unpack as unpack_integers;
-pub(crate) use self::mxfp4::unpack as unpack_mxfp4;
+pub(crate) use self::mxfp4::{half_scale, unpack as unpack_mxfp4};
 use crate::DType;
 
 /// Weights that are unpacked on the stack at a time: a whole number of blocks of every type.
@@ -35,7 +33,8 @@ pub(crate) fn dequantize(dtype: DType, bytes: &[u8], exponents: &[u8], out: &mut
     }
 }
 
-/// The processor's own conversion wants aligned input, which a file does not promise.
+/// Copies through a buffer, because the hardware conversion needs aligned input and a file may not
+/// be aligned.
 fn dequantize_halves(bytes: &[u8], out: &mut [f32]) {
     let mut aligned = [f16::ZERO; RUN];
     for (bytes, out) in bytes.chunks(2 * RUN).zip(out.chunks_mut(RUN)) {

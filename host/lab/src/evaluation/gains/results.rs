@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::trial::{Attempt, Trial};
 use crate::evaluation::plan::{EvalPlan, Targets};
 use crate::evaluation::plot::Plot;
-use crate::evaluation::report::{Report, Subject, cell};
+use crate::evaluation::report::{Report, RunInfo, signed};
 use crate::evaluation::statistics::{Estimate, mean};
 use crate::evaluation::tasks::{Condition, Task};
 
@@ -75,7 +75,7 @@ impl TaskResult {
         self.conditions.iter().find(|result| result.condition == condition)
     }
 
-    /// Those whose conditions were run.
+    /// Checks the targets whose conditions were run.
     fn checks(&self, targets: Targets) -> Vec<Check> {
         let task = self.task;
         let mut checks = Vec::new();
@@ -108,16 +108,16 @@ impl TaskResult {
     fn write(&self, report: &mut Report) {
         let name = self.task.name();
         report.text(format!("## {name}"));
-        let gain = |gain: Option<Estimate>| cell(gain, |gain| format!("{gain:+}"));
+
         report.table(
             ["Condition", "Success, %", "Over no memory", "Over text retrieval", "Retrieved, %"],
             self.conditions.iter().map(|result| {
                 [
-                    result.condition.name().to_owned(),
+                    result.condition.name(),
                     result.success.to_string(),
-                    gain(result.over_no_memory),
-                    gain(result.over_text_retrieval),
-                    cell(result.retrieval, |share| share.to_string()),
+                    signed(result.over_no_memory),
+                    signed(result.over_text_retrieval),
+                    result.retrieval.map_or_else(String::new, |share| share.to_string()),
                 ]
             }),
         );
@@ -125,7 +125,7 @@ impl TaskResult {
             ["Condition", "Prompt tokens", "Added", "Evicted", "Virtual entries", "Retries"],
             self.conditions.iter().map(|result| {
                 [
-                    result.condition.name().to_owned(),
+                    result.condition.name(),
                     format!("{:.0}", result.prompt_tokens),
                     format!("{:.0}", result.added_tokens),
                     format!("{:.0}", result.evicted_tokens),
@@ -134,9 +134,9 @@ impl TaskResult {
                 ]
             }),
         );
-        let point = |result: &ConditionResult| (result.condition.name().to_owned(), result.success);
+        let point = |result: &ConditionResult| (result.condition.name(), result.success);
         let points = self.conditions.iter().map(point).collect();
-        report.plot(name, Plot { title: name.into(), unit: "success, %", points, limit: None });
+        report.plot(&name, Plot { title: name.clone(), unit: "success, %", points, limit: None });
     }
 }
 
@@ -157,10 +157,10 @@ impl ConditionResult {
         };
         Self {
             condition,
-            success: Estimate::share(&solved),
+            success: Estimate::proportion(&solved),
             over_no_memory,
             over_text_retrieval,
-            retrieval: (!retrieved.is_empty()).then(|| Estimate::share(&retrieved)),
+            retrieval: (!retrieved.is_empty()).then(|| Estimate::proportion(&retrieved)),
             prompt_tokens: each_request(|attempt| attempt.prompt_tokens),
             added_tokens: each_request(|attempt| attempt.added_tokens),
             evicted_tokens: each_request(|attempt| attempt.evicted_tokens),
@@ -179,9 +179,9 @@ impl<'a> Results<'a> {
     }
 
     /// The page and the JSON.
-    pub fn report(&self, subject: &Subject) -> Result<Report> {
+    pub fn report(&self, run_info: &RunInfo) -> Result<Report> {
         let EvalPlan { n, distractors, window_tokens, call_budget, .. } = *self.plan;
-        let mut report = Report::new("eval", subject, self)?;
+        let mut report = Report::new("eval", run_info, self)?;
         report.text(format!(
             "{n} items a task, each with {distractors} distractors; a window of {window_tokens} \
              tokens; {call_budget} calls for the agent; top_k {}. Replies are greedy, and \
@@ -196,14 +196,14 @@ impl<'a> Results<'a> {
             return Ok(report);
         }
         report.text("## Targets");
-        if n < ENOUGH_ITEMS || subject.seed.tuning {
+        if n < ENOUGH_ITEMS || run_info.seed.tuning {
             report.text(format!("Only {ENOUGH_ITEMS} or more held-out items can settle these."));
         }
         report.table(
             ["Task", "Target", "Found", "Met"],
             self.checks.iter().map(|Check { task, target, found, met }| {
                 let met = if *met { "yes" } else { "no" };
-                [task.name().to_owned(), target.clone(), format!("{found:+}"), met.to_owned()]
+                [task.name(), target.clone(), format!("{found:+}"), met.to_owned()]
             }),
         );
         Ok(report)
