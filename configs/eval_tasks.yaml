@@ -15,7 +15,7 @@ eval:
   conditions: [no-memory, full-context, text-retrieval, latent-recall, wrong-episode, hooked-layers]
   # Facts of the same form that an item holds beside the one that it needs.
   distractors: 10
-  # kv.window in the tasks that slide, from 256 to 512. Its first quarter is never evicted.
+  # kv.window in the tasks that slide, from 256 to 512. The instructions and the tools are never evicted.
   window_tokens: 384
   # The calls that the agent may make. It needs three.
   call_budget: 5
