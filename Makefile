@@ -1,6 +1,7 @@
-# `make serve` runs the server, `make test` runs every check, `make lint` only the static ones, `make guests` rebuilds
-# the built-in guests, `make fuzz` fuzzes the parsers, and `make dist` packs a tarball. Each installs what it needs:
-# compilers, CMake, BLAS and Chromium with apt-get, and the rest into TOOLS, which is safe to delete.
+# `make serve` runs the server, `make test` runs every check, `make check` the fast ones, `make lint` only the static
+# ones, `make guests` rebuilds the built-in guests, `make fuzz` fuzzes the parsers, and `make dist` packs a tarball.
+# Each installs what it needs: compilers, CMake, BLAS and Chromium with apt-get, and the rest into TOOLS, which is safe
+# to delete.
 #
 #   make serve ARGS='--config configs/server.yaml'
 #   make test-e2e ARGS='tests/api -k stream'
@@ -21,7 +22,7 @@ GUESTS := --manifest-path guests/Cargo.toml
 # Empty when the wasm target comes from rustup.
 WITH_WASM = WS_WASM_TOOLCHAIN="$${WS_WASM_TOOLCHAIN:-$$(ls -d "$(TOOLS)/rust-wasm/bin" 2>/dev/null)}"
 
-.PHONY: build serve dist guests fuzz test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
+.PHONY: build serve dist guests fuzz check test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
 .NOTPARALLEL:
 
 build: setup-build
@@ -38,6 +39,8 @@ guests: setup-wasm
 
 fuzz: setup-build
 	@scripts/fuzz.sh $(ARGS)
+
+check: lint test-rust test-guests
 
 test: setup lint test-rust test-guests test-e2e
 

@@ -11,7 +11,7 @@ mkdir -p "$TOOLS/fuzz"
 # Cargo does not know what a wrapper adds, so the profile of each instrumented crate differs too. They and what depends on
 # them are then built beside the ordinary artefacts, and do not replace them.
 overrides=()
-for package in ws-model llguidance; do
+for package in ws-core llguidance; do
   overrides+=(--config "profile.release.package.$package.overflow-checks=true")
 done
 built=$(RUSTC_WRAPPER=$PWD/scripts/with-coverage.sh cargo build --release --locked --workspace --bin ws-fuzz \

@@ -94,7 +94,7 @@ def test_metrics_count_requests_and_tokens(serve, tiny_llama):
 @pytest.mark.parametrize("level", ["info", "debug"])
 def test_logs_are_json_with_request_ids_and_hold_no_text_or_key(serve, tiny_llama, level):
     key, secret = "a-test-key", "puffins"
-    server = serve(tiny_llama, api_key=key, env={"WS_HOST_API_KEY": key, "WS_HOST_LOG": f"info,ws_host={level}"})
+    server = serve(tiny_llama, api_key=key, env={"WS_HOST_API_KEY": key, "WS_HOST_LOG": f"info,ws_={level}"})
     answered = server.post(CHAT, messages=[user(secret)], max_tokens=12, logit_bias={vocabulary.chatml().id("z"): 100})
     refused = server.http.post(CHAT, json={"messages": [{"role": secret}]}, headers={"X-Request-Id": "mine-1"})
     assert secret in refusal(refused)["message"] and refused.headers["x-request-id"] == "mine-1"

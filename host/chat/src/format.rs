@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ws_core::{Family, Token};
-use ws_tokenizer::{Proceed, Tokenizer};
+use ws_tokenizer::{ShouldContinue, Tokenizer};
 
 use crate::grammar::Grammars;
 use crate::harmony::Harmony;
@@ -64,7 +64,7 @@ impl ChatFormat {
     pub fn render(
         &self,
         conversation: &Conversation,
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
     ) -> Result<Prompt, Error> {
         conversation.validate()?;
         let (tokens, last_turn_at) = match self.renderer()? {

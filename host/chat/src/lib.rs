@@ -23,4 +23,4 @@ pub use format::{ChatFormat, FormatOptions, Prompt};
 pub use grammar::Schemas;
 pub use prepared::Prepared;
 pub use reply::{Reply, ReplyParser};
-pub use slide::{Cut, Slid};
+pub use slide::{TruncatedPrompt, Truncation};

@@ -6,23 +6,23 @@
 use std::ops::Range;
 
 use ws_core::Token;
-use ws_tokenizer::Proceed;
+use ws_tokenizer::ShouldContinue;
 
 use crate::{ChatFormat, Conversation, Message, Prompt, Role};
 
 /// A prompt that fits its window.
-pub struct Slid {
+pub struct TruncatedPrompt {
     /// What the model reads.
     pub prompt: Prompt,
     /// The number of leading tokens that hold the instructions and the tools.
     pub pinned: usize,
     /// What was left out of the conversation.
-    pub cut: Cut,
+    pub cut: Truncation,
 }
 
 /// The part of a conversation that was left out of its prompt.
 #[derive(Clone, Debug, Default)]
-pub struct Cut {
+pub struct Truncation {
     /// Messages before this index are left out, apart from instructions and `task`.
     first: usize,
     /// The last user message, if it is kept although it comes before `first`.
@@ -31,7 +31,7 @@ pub struct Cut {
     middle: Option<(usize, Range<usize>)>,
 }
 
-impl Cut {
+impl Truncation {
     /// Whether any of these bytes of a message are left out. They are counted from the end of its
     /// content, since recalled text may have been put before it.
     pub fn loses(&self, index: usize, role: &str, bytes: Range<usize>) -> bool {
@@ -74,7 +74,7 @@ impl Cut {
 struct Slider<'a> {
     format: &'a ChatFormat,
     conversation: &'a Conversation,
-    proceed: Proceed<'a>,
+    proceed: ShouldContinue<'a>,
 }
 
 impl ChatFormat {
@@ -86,15 +86,15 @@ impl ChatFormat {
         conversation: &Conversation,
         whole: Prompt,
         window: impl Fn(usize) -> usize,
-        proceed: Proceed<'_>,
-    ) -> Option<Slid> {
+        proceed: ShouldContinue<'_>,
+    ) -> Option<TruncatedPrompt> {
         let slider = Slider { format: self, conversation, proceed };
         let messages = &conversation.messages;
         let leading = messages.iter().take_while(|message| message.role.is_instruction()).count();
         let fixed = slider.shared_tokens(&messages[..leading], &whole.tokens);
         let limit = window(fixed);
         let (cut, prompt) = match whole.tokens.len() < limit {
-            true => (Cut::default(), whole),
+            true => (Truncation::default(), whole),
             false => slider.shorten(fixed, limit, whole.tokens.len())?,
         };
         // Instructions later in the conversation are pinned too, so that a context shift keeps
@@ -104,7 +104,7 @@ impl ChatFormat {
             Some(last) if last >= leading => slider.shared_tokens(&kept[..=last], &prompt.tokens),
             _ => fixed,
         };
-        Some(Slid { prompt, pinned: pinned.max(fixed), cut })
+        Some(TruncatedPrompt { prompt, pinned: pinned.max(fixed), cut })
     }
 }
 
@@ -117,7 +117,7 @@ impl Slider<'_> {
     }
 
     /// None if the prompt has over `max_tokens` tokens, or the template refuses what is left.
-    fn render(&self, cut: Cut, max_tokens: usize) -> Option<(Cut, Prompt)> {
+    fn render(&self, cut: Truncation, max_tokens: usize) -> Option<(Truncation, Prompt)> {
         let proceed = |tokens| tokens <= max_tokens && (self.proceed)(tokens);
         let prompt = self.format.render(&cut.apply(self.conversation), &proceed).ok()?;
         (prompt.tokens.len() <= max_tokens).then_some((cut, prompt))
@@ -128,8 +128,8 @@ impl Slider<'_> {
         &self,
         count: usize,
         max_tokens: usize,
-        nth: impl Fn(usize) -> Cut,
-    ) -> Option<(Cut, Prompt)> {
+        nth: impl Fn(usize) -> Truncation,
+    ) -> Option<(Truncation, Prompt)> {
         let (mut low, mut high, mut best) = (0, count, None);
         while low < high {
             let middle = low.midpoint(high);
@@ -141,7 +141,7 @@ impl Slider<'_> {
         best
     }
 
-    fn shorten(&self, fixed: usize, limit: usize, whole: usize) -> Option<(Cut, Prompt)> {
+    fn shorten(&self, fixed: usize, limit: usize, whole: usize) -> Option<(Truncation, Prompt)> {
         let messages = &self.conversation.messages;
         let share = |quarters: usize| fixed + limit.saturating_sub(fixed) * quarters / 4;
         let last = messages.iter().rposition(|message| !message.role.is_instruction())?;
@@ -155,7 +155,7 @@ impl Slider<'_> {
             _ => false,
         };
         let turns: Vec<usize> = (0..=last).rev().filter(begins_turn).collect();
-        let from = |first: usize| Cut { first, task, middle: None };
+        let from = |first: usize| Truncation { first, task, middle: None };
         if let Some(found) = self.largest(turns.len(), share(3), |nth| from(turns[nth])) {
             return Some(found);
         }
@@ -163,19 +163,19 @@ impl Slider<'_> {
         let minimal = [
             from(last_turn),
             from(last),
-            Cut { task: None, ..from(last_turn) },
-            Cut { task: None, ..from(last) },
+            Truncation { task: None, ..from(last_turn) },
+            Truncation { task: None, ..from(last) },
         ];
         if let Some(found) = minimal.iter().find_map(|cut| self.render(cut.clone(), limit - 1)) {
             return Some(found);
         }
 
         let length = messages[last].content.len();
-        let keeping = |cut: &Cut, bytes: usize| Cut {
+        let keeping = |cut: &Truncation, bytes: usize| Truncation {
             middle: Some((last, bytes / 2..length - bytes.div_ceil(2))),
             ..cut.clone()
         };
-        let leaves_room = |cut: &&Cut| self.render(keeping(cut, 0), share(2)).is_some();
+        let leaves_room = |cut: &&Truncation| self.render(keeping(cut, 0), share(2)).is_some();
         let cut = minimal.iter().find(leaves_room).unwrap_or(&minimal[3]);
         // Searching in steps of about a hundredth of what will fit saves most of the renders.
         let step = (length * limit / whole / 100).max(1);

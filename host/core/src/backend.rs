@@ -41,7 +41,7 @@ pub trait Backend: Send {
 
     /// The indexes of the last step's batch entries in which a value was too large for the type
     /// that the device keeps it in, and was clamped.
-    fn clamped_rows(&mut self) -> Vec<usize> {
+    fn clamped_entries(&mut self) -> Vec<usize> {
         Vec::new()
     }
 

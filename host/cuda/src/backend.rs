@@ -116,8 +116,9 @@ impl Backend for CudaBackend {
         found.ok_or_else(|| no_such("reading"))
     }
 
-    fn clamped_rows(&mut self) -> Vec<usize> {
-        let seqs: BTreeSet<usize> = self.shards.iter_mut().flat_map(Shard::clamped_rows).collect();
+    fn clamped_entries(&mut self) -> Vec<usize> {
+        let seqs: BTreeSet<usize> =
+            self.shards.iter_mut().flat_map(Shard::clamped_entries).collect();
         seqs.into_iter().collect()
     }
 

@@ -109,7 +109,7 @@ impl Shard {
     }
 
     /// The batch entries of the last step in which a kernel clamped a value.
-    pub fn clamped_rows(&mut self) -> impl Iterator<Item = usize> {
+    pub fn clamped_entries(&mut self) -> impl Iterator<Item = usize> {
         let tokens = self.readback.take_clamped_tokens();
         tokens.into_iter().filter_map(|token| self.metadata.seq_of(token))
     }

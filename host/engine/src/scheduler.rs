@@ -127,7 +127,7 @@ impl Scheduler {
     }
 
     fn report_clamps(&mut self) {
-        for index in self.device.backend().clamped_rows() {
+        for index in self.device.backend().clamped_entries() {
             if self.stats.clamps == 0 {
                 tracing::warn!("activations passed F16's range and were clamped; replies say when");
             }

@@ -1,7 +1,7 @@
 //! Episodic memory: SQLite holds the episodes, and FAISS and FTS5 find them.
 //!
 //! A [`Store`] keeps episodes by [`Scope`]. A [`Policy`] decides what to keep and what to recall,
-//! and an [`Embed`] turns texts into vectors. A [`Transient`] is searched in the same way, and
+//! and an [`Embed`] turns texts into vectors. A [`InMemoryStore`] is searched in the same way, and
 //! keeps nothing on disk. Calls block on embedding and on the disk.
 
 mod database;
@@ -28,4 +28,4 @@ pub use policy::{Admission, Hit, Policy};
 pub use scope::Scope;
 pub use settings::Settings;
 pub use store::{ERASURE_PENDING, Imported, Namespace, Store, WriteReport};
-pub use transient::Transient;
+pub use transient::InMemoryStore;

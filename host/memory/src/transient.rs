@@ -7,7 +7,7 @@ use crate::ranking::{self, Candidate};
 use crate::{Cue, Draft, Embed, Episode, Error, Hit, Policy, Settings};
 
 /// Episodes in RAM, such as the text that has left a request's KV cache. Every one is admitted.
-pub struct Transient {
+pub struct InMemoryStore {
     embedder: Arc<dyn Embed>,
     threshold: f32,
     episodes: Vec<Episode>,
@@ -15,7 +15,7 @@ pub struct Transient {
     vectors: Vec<Vec<f32>>,
 }
 
-impl Transient {
+impl InMemoryStore {
     /// An empty one, with the threshold of `settings`.
     pub fn new(settings: &Settings, embedder: Arc<dyn Embed>) -> Self {
         Self { embedder, threshold: settings.threshold, episodes: Vec::new(), vectors: Vec::new() }

@@ -219,11 +219,11 @@ impl<'a> Reader<'a> {
 mod tests {
     use super::*;
     use crate::quantize::Encoder;
-    use crate::synth::{self, Recipe};
+    use crate::synth::{self, SynthOptions};
     use crate::{DType, Matrix};
 
     fn model(dtype: DType, seed: u64) -> Weights {
-        synth::weights(&synth::tiny_llama(), &Recipe { seed, ..Recipe::uniform(dtype) })
+        synth::weights(&synth::tiny_llama(), &SynthOptions { seed, ..SynthOptions::uniform(dtype) })
     }
 
     fn quantised(base: &Weights, dtype: DType) -> Weights {

@@ -42,7 +42,7 @@ pub enum Part<'a> {
 }
 
 /// Called with the number of tokens so far. Returning false stops tokenising.
-pub type Proceed<'a> = &'a dyn Fn(usize) -> bool;
+pub type ShouldContinue<'a> = &'a dyn Fn(usize) -> bool;
 
 /// A checkpoint's BOS, EOS, stop tokens and chat template.
 #[derive(Default)]
@@ -132,7 +132,7 @@ impl Tokenizer {
     pub fn encode_parts_while(
         &self,
         parts: &[Part<'_>],
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
     ) -> Result<Vec<Token>> {
         let mut tokens = Vec::new();
         let mut text = Cow::Borrowed("");
@@ -163,7 +163,7 @@ impl Tokenizer {
         before: Option<Token>,
         text: &str,
         after: Option<Token>,
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
         tokens: &mut Vec<Token>,
     ) -> Result<()> {
         let (mut rest, mut is_first) = (self.specials.trim(before, text, after), before.is_none());
@@ -203,6 +203,12 @@ impl Tokenizer {
     /// an unknown id gives no bytes.
     pub fn bytes(&self, token: Token) -> &[u8] {
         self.pieces.get(token)
+    }
+
+    /// The text of some tokens, with U+FFFD for bytes that are not UTF-8.
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     /// The number of rows in the model's head. The highest ids may be unused.

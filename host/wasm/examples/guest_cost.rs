@@ -47,7 +47,7 @@ fn median(mut samples: Vec<f64>) -> f64 {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let weights = synth::weights(&synth::tiny_llama(), &synth::Recipe::uniform(DType::F32));
+    let weights = synth::weights(&synth::tiny_llama(), &synth::SynthOptions::uniform(DType::F32));
     let options = BackendOptions { kv_bytes: Some(16 << 20), ..BackendOptions::default() };
     let backend = CpuBackend::new(weights, options, CpuOptions::default())?;
     let engine = Engine::start(Box::new(backend), EngineOptions::default())?;

@@ -24,7 +24,7 @@ const MAX_WAITS: usize = 6;
 pub struct ConfigWatch {
     /// The file.
     pub path: PathBuf,
-    /// Runs on the watcher's thread when the file's content changes and on [`Watcher::poke`],
+    /// Runs on the watcher's thread when the file's content changes and on [`Watcher::force_reload`],
     /// before the guests folder is scanned. It may call [`Registry::reconfigure`].
     pub on_change: Box<dyn FnMut() + Send>,
 }
@@ -61,7 +61,7 @@ impl Watcher {
     }
 
     /// Reloads the config and the guests soon, changed or not. It does not block.
-    pub fn poke(&self) {
+    pub fn force_reload(&self) {
         self.forced.store(true, Ordering::SeqCst);
         let _ = self.wake.try_send(());
     }

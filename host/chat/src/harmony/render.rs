@@ -1,7 +1,7 @@
 //! Writes a conversation as Harmony tokens. Markers are placed by id, so no text can become one.
 
 use ws_core::Token;
-use ws_tokenizer::{Part, Proceed};
+use ws_tokenizer::{Part, ShouldContinue};
 
 use super::parser::MAX_HEADER_BYTES;
 use super::{Harmony, typescript};
@@ -33,7 +33,7 @@ impl Harmony {
     pub fn render(
         &self,
         conversation: &Conversation,
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let messages = &conversation.messages;
         let leading = messages.iter().take_while(|message| message.role.is_instruction()).count();
@@ -150,7 +150,7 @@ fn sanitize_name(name: &str) -> String {
 
 struct PromptWriter<'a> {
     harmony: &'a Harmony,
-    proceed: Proceed<'a>,
+    proceed: ShouldContinue<'a>,
     tokens: Vec<Token>,
     /// Where the latest message's text begins.
     body_at: usize,

@@ -10,7 +10,7 @@ use std::ops::Bound;
 
 use serde_json::Value;
 use ws_core::Token;
-use ws_tokenizer::{Part, Proceed, Tokenizer};
+use ws_tokenizer::{Part, ShouldContinue, Tokenizer};
 
 use crate::Error;
 
@@ -86,7 +86,7 @@ impl Markup {
         &self,
         rendered: &str,
         tokenizer: &Tokenizer,
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
     ) -> Result<Vec<Token>, Error> {
         // Each marker, with the text before it.
         let mut pieces = Vec::new();

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use ws_core::Token;
 use ws_core::files::json::mend_surrogates;
-use ws_tokenizer::{Proceed, Tokenizer};
+use ws_tokenizer::{ShouldContinue, Tokenizer};
 
 use self::jinja::Jinja;
 use self::markup::Markup;
@@ -50,7 +50,7 @@ impl Template {
     pub fn render(
         &self,
         conversation: &Conversation,
-        proceed: Proceed<'_>,
+        proceed: ShouldContinue<'_>,
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let text = self.text(conversation)?;
         let tokens = self.markup.encode(&text, &self.tokenizer, proceed)?;

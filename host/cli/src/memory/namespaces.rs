@@ -166,7 +166,7 @@ impl OwnerStore {
             Some(name) => vec![name],
             None => store.namespaces(&self.owner)?.into_iter().map(|info| info.name).collect(),
         };
-        let (mut count, was_pending) = (0, store.owes_erasure()?);
+        let (mut count, was_pending) = (0, store.has_pending_erasure()?);
         if names.is_empty() {
             store.erase()?;
         }
@@ -181,7 +181,7 @@ impl OwnerStore {
         }
         ensure!(count > 0 || was_pending, "{}", self.not_found(&wanted));
         println!("forgot {}", counted(count));
-        if store.owes_erasure()? {
+        if store.has_pending_erasure()? {
             eprintln!("warning: {ERASURE_PENDING}");
         }
         Ok(())

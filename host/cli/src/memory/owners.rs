@@ -66,7 +66,7 @@ pub fn describe(owner: &str) -> String {
     match owner.strip_prefix(TENANT_PREFIX) {
         Some(tenant) => format!("the tenant `{tenant}`"),
         None if owner.is_empty() => "a server without an API key".into(),
-        None => format!("the API key whose digest begins {owner:.LEAST_DIGITS$}"),
+        None => format!("the API key whose digest begins {owner:.MIN_DIGITS$}"),
     }
 }
 

@@ -3,7 +3,7 @@
 use ws_core::{Backend, BatchEntry, CacheKind, PageId, Pairing};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::DType;
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 
 use crate::support::{
     ENTRIES, PAGES, adapted, exact, gap, gpt_oss, logprobs, options, prompt, seq, shown, start,
@@ -21,7 +21,7 @@ fn moved_and_rotated_pages_give_the_logits_of_a_run_at_the_shifted_positions() {
         (yarn_llama(Pairing::Adjacent), Precision::Fast, 5e-2),
     ];
     for (spec, precision, limit) in cases {
-        let weights = synth::weights(&spec, &Recipe::uniform(DType::F32));
+        let weights = synth::weights(&spec, &SynthOptions::uniform(DType::F32));
         let cpu = CpuOptions { precision, threads: Some(2) };
         let mut backend = CpuBackend::new(weights, options(&spec, None), cpu).unwrap();
         for (from, to) in [(100, 30), (5, 42)] {

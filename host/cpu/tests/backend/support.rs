@@ -7,7 +7,7 @@ use ws_core::{
     Rope, SamplingMetadata, Token, VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Weights};
 
 pub const PAGES: &[PageId] = &[3, 1, 0, 2];
@@ -27,7 +27,7 @@ pub fn yarn_llama(pairing: Pairing) -> ModelSpec {
 }
 
 pub fn weights(spec: &ModelSpec) -> Weights {
-    synth::weights(spec, &Recipe::uniform(DType::Q8_0))
+    synth::weights(spec, &SynthOptions::uniform(DType::Q8_0))
 }
 
 /// Hooks the first and the last layer.

@@ -3,7 +3,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 use ws_core::{BackendOptions, PoolSizes, StudentSpec, Workspace, WorkspaceShape};
 use ws_model::DType;
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 
 use super::*;
 use crate::nvrtc::Nvrtc;
@@ -42,7 +42,7 @@ fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSe
 fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
     let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
     for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), student] {
-        let weights = synth::weights(&spec, &Recipe::uniform(DType::F16));
+        let weights = synth::weights(&spec, &SynthOptions::uniform(DType::F16));
         for chip in [H100, A100, RTX_3090] {
             let planner = planner(&weights, chip);
             let known = kernels(&planner, planner.every_shape());
@@ -70,7 +70,7 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
 
 #[test]
 fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
-    let weights = synth::weights(&synth::tiny_gpt_oss(), &Recipe::uniform(DType::Mxfp4));
+    let weights = synth::weights(&synth::tiny_gpt_oss(), &SynthOptions::uniform(DType::Mxfp4));
     let layers = weights.layers.len();
     for (chip, rows, expected) in [
         (H100, 1, [layers, 0]),
@@ -90,14 +90,14 @@ fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
 fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
     let nvrtc = Nvrtc::find(H100.sm, 13000).unwrap();
     let recipes = [
-        Recipe {
+        SynthOptions {
             embedding: DType::Q4K,
             attention: DType::Q8_0,
             experts: DType::Mxfp4,
             head: Some(DType::Q6K),
             seed: 0,
         },
-        Recipe::uniform(DType::Q5_0),
+        SynthOptions::uniform(DType::Q5_0),
     ];
     let (teacher, student) =
         (synth::tiny_gpt_oss(), StudentSpec::default().of(&synth::tiny_gpt_oss()));

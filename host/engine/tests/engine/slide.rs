@@ -27,8 +27,10 @@ impl Memory for Evictions {
 fn with_one_layer_a_slid_sequence_equals_a_fresh_one_of_the_kept_tokens() {
     // A first layer's keys depend only on their own token and position, so rotating them is exact.
     let spec = ModelSpec { layers: vec![CacheKind::Full], ..dense_spec() };
-    let weights =
-        ws_model::synth::weights(&spec, &ws_model::synth::Recipe::uniform(ws_model::DType::F32));
+    let weights = ws_model::synth::weights(
+        &spec,
+        &ws_model::synth::SynthOptions::uniform(ws_model::DType::F32),
+    );
     let cpu = ws_cpu::CpuOptions { precision: ws_cpu::Precision::F32, threads: Some(1) };
     let backend = ws_cpu::CpuBackend::new(weights, BackendOptions::default(), cpu).unwrap();
     let engine = Engine::start(Box::new(backend), sliding(128)).unwrap();

@@ -3,7 +3,7 @@ use ws_core::{BackendOptions, CacheKind, ModelSpec, PoolSizes, Token, Workspace,
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_engine::*;
 use ws_model::DType;
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 
 pub fn spec() -> ModelSpec {
     ModelSpec {
@@ -21,7 +21,7 @@ pub fn dense_spec() -> ModelSpec {
 }
 
 pub fn start_on(spec: &ModelSpec, backend: BackendOptions, options: EngineOptions) -> Engine {
-    let weights = synth::weights(spec, &Recipe::uniform(DType::F32));
+    let weights = synth::weights(spec, &SynthOptions::uniform(DType::F32));
     let backend = BackendOptions { hooked_layers: vec![1], ..backend };
     let cpu = CpuOptions { precision: Precision::F32, threads: Some(1) };
     Engine::start(Box::new(CpuBackend::new(weights, backend, cpu).unwrap()), options).unwrap()

@@ -5,7 +5,7 @@ use ws_chat::{Conversation, Reply};
 use ws_core::{Family, PAGE_TOKENS, Token};
 use ws_engine::{ControlHandle, ControlOptions, HookConfig, Outcome, Request, TokenLogprob};
 use ws_memory::Scope;
-use ws_runtime::config::extra::Extra;
+use ws_runtime::config::extra::{Extra, MemoryOptions};
 use ws_runtime::config::{Config, Overflow, RecallConfig};
 use ws_runtime::recall::{self, Memories, Session};
 use ws_runtime::request::{Guests, RequestBuilder, SelectedGuest};
@@ -108,7 +108,7 @@ impl Harness {
         conversation: &Conversation,
         memories: &Memories,
         scope: Option<Scope>,
-        options: recall::Options,
+        options: MemoryOptions,
     ) -> Result<(Request, Session)> {
         let (builder, policy) = (self.builder(self.hooks), &self.memory_policy);
         let (prompt, handle) = (builder.render(conversation)?, builder.handle(0));

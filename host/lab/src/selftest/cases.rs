@@ -3,7 +3,7 @@
 use ws_core::{
     BackendOptions, CacheKind, ModelSpec, Pairing, Rope, StudentSpec, Workspace, WorkspaceShape,
 };
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Weights};
 
 use super::script;
@@ -21,14 +21,14 @@ pub enum Variant {
 pub struct Case {
     pub name: String,
     spec: ModelSpec,
-    recipe: Recipe,
+    recipe: SynthOptions,
     /// Gives value and up matrices another type than their neighbours, as K-quant mixes do.
     mixed: bool,
     pub variant: Variant,
 }
 
 impl Case {
-    pub fn new(name: &str, spec: ModelSpec, recipe: Recipe) -> Self {
+    pub fn new(name: &str, spec: ModelSpec, recipe: SynthOptions) -> Self {
         Self { name: name.into(), spec, recipe, mixed: false, variant: Variant::Plain }
     }
 
@@ -103,14 +103,14 @@ fn llama(hidden_size: usize, heads: usize, kv_heads: usize, head_dim: usize) -> 
 }
 
 pub fn all() -> Vec<Case> {
-    let published = |dense, experts| Recipe { experts, ..Recipe::uniform(dense) };
+    let published = |dense, experts| SynthOptions { experts, ..SynthOptions::uniform(dense) };
     let (gguf, real) = (published(DType::Q8_0, DType::Mxfp4), || synth::gpt_oss_20b(2, 32));
-    let tied = |dtype| Recipe { head: None, ..Recipe::uniform(dtype) };
+    let tied = |dtype| SynthOptions { head: None, ..SynthOptions::uniform(dtype) };
     let tiny = DType::ALL.map(|dtype| {
         Case::new(
             &format!("tiny gpt-oss, {dtype:?}"),
             synth::tiny_gpt_oss(),
-            Recipe::uniform(dtype),
+            SynthOptions::uniform(dtype),
         )
     });
     let others = [
@@ -120,13 +120,13 @@ pub fn all() -> Vec<Case> {
         Case::new(
             "tiny llama, portable kernels",
             llama(256, 4, 2, 128),
-            Recipe::uniform(DType::Q4K),
+            SynthOptions::uniform(DType::Q4K),
         )
         .with_variant(Variant::PortableKernels),
         Case::new(
             "tiny llama, 20 heads of 128 a group",
             llama(256, 20, 1, 128),
-            Recipe::uniform(DType::Q4_0),
+            SynthOptions::uniform(DType::Q4_0),
         ),
         Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
             .with_variant(Variant::WorkspaceOnHost),
@@ -141,16 +141,16 @@ pub fn all() -> Vec<Case> {
 }
 
 fn students() -> [Case; 4] {
-    let (usual, bf16) = (StudentSpec::default(), Recipe::uniform(DType::BF16));
+    let (usual, bf16) = (StudentSpec::default(), SynthOptions::uniform(DType::BF16));
     let mut awkward = StudentSpec { ranks: [5, 3, 2], taps: 3 }.of(&llama(160, 3, 3, 96));
     awkward.layers[2] = CacheKind::Full;
     let untapped = StudentSpec { taps: 1, ..usual }.of(&llama(256, 2, 2, 128));
     [
         Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
             .with_variant(Variant::TwoShards),
-        Case::new("tiny student, awkward sizes", awkward, Recipe::uniform(DType::Q4_0))
+        Case::new("tiny student, awkward sizes", awkward, SynthOptions::uniform(DType::Q4_0))
             .with_mixed_types(),
-        Case::new("tiny student, portable kernels", untapped, Recipe::uniform(DType::Q8_0))
+        Case::new("tiny student, portable kernels", untapped, SynthOptions::uniform(DType::Q8_0))
             .with_variant(Variant::PortableKernels),
         Case::new("student of 20b widths", usual.of(&synth::gpt_oss_20b(2, 8)), bf16),
     ]

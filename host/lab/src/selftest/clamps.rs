@@ -5,7 +5,7 @@ use ws_core::{
     Activation, Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, PageId,
     SamplingMetadata, Token,
 };
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Matrix, Weights};
 
 /// The case's name.
@@ -23,8 +23,10 @@ enum Site {
 }
 
 fn weights(spec: &ModelSpec, site: Site) -> Weights {
-    let mut weights =
-        synth::weights(spec, &Recipe { experts: DType::Mxfp4, ..Recipe::uniform(DType::F16) });
+    let mut weights = synth::weights(
+        spec,
+        &SynthOptions { experts: DType::Mxfp4, ..SynthOptions::uniform(DType::F16) },
+    );
     let width = spec.hidden_size;
     let is_outlier = |at: usize| at / width == OUTLIER as usize;
     let values =
@@ -71,7 +73,7 @@ pub fn check(
             // Between them, these sizes take every kernel that can clamp in a teacher.
             for (count, length) in [(1, 1), (3, 1), (20, 1), (3, 100)] {
                 for outlier in [Some(count - 1), None, Some(count / 2)] {
-                    let found = clamped_rows(device.as_mut(), count, length, outlier)?;
+                    let found = clamped_entries(device.as_mut(), count, length, outlier)?;
                     if found != Vec::from_iter(outlier) {
                         faults.push(format!("{kind}, {site:?}, {count} rows of {length}: expected {outlier:?}, found {found:?}"));
                     }
@@ -83,7 +85,7 @@ pub fn check(
 }
 
 /// Runs `count` batch entries of `length` tokens, of which one may hold the outlier.
-fn clamped_rows(
+fn clamped_entries(
     device: &mut dyn Backend,
     count: usize,
     length: usize,
@@ -105,5 +107,5 @@ fn clamped_rows(
         })
         .collect();
     device.step(&batch)?;
-    Ok(device.clamped_rows())
+    Ok(device.clamped_entries())
 }

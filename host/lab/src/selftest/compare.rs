@@ -209,7 +209,7 @@ mod tests {
     use ws_core::ModelSpec;
     use ws_cpu::Precision;
     use ws_model::DType;
-    use ws_model::synth::{self, Recipe};
+    use ws_model::synth::{self, SynthOptions};
 
     use super::super::cases::Case;
     use super::super::cpu;
@@ -218,7 +218,7 @@ mod tests {
     #[test]
     fn a_window_that_is_one_token_short_fails_and_the_right_one_passes() {
         let spec = ModelSpec { intermediate_size: 64, ..synth::tiny_gpt_oss() };
-        let case = Case::new("", spec.clone(), Recipe::uniform(DType::F32));
+        let case = Case::new("", spec.clone(), SynthOptions::uniform(DType::F32));
         let weights = case.weights();
         let options = case.options(&weights);
         let faults = |window| {

@@ -15,7 +15,9 @@ use super::conversations::Line;
 pub struct Renderer {
     /// The chat format that the server would use.
     pub chat: ChatFormat,
+    /// The model's tokenizer.
     pub tokenizer: Arc<Tokenizer>,
+    /// The model's family.
     pub family: Family,
     /// The most tokens in an example.
     pub context_length: usize,

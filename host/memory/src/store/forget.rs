@@ -37,7 +37,7 @@ impl Store {
 
     /// Whether the files may still hold traces of forgotten episodes, because the disk had no room
     /// to rewrite them. The next `forget` tries again.
-    pub fn owes_erasure(&self) -> Result<bool, Error> {
+    pub fn has_pending_erasure(&self) -> Result<bool, Error> {
         Ok(pending_erasure(&*self.database.connect()?)?.is_some())
     }
 

@@ -18,7 +18,7 @@ use crate::database::{Database, NamespaceRow, episodes, keys, lock, namespaces};
 use crate::index::{IndexSlot, Indexes};
 use crate::{Cue, Embed, Episode, Error, Key, Scope, Settings};
 
-/// The warning for a user who forgot episodes, while [`Store::owes_erasure`] is true.
+/// The warning for a user who forgot episodes, while [`Store::has_pending_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
     the database, so its files may hold traces of them; forget again once there is room";
 

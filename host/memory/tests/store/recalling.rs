@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ws_memory::{Cue, Draft, Error, Key, Scope, Settings, Transient};
+use ws_memory::{Cue, Draft, Error, InMemoryStore, Key, Scope, Settings};
 
 use crate::support::{Fixture, HashedWords, Plain, draft, found, listed, scope, word, write};
 
@@ -148,7 +148,7 @@ fn episodes_are_listed_from_either_end() {
 #[test]
 fn a_transient_index_embeds_nothing_until_it_is_searched() {
     let embedder = Arc::new(HashedWords::default());
-    let mut index = Transient::new(&Settings::default(), embedder.clone());
+    let mut index = InMemoryStore::new(&Settings::default(), embedder.clone());
     let id = index.add(draft("green boat leaks"));
     index.add(draft("soup needs salt"));
     assert_eq!(embedder.embedded.load(Ordering::Relaxed), 0);

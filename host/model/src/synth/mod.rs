@@ -18,7 +18,7 @@ use crate::{DType, Expert, Layer, Linear, Matrix, Mixer, Weights};
 /// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
 /// the blocks of its type gets Q8_0, or failing that F32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recipe {
+pub struct SynthOptions {
     /// The embedding.
     pub embedding: DType,
     /// The query, key, value and output projections.
@@ -31,7 +31,7 @@ pub struct Recipe {
     pub seed: u64,
 }
 
-impl Recipe {
+impl SynthOptions {
     /// One type throughout, with a head of its own.
     pub fn uniform(dtype: DType) -> Self {
         Self { embedding: dtype, attention: dtype, experts: dtype, head: Some(dtype), seed: 0 }
@@ -94,7 +94,7 @@ pub fn tiny_llama() -> ModelSpec {
 }
 
 /// Random weights for a spec, with the biases, sinks and routers of its family.
-pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
+pub fn weights(spec: &ModelSpec, recipe: &SynthOptions) -> Weights {
     let mut generator = Generator(SmallRng::seed_from_u64(recipe.seed));
     let (vocab, hidden) = (spec.vocab_size, spec.hidden_size);
     let head_std = 2.0 / (hidden as f32).sqrt();
@@ -112,7 +112,7 @@ pub fn weights(spec: &ModelSpec, recipe: &Recipe) -> Weights {
 struct Generator(SmallRng);
 
 impl Generator {
-    fn layer(&mut self, spec: &ModelSpec, cache: CacheKind, recipe: &Recipe) -> Layer {
+    fn layer(&mut self, spec: &ModelSpec, cache: CacheKind, recipe: &SynthOptions) -> Layer {
         let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
         let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let gpt_oss = spec.family == Family::GptOss;

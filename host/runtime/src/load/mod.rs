@@ -177,7 +177,8 @@ mod tests {
     use crate::config::Device;
 
     fn options_after(edit: impl FnOnce(&mut Config)) -> BackendOptions {
-        let weights = synth::weights(&synth::tiny_llama(), &synth::Recipe::uniform(DType::F32));
+        let weights =
+            synth::weights(&synth::tiny_llama(), &synth::SynthOptions::uniform(DType::F32));
         let mut config = Config::default();
         config.model.device = Device::Cpu;
         edit(&mut config);

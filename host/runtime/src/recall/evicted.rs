@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
 
-use ws_memory::{Cue, Draft, Episode, Hit, Policy, Transient};
+use ws_memory::{Cue, Draft, Episode, Hit, InMemoryStore, Policy};
 
 use super::policy::BySimilarity;
 use super::{Error, Memories};
@@ -17,7 +17,7 @@ const NEAREST: usize = 8;
 
 pub struct Evicted {
     memories: Memories,
-    index: Transient,
+    index: InMemoryStore,
     /// Passages that are not in the index, each with its rank in the order of eviction.
     waiting: Vec<(usize, Draft)>,
     /// The ranks of the indexed passages, by id from 1.

@@ -6,8 +6,6 @@ use ws_core::Token;
 use ws_memory::Draft;
 use ws_tokenizer::Tokenizer;
 
-use super::passages::decode;
-
 /// A template may respell a message, and then a search for it reads all the rest of the prompt.
 /// After this many such searches, later ones look only `NEAR_BYTES` ahead.
 const MAX_MISSES: usize = 64;
@@ -43,7 +41,7 @@ impl EvictionMap {
         tokenizer: &Tokenizer,
     ) -> &[Token] {
         if self.evicted.is_empty() {
-            self.spans = locate(passages, &self.absent, &decode(tokenizer, &self.prompt));
+            self.spans = locate(passages, &self.absent, &tokenizer.decode(&self.prompt));
         }
         let earlier = self.evicted.len();
         self.evicted.extend_from_slice(tokens);
@@ -51,7 +49,7 @@ impl EvictionMap {
         self.start = (self.start..self.prompt.len()).find(fits).unwrap_or(self.prompt.len());
 
         let end = self.prompt.len().min(self.start + self.evicted.len());
-        let offset = |index: usize| decode(tokenizer, &self.prompt[..index]).len();
+        let offset = |index: usize| tokenizer.decode(&self.prompt[..index]).len();
         self.lost = offset(self.start)..offset(end);
         &self.evicted[earlier.max(end - self.start)..]
     }

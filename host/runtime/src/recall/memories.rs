@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use ws_memory::{Cue, Embed, Embedder, Settings, Store, Transient};
+use ws_memory::{Cue, Embed, Embedder, InMemoryStore, Settings, Store};
 
 use super::workers::WorkerPool;
 use super::{Error, lock};
@@ -75,8 +75,8 @@ impl Memories {
         Ok(Cue::new(&*self.0.embedder, text)?)
     }
 
-    pub(super) fn transient(&self) -> Transient {
-        Transient::new(&self.0.settings, self.0.embedder.clone())
+    pub(super) fn transient(&self) -> InMemoryStore {
+        InMemoryStore::new(&self.0.settings, self.0.embedder.clone())
     }
 
     pub(super) fn workers(&self, owner: &str) -> WorkerPool {

@@ -23,7 +23,6 @@ use serde::Serialize;
 pub use self::memories::Memories;
 pub use self::session::Session;
 pub use self::wording::{as_recalled, put_in_conversation};
-pub use crate::config::extra::MemoryOptions as Options;
 
 /// Something that was recalled, as the reply reports it.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -107,15 +107,9 @@ pub fn covers(passage: &Draft, episode: &Episode) -> bool {
 pub fn between_markers(tokenizer: &Tokenizer, tokens: &[Token]) -> Vec<String> {
     let stretches = tokens.split(|&token| tokenizer.is_special(token));
     stretches
-        .map(|tokens| decode(tokenizer, tokens))
+        .map(|tokens| tokenizer.decode(tokens))
         .filter(|text| !is_one_word(text.trim()))
         .collect()
-}
-
-/// The text of some tokens, in which markers are their names.
-pub fn decode(tokenizer: &Tokenizer, tokens: &[Token]) -> String {
-    let bytes: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect();
-    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 #[cfg(test)]

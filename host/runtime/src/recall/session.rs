@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ws_chat::{Conversation, Cut};
+use ws_chat::{Conversation, Truncation};
 use ws_core::Token;
 use ws_core::policy::Message;
 use ws_engine::{Outcome, Proposal, Request, Warning};
@@ -105,7 +105,7 @@ impl Session {
     pub(crate) fn attach(
         &self,
         request: &mut Request,
-        cut: &Cut,
+        cut: &Truncation,
         owner: &str,
     ) -> Result<(), Error> {
         let Shared { memories, options, scope, log, messages, .. } = &*self.0;
@@ -243,12 +243,12 @@ impl Shared {
         let tokenizer = &self.tokenizer;
         let markers: HashSet<Token> =
             prompt.iter().copied().filter(|&token| tokenizer.is_special(token)).collect();
-        let is_marked = (markers.into_iter())
-            .any(|marker| message.text.contains(&passages::decode(tokenizer, &[marker])));
+        let is_marked =
+            (markers.into_iter()).any(|marker| message.text.contains(&tokenizer.decode(&[marker])));
         let is_raw = || {
             let as_markup = tokenizer.encode_markup(&message.text);
             as_markup.is_ok_and(|tokens| prompt.ends_with(&tokens))
-                || passages::decode(tokenizer, prompt) == message.text
+                || tokenizer.decode(prompt) == message.text
         };
         (is_marked && is_raw()).then(|| {
             let stretches = passages::between_markers(tokenizer, prompt).into_iter();

@@ -9,11 +9,11 @@ mod guests;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ws_chat::{Conversation, Cut, Prepared, Prompt, Slid};
+use ws_chat::{Conversation, Prepared, Prompt, TruncatedPrompt, Truncation};
 use ws_core::Token;
 use ws_core::policy::Message;
 use ws_engine::{ControlHandle, ControlOptions, Request, SamplingParams};
-use ws_tokenizer::Proceed;
+use ws_tokenizer::ShouldContinue;
 use ws_wasm::{Context, Kind, Recorder};
 
 pub use self::error::Error;
@@ -57,14 +57,14 @@ pub struct RequestBuilder<'a> {
 }
 
 /// One prompt, ready for any number of choices.
-pub struct Rendered {
+pub struct RenderedPrompt {
     /// What the model reads, and what reads its reply.
     pub prepared: Prepared,
     /// The prompt as guests see it.
     pub messages: Arc<[Message]>,
     /// Its tokens before any messages were left out.
     pub whole: Vec<Token>,
-    cut: Cut,
+    cut: Truncation,
     /// The first tokens, which hold the instructions and the tools.
     pinned: usize,
 }
@@ -90,36 +90,57 @@ impl<'a> RequestBuilder<'a> {
     }
 
     /// Renders a conversation whose size and schemas can be trusted.
-    pub fn render(&self, conversation: &Conversation) -> Result<Rendered, Error> {
+    pub fn render(&self, conversation: &Conversation) -> Result<RenderedPrompt, Error> {
         let prompt = self.runtime.chat.render(conversation, &|_| true)?;
-        self.fit(conversation, prompt, conversation.engine_messages().into(), &|_| true)
+        let whole = prompt.tokens.clone();
+        let truncated = self.truncate(conversation, prompt, &|_| true)?;
+        self.prepare(conversation, whole, truncated, conversation.engine_messages().into())
     }
 
-    /// Finishes rendering a conversation: shortens its `prompt` if the request slides, and compiles
-    /// its grammar.
-    pub fn fit(
+    /// Shortens a conversation's prompt, if it is too long and the request slides.
+    pub fn truncate(
         &self,
         conversation: &Conversation,
         prompt: Prompt,
-        messages: Arc<[Message]>,
-        proceed: Proceed<'_>,
-    ) -> Result<Rendered, Error> {
+        proceed: ShouldContinue<'_>,
+    ) -> Result<TruncatedPrompt, Error> {
         let Runtime { chat, engine, .. } = self.runtime;
-        let whole = prompt.tokens.clone();
-        let Slid { prompt, pinned, cut } = match self.overflow {
-            Overflow::Error => Slid { prompt, pinned: 0, cut: Cut::default() },
+        match self.overflow {
+            Overflow::Error => {
+                Ok(TruncatedPrompt { prompt, pinned: 0, cut: Truncation::default() })
+            }
             Overflow::Slide => chat
                 .slide(conversation, prompt, |pinned| engine.window(pinned), proceed)
-                .ok_or(Error::NoRoom(engine.context_length()))?,
-        };
-        let prepared = chat.prepare_rendered(conversation, prompt, &self.stops)?;
-        Ok(Rendered { prepared, messages, whole, cut, pinned })
+                .ok_or(Error::NoRoom(engine.context_length())),
+        }
+    }
+
+    /// Compiles a conversation's grammar. `whole` is its prompt before it was shortened.
+    pub fn prepare(
+        &self,
+        conversation: &Conversation,
+        whole: Vec<Token>,
+        TruncatedPrompt { prompt, pinned, cut }: TruncatedPrompt,
+        messages: Arc<[Message]>,
+    ) -> Result<RenderedPrompt, Error> {
+        let prepared = self.runtime.chat.prepare_rendered(conversation, prompt, &self.stops)?;
+        Ok(RenderedPrompt { prepared, messages, whole, cut, pinned })
     }
 
     /// A prompt with no chat format.
-    pub fn raw(&self, tokens: Vec<Token>, messages: Arc<[Message]>) -> Result<Rendered, Error> {
+    pub fn raw(
+        &self,
+        tokens: Vec<Token>,
+        messages: Arc<[Message]>,
+    ) -> Result<RenderedPrompt, Error> {
         let prepared = self.runtime.chat.prepare_completion(tokens.clone(), &self.stops)?;
-        Ok(Rendered { prepared, messages, whole: tokens, cut: Cut::default(), pinned: 0 })
+        Ok(RenderedPrompt {
+            prepared,
+            messages,
+            whole: tokens,
+            cut: Truncation::default(),
+            pinned: 0,
+        })
     }
 
     /// The handle that one choice's guests start on. The first choice has the request's own seed.
@@ -141,14 +162,14 @@ impl<'a> RequestBuilder<'a> {
     }
 
     /// The only choice for a prompt, with no memory and no recording.
-    pub fn build(&self, prompt: &Rendered) -> Result<Request, Error> {
+    pub fn build(&self, prompt: &RenderedPrompt) -> Result<Request, Error> {
         self.build_choice(prompt, self.handle(0), None, None)
     }
 
     /// Starts one choice's guests, and gives it its memory.
     pub fn build_choice(
         &self,
-        prompt: &Rendered,
+        prompt: &RenderedPrompt,
         control: ControlHandle,
         session: Option<&Session>,
         recorder: Option<Recorder>,

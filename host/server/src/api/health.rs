@@ -172,7 +172,7 @@ mod tests {
     use ws_core::*;
     use ws_cpu::{CpuBackend, CpuOptions};
     use ws_engine::{ControlOptions, Event, Request};
-    use ws_model::synth::{self, Recipe};
+    use ws_model::synth::{self, SynthOptions};
     use ws_model::*;
     use ws_tokenizer::Tokenizer;
     use ws_wasm::{Limits, Registry};
@@ -223,7 +223,7 @@ mod tests {
 
     /// The report of a server once a request's step has failed with this error.
     fn health_after(error: BackendError) -> (StatusCode, Health) {
-        let weights = synth::weights(&synth::tiny_llama(), &Recipe::uniform(DType::F32));
+        let weights = synth::weights(&synth::tiny_llama(), &SynthOptions::uniform(DType::F32));
         let options = BackendOptions { kv_bytes: Some(1 << 20), ..BackendOptions::default() };
         let working = CpuBackend::new(weights.clone(), options, CpuOptions::default()).unwrap();
         let checkpoint = Checkpoint {

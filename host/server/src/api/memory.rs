@@ -96,7 +96,7 @@ pub(super) async fn forget(
             }
             (deleted, _) => {
                 let mut reply = json!({"namespace": scope.namespace(), "deleted": deleted});
-                if store.owes_erasure().map_err(ApiError::from_memory)? {
+                if store.has_pending_erasure().map_err(ApiError::from_memory)? {
                     reply["warnings"] =
                         json!([{"code": "erasure_pending", "message": ERASURE_PENDING}]);
                 }

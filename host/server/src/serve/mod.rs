@@ -101,7 +101,7 @@ async fn serve(source: Source, mut config: Config) -> Result<()> {
             }
             _ = hangup.recv() => {
                 tracing::info!("SIGHUP: reloading the config and the guests");
-                watcher.poke();
+                watcher.force_reload();
             }
             () = stop.next() => break,
         }

@@ -4,7 +4,7 @@ mod arithmetic;
 mod learning;
 
 use ws_core::{CacheKind, ModelSpec, Token, WorkspaceShape};
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Weights};
 
 use crate::{Example, HookSettings};
@@ -16,7 +16,7 @@ fn gpt_oss() -> ModelSpec {
 }
 
 fn weights(spec: &ModelSpec) -> Weights {
-    synth::weights(spec, &Recipe::uniform(DType::Q8_0))
+    synth::weights(spec, &SynthOptions::uniform(DType::Q8_0))
 }
 
 /// Layer 0 of [`gpt_oss`] has a window, so it gets a delta and no entries.

@@ -113,7 +113,8 @@ pub fn import(interface: &str, name: &str, signature: &str) -> String {
 
 pub fn context(seed: u64, recorder: Option<Recorder>) -> Context {
     static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
-        let weights = synth::weights(&synth::tiny_llama(), &synth::Recipe::uniform(DType::F32));
+        let weights =
+            synth::weights(&synth::tiny_llama(), &synth::SynthOptions::uniform(DType::F32));
         let options = BackendOptions { kv_bytes: Some(16 << 20), ..BackendOptions::default() };
         let backend = CpuBackend::new(weights, options, CpuOptions::default()).unwrap();
         Engine::start(Box::new(backend), EngineOptions::default()).unwrap()

@@ -5,7 +5,9 @@ use serde::Serialize;
 use ws_chat::{Conversation, Message, Reply, Role};
 use ws_engine::Request;
 use ws_memory::Scope;
-use ws_runtime::recall::{self, Memories, Options};
+use ws_runtime::config::extra::MemoryOptions;
+use ws_runtime::recall;
+use ws_runtime::recall::Memories;
 
 use crate::evaluation::harness::Harness;
 use crate::evaluation::tasks::item::{Item, Step};
@@ -82,8 +84,8 @@ impl TaskRunner<'_> {
         conditions.into_iter().map(|condition| Ok((condition, run.trial(condition)?))).collect()
     }
 
-    fn read_only_options(&self) -> Options {
-        Options { write: false, top_k: self.top_k, ..Options::default() }
+    fn read_only_options(&self) -> MemoryOptions {
+        MemoryOptions { write: false, top_k: self.top_k, ..MemoryOptions::default() }
     }
 }
 
@@ -92,13 +94,20 @@ impl ItemRun<'_> {
         for statement in &self.item.earlier {
             let mut conversation = self.item.opening.clone();
             conversation.messages.push(Message::new(Role::User, statement.as_str()));
-            self.use_memory(&conversation, Options { recall: false, ..Options::default() })?;
+            self.use_memory(
+                &conversation,
+                MemoryOptions { recall: false, ..MemoryOptions::default() },
+            )?;
         }
         Ok(())
     }
 
     /// Makes a request for its reads and writes alone, and returns what it recalled.
-    fn use_memory(&self, conversation: &Conversation, options: Options) -> Result<Vec<String>> {
+    fn use_memory(
+        &self,
+        conversation: &Conversation,
+        options: MemoryOptions,
+    ) -> Result<Vec<String>> {
         let TaskRunner { harness, memories, .. } = *self.runner;
         let (request, session) =
             harness.prepare_with_memory(conversation, memories, self.scope.clone(), options)?;

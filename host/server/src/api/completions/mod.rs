@@ -14,9 +14,7 @@ use self::request::Options;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::pipeline::{
-    ChoiceUpdate, Endpoint, Job, Prompt, ReplyHeader, SseWriter, Summary, decode_prompt,
-};
+use super::pipeline::{ChoiceUpdate, Endpoint, Job, Prompt, ReplyHeader, SseWriter, Summary};
 
 const OBJECT: &str = "text_completion";
 
@@ -96,7 +94,7 @@ impl Endpoint for Completions {
             if let Some(echoed) = options.echoed.get(prompt) {
                 choice.text = match echoed {
                     Prompt::Text(text) => text.clone(),
-                    Prompt::Tokens(tokens) => decode_prompt(&header.tokenizer, tokens),
+                    Prompt::Tokens(tokens) => header.tokenizer.decode(tokens),
                 };
                 if let Some(logprobs) = &mut choice.logprobs {
                     logprobs.add_prompt(formatter, tokens, &update.prompt, &choice.text);

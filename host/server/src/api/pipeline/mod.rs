@@ -34,7 +34,6 @@ use ws_tokenizer::Tokenizer;
 
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
 use self::launch::RequestContext;
-pub use self::render::decode as decode_prompt;
 pub use self::report::{Summary, Usage};
 pub use self::run::ChoiceUpdate;
 use self::run::RunningRequest;

@@ -8,8 +8,8 @@ use ws_core::Token;
 use ws_core::policy::Message;
 use ws_runtime::config::{Config, Overflow};
 use ws_runtime::recall::Session;
-use ws_runtime::request::{Rendered, RequestBuilder};
-use ws_tokenizer::{Proceed, Tokenizer};
+use ws_runtime::request::{RenderedPrompt, RequestBuilder};
+use ws_tokenizer::{ShouldContinue, Tokenizer};
 
 use super::{Endpoint, Input, Prompt, refusal};
 use crate::api::admission::{Admission, BudgetShare, Cancellation};
@@ -62,7 +62,7 @@ impl Renderer<'_> {
                 }
                 Prompt::Tokens(tokens) => {
                     self.check_length::<E>(tokens.len())?;
-                    let text = decode(tokenizer, &tokens);
+                    let text = tokenizer.decode(&tokens);
                     (tokens, text)
                 }
             };
@@ -83,7 +83,7 @@ impl Renderer<'_> {
         &mut self,
         prompt: PromptInput,
         session: Option<&Session>,
-    ) -> Result<Rendered, ApiError> {
+    ) -> Result<RenderedPrompt, ApiError> {
         match prompt.body {
             Body::Chat(mut conversation) => {
                 if let Some(session) = session {
@@ -107,11 +107,14 @@ impl Renderer<'_> {
         &mut self,
         conversation: &Conversation,
         messages: Arc<[Message]>,
-    ) -> Result<Rendered, ApiError> {
+    ) -> Result<RenderedPrompt, ApiError> {
         let chat = &self.builder.runtime.chat;
         let prompt = self
             .tokenise::<E, _>(|proceed| chat.render(conversation, proceed).map_err(refusal::<E>))?;
         self.check_length::<E>(prompt.tokens.len())?;
+        let (whole, proceed) = (prompt.tokens.clone(), |_| !self.cancel.is_cancelled());
+        let truncated =
+            self.builder.truncate(conversation, prompt, &proceed).map_err(refusal::<E>)?;
         let _permit = match chat.schemas(conversation).map_err(refusal::<E>)? {
             Some(schemas) => {
                 let param = E::param(schemas.field.clone());
@@ -119,14 +122,13 @@ impl Renderer<'_> {
             }
             None => None,
         };
-        let proceed = |_| !self.cancel.is_cancelled();
-        self.builder.fit(conversation, prompt, messages, &proceed).map_err(refusal::<E>)
+        self.builder.prepare(conversation, whole, truncated, messages).map_err(refusal::<E>)
     }
 
     /// Runs `work`, and has it stop once the prompt is far too long or nobody waits for it.
     fn tokenise<E: Endpoint, T>(
         &self,
-        work: impl FnOnce(Proceed<'_>) -> Result<T, ApiError>,
+        work: impl FnOnce(ShouldContinue<'_>) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let (context, reached) = (self.builder.runtime.engine.context_length(), Cell::new(0));
         let most = match self.builder.overflow {
@@ -190,7 +192,11 @@ impl Renderer<'_> {
     }
 }
 
-fn encode(tokenizer: &Tokenizer, text: &str, proceed: Proceed<'_>) -> Result<Vec<Token>, ApiError> {
+fn encode(
+    tokenizer: &Tokenizer,
+    text: &str,
+    proceed: ShouldContinue<'_>,
+) -> Result<Vec<Token>, ApiError> {
     let tokens = tokenizer.encode_parts_while(&tokenizer.split_markup(text), proceed);
     let mut tokens = tokens.map_err(|error| ApiError::invalid("prompt", error))?;
     if let Some(bos) =
@@ -199,10 +205,4 @@ fn encode(tokenizer: &Tokenizer, text: &str, proceed: Proceed<'_>) -> Result<Vec
         tokens.insert(0, bos);
     }
     Ok(tokens)
-}
-
-/// The text of a prompt that was sent as token ids.
-pub fn decode(tokenizer: &Tokenizer, tokens: &[Token]) -> String {
-    let bytes: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.bytes(token)).copied().collect();
-    String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -4,7 +4,7 @@ mod arithmetic;
 mod running;
 
 use ws_core::{Activation, ModelSpec, Rope, StudentSpec, Token};
-use ws_model::synth::{self, Recipe};
+use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Weights};
 
 const VOCAB: u32 = 96;
@@ -42,7 +42,7 @@ fn llama() -> ModelSpec {
 }
 
 fn weights(spec: &ModelSpec) -> Weights {
-    synth::weights(spec, &Recipe::uniform(DType::F32))
+    synth::weights(spec, &SynthOptions::uniform(DType::F32))
 }
 
 fn student_of(teacher: &ModelSpec) -> Weights {
