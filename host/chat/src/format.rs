@@ -87,7 +87,7 @@ impl ChatFormat {
         stops: &[String],
     ) -> Result<Prepared, Error> {
         let syntax = self.syntax(conversation)?;
-        let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true)?;
+        let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true);
         let constraint = self.grammars.constraint(conversation, syntax)?;
         let recall_at = self.recall_at(&prompt, last_turn_at);
         Ok(Prepared { prompt, recall_at, parser, constraint })
@@ -113,17 +113,13 @@ impl ChatFormat {
     }
 
     /// Prepares a plain completion of these tokens, whose reply is content alone.
-    pub fn prepare_completion(
-        &self,
-        prompt: Vec<Token>,
-        stops: &[String],
-    ) -> Result<Prepared, Error> {
+    pub fn prepare_completion(&self, prompt: Vec<Token>, stops: &[String]) -> Prepared {
         // SentencePiece adds a space at the start of a text. Anywhere else, a leading space is
         // real.
         let starts_text = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
-        let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text)?;
+        let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text);
         let recall_at = self.recall_at(&prompt, None);
-        Ok(Prepared { prompt, recall_at, parser, constraint: None })
+        Prepared { prompt, recall_at, parser, constraint: None }
     }
 
     fn recall_at(&self, prompt: &[Token], last_turn_at: Option<usize>) -> usize {

@@ -14,6 +14,8 @@ mod seeded;
 mod spec;
 mod workspace;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use backend::*;
 pub use error::{Error, Result};
 pub use family::SWIGLU_LIMIT;
@@ -24,3 +26,8 @@ pub use workspace::*;
 
 /// An index into the vocabulary.
 pub type Token = u32;
+
+/// Locks a mutex and ignores poisoning: a panic fails its own request, and must not fail the others.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

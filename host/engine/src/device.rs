@@ -1,13 +1,8 @@
 //! The backend, shared by the parts of the engine thread.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use ws_core::{Backend, BackendError, BackendInfo, Token};
-
-/// Locks a mutex whose contents stay valid if a holder panics.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use ws_core::{Backend, BackendError, BackendInfo, Token, lock};
 
 /// Only the engine thread ever takes the lock, so it is never contended.
 #[derive(Clone)]

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use ws_core::{Backend, BackendInfo, Token};
+use ws_core::{Backend, BackendInfo, Token, lock};
 
 use crate::channel::{EngineCommand, EventSender};
-use crate::device::{Device, lock};
+use crate::device::Device;
 use crate::scheduler::Scheduler;
 use crate::sequence_kv::ContextLimits;
 use crate::stats::SharedStats;

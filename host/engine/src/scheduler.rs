@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
-use ws_core::BackendError;
+use ws_core::{BackendError, lock};
 
 use crate::cache::KvCache;
 use crate::channel::{EngineCommand, EventSender};
-use crate::device::{Device, lock};
+use crate::device::Device;
 use crate::sequence::{Plan, Preempted, Sequence};
 use crate::sequence_kv::ContextLimits;
 use crate::stats::SharedStats;

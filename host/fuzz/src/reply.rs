@@ -16,7 +16,7 @@ pub fn check(input: &[u8]) -> bool {
     assert!(read(&chat, &tokens).calls.len() <= 1 || conversation.parallel_tool_calls);
     check_rewind(&chat, &tokens);
 
-    let completion = CHATML.format.prepare_completion(vec![0], &stops).unwrap();
+    let completion = CHATML.format.prepare_completion(vec![0], &stops);
     let text = read(&completion, &tokens).content;
     let sent = stops.iter().find(|stop| !stop.is_empty() && text.contains(stop.as_str()));
     assert_eq!(sent, None, "a stop string is in {text:?}");

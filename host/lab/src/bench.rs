@@ -128,7 +128,7 @@ impl Bench {
         }
         let vocab = self.runtime.tokenizer.vocab_size() as u32;
         let prompt = (0..depth).map(|_| self.random.random_range(0..vocab)).collect();
-        let request = builder.build(&builder.raw(prompt, [].into())?)?;
+        let request = builder.build(&builder.raw(prompt, [].into()))?;
         let (control, mut random) = (&request.control, StdRng::seed_from_u64(seed));
         for layer in control.hooked_layers().into_iter().filter(|_| hooks != BenchMode::Off) {
             let direction = (0..control.hidden_size()).map(|_| random.random_range(-0.1..0.1));

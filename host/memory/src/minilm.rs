@@ -8,8 +8,8 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::bert::{BertModel, Config};
 use sha2::{Digest, Sha256};
 use tokenizers::{Tokenizer, TruncationParams};
+use ws_core::lock;
 
-use crate::database::lock;
 use crate::embed::normalise;
 use crate::{Embed, Error};
 

@@ -28,13 +28,7 @@ pub fn save(workspace: &Workspace, path: &Path, base: &Weights, base_name: &str)
         |cause: String| Error::Argument(format!("cannot write {}: {cause}", path.display()));
     let bytes = encode(workspace, base, base_name).map_err(failed)?;
     decode(&bytes, base).map_err(failed)?;
-    let temp = path.with_added_extension(format!("{}.part", std::process::id()));
-    let written = std::fs::write(&temp, bytes).and_then(|()| std::fs::rename(&temp, path));
-    written.map_err(|cause| {
-        // The temporary file may not exist.
-        let _ = std::fs::remove_file(&temp);
-        failed(cause.to_string())
-    })
+    ws_core::files::write_atomically(path, &bytes).map_err(|cause| failed(cause.to_string()))
 }
 
 fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec<u8>> {

@@ -6,7 +6,6 @@
 mod files;
 mod gguf;
 mod hf;
-mod pieces;
 mod pipeline;
 mod specials;
 
@@ -15,7 +14,6 @@ use std::fmt;
 
 use ws_core::{Error, Result, Token};
 
-use self::pieces::Pieces;
 use self::pipeline::Pipeline;
 use self::specials::{Special, Specials};
 
@@ -59,7 +57,8 @@ pub struct Tokenizer {
     kind: &'static str,
     /// None if each byte is its own token.
     pipeline: Option<Pipeline>,
-    pieces: Pieces,
+    /// Each token's bytes.
+    pieces: Vec<Vec<u8>>,
     specials: Specials,
     config: TokenizerConfig,
 }
@@ -69,7 +68,7 @@ impl Tokenizer {
     /// `stops` names some of them, the first being the EOS. There is no BOS.
     pub fn of_bytes(specials: &[&str], stops: &[&str], chat_template: Option<&str>) -> Self {
         let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
-        let pieces = Pieces::new(bytes.chain(specials.iter().map(|name| name.as_bytes().into())));
+        let pieces = bytes.chain(specials.iter().map(|name| name.as_bytes().into())).collect();
         let specials = Specials::new(specials.iter().zip(256..).map(|(name, token)| Special {
             name: (*name).to_owned(),
             token,
@@ -202,7 +201,7 @@ impl Tokenizer {
     /// A token's bytes, which may be part of a UTF-8 character. A special token gives its name, and
     /// an unknown id gives no bytes.
     pub fn bytes(&self, token: Token) -> &[u8] {
-        self.pieces.get(token)
+        self.pieces.get(token as usize).map_or(&[], Vec::as_slice)
     }
 
     /// The text of some tokens, with U+FFFD for bytes that are not UTF-8.
@@ -213,7 +212,7 @@ impl Tokenizer {
 
     /// The number of rows in the model's head. The highest ids may be unused.
     pub fn vocab_size(&self) -> usize {
-        self.pieces.count()
+        self.pieces.len()
     }
 
     /// `hf-json`, `gguf-bpe` or `gguf-spm`; `bytes` for [`Tokenizer::of_bytes`].

@@ -11,7 +11,6 @@ use tokenizers::{
 };
 use ws_core::Token;
 
-use super::pieces::Pieces;
 use super::specials::{Special, Specials, looks_like_markup};
 
 /// SentencePiece's spelling of a space.
@@ -103,14 +102,14 @@ impl Pipeline {
     }
 
     /// The bytes of each of `vocab_size` tokens.
-    pub(super) fn pieces(&self, vocab_size: usize) -> Result<Pieces> {
+    pub(super) fn pieces(&self, vocab_size: usize) -> Result<Vec<Vec<u8>>> {
         let known = self.inner.get_vocab(true).into_values().max();
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         if let Some(last) = known.filter(|&last| last as usize >= vocab_size) {
             return Err(too_many_tokens(last as usize + 1, vocab_size).into());
         }
         let alphabet = byte_alphabet();
-        Ok(Pieces::new((0..vocab_size as Token).map(|token| {
+        let bytes = |token| {
             if let Some(added) = added.get(&token) {
                 let literal = added.special || self.byte_level;
                 let text =
@@ -126,7 +125,8 @@ impl Pipeline {
                 fallback_byte(&name)
                     .map_or_else(|| name.replace(SPACE, " ").into_bytes(), |byte| vec![byte])
             }
-        })))
+        };
+        Ok((0..vocab_size as Token).map(bytes).collect())
     }
 
     /// Appends the tokens of a text's first piece, and returns the rest of the text. `is_first`

@@ -7,15 +7,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
-use ws_core::Token;
 use ws_core::policy::Fault;
+use ws_core::{Token, lock};
 
 use crate::Recording;
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::Hex;
 use crate::recording::{Entry, Exchange};
-use crate::util::lock;
 
 /// Why a call to the guest did not go as recorded.
 pub(crate) enum Mismatch {

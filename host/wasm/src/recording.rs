@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use ws_core::Token;
+use ws_core::{Token, lock};
 use ws_tokenizer::Tokenizer;
 
 use crate::call::{Call, Export, Facts, Outcome, Value};
 use crate::exact::Hex;
 use crate::limits::mib;
-use crate::util::lock;
 use crate::{Error, Kind, Limits};
 
 const VERSION: u32 = 1;

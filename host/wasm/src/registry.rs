@@ -1,15 +1,15 @@
 //! The guests that requests can name. A file in the folder overrides a built-in.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
+use ws_core::lock;
 
 use crate::files::check_name;
 use crate::folder::Folder;
 use crate::program::Program;
-use crate::util::lock;
 use crate::{Error, Guest, Kind, Limits, builtin};
 
 /// Where a guest comes from.
@@ -131,7 +131,7 @@ impl Registry {
         let program = Arc::new(Program::load(name, bytes, self.limits())?);
         self.change(|folder| {
             let path = folder.path(name);
-            write_atomically(&folder.dir, &path, bytes)
+            ws_core::files::write_atomically(&path, bytes)
                 .map_err(|error| Error::io(&path, &error))?;
             folder.insert(name, program.clone());
             Ok::<_, Error>(())
@@ -162,15 +162,4 @@ fn status(folder: &Folder, name: &str, program: Option<&Program>, source: Source
         source,
         error: file_error.or(folder.assets_error(name)).map(String::from),
     }
-}
-
-fn write_atomically(dir: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    std::fs::create_dir_all(dir)?;
-    let mut file = tempfile::Builder::new()
-        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))
-        .tempfile_in(dir)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }

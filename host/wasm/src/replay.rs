@@ -5,13 +5,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
+use ws_core::lock;
 
 use crate::call::{Export, Outcome, one_line};
 use crate::instance::Instance;
 use crate::player::{AssetOrigin, Mismatch, Player};
 use crate::program::Program;
 use crate::recording::check_version;
-use crate::util::lock;
 use crate::{Error, Recording, Registry};
 
 /// What a replay found. Its `Display` is a report for a person.

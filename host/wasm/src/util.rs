@@ -1,12 +1,6 @@
 //! Helpers that several modules share.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use sha2::{Digest, Sha256};
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) fn sha256(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))

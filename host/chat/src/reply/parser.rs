@@ -10,7 +10,6 @@ use super::calls::CallParser;
 use super::stops::StopMatcher;
 use super::utf8::Utf8Decoder;
 use super::{CALL_CLOSE, CALL_OPEN, CallRules, Reply};
-use crate::Error;
 use crate::deltas::Deltas;
 use crate::harmony::{HarmonyParser, Markers};
 
@@ -93,8 +92,8 @@ impl ReplyParser {
         syntax: Syntax,
         stops: &[String],
         starts_text: bool,
-    ) -> Result<Self, Error> {
-        Ok(Self {
+    ) -> Self {
+        Self {
             stop_tokens: syntax.stop_tokens(&tokenizer),
             at_added_space: starts_text && tokenizer.adds_leading_space(),
             tokenizer,
@@ -104,10 +103,10 @@ impl ReplyParser {
                 Syntax::Tagged(rules) => SectionParser::Tagged(Box::new(CallParser::new(rules))),
                 Syntax::Harmony(markers) => SectionParser::Harmony(HarmonyParser::new(markers)),
             },
-            stops: StopMatcher::new(stops)?,
+            stops: StopMatcher::new(stops),
             last: None,
             reply: Reply::default(),
-        })
+        }
     }
 
     /// Takes the next token, one that ends the turn included. If the turn goes on past such a

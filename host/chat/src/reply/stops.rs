@@ -2,11 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::Error;
-
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
-
 /// Passes on the text before the first stop string to be completed, however the text is cut.
 #[derive(Clone)]
 pub(super) struct StopMatcher {
@@ -18,17 +13,9 @@ pub(super) struct StopMatcher {
 
 impl StopMatcher {
     /// Empty strings never match.
-    pub fn new(stops: &[String]) -> Result<Self, Error> {
-        if stops.len() > MAX_STOPS {
-            let message = format!("expected at most {MAX_STOPS} strings, found {}", stops.len());
-            return Err(Error::new("stop", message));
-        }
-        if let Some(bytes) = stops.iter().map(String::len).find(|&bytes| bytes > MAX_STOP_BYTES) {
-            let message = format!("expected at most {MAX_STOP_BYTES} bytes each, found {bytes}");
-            return Err(Error::new("stop", message));
-        }
+    pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Ok(Self { stops, held: String::new(), matched: false })
+        Self { stops, held: String::new(), matched: false }
     }
 
     /// Returns the text that can no longer be part of a match.

@@ -56,7 +56,7 @@ fn joined(pieces: &[&'static str], most: usize) -> impl Strategy<Value = String>
 }
 
 fn completion(stops: &[String]) -> Prepared {
-    CHAT.format.prepare_completion(vec![65], stops).unwrap()
+    CHAT.format.prepare_completion(vec![65], stops)
 }
 
 fn seeded() -> ProptestConfig {

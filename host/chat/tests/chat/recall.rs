@@ -37,6 +37,6 @@ fn with_no_turn_to_join_recalled_text_comes_first() {
     let messages = vec![Message::new(Role::System, "Count to three.")];
     let instructions = Conversation { messages, ..Conversation::default() };
     assert_eq!(model.prepare(&instructions).recall_at(), 0);
-    let completion = model.format.prepare_completion(model.tokens("One, two"), &[]).unwrap();
+    let completion = model.format.prepare_completion(model.tokens("One, two"), &[]);
     assert_eq!(completion.recall_at(), 0);
 }

@@ -62,7 +62,7 @@ fn a_model_with_no_usable_template_can_still_complete_text() {
     for template in [None, Some("{% if %}")] {
         let model = Model::new(Family::Llama, &["</s>"], &["</s>"], template);
         assert_eq!(model.refusal(&ask("Hi")), "model");
-        assert_eq!(model.format.prepare_completion(vec![65], &[]).unwrap().prompt(), [65]);
+        assert_eq!(model.format.prepare_completion(vec![65], &[]).prompt(), [65]);
     }
 }
 

@@ -1,6 +1,5 @@
 //! `ws-host guest build`: compiles a crate, checks the module, and puts it in the guests folder.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -45,17 +44,9 @@ fn install(folder: &Path, guests: &GuestsConfig) -> Result<()> {
     let Built { name, module } = cargo::build(folder)?;
     let module = Module::load(&module, guests.limits)?;
 
-    // Servers ignore hidden files, so the rename installs the guest atomically.
-    let dir = guests.folder();
-    let hidden = dir.join(format!(".{name}.{}.part", std::process::id()));
-    let path = dir.join(format!("{name}.wasm"));
-    let written = fs::create_dir_all(&dir)
-        .and_then(|()| fs::write(&hidden, &module.bytes))
-        .and_then(|()| fs::rename(&hidden, &path));
-    if written.is_err() {
-        fs::remove_file(&hidden).ok();
-    }
-    written.with_context(|| format!("cannot write {}", path.display()))?;
+    let path = guests.folder().join(format!("{name}.wasm"));
+    ws_core::files::write_atomically(&path, &module.bytes)
+        .with_context(|| format!("cannot write {}", path.display()))?;
     println!("Installed {}: {module}", path.display());
     Ok(())
 }

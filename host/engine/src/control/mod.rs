@@ -10,11 +10,11 @@ use std::mem::{swap, take};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_core::policy::Fault;
-use ws_core::{BackendInfo, Steering, Token};
+use ws_core::{BackendInfo, Steering, Token, lock};
 
 pub use self::workspace::HookConfig;
 use self::workspace::WorkspaceState;
-use crate::device::{OutputReader, lock};
+use crate::device::OutputReader;
 use crate::tokens::SequenceTokens;
 use crate::trace::MAX_NOTE_BYTES;
 use crate::warning::WarningState;

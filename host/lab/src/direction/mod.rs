@@ -107,7 +107,8 @@ pub fn run(args: Args) -> Result<()> {
     let kind = if args.probe { "probe" } else { "direction" };
     let hidden_size = info.spec.hidden_size;
     let asset = Asset { version: 1, kind, model: &runtime.name, hidden_size, layers };
-    write(&args.out, &asset).with_context(|| format!("cannot write {}", args.out.display()))?;
+    ws_core::files::write_atomically(&args.out, &serde_json::to_vec(&asset)?)
+        .with_context(|| format!("cannot write {}", args.out.display()))?;
     println!("wrote {}", args.out.display());
     Ok(())
 }
@@ -134,15 +135,4 @@ fn fit_probe(layer: usize, positive: &[&Vectors], negative: &[&Vectors]) -> Asse
     println!("layer {layer}: held-out accuracy {percent:.1}% ({right} of {total} residuals)");
     let Probe { vector, bias } = Probe::fit(positive, negative);
     AssetLayer { layer, vector, bias }
-}
-
-/// Writes by renaming, so that a running server never reads half of the file.
-fn write(path: &Path, asset: &Asset) -> Result<()> {
-    let name = path.file_name().context("the path has no file name")?;
-    if let Some(folder) = path.parent() {
-        std::fs::create_dir_all(folder)?;
-    }
-    let temp = path.with_file_name(format!(".{}.{}", name.display(), std::process::id()));
-    std::fs::write(&temp, serde_json::to_vec(asset)?)?;
-    Ok(std::fs::rename(temp, path)?)
 }

@@ -71,7 +71,7 @@ fn start(
     let mut request = builder.build(&match &example.prompt {
         Prompt::Text(text) => {
             let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
-            builder.raw(bos.into_iter().chain(tokenizer.encode(text)?).collect(), [].into())?
+            builder.raw(bos.into_iter().chain(tokenizer.encode(text)?).collect(), [].into())
         }
         Prompt::Chat(messages) => {
             builder.render(&Conversation { messages: messages.clone(), ..Default::default() })?

@@ -7,8 +7,9 @@
 use std::time::Instant;
 
 use rusqlite::Connection;
+use ws_core::lock;
 
-use super::{Database, lock, truncate_wal};
+use super::{Database, truncate_wal};
 use crate::Error;
 
 /// Marks an erasure as pending for [`Database::erase`]. Call it in the transaction that deletes.

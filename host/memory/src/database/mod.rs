@@ -11,13 +11,14 @@ mod schema;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
 pub(crate) use erasure::{pending_erasure, schedule_erasure};
 pub(crate) use namespaces::NamespaceRow;
 use rusqlite::ErrorCode::DatabaseBusy;
 use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
+use ws_core::lock;
 
 use self::reserve::Reserve;
 use self::schema::OpenError;
@@ -213,11 +214,6 @@ impl Drop for PooledConnection<'_> {
         let sound = self.connection.take().filter(Connection::is_autocommit);
         lock(&self.database.idle).extend(sound);
     }
-}
-
-/// Nothing in this crate is left half changed by a panic, so poison is ignored.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn connect(path: &Path) -> rusqlite::Result<Connection> {

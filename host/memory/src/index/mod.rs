@@ -13,9 +13,10 @@ use std::sync::{Arc, Mutex};
 
 use rusqlite::Connection;
 pub(crate) use vectors::VectorIndex;
+use ws_core::lock;
 
 use self::build::GraphBuild;
-use crate::database::{Database, NamespaceRow, episodes, lock, namespaces};
+use crate::database::{Database, NamespaceRow, episodes, namespaces};
 use crate::{Error, Scope};
 
 /// Vectors read from the database at a time.

@@ -11,10 +11,11 @@ use std::sync::{Arc, Mutex};
 
 use rusqlite::Connection;
 use serde::Serialize;
+use ws_core::lock;
 
 use crate::database::episodes::Cursor;
 use crate::database::namespaces::EmbedderInfo;
-use crate::database::{Database, NamespaceRow, episodes, keys, lock, namespaces};
+use crate::database::{Database, NamespaceRow, episodes, keys, namespaces};
 use crate::index::{IndexSlot, Indexes};
 use crate::{Cue, Embed, Episode, Error, Key, Scope, Settings};
 

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use ws_core::lock;
 use ws_memory::{Cue, Embed, Embedder, InMemoryStore, Settings, Store};
 
+use super::Error;
 use super::workers::WorkerPool;
-use super::{Error, lock};
 use crate::config::ApiKey;
 
 /// A handle on the process's memory. Nothing is opened, loaded or started until it is needed.

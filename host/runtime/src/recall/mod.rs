@@ -16,8 +16,6 @@ mod text;
 mod wording;
 mod workers;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use serde::Serialize;
 
 pub use self::memories::Memories;
@@ -59,9 +57,4 @@ pub enum Error {
     /// The host's own failure.
     #[error("{0}")]
     Host(String),
-}
-
-/// Ignores poisoning: a panic fails its own request, and must not fail the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

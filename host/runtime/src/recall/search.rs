@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ws_core::Token;
 use ws_core::policy::Recalled;
+use ws_core::{Token, lock};
 use ws_memory::{Draft, Episode, Hit, Key, Policy};
 
 use super::evicted::Evicted;
 use super::layout::EvictionMap;
 use super::policy::SkipKnown;
 use super::session::Shared;
-use super::{Error, RecallReport, Source, lock, passages, text, wording};
+use super::{Error, RecallReport, Source, passages, text, wording};
 
 /// A guest's cue may be of any length, and the embedder reads no more than this.
 const MAX_CUE_BYTES: usize = 2048;

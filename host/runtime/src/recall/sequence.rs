@@ -5,10 +5,9 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use ws_core::Token;
 use ws_core::policy::{Memory, RecallReply};
+use ws_core::{Token, lock};
 
-use super::lock;
 use super::search::Searcher;
 use super::workers::WorkerPool;
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ws_chat::{Conversation, Truncation};
-use ws_core::Token;
 use ws_core::policy::Message;
+use ws_core::{Token, lock};
 use ws_engine::{Outcome, Proposal, Request, Warning};
 use ws_memory::{Draft, Scope, Store};
 use ws_tokenizer::Tokenizer;
@@ -16,7 +16,7 @@ use super::passages::Origin;
 use super::policy::GuestPolicy;
 use super::search::{Searcher, sort_for_reading};
 use super::sequence::SequenceMemory;
-use super::{Error, Memories, RecallReport, cue, lock, passages, wording};
+use super::{Error, Memories, RecallReport, cue, passages, wording};
 use crate::config::extra::MemoryOptions;
 
 /// Only so many of a conversation's latest passages are proposed, since each new one is embedded

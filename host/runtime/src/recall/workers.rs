@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use super::lock;
+use ws_core::lock;
 
 /// Few threads are needed, since embedding is itself parallel. Several keep one long recall from
 /// holding up the rest.

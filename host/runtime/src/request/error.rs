@@ -5,7 +5,7 @@ use ws_wasm::Kind;
 /// Why a request could not be built.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The conversation, its schemas or the stop strings are not valid.
+    /// The conversation or its schemas are not valid.
     #[error(transparent)]
     Chat(#[from] ws_chat::Error),
     /// No cut makes a conversation fit in a context of this many tokens.

@@ -128,19 +128,9 @@ impl<'a> RequestBuilder<'a> {
     }
 
     /// A prompt with no chat format.
-    pub fn raw(
-        &self,
-        tokens: Vec<Token>,
-        messages: Arc<[Message]>,
-    ) -> Result<RenderedPrompt, Error> {
-        let prepared = self.runtime.chat.prepare_completion(tokens.clone(), &self.stops)?;
-        Ok(RenderedPrompt {
-            prepared,
-            messages,
-            whole: tokens,
-            cut: Truncation::default(),
-            pinned: 0,
-        })
+    pub fn raw(&self, tokens: Vec<Token>, messages: Arc<[Message]>) -> RenderedPrompt {
+        let prepared = self.runtime.chat.prepare_completion(tokens.clone(), &self.stops);
+        RenderedPrompt { prepared, messages, whole: tokens, cut: Truncation::default(), pinned: 0 }
     }
 
     /// The handle that one choice's guests start on. The first choice has the request's own seed.

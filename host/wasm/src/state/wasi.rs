@@ -16,9 +16,9 @@ use wasmtime_wasi::p2::{
     DynOutputStream, DynPollable, OutputStream, Pollable, StreamError, StreamResult,
 };
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView, async_trait};
+use ws_core::lock;
 
 use crate::state::State;
-use crate::util::lock;
 
 /// Nanoseconds that pass at each reading of a clock.
 const RESOLUTION: u32 = 1000;

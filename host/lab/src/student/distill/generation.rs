@@ -74,7 +74,7 @@ impl Prompts {
     fn reply(&self, runtime: &Runtime, config: &Config, prompt: &Prompt) -> Result<Sample> {
         let max_tokens = Some(self.reply_tokens);
         let builder = RequestBuilder { max_tokens, ..RequestBuilder::new(runtime, config) };
-        let request = builder.build(&builder.raw(prompt.tokens.clone(), [].into())?)?;
+        let request = builder.build(&builder.raw(prompt.tokens.clone(), [].into()))?;
         let mut bytes: Vec<u8> = Vec::new();
         runtime
             .engine

@@ -98,7 +98,7 @@ impl Renderer<'_> {
                     session.add_to_prompt(&mut tokens).map_err(ApiError::from_memory)?;
                 }
                 self.check_length::<E>(tokens.len())?;
-                self.builder.raw(tokens, prompt.messages).map_err(refusal::<E>)
+                Ok(self.builder.raw(tokens, prompt.messages))
             }
         }
     }
