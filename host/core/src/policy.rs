@@ -62,7 +62,7 @@ pub trait Controller: Send {
 pub trait Gate: Send {
     /// The name that errors give.
     fn name(&self) -> &str;
-    /// Runs before the controller.
+    /// Returns the adapter's strengths for the next step. It runs before the controller.
     fn open(&mut self, now: Tick) -> Result<Strength, Fault>;
 }
 

@@ -51,7 +51,7 @@ impl RecallQueue {
         Self { memory, engine, awaited: None, texts: VecDeque::new() }
     }
 
-    pub fn is_parked(&self) -> bool {
+    pub fn is_awaiting_recall(&self) -> bool {
         self.awaited.is_some()
     }
 

@@ -63,7 +63,8 @@ impl Scheduler {
                     EngineCommand::Submit(requests) => self.enqueue(requests),
                     EngineCommand::Wake => {
                         let all = self.running.iter_mut().chain(&mut self.waiting);
-                        all.filter(|sequence| sequence.is_parked()).for_each(Sequence::poll);
+                        all.filter(|sequence| sequence.is_awaiting_recall())
+                            .for_each(Sequence::poll);
                     }
                     EngineCommand::Stop => return,
                 }
@@ -155,7 +156,8 @@ impl Scheduler {
     /// wait, so that they can find the prefixes that these compute in the cache.
     fn admit(&mut self) {
         while let Some(&slot) = self.free_slots.last()
-            && let Some(index) = self.waiting.iter().position(|sequence| !sequence.is_parked())
+            && let Some(index) =
+                self.waiting.iter().position(|sequence| !sequence.is_awaiting_recall())
         {
             let outputs = self.device.info().options.max_outputs();
             let backlog: usize = self
@@ -196,7 +198,7 @@ impl Scheduler {
         while let Some(sequence) = self.running.get_mut(index) {
             let decoding = sequence.num_pending_tokens() == 1;
             let allowed = if decoding { 1 } else { tokens };
-            if allowed > 0 && !sequence.is_parked() && sequence.end.is_none() {
+            if allowed > 0 && !sequence.is_awaiting_recall() && sequence.end.is_none() {
                 match sequence.plan(&mut self.cache, allowed, 1 + spare_outputs) {
                     Plan::Run { tokens: length, outputs } => {
                         tokens -= if decoding { 0 } else { length };
@@ -210,7 +212,7 @@ impl Scheduler {
             }
             index += 1;
         }
-        let stuck = |sequence: &Sequence| !sequence.is_parked() && sequence.end.is_none();
+        let stuck = |sequence: &Sequence| !sequence.is_awaiting_recall() && sequence.end.is_none();
         if planned || self.running.is_empty() || !self.running.iter().all(stuck) {
             return planned;
         }
@@ -218,7 +220,8 @@ impl Scheduler {
         if self.running.len() > 1 && self.preempt_from(0) {
             return true;
         }
-        if self.running.iter_mut().rev().any(|sequence| sequence.squeeze(&mut self.cache)) {
+        if self.running.iter_mut().rev().any(|sequence| sequence.shrink_virtual_kv(&mut self.cache))
+        {
             self.stats.squeezes += 1;
         } else if let Some(youngest) = self.running.last_mut() {
             youngest.end = Some(Err(Error::KvExhausted { tokens: youngest.len() }));

@@ -103,7 +103,8 @@ pub(crate) struct SequenceKv {
     pub virtual_kv: VirtualKv,
     /// Where text recalled before generation goes.
     pub recall_at: usize,
-    gap: usize,
+    /// RoPE positions that are reserved for it.
+    recalled_positions: usize,
     /// The first cache index whose KV is not a function of the tokens alone.
     uncacheable_from: Option<usize>,
     encoding: Option<Encoding>,
@@ -127,7 +128,7 @@ impl SequenceKv {
             table,
             virtual_kv,
             recall_at,
-            gap: 0,
+            recalled_positions: 0,
             uncacheable_from: None,
             encoding: None,
             swap: None,
@@ -135,7 +136,7 @@ impl SequenceKv {
     }
 
     pub fn position(&self, cache_index: usize) -> usize {
-        cache_index + if cache_index >= self.recall_at { self.gap } else { 0 }
+        cache_index + if cache_index >= self.recall_at { self.recalled_positions } else { 0 }
     }
 
     /// Positions left for text and reply; a sequence that can shift its context never runs out.
@@ -143,7 +144,9 @@ impl SequenceKv {
         if self.limits.can_shift() {
             usize::MAX
         } else {
-            self.limits.context.saturating_sub(self.tokens.prompt_length() + self.gap)
+            self.limits
+                .context
+                .saturating_sub(self.tokens.prompt_length() + self.recalled_positions)
         }
     }
 
@@ -157,7 +160,9 @@ impl SequenceKv {
 
     /// The cache index at which the sequence must shift its context.
     pub fn limit(&self) -> usize {
-        self.limits.window.map_or(usize::MAX, |window| window.min(self.limits.context - self.gap))
+        self.limits
+            .window
+            .map_or(usize::MAX, |window| window.min(self.limits.context - self.recalled_positions))
     }
 
     fn remove(&mut self, count: usize) -> Vec<Token> {
@@ -211,7 +216,7 @@ impl SequenceKv {
 
     /// For a text that arrives in mid-generation: where it is inserted, and the position that it
     /// ends at.
-    fn overlay(&self, text: &QueuedText, step: u32) -> (Insertion, i64) {
+    fn mid_reply_placement(&self, text: &QueuedText, step: u32) -> (Insertion, i64) {
         let anchor = self.recall_at.max(self.num_computed_tokens.saturating_sub(RECALL_DISTANCE));
         (Insertion { step, ttl_steps: text.ttl_steps, anchor }, self.position(anchor) as i64)
     }
@@ -223,14 +228,14 @@ impl SequenceKv {
         text: &QueuedText,
         step: u32,
     ) -> Result<bool, Error> {
-        let (insertion, end) = self.overlay(text, step);
+        let (insertion, end) = self.mid_reply_placement(text, step);
         Ok(self.encoding.is_none()
             && self.virtual_kv.restore_text(cache, &text.tokens, insertion, end)?)
     }
 
-    /// Takes pages for up to `most` more tokens of a text, and returns which; none if there are
-    /// none.
-    pub fn plan_text(
+    /// Allocates pages for up to `most` more tokens of a recalled text. Returns the range to prefill,
+    /// or none if the pool is out of pages.
+    pub fn plan_recall_prefill(
         &mut self,
         cache: &mut KvCache,
         text: &QueuedText,
@@ -247,7 +252,7 @@ impl SequenceKv {
 
     /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before
     /// generation it keeps positions of its own, and the real tokens after it move to later ones.
-    pub fn advance_text(
+    pub fn advance_recall_prefill(
         &mut self,
         cache: &mut KvCache,
         text: &QueuedText,
@@ -259,9 +264,9 @@ impl SequenceKv {
         let Some(encoding) = self.encoding.take_if(|_| done == length) else { return Ok(false) };
         let encoded_end = (self.position(computed) + length) as i64;
         let (insertion, end) = match step {
-            Some(step) => self.overlay(text, step),
+            Some(step) => self.mid_reply_placement(text, step),
             None => {
-                self.gap += length;
+                self.recalled_positions += length;
                 (Insertion { step: 0, ttl_steps: text.ttl_steps, anchor: computed }, encoded_end)
             }
         };
@@ -280,7 +285,7 @@ impl SequenceKv {
         Ok(true)
     }
 
-    pub fn abandon_text(&mut self, cache: &mut KvCache) {
+    pub fn abandon_recall_prefill(&mut self, cache: &mut KvCache) {
         if let Some(encoding) = self.encoding.take() {
             encoding.pages.into_iter().for_each(|page| cache.release_virtual(page));
             cache.truncate(&mut self.table, self.tokens.len(), self.num_computed_tokens);
@@ -321,7 +326,7 @@ impl SequenceKv {
 
     /// Frees every page on the device. The sequence must not be swapped out.
     pub fn release(&mut self, cache: &mut KvCache) {
-        self.abandon_text(cache);
+        self.abandon_recall_prefill(cache);
         self.virtual_kv.release(cache);
         cache.release(&mut self.table);
         self.num_computed_tokens = 0;

@@ -275,7 +275,7 @@ impl VirtualKv {
 
     /// Gives up some KV for good: half of the synthesised entries and of `nvirt`, and once those
     /// are gone, the oldest text. False if there is nothing left to give.
-    pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
+    pub fn shrink(&mut self, cache: &mut KvCache) -> bool {
         if self.synthesised.is_empty() && self.nvirt == 0 {
             self.displaced_text |= !self.recalled.is_empty();
             return self.recalled.pop_front().map(|oldest| oldest.release(cache)).is_some();

@@ -12,12 +12,12 @@ const FEW_UNITS: usize = 16;
 /// Past this many units, not all blocks are resident at once, so they are small and prefetch
 /// little.
 const CROWDED_UNITS: usize = 256;
-const FEW_SPLITS: usize = 16;
-const MANY_SPLITS: usize = 4;
+const SPLITS_FOR_FEW_UNITS: usize = 16;
+const SPLITS_FOR_MANY_UNITS: usize = 4;
 
 /// The most partial results that a step of up to `units` units leaves.
 pub fn attention_partials(units: usize) -> usize {
-    (units * MANY_SPLITS).max(FEW_UNITS * FEW_SPLITS)
+    (units * SPLITS_FOR_MANY_UNITS).max(FEW_UNITS * SPLITS_FOR_FEW_UNITS)
 }
 
 impl Pass<'_> {
@@ -43,7 +43,8 @@ impl Pass<'_> {
                 self.tuned(stage, "attention_warps", pages.min(if crowded { 2 } else { 8 }));
             let pages_per_split =
                 warps * self.tuned(stage, "warp_pages", if thin { 1 } else { 24 / warps });
-            let splits = if units <= FEW_UNITS { FEW_SPLITS } else { MANY_SPLITS };
+            let splits =
+                if units <= FEW_UNITS { SPLITS_FOR_FEW_UNITS } else { SPLITS_FOR_MANY_UNITS };
             let splits = splits.min(pages.div_ceil(pages_per_split));
             let merged_later =
                 self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());

@@ -1,7 +1,8 @@
 //! A guest's view of its sequence, and the commands that it gives.
 //!
 //! Each public method here is the import of the same name in `wit/ws-host.wit`. It checks its
-//! arguments and records a command; the sequence applies the [`Commands`] once the guests return.
+//! arguments, and either reads or records a command. The sequence applies the [`Commands`] once the
+//! guests return.
 
 mod workspace;
 

@@ -127,7 +127,8 @@ impl WorkspaceState {
         self.cues.clear();
     }
 
-    /// Offers features of any width, folded to a probe's and scaled to unit size, if there is room.
+    /// Sums an embedding modulo `probe_dim`, scales it to unit RMS, and queues it as an input to the
+    /// slots if there is room.
     pub fn offer_folded(&mut self, features: &[f32], probe_dim: usize) {
         let mut folded = vec![0f32; probe_dim];
         features.iter().enumerate().for_each(|(index, value)| folded[index % probe_dim] += value);

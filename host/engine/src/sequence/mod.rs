@@ -148,8 +148,8 @@ impl Sequence {
     }
 
     /// Whether it waits for a search.
-    pub fn is_parked(&self) -> bool {
-        self.recall_queue.is_parked()
+    pub fn is_awaiting_recall(&self) -> bool {
+        self.recall_queue.is_awaiting_recall()
     }
 
     /// Collects what guests and memory have sent.
@@ -210,11 +210,11 @@ impl Sequence {
     }
 
     /// Gives up some virtual KV, as the last resort before failing; false if there is none.
-    pub fn squeeze(&mut self, cache: &mut KvCache) -> bool {
+    pub fn shrink_virtual_kv(&mut self, cache: &mut KvCache) -> bool {
         // Drop queued recall text first. It needs the pages and may never fit.
-        self.kv.abandon_text(cache);
+        self.kv.abandon_recall_prefill(cache);
         let Some(text) = self.recall_queue.texts.pop_front() else {
-            return self.kv.virtual_kv.squeeze(cache);
+            return self.kv.virtual_kv.shrink(cache);
         };
         self.control.state().warnings.unread_tokens += text.tokens.len();
         true

@@ -59,8 +59,8 @@ impl Sequence {
         device: &Device,
         cache: &mut KvCache,
     ) -> Result<Option<Finish>, Error> {
-        if let Some(text) = self.recall_queue.texts.front().filter(|_| chunk.is_text) {
-            if self.kv.advance_text(cache, text, chunk.range.end, self.step())? {
+        if let Some(text) = self.recall_queue.texts.front().filter(|_| chunk.is_recall) {
+            if self.kv.advance_recall_prefill(cache, text, chunk.range.end, self.step())? {
                 self.recall_queue.texts.pop_front();
                 self.max_tokens = self.max_tokens.min(self.kv.room());
             }

@@ -12,9 +12,9 @@ use crate::workspace_step::{OutOfPages, WorkspaceStep, uses_adapter};
 /// The tokens that a sequence runs in one step, and what it wants back.
 #[derive(Default)]
 pub(super) struct Chunk {
-    /// Indexes the first queued text if `is_text`, and the sequence's tokens otherwise.
+    /// Indexes the first queued text if `is_recall`, and the sequence's tokens otherwise.
     pub range: Range<usize>,
-    pub is_text: bool,
+    pub is_recall: bool,
     pub targets: usize,
     pub sampling: Option<SamplingMetadata>,
     virtual_pages: Vec<VirtualPage>,
@@ -76,11 +76,14 @@ impl Sequence {
             self.steering.context_shift(evicted.len());
             self.recall_queue.report_evicted(&self.control, evicted);
         }
-        let chunk = |range, is_text| Chunk { range, is_text, ..Chunk::default() };
+        let chunk = |range, is_recall| Chunk { range, is_recall, ..Chunk::default() };
         let (computed, text_index) = (self.kv.num_computed_tokens, self.text_index());
         while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_index) {
             if !self.kv.reuse_text(cache, text, step)? {
-                return Ok(self.kv.plan_text(cache, text, tokens).map(|range| chunk(range, true)));
+                return Ok(self
+                    .kv
+                    .plan_recall_prefill(cache, text, tokens)
+                    .map(|range| chunk(range, true)));
             }
             self.recall_queue.texts.pop_front();
         }
@@ -132,7 +135,7 @@ impl Sequence {
             ..BatchEntry::default()
         };
         let (start, position) = (chunk.range.start, kv.position(kv.num_computed_tokens));
-        if chunk.is_text {
+        if chunk.is_recall {
             let tokens = &self.recall_queue.texts.front()?.tokens[chunk.range.clone()];
             let cache_index = kv.num_computed_tokens + start;
             return Some(BatchEntry { tokens, cache_index, position: position + start, ..shared });

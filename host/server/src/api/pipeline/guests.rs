@@ -29,7 +29,7 @@ pub fn check_recordable(chosen: &SelectedGuest, caller: &Caller) -> Result<(), A
 
 /// A guest's refusal may quote the config's options, or an asset that did not parse. Then it goes
 /// to the log and the operator alone.
-pub fn conceal(chosen: &SelectedGuest, error: ApiError, caller: &Caller) -> ApiError {
+pub fn redact_guest_error(chosen: &SelectedGuest, error: ApiError, caller: &Caller) -> ApiError {
     let (kind, name) = (chosen.guest.kind(), chosen.guest.name());
     let is_refusal = error.code() == "guest_refused" && error.param() == Some(guest_param(kind));
     let is_secret = chosen.has_configured_options || error.message().contains(ASSET_ERROR);

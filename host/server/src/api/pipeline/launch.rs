@@ -12,7 +12,7 @@ use ws_runtime::recall::Session;
 use ws_runtime::request::{Guests, RequestBuilder};
 use ws_wasm::Recorder;
 
-use super::guests::{check_recordable, conceal, describe};
+use super::guests::{check_recordable, describe, redact_guest_error};
 use super::memory::MemoryPlan;
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
@@ -124,7 +124,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
 
     let refuse = |error| {
         let guests = builder.guests.iter();
-        guests.fold(refusal::<E>(error), |error, guest| conceal(guest, error, &caller))
+        guests.fold(refusal::<E>(error), |error, guest| redact_guest_error(guest, error, &caller))
     };
     let (mut requests, mut writers) = (Vec::new(), Vec::new());
     let (mut prompts, mut sessions) = (Vec::new(), Vec::new());

@@ -9,7 +9,7 @@ use ws_runtime::recall::{Memories, Session};
 use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
-use super::guests::conceal;
+use super::guests::redact_guest_error;
 use super::{Endpoint, refusal};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
@@ -74,6 +74,6 @@ impl MemoryPlan {
     ) -> Result<Session, ApiError> {
         let SelectedGuest { guest, options, .. } = &self.policy;
         Session::open(memories, self.scope.clone(), self.options, guest, options, context)
-            .map_err(|error| conceal(&self.policy, ApiError::from_memory(error), caller))
+            .map_err(|error| redact_guest_error(&self.policy, ApiError::from_memory(error), caller))
     }
 }
