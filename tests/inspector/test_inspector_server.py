@@ -1,6 +1,5 @@
 """The inspector and the server's state: keys, reloads and outages."""
 
-import json
 import signal
 from hashlib import sha256
 
@@ -65,15 +64,13 @@ def test_a_missing_key_is_explained_wherever_it_is_missed(inspect, serve, tiny_l
     expect(inspector.page.locator("#refusal")).to_contain_text("does not know this API key")
 
 
-def test_the_key_banner_goes_when_the_server_stops_needing_a_key(inspect, serve, tiny_llama, tmp_path):
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps({"server": {"api_keys": [KEY]}}))
-    server = serve(tiny_llama, config=config)
+def test_the_key_banner_goes_when_the_server_stops_needing_a_key(inspect, serve, tiny_llama):
+    server = serve(tiny_llama, {"server.api_keys": [KEY]})
     inspector = inspect(server)
     inspector.browse("mine")
     expect(inspector.page.locator("#refusal")).to_contain_text("needs an API key")
-    config.write_text(json.dumps({"server": {"api_keys": []}}))
-    server.process.send_signal(signal.SIGHUP)
+    server.stop()
+    serve(tiny_llama, port=server.port)
     expect(inspector.page.locator("#refusal")).to_be_hidden()
     expect(inspector.page.locator("#memory-status")).to_have_text("0 episodes in mine")
 

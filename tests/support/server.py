@@ -73,6 +73,7 @@ class Server:
         args: Iterable[str] = (),
         wait: bool = True,
         device: str = "cpu",
+        port: int = 0,
         memory_mib: int | None = None,
         launcher: Iterable[str | Path] = (),
     ):
@@ -83,7 +84,7 @@ class Server:
         for guest in guests:
             (shutil.copytree if guest.is_dir() else shutil.copy)(guest, self.guests_dir / guest.name)
 
-        command = [*launcher, binary(), "serve", "--host", "127.0.0.1", "--port", "0", "--device", device]
+        command = [*launcher, binary(), "serve", "--host", "127.0.0.1", "--port", str(port), "--device", device]
         command += ["--model", model, "--guests", self.guests_dir, "--data", self.data_dir, *args]
         if isinstance(config, dict):
             (self._folder / "config.json").write_text(json.dumps(config))

@@ -17,7 +17,9 @@ pub fn check(input: &[u8]) -> bool {
     check_rewind(&chat, &tokens);
 
     let completion = CHATML.format.prepare_completion(vec![0], &stops);
-    let text = read(&completion, &tokens).content;
+    // The engine passes on no token after one that ends the turn.
+    let turn = tokens.split_inclusive(|token| completion.stop_tokens().contains(token)).next();
+    let text = read(&completion, turn.unwrap_or_default()).content;
     let sent = stops.iter().find(|stop| !stop.is_empty() && text.contains(stop.as_str()));
     assert_eq!(sent, None, "a stop string is in {text:?}");
     true

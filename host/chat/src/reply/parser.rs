@@ -109,8 +109,8 @@ impl ReplyParser {
         }
     }
 
-    /// Takes the next token, one that ends the turn included. If the turn goes on past such a
-    /// token, so does the reply. Tokens are ignored once [`Self::stopped`] is true.
+    /// Takes the next token, one that ends the turn included. Tokens are ignored once
+    /// [`Self::stopped`] is true.
     pub fn push(&mut self, token: Token) -> Vec<Delta> {
         self.last = None;
         if self.stopped() {
