@@ -1,7 +1,7 @@
 //! The guests that requests can name. A file in the folder overrides a built-in.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;

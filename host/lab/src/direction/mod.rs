@@ -4,7 +4,7 @@ mod examples;
 mod fit;
 mod residuals;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
