@@ -54,8 +54,13 @@ impl Schema {
         if lists_all {
             schema.entry("additionalProperties").or_insert(Value::Bool(false));
         }
-        schema.entry("type").or_insert_with(|| json!("object"));
-        Self::new(name, format!("tools[{index}].function.parameters"), schema, tool.strict)
+        let field = format!("tools[{index}].function.parameters");
+        // The reply parser takes a string for encoded arguments, and would send it without quotes.
+        let kind = schema.entry("type").or_insert_with(|| json!("object"));
+        if *kind == "string" || kind.as_array().is_some_and(|all| all.contains(&json!("string"))) {
+            return Err(Error::new(field, format!("expected the type \"object\", found {kind}")));
+        }
+        Self::new(name, field, schema, tool.strict)
     }
 
     /// Unless `strict`, a keyword that cannot be enforced is ignored.

@@ -144,3 +144,15 @@ fn a_bad_schema_is_refused_by_its_field() {
     conversation.tools.push(Tool { name: "bad".to_owned(), parameters, ..Tool::default() });
     assert_eq!(model.refusal(&conversation), "tools[1].function.parameters");
 }
+
+#[test]
+fn a_required_call_whose_arguments_could_be_a_string_is_refused() {
+    for kind in [json!("string"), json!(["object", "string"])] {
+        let mut conversation = Conversation { tool_choice: ToolChoice::Required, ..ask_tide() };
+        conversation.tools[0].parameters = Some(json!({"type": kind}));
+        assert_eq!(
+            Model::with_template(CHATML).refusal(&conversation),
+            "tools[0].function.parameters"
+        );
+    }
+}
