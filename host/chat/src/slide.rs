@@ -166,7 +166,9 @@ impl Slider<'_> {
             Truncation { task: None, ..from(last_turn) },
             Truncation { task: None, ..from(last) },
         ];
-        if let Some(found) = minimal.iter().find_map(|cut| self.render(cut.clone(), limit - 1)) {
+        if let Some(found) =
+            minimal.iter().find_map(|cut| self.render(cut.clone(), limit.saturating_sub(1)))
+        {
             return Some(found);
         }
 

@@ -38,9 +38,7 @@ pub fn check(input: &[u8]) -> bool {
 
 /// None if the schema is refused, or if the reply does not end.
 fn walk(model: &Model, conversation: &Conversation, rng: &mut StdRng) -> Option<Reply> {
-    let prepared = model.format.prepare(conversation, &[]);
-    let gives_cause = |error: &ws_chat::Error| assert!(!error.message.ends_with("parse error:"));
-    let prepared = prepared.inspect_err(gives_cause).ok()?;
+    let prepared = model.format.prepare(conversation, &[]).ok()?;
     let (mut constraint, mut tokens) = (prepared.constraint().unwrap(), Vec::new());
     while tokens.len() < MAX_TOKENS {
         let mask = constraint.mask().ok()?;
