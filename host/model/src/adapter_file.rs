@@ -28,7 +28,7 @@ pub fn save(workspace: &Workspace, path: &Path, base: &Weights, base_name: &str)
         |cause: String| Error::Argument(format!("cannot write {}: {cause}", path.display()));
     let bytes = encode(workspace, base, base_name).map_err(failed)?;
     decode(&bytes, base).map_err(failed)?;
-    ws_core::files::write_atomically(path, &bytes).map_err(|cause| failed(cause.to_string()))
+    ws_core::files::write_atomically(path, &bytes, 0o666).map_err(|cause| failed(cause.to_string()))
 }
 
 fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec<u8>> {

@@ -131,7 +131,7 @@ impl Registry {
         let program = Arc::new(Program::load(name, bytes, self.limits())?);
         self.change(|folder| {
             let path = folder.path(name);
-            ws_core::files::write_atomically(&path, bytes)
+            ws_core::files::write_atomically(&path, bytes, 0o644)
                 .map_err(|error| Error::io(&path, &error))?;
             folder.insert(name, program.clone());
             Ok::<_, Error>(())

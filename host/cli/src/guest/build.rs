@@ -45,7 +45,7 @@ fn install(folder: &Path, guests: &GuestsConfig) -> Result<()> {
     let module = Module::load(&module, guests.limits)?;
 
     let path = guests.folder().join(format!("{name}.wasm"));
-    ws_core::files::write_atomically(&path, &module.bytes)
+    ws_core::files::write_atomically(&path, &module.bytes, 0o666)
         .with_context(|| format!("cannot write {}", path.display()))?;
     println!("Installed {}: {module}", path.display());
     Ok(())

@@ -15,12 +15,12 @@ pub use home::{expand_home, path_variable};
 use tempfile::Builder;
 
 /// Writes a file whole or not at all, and makes its folder if need be. The temporary file is hidden,
-/// so a server that watches the folder never reads it.
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+/// so a server that watches the folder never reads it. The umask applies to `mode`.
+pub fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> std::io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
     std::fs::create_dir_all(folder)?;
-    let mut file = Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+    let mut file = Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
     Ok(file.persist(&path).map(drop)?)

@@ -107,7 +107,7 @@ pub fn run(args: Args) -> Result<()> {
     let kind = if args.probe { "probe" } else { "direction" };
     let hidden_size = info.spec.hidden_size;
     let asset = Asset { version: 1, kind, model: &runtime.name, hidden_size, layers };
-    ws_core::files::write_atomically(&args.out, &serde_json::to_vec(&asset)?)
+    ws_core::files::write_atomically(&args.out, &serde_json::to_vec(&asset)?, 0o666)
         .with_context(|| format!("cannot write {}", args.out.display()))?;
     println!("wrote {}", args.out.display());
     Ok(())
