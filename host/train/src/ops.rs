@@ -3,7 +3,7 @@
 //! They are custom because candle's matmul also computes the weight's gradient, and its fused norms
 //! and RoPE have no backward pass.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Tensor};
 use rayon::prelude::*;
@@ -32,7 +32,7 @@ struct Computed<F> {
 impl<F> Computed<F> {
     /// Moves the value out, since candle runs a node's forward pass only once.
     fn take(&self) -> (CpuStorage, Shape) {
-        let mut value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut value = ws_core::lock(&self.value);
         (CpuStorage::F32(std::mem::take(&mut *value)), self.shape.clone())
     }
 }

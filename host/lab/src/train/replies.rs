@@ -112,8 +112,7 @@ impl Renderer {
 
     /// The text of some tokens.
     pub fn decode(&self, tokens: &[Token]) -> String {
-        let bytes = tokens.iter().flat_map(|&token| self.tokenizer.bytes(token));
-        String::from_utf8_lossy(&bytes.copied().collect::<Vec<u8>>()).into_owned()
+        self.tokenizer.decode(tokens)
     }
 }
 

@@ -4,7 +4,7 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rayon::prelude::*;
 use serde_json::{Map, json};
@@ -55,7 +55,7 @@ pub(super) fn write(
         let mut file = reopen(job.path)?;
         file.seek(SeekFrom::Start(job.offset))?;
         file.write_all(job.piece.encode(buffer))?;
-        let mut done = done.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut done = ws_core::lock(&done);
         *done += job.piece.size_bytes();
         progress(*done, total);
         Ok(())

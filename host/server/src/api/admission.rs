@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
@@ -148,7 +148,7 @@ impl Admission {
     ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
         let json = serde_json::to_vec(schemas).map_err(ApiError::internal)?;
         let digest: [u8; 32] = Sha256::digest(&json).into();
-        let trials = || self.trials.lock().unwrap_or_else(PoisonError::into_inner);
+        let trials = || ws_core::lock(&self.trials);
         let refuse =
             |cause| ApiError::invalid(param, format!("the schema cannot be enforced: {cause}"));
         match trials().get(&digest) {

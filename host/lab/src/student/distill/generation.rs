@@ -75,14 +75,8 @@ impl Prompts {
         let max_tokens = Some(self.reply_tokens);
         let builder = RequestBuilder { max_tokens, ..RequestBuilder::new(runtime, config) };
         let request = builder.build(&builder.raw(prompt.tokens.clone(), [].into()))?;
-        let mut bytes: Vec<u8> = Vec::new();
-        runtime
-            .engine
-            .submit(request)?
-            .wait(|sampled| bytes.extend(runtime.tokenizer.bytes(sampled.token)))?;
-        Ok(Sample {
-            prompt: prompt.text.clone(),
-            reply: String::from_utf8_lossy(&bytes).into_owned(),
-        })
+        let mut tokens = Vec::new();
+        runtime.engine.submit(request)?.wait(|sampled| tokens.push(sampled.token))?;
+        Ok(Sample { prompt: prompt.text.clone(), reply: runtime.tokenizer.decode(&tokens) })
     }
 }

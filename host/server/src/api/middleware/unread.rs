@@ -4,7 +4,7 @@
 //! it is lost, and one that is still sending gets a reset in place of the answer.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ struct UnreadBody(Arc<Mutex<Option<Body>>>);
 
 impl UnreadBody {
     fn lock(&self) -> MutexGuard<'_, Option<Body>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        ws_core::lock(&self.0)
     }
 }
 
