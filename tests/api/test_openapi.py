@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import jsonschema
 import pytest
@@ -11,15 +12,51 @@ from exchanges import CHAT, COMPLETIONS, RESPONSES, greeting
 ADMIN_KEY = "admin-test-key"
 
 
+def check(document: dict, value, described: dict):
+    """Validates `value` against a request body or a response of the document."""
+    if "$ref" in described:
+        described = document["components"]["responses"][described["$ref"].rpartition("/")[2]]
+    schema = described["content"]["application/json"]["schema"]
+    jsonschema.validate(value, schema | {"components": document["components"]})
+
+
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS, RESPONSES])
 def test_a_request_and_its_reply_fit_the_specification(tiny_server, route):
     document = tiny_server.get("/openapi.json")
     operation, request = document["paths"][route]["post"], greeting(route) | {"model": tiny_server.model}
     reply = tiny_server.post(route, **request).json()
-    for value, described in [(request, operation["requestBody"]), (reply, operation["responses"]["200"])]:
-        jsonschema.validate(
-            value, described["content"]["application/json"]["schema"] | {"components": document["components"]}
-        )
+    check(document, request, operation["requestBody"])
+    check(document, reply, operation["responses"]["200"])
+
+
+def test_the_memory_routes_and_their_refusals_fit_the_specification(tiny_server):
+    document, namespace = tiny_server.get("/openapi.json"), uuid4().hex
+
+    def call(method: str, route: str, body: dict | None = None, status: int = 200, **query) -> dict:
+        operation = document["paths"][route][method]
+        response = tiny_server.http.request(method, route.format(namespace=namespace), json=body, params=query)
+        assert response.status_code == status, response.text
+        if body and status == 200:
+            check(document, body, operation["requestBody"])
+        check(document, response.json(), operation["responses"][str(status)])
+        return response.json()
+
+    route, question = "/v1/memory/{namespace}", "Where did Ana move to?"
+    messages = [{"role": "user", "name": "Ana", "content": "I moved to Oban."}]
+    call("post", route, {"messages": messages, "time": "2024-03-05T12:00:00Z"})
+    assert call("get", "/v1/memory")["data"]
+    (episode,) = call("get", route)["data"]
+    assert call("post", f"{route}/search", {"query": question, "top_k": 4, "since": 0})["data"]
+    memory = {"namespace": namespace, "time": 1_800_000_000, "prompt_tokens": 1024}
+    request = {"messages": [{"role": "user", "content": question}], "max_tokens": 1, "extra": {"memory": memory}}
+    assert call("post", CHAT, request)["extra"]["recalled"]
+    call("patch", route, {"text": "I moved to Mull."}, id=episode["id"])
+    call("delete", route, id=episode["id"])
+
+    call("post", route, {"mesages": messages}, status=400)
+    call("post", f"{route}/search", {"query": " "}, status=400)
+    call("patch", route, {"text": "I moved to Mull."}, status=404, id=episode["id"])
+    call("delete", route, status=404, id=episode["id"])
 
 
 def test_generated_requests_get_no_server_error(serve, tiny_llama, tmp_path):
