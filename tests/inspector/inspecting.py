@@ -48,7 +48,7 @@ class Inspector:
     def _requested(self, request):
         if not request.url.startswith(f"{self.url}/"):
             self.faults.append(f"a request to {request.url}")
-        if request.method == "POST":
+        if request.url == f"{self.url}/v1/chat/completions":
             self.sent.append(request.post_data_json)
 
     def field(self, label: str) -> Locator:
@@ -68,6 +68,15 @@ class Inspector:
     def browse(self, namespace: str):
         self.field("Namespace").fill(namespace)
         self.field("Namespace").press("Enter")
+
+    def episode(self, text: str) -> Locator:
+        return self.page.locator("#episodes li").filter(has_text=text)
+
+    def search(self, query: str) -> Locator:
+        """The passages found, which may not have come yet."""
+        self.field("Query").fill(query)
+        self.field("Query").press("Enter")
+        return self.page.locator("#found li")
 
     def use_key(self, key: str):
         self.field("API key").fill(key)

@@ -5,20 +5,7 @@ from uuid import uuid4
 
 from inspecting import MARKUP, chart
 from playwright.sync_api import expect
-
-
-def stocked(server, episodes: int) -> str:
-    """A namespace with that many episodes, whose rows are all of one height."""
-    namespace = uuid4().hex
-    extra = {"memory": {"namespace": namespace, "recall": False}}
-    for number in range(episodes):
-        server.chat(f"Locker L{number} holds {uuid4().hex[:8]}.", max_tokens=1, extra=extra)
-    assert total(server, namespace) == episodes
-    return namespace
-
-
-def total(server, namespace: str) -> int:
-    return server.get(f"/v1/memory/{namespace}")["total"]
+from stocking import FACT, QUESTION, answered, listed, said, stocked, told, total
 
 
 def forget_buttons(inspector):
@@ -36,7 +23,7 @@ def test_a_memory_is_recalled_shown_as_text_and_forgotten(inspect, tiny_server):
     fact = f"The password for vault K7 is {MARKUP}"
     inspector.field("Namespace").fill(namespace)
     inspector.send(fact)
-    episode = inspector.page.locator("#episodes li").filter(has_text=fact)
+    episode = inspector.episode(fact)
     expect(episode).to_have_count(1)
     assert inspector.page.locator(":is(#episodes, .asked) :is(img, b)").count() == 0
 
@@ -46,9 +33,66 @@ def test_a_memory_is_recalled_shown_as_text_and_forgotten(inspect, tiny_server):
     expect(chart(reply, "Virtual KV")).not_to_contain_text("recalled max 0")
     assert reply.locator(".recalled :is(img, b)").count() == 0
 
-    episode.get_by_role("button").click()
+    episode.get_by_role("button", name="Forget").click()
     expect(episode).to_have_count(0)
-    assert fact not in [kept["outcome"] for kept in tiny_server.get(f"/v1/memory/{namespace}")["data"]]
+    assert fact not in [kept["outcome"] for kept in listed(tiny_server, namespace)]
+
+
+def test_a_turn_and_its_reply_are_listed_with_their_roles(inspect, tiny_server):
+    inspector = inspect(tiny_server)
+    inspector.browse(uuid4().hex)
+    inspector.send(QUESTION)
+    expect(inspector.page.locator("#episodes li")).to_contain_text(["UTC · assistant", f"UTC · user{QUESTION}"])
+
+
+def test_an_episode_shows_its_date_and_its_speaker_as_text(inspect, tiny_server):
+    inspector = inspect(tiny_server)
+    inspector.browse(told(tiny_server, said(FACT, name="<b>Ana</b>")))
+    expect(inspector.episode(FACT)).to_contain_text("2024-03-05 12:00 UTC · <b>Ana</b> (user)")
+
+
+def test_forgetting_says_how_many_replies_went_and_marks_their_rows(inspect, tiny_server):
+    inspector, namespace = inspect(tiny_server), answered(tiny_server)
+    inspector.browse(namespace)
+    expect(forget_buttons(inspector)).to_have_count(2)
+    inspector.episode(FACT).get_by_role("button", name="Forget").press("Enter")
+    expect(inspector.episode("is forgotten. 1 reply went with it.")).to_be_focused()
+    expect(inspector.episode("is forgotten")).to_have_count(2)
+    expect(inspector.page.locator("#memory-status")).to_have_text(f"0 episodes in {namespace}")
+
+
+def test_a_warning_about_an_erasure_is_shown(inspect, tiny_server):
+    def warn(route):
+        warnings = [{"code": "erasure_pending", "message": "Traces may be left."}]
+        route.fulfill(json=route.fetch().json() | {"warnings": warnings})
+
+    inspector = inspect(tiny_server)
+    inspector.browse(stocked(tiny_server, 1))
+    inspector.page.route(re.compile(r"\?id="), warn)
+    forget_buttons(inspector).click()
+    expect(inspector.episode("No replies went with it")).to_contain_text("Traces may be left.")
+
+
+def test_the_callers_namespaces_are_offered_and_kept_up_to_date(inspect, serve, tiny_llama):
+    server = serve(tiny_llama, {"server.api_keys": ["first-key", "second-key"]}, api_key="first-key")
+    small, large = stocked(server, 1, "small"), stocked(server, 2, "large")
+    inspector = inspect(server)
+    picker = inspector.picker("Your namespaces")
+    inspector.use_key("first-key")
+    expect(picker.locator("option")).to_have_text(["none", "large · 2 episodes", "small · 1 episode"])
+    picker.select_option(large)
+    expect(inspector.field("Namespace")).to_have_value(large)
+    expect(forget_buttons(inspector)).to_have_count(2)
+
+    inspector.browse(small)
+    expect(picker).to_have_value(small)
+    inspector.page.once("dialog", lambda dialog: dialog.accept())
+    inspector.press("Forget all")
+    expect(picker.locator("option")).to_have_text(["none", "large · 2 episodes"])
+
+    inspector.hold("**/v1/memory")
+    inspector.use_key("second-key")
+    assert large not in inspector.page.locator("#namespaces").text_content()
 
 
 def test_a_namespace_is_browsed_by_pages_and_erased(inspect, tiny_server):

@@ -1,6 +1,7 @@
 // The conversation. When two controllers answer, it goes on from the first one's reply.
 
 import { byId, element, say } from "./dom.js";
+import { submitOnEnter } from "./forms.js";
 import { refreshMemories } from "./memory.js";
 import { Reply } from "./reply.js";
 import { follow } from "./scrolling.js";
@@ -74,11 +75,7 @@ function submit(event) {
 
 export function startChat() {
   byId("composer").addEventListener("submit", submit);
-  message.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    message.form.requestSubmit();
-  });
+  submitOnEnter(message);
   byId("stop").addEventListener("click", () => running?.abort());
   byId("clear").addEventListener("click", () => {
     running?.abort();

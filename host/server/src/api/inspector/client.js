@@ -1,6 +1,6 @@
 // The server's API. Paths are relative, so the page also works under a proxy's prefix.
 
-/** How long a listing may take. A reply or an erasure can rightly take longer, so neither has a limit. */
+/** How long a listing may take. A reply, a search or a write can rightly take longer, so none has a limit. */
 const PATIENCE_MS = 8000;
 /** A stream has a line at least every 15 seconds, so a longer silence is a fault. */
 const SILENCE_MS = 20000;
@@ -42,7 +42,7 @@ const read = (path) => request("GET", path, AbortSignal.timeout(PATIENCE_MS));
 
 export const get = (path) => read(path).then(accepted).then(bodyOf);
 
-export const remove = (path) => request("DELETE", path).then(accepted).then(bodyOf);
+export const send = (method, path, body) => request(method, path, undefined, body).then(accepted).then(bodyOf);
 
 /** The server's state, which has a body whatever its status. */
 export const health = () => read("health").then(bodyOf);

@@ -2,33 +2,30 @@
 
 import { drawCharts } from "./charts.js";
 import { chat } from "./client.js";
-import { counted, described, element, figure, shortHash } from "./dom.js";
+import { counted, described, element, shortHash } from "./dom.js";
 import { explained, KINDS } from "./errors.js";
+import { passage } from "./passages.js";
 import { drawTokens } from "./tokens.js";
 
 const SILENT = "The server has gone silent. Wait for it, or press Stop.";
 
-/** A titled list of [aside, text] rows, or nothing if there are none. */
-function listed(title, className, rows) {
-  if (rows.length === 0) return [];
-  const items = rows.map(([aside, text]) => element("li", "", element("span", "muted", aside), text));
-  return [element("h4", "", title), element("ul", className, ...items)];
-}
+/** A titled list, or nothing if it has no items. */
+const listed = (title, className, items) =>
+  items.length ? [element("h4", "", title), element("ul", className, ...items)] : [];
+
+const finding = ([aside, text]) => element("li", "", element("span", "muted", aside), text);
 
 function findingsOf({ recalled, halt_reason: halt, question, trace }) {
   const endings = [["halted", halt], ["asked", question]].filter(([, text]) => typeof text === "string");
-  const episodes = recalled.map(({ id, similarity, text }) => [
-    `${id === null ? "evicted text" : `episode ${id}`} · ${figure(similarity)}`,
-    text,
-  ]);
+  const passages = recalled.map((found) => passage(found, "Why it was recalled"));
   const notes = trace.notes.map(({ step, key, value }) => [
     step === null ? key : `step ${step} · ${key}`,
     JSON.stringify(value),
   ]);
   return [
-    ...listed("Ended by the controller", "endings", endings),
-    ...listed("Recalled", "recalled", episodes),
-    ...listed("Notes", "notes", notes),
+    ...listed("Ended by the controller", "endings", endings.map(finding)),
+    ...listed("Recalled", "recalled", passages),
+    ...listed("Notes", "notes", notes.map(finding)),
   ];
 }
 

@@ -1,7 +1,7 @@
 // The guest pickers and the sampling fields, and the requests that they describe.
 
 import { byId } from "./dom.js";
-import { namespace } from "./memory.js";
+import { namespace } from "./namespaces.js";
 
 const DEFAULT = "default";
 /** The choice of no controller, which no guest can be named. */
