@@ -99,12 +99,16 @@ memory:
   path: null
   # A hub id or a folder with a BERT sentence embedder. It is loaded when it is first needed.
   embedder: sentence-transformers/all-MiniLM-L6-v2
+  # The same for a BERT cross-encoder, which reranks the best hits. null: none.
+  reranker: cross-encoder/ms-marco-MiniLM-L6-v2
   # The episodes that a namespace holds before it folds the least worthy into summaries.
   capacity: 100000
-  # The least cosine similarity of a hit that shares no identifier with the cue.
+  # The least cosine similarity of a hit that has nothing else in its favour.
   threshold: 0.25
-  # The episodes recalled for a cue, unless a request says otherwise.
-  top_k: 1
+  # The most episodes recalled for a cue, unless a request says otherwise.
+  top_k: 16
+  # The most text recalled for a cue, in bytes.
+  max_bytes: 1500
   # The namespaces whose indexes stay in RAM.
   open_indexes: 16
 

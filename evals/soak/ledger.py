@@ -14,7 +14,7 @@ NAMESPACES = ("soak-a", "soak-b", "soak-c")
 
 @dataclass(frozen=True)
 class Fact:
-    """A statement that the default policy stores, because no other is about its vault."""
+    """A statement that the default policy stores. No other is about its vault."""
 
     namespace: str
     vault: str
@@ -60,7 +60,8 @@ class Ledger:
         else:
             extra = client.post(CHAT, body)["extra"]
             self._acknowledge(fact)
-        if (stored := extra.get("remembered")) != 1:
+        # The reply is stored too, unless it is blank.
+        if (stored := extra.get("remembered")) not in (1, 2):
             raise Violation(Invariant.NO_LOSS, f"the reply to {fact.text!r} succeeded, with `remembered`: {stored}")
 
     def audit(self, client: Client) -> None:
@@ -93,7 +94,7 @@ def _listed(client: Client, namespace: str) -> list[str]:
     after = ""
     while True:
         page = client.get(f"/v1/memory/{namespace}?limit=100{after}")
-        texts += [episode["outcome"] for episode in page["data"]]
+        texts += [episode["outcome"] for episode in page["data"] if episode["role"] == "user"]
         if not page["has_more"]:
             return texts
         after = f"&after={page['data'][-1]['id']}"

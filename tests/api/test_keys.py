@@ -82,7 +82,7 @@ def test_a_file_cut_at_a_tenant_moves_no_key_to_another_owner(serve, tiny_llama,
     server.chat("My locker code is 7731.", max_tokens=1, extra={"memory": {"namespace": "notes"}})
     for end in ["second-test-key", "tenant:", "tenant: team"]:
         save(server, file, CONFIG[: CONFIG.index(end) + len(end)])
-        assert server.get("/v1/memory/notes")["total"] == 1
+        assert server.get("/v1/memory/notes")["data"][-1]["outcome"] == "My locker code is 7731."
 
 
 def test_a_file_cut_before_its_profiles_serves_none_of_their_clients_without_one(serve, tiny_llama, file):

@@ -21,7 +21,7 @@ SPELLINGS = [
     ("importance", None, 0.5),
     ("recalls", 3.0, 3),
     ("kind", "Summary", "summary"),
-    ("version", "1", 1),
+    ("version", "2", 2),
 ]
 
 

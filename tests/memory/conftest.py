@@ -19,3 +19,10 @@ def sliding_server(smollm2, probe):
     settings = {"model.quantize": "Q8_0", "kv.overflow": "slide", "kv.window": 256, "kv.keep_first": 32}
     with Server(smollm2, settings, guests=[probe]) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tiny_llama, probe):
+    """A tiny model with the scripted controller."""
+    with Server(tiny_llama, guests=[probe]) as server:
+        yield server

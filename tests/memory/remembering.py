@@ -2,6 +2,8 @@
 
 import json
 
+from guests.probing import scripted
+
 FACTS = [
     "The password for vault K7 is 4821.",
     "The password for vault M2 is 9306.",
@@ -15,9 +17,13 @@ def user(text: str) -> dict:
     return {"role": "user", "content": text}
 
 
+def assistant(text: str) -> dict:
+    return {"role": "assistant", "content": text}
+
+
 def told(*texts: str) -> list[dict]:
     """Each text as a user's turn, acknowledged."""
-    return [message for text in texts for message in (user(text), {"role": "assistant", "content": "Noted."})]
+    return [message for text in texts for message in (user(text), assistant("Noted."))]
 
 
 def called(name: str, arguments: dict, result) -> list[dict]:
@@ -35,8 +41,28 @@ def send(server, namespace: str, messages, *, max_tokens=1, extra=None, **memory
     return server.chat(messages, max_tokens=max_tokens, extra=extra)
 
 
-def tell(server, namespace: str, *texts: str) -> dict:
-    return send(server, namespace, told(*texts)[:-1], recall=False)
+def say_back(server, namespace: str, messages, reply: str, **memory) -> dict:
+    """A request to which the scripted controller makes the model give `reply`."""
+    script = scripted(start=[{"say": f"{reply}\n\n"}])
+    extra = {"memory": {"namespace": namespace} | memory} | script
+    return server.chat(messages, max_tokens=200, stop="\n\n", extra=extra)
+
+
+def add(server, namespace: str, messages: list[dict], **fields) -> int:
+    response = server.http.post(f"/v1/memory/{namespace}", json={"messages": messages} | fields)
+    assert response.status_code == 200, response.text
+    return response.json()["remembered"]
+
+
+def tell(server, namespace: str, *texts: str, **fields) -> int:
+    """Stores each text as a user's statement, with no reply."""
+    return add(server, namespace, [user(text) for text in texts], **fields)
+
+
+def search(server, namespace: str, query: str, field="text", **fields) -> list:
+    response = server.http.post(f"/v1/memory/{namespace}/search", json={"query": query} | fields)
+    assert response.status_code == 200, response.text
+    return [hit[field] if field else hit for hit in response.json()["data"]]
 
 
 def ask(server, namespace: str, messages=QUESTION, **options) -> dict:
@@ -58,4 +84,5 @@ def episodes(server, namespace: str) -> list[dict]:
 
 
 def outcomes(server, namespace: str) -> list[str]:
-    return [episode["outcome"] for episode in episodes(server, namespace)]
+    """Without the model's replies."""
+    return [episode["outcome"] for episode in episodes(server, namespace) if episode["role"] != "assistant"]

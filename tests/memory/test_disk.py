@@ -83,7 +83,7 @@ def first_refusal(server):
 def test_on_a_full_disk_a_write_gets_a_507_and_reading_goes_on(full):
     assert refusal(first_refusal(full), 507)["code"] == "memory_error"
     assert outcomes(full, "notes") == FACTS
-    assert recalled(send(full, "notes", QUESTION)) == FACTS[:1]
+    assert recalled(send(full, "notes", QUESTION, write=False)) == FACTS[:1]
 
 
 def test_on_a_full_disk_an_episode_can_be_deleted(full):

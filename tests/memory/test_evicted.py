@@ -1,6 +1,6 @@
 """What leaves the real KV can be recalled within its request."""
 
-from remembering import ANSWER, FACTS, QUESTION, ask, called, content, recalled, send, told, user
+from remembering import ANSWER, FACTS, QUESTION, ask, called, content, recalled, send, tell, told, user
 
 from guests.probing import scripted
 
@@ -20,7 +20,8 @@ def test_an_evicted_fact_is_recalled(sliding_server, namespace):
     assert (recalled(reply), recalled(reply, "source"), recalled(reply, "id")) == (FACTS[:1], ["evicted"], [None])
     assert ANSWER in content(reply) and ANSWER not in content(without)
 
-    # Now it is stored, and although the history holds it, the window does not.
+    # Once it is stored, it is recalled from there, with its date: the window does not hold it.
+    tell(sliding_server, namespace, FACTS[0])
     again = send(sliding_server, namespace, messages)
     assert (recalled(again), recalled(again, "source")) == (FACTS[:1], ["store"])
 
@@ -31,12 +32,12 @@ def test_evicted_text_needs_no_namespace_and_does_not_outlive_its_request(slidin
     assert recalled(sliding_server.chat(QUESTION, max_tokens=1)) == []
 
 
-def test_an_evicted_fact_that_was_changed_later_is_not_recalled(sliding_server):
+def test_an_evicted_fact_that_was_changed_later_is_read_before_the_change(sliding_server):
     newer = "The password for vault K7 is now 7755."
     both_evicted = [*buried(*told(FACTS[0], newer)), user(QUESTION)]
-    assert recalled(sliding_server.chat(both_evicted, max_tokens=1)) == [newer]
     newer_in_window = [*buried(*told(FACTS[0])), *told(newer), user(QUESTION)]
-    assert recalled(sliding_server.chat(newer_in_window, max_tokens=1)) == []
+    for messages in [both_evicted, newer_in_window]:
+        assert recalled(sliding_server.chat(messages, max_tokens=1)) == [FACTS[0], newer]
 
 
 def test_the_middle_of_a_long_raw_prompt_is_recalled_without_its_markers(sliding_server):

@@ -14,21 +14,21 @@ def memory(server, *args) -> str:
 
 
 def test_an_export_brings_a_forgotten_namespace_back(tiny_server, namespace, tmp_path):
-    tell(tiny_server, namespace, *FACTS)
+    for fact in FACTS:
+        send(tiny_server, namespace, fact)
     assert json.loads(memory(tiny_server, "list", "--namespace", namespace, "--json")) == episodes(
         tiny_server, namespace
     )
     backup = tmp_path / "backup.jsonl"
     memory(tiny_server, "export", "--namespace", namespace, "--out", backup)
-    assert all(json.loads(line)["snapshot"] for line in backup.read_text().splitlines())
+    assert all(row["snapshot"] for row in map(json.loads, backup.read_text().splitlines()) if row["role"] == "user")
 
     memory(tiny_server, "forget", "--namespace", namespace)
-    assert recalled(send(tiny_server, namespace, QUESTION)) == []
+    assert recalled(send(tiny_server, namespace, QUESTION, write=False)) == []
 
     memory(tiny_server, "import", backup)
-    assert recalled(send(tiny_server, namespace, QUESTION)) == FACTS[:1]
+    assert recalled(send(tiny_server, namespace, QUESTION, write=False)) == FACTS[:1]
     memory(tiny_server, "import", backup)
-    tell(tiny_server, namespace, *FACTS)
     assert outcomes(tiny_server, namespace) == FACTS
 
 

@@ -26,10 +26,10 @@ def serve_until_it_fails(folder) -> subprocess.CompletedProcess:
     return run("serve", "--port", 0, "--device", "cpu", "--model", folder, *folders, timeout=60)
 
 
-@pytest.mark.parametrize("command", ["eval", "calibrate", "fluency-guard"])
-def test_recall_is_not_measured_on_a_student(fresh_students, tmp_path, command):
+@pytest.mark.parametrize("command", ["calibrate", "fluency-guard"])
+def test_virtual_kv_is_not_measured_on_a_student(fresh_students, tmp_path, command):
     done = run(command, "--model", fresh_students["llama"], "--device", "cpu", "--out", tmp_path)
-    assert_fails(done, "no latent recall to measure")
+    assert_fails(done, "no virtual KV to measure")
 
 
 BAD_FIELDS = {

@@ -121,6 +121,6 @@ def test_a_prompt_that_shares_only_a_beginning_gets_no_later_state(server, refer
 def test_health_says_which_hooks_are_off_and_why(server, student):
     hooks = server.get("/health")["hooks"]
     assert hooks["kv_append"] is False and hooks["recall_layers"] == []
-    assert hooks["unavailable"].keys() == {"kv_append", "recall"}
+    assert hooks["unavailable"].keys() == {"kv_append", "mid_reply_recall"}
     assert all(isinstance(reason, str) and reason for reason in hooks["unavailable"].values())
     assert hooks["layers"] == list(range(1, config_of(student)["num_hidden_layers"], 4))

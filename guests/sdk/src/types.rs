@@ -56,7 +56,15 @@ pub struct Episode {
     pub outcome: String,
     /// Free labels.
     pub tags: Vec<String>,
-    /// Time since it was stored.
+    /// `user`, `assistant` or `tool`; none for a controller's note or a summary.
+    pub role: Option<String>,
+    /// The speaker's name, if the message had one.
+    pub name: Option<String>,
+    /// When it was said, in seconds since 1970.
+    pub time: i64,
+    /// Whether it carries on a long message, which the episode before it began.
+    pub continues: bool,
+    /// Time since it was said.
     pub age_seconds: u64,
     /// How often it has been recalled.
     pub recalls: u32,
@@ -73,8 +81,11 @@ pub struct Hit {
     pub cue: String,
     /// How near the two are in meaning.
     pub similarity: f32,
-    /// The share of the cue's exact terms that the episode holds.
+    /// The share of the cue's terms that the episode holds, with rare terms counting for more.
     pub overlap: f32,
+    /// The host's judgement, from all of its signals: 1 for the best hit, and under 0.3 for one
+    /// that is not worth reading beside it. It is 0 in `admit`.
+    pub relevance: f32,
 }
 
 /// How to store a proposed episode.

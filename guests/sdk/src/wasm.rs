@@ -122,6 +122,10 @@ fn episode(lent: &episodes::Episode) -> Episode {
         decision: lent.decision(),
         outcome: lent.outcome(),
         tags: lent.tags(),
+        role: lent.role(),
+        name: lent.name(),
+        time: lent.time(),
+        continues: lent.continues(),
         age_seconds: lent.age_seconds(),
         recalls: lent.recalls(),
         importance: lent.importance(),
@@ -134,6 +138,7 @@ fn hit(lent: &episodes::Hit) -> Hit {
         cue: lent.cue(),
         similarity: lent.similarity(),
         overlap: lent.overlap(),
+        relevance: lent.relevance(),
     }
 }
 

@@ -180,6 +180,7 @@ impl Conversation {
             calls.extend(message.tool_call_id.as_deref().and_then(|id| made.get(id).cloned()));
             ws_core::policy::Message {
                 role: message.role.name().to_owned(),
+                name: message.name.clone(),
                 text: message.content.clone(),
                 reasoning: message.reasoning.clone(),
                 calls,

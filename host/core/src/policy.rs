@@ -33,6 +33,9 @@ pub struct Strength {
 pub struct Message {
     /// `system`, `developer`, `user`, `assistant` or `tool`.
     pub role: String,
+    /// The writer's name, if the message gives one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The visible text.
     pub text: String,
     /// The assistant's reasoning.
@@ -85,17 +88,19 @@ pub trait Constraint: Send {
 pub struct Recalled {
     /// What the model reads. Tokens past the retention cap are dropped.
     pub tokens: Vec<Token>,
-    /// Offered to slot attention for one step, folded to a probe's width; empty for none.
-    pub features: Vec<f32>,
+    /// One entry for each episode in it, which may be empty. Each is offered to slot attention for
+    /// one step, folded to a probe's width.
+    pub features: Vec<Vec<f32>>,
 }
 
-/// Takes the result of a recall, on any thread: the picks in reading order, or a message for the
+/// Takes the result of a recall, on any thread: the picks as one text, or a message for the
 /// client. Dropping it counts as a failure.
-pub type RecallReply = Box<dyn FnOnce(Result<Vec<Recalled>, String>) + Send>;
+pub type RecallReply = Box<dyn FnOnce(Result<Recalled, String>) + Send>;
 
 /// One sequence's access to memory. Its methods must only hand work to another thread.
 pub trait Memory: Send {
-    /// Starts a search. The sequence is parked until `reply` is called.
+    /// Starts a search. The sequence is parked until `reply` is called. An empty cue stands for the
+    /// turn that is being answered.
     fn recall(&mut self, cue: String, reply: RecallReply);
     /// Takes consecutive tokens that have left the real KV, so that later searches can find them.
     fn evicted(&mut self, tokens: Vec<Token>);

@@ -164,6 +164,11 @@ impl ModelSpec {
         (0..self.layers.len()).any(|layer| self.takes_virtual_kv(layer))
     }
 
+    /// Whether every layer can, so that virtual KV equals the same text in the prompt.
+    pub fn is_all_virtual_kv(&self) -> bool {
+        (0..self.layers.len()).all(|layer| self.takes_virtual_kv(layer))
+    }
+
     /// A layer's rank among those of its own kind, which is its index within a page.
     pub fn layer_in_page(&self, layer: usize) -> usize {
         self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()

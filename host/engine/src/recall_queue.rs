@@ -9,7 +9,7 @@ use ws_core::policy::{Memory, Recalled};
 use crate::channel::EngineCommand;
 use crate::{ControlHandle, Error};
 
-type Answer = Result<Vec<Recalled>, String>;
+type Answer = Result<Recalled, String>;
 
 /// Wakes the engine when a search is answered or abandoned. Fields drop in order, so the engine
 /// never wakes to a channel that is about to close.
@@ -55,6 +55,10 @@ impl RecallQueue {
         self.awaited.is_some()
     }
 
+    pub fn has_memory(&self) -> bool {
+        self.memory.is_some()
+    }
+
     pub fn queued_tokens(&self) -> usize {
         self.texts.iter().map(|text| text.tokens.len()).sum()
     }
@@ -78,11 +82,8 @@ impl RecallQueue {
                 }
             };
             self.awaited = None;
-            control.state().workspace.memory_hits = picks.len();
-            picks
-                .into_iter()
-                .try_for_each(|pick| control.broadcast(pick))
-                .map_err(|fault| Error::Memory(fault.0))?;
+            control.state().workspace.memory_hits = picks.features.len();
+            control.broadcast(picks).map_err(|fault| Error::Memory(fault.0))?;
         }
 
         let state = &mut *control.state();
@@ -98,7 +99,9 @@ impl RecallQueue {
         while let Some((Recalled { mut tokens, features }, ttl_steps)) = workspace.texts.pop_front()
         {
             if let Some(weights) = control.workspace() {
-                workspace.offer_folded(&features, weights.shape.probe_dim);
+                features
+                    .iter()
+                    .for_each(|each| workspace.offer_folded(each, weights.shape.probe_dim));
             }
             *unread += tokens.len().saturating_sub(room);
             tokens.truncate(room);

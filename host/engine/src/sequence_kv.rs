@@ -171,6 +171,12 @@ impl SequenceKv {
         self.tokens.evict(keep..keep + count)
     }
 
+    /// Makes text that was recalled before generation part of the prompt. No token may have run.
+    pub fn insert_text(&mut self, text: &[Token]) {
+        self.tokens.insert(self.recall_at, text);
+        self.recall_at += text.len();
+    }
+
     /// Drops the middle of a prompt that is too long, before any of it is run, and returns it.
     pub fn trim_prompt(&mut self) -> Vec<Token> {
         let kept = (self.limit() / 4 * 3).max(self.limits.keep + 1);
@@ -180,7 +186,7 @@ impl SequenceKv {
         }
     }
 
-    /// At the limit, evicts a quarter of the window and returns its tokens. Only the first
+    /// At the limit, evicts a quarter of the window and returns its real tokens. Only the first
     /// `committed` tokens are safe from a rewind. None if the shift has to wait for pages.
     pub fn context_shift(
         &mut self,

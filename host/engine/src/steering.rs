@@ -37,6 +37,12 @@ impl SteeringLog {
         }
     }
 
+    /// Follows the insertion of `count` tokens in front of all that are steered.
+    pub fn follow_insertion(&mut self, count: usize) {
+        self.changes.iter_mut().for_each(|change| change.0 += count);
+        self.first_steered = self.first_steered.map(|first| first + count);
+    }
+
     /// Follows the eviction of `count` tokens. Only the tokens after them can be recomputed.
     pub fn context_shift(&mut self, count: usize) {
         self.changes.iter_mut().for_each(|change| change.0 = change.0.saturating_sub(count));

@@ -12,7 +12,12 @@ pub(crate) struct SequenceTokens {
     /// They stood in front of `kept[evicted_at]`. A guest can still read those that were generated.
     evicted: Vec<Token>,
     evicted_at: usize,
+    /// With the recalled tokens.
     prompt_length: usize,
+    /// The cache indexes of recalled text that was put among the prompt's tokens.
+    recalled: Range<usize>,
+    /// The same, before any of it was evicted.
+    inserted: Range<usize>,
 }
 
 impl SequenceTokens {
@@ -22,6 +27,27 @@ impl SequenceTokens {
 
     pub fn prompt_length(&self) -> usize {
         self.prompt_length
+    }
+
+    /// Puts recalled text in front of a prompt token, after any that was put there before.
+    pub fn insert(&mut self, at: usize, text: &[Token]) {
+        if self.inserted.is_empty() {
+            (self.recalled, self.inserted) = (at..at, at..at);
+        }
+        self.kept.splice(at..at, text.iter().copied());
+        self.prompt_length += text.len();
+        self.recalled.end += text.len();
+        self.inserted.end += text.len();
+    }
+
+    /// The cache indexes that recalled text was given.
+    pub fn inserted(&self) -> Range<usize> {
+        self.inserted.clone()
+    }
+
+    /// How much of that text is not evicted.
+    pub fn num_recalled(&self) -> usize {
+        self.recalled.len()
     }
 
     pub fn num_generated(&self) -> usize {
@@ -42,12 +68,16 @@ impl SequenceTokens {
         self.kept.split_off(self.kept.len() - count)
     }
 
-    /// Evicts and returns the tokens at these cache indexes. Every eviction starts at the same one.
+    /// Evicts the tokens at these cache indexes, and returns those that are not recalled text.
+    /// Every eviction starts at the same index.
     pub fn evict(&mut self, range: Range<usize>) -> Vec<Token> {
         self.evicted_at = range.start;
-        let evicted: Vec<Token> = self.kept.drain(range).collect();
-        self.evicted.extend(&evicted);
-        evicted
+        let real = range.clone().filter(|index| !self.recalled.contains(index));
+        let real = real.map(|index| self.kept[index]).collect();
+        let shifted = |index: usize| index - index.saturating_sub(range.start).min(range.len());
+        self.recalled = shifted(self.recalled.start)..shifted(self.recalled.end);
+        self.evicted.extend(self.kept.drain(range));
+        real
     }
 }
 

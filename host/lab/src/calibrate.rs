@@ -29,5 +29,5 @@ pub fn run(args: Args) -> Result<()> {
         plan.calibrate.held_out_items = n.unwrap_or(plan.calibrate.held_out_items);
         plan.calibrate.tuning_items = tuning_items.unwrap_or(plan.calibrate.tuning_items);
     })?;
-    calibration::run(&setup)
+    calibration::run(&setup.with_virtual_kv()?)
 }

@@ -2,17 +2,20 @@
 
 use anyhow::Result;
 
-use crate::evaluation::{CommonArgs, Condition, Task, gains};
+use crate::evaluation::{CommonArgs, Condition, Task, gains, locomo};
 
 const EXAMPLES: &str = "\
 Examples:
   ws-host eval --out reports
+  ws-host eval locomo conversation.json another.json
   ws-host eval --tuning -n 20 --only agent-loop --conditions no-memory,latent-recall";
 
 /// The flags of `eval`.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
 pub struct Args {
+    #[command(subcommand)]
+    benchmark: Option<Benchmark>,
     /// Items in each task [default: 100]
     #[arg(short, long)]
     n: Option<usize>,
@@ -29,9 +32,18 @@ pub struct Args {
     common: CommonArgs,
 }
 
+#[derive(clap::Subcommand)]
+enum Benchmark {
+    /// Score memory on LoCoMo's long conversations
+    Locomo(locomo::Args),
+}
+
 /// Runs the tasks and writes the report.
 pub fn run(args: Args) -> Result<()> {
-    let Args { n, only, conditions, tuning, common } = args;
+    let Args { benchmark, n, only, conditions, tuning, common } = args;
+    if let Some(Benchmark::Locomo(args)) = benchmark {
+        return locomo::run(args);
+    }
     let setup = common.open(tuning, |plan| {
         plan.eval.n = n.unwrap_or(plan.eval.n);
         if !only.is_empty() {

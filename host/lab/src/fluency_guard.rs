@@ -45,5 +45,5 @@ pub fn run(args: Args) -> Result<()> {
         plan.fluency.qa_items = n.unwrap_or(plan.fluency.qa_items);
         plan.fluency.prose_tokens = tokens.unwrap_or(plan.fluency.prose_tokens);
     })?;
-    fluency::run(&setup, prose.as_deref().unwrap_or(fluency::PROSE))
+    fluency::run(&setup.with_virtual_kv()?, prose.as_deref().unwrap_or(fluency::PROSE))
 }

@@ -1,7 +1,6 @@
-//! The embedder's interface, and helpers for its vectors.
+//! The interfaces of the embedder and the reranker, and helpers for vectors.
 
 use crate::Error;
-use crate::terms::Terms;
 
 /// A sentence embedder.
 pub trait Embed: Send + Sync {
@@ -9,26 +8,18 @@ pub trait Embed: Send + Sync {
     fn identity(&self) -> Result<String, Error>;
     /// One vector for each text, all of one width. The store scales them to length 1.
     fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>, Error>;
+    /// Whether it knows the script of `text`. If not, its vector for that text means nothing.
+    fn reads(&self, _text: &str) -> Result<bool, Error> {
+        Ok(true)
+    }
 }
 
-/// A text to search for, embedded once for any number of searches.
-#[derive(Clone, Debug)]
-pub struct Cue {
-    pub(crate) text: String,
-    pub(crate) vector: Vec<f32>,
-    pub(crate) terms: Terms,
-}
-
-impl Cue {
-    /// Embeds `text`, with the embedder of whatever will be searched.
-    pub fn new(embedder: &dyn Embed, text: &str) -> Result<Self, Error> {
-        let vector = unit_vectors(embedder, &[text.to_owned()])?.remove(0);
-        Ok(Self::embedded(text.into(), vector))
-    }
-
-    pub(crate) fn embedded(text: String, vector: Vec<f32>) -> Self {
-        Self { terms: Terms::of(&text), text, vector }
-    }
+/// A cross-encoder, which reads a cue together with each passage.
+pub trait Rerank: Send + Sync {
+    /// Logits on the scale of the MS MARCO models: about -11 for an unrelated passage, and 10 for a
+    /// plain answer. To bound its time it may score only the first passages, and it scores none if
+    /// it does not know the cue's script.
+    fn score(&self, cue: &str, passages: &[String]) -> Result<Vec<f32>, Error>;
 }
 
 /// Embeds `texts`, then validates and normalises the vectors. An empty list loads no model.

@@ -22,6 +22,9 @@ pub enum Error {
     /// The embedder could not be loaded or run.
     #[error("the embedder failed: {0}")]
     Embedder(String),
+    /// The reranker could not be loaded or run.
+    #[error("the reranker failed: {0}")]
+    Reranker(String),
     /// A namespace's vectors cannot be compared with this embedder's.
     #[error(
         "the namespace `{namespace}` was embedded by {stored}, and memory.embedder is another \

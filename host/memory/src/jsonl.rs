@@ -2,23 +2,20 @@
 
 use std::io::{BufRead, Read};
 
-use chrono::DateTime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use ws_core::files::json;
 
-use crate::episode::now;
-use crate::{Episode, Error, Key, Kind, Scope};
+use crate::episode::Key;
+use crate::time::{Timestamp, now};
+use crate::{Episode, Error, Kind, Line, Role, Scope};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 16 << 20;
 /// An array is read whole.
 const MAX_ARRAY_BYTES: u64 = 1 << 30;
 /// The importance of a record that states none.
 const IMPORTANCE: f32 = 0.5;
-/// A later time must be in milliseconds: as seconds this is thousands of years away, and as
-/// milliseconds it is 1973.
-const LATEST_TIME: i64 = 100_000_000_000;
 
 /// One episode as JSON. Only some text is required.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,8 +24,10 @@ pub(crate) struct Record {
     version: Option<u64>,
     namespace: Option<String>,
     id: Option<i64>,
-    time: Option<i64>,
+    time: Option<Timestamp>,
     kind: Kind,
+    role: Option<Role>,
+    name: Option<String>,
     goal: String,
     decision: String,
     outcome: String,
@@ -36,6 +35,12 @@ pub(crate) struct Record {
     importance: Option<f32>,
     recalls: u32,
     superseded_by: Option<i64>,
+    turn: Option<i64>,
+    thread: Option<i64>,
+    continues: bool,
+    generated: bool,
+    sources: Vec<i64>,
+    lines: Vec<Line>,
     key: Option<Key>,
     snapshot: Vec<f32>,
 }
@@ -45,16 +50,19 @@ pub(crate) struct ImportEntry {
     pub(crate) scope: Scope,
     pub(crate) key: Key,
     pub(crate) episode: Episode,
+    pub(crate) sources: Vec<i64>,
 }
 
 impl Record {
-    pub(crate) fn new(scope: &Scope, episode: Episode, key: Key) -> Self {
+    pub(crate) fn new(scope: &Scope, episode: Episode, key: Key, sources: Vec<i64>) -> Self {
         Self {
             version: Some(VERSION),
             namespace: Some(scope.namespace().into()),
             id: Some(episode.id),
-            time: Some(episode.time),
+            time: Some(Timestamp(episode.time)),
             kind: episode.kind,
+            role: episode.role,
+            name: episode.name,
             goal: episode.goal,
             decision: episode.decision,
             outcome: episode.outcome,
@@ -62,6 +70,12 @@ impl Record {
             importance: Some(episode.importance),
             recalls: episode.recalls,
             superseded_by: episode.superseded_by,
+            turn: episode.turn,
+            thread: episode.thread,
+            continues: episode.continues,
+            generated: episode.generated,
+            sources,
+            lines: episode.lines,
             key: Some(key),
             snapshot: episode.snapshot,
         }
@@ -77,12 +91,10 @@ impl Record {
         fields.retain(|_, value| !value.is_null());
         fields.iter_mut().for_each(|(name, value)| coerce(name, value));
         // Checked first, since another version may have other fields.
-        if let Some(other) = fields.get("version").filter(|&version| *version != VERSION) {
-            return Err(format!("expected version {VERSION}, found {other}"));
-        }
-        if let Some(time) = fields.get("time").filter(|time| time.is_string()) {
-            let expected = "Unix seconds, or a time with its zone such as 2024-03-05T12:00:00Z";
-            return Err(format!("`time`: expected {expected}, found {:.60}", time.to_string()));
+        if let Some(other) =
+            fields.get("version").filter(|&version| *version != 1 && *version != VERSION)
+        {
+            return Err(format!("expected version 1 or {VERSION}, found {other}"));
         }
         serde_path_to_error::deserialize(Value::Object(fields))
             .map_err(|error| format!("`{}`: {}", error.path(), error.inner()))
@@ -97,20 +109,32 @@ impl Record {
         if !importance.is_finite() || !self.snapshot.iter().all(|value| value.is_finite()) {
             return Err("expected `importance` and `snapshot` to fit 32-bit floats".into());
         }
-        if let Some(time) = self.time.filter(|&time| time > LATEST_TIME) {
-            return Err(format!("expected a `time` in seconds, not milliseconds, found {time}"));
-        }
+        // Version 1 kept the role as a tag. It superseded by wording, and some of that is still true.
+        let is_old = self.version == Some(1);
+        let tagged = match &self.tags[..] {
+            [tag] if self.version != Some(VERSION) && self.kind == Kind::Episode => {
+                Role::named(tag)
+            }
+            _ => None,
+        };
         let episode = Episode {
             id: self.id.unwrap_or(0),
-            time: self.time.unwrap_or_else(now),
+            time: self.time.map_or_else(now, |time| time.0),
             kind: self.kind,
+            role: self.role.or(tagged),
+            name: self.name.filter(|name| !name.is_empty()),
             goal: self.goal,
             decision: self.decision,
             outcome: self.outcome,
             tags: self.tags,
             importance,
             recalls: self.recalls,
-            superseded_by: self.superseded_by,
+            superseded_by: self.superseded_by.filter(|_| !is_old),
+            turn: self.turn,
+            thread: self.thread,
+            continues: self.continues,
+            generated: self.generated,
+            lines: self.lines,
             snapshot: self.snapshot,
         };
         // A record with a key may be empty, so that any export can be imported again.
@@ -118,12 +142,13 @@ impl Record {
             return Err("expected text in `goal`, `decision` or `outcome`".into());
         }
         let key = self.key.unwrap_or_else(|| {
-            let time = self.time.map(|time| time.to_string()).unwrap_or_default();
+            let time = self.time.map(|time| time.0.to_string()).unwrap_or_default();
             let fields = [&time, &episode.goal, &episode.decision, &episode.outcome];
-            let parts = fields.into_iter().chain(&episode.tags).map(String::as_str);
-            Key::new(&parts.collect::<Vec<_>>(), 0)
+            let parts =
+                fields.into_iter().chain(&episode.tags).chain(&episode.name).map(String::as_str);
+            Key::new(&parts.chain(self.role.map(Role::name)).collect::<Vec<_>>())
         });
-        Ok(ImportEntry { scope, key, episode })
+        Ok(ImportEntry { scope, key, episode, sources: self.sources })
     }
 }
 
@@ -134,23 +159,12 @@ fn coerce(name: &str, value: &mut Value) {
     let number = value.as_f64().or_else(|| text?.parse().ok()).filter(|number| number.is_finite());
     *value = match (name, text, number) {
         ("importance", _, Some(number)) => number.into(),
-        // A shorter string of digits is more likely a date, as in "20240305".
-        ("time", _, Some(seconds)) if text.is_none() || seconds >= 1e8 => {
-            (seconds.floor() as i64).into()
-        }
-        ("time", Some(text), _) => {
-            let spaced = text.to_uppercase().replacen('T', " ", 1);
-            match DateTime::parse_from_str(&spaced, "%F %T%.f%#z") {
-                Ok(time) => time.timestamp().into(),
-                Err(_) => return,
-            }
-        }
-        ("version" | "id" | "recalls" | "superseded_by", _, Some(number))
+        ("version" | "id" | "recalls" | "superseded_by" | "turn" | "thread", _, Some(number))
             if number.fract() == 0.0 && !value.is_i64() =>
         {
             (number as i64).into()
         }
-        ("kind", Some(text), _) => text.to_lowercase().into(),
+        ("kind" | "role", Some(text), _) => text.to_lowercase().into(),
         // With a comma in it, it could be one tag or several.
         ("tags", Some(text), _) if !text.contains(',') => {
             Some(text).filter(|tag| !tag.is_empty()).into_iter().collect()

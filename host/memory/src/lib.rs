@@ -1,31 +1,32 @@
-//! Episodic memory: SQLite holds the episodes, and FAISS and FTS5 find them.
+//! Episodic memory: a dated log of what was said, and the search that recalls it.
 //!
-//! A [`Store`] keeps episodes by [`Scope`]. A [`Policy`] decides what to keep and what to recall,
-//! and an [`Embed`] turns texts into vectors. A [`InMemoryStore`] is searched in the same way, and
-//! keeps nothing on disk. Calls block on embedding and on the disk.
+//! A [`Store`] keeps episodes by [`Scope`], in SQLite. An [`InMemoryStore`] keeps one request's in
+//! RAM. A [`Retriever`] searches both, and a [`Policy`] has the last word on what is kept and what
+//! is recalled. Calls block on the models and on the disk.
 
+mod bert;
 mod database;
 mod embed;
 mod episode;
 mod error;
 mod index;
 mod jsonl;
-mod minilm;
 mod policy;
-mod ranking;
 mod scope;
+mod search;
 mod settings;
 mod store;
 mod summary;
 mod terms;
-mod transient;
+pub mod text;
+pub mod time;
 
-pub use embed::{Cue, Embed};
-pub use episode::{Draft, Episode, Key, Kind};
+pub use bert::{CrossEncoder, Embedder};
+pub use embed::{Embed, Rerank};
+pub use episode::{Episode, Kind, Line, Role};
 pub use error::Error;
-pub use minilm::Embedder;
-pub use policy::{Admission, Hit, Policy};
+pub use policy::{Admission, Hit, Policy, Signals};
 pub use scope::Scope;
+pub use search::{Found, InMemoryStore, Presence, Query, Retriever};
 pub use settings::Settings;
-pub use store::{ERASURE_PENDING, Imported, Namespace, Store, WriteReport};
-pub use transient::InMemoryStore;
+pub use store::{Correction, ERASURE_PENDING, Imported, Namespace, Store, Turn, WriteReport};

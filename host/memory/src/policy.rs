@@ -1,17 +1,37 @@
 //! The interface that decides what is kept and what is recalled.
 
+use serde::Serialize;
+
 use crate::{Episode, Error};
 
-/// An episode that a search found.
+/// An episode that a search found. For a summary, it holds the one line that was found.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hit {
     /// What was found.
     pub episode: Episode,
     /// The cosine of the cue and the episode.
     pub similarity: f32,
-    /// The share of the cue's exact terms that the episode holds. An identifier counts as four
-    /// words.
+    /// The other reasons for it.
+    pub signals: Signals,
+    /// Sorts hits from the oldest to the newest.
+    pub order: (i64, i64, i64),
+}
+
+/// Why a hit ranks where it does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Signals {
+    /// The share of the cue's terms that the episode holds, with rare terms counting for more.
     pub overlap: f32,
+    /// What the turns around it add to its score.
+    pub neighbours: f32,
+    /// Whether the cue names its speaker.
+    pub speaker: bool,
+    /// Whether it was said in the period that the cue names.
+    pub period: bool,
+    /// The cross-encoder's logit, if that ran.
+    pub reranker: Option<f32>,
+    /// All of the evidence together: 1 for the best hit, and under 0.3 for one too far behind it.
+    pub relevance: f32,
     /// What [`Policy::weigh`] answered; 0 until then.
     pub weight: f32,
 }

@@ -14,12 +14,16 @@ pub struct Settings {
     pub path: Option<PathBuf>,
     /// A hub id or a folder with a BERT sentence embedder.
     pub embedder: String,
+    /// A hub id or a folder with a BERT cross-encoder. With none, hits are not reranked.
+    pub reranker: Option<String>,
     /// The episodes that a namespace holds before it folds some into summaries.
     pub capacity: usize,
-    /// The least cosine similarity of a hit that shares no identifier with the cue.
+    /// The least cosine similarity of a hit that has nothing else in its favour.
     pub threshold: f32,
-    /// The episodes recalled for a cue, unless a request says otherwise.
+    /// The most episodes recalled for a cue, unless a request says otherwise.
     pub top_k: usize,
+    /// The most text recalled for a cue, in bytes of UTF-8. The best hit alone may be longer.
+    pub max_bytes: usize,
     /// The namespaces whose indexes stay in RAM.
     pub open_indexes: usize,
 }
@@ -29,9 +33,11 @@ impl Default for Settings {
         Self {
             path: None,
             embedder: "sentence-transformers/all-MiniLM-L6-v2".into(),
+            reranker: Some("cross-encoder/ms-marco-MiniLM-L6-v2".into()),
             capacity: 100_000,
             threshold: 0.25,
-            top_k: 1,
+            top_k: 16,
+            max_bytes: 1500,
             open_indexes: 16,
         }
     }
@@ -39,7 +45,7 @@ impl Default for Settings {
 
 impl Settings {
     /// The most hits that one search returns.
-    pub const MAX_TOP_K: usize = 64;
+    pub const MAX_TOP_K: usize = 32;
 
     /// Refuses a value out of range, naming its key.
     pub fn validate(&self) -> Result<(), Error> {
@@ -48,6 +54,12 @@ impl Settings {
         };
         if self.embedder.is_empty() {
             return refuse("embedder", "a hub id or a folder", "nothing".into());
+        }
+        if self.reranker.as_deref() == Some("") {
+            return refuse("reranker", "a hub id, a folder or null", "nothing".into());
+        }
+        if self.max_bytes == 0 {
+            return refuse("max_bytes", "at least 1", "0".into());
         }
         if self.capacity < 4 {
             return refuse("capacity", "at least 4", self.capacity.to_string());

@@ -1,17 +1,13 @@
-//! Extractive summaries: similar episodes are clustered, and cut to their most informative
-//! sentences.
+//! Summaries: similar episodes share one row and one vector, and each keeps its dated line.
 
 use std::collections::BTreeSet;
 
 use crate::database::episodes::EmbeddedEpisode;
 use crate::embed::{dot, normalise};
-use crate::terms::Terms;
-use crate::{Episode, Kind};
+use crate::{Episode, Kind, Line, time};
 
 /// The episodes in one summary. With more, its vector would be far from each of them.
 pub(crate) const CLUSTER_SIZE: usize = 4;
-/// The most bytes in a summary's text, which its members share equally.
-const MAX_BYTES: usize = 1000;
 const MAX_TAGS: usize = 16;
 
 /// Clusters greedily: each episode not yet in a cluster is grouped with its nearest neighbours.
@@ -23,7 +19,9 @@ pub(crate) fn clusters(mut ungrouped: Vec<EmbeddedEpisode>) -> Vec<Vec<EmbeddedE
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
         ungrouped = ranked.into_iter().map(|(_, other)| other).collect();
 
-        let mut cluster = ungrouped.split_off(ungrouped.len().saturating_sub(CLUSTER_SIZE - 1));
+        // One that is left over joins in, so that nothing that was chosen stays unfolded.
+        let rest = ungrouped.len().saturating_sub(CLUSTER_SIZE - 1);
+        let mut cluster = ungrouped.split_off(if rest == 1 { 0 } else { rest });
         cluster.push(seed);
         cluster.sort_by_key(|(episode, _)| (episode.time, episode.id));
         clusters.push(cluster);
@@ -33,66 +31,45 @@ pub(crate) fn clusters(mut ungrouped: Vec<EmbeddedEpisode>) -> Vec<Vec<EmbeddedE
 
 /// One episode for a cluster: a line for each member, and the mean of their vectors.
 pub(crate) fn summarise(cluster: &[EmbeddedEpisode]) -> EmbeddedEpisode {
-    let mut summary = Episode { kind: Kind::Summary, importance: f32::MIN, ..Episode::default() };
+    let blank = Episode { kind: Kind::Summary, ..Episode::default() };
+    let mut summary = Episode { time: i64::MIN, importance: f32::MIN, ..blank };
     let mut centre = vec![0_f32; cluster.first().map_or(0, |(_, vector)| vector.len())];
-    let mut lines = Vec::new();
     let mut tags = BTreeSet::new();
     for (member, vector) in cluster {
-        let line = extract(&member.text(), MAX_BYTES / cluster.len());
-        if !lines.contains(&line) {
-            lines.push(line);
-        }
+        let Episode { id, time, role, .. } = *member;
+        summary.lines.push(Line {
+            id,
+            time,
+            role,
+            name: member.name.clone(),
+            text: member.statement(),
+        });
         tags.extend(member.tags.iter().cloned());
-        summary.time = summary.time.max(member.time);
+        summary.time = summary.time.max(time);
         summary.importance = summary.importance.max(member.importance);
         summary.recalls = summary.recalls.saturating_add(member.recalls);
         for (sum, value) in centre.iter_mut().zip(vector) {
             *sum += value;
         }
     }
-    summary.outcome = lines.join("\n");
+    summary.outcome = listed(&summary.lines);
     summary.tags = tags.into_iter().take(MAX_TAGS).collect();
     normalise(&mut centre);
     (summary, centre)
 }
 
-/// The sentences that are densest in exact terms and fit in `max_bytes` bytes, in their own order.
-fn extract(text: &str, mut max_bytes: usize) -> String {
-    let mut sentences: Vec<(usize, &str, f32)> = (text.lines())
-        .flat_map(|line| line.split_inclusive(". "))
-        .map(str::trim)
-        .filter(|sentence| !sentence.is_empty())
-        .enumerate()
-        .map(|(index, sentence)| {
-            let weight: f32 = Terms::of(sentence).iter().map(|(_, weight)| weight).sum();
-            (index, sentence, weight / (sentence.len() as f32).sqrt())
-        })
-        .collect();
-    sentences.sort_by(|a, b| b.2.total_cmp(&a.2));
-
-    let mut kept = Vec::new();
-    for (index, sentence, _) in sentences {
-        // Only the best sentence may be truncated to fit.
-        if sentence.len() <= max_bytes || kept.is_empty() {
-            kept.push((index, &sentence[..sentence.floor_char_boundary(max_bytes)]));
-            max_bytes = max_bytes.saturating_sub(sentence.len() + 1);
-        }
-    }
-    kept.sort_unstable();
-    kept.into_iter().map(|(_, sentence)| sentence).collect::<Vec<_>>().join(" ")
+/// The outcome of a summary with these lines.
+pub(crate) fn listed(lines: &[Line]) -> String {
+    let dated = |line: &Line| {
+        let speaker = line.name.as_deref().or(line.role.map(|role| role.name())).unwrap_or("note");
+        format!("{}, {speaker}: {}", time::date(line.time), line.text)
+    };
+    lines.iter().map(dated).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_long_text_keeps_the_sentence_with_its_identifier() {
-        let text = "Well, that is that. The token is QX-7781. It was what it was.";
-        assert_eq!(extract(text, 30), "The token is QX-7781.");
-        assert_eq!(extract(text, 100), text);
-        assert_eq!(extract("ééé", 3), "é");
-    }
 
     #[test]
     fn episodes_of_like_meaning_share_a_cluster() {

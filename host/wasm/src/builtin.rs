@@ -15,8 +15,9 @@ macro_rules! embed {
     };
 }
 
-static FILES: [(Kind, &str, &[u8]); 9] = [
+static FILES: [(Kind, &str, &[u8]); 10] = [
     embed!(Controller, "controller", "default"),
+    embed!(Controller, "controller", "follow-up"),
     embed!(Controller, "controller", "loop-breaker"),
     embed!(Controller, "controller", "mlp"),
     embed!(Controller, "controller", "phrase-ban"),

@@ -9,6 +9,18 @@ use crate::exact::float;
 /// Something that happened, as a memory policy sees it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Episode {
+    /// `user`, `assistant` or `tool`; none for a controller's note or a summary.
+    #[serde(default)]
+    pub role: Option<String>,
+    /// The speaker's name.
+    #[serde(default)]
+    pub name: Option<String>,
+    /// When it was said, in seconds since 1970.
+    #[serde(default)]
+    pub time: i64,
+    /// Whether it carries on the message of the episode before it.
+    #[serde(default)]
+    pub continues: bool,
     /// What was wanted.
     pub goal: String,
     /// What was done.
@@ -17,7 +29,7 @@ pub struct Episode {
     pub outcome: String,
     /// Its labels.
     pub tags: Vec<String>,
-    /// The time since it was stored.
+    /// The time since it was said.
     pub age_seconds: u64,
     /// Times that it was recalled.
     pub recalls: u32,
@@ -36,9 +48,12 @@ pub struct Hit {
     /// The cosine similarity of the cue and the episode.
     #[serde(with = "float")]
     pub similarity: f32,
-    /// The share of the cue's exact terms that the episode holds.
+    /// The share of the cue's terms that the episode holds.
     #[serde(with = "float")]
     pub overlap: f32,
+    /// The host's own judgement of it, from 0 to 1.
+    #[serde(default, with = "float")]
+    pub relevance: f32,
 }
 
 /// How to store an episode.

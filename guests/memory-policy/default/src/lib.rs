@@ -1,33 +1,29 @@
-//! The memory policy of a request that names none. It stores statements once, lets a newer fact
-//! supersede a stale one, and ranks hits by meaning and above all by exact identifiers.
+//! The memory policy of a request that names none. It stores all that is said, retires only what is
+//! certainly replaced, and recalls what the host finds relevant.
 
 mod stale;
-mod text;
 
 use serde::Deserialize;
 use ws_guest::{Admission, Episode, Hit, MemoryPolicy, Result};
 
-use crate::stale::Report;
-use crate::text::{is_identifier, listed, only_asks, terms};
-
 const IMPORTANCE: f32 = 0.5;
+/// A full namespace loses the assistant's words first, and among those its echoes.
+const REPLY_IMPORTANCE: f32 = 0.25;
+const ECHO_IMPORTANCE: f32 = 0.1;
 const SECONDS_A_DAY: f32 = 86_400.0;
 /// Identifiers are looked for in this much of a text's start, which bounds the work.
 const SCANNED_BYTES: usize = 4000;
-/// Words before a number that do not say what it names.
-const GLUE: &[&str] = &[
-    "id", "is", "are", "was", "were", "now", "and", "or", "to", "in", "on", "at", "by", "with",
-    "from", "about",
-];
+/// A shorter word before a number, such as "at" or "is", does not say what the number names.
+const NOUN_BYTES: usize = 4;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Curator {
-    /// The least similarity at which one name replaces another, with no word of a change.
+    /// The least similarity at which the assistant is taken to repeat someone else.
     same_topic: f32,
     /// A hit that weighs less is left out.
     floor: f32,
-    /// What it adds to a hit to hold all of the cue's identifiers.
+    /// The share by which it raises a hit's weight to hold all of the cue's identifiers.
     identifier_weight: f32,
     /// The age at which an episode is worth half as much.
     half_life_days: f32,
@@ -50,22 +46,22 @@ impl MemoryPolicy for Curator {
     }
 
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Option<Admission> {
-        let new = Report::of(proposed);
-        if new.source.is_empty() && only_asks(new.body) {
+        if [&proposed.goal, &proposed.decision, &proposed.outcome]
+            .iter()
+            .all(|part| part.trim().is_empty())
+        {
             return None;
         }
-        let (mut supersedes, mut is_known) = (Vec::new(), false);
-        for (index, hit) in (0..).zip(nearest) {
-            let old = Report::of(&hit.episode);
-            let repeats = new.repeats(&old);
-            is_known |= repeats;
-            if repeats || new.replaces(&old, hit.similarity >= self.same_topic) {
-                supersedes.push(index);
-            }
-        }
-        // A repeat is stored only if it retires more than its own twin.
-        (!is_known || supersedes.len() > 1)
-            .then_some(Admission { importance: IMPORTANCE, supersedes })
+        let is_source =
+            |hit: &Hit| !is_assistants(&hit.episode) && hit.similarity >= self.same_topic;
+        let importance = match is_assistants(proposed) {
+            true if nearest.iter().any(is_source) => ECHO_IMPORTANCE,
+            true => REPLY_IMPORTANCE,
+            false => IMPORTANCE,
+        };
+        let replaced =
+            (0..).zip(nearest).filter(|(_, hit)| stale::replaces(proposed, &hit.episode));
+        Some(Admission { importance, supersedes: replaced.map(|(index, _)| index).collect() })
     }
 
     fn weigh(&mut self, found: &Hit) -> f32 {
@@ -75,13 +71,18 @@ impl MemoryPolicy for Curator {
         let shared = wanted.iter().filter(|(_, id)| held.iter().any(|(_, own)| own == id)).count();
         // Asked about vault M2, a model that is told of vault K7 gives K7's answer.
         let is_rival =
-            |noun: &String| !listed(GLUE, noun) && held.iter().any(|(own, _)| own == noun);
+            |noun: &String| noun.len() >= NOUN_BYTES && held.iter().any(|(own, _)| own == noun);
         if shared == 0 && wanted.iter().any(|(noun, _)| is_rival(noun)) {
             return 0.0;
         }
-        let exact = shared as f32 / wanted.len().max(1) as f32;
-        let score = found.similarity + found.overlap + self.identifier_weight * exact;
-        if score < self.floor { 0.0 } else { score.max(0.0) }
+        // The assistant's words get no lift, so that they never outrank the user's.
+        let exact = if is_assistants(&found.episode) {
+            0.0
+        } else {
+            shared as f32 / wanted.len().max(1) as f32
+        };
+        let weight = found.relevance * (1.0 + self.identifier_weight * exact);
+        if weight < self.floor { 0.0 } else { weight.max(0.0) }
     }
 
     fn worth(&mut self, stored: &Episode) -> f32 {
@@ -90,12 +91,24 @@ impl MemoryPolicy for Curator {
     }
 }
 
-/// Each identifier of two or more characters, after the word before it.
+fn is_assistants(episode: &Episode) -> bool {
+    episode.role.as_deref() == Some("assistant")
+}
+
+/// Each number, code or address of two or more characters, after the word before it. `K-7` and
+/// `10.0.0.1` are one word each.
 fn identifiers(text: &str) -> Vec<(String, String)> {
-    let mut before = String::from("is");
-    let terms = terms(&text[..text.floor_char_boundary(SCANNED_BYTES)]).into_iter();
-    let pairs = terms.map(|term| (std::mem::replace(&mut before, term.clone()), term));
-    pairs.filter(|(_, term)| term.len() > 1 && is_identifier(term)).take(64).collect()
+    let words = text[..text.floor_char_boundary(SCANNED_BYTES)]
+        .split(|letter: char| !letter.is_alphanumeric() && !"-_.@".contains(letter));
+    let words = words
+        .map(|word| word.trim_end_matches(['-', '_', '.', '@']).to_lowercase())
+        .filter(|word| !word.is_empty());
+    let mut before = String::new();
+    let pairs = words.map(|word| (std::mem::replace(&mut before, word.clone()), word));
+    let is_identifier = |word: &str| {
+        word.len() > 1 && word.contains(|letter: char| letter.is_ascii_digit() || letter == '@')
+    };
+    pairs.filter(|(_, word)| is_identifier(word)).take(64).collect()
 }
 
 ws_guest::export!(memory_policy: Curator);

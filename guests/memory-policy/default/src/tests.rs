@@ -9,90 +9,86 @@ fn judge<R>(test: impl FnOnce(&mut Curator) -> R) -> R {
     FakeHost::saying(&[]).with_policy(json!({}), test).unwrap()
 }
 
-/// A statement, or a tool call and its result with ` => ` between them.
+/// A user's statement, or a tool call and its result with ` => ` between them.
 fn episode(text: &str) -> Episode {
     let (decision, outcome) = text.split_once(" => ").unwrap_or(("", text));
-    Episode { decision: decision.into(), outcome: outcome.into(), ..Episode::default() }
+    let role = Some(if decision.is_empty() { "user" } else { "tool" }.into());
+    Episode { role, decision: decision.into(), outcome: outcome.into(), ..Episode::default() }
 }
 
-/// Whether `new` supersedes `old`, however near in meaning they are; none if it is dropped.
-fn supersedes(old: &str, new: &str) -> Option<bool> {
-    let hit = Hit { episode: episode(old), similarity: 0.99, ..Hit::default() };
-    judge(|policy| policy.admit(&episode(new), &[hit])).map(|answer| answer.supersedes == [0])
+/// Whether `new` supersedes `old`, however near in meaning they are.
+fn supersedes(old: Episode, new: Episode) -> bool {
+    let hit = Hit { episode: old, similarity: 0.99, ..Hit::default() };
+    judge(|policy| policy.admit(&new, &[hit])).unwrap().supersedes == [0]
 }
 
-fn weigh(cue: &str, stored: &str, similarity: f32) -> f32 {
-    let hit = Hit { episode: episode(stored), cue: cue.into(), similarity, overlap: 0.0 };
+fn weigh(cue: &str, stored: &str, relevance: f32) -> f32 {
+    let hit = Hit { episode: episode(stored), cue: cue.into(), relevance, ..Hit::default() };
     judge(|policy| policy.weigh(&hit))
 }
 
 #[test]
-fn a_newer_fact_about_the_same_thing_supersedes_the_stale_one() {
+fn a_later_result_of_the_same_call_replaces_the_earlier() {
     for (old, new) in [
+        (r#"order({"n": 1041}) => {"state": "paid"}"#, r#"order({"n":1041}) => {"state": "sent"}"#),
+        (r#"code({"a": 1, "b": 2}) => 4411"#, r#"code({"b": 2, "a": 1}) => 9020"#),
+        ("status(db-01) => db-01 is up", "status(db-01) => db-01 is down"),
+    ] {
+        assert!(supersedes(episode(old), episode(new)), "{new}");
+        assert!(!supersedes(Episode { time: 1, ..episode(old) }, episode(new)), "back-dated {new}");
+        assert!(
+            !supersedes(episode(old), Episode { continues: true, ..episode(new) }),
+            "rest of {new}"
+        );
+    }
+}
+
+#[test]
+fn nothing_else_is_replaced() {
+    for (old, new) in [
+        (K7, K7),
         (K7, "The access code for vault K7 is now 9020"),
-        (K7, "The access code for vault K7 is 9020."),
-        (K7, "Update: vault K7's access code was changed to 9020."),
-        (K7, r#"set_code({"vault": "K7"}) => The access code for vault K7 is now 9020"#),
-        ("The timeout is 30 seconds.", "The timeout is 60 seconds."),
-        ("My favourite colour is green", "My favourite colour is blue"),
-        ("I live in Paris", "I live in Berlin now"),
-        ("Vault K7 is on floor 3", "Vault K7 is now on floor 5"),
-        (
-            r#"order({"n": 1041}) => {"state": "paid"}"#,
-            r#"order({"n": 1041}) => {"state": "sent"}"#,
-        ),
-        (r#"get_code({"vault": "K7"}) => 4411"#, r#"get_code({"vault": "K7"}) => 9020"#),
-    ] {
-        assert_eq!(supersedes(old, new), Some(true), "{new}");
-    }
-}
-
-#[test]
-fn facts_about_different_things_both_stay() {
-    for (old, new) in [
-        (K7, "The access code for vault M2 is 4411"),
-        (K7, "The access code for vault M2 is now 9020"),
-        (K7, "The floor of vault K7 is 3"),
-        ("Vault K7 is red", "Vault K7 is locked"),
-        ("Order 1041 has shipped", "Order 1042 has shipped"),
-        ("I opened ticket 1041", "Now I opened ticket 1042"),
-        ("I am allergic to peanuts", "I am allergic to shellfish"),
-        ("The fare from Oslo to Rome is 90", "The fare from Rome to Oslo is 80"),
-        ("My name is Ada. My room is 12.", "My room is now 14."),
-        (
-            r#"order({"n": 1041}) => {"state": "paid"}"#,
-            r#"order({"n": 1042}) => {"state": "paid"}"#,
-        ),
-        (r#"order({"n": 1041}) => The total is 30"#, r#"order({"n": 1042}) => The total is 45"#),
+        ("My son is allergic to peanuts.", "My son is now allergic to shellfish."),
+        (r#"order({"n": 1041}) => paid"#, r#"order({"n": 1042}) => paid"#),
+        (r#"read({"path": "A"}) => one"#, r#"read({"path": "a"}) => two"#),
         (r#"buy({"item": "tea"}) => {"id": 1041}"#, r#"buy({"item": "tea"}) => {"id": 1042}"#),
-        (r#"add_order({"of": "tea"}) => 1041"#, r#"add_order({"of": "tea"}) => 1042"#),
-        (r#"{"order": 1041, "state": "paid"}"#, r#"{"order": 1042, "state": "paid"}"#),
+        (r#"order({"n": 1}) => {"state": "paid"}"#, r#"order({"n": 1}) => {"error": "timeout"}"#),
+        (r#"order({"n": 1}) => {"state": "paid"}"#, r#"order({"n": 1}) => Timed out"#),
+        ("order(1) => It left the depot at noon, by van", "order(1) => Timed out"),
+        ("order => paid", "order => sent"),
     ] {
-        assert_eq!(supersedes(old, new), Some(false), "{new}");
+        assert!(!supersedes(episode(old), episode(new)), "{new}");
     }
 }
 
 #[test]
-fn repeats_bare_questions_and_empty_episodes_are_dropped() {
-    for new in ["the access code for vault k7 is 4411.", "Hi! What is the code? Is it long?", " "] {
-        assert_eq!(supersedes(K7, new), None, "{new}");
-    }
-    for new in ["Is 80 free? I use it.", "Can you remember that I use vim?"] {
-        assert_eq!(supersedes(K7, new), Some(false), "{new}");
-    }
+fn a_note_that_is_made_again_replaces_its_twin() {
+    let note = |text| Episode { role: None, ..episode(text) };
+    assert!(supersedes(note(K7), note(K7)) && !supersedes(note(K7), note("Something else")));
 }
 
 #[test]
-fn an_identifier_outweighs_nearness_in_meaning() {
+fn an_echo_is_worth_less_than_a_reply_and_a_reply_less_than_a_statement() {
+    let importance = |role: &str, similarity| {
+        let new = Episode { role: Some(role.into()), ..episode(K7) };
+        let hit = Hit { episode: episode(K7), similarity, ..Hit::default() };
+        judge(|policy| policy.admit(&new, &[hit])).unwrap().importance
+    };
+    assert!(importance("assistant", 0.9) < importance("assistant", 0.2));
+    assert!(importance("assistant", 0.2) < importance("user", 0.9));
+}
+
+#[test]
+fn an_identifier_lifts_a_hit_and_the_floor_drops_one() {
     let cue = "Where is parcel 1041?";
-    assert!(weigh(cue, "1041 left the depot", 0.125) > weigh(cue, "Parcels come on Fridays", 0.9));
-    assert_eq!(weigh(cue, "The sky is clear", 0.125), 0.0);
+    assert!(weigh(cue, "1041 left the depot", 0.6) > weigh(cue, "Parcels come on Fridays", 1.0));
+    assert_eq!(weigh(cue, "The sky is clear", 0.25), 0.0);
 }
 
 #[test]
 fn a_fact_about_another_thing_of_the_same_sort_is_left_out() {
-    assert_eq!(weigh("What is the access code for vault M2?", K7, 0.83), 0.0);
-    assert_eq!(weigh("In 20 words, what is the access code?", K7, 0.5), 0.5);
+    assert_eq!(weigh("What is the access code for vault M2?", K7, 1.0), 0.0);
+    assert_eq!(weigh("Is the meeting at 10?", "The meeting is now at 11", 0.5), 0.5);
 }
 
 #[test]

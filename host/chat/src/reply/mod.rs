@@ -46,6 +46,7 @@ impl From<Reply> for ws_core::policy::Message {
     fn from(reply: Reply) -> Self {
         let calls = reply.calls.into_iter().map(|call| (call.name.into(), call.arguments.into()));
         Self {
+            name: None,
             role: "assistant".to_owned(),
             text: reply.content,
             reasoning: Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty()),

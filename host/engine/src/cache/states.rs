@@ -25,13 +25,19 @@ impl PageTable {
 
 impl KvCache {
     /// Where a chunk that starts at `computed` must end, so that the states for the prefix cache
-    /// and for rewinds get saved. `rewindable` is the first cache index that a rewind can return
-    /// to.
-    pub fn state_stop(&self, computed: usize, rewindable: usize) -> Option<usize> {
+    /// and for rewinds get saved. `branch` is where a later prompt is expected to part from this
+    /// one, and `rewindable` is the first cache index that a rewind can return to.
+    pub fn state_stop(
+        &self,
+        computed: usize,
+        branch: Option<usize>,
+        rewindable: usize,
+    ) -> Option<usize> {
         self.state.as_ref()?;
-        let last_page = rewindable / PAGE_TOKENS * PAGE_TOKENS;
-        let shared = self.share_prefixes && last_page > computed;
-        Some(if shared { last_page } else { rewindable.max(computed + 1) })
+        let pages =
+            branch.into_iter().chain([rewindable]).map(|index| index / PAGE_TOKENS * PAGE_TOKENS);
+        let shared = pages.filter(|&page| self.share_prefixes && page > computed).min();
+        Some(shared.unwrap_or(rewindable.max(computed + 1)))
     }
 
     /// Takes a page for the state after a chunk from `computed` to `end`; false if there is none.

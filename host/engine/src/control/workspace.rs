@@ -203,10 +203,12 @@ impl ControlHandle {
     /// text.
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
-        if !self.info.spec.has_virtual_kv() {
-            return fault("broadcast: this model can have no virtual KV; /health says why".into());
-        }
         let state = &mut *self.state();
+        if state.current.is_some() && !self.info.spec.has_virtual_kv() {
+            return fault(
+                "broadcast: this model has no virtual KV, so it reads text only in `start`".into(),
+            );
+        }
         let (workspace, unread) = (&mut state.workspace, &mut state.warnings.unread_tokens);
         *unread += text.tokens.len().saturating_sub(self.options.hooks.max_entries);
         text.tokens.truncate(self.options.hooks.max_entries);

@@ -15,7 +15,7 @@ pub(crate) use self::step::Plan;
 use crate::cache::KvCache;
 use crate::channel::{EngineCommand, EventSender};
 use crate::guests::Guests;
-use crate::recall_queue::RecallQueue;
+use crate::recall_queue::{QueuedText, RecallQueue};
 use crate::sampler::Sampler;
 use crate::sequence_kv::{ContextLimits, SequenceKv};
 use crate::steering::SteeringLog;
@@ -156,11 +156,44 @@ impl Sequence {
     pub fn poll(&mut self) {
         // Text before generation takes positions, of which real tokens keep at least half.
         let room = self.control.hooks().max_entries.min(self.kv.limits.context / 2);
-        let room =
-            if self.step().is_none() { room.min(self.kv.room().saturating_sub(1)) } else { room };
+        let room = match self.step() {
+            None => room.min(self.kv.room().saturating_sub(1)),
+            Some(_) if self.control.info().spec.has_virtual_kv() => room,
+            Some(_) => 0,
+        };
         if self.end.is_none() {
             self.end = self.recall_queue.poll(&self.control, room).err().map(Err);
         }
+        if self.cached_tokens.is_none() {
+            self.inline_texts();
+        }
+    }
+
+    /// Window and recurrent layers cannot see virtual KV. So on a model that has any, text from
+    /// before generation joins the prompt's tokens, unless it is meant for some layers or steps only.
+    fn inline_texts(&mut self) {
+        let (spec, hooks) = (&self.control.info().spec, self.control.hooks());
+        let is_for_all = |text: &QueuedText| {
+            hooks.recall_layers == u128::MAX && text.ttl_steps == hooks.ttl_steps
+        };
+        let joins = |text: &QueuedText| {
+            !spec.has_virtual_kv() || (!spec.is_all_virtual_kv() && is_for_all(text))
+        };
+        let (joining, others): (VecDeque<_>, _) =
+            self.recall_queue.texts.drain(..).partition(joins);
+        self.recall_queue.texts = others;
+        for text in joining {
+            self.kv.insert_text(&text.tokens);
+            self.steering.follow_insertion(text.tokens.len());
+            self.max_tokens = self.max_tokens.min(self.kv.room());
+        }
+    }
+
+    /// Where the next turn's prompt will part from this one: it will lack what this one recalled.
+    fn branch_point(&self) -> Option<usize> {
+        let inserted = self.kv.tokens.inserted();
+        let has_memory = self.recall_queue.has_memory().then_some(self.kv.recall_at);
+        if inserted.is_empty() { has_memory } else { Some(inserted.start) }
     }
 
     /// The first cache index that a rewind can recompute.

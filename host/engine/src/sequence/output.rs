@@ -72,7 +72,13 @@ impl Sequence {
             self.prompt_logprobs.get_or_insert_default().push(logprob);
         }
         let wanted = self.kv.tokens.prompt_length() - 1;
-        if let Some(logprobs) = self.prompt_logprobs.take_if(|logprobs| logprobs.len() == wanted) {
+        if let Some(mut logprobs) =
+            self.prompt_logprobs.take_if(|logprobs| logprobs.len() == wanted)
+        {
+            // The client's prompt holds no recalled text, and its first token has no score.
+            let inserted = self.kv.tokens.inserted();
+            let first = inserted.start.saturating_sub(1);
+            logprobs.drain(first..first + inserted.len());
             self.client.send(Event::Prompt(logprobs));
             if self.ended_by_guest.is_some() {
                 return Ok(self.ended_by_guest.take());
@@ -198,6 +204,7 @@ impl Sequence {
         self.control.lend(&mut self.kv.tokens, None, || self.guests.finish(reason, &reply))?;
         self.send(self.unsent.len());
 
+        let (cached, inserted) = (self.cached_tokens.unwrap_or(0), self.kv.tokens.inserted());
         let mut state = self.control.state();
         state.warnings.displaced_text = self.kv.virtual_kv.displaced_text;
         Ok(Outcome {
@@ -206,7 +213,7 @@ impl Sequence {
             deltas: rest.deltas,
             reply,
             warnings: state.warnings.report(self.control.info().options.max_write_ratio),
-            cached_tokens: self.cached_tokens.unwrap_or(0),
+            cached_tokens: cached - cached.saturating_sub(inserted.start).min(inserted.len()),
             trace: take(&mut state.trace),
             evicted_tokens: state.workspace.evicted,
             proposals: take(&mut state.workspace.proposals),

@@ -59,7 +59,9 @@ impl Sequence {
 
     fn virtual_pages(&mut self) -> Vec<VirtualPage> {
         let (step, virtual_kv) = (self.step().unwrap_or(0), &mut self.kv.virtual_kv);
-        self.control.state().workspace.entries = virtual_kv.enforce_caps(step);
+        let (recalled, synthesised) = virtual_kv.enforce_caps(step);
+        self.control.state().workspace.entries =
+            (recalled + self.kv.tokens.num_recalled(), synthesised);
         let hooked = self.control.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
         virtual_kv.visible(step, self.control.hooks().recall_layers, hooked)
     }
@@ -71,9 +73,10 @@ impl Sequence {
         outputs: usize,
     ) -> Result<Option<Chunk>, Error> {
         let (committed, step) = (self.num_committed_tokens(), self.step().unwrap_or(0));
+        let shifted = self.kv.num_shifted_tokens;
         let Some(evicted) = self.kv.context_shift(cache, committed)? else { return Ok(None) };
-        if !evicted.is_empty() {
-            self.steering.context_shift(evicted.len());
+        if self.kv.num_shifted_tokens > shifted {
+            self.steering.context_shift(self.kv.num_shifted_tokens - shifted);
             self.recall_queue.report_evicted(&self.control, evicted);
         }
         let chunk = |range, is_recall| Chunk { range, is_recall, ..Chunk::default() };
@@ -99,7 +102,7 @@ impl Sequence {
             // Synthesised entries are visible to a whole batch entry, so the token that makes them
             // runs alone.
             Some(self.len() - 1).filter(|&last| last > computed && uses_adapter(&self.control)),
-            cache.state_stop(computed, self.first_rewindable()),
+            cache.state_stop(computed, self.branch_point(), self.first_rewindable()),
             // After a preemption, what is already scored is only recomputed.
             scored.map(|scored| if computed < scored { scored } else { computed + outputs }),
         ];

@@ -3,6 +3,7 @@
 mod batching;
 mod control;
 mod prefix;
+mod recall;
 mod slide;
 mod student;
 mod support;

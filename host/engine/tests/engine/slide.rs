@@ -15,7 +15,7 @@ struct Evictions(Arc<Mutex<Vec<Token>>>);
 
 impl Memory for Evictions {
     fn recall(&mut self, _: String, reply: RecallReply) {
-        reply(Ok(Vec::new()));
+        reply(Ok(Default::default()));
     }
 
     fn evicted(&mut self, tokens: Vec<Token>) {

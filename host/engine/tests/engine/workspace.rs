@@ -35,32 +35,6 @@ fn without_an_adapter_the_slots_move_and_the_logits_do_not() {
 }
 
 #[test]
-fn text_recalled_before_generation_equals_that_text_in_the_prompt() {
-    let engine = start_on(
-        &dense_spec(),
-        BackendOptions { max_step_tokens: 24, ..Default::default() },
-        EngineOptions::default(),
-    );
-    for at in [0, 32, 45, 69] {
-        let latent = Request { recall_at: at, ..request(&engine, prompt(0, 70), 40) };
-        [text(1, 50), text(2, 7)]
-            .into_iter()
-            .for_each(|text| latent.control.broadcast(text).unwrap());
-        let spelled =
-            [&prompt(0, 70)[..at], &prompt(1, 50), &prompt(2, 7), &prompt(0, 70)[at..]].concat();
-        assert_same(
-            &run(&engine, latent).reply,
-            &run(&engine, request(&engine, spelled, 40)).reply,
-        );
-    }
-    let cold = start_on(&dense_spec(), BackendOptions::default(), EngineOptions::default());
-    assert_same(
-        &run(&engine, request(&engine, prompt(0, 70), 5)).reply,
-        &run(&cold, request(&cold, prompt(0, 70), 5)).reply,
-    );
-}
-
-#[test]
 fn entries_persist_under_the_cap_and_the_ttl_and_recalled_text_comes_first() {
     let engine = start(with_workspace(true), EngineOptions::default());
     let request = hooked(
@@ -127,7 +101,7 @@ fn a_recall_parks_its_own_sequence_only() {
     for length in [5, 9] {
         let reply = searches.recv().unwrap();
         assert_eq!(run(&engine, request(&engine, prompt(1, 20), 30)).reply.len(), 30);
-        reply(Ok(vec![text(length, length)]));
+        reply(Ok(text(length, length)));
     }
     assert_eq!(
         counts(&collect(parked).unwrap()).iter().map(|count| count.0).collect::<Vec<_>>(),

@@ -6,7 +6,7 @@ use ws_chat::Conversation;
 use ws_runtime::config::RecallConfig;
 use ws_runtime::load;
 
-use super::harness::Harness;
+use super::harness::{Harness, stated};
 use super::plan::{CalibratePlan, Seed};
 use super::plot::Plot;
 use super::report::{Report, RunInfo};
@@ -45,7 +45,7 @@ impl Case {
         let answer = harness.encode(&statement)?;
         let hooks = harness.recall_at(layers);
         let request = harness.prepare_forced(&self.conversation, hooks, &answer)?;
-        harness.broadcast(&request.control, &statement)?;
+        harness.broadcast(&request.control, &stated(&statement))?;
         let (logprobs, _) = harness.run(request, || ())?;
         Ok(logprobs.iter().skip(lead).map(|token| f64::from(token.logprob)).sum())
     }
@@ -53,7 +53,7 @@ impl Case {
     /// Whether a free answer is right.
     fn is_answered(&self, harness: &Harness, layers: &[usize]) -> Result<bool> {
         let request = harness.prepare(&self.conversation, harness.recall_at(layers))?;
-        harness.broadcast(&request.control, &self.fact.statement())?;
+        harness.broadcast(&request.control, &stated(&self.fact.statement()))?;
         Ok(self.item.steps[0].is_right(&harness.reply(request)?.0))
     }
 }

@@ -5,15 +5,23 @@ use ws_chat::{Conversation, Reply};
 use ws_core::{Family, PAGE_TOKENS, Token};
 use ws_engine::{ControlHandle, ControlOptions, HookConfig, Outcome, Request, TokenLogprob};
 use ws_memory::Scope;
-use ws_runtime::config::extra::{Extra, MemoryOptions};
+use ws_runtime::config::extra::{Extra, MemoryOptions, MemoryOverrides};
 use ws_runtime::config::{Config, Overflow, RecallConfig};
-use ws_runtime::recall::{self, Memories, Session};
+use ws_runtime::recall::{self, Memories, RecallReport, Session};
 use ws_runtime::request::{Guests, RequestBuilder, SelectedGuest};
 use ws_runtime::{Runtime, load};
 use ws_wasm::{Kind, Registry};
 
 use super::Setup;
 use super::report::RunInfo;
+
+/// When generated items take place: 5 March 2024. Today's date would make each day's results differ.
+pub const TIME: i64 = 1_709_640_000;
+
+/// A user's statement, as if it had been recalled.
+pub fn stated(text: &str) -> [RecallReport; 1] {
+    [RecallReport::of_statement(text, TIME)]
+}
 
 /// A running model.
 pub struct Harness {
@@ -102,20 +110,39 @@ impl Harness {
         Ok(builder.build(&builder.render(conversation)?)?)
     }
 
-    /// A greedy, traced request with the configured hooks, and memory under the default policy.
-    pub fn prepare_with_memory(
+    /// What a request that sets nothing asks of memory, at [`TIME`].
+    pub fn memory_options(&self) -> MemoryOptions {
+        MemoryOptions { time: TIME, ..MemoryOverrides::default().options(self.config.memory.top_k) }
+    }
+
+    /// A conversation's use of memory, under the default policy.
+    pub fn session(
         &self,
         conversation: &Conversation,
         memories: &Memories,
         scope: Option<Scope>,
         options: MemoryOptions,
-    ) -> Result<(Request, Session)> {
+    ) -> Result<Session> {
         let (builder, policy) = (self.builder(self.hooks), &self.memory_policy);
-        let (prompt, handle) = (builder.render(conversation)?, builder.handle(0));
-        let context = builder.context(&handle, &prompt.messages, None);
-        let session =
-            Session::open(memories, scope, options, &policy.guest, &policy.options, context)?;
-        Ok((builder.build_choice(&prompt, handle, Some(&session), None)?, session))
+        let context =
+            builder.context(&builder.handle(0), &conversation.engine_messages().into(), None);
+        Ok(Session::open(memories, scope, options, &policy.guest, &policy.options, context)?)
+    }
+
+    /// A greedy, traced request with the configured hooks and that conversation's session.
+    pub fn prepare_with_memory(
+        &self,
+        conversation: &Conversation,
+        session: &Session,
+    ) -> Result<Request> {
+        let (builder, mut enriched) = (self.builder(self.hooks), conversation.clone());
+        session.add_to_conversation(&mut enriched)?;
+        Ok(builder.build_choice(
+            &builder.render(&enriched)?,
+            builder.handle(0),
+            Some(session),
+            None,
+        )?)
     }
 
     /// A request whose visible reply is exactly `reply`, one step for each token.
@@ -133,9 +160,13 @@ impl Harness {
         Ok(request)
     }
 
-    /// Puts a text into a sequence's virtual KV, as if it had been recalled.
-    pub fn broadcast(&self, control: &ControlHandle, text: &str) -> Result<()> {
-        Ok(control.broadcast(recall::as_recalled(&self.runtime.tokenizer, text)?)?)
+    /// Has a sequence read passages as if it had recalled them.
+    pub fn broadcast(&self, control: &ControlHandle, passages: &[RecallReport]) -> Result<()> {
+        Ok(control.broadcast(recall::as_recalled(
+            &self.runtime.tokenizer,
+            passages,
+            usize::MAX,
+        )?)?)
     }
 
     /// Runs a request to its end, calling `on_token` as each token comes.

@@ -5,6 +5,7 @@ pub mod calibration;
 pub mod fluency;
 pub mod gains;
 mod harness;
+pub mod locomo;
 mod parallel;
 mod plan;
 pub mod plot;
@@ -14,7 +15,7 @@ mod tasks;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ws_model::Checkpoint;
 use ws_runtime::config::Config;
 use ws_runtime::{ModelArgs, load};
@@ -48,6 +49,16 @@ pub struct Setup {
     out: PathBuf,
 }
 
+impl Setup {
+    /// Refuses a model that has no virtual KV to measure.
+    pub fn with_virtual_kv(self) -> Result<Self> {
+        match load::no_virtual_kv(&self.checkpoint.weights.spec) {
+            Some(reason) => anyhow::bail!("there is no virtual KV to measure: {reason}"),
+            None => Ok(self),
+        }
+    }
+}
+
 impl CommonArgs {
     /// Checks the plan, as `edit` leaves it, and the settings, and then opens the model.
     pub fn open(self, tuning: bool, edit: impl FnOnce(&mut Plan)) -> Result<Setup> {
@@ -64,9 +75,6 @@ impl CommonArgs {
         std::fs::create_dir_all(&out)
             .with_context(|| format!("--out: cannot make the folder {}", out.display()))?;
         let checkpoint = load::open_checkpoint(&config.model)?;
-        if let Some(reason) = load::no_virtual_kv(&checkpoint.weights.spec) {
-            bail!("there is no latent recall to measure: {reason}");
-        }
         Ok(Setup { plan, seed, config, checkpoint, out })
     }
 }

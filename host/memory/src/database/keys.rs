@@ -1,27 +1,22 @@
-//! The table of keys. A trigger notes the key of each episode that is stored.
+//! The table of keys, by which an import knows what is already stored. A trigger notes the key of
+//! each new episode.
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use crate::{Error, Key};
+use crate::Error;
+use crate::episode::Key;
 
-/// What happened to the draft that had a given key.
-#[derive(Clone, Copy)]
-pub(crate) enum KeyStatus {
-    /// It was stored with this id, and may have been folded since.
-    Stored(i64),
-    /// It was dropped or forgotten.
-    Rejected,
-}
-
-pub(crate) fn find(connection: &Connection, ns: i64, key: Key) -> Result<Option<KeyStatus>, Error> {
+/// The id that a key was stored with. That episode may have been folded since.
+pub(crate) fn find(connection: &Connection, ns: i64, key: Key) -> Result<Option<i64>, Error> {
     let mut select =
         connection.prepare_cached("SELECT episode FROM keys WHERE namespace = ?1 AND key = ?2")?;
-    let episode = select.query_row(params![ns, key.0], |row| row.get::<_, Option<i64>>(0));
-    Ok(episode.optional()?.map(|episode| episode.map_or(KeyStatus::Rejected, KeyStatus::Stored)))
+    Ok(select.query_row(params![ns, key.0], |row| row.get(0)).optional()?)
 }
 
-pub(crate) fn mark_rejected(transaction: &Connection, ns: i64, key: Key) -> Result<(), Error> {
-    let sql = "INSERT OR REPLACE INTO keys VALUES (?1, ?2, NULL)";
-    transaction.prepare_cached(sql)?.execute(params![ns, key.0])?;
+/// Removes a stored episode's key, which may be a digest of its text.
+pub(crate) fn remove(transaction: &Connection, ns: i64, id: i64) -> Result<(), Error> {
+    let sql =
+        "DELETE FROM keys WHERE namespace = ?1 AND key = (SELECT key FROM episodes WHERE id = ?2)";
+    transaction.prepare_cached(sql)?.execute([ns, id])?;
     Ok(())
 }

@@ -7,6 +7,7 @@ pub(crate) mod namespaces;
 pub(crate) mod postings;
 mod reserve;
 mod schema;
+pub(crate) mod turns;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
@@ -59,14 +60,11 @@ impl Database {
         let path = path.canonicalize().map_err(unwritable)?;
         let open = || {
             let connection = connect(&path).map_err(OpenError::from);
-            connection.and_then(|made| schema::migrate(&made).map(|()| made)).map_err(|cause| {
-                let reason = cause.to_string();
-                match cause {
-                    OpenError::Sqlite(error) => Some(Error::from(error)),
-                    _ => None,
-                }
-                .filter(|error| matches!(error, Error::NoRoom(_)))
-                .unwrap_or_else(|| refuse(reason))
+            let migrated = connection.and_then(|made| schema::migrate(&made).map(|()| made));
+            migrated.map_err(|cause| match cause {
+                OpenError::Store(error @ Error::NoRoom(_)) => error,
+                OpenError::Store(Error::Database(error)) => refuse(error.to_string()),
+                other => refuse(other.to_string()),
             })
         };
         let reserve = Reserve::beside(&path);
@@ -220,7 +218,7 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
-    connection.set_prepared_statement_cache_capacity(32);
+    connection.set_prepared_statement_cache_capacity(64);
     connection.pragma_update(None, "synchronous", "FULL")?;
     connection.pragma_update(None, "secure_delete", true)?;
     connection.pragma_update(None, "foreign_keys", true)?;

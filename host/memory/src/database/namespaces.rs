@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use super::{episodes, postings};
+use super::postings;
 use crate::{Error, Scope};
 
 const COLUMNS: &str = "id, name, embedder, embedder_name, width, epoch, stored, live";
@@ -103,15 +103,12 @@ pub(crate) fn merge(
     let embedder =
         EmbedderInfo { identity: to.embedder.clone(), name: &to.embedder_name, width: to.width };
     let from = from.check_embedder(&embedder)?;
-    // A client that resent its history stored it under both owners. With two copies, forgetting
-    // one would leave the other to be recalled.
+    // Both owners may have imported one file. With two copies of an episode, forgetting one would
+    // leave the other to be recalled.
     let duplicates = "DELETE FROM episodes WHERE namespace = ?1
                  AND key IN (SELECT key FROM episodes WHERE namespace = ?2)";
     transaction.execute(duplicates, [from.id, to.id])?;
-    episodes::each(transaction, from.id, |episode| match episode.superseded_by {
-        None => postings::replace(transaction, to.id, episode.id, &episode.text()),
-        Some(_) => Ok(()),
-    })?;
+    postings::put_all(transaction, from.id, to.id)?;
     for sql in [
         "UPDATE episodes SET namespace = ?2 WHERE namespace = ?1",
         "UPDATE OR IGNORE keys SET namespace = ?2 WHERE namespace = ?1",

@@ -1,57 +1,114 @@
-//! The FTS5 table of exact terms. Triggers take out what is superseded or deleted.
+//! The FTS5 table of terms. Triggers take out what is superseded or deleted.
+//!
+//! FTS5 only lists the episodes that hold a term. Its own BM25 would count over every owner's
+//! episodes, so that one's words would change, and could be read from, another's scores.
 
 use std::collections::HashMap;
 
 use rusqlite::{Connection, params};
 
-use crate::Error;
+use super::{NamespaceRow, episodes};
+use crate::episode::Key;
+use crate::search::candidate::Rarities;
+use crate::search::cue::Speaker;
 use crate::terms::Terms;
+use crate::text::sentences;
+use crate::{Episode, Error};
 
-/// The most terms of one cue that are looked up.
-const MAX_LOOKUPS: usize = 24;
-/// Only this many of a term's newest episodes are read, which bounds the cost of a common term.
-const MAX_POSTINGS: i64 = 32;
+/// A sentence is known by its start, since a long one may be cut between passages.
+const FINGERPRINT_CHARS: usize = 64;
 
-pub(super) fn add(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
-    let words: Vec<String> =
-        Terms::of(text).iter().map(|(term, _)| format!("{ns}:{term}")).collect();
-    let mut insert =
-        transaction.prepare_cached("INSERT INTO terms (rowid, words) VALUES (?1, ?2)")?;
+/// The term of a whole sentence, whatever numbers it holds. No word's term starts with a joiner.
+pub(crate) fn of_sentence(sentence: &str) -> String {
+    let start: String = sentence
+        .chars()
+        .filter(|letter| !letter.is_ascii_digit())
+        .take(FINGERPRINT_CHARS)
+        .collect();
+    format!("-{:.12}", String::from(Key::new(&[&start])))
+}
+
+/// The term of a tool's call, however it is spaced.
+pub(crate) fn of_call(call: &str) -> String {
+    format!("/{:.12}", String::from(Key::new(&[&call.split_whitespace().collect::<String>()])))
+}
+
+/// The term of a speaker.
+pub(crate) fn of_speaker(name: &str) -> String {
+    format!("@{}", Speaker::key(name))
+}
+
+/// Indexes a live episode, in place of whatever its id had.
+pub(super) fn put(
+    transaction: &Connection,
+    ns: i64,
+    id: i64,
+    episode: &Episode,
+) -> Result<(), Error> {
+    let mut terms: Vec<String> = Terms::of(&episode.text()).counts.into_keys().collect();
+    terms.extend(sentences(&episode.outcome).map(of_sentence));
+    terms.extend((!episode.decision.is_empty()).then(|| of_call(&episode.decision)));
+    let names = episode.lines.iter().map(|line| &line.name).chain([&episode.name]);
+    terms.extend(names.flatten().map(|name| of_speaker(name)));
+    let words: Vec<String> = terms.iter().map(|term| format!("{ns}:{term}")).collect();
+    let mut insert = transaction
+        .prepare_cached("INSERT OR REPLACE INTO terms (rowid, words) VALUES (?1, ?2)")?;
     insert.execute(params![id, words.join(" ")])?;
     Ok(())
 }
 
-/// Indexes an episode's terms under another namespace.
-pub(super) fn replace(transaction: &Connection, ns: i64, id: i64, text: &str) -> Result<(), Error> {
-    transaction.prepare_cached("DELETE FROM terms WHERE rowid = ?1")?.execute([id])?;
-    add(transaction, ns, id, text)
+/// Indexes the live episodes of the namespace `from` as those of `to`.
+pub(super) fn put_all(transaction: &Connection, from: i64, to: i64) -> Result<(), Error> {
+    episodes::each(transaction, from, |episode| match episode.superseded_by {
+        None => put(transaction, to, episode.id, &episode),
+        Some(_) => Ok(()),
+    })
 }
 
-/// Up to `limit` live episodes that hold the most and the rarest of `terms`.
-pub(crate) fn best(
+/// Indexes every namespace anew.
+pub(super) fn rebuild(transaction: &Connection) -> Result<(), Error> {
+    let mut select = transaction.prepare("SELECT id FROM namespaces")?;
+    let namespaces: Vec<i64> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    namespaces.into_iter().try_for_each(|ns| put_all(transaction, ns, ns))
+}
+
+/// Up to `limit` live episodes that hold a term, newest first.
+pub(crate) fn holders(
     connection: &Connection,
     ns: i64,
-    terms: &Terms,
+    term: &str,
     limit: usize,
 ) -> Result<Vec<i64>, Error> {
     let mut select = connection.prepare_cached(
         "SELECT rowid FROM terms WHERE terms MATCH ?1 ORDER BY rowid DESC LIMIT ?2",
     )?;
-    let mut lookups: Vec<(&str, f32)> = terms.iter().collect();
-    // Identifiers first; then long words, which tend to be rare.
-    lookups.sort_by(|a, b| b.1.total_cmp(&a.1).then(b.0.len().cmp(&a.0.len())));
+    // A term holds no quote, so this is one token and never FTS5's syntax.
+    let ids =
+        select.query_map(params![format!("\"{ns}:{term}\""), limit as i64], |row| row.get(0))?;
+    Ok(ids.collect::<Result<_, _>>()?)
+}
 
-    let mut scores: HashMap<i64, f32> = HashMap::new();
-    for (term, weight) in lookups.into_iter().take(MAX_LOOKUPS) {
-        // A term holds no quote, so this is one token and never FTS5's syntax.
-        let query = format!("\"{ns}:{term}\"");
-        let ids = select.query_map(params![query, MAX_POSTINGS], |row| row.get::<_, i64>(0))?;
-        let ids: Vec<i64> = ids.collect::<Result<_, _>>()?;
-        for &id in &ids {
-            *scores.entry(id).or_default() += weight / ids.len() as f32;
-        }
+/// The terms' rarities, and their holders from the best to the worst. Only the newest `limit`
+/// holders of a term are read, which bounds the cost of a common one.
+pub(crate) fn search(
+    connection: &Connection,
+    ns: &NamespaceRow,
+    terms: &[&str],
+    limit: usize,
+) -> Result<(Rarities, Vec<i64>), Error> {
+    let (first, last) = episodes::id_range(connection, ns.id)?;
+    let (mut rarities, mut scores) = (Vec::new(), HashMap::<i64, f32>::new());
+    for &term in terms {
+        let ids = holders(connection, ns.id, term, limit)?;
+        // If some were not read, the term is taken to be as frequent among the older episodes.
+        let unread = ids
+            .get(limit - 1)
+            .map_or(1.0, |oldest| (last - first + 1) as f32 / (last - oldest + 1).max(1) as f32);
+        let rarity = Rarities::idf(ids.len() as f32 * unread, ns.live);
+        ids.into_iter().for_each(|id| *scores.entry(id).or_default() += rarity);
+        rarities.push((term.to_owned(), rarity));
     }
     let mut ranked: Vec<(i64, f32)> = scores.into_iter().collect();
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1).then(b.0.cmp(&a.0)));
-    Ok(ranked.into_iter().take(limit).map(|(id, _)| id).collect())
+    ranked.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(b.0.cmp(&a.0)));
+    Ok((Rarities(rarities), ranked.into_iter().map(|(id, _)| id).collect()))
 }

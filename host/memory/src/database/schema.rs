@@ -4,11 +4,16 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
+use super::postings;
+use crate::Error;
+
 /// "wsHM", in the file's header.
 const APPLICATION_ID: i64 = 0x7773_484D;
 
 /// Entry `n` takes a database from version `n` to `n + 1`. A released entry is never edited.
-const MIGRATIONS: [&str; 1] = [include_str!("v1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("v1.sql"), include_str!("v2.sql")];
+/// The version that last changed what a text's terms are.
+const TERMS_VERSION: usize = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum OpenError {
@@ -19,7 +24,13 @@ pub(super) enum OpenError {
     #[error("its file system does not support SQLite's write-ahead log")]
     NoWal,
     #[error(transparent)]
-    Sqlite(#[from] rusqlite::Error),
+    Store(#[from] Error),
+}
+
+impl From<rusqlite::Error> for OpenError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Store(error.into())
+    }
 }
 
 /// Brings an empty or older database to the newest version. It writes nothing to one it refuses.
@@ -35,8 +46,12 @@ pub(super) fn migrate(connection: &Connection) -> Result<(), OpenError> {
     }
     let transaction = Transaction::new_unchecked(connection, TransactionBehavior::Immediate)?;
     // Read again, since another process may have come first.
-    for migration in &MIGRATIONS[version(&transaction)?..] {
+    let found = version(&transaction)?;
+    for migration in &MIGRATIONS[found..] {
         transaction.execute_batch(migration)?;
+    }
+    if found < TERMS_VERSION {
+        postings::rebuild(&transaction)?;
     }
     transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
     transaction.pragma_update(None, "user_version", MIGRATIONS.len() as i64)?;

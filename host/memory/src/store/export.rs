@@ -1,17 +1,16 @@
 //! Export and import.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{BufRead, Write};
 
 use rusqlite::Connection;
 
 use super::{Imported, Store};
-use crate::database::keys::{self, KeyStatus};
-use crate::database::{episodes, namespaces};
+use crate::database::{episodes, keys, namespaces, turns};
 use crate::embed::unit_vectors;
 use crate::index::IndexSlot;
 use crate::jsonl::{ImportEntry, Record, read_all};
-use crate::{Error, Scope};
+use crate::{Episode, Error, Scope};
 
 /// Episodes embedded between two reports of progress.
 const BATCH: usize = 256;
@@ -26,7 +25,8 @@ impl Store {
             // It may have been forgotten since its page was read.
             let Some(key) = episodes::key(&connection, ns.id, episode.id)? else { return Ok(()) };
             episode.snapshot = episodes::snapshot(&connection, episode.id)?;
-            let line = Record::new(scope, episode, key);
+            let sources = turns::sources(&connection, &episode)?;
+            let line = Record::new(scope, episode, key, sources);
             serde_json::to_writer(&mut *out, &line).map_err(std::io::Error::from)?;
             out.write_all(b"\n")?;
             count += 1;
@@ -57,29 +57,44 @@ impl Store {
 
         let added = self.database.write(|transaction| {
             let mut added = 0;
-            // Maps a namespace and an id in the file to the id in this database.
-            let mut ids = HashMap::new();
-            let mut superseded = Vec::new();
+            let mut renumbered: HashMap<&Scope, Renumbering> = HashMap::new();
+            let mut stored = Vec::new();
             for (at, entry) in entries.iter().enumerate() {
-                let ImportEntry { scope, key, episode } = entry;
-                let id = match (stored_id(transaction, entry)?, vectors.get(&at)) {
-                    (Some(id), _) => id,
+                let ImportEntry { scope, key, episode, .. } = entry;
+                let numbers = renumbered.entry(scope).or_default();
+                let episode = match (stored_id(transaction, entry)?, vectors.get(&at)) {
+                    (Some(id), _) => {
+                        let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
+                        episodes::get(transaction, ns.id, id)?
+                            .unwrap_or(Episode { id, ..Episode::default() })
+                    }
                     (None, Some(vector)) => {
                         let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
+                        let episode = numbers.translate(episode, turns::next_id(transaction)?);
+                        episodes::insert(transaction, ns.id, &episode, Some(*key), vector)?;
                         added += 1;
-                        episodes::insert(transaction, ns.id, episode, Some(*key), vector)?
+                        episode
                     }
                     // It was forgotten while the others were embedded.
                     (None, None) => continue,
                 };
-                if episode.id != 0 {
-                    ids.insert((scope, episode.id), id);
-                }
-                superseded.extend(episode.superseded_by.map(|by| (id, (scope, by))));
+                numbers.learn(&entry.episode, &episode);
+                stored.push((entry, episode.id, episode.turn));
             }
-            for (id, by) in superseded {
-                // No episode has the id 0, which stands for one that is not in the file.
-                episodes::supersede(transaction, id, ids.get(&by).copied().unwrap_or(0))?;
+            for (ImportEntry { scope, episode, sources, .. }, id, turn) in stored {
+                let ids = &renumbered[scope].ids;
+                if let Some(by) = episode.superseded_by {
+                    // No episode has the id 0, which stands for one that is not in the file.
+                    episodes::supersede(
+                        transaction,
+                        id,
+                        ids.get(&by).copied().filter(|&by| by != id).unwrap_or(0),
+                    )?;
+                }
+                for (turn, source) in sources.iter().filter_map(|source| turn.zip(ids.get(source)))
+                {
+                    turns::add_source(transaction, turn, *source)?;
+                }
             }
             Ok(added)
         })?;
@@ -87,6 +102,38 @@ impl Store {
             self.refresh_index(scope, IndexSlot::complete);
         }
         Ok(Imported { added, repeated: entries.len() - added })
+    }
+}
+
+/// Maps the numbers of one namespace in a file to those in this database.
+#[derive(Default)]
+struct Renumbering {
+    ids: BTreeMap<i64, i64>,
+    turns: HashMap<i64, i64>,
+    threads: HashMap<i64, i64>,
+}
+
+impl Renumbering {
+    /// An episode of the file, as it is stored under `id`.
+    fn translate(&self, episode: &Episode, id: i64) -> Episode {
+        let group = |known: &HashMap<i64, i64>, number| known.get(&number).copied().unwrap_or(id);
+        let mut stored = Episode {
+            id,
+            turn: episode.turn.map(|turn| group(&self.turns, turn)),
+            thread: episode.thread.map(|thread| group(&self.threads, thread)),
+            ..episode.clone()
+        };
+        // A line sorts just after the episode whose id it has.
+        for line in &mut stored.lines {
+            line.id = self.ids.range(..=line.id).next_back().map_or(0, |(_, &before)| before);
+        }
+        stored
+    }
+
+    fn learn(&mut self, file: &Episode, stored: &Episode) {
+        self.ids.extend((file.id != 0).then_some((file.id, stored.id)));
+        self.turns.extend(file.turn.zip(stored.turn));
+        self.threads.extend(file.thread.zip(stored.thread));
     }
 }
 
@@ -113,12 +160,9 @@ fn embed_new(
     Ok(vectors)
 }
 
-/// The id that the entry was once stored with. One that was dropped or forgotten has none, so an
+/// The id that the entry was once stored with. One that was forgotten has none, so an
 /// import brings it back.
 fn stored_id(connection: &Connection, entry: &ImportEntry) -> Result<Option<i64>, Error> {
     let Some(ns) = namespaces::find(connection, &entry.scope)? else { return Ok(None) };
-    Ok(match keys::find(connection, ns.id, entry.key)? {
-        Some(KeyStatus::Stored(id)) => Some(id),
-        Some(KeyStatus::Rejected) | None => None,
-    })
+    keys::find(connection, ns.id, entry.key)
 }

@@ -1,15 +1,38 @@
 //! Folding: makes room in a full namespace by replacing its least valuable episodes with summaries.
+//!
+//! A stale fact must never outlast the statement that corrected it. So text is only ever lost
+//! oldest first, from summaries, and an episode takes the older ones like it along when it is folded.
+
+use std::collections::BTreeSet;
+
+use rusqlite::Connection;
 
 use super::Store;
-use crate::database::{NamespaceRow, episodes, namespaces};
+use crate::database::{NamespaceRow, episodes, namespaces, turns};
+use crate::embed::dot;
 use crate::policy::finite;
-use crate::summary::{CLUSTER_SIZE, clusters, summarise};
-use crate::{Error, Kind, Policy, Scope};
+use crate::summary::{CLUSTER_SIZE, clusters, listed, summarise};
+use crate::{Episode, Error, Kind, Policy, Scope};
 
 /// The most room that a fold makes beyond what is needed.
 const MAX_SLACK: usize = 1000;
 /// Episodes that are clustered together, in one transaction.
 const BATCH: usize = 256 * CLUSTER_SIZE;
+/// How many of an episode's nearest it may be a correction of, and how near they must be.
+const CORRECTED: usize = 6;
+const CORRECTED_SIMILARITY: f32 = 0.24;
+
+/// When something was said: its time, and then its id.
+type Moment = (i64, i64);
+
+/// A namespace's episodes, as a fold needs them.
+#[derive(Default)]
+struct Census {
+    /// Least worth first.
+    originals: Vec<(f32, i64)>,
+    /// The newest and the oldest line of each, and its id. The earliest to end comes first.
+    summaries: Vec<(Moment, Moment, i64)>,
+}
 
 /// Brings `scope` within its capacity, and returns how many episodes went.
 pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Result<usize, Error> {
@@ -29,11 +52,26 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
-            let mut ids = by_worth(store, &ns, policy)?;
-            // Fold extra episodes, because each summary itself counts against the capacity.
-            ids.truncate(excess + excess.div_ceil(CLUSTER_SIZE - 1));
-            for batch in ids.chunks(BATCH) {
-                folded += replace(store, scope, batch, target)?;
+            let Census { mut originals, summaries } = census(store, &ns, policy)?;
+            let surplus = summaries.len().saturating_sub(capacity / 2).min(excess);
+            if surplus > 0 {
+                let horizon = summaries[surplus - 1].0;
+                folded += store
+                    .database
+                    .write(|transaction| expire(transaction, ns.id, &summaries, horizon))?;
+            } else {
+                // Fold extra episodes, because each summary itself counts against the capacity.
+                originals.truncate(excess + excess.div_ceil(CLUSTER_SIZE - 1));
+                let ids = with_corrected(
+                    store,
+                    scope,
+                    &ns,
+                    originals.iter().map(|&(_, id)| id).collect(),
+                )?;
+                let size = ids.len().div_ceil(ids.len().div_ceil(BATCH).max(1)).max(1);
+                for batch in ids.chunks(size) {
+                    folded += replace(store, scope, batch, target)?;
+                }
             }
         }
         if folded == before {
@@ -42,20 +80,79 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
     }
 }
 
-/// What may be folded, least worth first. Summaries are spared until they fill half the namespace,
-/// since they would otherwise be cut again by every fold.
-fn by_worth(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<Vec<i64>, Error> {
-    let (mut originals, mut summaries) = (Vec::new(), Vec::new());
+fn census(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<Census, Error> {
+    let mut census = Census::default();
     episodes::each(&*store.database.connect()?, ns.id, |episode| {
-        let pool = if episode.kind == Kind::Summary { &mut summaries } else { &mut originals };
-        pool.push((episode.id, finite("worth", policy.worth(&episode))?));
+        if episode.kind == Kind::Summary {
+            let (moments, own) =
+                (episode.lines.iter().map(|line| (line.time, line.id)), (episode.time, episode.id));
+            census.summaries.push((
+                moments.clone().max().unwrap_or(own),
+                moments.min().unwrap_or(own),
+                episode.id,
+            ));
+        } else {
+            census.originals.push((finite("worth", policy.worth(&episode))?, episode.id));
+        }
         Ok(())
     })?;
-    let mut pool =
-        if summaries.len() > store.settings.capacity / 2 { summaries } else { originals };
     // The sort is stable, so the older of two equal episodes goes first.
-    pool.sort_by(|a, b| a.1.total_cmp(&b.1));
-    Ok(pool.into_iter().map(|(id, _)| id).collect())
+    census.originals.sort_by(|a, b| a.0.total_cmp(&b.0));
+    census.summaries.sort_unstable();
+    Ok(census)
+}
+
+/// Deletes every folded line up to `horizon`, and returns how many summaries that emptied.
+fn expire(
+    transaction: &Connection,
+    ns: i64,
+    summaries: &[(Moment, Moment, i64)],
+    horizon: Moment,
+) -> Result<usize, Error> {
+    let mut emptied = 0;
+    for &(_, _, id) in summaries.iter().filter(|(_, oldest, _)| *oldest <= horizon) {
+        let Some(mut summary) = episodes::get(transaction, ns, id)? else { continue };
+        summary.lines.retain(|line| (line.time, line.id) > horizon);
+        if summary.lines.is_empty() {
+            episodes::delete(transaction, id)?;
+            emptied += 1;
+        } else {
+            summary.outcome = listed(&summary.lines);
+            episodes::rewrite(transaction, ns, &summary)?;
+        }
+    }
+    Ok(emptied)
+}
+
+/// These episodes, and the older ones that they may have corrected, in the order of their ids.
+fn with_corrected(
+    store: &Store,
+    scope: &Scope,
+    ns: &NamespaceRow,
+    chosen: Vec<i64>,
+) -> Result<Vec<i64>, Error> {
+    let connection = store.database.connect()?;
+    let mut ids: BTreeSet<i64> = chosen.iter().copied().collect();
+    for id in chosen {
+        let found = episodes::live(&connection, ns.id, id)?;
+        let Some((episode, vector)) = found.filter(|(episode, _)| !episode.is_assistants()) else {
+            continue;
+        };
+        let nearest = store
+            .indexes
+            .with(scope, |slot| slot.current(&connection, ns)?.nearest(&vector, CORRECTED))?;
+        for other in nearest {
+            let Some((other, its_vector)) = episodes::live(&connection, ns.id, other)? else {
+                continue;
+            };
+            let is_older =
+                other.kind == Kind::Episode && (other.time, other.id) < (episode.time, id);
+            if is_older && dot(&vector, &its_vector) >= CORRECTED_SIMILARITY {
+                ids.insert(other.id);
+            }
+        }
+    }
+    Ok(ids.into_iter().collect())
 }
 
 /// Replaces these episodes with summaries, unless another fold has made the room meanwhile.
@@ -63,17 +160,24 @@ fn replace(store: &Store, scope: &Scope, ids: &[i64], target: usize) -> Result<u
     store.database.write(|transaction| {
         let ns = namespaces::find(transaction, scope)?;
         let Some(ns) = ns.filter(|ns| ns.stored > target) else { return Ok(0) };
+        let remove = |episode: &Episode, heirs: &[i64]| {
+            turns::bequeath(transaction, episode, heirs)?;
+            episodes::delete(transaction, episode.id)
+        };
         let mut members = Vec::new();
         for &id in ids {
             members.extend(episodes::live(transaction, ns.id, id)?);
         }
         let mut folded = 0;
+        // A reply is deleted instead. In a summary, it could not be forgotten with what it repeats.
+        for (reply, _) in members.extract_if(.., |(episode, _)| episode.is_assistants()) {
+            remove(&reply, &turns::origins(transaction, &reply)?)?;
+            folded += 1;
+        }
         for cluster in clusters(members).into_iter().filter(|cluster| cluster.len() > 1) {
             let (summary, vector) = summarise(&cluster);
-            episodes::insert(transaction, ns.id, &summary, None, &vector)?;
-            for (member, _) in &cluster {
-                episodes::delete(transaction, member.id)?;
-            }
+            let id = episodes::insert(transaction, ns.id, &summary, None, &vector)?;
+            cluster.iter().try_for_each(|(member, _)| remove(member, &[id]))?;
             folded += cluster.len();
         }
         Ok(folded)

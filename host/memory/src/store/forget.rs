@@ -1,25 +1,93 @@
-//! Erasing episodes.
+//! Erasing and correcting episodes.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rusqlite::Connection;
 
 use super::Store;
-use crate::database::{episodes, keys, namespaces, pending_erasure, schedule_erasure};
-use crate::{Error, Scope};
+use crate::database::{episodes, keys, namespaces, pending_erasure, schedule_erasure, turns};
+use crate::embed::unit_vectors;
+use crate::terms::Terms;
+use crate::{Episode, Error, Role, Scope};
 
 /// The most episodes deleted in one transaction, so that other writers are not starved.
 const BATCH: usize = 512;
 
+/// The new parts of an episode. None leaves a part as it is.
+#[derive(Clone, Debug, Default)]
+pub struct Correction {
+    /// See [`Episode::goal`].
+    pub goal: Option<String>,
+    /// See [`Episode::decision`].
+    pub decision: Option<String>,
+    /// See [`Episode::outcome`].
+    pub outcome: Option<String>,
+    /// See [`Episode::time`].
+    pub time: Option<i64>,
+}
+
 impl Store {
-    /// Erases the episodes of `scope` with these ids from every file, and returns how many there
-    /// were. Their keys stay, so that a resent history does not bring them back.
+    /// Erases the episodes of `scope` with these ids, and their echoes, from every file. Returns how
+    /// many that made. What they had superseded is recalled again.
     pub fn forget(&self, scope: &Scope, ids: &[i64]) -> Result<usize, Error> {
         let count = self.database.delete(|transaction| {
-            let ns = namespaces::find(transaction, scope)?;
-            ns.map_or(Ok(0), |ns| delete_episodes(transaction, ns.id, ids))
+            let Some(ns) = namespaces::find(transaction, scope)? else { return Ok(0) };
+            let mut doomed = BTreeSet::new();
+            for &id in ids {
+                let Some(episode) = episodes::get(transaction, ns.id, id)? else { continue };
+                doomed.extend(echoes(transaction, ns.id, &episode)?);
+                doomed.insert(id);
+            }
+            if !doomed.is_empty() {
+                erase_episodes(transaction, ns.id, &doomed)?;
+            }
+            Ok(doomed.len())
         })?;
         self.finish_forgetting(scope, count)
+    }
+
+    /// Changes an episode in place, and erases its old text and its echoes from every file. Returns
+    /// it and the number of those echoes; none if there is no such episode.
+    pub fn correct(
+        &self,
+        scope: &Scope,
+        id: i64,
+        correction: Correction,
+    ) -> Result<Option<(Episode, usize)>, Error> {
+        let find = |connection: &Connection| {
+            let Some(ns) = namespaces::find(connection, scope)? else { return Ok(None) };
+            Ok::<_, Error>(episodes::get(connection, ns.id, id)?.map(|episode| (ns, episode)))
+        };
+        let Some((_, old)) = find(&*self.database.connect()?)? else { return Ok(None) };
+        if !old.lines.is_empty() {
+            return Err(Error::Invalid(
+                "a summary holds several episodes, and can only be forgotten".into(),
+            ));
+        }
+        let Correction { goal, decision, outcome, time } = correction;
+        let new = Episode {
+            goal: goal.unwrap_or(old.goal.clone()),
+            decision: decision.unwrap_or(old.decision.clone()),
+            outcome: outcome.unwrap_or(old.outcome.clone()),
+            time: time.unwrap_or(old.time),
+            ..old
+        };
+        let vector = unit_vectors(&*self.embedder, &[new.text()])?.remove(0);
+        let embedder = self.embedder_info(vector.len())?;
+        let corrected = self.database.write(|transaction| {
+            let Some((ns, old)) = find(transaction)? else { return Ok(None) };
+            let ns = ns.check_embedder(&embedder)?.id;
+            let new = Episode { superseded_by: old.superseded_by, ..new };
+            let doomed =
+                if old.repeats(&new) { BTreeSet::new() } else { echoes(transaction, ns, &old)? };
+            keys::remove(transaction, ns, id)?;
+            episodes::renew(transaction, id, &vector)?;
+            episodes::rewrite(transaction, ns, &new)?;
+            erase_episodes(transaction, ns, &doomed)?;
+            Ok(Some((new, doomed.len())))
+        })?;
+        self.finish_forgetting(scope, usize::from(corrected.is_some())).map(|_| corrected)
     }
 
     /// Erases `scope` and its keys from every file, and returns how many episodes it had.
@@ -72,19 +140,33 @@ fn delete_namespace(store: &Store, scope: &Scope) -> Result<usize, Error> {
     }
 }
 
-fn delete_episodes(transaction: &Connection, ns: i64, ids: &[i64]) -> Result<usize, Error> {
-    let mut count = 0;
+/// The replies that may repeat an episode, and the brief answers that quote them doing so.
+fn echoes(connection: &Connection, ns: i64, episode: &Episode) -> Result<BTreeSet<i64>, Error> {
+    let mut echoes: BTreeSet<i64> = turns::echoes(connection, episode.id)?.into_iter().collect();
+    let terms = Terms::of(&episode.text());
+    for id in echoes.clone().into_iter().chain([episode.id]) {
+        let Some(thread) = episodes::get(connection, ns, id)?.and_then(|reply| reply.thread) else {
+            continue;
+        };
+        let next = turns::around(connection, thread, id, 1)?.into_iter().find(|&other| other > id);
+        let answer = next.map_or(Ok(None), |next| episodes::get(connection, ns, next))?;
+        let quotes = |answer: &Episode| {
+            answer.role == Some(Role::User) && terms.shares_name(&Terms::of(&answer.goal))
+        };
+        echoes.extend(answer.filter(quotes).map(|answer| answer.id));
+    }
+    echoes.remove(&episode.id);
+    Ok(echoes)
+}
+
+/// Deletes episodes, and has every trace of the namespace's old text erased.
+fn erase_episodes(transaction: &Connection, ns: i64, ids: &BTreeSet<i64>) -> Result<(), Error> {
     for &id in ids {
-        if let Some(key) = episodes::key(transaction, ns, id)? {
-            keys::mark_rejected(transaction, ns, key)?;
-            episodes::delete(transaction, id)?;
-            count += 1;
-        }
+        episodes::restore_predecessors(transaction, ns, id)?;
+        keys::remove(transaction, ns, id)?;
+        episodes::delete(transaction, id)?;
     }
-    if count > 0 {
-        // Discard the index, because a vector reveals much of its text and HNSW cannot delete one.
-        namespaces::renew_epoch(transaction, ns)?;
-        schedule_erasure(transaction)?;
-    }
-    Ok(count)
+    // Discard the index, because a vector reveals much of its text and HNSW cannot delete one.
+    namespaces::renew_epoch(transaction, ns)?;
+    schedule_erasure(transaction)
 }

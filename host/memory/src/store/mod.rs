@@ -1,5 +1,6 @@
 //! The store's facade.
 
+mod batch;
 mod export;
 mod fold;
 mod forget;
@@ -13,11 +14,13 @@ use rusqlite::Connection;
 use serde::Serialize;
 use ws_core::lock;
 
+pub use self::forget::Correction;
+pub use self::write::Turn;
 use crate::database::episodes::Cursor;
 use crate::database::namespaces::EmbedderInfo;
-use crate::database::{Database, NamespaceRow, episodes, keys, namespaces};
+use crate::database::{Database, NamespaceRow, episodes, namespaces};
 use crate::index::{IndexSlot, Indexes};
-use crate::{Cue, Embed, Episode, Error, Key, Scope, Settings};
+use crate::{Embed, Episode, Error, Scope, Settings};
 
 /// The warning for a user who forgot episodes, while [`Store::has_pending_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
@@ -47,12 +50,10 @@ pub struct Namespace {
 /// What a write did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct WriteReport {
-    /// The ids of the drafts that were admitted, in order.
+    /// The ids of the episodes that were admitted, in order.
     pub stored: Vec<i64>,
-    /// Drafts that the policy turned down.
+    /// Episodes that the policy turned down.
     pub dropped: usize,
-    /// Drafts whose key had been seen.
-    pub repeated: usize,
     /// Episodes that the new ones replaced.
     pub superseded: usize,
     /// Episodes that were removed to make room.
@@ -77,20 +78,6 @@ impl Store {
         let folder = path.with_added_extension("index");
         let indexes = Indexes::new(database.clone(), folder, settings.open_indexes);
         Ok(Self { database, indexes, settings, embedder, recalls: Mutex::default() })
-    }
-
-    /// Embeds a text to search for.
-    pub fn cue(&self, text: &str) -> Result<Cue, Error> {
-        Cue::new(&*self.embedder, text)
-    }
-
-    /// For each key, whether a draft with it was ever judged in `scope`, whatever became of it.
-    pub fn seen(&self, scope: &Scope, keys: &[Key]) -> Result<Vec<bool>, Error> {
-        let connection = self.database.connect()?;
-        let Some(ns) = namespaces::find(&connection, scope)? else {
-            return Ok(vec![false; keys.len()]);
-        };
-        keys.iter().map(|&key| Ok(keys::find(&connection, ns.id, key)?.is_some())).collect()
     }
 
     /// Counts a recall of each episode, without ever waiting or failing. While another thread or

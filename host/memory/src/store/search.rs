@@ -1,80 +1,213 @@
-//! Finding episodes by meaning and by exact terms.
+//! Gathers a namespace's candidates for a cue: by meaning, by terms, by time and by adjacency.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
 
 use rusqlite::Connection;
 
 use super::Store;
-use crate::database::{episodes, namespaces, postings};
-use crate::index::VectorIndex;
-use crate::ranking::{self, Candidate};
-use crate::{Cue, Error, Hit, Policy, Scope, Settings};
+use crate::database::{NamespaceRow, PooledConnection, episodes, namespaces, postings, turns};
+use crate::embed::dot;
+use crate::search::candidate::{Candidate, Rarities};
+use crate::search::cue::{Cue, Speaker, addresses};
+use crate::search::{Query, Source};
+use crate::terms::Terms;
+use crate::{Episode, Error, Role, Scope};
 
-/// The fewest episodes that each of the two indexes is asked for.
-pub(super) const MIN_CANDIDATES: usize = 16;
+/// Each ranking gives at least this many candidates. It gives more, up to the second number, until
+/// it has given the third number of different statements.
+const CANDIDATES: usize = 80;
+const MAX_CANDIDATES: usize = 1536;
+const STATEMENTS: usize = 24;
+/// The newest holders of a term that are read.
+const POSTINGS: usize = 4096;
+/// A period with no more episodes than this is scanned, since the index might hold none of them
+/// among its nearest.
+const MAX_SCANNED: usize = 4096;
+/// The best candidates, whose neighbours become candidates too.
+const WITH_NEIGHBOURS: usize = 40;
+/// Mentions of a name that are read to tell whether it is what one side calls the other.
+const MENTIONS: usize = 16;
+
+/// One namespace, open for a search.
+pub(crate) struct NamespaceSource<'a> {
+    store: &'a Store,
+    scope: &'a Scope,
+    connection: PooledConnection<'a>,
+    ns: NamespaceRow,
+}
 
 impl Store {
-    /// The `top_k` hits that `policy` weighs highest, best first; of equals, the newer. It counts
-    /// no recall: see [`Store::count_recalls`].
-    pub fn search(
-        &self,
-        scope: &Scope,
-        cue: &Cue,
-        top_k: usize,
-        policy: &mut dyn Policy,
-    ) -> Result<Vec<Hit>, Error> {
-        let embedder = self.embedder_info(cue.vector.len())?;
+    /// None if nothing was written to `scope`.
+    pub(crate) fn source<'a>(
+        &'a self,
+        scope: &'a Scope,
+    ) -> Result<Option<NamespaceSource<'a>>, Error> {
         let connection = self.database.connect()?;
-        let candidates = self.indexes.with(scope, |slot| {
-            let Some(ns) = namespaces::find(&connection, scope)? else {
-                slot.clear();
-                return Ok(Vec::new());
-            };
-            let ns = ns.check_embedder(&embedder)?;
-            let vectors = slot.current(&connection, &ns)?;
-            let count = MIN_CANDIDATES.max(2 * top_k.min(Settings::MAX_TOP_K));
-            candidates(&connection, ns.id, vectors, cue, count, Vec::new())
-        })?;
-        let mut hits = ranking::pick(cue, candidates, self.settings.threshold, top_k, policy)?;
-        for hit in &mut hits {
-            hit.episode.snapshot = episodes::snapshot(&connection, hit.episode.id)?;
-        }
-        Ok(hits)
+        let Some(ns) = namespaces::find(&connection, scope)? else {
+            self.indexes.with(scope, |slot| slot.clear());
+            return Ok(None);
+        };
+        let embedder = self.embedder_info(ns.width)?;
+        Ok(Some(NamespaceSource {
+            store: self,
+            scope,
+            connection,
+            ns: ns.check_embedder(&embedder)?,
+        }))
     }
 }
 
-/// Collects the `count` live episodes nearest to `cue`, those that hold its rarest terms, and those
-/// in `unindexed`.
-pub(super) fn candidates(
-    connection: &Connection,
+/// The candidates that have been read so far, by id.
+pub(super) struct Pool<'a> {
+    connection: &'a Connection,
     ns: i64,
-    vectors: &mut VectorIndex,
-    cue: &Cue,
-    count: usize,
-    unindexed: Vec<i64>,
-) -> Result<Vec<Candidate>, Error> {
-    let mut tried = HashSet::new();
-    let mut found = Vec::new();
-    // Returns how many are found so far.
-    let mut fetch = |ids: Vec<i64>| -> Result<usize, Error> {
-        for id in ids.into_iter().filter(|&id| tried.insert(id)) {
-            if let Some((episode, vector)) = episodes::live(connection, ns, id)? {
-                found.push(Candidate::new(cue, episode, &vector));
+    cue: &'a Cue,
+    rarities: Rarities,
+    pub found: BTreeMap<i64, Vec<Candidate>>,
+}
+
+impl<'a> Pool<'a> {
+    pub fn new(connection: &'a Connection, ns: i64, cue: &'a Cue, rarities: Rarities) -> Self {
+        Self { connection, ns, cue, rarities, found: BTreeMap::new() }
+    }
+
+    /// An episode's candidates: none if it is not live, and one for each line of a summary.
+    pub fn fetch(&mut self, id: i64) -> Result<&mut [Candidate], Error> {
+        if !self.found.contains_key(&id) {
+            let live = episodes::live(self.connection, self.ns, id)?;
+            let each =
+                |(episode, vector)| Candidate::each(self.cue, &self.rarities, episode, vector);
+            self.found.insert(id, live.map_or_else(Vec::new, each));
+        }
+        Ok(self.found.entry(id).or_default())
+    }
+
+    /// Reads the best of a ranking. False if it ended before it had given enough.
+    fn take(&mut self, ranking: impl Iterator<Item = i64>) -> Result<bool, Error> {
+        let mut statements = HashSet::new();
+        for (count, id) in (1..=MAX_CANDIDATES).zip(ranking) {
+            let found = self.fetch(id)?.iter().filter(|found| found.is_statement());
+            statements.extend(found.map(|found| found.hit.episode.outcome.clone()));
+            if count >= CANDIDATES && statements.len() >= STATEMENTS {
+                return Ok(true);
             }
         }
-        Ok(found.len())
-    };
-    // The index still holds what is superseded or folded, so ask for more until enough are live.
-    let mut asked = count + count / 2;
-    loop {
-        let ids = vectors.nearest(&cue.vector, asked)?;
-        let is_exhausted = ids.len() < asked;
-        if fetch(ids)? >= count || is_exhausted {
-            break;
-        }
-        asked *= 4;
+        Ok(false)
     }
-    fetch(postings::best(connection, ns, &cue.terms, MIN_CANDIDATES)?)?;
-    fetch(unindexed)?;
-    Ok(found)
+
+    fn add_neighbours(&mut self) -> Result<(), Error> {
+        let rank = |found: &Candidate| {
+            found.fit(self.cue) + if found.hit.signals.speaker { 0.3 } else { 0.0 }
+        };
+        let threaded = self.found.values().flatten().filter_map(|found| {
+            Some((rank(found), found.hit.episode.thread?, found.hit.episode.id))
+        });
+        let mut best: Vec<(f32, i64, i64)> = threaded.collect();
+        best.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (_, thread, id) in best.into_iter().take(WITH_NEIGHBOURS) {
+            let mut follows = false;
+            for id in turns::around(self.connection, thread, id, 2)? {
+                let found = self.fetch(id)?;
+                found.iter_mut().for_each(|found| found.follows_last |= follows);
+                follows = !found.is_empty();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl NamespaceSource<'_> {
+    pub fn load_snapshot(&self, episode: &mut Episode) -> Result<(), Error> {
+        episodes::snapshot(&self.connection, episode.id).map(|slots| episode.snapshot = slots)
+    }
+
+    /// Adds the nearest episodes from these times, and the best of `holders` from them.
+    fn gather(
+        &self,
+        pool: &mut Pool<'_>,
+        holders: &[i64],
+        times: Option<&RangeInclusive<i64>>,
+    ) -> Result<(), Error> {
+        let Self { store, scope, connection, ns } = self;
+        let timely = times.map(|times| episodes::during(connection, ns.id, times)).transpose()?;
+        let timely: Option<HashSet<i64>> = timely.map(HashSet::from_iter);
+        let is_timely = |id: &i64| timely.as_ref().is_none_or(|ids| ids.contains(id));
+        pool.take(holders.iter().copied().filter(is_timely))?;
+
+        let vector = &pool.cue.vector;
+        if let Some(ids) = timely.as_ref().filter(|ids| ids.len() <= MAX_SCANNED) {
+            let mut ranked = Vec::new();
+            for &id in ids {
+                ranked.extend(
+                    episodes::vector(connection, ns.id, id)?.map(|own| (dot(vector, &own), id)),
+                );
+            }
+            ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
+            return pool.take(ranked.into_iter().map(|(_, id)| id)).map(drop);
+        }
+        // The index still holds what is superseded or folded, so it may have to be asked for more.
+        for count in [2 * CANDIDATES, MAX_CANDIDATES] {
+            let ids = store
+                .indexes
+                .with(scope, |slot| slot.current(connection, ns)?.nearest(vector, count))?;
+            if pool.take(ids.iter().copied().filter(is_timely))? || ids.len() < count {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Source for NamespaceSource<'_> {
+    fn repeats(&self, sentence: &str) -> Result<usize, Error> {
+        Ok(postings::holders(&self.connection, self.ns.id, &postings::of_sentence(sentence), 64)?
+            .len())
+    }
+
+    fn speaker(&self, name: &str) -> Result<Option<Speaker>, Error> {
+        let holders =
+            |term: &str, limit| postings::holders(&self.connection, self.ns.id, term, limit);
+        if !holders(&postings::of_speaker(name), 1)?.is_empty() {
+            return Ok(Some(Speaker { name: name.into(), role: None }));
+        }
+        let terms = Terms::of(name);
+        let ids = holders(terms.iter().next().unwrap_or("-"), MENTIONS)?;
+        let mut callers = Vec::new();
+        for id in ids.iter().filter(|_| ids.len() >= MENTIONS / 2) {
+            let mention = episodes::get(&self.connection, self.ns.id, *id)?;
+            let call = mention
+                .filter(|episode| episode.name.is_none() && addresses(&episode.outcome, name));
+            callers.extend(call.and_then(|episode| episode.role));
+        }
+        let mostly =
+            |role: Role| 2 * callers.iter().filter(|&&caller| caller == role).count() > ids.len();
+        let sides = [(Role::User, Role::Assistant), (Role::Assistant, Role::User)];
+        let called = sides
+            .into_iter()
+            .find(|&(caller, called)| mostly(caller) && !callers.contains(&called));
+        Ok(called.map(|(_, role)| Speaker { name: name.into(), role: Some(role) }))
+    }
+
+    fn candidates(&mut self, cue: &Cue, query: &Query<'_>) -> Result<Vec<Candidate>, Error> {
+        let (rarities, holders) =
+            postings::search(&self.connection, &self.ns, &cue.lookups(), POSTINGS)?;
+        let mut pool = Pool::new(&self.connection, self.ns.id, cue, rarities);
+        let bounds = Some(query.times.clone()).filter(|times| *times != (i64::MIN..=i64::MAX));
+        let period = cue.period.as_ref().map(|period| period.with_aftermath());
+        // All times are searched too, because a summary's lines are older than the summary.
+        self.gather(&mut pool, &holders, None)?;
+        for times in bounds.iter().chain(&period) {
+            self.gather(&mut pool, &holders, Some(times))?;
+        }
+        pool.add_neighbours()?;
+
+        let mut candidates: Vec<Candidate> = pool.found.into_values().flatten().collect();
+        candidates.retain(|found| query.times.contains(&found.hit.episode.time));
+        for found in &mut candidates {
+            found.presence = (query.presence)(&found.hit.episode);
+            found.sources = turns::sources(&self.connection, &found.hit.episode)?;
+        }
+        Ok(candidates)
+    }
 }

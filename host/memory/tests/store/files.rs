@@ -4,12 +4,19 @@ use std::fs;
 use std::sync::Arc;
 
 use rusqlite::Connection;
-use ws_memory::{Embed, Error, Settings, Store};
+use ws_memory::{Embed, Error, Query, Retriever, Settings, Store};
 
-use crate::support::{Fixture, HashedWords, Plain, draft, found, listed, scope, word, write};
+use crate::support::{
+    Fixture, HashedWords, Plain, found, listed, said, scope, search, word, write,
+};
 
-/// Stop words alone, so that only the vectors can find them.
-const VAGUE: [&str; 2] = ["here there", "this that"];
+/// Digits tell terms apart and not vectors, so only the vectors can find these by their words.
+const VAGUE: [&str; 2] = ["here1 there1", "this1 that1"];
+
+/// The hits for the words of `VAGUE[index]`.
+fn found_by_vector(store: &Store, index: usize) -> Vec<String> {
+    found(store, &VAGUE[index].replace('1', ""))
+}
 
 #[test]
 fn an_index_file_that_is_missing_or_damaged_is_rebuilt() {
@@ -21,7 +28,7 @@ fn an_index_file_that_is_missing_or_damaged_is_rebuilt() {
     flipped[10] ^= 0x7f;
     for damaged in [Some(flipped), Some(sound[..100].to_vec()), Some(Vec::new()), None] {
         damaged.map_or_else(|| fs::remove_file(&file), |bytes| fs::write(&file, bytes)).unwrap();
-        assert_eq!(found(&fixture.other(), VAGUE[0]), [VAGUE[0]]);
+        assert_eq!(found_by_vector(&fixture.other(), 0), [VAGUE[0]]);
         assert_eq!(fs::read(&file).unwrap(), sound);
     }
 }
@@ -34,7 +41,7 @@ fn an_index_file_that_is_behind_catches_up() {
     let old = fs::read(&file).unwrap();
     write(&fixture.store, &VAGUE[1..]);
     fs::write(&file, old).unwrap();
-    assert_eq!(found(&fixture.other(), VAGUE[1]), [VAGUE[1]]);
+    assert_eq!(found_by_vector(&fixture.other(), 1), [VAGUE[1]]);
 }
 
 #[test]
@@ -50,7 +57,7 @@ fn an_index_file_that_is_ahead_of_a_restored_backup_is_rebuilt() {
 
     let restored = Store::open(&backup, Settings::default(), fixture.embedder.clone()).unwrap();
     write(&restored, &VAGUE[1..]);
-    assert_eq!(found(&restored, VAGUE[1]), [VAGUE[1]]);
+    assert_eq!(found_by_vector(&restored, 1), [VAGUE[1]]);
 }
 
 #[test]
@@ -59,13 +66,13 @@ fn a_running_store_follows_what_another_process_does() {
     let (server, command) = (&fixture.store, &fixture.other());
     let ids = write(server, &VAGUE[..1]).stored;
     write(command, &VAGUE[1..]);
-    assert_eq!(found(server, VAGUE[1]), [VAGUE[1]]);
+    assert_eq!(found_by_vector(server, 1), [VAGUE[1]]);
     command.forget(&scope(), &ids).unwrap();
-    assert!(found(server, VAGUE[0]).is_empty());
+    assert!(found_by_vector(server, 0).is_empty());
     command.forget_namespace(&scope()).unwrap();
     write(command, &VAGUE[..1]);
-    assert!(found(server, VAGUE[1]).is_empty());
-    assert_eq!(found(server, VAGUE[0]), [VAGUE[0]]);
+    assert!(found_by_vector(server, 1).is_empty());
+    assert_eq!(found_by_vector(server, 0), [VAGUE[0]]);
 }
 
 #[test]
@@ -84,12 +91,7 @@ fn a_namespace_too_large_to_scan_is_searched_before_and_after_a_restart() {
 #[test]
 fn what_is_forgotten_is_in_no_file() {
     let fixture = Fixture::new();
-    let is_on_disk = |text: &str| {
-        ["m.db", "m.db-wal"].iter().any(|name| {
-            let bytes = fs::read(fixture.folder.path().join(name)).unwrap_or_default();
-            bytes.windows(text.len()).any(|window| window == text.as_bytes())
-        })
-    };
+    let is_on_disk = |text: &str| fixture.is_on_disk(text);
     let ids = write(&fixture.store, &["password xylophone", "marmalade recipe"]).stored;
     assert!(is_on_disk("xylophone") && fixture.index_files().len() == 1);
 
@@ -109,8 +111,8 @@ fn a_write_that_the_database_refuses_midway_changes_nothing() {
     let refusal = "CREATE TRIGGER no_room BEFORE INSERT ON episodes WHEN new.outcome = 'too much'
                    BEGIN SELECT RAISE(ROLLBACK, 'disk is full'); END";
     Connection::open(fixture.path()).unwrap().execute_batch(refusal).unwrap();
-    let drafts = vec![draft("port is 2222"), draft("too much")];
-    let error = fixture.store.write(&scope(), drafts, &mut Plain).unwrap_err();
+    let passages = [said("port is 2222"), said("too much")];
+    let error = fixture.store.append(&scope(), &passages, &mut Plain).unwrap_err();
     assert!(error.to_string().contains("disk is full"));
     assert_eq!(found(&fixture.store, "port"), ["port is 1111"]);
     assert_eq!(write(&fixture.store, &["port is 2222"]).superseded, 1);
@@ -122,9 +124,9 @@ fn another_embedder_may_list_a_namespace_but_not_search_or_write_it() {
     write(&fixture.store, &["green boat"]);
     let embedder = Arc::new(HashedWords { identity: "other", ..HashedWords::default() });
     let store = Store::open(&fixture.path(), Settings::default(), embedder).unwrap();
-    let searched = store.search(&scope(), &store.cue("boat").unwrap(), 1, &mut Plain);
+    let searched = search(&store, &scope(), &Query::new("boat", 1));
     assert!(matches!(searched, Err(Error::OtherEmbedder { .. })));
-    let written = store.write(&scope(), vec![draft("soup")], &mut Plain);
+    let written = store.append(&scope(), &[said("soup")], &mut Plain);
     assert!(matches!(written, Err(Error::OtherEmbedder { .. })));
     assert_eq!(listed(&store).len(), 1);
 }
@@ -173,11 +175,24 @@ fn a_database_of_version_1_opens_with_all_that_it_held() {
     Connection::open(&path).unwrap().execute_batch(include_str!("version-1.sql")).unwrap();
     let store = Store::open(&path, Settings::default(), Arc::new(CatOrNot)).unwrap();
 
-    let hits = store.search(&scope(), &store.cue("cat").unwrap(), 3, &mut Plain).unwrap();
-    assert_eq!((hits.len(), hits[0].episode.text().as_str()), (1, "cat sleeps upstairs"));
+    let retriever = Retriever::new(Settings::default(), Arc::new(CatOrNot), None);
+    let find = |cue| {
+        retriever
+            .search(&Query::new(cue, 3), Some((&store, &scope())), None, &mut Plain)
+            .unwrap()
+            .hits
+    };
+
+    let hits = find("cat upstairs");
+    let texts = Vec::from_iter(hits.iter().map(|hit| hit.episode.text()));
+    assert_eq!(texts, ["cat sleeps upstairs", "cat sleeps outside"], "what was superseded is back");
     assert_eq!((hits[0].episode.recalls, hits[0].episode.snapshot.clone()), (3, vec![1.0]));
-    assert_eq!(hits[0].episode.tags, ["user"]);
-    assert!(found(&store, "cat 4821").contains(&"locker 4821".to_owned()));
-    assert_eq!(write(&store, &["cat sleeps outside"]).repeated, 1);
+    assert_eq!(
+        (&hits[0].episode.tags[..], hits[0].episode.role),
+        (&["user".to_owned()][..], Some(ws_memory::Role::User))
+    );
+    assert_eq!(find("cat sleeping")[0].signals.overlap, 1.0, "its terms are stemmed now");
+    assert!(find("cat 4821").iter().any(|hit| hit.episode.outcome == "locker 4821"));
+    assert_eq!(store.namespace(&scope()).unwrap().unwrap().superseded, 0);
     assert_eq!(write(&store, &["cat sleeps nowhere"]).stored, [4]);
 }

@@ -2,6 +2,7 @@
 
 mod files;
 mod folding;
+mod log;
 mod recalling;
 mod support;
 mod transfer;

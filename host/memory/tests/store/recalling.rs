@@ -3,18 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ws_memory::{Cue, Draft, Error, InMemoryStore, Key, Scope, Settings};
+use ws_memory::{Episode, Error, InMemoryStore, Query, Rerank, Retriever, Scope, Settings};
 
-use crate::support::{Fixture, HashedWords, Plain, draft, found, listed, scope, word, write};
+use crate::support::{
+    Fixture, HashedWords, Plain, found, listed, said, scope, search, word, write,
+};
 
 #[test]
 fn an_episode_is_found_by_meaning_with_its_snapshot_and_an_unrelated_cue_finds_nothing() {
     let Fixture { store, .. } = &Fixture::new();
-    let boat = Draft { snapshot: vec![0.25, -1.0], ..draft("green boat leaks") };
-    store.write(&scope(), vec![boat, draft("soup needs salt")], &mut Plain).unwrap();
-    let hits = store.search(&scope(), &store.cue("green boat").unwrap(), 5, &mut Plain).unwrap();
+    let boat = Episode { snapshot: vec![0.25, -1.0], ..said("green boat leaks") };
+    store.append(&scope(), &[boat, said("soup needs salt")], &mut Plain).unwrap();
+    let hits = search(store, &scope(), &Query::new("green boat", 5)).unwrap();
     assert_eq!(hits.len(), 1);
-    assert_eq!((hits[0].episode.snapshot.clone(), hits[0].overlap), (vec![0.25, -1.0], 1.0));
+    assert_eq!(
+        (hits[0].episode.snapshot.clone(), hits[0].signals.overlap),
+        (vec![0.25, -1.0], 1.0)
+    );
     assert!(found(store, "violin lessons").is_empty());
 
     store.count_recalls(&scope(), &[hits[0].episode.id]);
@@ -51,46 +56,10 @@ fn a_newer_fact_supersedes_a_stale_one_within_a_write_and_across_writes() {
 #[test]
 fn superseded_episodes_do_not_crowd_out_a_live_one() {
     let Fixture { store, .. } = &Fixture::new();
-    for number in 100..150 {
+    for number in 100..400 {
         write(store, &[&format!("it is {number}")]);
     }
-    // Stop words alone, so that only the vectors can find it.
-    assert_eq!(found(store, "it is"), ["it is 149"]);
-}
-
-#[test]
-fn a_resent_statement_is_judged_and_embedded_once_whatever_became_of_it() {
-    let Fixture { store, embedder, .. } = &Fixture::new();
-    let history = ["drop", "port is 1111", "port is 2222", "soup needs salt"];
-    let first = write(store, &history);
-    assert_eq!((first.stored.len(), first.dropped), (3, 1));
-    store.forget(&scope(), &first.stored[2..]).unwrap();
-
-    let again = write(store, &history);
-    assert_eq!((again.stored.len(), again.repeated), (0, 4));
-    assert_eq!(embedder.embedded.load(Ordering::Relaxed), 4);
-    let keys = [Key::new(&["drop"], 0), Key::new(&["drop"], 1)];
-    assert_eq!(store.seen(&scope(), &keys).unwrap(), [true, false]);
-}
-
-#[test]
-fn words_said_again_later_are_a_new_statement() {
-    let Fixture { store, .. } = &Fixture::new();
-    write(store, &["port is 1111", "port is 2222"]);
-    let again = Draft { key: Some(Key::new(&["port is 1111"], 1)), ..draft("port is 1111") };
-    store.write(&scope(), vec![again], &mut Plain).unwrap();
-    assert_eq!(found(store, "port"), ["port is 1111"]);
-}
-
-#[test]
-fn concurrent_writes_of_one_history_store_it_once() {
-    let fixture = Fixture::new();
-    std::thread::scope(|threads| {
-        for _ in 0..4 {
-            threads.spawn(|| write(&fixture.other(), &["green boat", "salty soup"]));
-        }
-    });
-    assert_eq!(listed(&fixture.store).len(), 2);
+    assert_eq!(found(store, "it is"), ["it is 399"]);
 }
 
 #[test]
@@ -98,7 +67,7 @@ fn a_failing_policy_undoes_its_whole_write_which_can_then_be_sent_again() {
     let Fixture { store, .. } = &Fixture::new();
     write(store, &["port is 1111"]);
     for (text, cause) in [("fail", "told to fail"), ("overreach", "found 99")] {
-        let outcome = store.write(&scope(), vec![draft("port is 2222"), draft(text)], &mut Plain);
+        let outcome = store.append(&scope(), &[said("port is 2222"), said(text)], &mut Plain);
         assert!(matches!(outcome, Err(Error::Policy(message)) if message.contains(cause)));
         assert_eq!(found(store, "port"), ["port is 1111"]);
     }
@@ -119,10 +88,8 @@ fn scopes_never_meet_even_with_room_for_one_index() {
     let ids = write(store, &["locker code 4821"]).stored;
     let stranger = Scope::new("tenant:other", "notes").unwrap();
     for other in [stranger, Scope::new("", "Notes").unwrap()] {
-        assert_eq!(store.seen(&other, &[Key::new(&["locker code 4821"], 0)]).unwrap(), [false]);
-        store.write(&other, vec![draft("locker code 9999")], &mut Plain).unwrap();
-        let cue = store.cue("locker code 4821").unwrap();
-        let hits = store.search(&other, &cue, 5, &mut Plain).unwrap();
+        store.append(&other, &[said("locker code 9999")], &mut Plain).unwrap();
+        let hits = search(store, &other, &Query::new("locker code 4821", 5)).unwrap();
         assert_eq!((hits.len(), hits[0].episode.outcome.as_str()), (1, "locker code 9999"));
         assert_eq!(store.forget(&other, &ids).unwrap(), 0);
         assert_eq!(store.forget_namespace(&other).unwrap(), 1);
@@ -148,10 +115,48 @@ fn episodes_are_listed_from_either_end() {
 #[test]
 fn a_transient_index_embeds_nothing_until_it_is_searched() {
     let embedder = Arc::new(HashedWords::default());
-    let mut index = InMemoryStore::new(&Settings::default(), embedder.clone());
-    let id = index.add(draft("green boat leaks"));
-    index.add(draft("soup needs salt"));
+    let mut index = InMemoryStore::new(embedder.clone());
+    index.push(said("green boat leaks"));
+    index.push(said("soup needs salt"));
     assert_eq!(embedder.embedded.load(Ordering::Relaxed), 0);
-    let hits = index.search(&Cue::new(&*embedder, "boat").unwrap(), 2, &mut Plain).unwrap();
-    assert_eq!(hits.iter().map(|hit| hit.episode.id).collect::<Vec<_>>(), [id]);
+    let retriever = Retriever::new(Settings::default(), embedder, None);
+    let hits =
+        retriever.search(&Query::new("boat", 2), None, Some(&mut index), &mut Plain).unwrap().hits;
+    assert_eq!(Vec::from_iter(hits.iter().map(|hit| &hit.episode.outcome)), ["green boat leaks"]);
+}
+
+#[test]
+fn a_search_within_times_finds_what_many_nearer_episodes_outside_them_would_hide() {
+    let Fixture { store, .. } = &Fixture::new();
+    let line = |time: usize, text: String| format!(r#"{{"time": {time}, "outcome": "{text}"}}"#);
+    let mut lines: Vec<String> =
+        (0..2000).map(|number| line(9000, format!("green boat {number}"))).collect();
+    lines.insert(0, line(50, "the old green boat sank".into()));
+    store.import("", Some("notes"), &mut lines.join("\n").as_bytes(), &mut |_, _| {}).unwrap();
+    let hits =
+        search(store, &scope(), &Query { times: 0..=100, ..Query::new("green boat", 5) }).unwrap();
+    assert_eq!(Vec::from_iter(hits.iter().map(|hit| hit.episode.time)), [50]);
+}
+
+struct Broken;
+
+impl Rerank for Broken {
+    fn score(&self, _: &str, _: &[String]) -> Result<Vec<f32>, Error> {
+        Err(Error::Reranker("broken".into()))
+    }
+}
+
+#[test]
+fn the_reranker_is_asked_only_where_the_first_stage_is_unclear_and_may_fail() {
+    let Fixture { store, embedder, .. } = &Fixture::new();
+    write(store, &["the green boat is in Oban"]);
+    let retriever = Retriever::new(Settings::default(), embedder.clone(), Some(Arc::new(Broken)));
+    for (cue, hits, is_asked) in
+        [("where is the green boat", 1, false), ("boat", 1, true), ("violin", 0, false)]
+    {
+        let found = retriever
+            .search(&Query::new(cue, 1), Some((store, &scope())), None, &mut Plain)
+            .unwrap();
+        assert_eq!((found.hits.len(), found.degraded.is_some()), (hits, is_asked), "{cue}");
+    }
 }

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use ws_memory::{
-    Admission, Draft, Embed, Episode, Error, Hit, Key, Policy, Scope, Settings, Store, WriteReport,
+    Admission, Embed, Episode, Error, Hit, Policy, Query, Retriever, Role, Scope, Settings, Store,
+    Turn, WriteReport,
 };
 
 /// Sums a hashed direction for each word. Like a real embedder, it is blind to numbers.
@@ -44,7 +45,8 @@ pub struct Plain;
 impl Policy for Plain {
     fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String> {
         let text = proposed.text();
-        let twins = (0_u32..).zip(nearest).filter(|(_, hit)| hit.similarity > 0.99);
+        let is_twin = |hit: &Hit| hit.similarity > 0.99 && hit.episode.role == proposed.role;
+        let twins = (0_u32..).zip(nearest).filter(|(_, hit)| is_twin(hit));
         let supersedes = twins.map(|(index, _)| index).collect();
         let importance = if text.contains("vital") { 1.0 } else { 0.5 };
         match text.as_str() {
@@ -57,7 +59,7 @@ impl Policy for Plain {
 
     fn weigh(&mut self, _: &str, found: &Hit) -> Result<f32, String> {
         let is_shunned = found.episode.outcome.contains("shunned");
-        Ok(if is_shunned { 0.0 } else { found.similarity + found.overlap })
+        Ok(if is_shunned { 0.0 } else { found.similarity + found.signals.overlap })
     }
 
     fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
@@ -92,6 +94,13 @@ impl Fixture {
         Store::open(&self.path(), Settings::default(), self.embedder.clone()).unwrap()
     }
 
+    pub fn is_on_disk(&self, text: &str) -> bool {
+        ["m.db", "m.db-wal"].iter().any(|name| {
+            let bytes = std::fs::read(self.folder.path().join(name)).unwrap_or_default();
+            bytes.windows(text.len()).any(|window| window == text.as_bytes())
+        })
+    }
+
     pub fn index_files(&self) -> Vec<PathBuf> {
         let entries = std::fs::read_dir(self.folder.path().join("m.db.index")).unwrap();
         entries.map(|entry| entry.unwrap().path()).collect()
@@ -102,18 +111,43 @@ pub fn scope() -> Scope {
     Scope::new("", "notes").unwrap()
 }
 
-pub fn draft(text: &str) -> Draft {
-    Draft { outcome: text.into(), key: Some(Key::new(&[text], 0)), ..Draft::default() }
+/// What a user said, a minute into 1970.
+pub fn said(text: &str) -> Episode {
+    Episode { time: 60, ..Episode::said_by(Role::User, text) }
 }
 
 pub fn write(store: &Store, texts: &[&str]) -> WriteReport {
-    store.write(&scope(), texts.iter().map(|text| draft(text)).collect(), &mut Plain).unwrap()
+    store
+        .append(&scope(), &Vec::from_iter(texts.iter().map(|text| said(text))), &mut Plain)
+        .unwrap()
+}
+
+/// A request's turn, with the model's reply unless that is empty.
+pub fn turn(text: &str, reply: &str) -> Turn<'static> {
+    let generated =
+        Episode { time: 60, generated: true, ..Episode::said_by(Role::Assistant, reply) };
+    let reply = Vec::from_iter((!reply.is_empty()).then_some(generated));
+    Turn { messages: vec![said(text)], reply, ..Turn::default() }
+}
+
+/// Returns the ids that were stored.
+pub fn converse(store: &Store, turn: Turn<'_>) -> Vec<i64> {
+    store.write_turn(&scope(), &turn, &mut Plain).unwrap().stored
+}
+
+pub fn search(store: &Store, scope: &Scope, query: &Query<'_>) -> Result<Vec<Hit>, Error> {
+    let retriever = Retriever::new(Settings::default(), Arc::new(HashedWords::default()), None);
+    Ok(retriever.search(query, Some((store, scope)), None, &mut Plain)?.hits)
 }
 
 /// The outcomes of the best three hits.
 pub fn found(store: &Store, cue: &str) -> Vec<String> {
-    let hits = store.search(&scope(), &store.cue(cue).unwrap(), 3, &mut Plain).unwrap();
+    let hits = search(store, &scope(), &Query::new(cue, 3)).unwrap();
     hits.into_iter().map(|hit| hit.episode.outcome).collect()
+}
+
+pub fn outcomes(store: &Store) -> Vec<String> {
+    listed(store).into_iter().map(|episode| episode.outcome).collect()
 }
 
 pub fn listed(store: &Store) -> Vec<Episode> {

@@ -1,8 +1,8 @@
 //! Export and import.
 
-use ws_memory::{Draft, Error, Imported, Scope, Store};
+use ws_memory::{Episode, Error, Imported, Scope, Store, Turn};
 
-use crate::support::{Fixture, Plain, draft, found, listed, scope, write};
+use crate::support::{Fixture, Plain, converse, found, listed, said, scope, turn, write};
 
 fn import(store: &Store, namespace: Option<&str>, mut lines: &[u8]) -> Result<Imported, Error> {
     store.import("", namespace, &mut lines, &mut |_, _| {})
@@ -21,17 +21,29 @@ fn an_export_imports_as_it_was_and_only_once() {
     let ids = write(from, &["port is 1111", "port is 2222"]).stored;
     from.count_recalls(&scope(), &ids[1..]);
     let tags = vec!["sea".into()];
-    let full = Draft { tags, snapshot: vec![0.1, 2.0], key: None, ..draft("two\nlines") };
-    from.write(&scope(), vec![full], &mut Plain).unwrap();
+    let full =
+        Episode { tags, snapshot: vec![0.1, 2.0], name: Some("Ada".into()), ..said("two\nlines") };
+    converse(from, Turn { messages: vec![full], recalled: vec![ids[1]], ..turn("", "a reply") });
 
     let lines = export(from);
-    assert_eq!(import(to, None, &lines).unwrap(), Imported { added: 3, repeated: 0 });
+    assert_eq!(import(to, None, &lines).unwrap(), Imported { added: 4, repeated: 0 });
     assert_eq!(export(to), lines);
     assert_eq!(found(to, "port"), ["port is 2222"]);
-    assert_eq!(write(to, &["port is 1111"]).repeated, 1);
     for store in [from, to] {
-        assert_eq!(import(store, None, &lines).unwrap(), Imported { added: 0, repeated: 3 });
+        assert_eq!(import(store, None, &lines).unwrap(), Imported { added: 0, repeated: 4 });
     }
+}
+
+#[test]
+fn an_imported_reply_still_goes_with_what_it_drew_on() {
+    let (Fixture { store: from, .. }, Fixture { store: to, .. }) =
+        &(Fixture::new(), Fixture::new());
+    let recalled = write(from, &["code is 4821"]).stored;
+    converse(from, Turn { recalled, ..turn("which code", "it is 4821") });
+    converse(to, turn("green boat", "fine"));
+    import(to, None, &export(from)).unwrap();
+    assert_eq!(to.forget(&scope(), &[listed(to)[2].id]).unwrap(), 2);
+    assert_eq!(listed(to).len(), 3);
 }
 
 #[test]
@@ -62,7 +74,7 @@ fn a_bad_line_is_named_and_nothing_is_imported() {
         (b"{\"outcome\": \"x\"}\r{\"outcome\": \"y\"}\r", "not CR alone"),
         (b"\xff", "utf-8"),
         (br#"{"text": "x"}"#, "unknown field `text`"),
-        (br#"{"version": 2, "text": "x"}"#, "expected version 1, found 2"),
+        (br#"{"version": 3, "text": "x"}"#, "expected version 1 or 2, found 3"),
         (br#"{"outcome": "x"}"#, "`namespace`"),
         (br#"{"namespace": "a/b", "outcome": "x"}"#, "'/'"),
         (br#"{"namespace": "notes", "outcome": " "}"#, "expected text"),
@@ -82,7 +94,8 @@ fn what_two_owners_both_stored_is_one_episode_after_a_move() {
     let Fixture { store, .. } = &Fixture::new();
     let id = write(store, &["green boat"]).stored[0];
     let other = Scope::new("other", scope().namespace()).unwrap();
-    store.write(&other, vec![draft("green boat"), draft("salty soup")], &mut Plain).unwrap();
+    store.import("other", None, &mut &export(store)[..], &mut |_, _| {}).unwrap();
+    store.append(&other, &[said("salty soup")], &mut Plain).unwrap();
     store.transfer("other", scope().owner()).unwrap();
     assert_eq!(store.namespace(&scope()).unwrap().unwrap().episodes, 2);
     store.forget(&scope(), &[id]).unwrap();

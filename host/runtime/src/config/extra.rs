@@ -1,19 +1,15 @@
 //! A request's `extra`: the guests that it runs under, and what the reply reports about them.
 
 use std::fmt;
-use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
+use ws_memory::Settings;
+use ws_memory::time::{self, Timestamp};
 
 use crate::config::Overflow;
-
-/// The most that [`MemoryOptions::prompt_tokens`] may be.
-const MAX_PROMPT_TOKENS: usize = 200;
-/// The most that [`MemoryOptions::top_k`] may be.
-pub(super) const MAX_TOP_K: usize = 32;
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -209,8 +205,8 @@ pub struct MemoryOverrides {
     write: Option<bool>,
     #[serde(default, deserialize_with = "top_k")]
     top_k: Option<usize>,
-    #[serde(default, deserialize_with = "prompt_tokens")]
     prompt_tokens: Option<usize>,
+    time: Option<Timestamp>,
 }
 
 impl MemoryOverrides {
@@ -221,17 +217,18 @@ impl MemoryOverrides {
             write: self.write.or(base.write),
             top_k: self.top_k.or(base.top_k),
             prompt_tokens: self.prompt_tokens.or(base.prompt_tokens),
+            time: self.time.or(base.time),
         }
     }
 
     /// What is asked for, with the config's `top_k` and defaults for the rest.
     pub fn options(&self, top_k: usize) -> MemoryOptions {
-        let defaults = MemoryOptions::default();
         MemoryOptions {
-            recall: self.recall.unwrap_or(defaults.recall),
-            write: self.write.unwrap_or(defaults.write),
+            recall: self.recall.unwrap_or(true),
+            write: self.write.unwrap_or(true),
             top_k: self.top_k.unwrap_or(top_k),
-            prompt_tokens: self.prompt_tokens.unwrap_or(defaults.prompt_tokens),
+            prompt_tokens: self.prompt_tokens.unwrap_or(0),
+            time: self.time.map_or_else(time::now, |time| time.0),
         }
     }
 }
@@ -248,30 +245,14 @@ pub struct MemoryOptions {
     /// Above 0, the turn's own recall goes into the prompt as text, and takes at most this many
     /// tokens.
     pub prompt_tokens: usize,
-}
-
-impl Default for MemoryOptions {
-    fn default() -> Self {
-        Self { recall: true, write: true, top_k: 1, prompt_tokens: 0 }
-    }
+    /// When the turn takes place, in seconds since 1970.
+    pub time: i64,
 }
 
 fn top_k<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
-    within(from, 1..=MAX_TOP_K)
-}
-
-fn prompt_tokens<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
-    within(from, 0..=MAX_PROMPT_TOKENS)
-}
-
-fn within<'de, D: Deserializer<'de>>(
-    from: D,
-    range: RangeInclusive<usize>,
-) -> Result<Option<usize>, D::Error> {
     match Option::<usize>::deserialize(from)? {
-        Some(count) if !range.contains(&count) => {
-            let (least, most) = range.into_inner();
-            Err(de::Error::custom(format!("expected {least} to {most}, found {count}")))
+        Some(count) if !(1..=Settings::MAX_TOP_K).contains(&count) => {
+            Err(de::Error::custom(format!("expected 1 to {}, found {count}", Settings::MAX_TOP_K)))
         }
         count => Ok(count),
     }

@@ -21,6 +21,8 @@ const NEED_RESTART: &[&str] = &[
     "kv",
     "memory.path",
     "memory.embedder",
+    "memory.reranker",
+    "memory.max_bytes",
     "memory.capacity",
     "memory.threshold",
     "memory.open_indexes",

@@ -22,7 +22,7 @@ pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
             *path = resolved(path);
         }
     }
-    for pointer in ["/model/source", "/memory/embedder"] {
+    for pointer in ["/model/source", "/memory/embedder", "/memory/reranker"] {
         if let Some(Value::String(source)) = settings.pointer_mut(pointer)
             && !is_hub_id(source, base)
         {

@@ -8,7 +8,7 @@ use chrono::NaiveDate;
 use serde_json::Value;
 use ws_core::MAX_NVIRT;
 
-use super::extra::{Extra, MAX_TOP_K};
+use super::extra::Extra;
 use super::keys::Problem;
 use super::{Config, Device, HooksConfig, ModelConfig, Precision, ServerConfig, check_tenant};
 
@@ -120,7 +120,6 @@ fn check_kv(config: &Config) -> Checked {
 }
 
 fn check_memory(memory: &ws_memory::Settings) -> Checked {
-    within("memory.top_k", Some(memory.top_k), 1..=MAX_TOP_K)?;
     memory.validate().map_err(|error| {
         // The message starts with the key.
         let message = error.to_string();

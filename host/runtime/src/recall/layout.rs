@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ws_core::Token;
-use ws_memory::Draft;
+use ws_memory::{Episode, text};
 use ws_tokenizer::Tokenizer;
 
 /// A template may respell a message, and then a search for it reads all the rest of the prompt.
@@ -37,7 +37,7 @@ impl EvictionMap {
     pub fn evict(
         &mut self,
         tokens: &[Token],
-        passages: &[Draft],
+        passages: &[Episode],
         tokenizer: &Tokenizer,
     ) -> &[Token] {
         if self.evicted.is_empty() {
@@ -63,14 +63,14 @@ impl EvictionMap {
 }
 
 /// Finds each passage after the one before. One that is not found is placed where that one ends.
-fn locate(passages: &[Draft], absent: &[bool], prompt: &str) -> Vec<Range<usize>> {
+fn locate(passages: &[Episode], absent: &[bool], prompt: &str) -> Vec<Range<usize>> {
     let (mut end, mut misses) = (0, 0);
-    let span = |(index, passage): (usize, &Draft)| {
+    let span = |(index, passage): (usize, &Episode)| {
         if absent.get(index) == Some(&true) {
             return end..end;
         }
         let reach = if misses < MAX_MISSES { prompt.len() } else { NEAR_BYTES };
-        let Some(gap) = super::text::head(&prompt[end..], reach).find(&passage.outcome) else {
+        let Some(gap) = text::head(&prompt[end..], reach).find(&passage.outcome) else {
             misses += 1;
             return end..end;
         };
@@ -84,13 +84,13 @@ fn locate(passages: &[Draft], absent: &[bool], prompt: &str) -> Vec<Range<usize>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recall::passages::{USER, said_by};
 
     #[test]
     fn passages_are_lost_in_turn_and_then_the_reply() {
         let tokenizer = Tokenizer::of_bytes(&[], &[], None);
         let tokens = |text: &str| tokenizer.encode(text).unwrap();
-        let passages = ["one", "two", "one", "six"].map(|text| said_by(USER, text));
+        let passages =
+            ["one", "two", "one", "six"].map(|text| Episode::said_by(ws_memory::Role::User, text));
         let lost = |layout: &EvictionMap| [0, 1, 2, 3].map(|passage| layout.is_lost(passage));
 
         let mut layout = EvictionMap::new(tokens("one two one six"), Vec::new());

@@ -1,11 +1,11 @@
-//! What the sessions of a process share: the store, the embedder and some threads.
+//! What the sessions of a process share: the store, the models and some threads.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use ws_core::lock;
-use ws_memory::{Cue, Embed, Embedder, InMemoryStore, Settings, Store};
+use ws_memory::{CrossEncoder, Embed, Embedder, InMemoryStore, Rerank, Retriever, Settings, Store};
 
 use super::Error;
 use super::workers::WorkerPool;
@@ -19,6 +19,7 @@ struct Shared {
     path: PathBuf,
     settings: Settings,
     embedder: Arc<dyn Embed>,
+    retriever: Retriever,
     store: Mutex<Option<Arc<Store>>>,
     /// By owner.
     workers: Mutex<HashMap<String, WorkerPool>>,
@@ -30,8 +31,11 @@ impl Memories {
     /// Memory whose database is the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
         let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
+        let reranker = settings.reranker.as_deref().map(CrossEncoder::new);
+        let reranker = reranker.map(|model| Arc::new(model) as Arc<dyn Rerank>);
+        let retriever = Retriever::new(settings.clone(), embedder.clone(), reranker);
         let (store, workers, tenants) = Default::default();
-        Self(Arc::new(Shared { path, settings, embedder, store, workers, tenants }))
+        Self(Arc::new(Shared { path, settings, embedder, retriever, store, workers, tenants }))
     }
 
     /// The store, opened or created by the first call that succeeds. It blocks.
@@ -72,12 +76,12 @@ impl Memories {
         Ok(self.store()?.transfer(owner, &tenant).map(drop)?)
     }
 
-    pub(super) fn cue(&self, text: &str) -> Result<Cue, Error> {
-        Ok(Cue::new(&*self.0.embedder, text)?)
+    pub(super) fn retriever(&self) -> &Retriever {
+        &self.0.retriever
     }
 
     pub(super) fn transient(&self) -> InMemoryStore {
-        InMemoryStore::new(&self.0.settings, self.0.embedder.clone())
+        InMemoryStore::new(self.0.embedder.clone())
     }
 
     pub(super) fn workers(&self, owner: &str) -> WorkerPool {

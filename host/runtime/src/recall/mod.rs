@@ -1,10 +1,8 @@
 //! What the host does with memory for one turn.
 //!
 //! A process has one [`Memories`], and each prompt a [`Session`]. The request builder attaches the
-//! session to each choice, and the server commits it when a choice has finished.
+//! session to each choice, and the server commits it when the choices have ended.
 
-mod cue;
-mod evicted;
 mod layout;
 mod memories;
 mod passages;
@@ -12,14 +10,15 @@ mod policy;
 mod search;
 mod sequence;
 mod session;
-mod text;
+mod transcript;
 mod wording;
 mod workers;
 
 use serde::Serialize;
+use ws_memory::{Episode, Hit, Role, Signals};
 
 pub use self::memories::Memories;
-pub use self::session::Session;
+pub use self::session::{MAX_WRITES, Session};
 pub use self::wording::{as_recalled, put_in_conversation};
 
 /// Something that was recalled, as the reply reports it.
@@ -29,10 +28,42 @@ pub struct RecallReport {
     pub id: Option<i64>,
     /// What it says.
     pub text: String,
+    /// When it was said, in seconds since 1970; none for evicted text.
+    pub time: Option<i64>,
+    /// Who said it.
+    pub role: Option<Role>,
+    /// The speaker's name.
+    pub name: Option<String>,
     /// Of the cue and the text.
     pub similarity: f32,
     /// Where it was found.
     pub source: Source,
+    /// The other reasons for it.
+    pub why: Signals,
+}
+
+impl RecallReport {
+    /// As if a user's statement had been recalled.
+    pub fn of_statement(text: &str, time: i64) -> Self {
+        let episode = Episode { id: 1, time, ..Episode::said_by(Role::User, text) };
+        Self::from(&Hit { episode, ..Hit::default() })
+    }
+}
+
+impl From<&Hit> for RecallReport {
+    fn from(Hit { episode, similarity, signals, .. }: &Hit) -> Self {
+        let id = Some(episode.id).filter(|&id| id > 0);
+        Self {
+            id,
+            text: episode.statement(),
+            time: id.map(|_| episode.time),
+            role: episode.role,
+            name: episode.name.clone(),
+            similarity: *similarity,
+            source: id.map_or(Source::Evicted, |_| Source::Store),
+            why: *signals,
+        }
+    }
 }
 
 /// Where recalled text was found.

@@ -50,45 +50,12 @@ impl Policy for GuestPolicy {
     }
 }
 
-/// Wraps a policy, and gives no weight to episodes that are already in the model's context.
-pub struct SkipKnown<'a> {
-    pub policy: &'a mut dyn Policy,
-    pub is_known: &'a dyn Fn(&Episode) -> bool,
-}
-
-impl Policy for SkipKnown<'_> {
-    fn admit(&mut self, proposed: &Episode, nearest: &[Hit]) -> Result<Option<Admission>, String> {
-        self.policy.admit(proposed, nearest)
-    }
-
-    fn weigh(&mut self, cue: &str, found: &Hit) -> Result<f32, String> {
-        if (self.is_known)(&found.episode) { Ok(0.0) } else { self.policy.weigh(cue, found) }
-    }
-
-    fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
-        self.policy.worth(stored)
-    }
-}
-
-/// Finds an episode's neighbours, by similarity alone, without asking a guest.
-pub struct BySimilarity;
-
-impl Policy for BySimilarity {
-    fn admit(&mut self, _: &Episode, _: &[Hit]) -> Result<Option<Admission>, String> {
-        Ok(Some(Admission::default()))
-    }
-
-    fn weigh(&mut self, _: &str, found: &Hit) -> Result<f32, String> {
-        Ok(found.similarity.max(0.0))
-    }
-
-    fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
-        Ok(stored.importance)
-    }
-}
-
 fn guest_episode(episode: &Episode) -> ws_wasm::Episode {
     ws_wasm::Episode {
+        role: episode.role.map(|role| role.name().into()),
+        name: episode.name.clone(),
+        time: episode.time,
+        continues: episode.continues,
         goal: episode.goal.clone(),
         decision: episode.decision.clone(),
         outcome: episode.outcome.clone(),
@@ -104,6 +71,7 @@ fn guest_hit(cue: &str, hit: &Hit) -> ws_wasm::Hit {
         episode: Arc::new(guest_episode(&hit.episode)),
         cue: cue.into(),
         similarity: hit.similarity,
-        overlap: hit.overlap,
+        overlap: hit.signals.overlap,
+        relevance: hit.signals.relevance,
     }
 }

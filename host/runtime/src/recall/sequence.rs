@@ -5,7 +5,7 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use ws_core::policy::{Memory, RecallReply};
+use ws_core::policy::{Memory, RecallReply, Recalled};
 use ws_core::{Token, lock};
 
 use super::search::Searcher;
@@ -43,7 +43,7 @@ impl SequenceMemory {
 impl Memory for SequenceMemory {
     fn recall(&mut self, cue: String, reply: RecallReply) {
         if !self.has_source {
-            return reply(Ok(Vec::new()));
+            return reply(Ok(Recalled::default()));
         }
         let query = Query { evicted: mem::take(&mut self.evicted), cue, reply };
         lock(&self.queue.queries).push_back(query);

@@ -1,27 +1,29 @@
 //! One prompt's use of memory, from its cue to its writes.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ws_chat::{Conversation, Truncation};
 use ws_core::policy::Message;
 use ws_core::{Token, lock};
-use ws_engine::{Outcome, Proposal, Request, Warning};
-use ws_memory::{Draft, Scope, Store};
+use ws_engine::{Proposal, Request, Warning};
+use ws_memory::{Episode, Hit, InMemoryStore, Policy, Query, Scope, Store, Turn, WriteReport};
 use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Guest};
 
 use super::layout::EvictionMap;
 use super::passages::Origin;
 use super::policy::GuestPolicy;
-use super::search::{Searcher, sort_for_reading};
+use super::search::Searcher;
 use super::sequence::SequenceMemory;
-use super::{Error, Memories, RecallReport, cue, passages, wording};
+use super::transcript::Transcript;
+use super::{Error, Memories, RecallReport, passages, wording};
 use crate::config::extra::MemoryOptions;
 
-/// Only so many of a conversation's latest passages are proposed, since each new one is embedded
-/// before the reply ends.
-const MAX_WRITES: usize = 1024;
+/// The most passages that are proposed of a turn, of a reply or of a history. Each is embedded
+/// before the request ends.
+pub const MAX_WRITES: usize = 1024;
 
 /// Memory for the choices of one prompt. It is `Send` and `Sync`, and cheap to clone.
 #[derive(Clone)]
@@ -31,30 +33,19 @@ pub(super) struct Shared {
     pub memories: Memories,
     pub options: MemoryOptions,
     pub tokenizer: Arc<Tokenizer>,
-    pub policy: Mutex<GuestPolicy>,
+    policy: Mutex<GuestPolicy>,
     scope: Option<Scope>,
     messages: Arc<[Message]>,
-    extracted: OnceLock<Extracted>,
+    transcript: OnceLock<Arc<Transcript>>,
     log: Mutex<RecallLog>,
-}
-
-/// The cue and the passages that were extracted from the messages.
-struct Extracted {
-    cue: String,
-    passages: Arc<[Draft]>,
-    /// For each passage.
-    origins: Vec<Origin>,
 }
 
 #[derive(Default)]
 struct RecallLog {
     recalled: Vec<RecallReport>,
-    /// How many of those the store has been told of.
-    counted: usize,
-    /// The whole texts of those that went into the prompt.
+    /// The whole statements of those that went into the prompt.
     in_prompt: HashSet<String>,
-    /// Passages that were too early in the conversation to be proposed, and that the store lacks.
-    unproposed: usize,
+    warnings: Vec<Warning>,
 }
 
 impl Session {
@@ -76,97 +67,138 @@ impl Session {
             messages: context.messages.clone(),
             policy: Mutex::new(GuestPolicy::start(guest, guest_options, context)?),
             scope,
-            extracted: OnceLock::new(),
+            transcript: OnceLock::new(),
             log: Mutex::default(),
         })))
     }
 
     /// If the options allow prompt tokens, puts the turn's recall into its last turn as text.
     pub fn add_to_conversation(&self, conversation: &mut Conversation) -> Result<(), Error> {
-        wording::put_in_conversation(conversation, &self.retrieve(&[])?);
-        Ok(())
+        let Shared { tokenizer, options, .. } = &*self.0;
+        wording::put_in_conversation(
+            tokenizer,
+            conversation,
+            &self.retrieve(&[])?,
+            options.prompt_tokens,
+        )
     }
 
     /// Puts the turn's recall into a raw prompt as text, just after any BOS.
     pub fn add_to_prompt(&self, prompt: &mut Vec<Token>) -> Result<(), Error> {
-        let tokenizer = &self.0.tokenizer;
-        let mut added = Vec::new();
-        for text in self.retrieve(prompt)? {
-            added.extend(wording::encode(tokenizer, &text)?);
-        }
+        let Shared { tokenizer, options, .. } = &*self.0;
+        let added =
+            wording::as_recalled(tokenizer, &self.retrieve(prompt)?, options.prompt_tokens)?;
         let at = usize::from(prompt.first().is_some_and(|&first| Some(first) == tokenizer.bos()));
-        prompt.splice(at..at, added);
+        prompt.splice(at..at, added.tokens);
         Ok(())
     }
 
     /// Gives one choice its memory, and queues the turn's recall unless that went into the prompt.
     /// What `cut` left out of the prompt counts as evicted. Its searches wait only for others of
-    /// the same `owner`.
+    /// the same `owner`, and each recalls at most `budget` tokens.
     pub(crate) fn attach(
         &self,
         request: &mut Request,
         cut: &Truncation,
         owner: &str,
+        budget: usize,
     ) -> Result<(), Error> {
         let Shared { memories, options, scope, log, messages, .. } = &*self.0;
-        let extracted = self.0.extracted(&request.prompt);
+        let transcript = self.0.transcript(&request.prompt);
         if !options.recall {
             return Ok(());
         }
-        let (passages, given) = (extracted.passages.clone(), lock(log).in_prompt.clone());
         let is_absent = |Origin { message, bytes }: &Origin| {
             let role = messages.get(*message).map_or("", |message| &message.role);
             cut.loses(*message, role, bytes.clone())
         };
-        let absent: Vec<bool> = extracted.origins.iter().map(is_absent).collect();
+        let absent: Vec<bool> = transcript.origins.iter().map(is_absent).collect();
         let has_source = scope.is_some() || absent.contains(&true);
-        let layout = EvictionMap::new(request.prompt.clone(), absent);
-        let searcher = Searcher::new(self.0.clone(), passages, layout, given);
+        let (layout, given) =
+            (EvictionMap::new(request.prompt.clone(), absent), lock(log).in_prompt.clone());
+        let searcher = Searcher::new(self.0.clone(), transcript.clone(), layout, given, budget);
         let memory = SequenceMemory::new(searcher, has_source, memories.workers(owner));
         request.memory = Some(Box::new(memory));
-        if options.prompt_tokens == 0 && !extracted.cue.is_empty() {
-            request.control.recall(extracted.cue.clone()).map_err(|fault| Error::Host(fault.0))?;
+        if options.prompt_tokens == 0 {
+            request.control.recall(String::new()).map_err(|fault| Error::Host(fault.0))?;
         }
         Ok(())
     }
 
-    /// Proposes what users stated and tools returned, unless the namespace has seen it, and then
-    /// what the controller wanted remembered. Returns how many episodes the policy admitted, which
-    /// are then durable.
-    pub fn commit(&self, outcome: &Outcome) -> Result<usize, Error> {
+    /// Proposes the new turn, the reply that the client got, and what controllers wanted
+    /// remembered. `snapshot` is the workspace at the reply's end. Returns how many episodes the
+    /// policy admitted, which are then durable.
+    pub fn commit(
+        &self,
+        reply: &str,
+        snapshot: &[f32],
+        proposals: Vec<Proposal>,
+    ) -> Result<usize, Error> {
         let shared = &*self.0;
-        let Some(scope) = shared.scope.as_ref().filter(|_| shared.options.write) else {
-            return Ok(0);
-        };
-        let passages = shared.extracted(&[]).passages.iter();
-        let stated: Vec<&Draft> = passages.filter(|passage| passage.key.is_some()).collect();
-        let (skipped, latest) = stated.split_at(stated.len().saturating_sub(MAX_WRITES));
+        let (transcript, time) = (shared.transcript(&[]), shared.options.time);
+        let skipped = transcript.said().count().saturating_sub(MAX_WRITES);
         let with_snapshot =
-            |&passage: &&Draft| Draft { snapshot: outcome.snapshot.clone(), ..passage.clone() };
-        let proposed = outcome.proposals.iter().cloned().map(draft_of);
-        let drafts: Vec<Draft> = latest.iter().map(with_snapshot).chain(proposed).collect();
-
-        let store = shared.memories.store()?;
-        store.count_recalls(scope, &shared.take_uncounted());
-        let skipped: Vec<_> = skipped.iter().filter_map(|passage| passage.key).collect();
-        let unproposed = store.seen(scope, &skipped)?.into_iter().filter(|seen| !seen).count();
-        lock(&shared.log).unproposed = unproposed;
-        if drafts.is_empty() {
-            return Ok(0);
-        }
-        let mut policy = lock(&shared.policy);
-        let written = store.write(scope, drafts, &mut *policy);
-        let written = written.map_err(|error| policy.blame(error.into()))?;
-        shared.memories.migrate_owner(scope.owner()).map(|()| written.stored.len())
+            |passage: &Episode| Episode { snapshot: snapshot.into(), ..passage.clone() };
+        let note = |Proposal { goal, decision, outcome, tags, snapshot }| Episode {
+            time,
+            goal,
+            decision,
+            outcome,
+            tags,
+            snapshot,
+            ..Episode::default()
+        };
+        let turn = Turn {
+            messages: transcript.said().skip(skipped).map(with_snapshot).collect(),
+            reply: passages::generated(reply, time).into_iter().take(MAX_WRITES).collect(),
+            notes: proposals.into_iter().map(note).collect(),
+            after: transcript.before_turn(),
+            recalled: lock(&shared.log)
+                .recalled
+                .iter()
+                .filter_map(|recalled| recalled.id)
+                .collect(),
+            is_in_prompt: &|episode| transcript.copies(episode).next().is_some(),
+        };
+        shared.write(|store, scope, policy| {
+            if skipped > 0 {
+                let message = format!("{skipped} passages at the start of the turn were not remembered, since a request proposes only its last {MAX_WRITES}");
+                shared.warn("memory_skipped", message);
+            }
+            store.count_recalls(scope, &turn.recalled);
+            store.write_turn(scope, &turn, policy)
+        })
     }
 
-    /// What the latest commit could not do.
-    pub fn warning(&self) -> Option<Warning> {
-        let count = lock(&self.0.log).unproposed;
-        (count > 0).then(|| Warning {
-            code: "memory_skipped",
-            message: format!("{count} passages at the start of the conversation were not remembered, since a request proposes only its latest {MAX_WRITES}"),
-        })
+    /// Proposes every message but the instructions, as a history. Returns how many episodes the
+    /// policy admitted.
+    pub fn append(&self) -> Result<usize, Error> {
+        let mut passages = passages::passages(&self.0.messages, self.0.options.time);
+        passages.retain(|(passage, _)| passage.role.is_some());
+        if passages.len() > MAX_WRITES {
+            let message = format!(
+                "expected at most {MAX_WRITES} passages, found {}; send the history in parts",
+                passages.len()
+            );
+            return Err(ws_memory::Error::Invalid(message).into());
+        }
+        let passages: Vec<Episode> = passages.into_iter().map(|(passage, _)| passage).collect();
+        self.0.write(|store, scope, policy| store.append(scope, &passages, policy))
+    }
+
+    /// What a request with this text would recall from these times, in reading order.
+    pub fn search(
+        &self,
+        request: &str,
+        times: RangeInclusive<i64>,
+    ) -> Result<Vec<RecallReport>, Error> {
+        let hits = self.0.search(&Query { times, ..self.0.query(request) }, None)?;
+        Ok(wording::in_order(hits).into_iter().map(|(report, _)| report).collect())
+    }
+
+    /// What the session could not do.
+    pub fn warnings(&self) -> Vec<Warning> {
+        lock(&self.0.log).warnings.clone()
     }
 
     /// What any choice has recalled so far, each once, in the order that it was read.
@@ -174,65 +206,92 @@ impl Session {
         lock(&self.0.log).recalled.clone()
     }
 
-    /// The texts for the prompt, in reading order. Only the best is cut to fit.
-    fn retrieve(&self, prompt: &[Token]) -> Result<Vec<String>, Error> {
-        let Shared { options, tokenizer, log, .. } = &*self.0;
+    /// The passages for the prompt, in reading order.
+    fn retrieve(&self, prompt: &[Token]) -> Result<Vec<RecallReport>, Error> {
+        let Shared { options, log, .. } = &*self.0;
         if !options.recall || options.prompt_tokens == 0 {
             return Ok(Vec::new());
         }
-        let Extracted { cue, passages, .. } = self.0.extracted(prompt);
-        let mut searcher =
-            Searcher::new(self.0.clone(), passages.clone(), EvictionMap::default(), HashSet::new());
-        let (mut picks, mut room) = (Vec::new(), options.prompt_tokens);
-        for mut found in searcher.find(cue)? {
-            let whole = found.report.text.clone();
-            let Some(text) = wording::shortened(tokenizer, &whole, room)? else { continue };
-            if text == whole || picks.is_empty() {
-                room -= wording::encode(tokenizer, text)?.len();
-                found.report.text = text.to_owned();
-                picks.push(found);
-                lock(log).in_prompt.insert(whole);
-            }
-        }
-        sort_for_reading(&mut picks);
-        let texts = picks.iter().map(|found| found.report.text.clone()).collect();
-        for found in picks {
-            self.0.report(found.report);
-        }
-        Ok(texts)
+        let (transcript, layout) = (self.0.transcript(prompt).clone(), EvictionMap::default());
+        let mut searcher = Searcher::new(
+            self.0.clone(),
+            transcript,
+            layout,
+            HashSet::new(),
+            options.prompt_tokens,
+        );
+        let picks = searcher.read("")?;
+        lock(log).in_prompt = searcher.into_given();
+        Ok(picks.into_iter().map(|(report, _)| report).collect())
     }
 }
 
 impl Shared {
-    /// The store and the scope, if anything was ever written there.
-    pub fn nonempty_store(&self) -> Result<Option<(Arc<Store>, &Scope)>, Error> {
-        let Some(scope) = &self.scope else { return Ok(None) };
-        let store = self.memories.store()?;
-        Ok(store.namespace(scope)?.map(|_| (store, scope)))
+    pub fn query<'a>(&self, request: &'a str) -> Query<'a> {
+        Query { now: self.options.time, ..Query::new(request, self.options.top_k) }
     }
 
-    pub fn report(&self, report: RecallReport) {
-        let mut log = lock(&self.log);
-        if log.recalled.iter().all(|earlier| earlier.text != report.text) {
-            log.recalled.push(report);
+    /// Searches the namespace, if there is one, and a sequence's own passages. Best first.
+    pub fn search(
+        &self,
+        query: &Query<'_>,
+        own: Option<&mut InMemoryStore>,
+    ) -> Result<Vec<Hit>, Error> {
+        let store = self.scope.as_ref().map(|_| self.memories.store()).transpose()?;
+        let mut policy = lock(&self.policy);
+        let found = self.memories.retriever().search(
+            query,
+            store.as_deref().zip(self.scope.as_ref()),
+            own,
+            &mut *policy,
+        );
+        let found = found.map_err(|error| policy.blame(error.into()))?;
+        if found.degraded.is_some() {
+            let message = "memory.reranker could not be run, so recall was less exact; the server's log has the cause";
+            self.warn("reranker_unavailable", message.into());
+        }
+        Ok(found.hits)
+    }
+
+    /// Runs a write, if the request has a namespace and may write to it.
+    fn write(
+        &self,
+        work: impl FnOnce(&Store, &Scope, &mut dyn Policy) -> Result<WriteReport, ws_memory::Error>,
+    ) -> Result<usize, Error> {
+        let Some(scope) = self.scope.as_ref().filter(|_| self.options.write) else { return Ok(0) };
+        let (store, mut policy) = (self.memories.store()?, lock(&self.policy));
+        let written =
+            work(&store, scope, &mut *policy).map_err(|error| policy.blame(error.into()))?;
+        self.memories.migrate_owner(scope.owner()).map(|()| written.stored.len())
+    }
+
+    fn warn(&self, code: &'static str, message: String) {
+        let warnings = &mut lock(&self.log).warnings;
+        if warnings.iter().all(|warning| warning.code != code) {
+            warnings.push(Warning { code, message });
         }
     }
 
-    /// The ids of the stored episodes that were recalled since the last call.
-    fn take_uncounted(&self) -> Vec<i64> {
-        let mut log = lock(&self.log);
-        let ids = log.recalled[log.counted..].iter().filter_map(|recalled| recalled.id).collect();
-        log.counted = log.recalled.len();
-        ids
+    pub fn report<'a>(&self, reports: impl Iterator<Item = &'a RecallReport>) {
+        let recalled = &mut lock(&self.log).recalled;
+        for report in reports {
+            if recalled
+                .iter()
+                .all(|earlier| (earlier.id, &earlier.text) != (report.id, &report.text))
+            {
+                recalled.push(report.clone());
+            }
+        }
     }
 
     /// The first caller's `prompt` shows whether the messages are a raw prompt with markers in it.
-    fn extracted(&self, prompt: &[Token]) -> &Extracted {
-        self.extracted.get_or_init(|| {
+    fn transcript(&self, prompt: &[Token]) -> &Arc<Transcript> {
+        self.transcript.get_or_init(|| {
             let unmarked = self.without_markers(prompt);
-            let messages = unmarked.as_deref().unwrap_or(&self.messages[..]);
-            let (passages, origins): (Vec<_>, _) = passages::passages(messages).into_iter().unzip();
-            Extracted { cue: cue::of_turn(messages), passages: passages.into(), origins }
+            Arc::new(Transcript::new(
+                unmarked.as_deref().unwrap_or(&self.messages),
+                self.options.time,
+            ))
         })
     }
 
@@ -250,15 +309,6 @@ impl Shared {
             as_markup.is_ok_and(|tokens| prompt.ends_with(&tokens))
                 || tokenizer.decode(prompt) == message.text
         };
-        (is_marked && is_raw()).then(|| {
-            let stretches = passages::between_markers(tokenizer, prompt).into_iter();
-            stretches
-                .map(|text| Message { role: message.role.clone(), text, ..Message::default() })
-                .collect()
-        })
+        (is_marked && is_raw()).then(|| passages::between_markers(tokenizer, prompt))
     }
-}
-
-fn draft_of(Proposal { goal, decision, outcome, tags, snapshot }: Proposal) -> Draft {
-    Draft { goal, decision, outcome, tags, snapshot, key: None }
 }

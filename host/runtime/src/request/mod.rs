@@ -151,6 +151,18 @@ impl<'a> RequestBuilder<'a> {
         Context { control: control.clone(), tokenizer, messages: messages.clone(), recorder }
     }
 
+    /// The tokens of recalled text that fit beside a prompt of this length.
+    fn recall_budget(&self, prompt: usize) -> usize {
+        let engine = &self.runtime.engine;
+        let room = match self.overflow {
+            Overflow::Error => engine.context_length().saturating_sub(prompt + 1),
+            Overflow::Slide if engine.info().spec.is_all_virtual_kv() => usize::MAX,
+            // Here the text joins the prompt, and must not slide itself out.
+            Overflow::Slide => engine.window(0) / 2,
+        };
+        room.min(engine.context_length() / 2).min(self.control.hooks.max_entries)
+    }
+
     /// The only choice for a prompt, with no memory and no recording.
     pub fn build(&self, prompt: &RenderedPrompt) -> Result<Request, Error> {
         self.build_choice(prompt, self.handle(0), None, None)
@@ -198,7 +210,12 @@ impl<'a> RequestBuilder<'a> {
             memory: None,
         };
         if let Some(session) = session {
-            session.attach(&mut request, &prompt.cut, &self.owner)?;
+            session.attach(
+                &mut request,
+                &prompt.cut,
+                &self.owner,
+                self.recall_budget(prepared.prompt().len()),
+            )?;
         }
         Ok(request)
     }

@@ -75,7 +75,7 @@ impl HookStatus {
             recall_layers: recalling.unwrap_or_default(),
             unavailable: lack
                 .into_iter()
-                .flat_map(|why| [("kv_append", why), ("recall", why)])
+                .flat_map(|why| [("kv_append", why), ("mid_reply_recall", why)])
                 .collect(),
         }
     }

@@ -79,7 +79,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/guests", get(guests::list))
         .route("/v1/guests/{name}", put(guests::put).delete(guests::delete))
-        .route("/v1/memory/{namespace}", get(memory::list).delete(memory::forget))
+        .merge(memory::routes())
         .route("/health", get(health::report))
         .route("/healthz", get(health::report))
         .route("/metrics", get(metrics::scrape))

@@ -48,6 +48,24 @@ impl episodes::HostEpisode for State {
         episode.tags.iter().map(|tag| self.copy(tag)).collect()
     }
 
+    fn role(&mut self, handle: Resource<EpisodeResource>) -> Result<Option<String>> {
+        let episode = self.read_episode(&handle)?;
+        episode.role.as_deref().map(|role| self.copy(role)).transpose()
+    }
+
+    fn name(&mut self, handle: Resource<EpisodeResource>) -> Result<Option<String>> {
+        let episode = self.read_episode(&handle)?;
+        episode.name.as_deref().map(|name| self.copy(name)).transpose()
+    }
+
+    fn time(&mut self, handle: Resource<EpisodeResource>) -> Result<i64> {
+        Ok(self.read_episode(&handle)?.time)
+    }
+
+    fn continues(&mut self, handle: Resource<EpisodeResource>) -> Result<bool> {
+        Ok(self.read_episode(&handle)?.continues)
+    }
+
     fn age_seconds(&mut self, handle: Resource<EpisodeResource>) -> Result<u64> {
         Ok(self.read_episode(&handle)?.age_seconds)
     }
@@ -83,6 +101,10 @@ impl episodes::HostHit for State {
 
     fn overlap(&mut self, handle: Resource<HitResource>) -> Result<f32> {
         Ok(self.read_hit(&handle)?.overlap)
+    }
+
+    fn relevance(&mut self, handle: Resource<HitResource>) -> Result<f32> {
+        Ok(self.read_hit(&handle)?.relevance)
     }
 
     fn drop(&mut self, handle: Resource<HitResource>) -> Result<()> {

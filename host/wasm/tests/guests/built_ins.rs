@@ -41,12 +41,22 @@ fn bad_options_are_a_refusal_and_not_a_fault() {
 fn a_memory_policy_judges_the_episodes_that_it_is_lent() {
     let (guest, recorder) = (default(Kind::MemoryPolicy), Recorder::new());
     let mut policy = guest.start_memory_policy(context(0, Some(recorder.clone())), "{}").unwrap();
-    let episode = stated("The code for vault K7 is now 9020");
-    let (other, stale) = ("The code for vault M2 is 4411", "The code for vault K7 is 4411");
+    let result = |call: &str, outcome| Episode {
+        role: Some("tool".into()),
+        decision: call.into(),
+        ..stated(outcome)
+    };
+    let found =
+        |episode, relevance| Hit { episode: Arc::new(episode), relevance, ..Hit::default() };
+    let (episode, other, stale) =
+        (result("code(7)", "9020"), result("code(2)", "4411"), result("code(7)", "4411"));
 
-    let admission = policy.admit(episode.clone(), vec![hit(other, 0.9), hit(stale, 0.9)]).unwrap();
+    let admission =
+        policy.admit(episode.clone(), vec![found(other, 0.0), found(stale.clone(), 0.0)]).unwrap();
     assert_eq!(admission.unwrap().supersedes, [1]);
-    assert!(policy.weigh(hit(stale, 0.9)).unwrap() > policy.weigh(hit(stale, 0.1)).unwrap());
+    assert!(
+        policy.weigh(found(stale.clone(), 0.9)).unwrap() > policy.weigh(found(stale, 0.4)).unwrap()
+    );
     assert!(policy.worth(episode).unwrap() > 0.0);
 
     let replay = registry().replay(&recorder.recordings()[0], None).unwrap();

@@ -16,7 +16,7 @@ use ws_runtime::recall;
 
 use self::quiz::{Choice, Question};
 use self::results::Results;
-use super::harness::Harness;
+use super::harness::{Harness, stated};
 use super::tasks::facts::Fact;
 use super::tasks::item::with_system_prompt;
 use super::{Setup, parallel};
@@ -130,7 +130,8 @@ fn fill(harness: &Harness, control: &ControlHandle, rng: &mut StdRng) -> Result<
     while room > 0 {
         let count = rng.random_range(2..=8);
         let facts: Vec<String> = Fact::random(rng, count).iter().map(Fact::statement).collect();
-        let mut episode = recall::as_recalled(&harness.runtime.tokenizer, &facts.join(" "))?;
+        let mut episode =
+            recall::as_recalled(&harness.runtime.tokenizer, &stated(&facts.join(" ")), usize::MAX)?;
         episode.tokens.truncate(room);
         room -= episode.tokens.len().max(1);
         control.broadcast(episode)?;

@@ -53,9 +53,7 @@ pub fn run(setup: &Setup) -> Result<()> {
         let concurrency = harness.concurrency(plan.window_tokens + window.unwrap_or(ITEM_TOKENS));
         for (task, items, trials) in &mut tasks {
             let budget = if *task == Task::AgentLoop { plan.call_budget } else { 1 };
-            let top_k = setup.config.memory.top_k;
-            let runner =
-                TaskRunner { harness: &harness, memories: &memories, task: *task, top_k, budget };
+            let runner = TaskRunner { harness: &harness, memories: &memories, task: *task, budget };
             trials
                 .extend(run_items(&runner, items, &due(*task), concurrency).context(task.name())?);
         }

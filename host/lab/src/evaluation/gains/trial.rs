@@ -6,10 +6,9 @@ use ws_chat::{Conversation, Message, Reply, Role};
 use ws_engine::Request;
 use ws_memory::Scope;
 use ws_runtime::config::extra::MemoryOptions;
-use ws_runtime::recall;
-use ws_runtime::recall::Memories;
+use ws_runtime::recall::{self, Memories, RecallReport};
 
-use crate::evaluation::harness::Harness;
+use crate::evaluation::harness::{Harness, stated};
 use crate::evaluation::tasks::item::{Item, Step};
 use crate::evaluation::tasks::{Condition, Task};
 
@@ -18,7 +17,8 @@ use crate::evaluation::tasks::{Condition, Task};
 pub struct Trial {
     /// Whether every step was answered correctly within the budget.
     pub solved: bool,
-    /// Whether the first search for the needed fact found it; none if there was no such search.
+    /// Whether the first search for the needed fact found it; none if there was no such search. A
+    /// changed fact must also be the last that the model reads.
     pub retrieved: Option<bool>,
     /// Requests that repeated a step.
     pub retries: usize,
@@ -49,7 +49,6 @@ pub struct TaskRunner<'a> {
     pub harness: &'a Harness,
     pub memories: &'a Memories,
     pub task: Task,
-    pub top_k: usize,
     /// The most requests that a trial may make.
     pub budget: usize,
 }
@@ -62,7 +61,7 @@ struct ItemRun<'a> {
     scope: Option<Scope>,
     /// `[steps][attempts]`: what the retriever found. The conditions that differ from latent recall
     /// only in how they show it use these, which pairs them exactly and embeds nothing again.
-    found: Vec<Vec<Vec<String>>>,
+    found: Vec<Vec<Vec<RecallReport>>>,
 }
 
 impl TaskRunner<'_> {
@@ -85,7 +84,7 @@ impl TaskRunner<'_> {
     }
 
     fn read_only_options(&self) -> MemoryOptions {
-        MemoryOptions { write: false, top_k: self.top_k, ..MemoryOptions::default() }
+        MemoryOptions { write: false, ..self.harness.memory_options() }
     }
 }
 
@@ -96,7 +95,7 @@ impl ItemRun<'_> {
             conversation.messages.push(Message::new(Role::User, statement.as_str()));
             self.use_memory(
                 &conversation,
-                MemoryOptions { recall: false, ..MemoryOptions::default() },
+                MemoryOptions { recall: false, ..self.runner.harness.memory_options() },
             )?;
         }
         Ok(())
@@ -107,12 +106,13 @@ impl ItemRun<'_> {
         &self,
         conversation: &Conversation,
         options: MemoryOptions,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<RecallReport>> {
         let TaskRunner { harness, memories, .. } = *self.runner;
-        let (request, session) =
-            harness.prepare_with_memory(conversation, memories, self.scope.clone(), options)?;
-        session.commit(&harness.reply(Request { max_tokens: Some(1), ..request })?.1)?;
-        Ok(session.recalled().into_iter().map(|recalled| recalled.text).collect())
+        let session = harness.session(conversation, memories, self.scope.clone(), options)?;
+        let request = harness.prepare_with_memory(conversation, &session)?;
+        let (reply, outcome) = harness.reply(Request { max_tokens: Some(1), ..request })?;
+        session.commit(&reply.content, &outcome.snapshot, outcome.proposals)?;
+        Ok(session.recalled())
     }
 
     fn trial(&mut self, condition: Condition) -> Result<Trial> {
@@ -134,7 +134,14 @@ impl ItemRun<'_> {
                 conversation.messages.extend(step.follow_up(&reply));
                 if step.needs_memory && condition.retrieves() {
                     let holds_it = |text: &String| text.contains(step.expected.as_str());
-                    trial.retrieved.get_or_insert(attempt.recalled.iter().any(holds_it));
+                    let skipped = if self.runner.task == Task::ChangingFacts {
+                        attempt.recalled.len().saturating_sub(1)
+                    } else {
+                        0
+                    };
+                    trial
+                        .retrieved
+                        .get_or_insert(attempt.recalled.iter().skip(skipped).any(holds_it));
                 }
                 let right = attempt.right;
                 trial.retries += usize::from(retry > 0);
@@ -153,7 +160,7 @@ impl ItemRun<'_> {
         conversation: &Conversation,
         step: usize,
         retry: usize,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<RecallReport>> {
         if self.found[step].is_empty() {
             let texts = self.use_memory(conversation, self.runner.read_only_options())?;
             self.found[step].push(texts);
@@ -175,7 +182,7 @@ impl ItemRun<'_> {
             Condition::TextRetrieval | Condition::HookedLayers => {
                 self.retrieve(conversation, index, retry)?
             }
-            Condition::WrongEpisode if step.needs_memory => vec![item.wrong.clone()],
+            Condition::WrongEpisode if step.needs_memory => stated(&item.wrong).into(),
             _ => Vec::new(),
         };
         let hooks = match condition {
@@ -184,9 +191,8 @@ impl ItemRun<'_> {
         };
         let (mut request, session) = if condition == Condition::LatentRecall {
             let (scope, options) = (self.scope.clone(), runner.read_only_options());
-            let (request, session) =
-                harness.prepare_with_memory(conversation, runner.memories, scope, options)?;
-            (request, Some(session))
+            let session = harness.session(conversation, runner.memories, scope, options)?;
+            (harness.prepare_with_memory(conversation, &session)?, Some(session))
         } else {
             (harness.prepare(conversation, hooks)?, None)
         };
@@ -194,16 +200,21 @@ impl ItemRun<'_> {
         let sent_tokens = whole_length(&request);
         if condition == Condition::TextRetrieval {
             let mut enriched = conversation.clone();
-            recall::put_in_conversation(&mut enriched, &recalled);
+            recall::put_in_conversation(
+                &harness.runtime.tokenizer,
+                &mut enriched,
+                &recalled,
+                usize::MAX,
+            )?;
             request = harness.prepare(&enriched, hooks)?;
         } else {
-            recalled.iter().try_for_each(|text| harness.broadcast(&request.control, text))?;
+            harness.broadcast(&request.control, &recalled)?;
         }
 
         let prompt_tokens = whole_length(&request);
         let (reply, outcome) = harness.reply(request)?;
         if let Some(session) = session {
-            recalled = session.recalled().into_iter().map(|recalled| recalled.text).collect();
+            recalled = session.recalled();
             self.found[index].push(recalled.clone());
         }
         let must_evict =
@@ -217,7 +228,7 @@ impl ItemRun<'_> {
             expected: step.expected.clone(),
             reply: reply.calls.first().map_or(&reply.content, |call| &call.arguments).clone(),
             right: step.is_right(&reply),
-            recalled,
+            recalled: recalled.into_iter().map(|recalled| recalled.text).collect(),
             prompt_tokens,
             added_tokens: prompt_tokens.saturating_sub(sent_tokens),
             evicted_tokens: outcome.evicted_tokens,

@@ -11,7 +11,7 @@ use ws_runtime::config::ServerConfig;
 
 use self::buffer::ChoiceBuffer;
 use self::request::Options;
-pub use self::request::parse_conversation;
+pub use self::request::{parse_conversation, read_messages};
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;

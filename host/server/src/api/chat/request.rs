@@ -48,11 +48,7 @@ pub fn parse_conversation(body: &[u8]) -> anyhow::Result<Conversation> {
 }
 
 fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conversation, ApiError> {
-    if body.peek("messages").is_none() {
-        return Err(body.missing("messages"));
-    }
-    let messages =
-        body.objects("messages")?.into_iter().map(message).collect::<Result<Vec<_>, _>>()?;
+    let messages = read_messages(body)?;
     let mut tools = conversation::tools(body, Layout::Nested, max_schema_bytes)?;
     let tool_choice = conversation::tool_choice(body, Layout::Nested, &mut tools)?;
     let format = body.object("response_format")?;
@@ -65,6 +61,14 @@ fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conve
         response_format: conversation::response_format(format, Layout::Nested, max_schema_bytes)?,
         reasoning_effort: effort.or(conversation::nested_effort(body)?).unwrap_or_default(),
     })
+}
+
+/// Takes `messages` from `body`.
+pub fn read_messages(body: &mut Fields) -> Result<Vec<Message>, ApiError> {
+    if body.peek("messages").is_none() {
+        return Err(body.missing("messages"));
+    }
+    body.objects("messages")?.into_iter().map(message).collect()
 }
 
 fn message(mut fields: Fields) -> Result<Message, ApiError> {

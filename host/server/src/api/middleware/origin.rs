@@ -53,7 +53,7 @@ fn listed_origin(server: &ServerConfig, headers: &HeaderMap) -> Option<HeaderVal
 
 fn preflight(request: &HeaderMap) -> Response {
     let fixed = [
-        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, PUT, DELETE"),
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, PUT, PATCH, DELETE"),
         (header::ACCESS_CONTROL_MAX_AGE, "600"),
     ];
     let mut response = (StatusCode::OK, fixed).into_response();

@@ -8,7 +8,6 @@ use ws_engine::{ControlHandle, ControlOptions, Generation, HookConfig};
 use ws_runtime::Runtime;
 use ws_runtime::config::Config;
 use ws_runtime::config::extra::Extra;
-use ws_runtime::recall::Session;
 use ws_runtime::request::{Guests, RequestBuilder};
 use ws_wasm::Recorder;
 
@@ -16,6 +15,7 @@ use super::guests::{check_recordable, describe, redact_guest_error};
 use super::memory::MemoryPlan;
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
+use super::turn::TurnWriter;
 use super::{Endpoint, Input, Job, ReplyHeader, refusal};
 use crate::api::admission::{BudgetShare, Cancellation};
 use crate::api::error::ApiError;
@@ -24,8 +24,10 @@ use crate::api::{Api, models, random_id};
 
 /// A request that the engine has accepted.
 pub struct Launched {
-    /// The engine's events for each choice, and the session that stores what comes of it.
-    pub generations: Vec<(Generation, Option<Session>)>,
+    /// The engine's events for each choice.
+    pub generations: Vec<Generation>,
+    /// One for each prompt, or none without a namespace.
+    pub writers: Vec<TurnWriter>,
     /// What the reply will say about the run.
     pub report: Report,
     /// The memory that the request's grammar and prompt logprobs take.
@@ -80,7 +82,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         owner: caller.owner.clone(),
         cache_salt: job.cache_salt,
     };
-    let memory = MemoryPlan::plan::<E>(&extra, &caller, &app.guests, &config, &engine.info().spec)?;
+    let memory = MemoryPlan::plan::<E>(&extra, &caller, &app.guests, &config)?;
     let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
     let all_guests = builder.guests.iter().chain(scoped.map(|plan| &plan.policy));
     all_guests.filter(|_| record).try_for_each(|guest| check_recordable(guest, &caller))?;
@@ -126,7 +128,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         let guests = builder.guests.iter();
         guests.fold(refusal::<E>(error), |error, guest| redact_guest_error(guest, error, &caller))
     };
-    let (mut requests, mut writers) = (Vec::new(), Vec::new());
+    let mut requests = Vec::new();
     let (mut prompts, mut sessions) = (Vec::new(), Vec::new());
     for (rendered, handles, session) in ready {
         for handle in handles {
@@ -134,7 +136,6 @@ pub(in crate::api) fn launch<E: Endpoint>(
             let recorder = new_recorder(&mut recorders);
             let request = builder.build_choice(&rendered, handle, session.as_ref(), recorder);
             requests.push(request.map_err(refuse)?);
-            writers.push(session.clone().filter(|_| scoped.is_some()));
         }
         prompts.push(rendered.whole);
         sessions.extend(session);
@@ -158,9 +159,10 @@ pub(in crate::api) fn launch<E: Endpoint>(
         scoped: scoped.is_some(),
         recorders,
     };
+    let writers = sessions.iter().filter(|_| scoped.is_some());
+    let writers = writers.map(|session| TurnWriter::new(session.clone(), job.stream)).collect();
     let report = Report::new(&header, guests, sessions, ignored_fields, trace);
-    let generations = generations.into_iter().zip(writers).collect();
-    Ok((header, Launched { generations, report, share }))
+    Ok((header, Launched { generations, writers, report, share }))
 }
 
 /// The config's hooks, under the request's switches.

@@ -1,7 +1,6 @@
 //! What a request does with memory: checks what it asks for, and opens a session for each prompt.
 
 use axum::http::HeaderMap;
-use ws_core::ModelSpec;
 use ws_memory::Scope;
 use ws_runtime::config::extra::{Extra, MemoryOptions};
 use ws_runtime::config::{Config, Overflow};
@@ -36,21 +35,23 @@ impl MemoryPlan {
         caller: &Caller,
         registry: &Registry,
         config: &Config,
-        spec: &ModelSpec,
     ) -> Result<Option<Self>, ApiError> {
         let asked = extra.memory.clone().unwrap_or_default();
         let options = asked.options(config.memory.top_k);
         let scope = (asked.namespace.map(|name| Scope::new(&caller.owner, &name)).transpose())
             .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
-        let plain = !spec.has_virtual_kv()
-            || !config.hooks.enabled
-            || extra.hooks.is_some_and(|hooks| hooks.off);
+        let budget = config.retention.virt_kv_max_tokens_per_layer;
+        if options.prompt_tokens > budget {
+            let problem = format!("expected 0 to {budget}, found {}", options.prompt_tokens);
+            return Err(ApiError::invalid("extra.memory.prompt_tokens", problem));
+        }
+        let plain = !config.hooks.enabled || extra.hooks.is_some_and(|hooks| hooks.off);
         if plain && scope.is_none() {
             return Ok(None);
         }
         if plain && options.recall && options.prompt_tokens == 0 {
-            let problem = "recall into virtual KV needs hooks and a full-attention layer; set \
-                           `prompt_tokens` to recall into the prompt, or `recall` to false";
+            let problem = "latent recall needs hooks; set `prompt_tokens` to recall into the \
+                           prompt, or `recall` to false";
             return Err(ApiError::unsupported("extra.memory", problem));
         }
         let policy = SelectedGuest::find(Kind::MemoryPolicy, extra, registry, config)

@@ -12,6 +12,7 @@ mod render;
 mod report;
 mod run;
 mod sse;
+mod turn;
 mod unknown_fields;
 
 use std::convert::Infallible;
@@ -32,6 +33,7 @@ use ws_runtime::config::{Overflow, ServerConfig};
 use ws_runtime::request;
 use ws_tokenizer::Tokenizer;
 
+pub use self::guests::redact_guest_error;
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
 use self::launch::RequestContext;
 pub use self::report::{Summary, Usage};

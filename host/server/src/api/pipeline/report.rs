@@ -154,9 +154,8 @@ impl Report {
             let recordings = recorders.iter().flat_map(Recorder::recordings);
             extra["recordings"] = recordings.map(|recording| json!(recording)).collect();
         }
-        self.warnings.extend(
-            self.sessions.iter().filter_map(Session::warning).map(|warning| json!(warning)),
-        );
+        self.warnings
+            .extend(self.sessions.iter().flat_map(Session::warnings).map(|warning| json!(warning)));
         if !self.warnings.is_empty() {
             extra["warnings"] = json!(self.warnings);
         }

@@ -4,15 +4,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use tokio::time::Sleep;
 use tracing::{Instrument, Span};
 use ws_core::reply::{Delta, FinishReason, Parsed, Section};
 use ws_engine::{Event, Finish, Generation, Outcome, TokenLogprob};
-use ws_runtime::recall::Session;
 
 use super::launch::Launched;
 use super::report::{Report, Summary};
+use super::turn::TurnWriter;
 use crate::api::admission::BudgetShare;
 use crate::api::blocking;
 use crate::api::error::ApiError;
@@ -36,7 +38,11 @@ pub struct ChoiceUpdate {
 
 /// Dropping it cancels the choices that are still running, and logs how the request went.
 pub struct RunningRequest {
-    events: SelectAll<BoxStream<'static, Result<ChoiceEvent, ApiError>>>,
+    /// Each with its choice.
+    events: SelectAll<BoxStream<'static, (usize, Event)>>,
+    writers: Vec<TurnWriter>,
+    /// The last update, which waits until the turns are stored.
+    storing: Option<BoxFuture<'static, Result<(ChoiceUpdate, usize), ApiError>>>,
     choices: usize,
     unfinished: usize,
     report: Report,
@@ -52,39 +58,15 @@ pub struct RunningRequest {
     _shares: [BudgetShare; 2],
 }
 
-/// One event of one choice.
-struct ChoiceEvent {
-    choice: usize,
-    event: Event,
-    /// The episodes that the choice's end put on disk.
-    remembered: usize,
-}
-
-/// A choice's events, up to the one that ends it. That one waits until `writer` has stored the
-/// turn.
-fn events_of(
-    (choice, (generation, writer)): (usize, (Generation, Option<Session>)),
-) -> BoxStream<'static, Result<ChoiceEvent, ApiError>> {
-    let state = Some((generation, writer, Span::current()));
-    stream::unfold(state, move |state| async move {
-        let (mut generation, writer, span) = state?;
+/// A choice's events, up to the one that ends it.
+fn events_of((choice, generation): (usize, Generation)) -> BoxStream<'static, (usize, Event)> {
+    let next = move |generation: Option<Generation>| async move {
+        let mut generation = generation?;
         let event = generation.next().await;
         let goes_on = matches!(event, Event::Prompt(_) | Event::Token(..));
-        match (event, writer) {
-            (Event::Finished(outcome), Some(session)) => {
-                let write = blocking(move || {
-                    let remembered = session.commit(&outcome).map_err(ApiError::from_memory)?;
-                    Ok(ChoiceEvent { choice, event: Event::Finished(outcome), remembered })
-                });
-                Some((write.instrument(span).await, None))
-            }
-            (event, writer) => {
-                let event = ChoiceEvent { choice, event, remembered: 0 };
-                Some((Ok(event), goes_on.then_some((generation, writer, span))))
-            }
-        }
-    })
-    .boxed()
+        Some(((choice, event), goes_on.then_some(generation)))
+    };
+    stream::unfold(Some(generation), next).boxed()
 }
 
 impl RunningRequest {
@@ -97,11 +79,13 @@ impl RunningRequest {
         metrics: Arc<Metrics>,
         body: BudgetShare,
     ) -> Self {
-        let Launched { generations, report, share } = launched;
+        let Launched { generations, writers, report, share } = launched;
         Self {
             choices: generations.len(),
             unfinished: generations.len(),
             events: generations.into_iter().enumerate().map(events_of).collect(),
+            writers,
+            storing: None,
             report,
             input,
             arrived,
@@ -116,16 +100,10 @@ impl RunningRequest {
     /// Waits for the next update; the last comes with the summary. A failure of one choice is the
     /// failure of the request. It is cancel-safe.
     pub async fn next(&mut self) -> Result<(ChoiceUpdate, Option<Summary>), ApiError> {
-        let event = tokio::select! {
-            biased;
-            () = self.deadline.as_mut() => None,
-            Some(event) = self.events.next() => Some(event),
-        };
-        let update = match event {
-            Some(event) => event.and_then(|event| self.read(event)),
-            None => Err(ApiError::timeout()),
-        };
-        let update = update.inspect_err(|error| self.outcome = error.code())?;
+        let update = self.advance().await.inspect_err(|error| {
+            self.outcome = error.code();
+            self.writers.iter_mut().for_each(TurnWriter::discard);
+        })?;
         if self.unfinished > 0 {
             return Ok((update, None));
         }
@@ -133,17 +111,56 @@ impl RunningRequest {
         Ok((update, Some(self.report.summarise())))
     }
 
-    fn read(&mut self, event: ChoiceEvent) -> Result<ChoiceUpdate, ApiError> {
-        let ChoiceEvent { choice, event, remembered } = event;
-        self.report.remembered += remembered;
-        match event {
-            Event::Prompt(prompt) => Ok(ChoiceUpdate { choice, prompt, ..ChoiceUpdate::default() }),
-            Event::Token(logprob, parsed) => Ok(self.token(choice, logprob, parsed)),
-            Event::Finished(outcome) => Ok(self.finish(choice, *outcome)),
-            Event::Failed(error) => {
-                Err(self.span.in_scope(|| ApiError::from_engine(error, self.input)))
+    async fn advance(&mut self) -> Result<ChoiceUpdate, ApiError> {
+        let storing = match &mut self.storing {
+            Some(storing) => storing,
+            None => {
+                let (choice, event) = tokio::select! {
+                    biased;
+                    () = self.deadline.as_mut() => return Err(ApiError::timeout()),
+                    Some(event) = self.events.next() => event,
+                };
+                let update = self.read(choice, event)?;
+                if self.unfinished > 0 || self.writers.is_empty() {
+                    return Ok(update);
+                }
+                let mut writers = std::mem::take(&mut self.writers);
+                let store = blocking(move || {
+                    let counts: Result<usize, _> = writers.iter_mut().map(TurnWriter::commit).sum();
+                    writers.iter_mut().for_each(TurnWriter::discard);
+                    Ok((update, counts.map_err(ApiError::from_memory)?))
+                });
+                self.storing.insert(store.instrument(self.span.clone()).boxed())
             }
+        };
+        let (update, remembered) = tokio::select! {
+            biased;
+            () = self.deadline.as_mut() => return Err(ApiError::timeout()),
+            stored = storing => stored?,
+        };
+        self.report.remembered = remembered;
+        Ok(update)
+    }
+
+    fn read(&mut self, choice: usize, event: Event) -> Result<ChoiceUpdate, ApiError> {
+        let update = match event {
+            Event::Prompt(prompt) => ChoiceUpdate { choice, prompt, ..ChoiceUpdate::default() },
+            Event::Token(logprob, parsed) => self.token(choice, logprob, parsed),
+            Event::Finished(outcome) => self.finish(choice, *outcome),
+            Event::Failed(error) => {
+                return Err(self.span.in_scope(|| ApiError::from_engine(error, self.input)));
+            }
+        };
+        if let Some((writer, true)) = self.writer(choice) {
+            writer.send(&update.deltas);
         }
+        Ok(update)
+    }
+
+    /// The writer of a choice's prompt, and whether the choice is that prompt's first.
+    fn writer(&mut self, choice: usize) -> Option<(&mut TurnWriter, bool)> {
+        let n = self.choices.checked_div(self.writers.len())?;
+        Some((&mut self.writers[choice / n], choice.is_multiple_of(n)))
     }
 
     fn token(&mut self, choice: usize, logprob: TokenLogprob, parsed: Parsed) -> ChoiceUpdate {
@@ -158,9 +175,12 @@ impl RunningRequest {
         ChoiceUpdate { choice, token, visible, deltas, ..ChoiceUpdate::default() }
     }
 
-    fn finish(&mut self, choice: usize, outcome: Outcome) -> ChoiceUpdate {
+    fn finish(&mut self, choice: usize, mut outcome: Outcome) -> ChoiceUpdate {
         self.unfinished -= 1;
         self.report.end_choice(choice, &outcome);
+        if let Some((writer, is_first)) = self.writer(choice) {
+            writer.end_choice(is_first, &mut outcome);
+        }
         let Outcome { finish, reason, mut deltas, .. } = outcome;
         if let Finish::Asked(question) = finish
             && !question.is_empty()

@@ -1,4 +1,4 @@
-//! Cuts text into sentences and chunks, and tells what it states from what it asks.
+//! Cuts text into sentences and chunks.
 
 use std::ops::Range;
 
@@ -7,28 +7,8 @@ const WHOLE_BYTES: usize = 480;
 /// The longest chunk of a longer one. Small models answer worse among many facts than from one.
 const CHUNK_BYTES: usize = 320;
 
-/// How English sentences begin that ask for something without a question mark.
-const REQUESTS: [&str; 14] = [
-    "answer",
-    "explain",
-    "find",
-    "give me",
-    "how do",
-    "look up",
-    "reply with",
-    "respond with",
-    "show me",
-    "tell me",
-    "what is",
-    "what's",
-    "where is",
-    "who is",
-];
-/// A question that holds one of these states something too.
-const STATEMENTS: [&str; 3] = ["remember that", "note that", "know that"];
-
 /// The byte ranges of the sentences and lines, without white space at their ends.
-fn sentences(text: &str) -> Vec<Range<usize>> {
+fn sentence_ranges(text: &str) -> Vec<Range<usize>> {
     let mut ends = Vec::new();
     for (at, character) in text.char_indices() {
         let end = at + character.len_utf8();
@@ -51,28 +31,19 @@ fn trimmed(text: &str, range: Range<usize>) -> Range<usize> {
     start..start + rest.trim_end().len()
 }
 
-fn asks(sentence: &str) -> bool {
-    let lower = sentence.to_lowercase();
-    let opening = lower.strip_prefix("please ").unwrap_or(&lower);
-    let requests = REQUESTS.iter().any(|words| {
-        opening.strip_prefix(words).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
-    });
-    (requests || lower.ends_with(['?', '？']))
-        && !STATEMENTS.iter().any(|words| lower.contains(words))
+/// The sentences and lines, without white space at their ends.
+pub fn sentences(text: &str) -> impl DoubleEndedIterator<Item = &str> {
+    sentence_ranges(text).into_iter().map(|range| &text[range])
 }
 
-/// Splits a message into what it states and the questions that it ends on. Either may be empty.
-pub fn stated_and_asked(text: &str) -> (&str, &str) {
-    let ranges = sentences(text);
-    let questions = ranges.iter().rev().take_while(|&range| asks(&text[range.clone()]));
-    let (stated, asked) = text.split_at(questions.last().map_or(text.len(), |range| range.start));
-    (stated.trim(), asked.trim())
+/// Whether a text ends with a question mark.
+pub fn asks(text: &str) -> bool {
+    text.ends_with(['?', '？', '؟'])
 }
 
-/// The first sentence, if it asks for something.
-pub fn opening_question(text: &str) -> Option<&str> {
-    let opening = head(text, WHOLE_BYTES);
-    sentences(opening).into_iter().next().map(|range| &opening[range]).filter(|first| asks(first))
+/// The last sentence, if it is a question.
+pub fn closing_question(text: &str) -> Option<&str> {
+    sentences(tail(text, CHUNK_BYTES)).next_back().filter(|last| asks(last))
 }
 
 /// Consecutive parts that hold all of the text but the white space between them. They end at
@@ -83,7 +54,7 @@ pub fn chunks(text: &str) -> Vec<&str> {
         return if text.is_empty() { Vec::new() } else { vec![text] };
     }
     let mut packed: Vec<Range<usize>> = Vec::new();
-    for part in sentences(text).into_iter().flat_map(|sentence| clauses(text, sentence)) {
+    for part in sentence_ranges(text).into_iter().flat_map(|sentence| clauses(text, sentence)) {
         match packed.last_mut() {
             Some(last)
                 if part.end - last.start <= CHUNK_BYTES
@@ -128,20 +99,6 @@ pub fn tail(text: &str, bytes: usize) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_questions_that_a_message_ends_on_are_not_statements() {
-        for (message, stated) in [
-            ("What is my port?", ""),
-            ("Please tell me the port. Answer briefly.", ""),
-            ("My port is 80.1. Is that free?", "My port is 80.1."),
-            ("Is 80 free? I use it.", "Is 80 free? I use it."),
-            ("Findings are due on Friday.", "Findings are due on Friday."),
-            ("Can you remember that I use vim?", "Can you remember that I use vim?"),
-        ] {
-            assert_eq!(stated_and_asked(message).0, stated);
-        }
-    }
 
     #[test]
     fn chunks_are_short_and_lose_only_white_space() {
