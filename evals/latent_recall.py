@@ -12,13 +12,14 @@ from local_server import BINARY, call, serving
 
 Message = dict[str, str]
 
-NAMES = (
+NAMES = re.findall(
+    r"\w+",
     "Alice Bruno Clara Diego Elena Farid Greta Hugo Irene Jonas Karin Lucas Marta Nadia Oscar Priya Quentin Rosa "
-    "Samuel Tara Ursula Victor Wendy Xavier Yusuf Zoe Amir Bella Conrad Daria Emil Fiona"
-).split()
+    "Samuel Tara Ursula Victor Wendy Xavier Yusuf Zoe Amir Bella Conrad Daria Emil Fiona",
+)
 RELATIONS = ["manager", "landlord", "dentist", "neighbour", "accountant", "coach"]
 SYSTEM = "You are an office assistant."
-PADDING = "I am going through the staff list this morning, and want to check each entry before I file it. " * 3
+PADDING = "Please check each entry against the staff list before you file it, since codes change often. " * 3
 REPLY_TOKENS = 64
 TWO_STEPS = (
     "You are an office assistant. First say who the person is. Then give their code. For example: "
@@ -71,7 +72,7 @@ def chat_cost(client: Client, turns: int) -> None:
         history: list[Message] = []
         computed, billed, times = 0, 0, []
         for name, code in list(facts.items())[:turns]:
-            history.append(message("user", f"{PADDING}What is the locker code of {name}?"))
+            history.append(message("user", f"What is the locker code of {name}?"))
             began, system = time.perf_counter(), SYSTEM
             if arm == "Text in the system prompt":
                 system += "".join(f"\n{text}" for text in client.search("chat", history[-1]["content"]))
@@ -82,7 +83,7 @@ def chat_cost(client: Client, turns: int) -> None:
             usage, latent = reply["usage"], reply["extra"]["trace"]["steps"][0]["recalled_entries"]
             computed += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] + latent
             billed += usage["prompt_tokens"]
-            history.append(message("assistant", stated(name, code)))
+            history.append(message("assistant", f"{stated(name, code)} {PADDING}"))
         median, last = statistics.median(times), statistics.median(times[-5:])
         print(f"| {arm} | {computed:,} | {billed:,} | {median:.0f} | {last:.0f} |")
 
@@ -92,8 +93,9 @@ def two_hops(client: Client, items: int, seed: int) -> None:
     rng = random.Random(seed)
     arms: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "Text in the prompt": ({"prompt_tokens": 1024}, {}),
-        "Latent recall": ({}, {}),
         "Latent recall under `follow-up`": ({}, {"controller": "follow-up"}),
+        "Text in the prompt, `top_k: 1`": ({"prompt_tokens": 1024, "top_k": 1}, {}),
+        "Latent recall under `follow-up`, `top_k: 1`": ({"top_k": 1}, {"controller": "follow-up"}),
     }
     found, right = dict.fromkeys(arms, 0), dict.fromkeys(arms, 0)
     for item in range(items):

@@ -52,9 +52,10 @@ def question(rng: random.Random) -> str:
 
 
 def fill(binary: str, data: Path, episodes: int) -> None:
-    """Imports the episodes. Those that the folder already holds are skipped."""
+    """Imports the episodes, as conversations of 20. Those that the folder already holds are skipped."""
     rng = random.Random(1)
-    lines = "".join(json.dumps({"outcome": episode(rng), "role": "user"}) + "\n" for _ in range(episodes))
+    rows = ({"outcome": episode(rng), "role": "user", "thread": number // 20} for number in range(episodes))
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
     command = [binary, "memory", "import", "-", "--namespace", NAMESPACE, "--data", str(data)]
     subprocess.run(command, input=lines, text=True, check=True, stdout=sys.stderr)
 

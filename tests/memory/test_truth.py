@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
-from remembering import add, assistant, called, episodes, outcomes, recalled, say_back, search, send, tell, user
+from remembering import add, assistant, called, episodes, recalled, say_back, search, send, tell, user
 
 DAY = 86_400
 MARCH = int(datetime(2024, 3, 13, 12, tzinfo=UTC).timestamp())
@@ -48,6 +48,17 @@ def recall(scripted_server, namespace):
             "The new code for vault K7 is 9020.",
             "What is the access code for vault K7?",
         ),
+        ("My flight is on June 12.", "My flight was moved to June 15.", "Is my flight still on June 12?"),
+        (
+            "My office is room 112, in the east wing.",
+            "My office has moved to room 114.",
+            "Is my office still room 112?",
+        ),
+        (
+            "The database listens on port 5432.",
+            "The database now listens on port 6543.",
+            "Connect to the database on port 5432",
+        ),
         ("The meeting is at 10.", "The meeting is now at 11.", "Is the meeting at 10?"),
     ],
 )
@@ -87,16 +98,37 @@ def test_the_model_reads_when_and_by_whom_a_thing_was_said(scripted_server, name
     reply = scripted_server.chat("When is my driving test?", max_tokens=1, return_token_ids=True, extra=extra)
     assert (recalled(reply, "time"), recalled(reply, "role")) == ([MARCH], ["user"])
     prompt = scripted_server.complete(reply["prompt_token_ids"], max_tokens=0, echo=True)["choices"][0]["text"]
-    assert "Context (2024-03-13, user):\nMy driving test is tomorrow.\n\nWhen is my" in prompt
+    assert "Context (user, 2024-03-13):\nMy driving test is tomorrow.\n\nWhen is my" in prompt
 
 
-def test_the_assistants_promise_is_recalled(say, recall):
-    promise = "I promise to send you the report by Friday."
+@pytest.mark.parametrize(
+    "promise", ["I promise to send you the report by Friday.", "I'll send you a checklist by Friday."]
+)
+def test_the_assistants_promise_is_recalled(say, recall, promise):
     for text in OTHERS:
         say(text)
-    say("Please deal with the report.", promise)
-    assert promise in recall("What did you promise?")
-    assert "assistant" in recall("What did you promise?", "role")
+    say("Please deal with my taxes.", promise)
+    for question in ["What did you promise?", "What did you say you would send me?"]:
+        assert (promise, "assistant") in zip(recall(question), recall(question, "role"), strict=True)
+
+
+def test_the_newest_of_many_versions_is_always_read_last(scripted_server, namespace):
+    for day in range(40):
+        newest = f"My weight is {70 + day * 7 % 41} kg."
+        tell(scripted_server, namespace, newest, time=MARCH + day * DAY)
+        for top_k in [1, 16] if day % 4 == 1 else []:
+            assert search(scripted_server, namespace, "What is my weight?", top_k=top_k)[-1] == newest
+    cities = "Oslo Rome Lima Bern Riga Kyiv Doha Baku Apia Suva Male Lome Cork York Bath Nice Graz Linz Pisa Bari"
+    tell(scripted_server, namespace, *(f"I live in {city}." for city in cities.split()), time=MARCH)
+    tell(scripted_server, namespace, "I have just moved to Bergen.", time=MARCH + DAY)
+    assert "Bergen" in search(scripted_server, namespace, "Where do I live?")[-1]
+
+
+def test_a_recurring_message_is_not_taken_for_a_block(say, recall):
+    reading = "My blood pressure this morning was {} over 80, measured on the left arm while seated."
+    for value in [120, 125, 130]:
+        say(f"{reading.format(value)} Log it.")
+    assert len(recall(f"{reading.format(150)} Is that higher than before?")) == 3
 
 
 @pytest.mark.parametrize(
@@ -120,7 +152,7 @@ def test_other_scripts_are_found_by_their_terms(say, recall, facts, question):
     for text in [*others[:2], wanted, *others[2:]]:
         say(text)
     assert recall(question, top_k=1) == [wanted]
-    assert recall("明天会下雨吗？") == []
+    assert recall("明天会下雨吗？") == recall("Какая столица у Франции?") == []
 
 
 @pytest.mark.parametrize("joint", ["\n\n", "\n", " ", None], ids=["paragraph", "line", "space", "message"])
@@ -152,6 +184,7 @@ def test_a_period_in_the_question_picks_its_episodes(say, recall):
     say("I repainted the kitchen.", time=MARCH - DAY)
     assert recall("What did I eat last week?", time=MARCH, top_k=1) == [meals[7]]
     assert recall("What did I eat in December 2023?", time=MARCH, top_k=1) == [meals[90]]
+    assert recall("Can you explain why the stock market fell last week?", time=MARCH) == []
     assert recall("What did I do yesterday?", time=MARCH) == ["I repainted the kitchen."]
 
 
@@ -188,11 +221,30 @@ def test_an_answer_is_found_through_its_question_and_a_speaker_by_name(scripted_
     assert answer["name"] == "Ben" and answer["why"]["speaker"] and answer["why"]["neighbours"] > 0
 
 
-def test_an_erased_namespace_does_not_learn_its_facts_again_from_the_history(scripted_server, namespace, say):
-    say("My locker code is 4821.")
-    scripted_server.http.delete(f"/v1/memory/{namespace}")
-    say([user("My locker code is 4821."), assistant("Noted."), user("I like tea.")])
-    assert outcomes(scripted_server, namespace) == ["I like tea."]
+@pytest.mark.parametrize(
+    ("fact", "echo"),
+    [("My locker code is 4821.", "Dear Bob, use 4821."), ("I am allergic to peanuts.", "No peanuts for you, then.")],
+)
+@pytest.mark.parametrize("by_id", [False, True], ids=["namespace", "episode"])
+def test_what_was_erased_is_not_learned_again_from_the_history(scripted_server, namespace, say, fact, echo, by_id):
+    history = [user(fact), assistant("Noted.")]
+    say(fact)
+    say([*history, user("Write that down.")], echo)
+    assert episodes(scripted_server, namespace)[-1]["outcome"] == echo
+    first = {"id": episodes(scripted_server, namespace)[0]["id"]}
+    scripted_server.http.delete(f"/v1/memory/{namespace}", params=first if by_id else {})
+    say([*history, user("Write that in a note.")], echo)
+    say([*history, user("I like tea.")], "Green or black?")
+    stored = [row["outcome"] for row in episodes(scripted_server, namespace)]
+    assert stored[by_id:] == ["Write that in a note.", "I like tea.", "Green or black?"]
+
+
+def test_echoes_in_an_added_history_go_with_their_source(scripted_server, namespace):
+    history = [user("I live in Leeds."), assistant("Got it."), user("Where was that?"), assistant("You live in Leeds.")]
+    add(scripted_server, namespace, history)
+    first = episodes(scripted_server, namespace)[0]["id"]
+    scripted_server.http.patch(f"/v1/memory/{namespace}?id={first}", json={"outcome": "I live in York."})
+    assert [row["outcome"] for row in episodes(scripted_server, namespace)] == ["I live in York.", "Where was that?"]
 
 
 def test_naming_a_namespace_in_mid_chat_stores_only_the_new_turn(scripted_server, namespace, say):

@@ -4,8 +4,8 @@ The binary of commit 3489e5a made everything in `fixtures/3489e5a`, on the `tiny
 
 - `memory.sqlite`: a server whose API key was KEY was told FACTS and a correction in `notes`, and a fact in `travel`.
 - `export.jsonl`: `memory export` of that file, with each snapshot replaced by its sum.
-- `retired.sqlite`: an open server with `memory.capacity: 12` was told 14 facts about crates, so that it folded some. With
-  the default capacity, it was then told RETIRED. `retired.jsonl` is its export, without snapshots.
+- `retired.sqlite`: an open server with `memory.capacity: 12` was told 14 facts about crates, and folded some.
+  With the default capacity, it was then told RETIRED. `retired.jsonl` is its export, without snapshots.
 - `reply.json`: three tokens of a completion with `"record": true`, under `tripwire` with `tripwire.assets`.
 - `adapter.safetensors`: `train --steps 8 --rank 2` on FACTS, with layer 2 hooked, 2 slots, and probes and slots of 8.
   ADAPTED holds the logprobs that it gave with that adapter.

@@ -29,4 +29,6 @@ pub use policy::{Admission, Hit, Policy, Signals};
 pub use scope::Scope;
 pub use search::{Found, InMemoryStore, Presence, Query, Retriever};
 pub use settings::Settings;
-pub use store::{Correction, ERASURE_PENDING, Imported, Namespace, Store, Turn, WriteReport};
+pub use store::{
+    Correction, ERASURE_PENDING, Imported, Namespace, Store, Turn, UNFINISHED, WriteReport,
+};

@@ -69,10 +69,15 @@ impl MemoryPolicy for Curator {
         let wanted = identifiers(&found.cue);
         let held = identifiers(&format!("{decision}\n{outcome}\n{goal}"));
         let shared = wanted.iter().filter(|(_, id)| held.iter().any(|(_, own)| own == id)).count();
-        // Asked about vault M2, a model that is told of vault K7 gives K7's answer.
-        let is_rival =
-            |noun: &String| noun.len() >= NOUN_BYTES && held.iter().any(|(own, _)| own == noun);
-        if shared == 0 && wanted.iter().any(|(noun, _)| is_rival(noun)) {
+        // Asked about vault M2, a model that is told of vault K7's code gives that. A lone code, or
+        // a plain number, may instead be the new value of what is asked about.
+        let is_code = |id: &str| id.contains(char::is_alphabetic);
+        let is_rival = |(noun, id): &(String, String)| {
+            noun.len() >= NOUN_BYTES
+                && is_code(id)
+                && held.iter().any(|own| own.0 == *noun && is_code(&own.1))
+        };
+        if shared == 0 && held.len() > 1 && wanted.iter().any(is_rival) {
             return 0.0;
         }
         // The assistant's words get no lift, so that they never outrank the user's.

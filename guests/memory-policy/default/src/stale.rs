@@ -6,8 +6,8 @@
 use serde_json::Value;
 use ws_guest::Episode;
 
-/// A result of no more words is a bare value, which any other bare value replaces.
-const BRIEF_WORDS: usize = 4;
+/// A text of no more words is a bare value.
+const BRIEF_WORDS: usize = 2;
 
 /// Whether `new` is a controller's note made again, or a later result of the call behind `old`.
 pub fn replaces(new: &Episode, old: &Episode) -> bool {
@@ -37,27 +37,44 @@ fn is_same_call(new: &str, old: &str) -> bool {
     parts(new).is_some() && parts(new) == parts(old)
 }
 
-/// Whether two results answer the same question. An error does not, and nor does a call that makes
-/// another record each time.
+/// Whether two results are the same answer with other values in it. An error is not, and nor is
+/// another record or another message.
 fn is_same_answer(new: &str, old: &str) -> bool {
-    if old.starts_with(['{', '[']) || new.starts_with(['{', '[']) {
-        let (new_fields, old_fields) = (fields(new), fields(old));
-        let kept = old_fields.iter().filter(|field| new_fields.contains(field)).count();
-        let keeps_records =
-            old_fields.iter().all(|field| field.1.is_empty() || new_fields.contains(field));
-        return new.get(..1) == old.get(..1) && keeps_records && 2 * kept >= old_fields.len();
+    if new.starts_with('{') && old.starts_with('{') {
+        let (new, old) = (fields(new), fields(old));
+        let is_update = |((key, value), (old_key, old_value)): (&(&str, &str), &(&str, &str))| {
+            let names_record = ["id", "url"].iter().any(|name| key.to_lowercase().ends_with(name));
+            key == old_key
+                && (value == old_value || (is_brief(value) && is_brief(old_value) && !names_record))
+        };
+        return !old.is_empty() && new.len() == old.len() && new.iter().zip(&old).all(is_update);
     }
-    let [new_words, old_words] = [new, old].map(|text| text.split_whitespace().count());
-    old_words <= BRIEF_WORDS || 2 * new_words >= old_words
+    let is_value = |text: &str| is_brief(text) && !text.starts_with(['{', '[']);
+    let [words, old_words] = [new, old].map(|text| text.split_whitespace().collect::<Vec<_>>());
+    let mut changed = words.iter().zip(&old_words).filter(|(word, old)| word != old);
+    // In a sentence, another number may be another record, as in "Created ticket 8".
+    let is_state = changed.next().is_none_or(|(word, _)| !word.contains(char::is_numeric))
+        && changed.next().is_none();
+    let is_sentence = words.len() == old_words.len() && words.len() > BRIEF_WORDS;
+    new == old
+        || (is_value(new) && is_value(old) && words.len() == old_words.len())
+        || (is_sentence && is_state)
 }
 
-/// The keys in some JSON, which may be cut short, with the values of those that name a record.
+fn is_brief(value: &str) -> bool {
+    value.split_whitespace().count() <= BRIEF_WORDS
+}
+
+/// The first keys in some JSON, which may be cut short, each with the text up to the next.
 fn fields(json: &str) -> Vec<(&str, &str)> {
-    let field = |(end, mark): (usize, &str)| {
-        let key = json[..end].rsplit('"').next().unwrap_or_default();
-        let names = key == "id" || key.ends_with("_id") || key.ends_with("Id");
-        let value = json[end + mark.len()..].split([',', '}']).next().unwrap_or_default();
-        (key, if names { value.trim() } else { "" })
-    };
-    json.match_indices("\":").take(64).map(field).collect()
+    let parts: Vec<&str> = json.splitn(65, "\":").collect();
+    let mut fields = Vec::new();
+    for (index, pair) in parts.windows(2).enumerate() {
+        let key = pair[0].rsplit('"').next().unwrap_or_default();
+        let is_last = index + 2 == parts.len();
+        let value =
+            pair[1].rsplit_once('"').filter(|_| !is_last).map_or(pair[1], |(value, _)| value);
+        fields.push((key, value.trim()));
+    }
+    fields
 }

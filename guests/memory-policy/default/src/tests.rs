@@ -56,6 +56,19 @@ fn nothing_else_is_replaced() {
         (r#"order({"n": 1}) => {"state": "paid"}"#, r#"order({"n": 1}) => Timed out"#),
         ("order(1) => It left the depot at noon, by van", "order(1) => Timed out"),
         ("order => paid", "order => sent"),
+        ("status(1) => up", "status(1) => Error: timed out"),
+        ("balance(1) => Balance is 1,204.50 EUR", "balance(1) => Error 503: service unavailable"),
+        (
+            r#"b(1) => {"status":"ok","sum":12}"#,
+            r#"b(1) => {"status":"error","message":"timeout"}"#,
+        ),
+        ("open() => Created ticket 7", "open() => Created ticket 8"),
+        (r#"open() => {"n":7,"url":"x/7"}"#, r#"open() => {"n":8,"url":"x/8"}"#),
+        (
+            r#"inbox() => {"text":"Dinner is at eight"}"#,
+            r#"inbox() => {"text":"Your parcel came"}"#,
+        ),
+        (r#"inbox() => ["Dinner"]"#, r#"inbox() => ["Parcel"]"#),
     ] {
         assert!(!supersedes(episode(old), episode(new)), "{new}");
     }
@@ -88,7 +101,12 @@ fn an_identifier_lifts_a_hit_and_the_floor_drops_one() {
 #[test]
 fn a_fact_about_another_thing_of_the_same_sort_is_left_out() {
     assert_eq!(weigh("What is the access code for vault M2?", K7, 1.0), 0.0);
-    assert_eq!(weigh("Is the meeting at 10?", "The meeting is now at 11", 0.5), 0.5);
+    for (cue, correction) in [
+        ("Is my flight still on June 12?", "My flight was moved to June 15, at 1430"),
+        ("Is it still seat 12A?", "I have moved to seat 14C"),
+    ] {
+        assert_eq!(weigh(cue, correction, 0.5), 0.5);
+    }
 }
 
 #[test]

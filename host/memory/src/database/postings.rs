@@ -46,7 +46,8 @@ pub(super) fn put(
     episode: &Episode,
 ) -> Result<(), Error> {
     let mut terms: Vec<String> = Terms::of(&episode.text()).counts.into_keys().collect();
-    terms.extend(sentences(&episode.outcome).map(of_sentence));
+    let texts = episode.lines.iter().map(|line| &line.text).chain([&episode.outcome]);
+    terms.extend(texts.flat_map(|text| sentences(text)).map(of_sentence));
     terms.extend((!episode.decision.is_empty()).then(|| of_call(&episode.decision)));
     let names = episode.lines.iter().map(|line| &line.name).chain([&episode.name]);
     terms.extend(names.flatten().map(|name| of_speaker(name)));

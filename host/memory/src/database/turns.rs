@@ -88,6 +88,9 @@ pub(crate) fn bequeath(
 
 /// What a reply depends on: its sources, and the messages that it answers.
 pub(crate) fn origins(connection: &Connection, reply: &Episode) -> Result<Vec<i64>, Error> {
+    if !reply.is_assistants() {
+        return Ok(Vec::new());
+    }
     let sql = "SELECT id FROM episodes WHERE turn = ?1 AND role IS NOT 'assistant'";
     Ok([sources(connection, reply)?, ids(connection, sql, [reply.turn])?].concat())
 }

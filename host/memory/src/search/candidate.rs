@@ -13,6 +13,8 @@ const B: f32 = 0.4;
 const MEAN_TERMS: f32 = 25.0;
 /// The similarity of two texts that have nothing in common.
 const BACKGROUND: f32 = 0.15;
+/// Three Cyrillic letters, or two Chinese. A shorter term alone is shared by chance.
+const WORD_BYTES: usize = 6;
 /// An imported episode may be huge, and is measured by this much of its start.
 const MEASURED_BYTES: usize = 16 << 10;
 
@@ -109,7 +111,13 @@ impl Candidate {
 
     /// The similarity. If the embedder cannot read the cue, the terms stand in for it.
     pub fn nearness(&self, cue: &Cue) -> f32 {
-        if cue.is_readable { self.hit.similarity } else { self.bm25.sqrt() }
+        let shares_word =
+            || cue.terms.iter().any(|term| term.len() >= WORD_BYTES && self.terms.holds(term));
+        match cue.is_readable {
+            true => self.hit.similarity,
+            false if shares_word() || cue.terms.counts.len() == 1 => self.bm25.sqrt(),
+            false => 0.0,
+        }
     }
 
     /// How well its own text fits the cue: 0 if not at all, and about 1.5 at best.
@@ -125,6 +133,21 @@ impl Candidate {
     /// Whether it holds no term that the cue lacks.
     pub fn adds_nothing(&self, cue: &Cue) -> bool {
         self.terms.iter().all(|term| cue.all_terms.holds(term))
+    }
+
+    /// Whether it says what `other` does about the cue, as another value of the same fact would.
+    pub fn is_version_of(&self, other: &Self, cue: &Cue) -> bool {
+        let (own, its) = (&self.hit, &other.hit);
+        let is_alike = (own.episode.is_assistants(), own.signals.speaker, own.signals.period)
+            == (its.episode.is_assistants(), its.signals.speaker, its.signals.period);
+        let holds_as_much =
+            cue.terms.iter().all(|term| self.terms.holds(term) || !other.terms.holds(term));
+        is_alike && holds_as_much && self.is_statement() && !self.adds_nothing(cue)
+    }
+
+    /// Whether the cue asks what the assistant said, and it is the assistant's.
+    pub fn is_asked_for(&self, cue: &Cue) -> bool {
+        cue.asks_assistant && self.hit.episode.is_assistants()
     }
 
     pub fn shares_identifier(&self, cue: &Cue) -> bool {

@@ -13,8 +13,10 @@ const REQUEST_BYTES: usize = 400;
 /// A longer request is read only at its two ends.
 const MAX_SENTENCES: usize = 256;
 const END_BYTES: usize = 16 << 10;
-/// Repeated sentences that are shorter in all may be the request itself, asked again.
+/// Repeated text that is shorter may be the request itself, sent again. One sentence alone must be
+/// three times as long.
 const BOILERPLATE_BYTES: usize = 64;
+const BRIEF_WORDS: usize = 9;
 /// The most terms that are looked up.
 const MAX_TERMS: usize = 32;
 
@@ -53,6 +55,8 @@ pub(crate) struct Cue {
     pub terms: Terms,
     pub speakers: Vec<Speaker>,
     pub period: Option<Period>,
+    /// Whether it asks for the assistant's own earlier words.
+    pub asks_assistant: bool,
 }
 
 impl Cue {
@@ -78,7 +82,13 @@ impl Cue {
         let terms = Terms::of(&without(&unnamed, is_time));
         let is_readable = embedder.reads(&text)?;
         let vector = unit_vectors(embedder, &[unnamed])?.remove(0);
-        Ok(Some(Self { terms, speakers, period, ..Self::embedded(is_readable, text, vector) }))
+        Ok(Some(Self {
+            terms,
+            speakers,
+            period,
+            asks_assistant: asks_assistant(&request),
+            ..Self::embedded(is_readable, text, vector)
+        }))
     }
 
     /// A cue that is `text` and nothing more.
@@ -92,6 +102,7 @@ impl Cue {
             terms,
             speakers: Vec::new(),
             period: None,
+            asks_assistant: false,
         }
     }
 
@@ -150,13 +161,13 @@ fn without_boilerplate<'a>(
     let is_repeated = |entry: &(&str, usize)| {
         entry.1 > least && (entry.1 >= 3 || 2 * entry.1 > most) && !is_question(entry)
     };
-    let repeated = counted.iter().filter(|entry| is_repeated(entry));
+    let bytes: usize =
+        counted.iter().filter(|entry| is_repeated(entry)).map(|entry| entry.0.len()).sum();
     let block = counted.iter().position(is_repeated).zip(counted.iter().rposition(is_repeated));
-    let Some((first, last)) =
-        block.filter(|_| repeated.map(|entry| entry.0.len()).sum::<usize>() >= BOILERPLATE_BYTES)
-    else {
-        return Ok(all);
+    let is_block = |&(first, last): &(usize, usize)| {
+        bytes >= BOILERPLATE_BYTES * if first == last { 3 } else { 1 }
     };
+    let Some((first, last)) = block.filter(is_block) else { return Ok(all) };
     // What changes inside the block belongs to it too, unless the block surrounds the request.
     let surrounds = first == 0 && last + 1 == counted.len();
     let is_kept = |(at, entry): &(usize, &(&str, usize))| {
@@ -197,6 +208,14 @@ fn speakers(request: &str, sources: &[&mut dyn Source]) -> Result<Vec<Speaker>, 
         speakers.extend(source.speaker(name)?);
     }
     Ok(speakers)
+}
+
+/// Whether an English request is as brief as "What did you promise?", which names no subject and
+/// may share no word with its answer.
+fn asks_assistant(request: &str) -> bool {
+    let words: Vec<String> = words(request).take(BRIEF_WORDS + 1).map(fold).collect();
+    matches!(&words[..], [what, tense, you, ..] if what == "what" && ["did", "have"].contains(&&**tense) && you == "you")
+        && words.len() <= BRIEF_WORDS
 }
 
 /// Whether a text speaks to someone by this name, as "Thanks, Ada!" and "Hi Ada, ..." do.

@@ -6,6 +6,8 @@ use chrono::{DateTime, Datelike, Days, Month, Months, NaiveDate, NaiveTime, Week
 
 /// People tell of an event for about this long afterwards.
 const AFTERMATH_SECONDS: i64 = 8 * 86_400;
+/// A cue with more words beside its period has a subject of its own.
+const BRIEF_WORDS: usize = 6;
 const COUNTS: [&str; 10] =
     ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"];
 
@@ -38,11 +40,13 @@ impl Period {
         let [start, end] =
             [span.0, span.1].map(|day| day.and_time(NaiveTime::MIN).and_utc().timestamp());
         let has = |wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
+        let is_brief = words.len() - length <= BRIEF_WORDS;
         // "What should I cook today?" is about the future.
         (end <= now || has(&["did", "have", "was", "were", "happened"])).then(|| Self {
             times: start..=end - 1,
             words: words[at..at + length].iter().map(|&word| word.into()).collect(),
-            is_subject: names_speaker || has(&["i", "we", "you", "my", "our", "happened"]),
+            is_subject: names_speaker
+                || (is_brief && has(&["i", "we", "you", "my", "our", "happened"])),
         })
     }
 

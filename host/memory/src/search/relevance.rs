@@ -4,10 +4,13 @@
 use super::candidate::Candidate;
 use super::cue::Cue;
 use super::rivals::{self, Rivals};
+use super::scoring::MANY_VERSIONS;
 use crate::embed::dot;
 
 /// The default policy's floor.
 const AT_MARGIN: f32 = 0.3;
+/// Sets relevances apart that differ only in rank.
+const STEP: f32 = 0.004;
 /// How far behind the best a passage may score.
 const MARGIN: f32 = 11.0;
 /// How far a passage may be behind a strong one before it, which it may correct in other words.
@@ -18,6 +21,8 @@ const NARROW_MARGIN: f32 = 4.0;
 const OUTRIGHT_LOGIT: f32 = 6.0;
 /// A reply this near to a statement may be a copy of it.
 const ECHO_SIMILARITY: f32 = 0.7;
+/// The least logit of a reply that drew on memory.
+const SECOND_HAND_LOGIT: f32 = -4.0;
 /// A question this near to the cue is the cue, in other words.
 const SAME_QUESTION: f32 = 0.6;
 /// The least logit of a passage at the threshold that is about the cue. Each 0.05 more of
@@ -59,9 +64,18 @@ fn relevances(cue: &Cue, shortlist: &[Candidate], threshold: f32, is_clear: bool
             found.hit.episode.is_assistants() == first_strong.hit.episode.is_assistants();
         is_later && is_same_side && found.nearness(cue) >= threshold
     };
+    let is_version = |found: &&Candidate| {
+        found.is_version_of(best, cue)
+            && !rivals.contains(found)
+            && found.score >= best.score - NARROW_MARGIN
+    };
+    let versions: Vec<_> =
+        shortlist.iter().filter(is_version).map(|found| found.hit.order).collect();
+    let newer =
+        |found: &Candidate| versions.iter().filter(|&&order| order > found.hit.order).count();
 
     let relevance = |found: &Candidate| {
-        if rivals.contains(found) || is_echo(found, shortlist) {
+        if rivals.contains(found) || is_echo(cue, found, shortlist) {
             return 0.0;
         }
         let is_untimely = best.hit.signals.period
@@ -72,14 +86,27 @@ fn relevances(cue: &Cue, shortlist: &[Candidate], threshold: f32, is_clear: bool
         let is_narrow = !found.is_statement() || is_untimely;
         let margin = if is_narrow || is_outright { NARROW_MARGIN } else { MARGIN };
         let mut relevance = AT_MARGIN.powf((best.score - found.score).max(0.0) / margin);
-        if !is_narrow && may_correct(found) {
-            relevance = relevance.max(AT_MARGIN + 0.01);
+        if versions.contains(&found.hit.order) {
+            // If not all versions of a fact fit, the oldest go.
+            relevance = 1.0 - STEP * newer(found) as f32;
+        } else if !is_narrow && may_correct(found) {
+            let is_crowded = versions.len() >= MANY_VERSIONS && newer(found) == 0;
+            relevance = relevance.max(if is_crowded { 1.0 - STEP / 2.0 } else { AT_MARGIN + STEP });
         }
-        // Neither the assistant nor a question ever ranks above the user's best statement.
-        match users {
-            Some(users) if std::ptr::eq(users, found) && relevance >= AT_MARGIN => 1.0,
-            Some(_) if !found.is_statement() || found.hit.episode.is_assistants() => {
-                0.99 * relevance
+        // Neither the assistant nor a question ranks above the user's best statement. A reply or a
+        // question comes after the other statements too, unless it is far better or is asked for.
+        let Some(users) = users else { return relevance };
+        let is_wanted = found.score > best.score + NARROW_MARGIN || found.is_asked_for(cue);
+        match found.is_statement() {
+            false if !is_wanted => relevance.min(AT_MARGIN + STEP / 2.0),
+            _ if !found.is_statement() || found.hit.episode.is_assistants() => {
+                (1.0 - STEP) * relevance
+            }
+            _ if best.hit.episode.is_assistants()
+                && std::ptr::eq(users, found)
+                && relevance >= AT_MARGIN =>
+            {
+                1.0
             }
             _ => relevance,
         }
@@ -95,24 +122,31 @@ fn is_about(cue: &Cue, found: &Candidate, threshold: f32) -> bool {
         None => excess >= 0.05,
     };
     let is_timely = signals.period && cue.period.as_ref().is_some_and(|period| period.is_subject);
-    is_near || is_timely || found.shares_identifier(cue) || signals.overlap > 0.6
+    is_near
+        || is_timely
+        || found.is_asked_for(cue)
+        || found.shares_identifier(cue)
+        || signals.overlap > 0.6
 }
 
 /// Whether it is the assistant's copy of a statement. A copy is newer than its source, so it would
 /// make a stale fact look current.
-fn is_echo(found: &Candidate, shortlist: &[Candidate]) -> bool {
+fn is_echo(cue: &Cue, found: &Candidate, shortlist: &[Candidate]) -> bool {
     let episode = &found.hit.episode;
     if !episode.is_assistants() || (episode.name.is_some() && !episode.generated) {
         return false;
     }
+    let sources = if episode.generated { &found.sources[..] } else { &[] };
     let is_asked_again =
         found.question.as_ref().is_some_and(|(_, similarity)| *similarity >= SAME_QUESTION);
+    let is_weak = !found.is_asked_for(cue)
+        && found.hit.signals.reranker.is_some_and(|logit| logit < SECOND_HAND_LOGIT);
     let copies = |source: &Candidate| {
-        let is_copy = found.sources.contains(&source.hit.episode.id)
+        let is_copy = sources.contains(&source.hit.episode.id)
             || dot(&found.vector, &source.vector) >= ECHO_SIMILARITY;
         is_copy && found.score < source.score + NARROW_MARGIN
     };
     let mut statements =
         shortlist.iter().filter(|other| other.is_statement() && !other.hit.episode.is_assistants());
-    (is_asked_again && !found.sources.is_empty()) || statements.any(copies)
+    ((is_asked_again || is_weak) && !sources.is_empty()) || statements.any(copies)
 }

@@ -52,11 +52,12 @@ impl<'a> Rivals<'a> {
     fn is_other_things(&self, found: &Candidate) -> bool {
         let (cue, own, best) = (self.cue, &found.terms, &self.best.terms);
         let lacks_subject = cue.terms.names.iter().any(|name| best.holds(name) && !own.holds(name));
-        let has_own_subject = own.names.iter().any(|name| !best.holds(name));
+        let own_names = own.names.iter().filter(|name| !best.holds(name)).count();
         let new = own.iter().filter(|term| !best.holds(term)).count();
-        // If the best adds nothing, the name was the value, as in "Do I still live in Leeds?".
-        let has_value = best.iter().any(|term| !cue.all_terms.holds(term) && !own.holds(term));
-        lacks_subject && has_own_subject && has_value && new > 1 && 5 * new <= 3 * own.counts.len()
+        // If the best gives no value, the name was the value, as in "Is my office still room 112?".
+        let has_value =
+            best.names.iter().any(|name| !cue.all_terms.holds(name) && !own.holds(name));
+        lacks_subject && has_value && own_names > 1 && 5 * new <= 3 * own.counts.len()
     }
 
     /// The best's tool, at work on something that the cue does not name.

@@ -10,6 +10,7 @@ use std::collections::hash_map::Entry;
 use super::Presence;
 use super::candidate::Candidate;
 use super::cue::Cue;
+use crate::embed::dot;
 use crate::text::{asks, closing_question};
 use crate::{Error, Rerank};
 
@@ -41,6 +42,11 @@ const MAX_REPLIES: usize = 4;
 const MAX_QUESTIONS: usize = 2;
 /// How many are kept for the user's and the tools' statements.
 const RESERVED: usize = 4;
+/// With this many versions of one fact, which are at least this alike, so many places are kept for
+/// the newest.
+pub(super) const MANY_VERSIONS: usize = 5;
+const VERSION_SIMILARITY: f32 = 0.4;
+const NEWEST: usize = 3;
 /// The least similarity of a passage that plainly answers a cue.
 const CLEAR_SIMILARITY: f32 = 0.7;
 
@@ -79,10 +85,12 @@ pub(super) fn shortlist(
     pool.sort_by(|a, b| b.score.total_cmp(&a.score).then(b.hit.order.cmp(&a.hit.order)));
 
     let is_users = |found: &Candidate| found.is_statement() && !found.hit.episode.is_assistants();
-    let mut picks: Vec<Candidate> = pool
-        .extract_if(.., |found| is_users(found) && cue.speakers.is_empty())
-        .take(RESERVED)
-        .collect();
+    let newest = newest_of_many(cue, &pool, threshold);
+    let mut picks: Vec<Candidate> =
+        pool.extract_if(.., |found| newest.contains(&found.hit.order)).collect();
+    picks.extend(
+        pool.extract_if(.., |found| is_users(found) && cue.speakers.is_empty()).take(RESERVED),
+    );
     let (mut replies, mut questions) = (0..MAX_REPLIES, 0..MAX_QUESTIONS);
     let has_room = |found: &Candidate| match (found.hit.episode.generated, found.only_asks) {
         (true, _) => replies.next().is_some(),
@@ -92,6 +100,29 @@ pub(super) fn shortlist(
     picks.extend(pool.into_iter().filter(has_room));
     picks.truncate(SHORTLIST.max(top_k));
     picks
+}
+
+/// If the best of a ranked pool has many versions: the orders of the newest few, and of the newest
+/// few other statements that are near the cue. A stale version must not take their places.
+fn newest_of_many(cue: &Cue, pool: &[Candidate], threshold: f32) -> Vec<(i64, i64, i64)> {
+    let statements =
+        || pool.iter().filter(|found| found.is_statement() && !found.adds_nothing(cue));
+    let Some(best) = statements().next() else { return Vec::new() };
+    let is_version = |found: &&Candidate| {
+        found.is_version_of(best, cue) && dot(&found.vector, &best.vector) >= VERSION_SIMILARITY
+    };
+    let (versions, mut others): (Vec<&Candidate>, Vec<_>) = statements().partition(is_version);
+    if versions.len() < MANY_VERSIONS {
+        return Vec::new();
+    }
+    others.retain(|found| {
+        found.nearness(cue) >= threshold && found.hit.episode.role == best.hit.episode.role
+    });
+    let newest = |mut group: Vec<&Candidate>| {
+        group.sort_by_key(|found| std::cmp::Reverse(found.hit.order));
+        group.iter().take(NEWEST).map(|found| found.hit.order).collect::<Vec<_>>()
+    };
+    [newest(versions), newest(others)].concat()
 }
 
 /// Scores the candidates from one conversation, and says which are related to the cue.
@@ -125,7 +156,7 @@ fn score(cue: &Cue, conversation: &mut [Candidate], threshold: f32) -> Vec<bool>
             .is_some_and(|period| period.with_aftermath().contains(&episode.time));
         let signs = [
             (episode.thread.is_none_or(|thread| thread == episode.id), OPENING),
-            (signals.speaker, SPEAKER),
+            (signals.speaker || found.is_asked_for(cue), SPEAKER),
             (signals.period, PERIOD),
             (is_news && !signals.period, AFTERMATH),
             (asks(&episode.outcome), ENDS_ASKING),
@@ -142,7 +173,8 @@ fn score(cue: &Cue, conversation: &mut [Candidate], threshold: f32) -> Vec<bool>
             && cue.period.as_ref().is_some_and(|period| period.is_subject);
         let is_near = found.nearness(cue) >= threshold || fit.max(asked) > threshold - 0.05;
         let is_near = is_near && (fit > 0.0 || !episode.generated);
-        related.push(is_near || is_timely || found.shares_identifier(cue));
+        related
+            .push(is_near || is_timely || found.is_asked_for(cue) || found.shares_identifier(cue));
         found.hit.signals.neighbours = neighbours + CONVERSATION * (best - fit).max(0.0);
         found.question = question;
     }

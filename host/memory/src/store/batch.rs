@@ -48,16 +48,27 @@ impl<'a> Batch<'a> {
         Self { transaction, ns, turn, thread, report, indexed, unindexed, policy }
     }
 
-    /// Stores an episode if the policy admits it. Returns the stored ones that it may repeat.
-    pub fn propose(&mut self, proposed: &Episode, cue: Cue) -> Result<Vec<Episode>, Error> {
+    /// Stores an episode if the policy admits it. An assistant's draws on the stored episodes that
+    /// share an identifier with it, and on those that it resembles and `is_in_context`.
+    pub fn propose(
+        &mut self,
+        proposed: &Episode,
+        cue: Cue,
+        is_in_context: &dyn Fn(&Episode) -> bool,
+    ) -> Result<(), Error> {
         let candidates = self.candidates(proposed, &cue)?;
-        let is_alike = |found: &&Candidate| {
-            found.hit.similarity >= ALIKE_SIMILARITY
+        let is_source = |found: &&Candidate| {
+            let is_alike = found.hit.similarity >= ALIKE_SIMILARITY
                 || found.hit.signals.overlap >= ALIKE_OVERLAP
-                || found.terms.shares_name(&cue.terms)
+                || found.terms.shares_name(&cue.terms);
+            let is_earlier = proposed.is_assistants()
+                && (self.turn.is_none() || found.hit.episode.turn != self.turn);
+            is_earlier
+                && (found.shares_identifier(&cue)
+                    || (is_alike && is_in_context(&found.hit.episode)))
         };
-        let alike =
-            candidates.iter().filter(is_alike).map(|found| found.hit.episode.clone()).collect();
+        let sources: Vec<i64> =
+            candidates.iter().filter(is_source).map(|found| found.hit.episode.id).collect();
         // A summary holds several facts, so one newer fact must not replace it.
         let hits = candidates
             .into_iter()
@@ -66,7 +77,7 @@ impl<'a> Batch<'a> {
         let nearest: Vec<Hit> = hits.take(NEAREST).collect();
         let Some(admission) = self.policy.admit(proposed, &nearest).map_err(Error::Policy)? else {
             self.report.dropped += 1;
-            return Ok(Vec::new());
+            return Ok(());
         };
 
         let next = turns::next_id(self.transaction)?;
@@ -90,7 +101,13 @@ impl<'a> Batch<'a> {
         }
         self.unindexed.push((id, cue.vector));
         self.report.stored.push(id);
-        Ok(alike)
+        self.add_sources(&sources)
+    }
+
+    /// Notes that the turn's reply, if it has one, drew on these episodes.
+    pub fn add_sources(&self, ids: &[i64]) -> Result<(), Error> {
+        let Some(turn) = self.turn else { return Ok(()) };
+        ids.iter().try_for_each(|&id| turns::add_source(self.transaction, turn, id))
     }
 
     /// Retires an episode, the rest of it if it starts a tool's result, and replies that repeat it.

@@ -1,15 +1,12 @@
 //! Folding: makes room in a full namespace by replacing its least valuable episodes with summaries.
 //!
-//! A stale fact must never outlast the statement that corrected it. So text is only ever lost
-//! oldest first, from summaries, and an episode takes the older ones like it along when it is folded.
-
-use std::collections::BTreeSet;
+//! A stale fact must never outlast the statement that corrected it, and nothing tells which statement
+//! that is. So text is only ever lost oldest first.
 
 use rusqlite::Connection;
 
 use super::Store;
 use crate::database::{NamespaceRow, episodes, namespaces, turns};
-use crate::embed::dot;
 use crate::policy::finite;
 use crate::summary::{CLUSTER_SIZE, clusters, listed, summarise};
 use crate::{Episode, Error, Kind, Policy, Scope};
@@ -18,9 +15,6 @@ use crate::{Episode, Error, Kind, Policy, Scope};
 const MAX_SLACK: usize = 1000;
 /// Episodes that are clustered together, in one transaction.
 const BATCH: usize = 256 * CLUSTER_SIZE;
-/// How many of an episode's nearest it may be a correction of, and how near they must be.
-const CORRECTED: usize = 6;
-const CORRECTED_SIMILARITY: f32 = 0.24;
 
 /// When something was said: its time, and then its id.
 type Moment = (i64, i64);
@@ -28,8 +22,8 @@ type Moment = (i64, i64);
 /// A namespace's episodes, as a fold needs them.
 #[derive(Default)]
 struct Census {
-    /// Least worth first.
-    originals: Vec<(f32, i64)>,
+    /// The worth of each, least first, and its moment.
+    originals: Vec<(f32, Moment)>,
     /// The newest and the oldest line of each, and its id. The earliest to end comes first.
     summaries: Vec<(Moment, Moment, i64)>,
 }
@@ -52,24 +46,19 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
-            let Census { mut originals, summaries } = census(store, &ns, policy)?;
-            let surplus = summaries.len().saturating_sub(capacity / 2).min(excess);
+            let census = census(store, &ns, policy)?;
+            let surplus = census.summaries.len().saturating_sub(capacity / 2).min(excess);
             if surplus > 0 {
-                let horizon = summaries[surplus - 1].0;
+                let horizon = census.summaries[surplus - 1].0;
                 folded += store
                     .database
-                    .write(|transaction| expire(transaction, ns.id, &summaries, horizon))?;
+                    .write(|transaction| expire(transaction, ns.id, &census, horizon))?;
             } else {
                 // Fold extra episodes, because each summary itself counts against the capacity.
-                originals.truncate(excess + excess.div_ceil(CLUSTER_SIZE - 1));
-                let ids = with_corrected(
-                    store,
-                    scope,
-                    &ns,
-                    originals.iter().map(|&(_, id)| id).collect(),
-                )?;
-                let size = ids.len().div_ceil(ids.len().div_ceil(BATCH).max(1)).max(1);
-                for batch in ids.chunks(size) {
+                let chosen =
+                    census.originals.iter().take(excess + excess.div_ceil(CLUSTER_SIZE - 1));
+                let ids: Vec<i64> = chosen.map(|&(_, (_, id))| id).collect();
+                for batch in ids.chunks(BATCH) {
                     folded += replace(store, scope, batch, target)?;
                 }
             }
@@ -92,7 +81,9 @@ fn census(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<C
                 episode.id,
             ));
         } else {
-            census.originals.push((finite("worth", policy.worth(&episode))?, episode.id));
+            census
+                .originals
+                .push((finite("worth", policy.worth(&episode))?, (episode.time, episode.id)));
         }
         Ok(())
     })?;
@@ -102,57 +93,38 @@ fn census(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<C
     Ok(census)
 }
 
-/// Deletes every folded line up to `horizon`, and returns how many summaries that emptied.
+/// Deletes all that was said up to `horizon`, and returns how many episodes that made. It spares an
+/// episode that was given more importance than any of the folded lines that go.
 fn expire(
     transaction: &Connection,
     ns: i64,
-    summaries: &[(Moment, Moment, i64)],
+    census: &Census,
     horizon: Moment,
 ) -> Result<usize, Error> {
-    let mut emptied = 0;
-    for &(_, _, id) in summaries.iter().filter(|(_, oldest, _)| *oldest <= horizon) {
+    let (mut count, mut importance) = (0, f32::MIN);
+    for &(_, _, id) in census.summaries.iter().filter(|(_, oldest, _)| *oldest <= horizon) {
         let Some(mut summary) = episodes::get(transaction, ns, id)? else { continue };
+        importance = importance.max(summary.importance);
         summary.lines.retain(|line| (line.time, line.id) > horizon);
         if summary.lines.is_empty() {
             episodes::delete(transaction, id)?;
-            emptied += 1;
+            count += 1;
         } else {
             summary.outcome = listed(&summary.lines);
             episodes::rewrite(transaction, ns, &summary)?;
         }
     }
-    Ok(emptied)
-}
-
-/// These episodes, and the older ones that they may have corrected, in the order of their ids.
-fn with_corrected(
-    store: &Store,
-    scope: &Scope,
-    ns: &NamespaceRow,
-    chosen: Vec<i64>,
-) -> Result<Vec<i64>, Error> {
-    let connection = store.database.connect()?;
-    let mut ids: BTreeSet<i64> = chosen.iter().copied().collect();
-    for id in chosen {
-        let found = episodes::live(&connection, ns.id, id)?;
-        let Some((episode, vector)) = found.filter(|(episode, _)| !episode.is_assistants()) else {
+    for &(_, (_, id)) in census.originals.iter().filter(|(_, moment)| *moment <= horizon) {
+        let Some(episode) =
+            episodes::get(transaction, ns, id)?.filter(|episode| episode.importance <= importance)
+        else {
             continue;
         };
-        let nearest = store
-            .indexes
-            .with(scope, |slot| slot.current(&connection, ns)?.nearest(&vector, CORRECTED))?;
-        for other in nearest {
-            let Some((other, its_vector)) = episodes::live(&connection, ns.id, other)? else {
-                continue;
-            };
-            let is_older =
-                other.kind == Kind::Episode && (other.time, other.id) < (episode.time, id);
-            if is_older && dot(&vector, &its_vector) >= CORRECTED_SIMILARITY {
-                ids.insert(other.id);
-            }
-        }
+        turns::bequeath(transaction, &episode, &turns::origins(transaction, &episode)?)?;
+        episodes::delete(transaction, id)?;
+        count += 1;
     }
-    Ok(ids.into_iter().collect())
+    Ok(count)
 }
 
 /// Replaces these episodes with summaries, unless another fold has made the room meanwhile.

@@ -4,6 +4,7 @@ mod batch;
 mod export;
 mod fold;
 mod forget;
+mod leaks;
 mod search;
 mod write;
 
@@ -15,7 +16,7 @@ use serde::Serialize;
 use ws_core::lock;
 
 pub use self::forget::Correction;
-pub use self::write::Turn;
+pub use self::write::{Turn, UNFINISHED};
 use crate::database::episodes::Cursor;
 use crate::database::namespaces::EmbedderInfo;
 use crate::database::{Database, NamespaceRow, episodes, namespaces};

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use rusqlite::Connection;
 
 use super::Store;
+use crate::database::episodes::Cursor;
 use crate::database::{NamespaceRow, PooledConnection, episodes, namespaces, postings, turns};
 use crate::embed::dot;
 use crate::search::candidate::{Candidate, Rarities};
@@ -24,6 +25,7 @@ const POSTINGS: usize = 4096;
 /// A period with no more episodes than this is scanned, since the index might hold none of them
 /// among its nearest.
 const MAX_SCANNED: usize = 4096;
+const NEWEST: usize = 32;
 /// The best candidates, whose neighbours become candidates too.
 const WITH_NEIGHBOURS: usize = 40;
 /// Mentions of a name that are read to tell whether it is what one side calls the other.
@@ -200,6 +202,10 @@ impl Source for NamespaceSource<'_> {
         for times in bounds.iter().chain(&period) {
             self.gather(&mut pool, &holders, Some(times))?;
         }
+        // The latest word on a subject may be outside every ranking, behind its many older versions.
+        let newest =
+            episodes::page(&self.connection, self.ns.id, Cursor::Before(i64::MAX), NEWEST)?;
+        newest.iter().try_for_each(|episode| pool.fetch(episode.id).map(drop))?;
         pool.add_neighbours()?;
 
         let mut candidates: Vec<Candidate> = pool.found.into_values().flatten().collect();

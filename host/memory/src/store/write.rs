@@ -1,11 +1,13 @@
 //! Adds turns and histories to the log.
 
+use std::collections::HashSet;
+
 use rusqlite::Connection;
 
 use super::batch::Batch;
 use super::fold::fold;
-use super::{Store, WriteReport};
-use crate::database::{episodes, namespaces, postings, turns};
+use super::{Store, WriteReport, leaks};
+use crate::database::{episodes, keys, namespaces, postings, turns};
 use crate::embed::unit_vectors;
 use crate::index::IndexSlot;
 use crate::search::cue::Cue;
@@ -16,7 +18,11 @@ use crate::{Episode, Error, Policy, Scope};
 /// starts a new conversation.
 const PAUSE_SECONDS: u64 = 3600;
 
+/// The tag of a reply whose client left before its end. A retry's reply replaces it.
+pub const UNFINISHED: &str = "unfinished";
+
 /// What one request adds to the log. Its episodes have their times.
+#[derive(Default)]
 pub struct Turn<'a> {
     /// What the user and the tools said.
     pub messages: Vec<Episode>,
@@ -28,22 +34,11 @@ pub struct Turn<'a> {
     pub after: &'a str,
     /// The stored episodes that were recalled for the reply.
     pub recalled: Vec<i64>,
-    /// Whether a stored episode was in the prompt, where the reply could draw on it too.
-    pub is_in_prompt: &'a dyn Fn(&Episode) -> bool,
-}
-
-impl Default for Turn<'_> {
-    fn default() -> Self {
-        let (messages, reply, notes, recalled) = Default::default();
-        Self { messages, reply, notes, after: "", recalled, is_in_prompt: &|_| false }
-    }
+    /// What the user and the tools said earlier in the prompt, where the reply could draw on it too.
+    pub history: Vec<&'a Episode>,
 }
 
 impl Turn<'_> {
-    fn episodes(&self) -> impl Iterator<Item = &Episode> {
-        self.messages.iter().chain(&self.reply).chain(&self.notes)
-    }
-
     /// Whether the namespace's latest turn is an earlier try of this one.
     fn is_retry_of(&self, latest: &[Episode]) -> bool {
         let said: Vec<&Episode> =
@@ -57,11 +52,19 @@ impl Turn<'_> {
     }
 }
 
-/// Whether an earlier try of a turn lacks this episode, as when its client left before the reply.
+fn is_unfinished(reply: &Episode) -> bool {
+    reply.tags.iter().any(|tag| tag == UNFINISHED)
+}
+
+/// Whether an earlier try of a turn lacks this episode, as when its client left before the reply's
+/// end.
 fn is_missing(episode: &Episode, earlier_try: &[Episode]) -> bool {
     match episode.role {
         None => !earlier_try.iter().any(|old| old.repeats(episode)),
-        Some(_) => episode.is_assistants() && !earlier_try.iter().any(Episode::is_assistants),
+        Some(_) => {
+            episode.is_assistants()
+                && earlier_try.iter().filter(|old| old.is_assistants()).all(is_unfinished)
+        }
     }
 }
 
@@ -75,14 +78,18 @@ impl Store {
         policy: &mut dyn Policy,
     ) -> Result<WriteReport, Error> {
         let connection = self.database.connect()?;
-        let latest = namespaces::find(&connection, scope)?
-            .map_or(Ok(Vec::new()), |ns| turns::latest(&connection, ns.id))?;
-        if turn.is_retry_of(&latest) && !turn.episodes().any(|episode| is_missing(episode, &latest))
-        {
+        let ns = namespaces::find(&connection, scope)?.map(|ns| ns.id);
+        let latest = ns.map_or(Ok(Vec::new()), |ns| turns::latest(&connection, ns))?;
+        let mut added = turn.reply.iter().chain(&turn.notes);
+        if turn.is_retry_of(&latest) && !added.any(|episode| is_missing(episode, &latest)) {
             return Ok(WriteReport::default());
         }
+        let reply = leaks::storable(&connection, ns, &*self.embedder, turn)?;
         drop(connection);
-        self.write(scope, turn.episodes(), policy, |batch, cues| {
+        let proposed = || turn.messages.iter().chain(reply.iter().copied()).chain(&turn.notes);
+        let history: HashSet<&str> =
+            turn.history.iter().map(|passage| passage.outcome.as_str()).collect();
+        self.write(scope, proposed(), policy, |batch, cues| {
             let (transaction, ns) = (batch.transaction, batch.ns.id);
             let latest = turns::latest(transaction, ns)?;
             let earlier_try = latest.first().filter(|_| turn.is_retry_of(&latest));
@@ -90,28 +97,29 @@ impl Store {
                 Some(first) => (first.turn, first.thread),
                 None => (None, thread_ending(transaction, ns, turn.after)?),
             };
+            let is_new = |episode: &Episode| earlier_try.is_none() || is_missing(episode, &latest);
+            let mut has_reply = reply.iter().any(|episode| is_new(episode));
             // What was forgotten or replaced while the reply was written must not live on in it.
-            let mut is_current = true;
             for &id in &turn.recalled {
-                is_current &= episodes::live(transaction, ns, id)?.is_some();
+                has_reply &= episodes::live(transaction, ns, id)?.is_some();
             }
-            let mut sources = turn.recalled.clone();
-            for (episode, cue) in turn.episodes().zip(cues) {
-                let is_new = earlier_try.is_none() || is_missing(episode, &latest);
-                if is_new && (is_current || !episode.generated) {
-                    let alike = batch.propose(episode, cue)?;
-                    let drawn_on = alike.iter().filter(|old| {
-                        episode.generated && old.turn != batch.turn && (turn.is_in_prompt)(old)
-                    });
-                    sources.extend(drawn_on.map(|old| old.id));
+            for stub in latest
+                .iter()
+                .filter(|old| has_reply && earlier_try.is_some() && old.is_assistants())
+            {
+                keys::remove(transaction, ns, stub.id)?;
+                episodes::delete(transaction, stub.id)?;
+            }
+            let thread = batch.thread;
+            let is_in_context = |old: &Episode| {
+                history.contains(old.outcome.as_str()) || (thread.is_some() && old.thread == thread)
+            };
+            for (episode, cue) in proposed().zip(cues) {
+                if is_new(episode) && (has_reply || !episode.generated) {
+                    batch.propose(episode, cue, &is_in_context)?;
                 }
             }
-            let own = batch
-                .turn
-                .filter(|_| earlier_try.is_none() || !latest.iter().any(Episode::is_assistants));
-            own.map_or(Ok(()), |own| {
-                sources.iter().try_for_each(|&id| turns::add_source(transaction, own, id))
-            })
+            batch.add_sources(if has_reply { &turn.recalled } else { &[] })
         })
     }
 
@@ -124,6 +132,7 @@ impl Store {
     ) -> Result<WriteReport, Error> {
         self.write(scope, passages.iter(), policy, |batch, cues| {
             let latest = turns::latest(batch.transaction, batch.ns.id)?;
+            let first = turns::next_id(batch.transaction)?;
             let mut previous = latest.iter().rfind(|episode| episode.role.is_some());
             (batch.turn, batch.thread) =
                 previous.map_or((None, None), |last| (last.turn, last.thread));
@@ -141,7 +150,10 @@ impl Store {
                 {
                     batch.turn = None;
                 }
-                batch.propose(passage, cue)?;
+                let thread = batch.thread;
+                batch.propose(passage, cue, &|old| {
+                    old.id >= first || (thread.is_some() && old.thread == thread)
+                })?;
                 previous = Some(passage);
             }
             Ok(())

@@ -66,7 +66,7 @@ fn a_fold_that_the_policy_fails_loses_nothing() {
 fn a_folded_fact_keeps_its_date_and_never_outlasts_its_correction() {
     let Fixture { store, .. } = &holding(8);
     let dated = |time, text: &str| [Episode { time, ..said(text) }];
-    store.append(&scope(), &dated(100, "vital home is Leeds"), &mut Plain).unwrap();
+    store.append(&scope(), &dated(100, "cherished home is Leeds"), &mut Plain).unwrap();
     store.append(&scope(), &dated(200, "home is Bergen"), &mut Plain).unwrap();
     let mut seen = Vec::new();
     for number in 0..60 {
@@ -77,7 +77,7 @@ fn a_folded_fact_keeps_its_date_and_never_outlasts_its_correction() {
     }
     assert!(seen.iter().all(|hits| hits.last().is_none_or(|last| last.0 == 200)), "{seen:?}");
     assert!(
-        seen.contains(&vec![(100, Kind::Summary), (200, Kind::Summary)]) && seen[59].is_empty()
+        seen.contains(&vec![(100, Kind::Episode), (200, Kind::Summary)]) && seen[59].is_empty()
     );
 }
 
@@ -96,4 +96,12 @@ fn a_reply_is_never_folded_and_still_goes_with_the_summary_of_its_source() {
     );
     store.forget(&scope(), &[summary.id]).unwrap();
     assert!(!outcomes(store).concat().contains("4821"));
+}
+
+#[test]
+fn an_episode_of_more_importance_outlasts_the_oldest_lines() {
+    let Fixture { store, .. } = &holding(8);
+    write(store, &["vital medicine"]);
+    (0..60).for_each(|number| drop(write(store, &[&fact(number)])));
+    assert!(found(store, &fact(0)).is_empty() && outcomes(store)[0] == "vital medicine");
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ws_memory::{Correction, Episode, Role, Turn};
+use ws_memory::{Correction, Episode, Role, Turn, UNFINISHED};
 
 use crate::support::{Fixture, Plain, converse, found, listed, outcomes, said, scope, turn, write};
 
@@ -20,9 +20,12 @@ fn a_retry_adds_and_embeds_nothing_but_words_said_again_later_are_stored() {
 }
 
 #[test]
-fn a_retry_adds_the_reply_that_its_first_try_lacked() {
+fn a_retry_adds_the_reply_that_its_earlier_tries_lacked_or_cut_off() {
     let Fixture { store, .. } = &Fixture::new();
     let first = converse(store, turn("green boat", ""))[0];
+    let mut cut_off = turn("green boat", "fi");
+    cut_off.reply[0].tags.push(UNFINISHED.into());
+    converse(store, cut_off);
     converse(store, turn("green boat", "fine"));
     assert_eq!(outcomes(store), ["green boat", "fine"]);
     assert_eq!(store.forget(&scope(), &[first]).unwrap(), 2);
@@ -46,8 +49,9 @@ fn forgetting_takes_the_replies_that_drew_on_an_episode_and_those_that_drew_on_t
     let asked =
         converse(store, Turn { recalled: vec![told[0]], ..turn("which code", "it is that") });
     converse(store, Turn { recalled: vec![asked[1]], ..turn("say again", "as before") });
-    converse(store, Turn { is_in_prompt: &|_| true, ..turn("once more", "surely 4821") });
-    converse(store, Turn { is_in_prompt: &|_| true, ..turn("salty soup", "add water") });
+    let history = said("code is 4821");
+    converse(store, Turn { history: vec![&history], ..turn("once more", "the code is so") });
+    converse(store, Turn { history: vec![&history], ..turn("salty soup", "add water") });
     assert_eq!(store.forget(&scope(), &told[..1]).unwrap(), 5);
     assert_eq!(
         outcomes(store),

@@ -63,7 +63,12 @@ impl Policy for Plain {
     }
 
     fn worth(&mut self, stored: &Episode) -> Result<f32, String> {
-        Ok(if stored.outcome.contains("priceless") { f32::NAN } else { stored.importance })
+        let cherished = if stored.outcome.contains("cherished") { 1.0 } else { 0.0 };
+        Ok(if stored.outcome.contains("priceless") {
+            f32::NAN
+        } else {
+            stored.importance + cherished
+        })
     }
 }
 

@@ -8,7 +8,9 @@ use ws_chat::{Conversation, Truncation};
 use ws_core::policy::Message;
 use ws_core::{Token, lock};
 use ws_engine::{Proposal, Request, Warning};
-use ws_memory::{Episode, Hit, InMemoryStore, Policy, Query, Scope, Store, Turn, WriteReport};
+use ws_memory::{
+    Episode, Hit, InMemoryStore, Policy, Query, Scope, Store, Turn, UNFINISHED, WriteReport,
+};
 use ws_tokenizer::Tokenizer;
 use ws_wasm::{Context, Guest};
 
@@ -126,19 +128,21 @@ impl Session {
     }
 
     /// Proposes the new turn, the reply that the client got, and what controllers wanted
-    /// remembered. `snapshot` is the workspace at the reply's end. Returns how many episodes the
-    /// policy admitted, which are then durable.
+    /// remembered. `snapshot` is the workspace at the reply's end, and none if the client left
+    /// before that. Returns how many episodes the policy admitted, which are then durable.
     pub fn commit(
         &self,
         reply: &str,
-        snapshot: &[f32],
+        snapshot: Option<&[f32]>,
         proposals: Vec<Proposal>,
     ) -> Result<usize, Error> {
         let shared = &*self.0;
         let (transcript, time) = (shared.transcript(&[]), shared.options.time);
         let skipped = transcript.said().count().saturating_sub(MAX_WRITES);
-        let with_snapshot =
-            |passage: &Episode| Episode { snapshot: snapshot.into(), ..passage.clone() };
+        let with_snapshot = |passage: &Episode| Episode {
+            snapshot: snapshot.unwrap_or_default().into(),
+            ..passage.clone()
+        };
         let note = |Proposal { goal, decision, outcome, tags, snapshot }| Episode {
             time,
             goal,
@@ -148,9 +152,17 @@ impl Session {
             snapshot,
             ..Episode::default()
         };
+        let tagged = |mut passage: Episode| {
+            passage.tags.extend(snapshot.is_none().then(|| UNFINISHED.into()));
+            passage
+        };
         let turn = Turn {
             messages: transcript.said().skip(skipped).map(with_snapshot).collect(),
-            reply: passages::generated(reply, time).into_iter().take(MAX_WRITES).collect(),
+            reply: passages::generated(reply, time)
+                .into_iter()
+                .take(MAX_WRITES)
+                .map(tagged)
+                .collect(),
             notes: proposals.into_iter().map(note).collect(),
             after: transcript.before_turn(),
             recalled: lock(&shared.log)
@@ -158,7 +170,7 @@ impl Session {
                 .iter()
                 .filter_map(|recalled| recalled.id)
                 .collect(),
-            is_in_prompt: &|episode| transcript.copies(episode).next().is_some(),
+            history: transcript.history().collect(),
         };
         shared.write(|store, scope, policy| {
             if skipped > 0 {

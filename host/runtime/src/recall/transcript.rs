@@ -80,6 +80,12 @@ impl Transcript {
         self.passages[self.turn.clone()].iter().filter(|passage| passage.role.is_some())
     }
 
+    /// What they said before it.
+    pub fn history(&self) -> impl Iterator<Item = &Episode> {
+        let earlier = self.passages[..self.turn.start].iter();
+        earlier.filter(|passage| matches!(passage.role, Some(Role::User | Role::Tool)))
+    }
+
     /// The last thing that anyone said before the new turn.
     pub fn before_turn(&self) -> &str {
         let last = self.passages[..self.turn.start].iter().rfind(|passage| passage.role.is_some());

@@ -111,7 +111,7 @@ impl ItemRun<'_> {
         let session = harness.session(conversation, memories, self.scope.clone(), options)?;
         let request = harness.prepare_with_memory(conversation, &session)?;
         let (reply, outcome) = harness.reply(Request { max_tokens: Some(1), ..request })?;
-        session.commit(&reply.content, &outcome.snapshot, outcome.proposals)?;
+        session.commit(&reply.content, Some(&outcome.snapshot), outcome.proposals)?;
         Ok(session.recalled())
     }
 

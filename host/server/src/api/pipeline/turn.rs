@@ -44,7 +44,7 @@ impl TurnWriter {
     /// Stores the turn, and returns how many episodes that made. It blocks.
     pub fn commit(&mut self) -> Result<usize, recall::Error> {
         let Some(session) = self.session.take() else { return Ok(0) };
-        session.commit(&self.reply, &self.snapshot, take(&mut self.proposals))
+        session.commit(&self.reply, Some(&self.snapshot), take(&mut self.proposals))
     }
 
     /// Stores nothing. A client that gets an error will send its turn again.
@@ -60,7 +60,7 @@ impl Drop for TurnWriter {
         };
         let reply = if self.is_streamed { take(&mut self.reply) } else { String::new() };
         runtime.spawn_blocking(move || {
-            if let Err(error) = session.commit(&reply, &[], Vec::new()) {
+            if let Err(error) = session.commit(&reply, None, Vec::new()) {
                 tracing::warn!(%error, "cannot store the turn of a client that left");
             }
         });
