@@ -14,8 +14,8 @@ use crate::{Error, Rerank};
 
 /// The longest pair.
 const MAX_TOKENS: usize = 160;
-/// The tokens that one call reads, which take about 150 ms on two cores.
-const TOKEN_BUDGET: usize = 1400;
+/// The tokens that one call reads, which take about 120 ms on two cores.
+const TOKEN_BUDGET: usize = 1000;
 /// Recall goes on without a reranker, and must not wait for an unreachable hub every time.
 const RETRY_AFTER: Duration = Duration::from_secs(600);
 

@@ -223,11 +223,11 @@ pub(super) fn is_clear(cue: &Cue, shortlist: &[Candidate]) -> bool {
     })
 }
 
-/// Adds the cross-encoder's opinion. What it had no time for leaves the list.
+/// Adds the cross-encoder's opinion. What it had no time for counts as one of its worse passages.
 pub(super) fn rerank(
     model: &dyn Rerank,
     cue: &Cue,
-    shortlist: &mut Vec<Candidate>,
+    shortlist: &mut [Candidate],
 ) -> Result<(), Error> {
     let passage = |found: &Candidate| {
         let episode = &found.hit.episode;
@@ -241,12 +241,12 @@ pub(super) fn rerank(
         question.unwrap_or_default() + &name.unwrap_or_default() + &episode.statement()
     };
     let logits = model.score(&cue.text, &shortlist.iter().map(passage).collect::<Vec<_>>())?;
-    if !logits.is_empty() {
-        shortlist.truncate(logits.len());
-    }
-    for (found, logit) in shortlist.iter_mut().zip(logits) {
-        found.hit.signals.reranker = Some(logit);
-        found.score += RERANKER * logit;
+    let mut sorted = logits.clone();
+    sorted.sort_by(f32::total_cmp);
+    let assumed = sorted.get(sorted.len() / 4).copied().unwrap_or(0.0);
+    for (index, found) in shortlist.iter_mut().enumerate() {
+        found.hit.signals.reranker = logits.get(index).copied();
+        found.score += RERANKER * found.hit.signals.reranker.unwrap_or(assumed);
     }
     Ok(())
 }
