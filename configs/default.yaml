@@ -99,7 +99,7 @@ memory:
   path: null
   # A hub id or a folder with a BERT sentence embedder. It is loaded when it is first needed.
   embedder: sentence-transformers/all-MiniLM-L6-v2
-  # The same for a BERT cross-encoder, which reranks the best hits. null: none.
+  # The same for a BERT cross-encoder, which reranks the best hits; or `none`.
   reranker: cross-encoder/ms-marco-MiniLM-L6-v2
   # The episodes that a namespace holds before it folds the least worthy into summaries.
   capacity: 100000

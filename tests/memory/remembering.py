@@ -10,6 +10,8 @@ FACTS = [
     "My parrot is called Waffles.",
     "The budget review is on Friday.",
 ]
+# A small model's answer can turn on the date in front of what it recalls, so that is fixed.
+TIME = "2024-03-05T12:00:00Z"
 QUESTION, ANSWER = "What is the password for vault K7?", "4821"
 
 
@@ -37,19 +39,19 @@ def called(name: str, arguments: dict, result) -> list[dict]:
 
 def send(server, namespace: str, messages, *, max_tokens=1, extra=None, **memory) -> dict:
     """A chat reply in a namespace. Other keywords go into `extra.memory`."""
-    extra = {"memory": {"namespace": namespace} | memory} | (extra or {})
+    extra = {"memory": {"namespace": namespace, "time": TIME} | memory} | (extra or {})
     return server.chat(messages, max_tokens=max_tokens, extra=extra)
 
 
 def say_back(server, namespace: str, messages, reply: str, **memory) -> dict:
     """A request to which the scripted controller makes the model give `reply`."""
     script = scripted(start=[{"say": f"{reply}\n\n"}])
-    extra = {"memory": {"namespace": namespace} | memory} | script
+    extra = {"memory": {"namespace": namespace, "time": TIME} | memory} | script
     return server.chat(messages, max_tokens=200, stop="\n\n", extra=extra)
 
 
 def add(server, namespace: str, messages: list[dict], **fields) -> int:
-    response = server.http.post(f"/v1/memory/{namespace}", json={"messages": messages} | fields)
+    response = server.http.post(f"/v1/memory/{namespace}", json={"messages": messages, "time": TIME} | fields)
     assert response.status_code == 200, response.text
     return response.json()["remembered"]
 

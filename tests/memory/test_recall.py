@@ -82,6 +82,13 @@ def test_recall_goes_on_with_a_warning_if_the_reranker_cannot_be_loaded(serve, t
     assert [warning["code"] for warning in reply["extra"]["warnings"]] == ["reranker_unavailable"]
 
 
+def test_the_reranker_can_be_switched_off(serve, tiny_llama):
+    server = serve(tiny_llama, config={"memory": {"reranker": "none"}})
+    tell(server, "notes", *FACTS)
+    extra = send(server, "notes", "Remind me of the parrot's name.")["extra"]
+    assert [hit["why"]["reranker"] for hit in extra["recalled"]] == [None] and "warnings" not in extra
+
+
 def test_a_tool_result_is_recalled_with_its_call(smollm2_server, namespace):
     for service, port in [("atlas", 7141), ("cedar", 5290)]:
         send(smollm2_server, namespace, [user("Is it up?"), *called("get_port", {"service": service}, port)])

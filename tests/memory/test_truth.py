@@ -98,7 +98,7 @@ def test_the_model_reads_when_and_by_whom_a_thing_was_said(scripted_server, name
     reply = scripted_server.chat("When is my driving test?", max_tokens=1, return_token_ids=True, extra=extra)
     assert (recalled(reply, "time"), recalled(reply, "role")) == ([MARCH], ["user"])
     prompt = scripted_server.complete(reply["prompt_token_ids"], max_tokens=0, echo=True)["choices"][0]["text"]
-    assert "Context (user, 2024-03-13):\nMy driving test is tomorrow.\n\nWhen is my" in prompt
+    assert "Context (2024-03-13, user):\nMy driving test is tomorrow.\n\nWhen is my" in prompt
 
 
 @pytest.mark.parametrize(

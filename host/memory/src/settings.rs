@@ -14,8 +14,8 @@ pub struct Settings {
     pub path: Option<PathBuf>,
     /// A hub id or a folder with a BERT sentence embedder.
     pub embedder: String,
-    /// A hub id or a folder with a BERT cross-encoder. With none, hits are not reranked.
-    pub reranker: Option<String>,
+    /// A hub id or a folder with a BERT cross-encoder, or [`Settings::NO_RERANKER`].
+    pub reranker: String,
     /// The episodes that a namespace holds before it folds some into summaries.
     pub capacity: usize,
     /// The least cosine similarity of a hit that has nothing else in its favour.
@@ -33,7 +33,7 @@ impl Default for Settings {
         Self {
             path: None,
             embedder: "sentence-transformers/all-MiniLM-L6-v2".into(),
-            reranker: Some("cross-encoder/ms-marco-MiniLM-L6-v2".into()),
+            reranker: "cross-encoder/ms-marco-MiniLM-L6-v2".into(),
             capacity: 100_000,
             threshold: 0.25,
             top_k: 16,
@@ -44,6 +44,8 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The `reranker` with which hits are not reranked.
+    pub const NO_RERANKER: &str = "none";
     /// The most hits that one search returns.
     pub const MAX_TOP_K: usize = 32;
 
@@ -55,8 +57,8 @@ impl Settings {
         if self.embedder.is_empty() {
             return refuse("embedder", "a hub id or a folder", "nothing".into());
         }
-        if self.reranker.as_deref() == Some("") {
-            return refuse("reranker", "a hub id, a folder or null", "nothing".into());
+        if self.reranker.is_empty() {
+            return refuse("reranker", "a hub id, a folder or none", "nothing".into());
         }
         if self.max_bytes == 0 {
             return refuse("max_bytes", "at least 1", "0".into());

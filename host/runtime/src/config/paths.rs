@@ -25,6 +25,7 @@ pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
     for pointer in ["/model/source", "/memory/embedder", "/memory/reranker"] {
         if let Some(Value::String(source)) = settings.pointer_mut(pointer)
             && !is_hub_id(source, base)
+            && (pointer, source.as_str()) != ("/memory/reranker", ws_memory::Settings::NO_RERANKER)
         {
             *source = resolved(source);
         }

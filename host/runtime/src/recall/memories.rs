@@ -31,8 +31,8 @@ impl Memories {
     /// Memory whose database is the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
         let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
-        let reranker = settings.reranker.as_deref().map(CrossEncoder::new);
-        let reranker = reranker.map(|model| Arc::new(model) as Arc<dyn Rerank>);
+        let reranker = (settings.reranker != Settings::NO_RERANKER)
+            .then(|| Arc::new(CrossEncoder::new(&settings.reranker)) as Arc<dyn Rerank>);
         let retriever = Retriever::new(settings.clone(), embedder.clone(), reranker);
         let (store, workers, tenants) = Default::default();
         Self(Arc::new(Shared { path, settings, embedder, retriever, store, workers, tenants }))
