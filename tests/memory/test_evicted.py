@@ -56,3 +56,16 @@ def test_a_controller_recalls_what_the_reply_itself_has_lost(sliding_server):
     assert FACTS[0] in text
     entries = [step["recalled_entries"] for step in reply["extra"]["trace"]["steps"]]
     assert not any(entries[:330]) and entries[-1] > 0
+
+
+def test_recalled_text_in_the_prompt_pushes_nothing_out_of_the_window(sliding_server, namespace):
+    tell(sliding_server, namespace, f"{FACTS[0]} " + "Keep the password for vault K7 somewhere safe. " * 4)
+    evicted = set()
+    for turns in range(2, 12):
+        messages = [*told(*SMALL_TALK[:turns]), user(QUESTION)]
+        plain = ask(sliding_server, namespace, messages, recall=False, write=False)
+        reply = ask(sliding_server, namespace, messages, prompt_tokens=256, write=False)
+        assert reply["usage"]["prompt_tokens"] > plain["usage"]["prompt_tokens"] + 40
+        assert reply["extra"]["evicted_tokens"] == plain["extra"]["evicted_tokens"]
+        evicted.add(plain["extra"]["evicted_tokens"] > 0)
+    assert evicted == {False, True}

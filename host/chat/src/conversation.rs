@@ -151,6 +151,8 @@ pub struct Conversation {
     pub response_format: ResponseFormat,
     /// How long the model thinks.
     pub reasoning_effort: ReasoningEffort,
+    /// How many tokens of the last turn are recalled text, which a sliding window holds on top.
+    pub recalled_tokens: usize,
 }
 
 impl Default for Conversation {
@@ -161,6 +163,7 @@ impl Default for Conversation {
             tool_choice: ToolChoice::Auto,
             parallel_tool_calls: true,
             response_format: ResponseFormat::Text,
+            recalled_tokens: 0,
             reasoning_effort: ReasoningEffort::Medium,
         }
     }

@@ -78,24 +78,27 @@ struct Slider<'a> {
 }
 
 impl ChatFormat {
-    /// Shortens `whole`, the conversation's prompt, if it does not fit in `window(pinned)` tokens.
+    /// Shortens `whole`, the conversation's prompt, if it does not fit in
+    /// `window(pinned, recalled)` tokens.
     /// A shortened prompt leaves a quarter of the room for the reply, where whole messages allow
     /// that. None if the instructions and the tools leave no room, or if `proceed` returns false.
     pub fn slide(
         &self,
         conversation: &Conversation,
         whole: Prompt,
-        window: impl Fn(usize) -> usize,
+        window: impl Fn(usize, usize) -> usize,
         proceed: ShouldContinue<'_>,
     ) -> Option<TruncatedPrompt> {
         let slider = Slider { format: self, conversation, proceed };
         let messages = &conversation.messages;
         let leading = messages.iter().take_while(|message| message.role.is_instruction()).count();
         let fixed = slider.shared_tokens(&messages[..leading], &whole.tokens);
-        let limit = window(fixed);
+        let limit = window(fixed, conversation.recalled_tokens);
+        // Counting recalled text as fixed makes the cut fall where it would without that text.
+        let reserved = fixed + limit - window(fixed, 0);
         let (cut, prompt) = match whole.tokens.len() < limit {
             true => (Truncation::default(), whole),
-            false => slider.shorten(fixed, limit, whole.tokens.len())?,
+            false => slider.shorten(reserved, limit, whole.tokens.len())?,
         };
         // Instructions later in the conversation are pinned too, so that a context shift keeps
         // them.

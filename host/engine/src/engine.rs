@@ -61,9 +61,10 @@ impl Engine {
     }
 
     /// The most tokens that a sequence keeps under [`Overflow::Slide`], if its first `pinned` are
-    /// never evicted.
-    pub fn window(&self, pinned: usize) -> usize {
-        ContextLimits::new(self.info(), &self.options, Some(Overflow::Slide), pinned).limit()
+    /// never evicted and `recalled` are recalled text.
+    pub fn window(&self, pinned: usize, recalled: usize) -> usize {
+        let limits = ContextLimits::new(self.info(), &self.options, Some(Overflow::Slide), pinned);
+        limits.widened(recalled).limit()
     }
 
     /// Why the engine takes no more requests, if it has stopped.

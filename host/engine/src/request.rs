@@ -54,6 +54,8 @@ pub struct Request {
     pub overflow: Option<Overflow>,
     /// The first tokens of the prompt, which a context shift never evicts.
     pub pinned: usize,
+    /// How many tokens of the prompt are recalled text, which does not count against the window.
+    pub recalled: usize,
     /// Tokens that the caller has already cut out of the prompt. They count as evicted.
     pub evicted: usize,
     /// When the sequence fails with [`Error::Timeout`](crate::Error::Timeout), whether or not
@@ -92,6 +94,7 @@ impl Request {
             max_tokens: None,
             overflow: None,
             pinned: 0,
+            recalled: 0,
             evicted: 0,
             deadline: None,
             sampling: SamplingParams::default(),

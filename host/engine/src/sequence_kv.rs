@@ -24,7 +24,9 @@ pub(crate) struct ContextLimits {
     pub context: usize,
     /// Real tokens that are kept; none if the sequence never shifts its context.
     window: Option<usize>,
-    /// The first of them, which are never evicted: whole pages.
+    /// The largest window that the context and the pool allow.
+    most: usize,
+    /// The first tokens, which are never evicted: whole pages.
     keep: usize,
     /// What window layers see, which is not evicted either; at least the newest token.
     attention_window: usize,
@@ -58,7 +60,13 @@ impl ContextLimits {
         let has_room = keep == first || keep + attention_window + PAGE_TOKENS <= most;
         let overflow = overflow.unwrap_or(options.overflow);
         let window = (overflow == Overflow::Slide && has_room).then_some(window);
-        Self { context, window, keep, attention_window }
+        Self { context, window, most, keep, attention_window }
+    }
+
+    /// Makes room for recalled text among the prompt's tokens. Like virtual KV, it comes on top of
+    /// the window, since it would otherwise push out the turns that it was recalled to go with.
+    pub fn widened(self, recalled: usize) -> Self {
+        Self { window: self.window.map(|window| (window + recalled).min(self.most)), ..self }
     }
 
     /// The most tokens that the sequence keeps.
@@ -173,6 +181,7 @@ impl SequenceKv {
 
     /// Makes text that was recalled before generation part of the prompt. No token may have run.
     pub fn insert_text(&mut self, text: &[Token]) {
+        self.limits = self.limits.widened(text.len());
         self.tokens.insert(self.recall_at, text);
         self.recall_at += text.len();
     }

@@ -22,7 +22,7 @@ pub fn check(input: &[u8]) -> bool {
 
     let window = prompt.tokens.len().saturating_sub(input.len());
     let whole = prompt.tokens.clone();
-    if let Some(slid) = HARMONY.format.slide(&given, prompt, |_| window, &|_| true) {
+    if let Some(slid) = HARMONY.format.slide(&given, prompt, |_, _| window, &|_| true) {
         assert!(slid.prompt.tokens.len() < window);
         // The third message follows the system's and the developer's, which holds the tools.
         let instructions = (0..whole.len()).filter(|&at| whole[at] == whole[0]).nth(2).unwrap();

@@ -74,6 +74,7 @@ impl Sequence {
         let nvirt =
             adapter.filter(|_| can_append).map_or(0, |adapter| adapter.nvirt.min(hooks.nvirt));
         let virtual_kv = VirtualKv::new(hooks.max_entries, nvirt);
+        let limits = limits.widened(request.recalled);
         let mut kv = SequenceKv::new(limits, prompt, &cache_scope, recall_at, virtual_kv);
         let mut recall_queue = RecallQueue::new(request.memory, engine);
         control.state().started = true;

@@ -77,7 +77,9 @@ pub fn put_in_conversation(
     budget: usize,
 ) -> Result<(), Error> {
     if let Some(turn) = conversation.last_turn() {
-        conversation.messages[turn].content.insert_str(0, &within(tokenizer, reports, budget)?);
+        let text = within(tokenizer, reports, budget)?;
+        conversation.recalled_tokens += encode(tokenizer, &text)?.len();
+        conversation.messages[turn].content.insert_str(0, &text);
     }
     Ok(())
 }

@@ -67,6 +67,8 @@ pub struct RenderedPrompt {
     cut: Truncation,
     /// The first tokens, which hold the instructions and the tools.
     pinned: usize,
+    /// How many of its tokens are recalled text.
+    recalled: usize,
 }
 
 impl<'a> RequestBuilder<'a> {
@@ -110,7 +112,12 @@ impl<'a> RequestBuilder<'a> {
                 Ok(TruncatedPrompt { prompt, pinned: 0, cut: Truncation::default() })
             }
             Overflow::Slide => chat
-                .slide(conversation, prompt, |pinned| engine.window(pinned), proceed)
+                .slide(
+                    conversation,
+                    prompt,
+                    |pinned, recalled| engine.window(pinned, recalled),
+                    proceed,
+                )
                 .ok_or(Error::NoRoom(engine.context_length())),
         }
     }
@@ -124,13 +131,15 @@ impl<'a> RequestBuilder<'a> {
         messages: Arc<[Message]>,
     ) -> Result<RenderedPrompt, Error> {
         let prepared = self.runtime.chat.prepare_rendered(conversation, prompt, &self.stops)?;
-        Ok(RenderedPrompt { prepared, messages, whole, cut, pinned })
+        let recalled = conversation.recalled_tokens;
+        Ok(RenderedPrompt { prepared, messages, whole, cut, pinned, recalled })
     }
 
     /// A prompt with no chat format.
     pub fn raw(&self, tokens: Vec<Token>, messages: Arc<[Message]>) -> RenderedPrompt {
         let prepared = self.runtime.chat.prepare_completion(tokens.clone(), &self.stops);
-        RenderedPrompt { prepared, messages, whole: tokens, cut: Truncation::default(), pinned: 0 }
+        let cut = Truncation::default();
+        RenderedPrompt { prepared, messages, whole: tokens, cut, pinned: 0, recalled: 0 }
     }
 
     /// The handle that one choice's guests start on. The first choice has the request's own seed.
@@ -158,7 +167,7 @@ impl<'a> RequestBuilder<'a> {
             Overflow::Error => engine.context_length().saturating_sub(prompt + 1),
             Overflow::Slide if engine.info().spec.is_all_virtual_kv() => usize::MAX,
             // Here the text joins the prompt, and must not slide itself out.
-            Overflow::Slide => engine.window(0) / 2,
+            Overflow::Slide => engine.window(0, 0) / 2,
         };
         room.min(engine.context_length() / 2).min(self.control.hooks.max_entries)
     }
@@ -194,6 +203,7 @@ impl<'a> RequestBuilder<'a> {
             max_tokens: self.max_tokens.map(|limit| limit.min(MAX_REPLY_TOKENS)),
             overflow: Some(self.overflow),
             pinned: prompt.pinned,
+            recalled: prompt.recalled,
             evicted: prompt.whole.len().saturating_sub(prepared.prompt().len()),
             deadline: self.deadline,
             sampling: self.sampling.clone(),

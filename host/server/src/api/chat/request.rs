@@ -54,6 +54,7 @@ fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conve
     let format = body.object("response_format")?;
     let effort = conversation::effort(body, "reasoning_effort")?;
     Ok(Conversation {
+        recalled_tokens: 0,
         messages,
         tools,
         tool_choice,

@@ -188,7 +188,7 @@ impl Renderer<'_> {
         let engine = &self.builder.runtime.engine;
         let held = prompt + self.config.retention.virt_kv_max_tokens_per_layer;
         held.saturating_add(self.builder.max_tokens.unwrap_or(engine.context_length()))
-            >= engine.window(0)
+            >= engine.window(0, 0)
     }
 }
 

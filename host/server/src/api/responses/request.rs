@@ -72,6 +72,7 @@ fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conve
     let tool_choice = conversation::tool_choice(body, Layout::Flat, &mut tools)?;
     let format = body.object("text")?.map_or(Ok(None), |mut text| text.object("format"))?;
     Ok(Conversation {
+        recalled_tokens: 0,
         messages,
         tools,
         tool_choice,
