@@ -38,7 +38,7 @@ ON_EVERY_ROUTE = [
     ({"extra_body": {"extra": {"controller": "default"}}}, "extra_body"),
     ({"extra": {"memory": {"namespace": ""}}}, "extra.memory.namespace"),
     ({"extra": {"memory": {"top_k": 0}}}, "extra.memory.top_k"),
-    ({"extra": {"memory": {"prompt_tokens": 201}}}, "extra.memory.prompt_tokens"),
+    ({"extra": {"memory": {"prompt_tokens": 1025}}}, "extra.memory.prompt_tokens"),
     ({"extra": {"memory_policy": "absent"}}, "extra.memory_policy"),
     ({"extra": {"hooks": {"nvirt": 1000}}}, "extra.hooks.nvirt"),
 ]

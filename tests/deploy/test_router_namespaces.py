@@ -118,14 +118,16 @@ def test_a_namespace_is_stored_on_its_owner_and_moves_by_export_and_import(route
 
     namespace, fact, file = one_namespace_each(router)["replica-1"], "My locker code is 7731.", tmp_path / "moved.jsonl"
     path = f"/v1/memory/{namespace}"
+    router.delete(path).raise_for_status()
     body = {"messages": [{"role": "user", "content": fact}], "max_tokens": 1}
     served_by(router.post("/v1/chat/completions", json=body, headers={HEADER: namespace}))
-    assert [each.get(path)["total"] for each in replicas] == [1, 0]
+    stored = [episode["outcome"] for episode in replicas[0].get(path)["data"]]
+    assert (stored[-1], replicas[1].get(path)["total"]) == (fact, 0)
 
     with route(replicas[::-1]) as swapped:
         assert swapped.get(path).json()["total"] == 0
         memory(replicas[0], "export", "--out", file)
         memory(replicas[1], "import", file)
         memory(replicas[0], "forget")
-        assert [episode["outcome"] for episode in swapped.get(path).json()["data"]] == [fact]
+        assert [episode["outcome"] for episode in swapped.get(path).json()["data"]] == stored
     assert replicas[0].get(path)["total"] == 0

@@ -63,8 +63,8 @@ def test_recalled_text_in_the_prompt_pushes_nothing_out_of_the_window(sliding_se
     evicted = set()
     for turns in range(2, 12):
         messages = [*told(*SMALL_TALK[:turns]), user(QUESTION)]
-        plain = ask(sliding_server, namespace, messages, recall=False, write=False)
-        reply = ask(sliding_server, namespace, messages, prompt_tokens=256, write=False)
+        plain = send(sliding_server, namespace, messages, recall=False, write=False)
+        reply = send(sliding_server, namespace, messages, prompt_tokens=256, write=False)
         assert reply["usage"]["prompt_tokens"] > plain["usage"]["prompt_tokens"] + 40
         assert reply["extra"]["evicted_tokens"] == plain["extra"]["evicted_tokens"]
         evicted.add(plain["extra"]["evicted_tokens"] > 0)

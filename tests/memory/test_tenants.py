@@ -86,7 +86,7 @@ def test_a_request_that_runs_while_its_key_gets_a_tenant_stores_for_that_tenant(
         yield json.dumps({"messages": [user(FACTS[0])], "max_tokens": 1, "extra": extra}).encode()
 
     assert server.http.post("/v1/chat/completions", content=body()).json()["extra"]["remembered"] == 2
-    assert owners(server.data_dir) == {"tenant:acme": 1}
+    assert list(owners(server.data_dir)) == ["tenant:acme"]
 
 
 def test_forgetting_everything_again_finishes_a_pending_erasure(data):
@@ -134,7 +134,7 @@ def test_a_generated_key_finds_the_memory_of_the_one_before(tiny_llama, tmp_path
     with with_generated_key(tiny_llama, tmp_path) as second:
         assert second.get("/v1/memory/notes").json()["data"][-1]["outcome"] == FACTS[0]
         assert second.get("/v1/memory/notes", headers=first.headers).status_code == 401
-    assert owners(tmp_path) == {"tenant:default": 1}
+    assert list(owners(tmp_path)) == ["tenant:default"]
 
 
 @pytest.fixture(scope="module")

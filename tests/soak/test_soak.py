@@ -83,11 +83,13 @@ def test_a_planted_loss_is_caught(serve, tiny_llama):
         Ledger().audit(client)
 
     route = f"/v1/memory/{facts[-1].namespace}"
-    server.http.delete(route, params={"id": server.get(route)["data"][0]["id"]}).raise_for_status()
+    (lost,) = [episode["id"] for episode in server.get(route)["data"] if episode["outcome"] == facts[-1].text]
+    server.http.delete(route, params={"id": lost}).raise_for_status()
     with violates(Invariant.NO_LOSS, f"1 of 4 are missing.*{facts[-1].vault}"):
         ledger.audit(client)
     with violates(Invariant.NO_LOSS, "recalled"):
         recall(client, facts[-1])
+    ledger.write(client, facts[-1])
     with violates(Invariant.NO_LOSS, "`remembered`: 0"):
         ledger.write(client, facts[-1])
 
