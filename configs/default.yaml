@@ -156,6 +156,9 @@ server:
 guests:
   # The guests folder. null: `guests` in the data folder.
   dir: null
+  # Controllers that run last on every generation, whatever the client sends. For example:
+  #   required: [{name: phrase-ban, options: {phrases: [Project Kestrel]}}]
+  required: []
   # Budgets of one guest instance. start_* cover its start, which holds up one request;
   # step_* cover each later call, which holds up the batch.
   limits:
@@ -183,6 +186,8 @@ guests:
     log_kib: 16
     # The recording of its run.
     recording_mib: 16
+    # What a controller has read, kept while another one of its chain may rewind.
+    journal_mib: 128
   # The most tokens that a controller may keep from the client.
   max_withheld: 256
   # The most tokens that it may undo in one turn.
@@ -199,3 +204,9 @@ guests:
 #   profiles:
 #     plain: {hooks: false}
 profiles: {}
+
+# Rules for the tenants of server.api_keys. For example:
+#   tenants:
+#     support: {required: [tripwire], guests: [loop-breaker], extra: [controller, memory]}
+#     research: {activations: true}
+tenants: {}

@@ -4,7 +4,6 @@ import pytest
 from exchanges import CHAT, greeting
 
 from support import Server
-from support.server import eventually
 
 CONFIG = """\
 server:
@@ -19,18 +18,6 @@ profiles:
 
 def status(server, key=None) -> int:
     return server.http.get("/v1/models", headers={"Authorization": f"Bearer {key}"} if key else {}).status_code
-
-
-def save(server, file, text: str):
-    """Returns once the server has taken the file or turned it down."""
-
-    def verdicts():
-        return sum(server.logs().count(f"the config was {verdict}") for verdict in ["reloaded", "not reloaded"])
-
-    before, draft = verdicts(), file.with_name(".draft")
-    draft.write_text(text)
-    draft.replace(file)
-    eventually(lambda: verdicts() > before, "the config to be read")
 
 
 @pytest.fixture
@@ -52,7 +39,7 @@ def file(tmp_path):
 def test_a_file_saved_half_way_leaves_the_keys_in_force(serve, tiny_llama, file, text):
     file.write_text("server:\n  api_keys:\n    - first-test-key\n")
     server = serve(tiny_llama, config=file)
-    save(server, file, text)
+    server.save(file, text)
     assert [status(server, key) for key in [None, "first", "first-test-key"]] == [401, 401, 200]
     assert "server.api_keys" in server.logs() and "first-test-key" not in server.logs()
 
@@ -60,7 +47,7 @@ def test_a_file_saved_half_way_leaves_the_keys_in_force(serve, tiny_llama, file,
 def test_a_file_cut_at_a_profiles_guest_leaves_that_guest_in_force(serve, tiny_llama, file):
     file.write_text("profiles:\n  safe:\n    controller: loop-breaker\n")
     server = serve(tiny_llama, config=file)
-    save(server, file, "profiles:\n  safe:\n    controller:\n")
+    server.save(file, "profiles:\n  safe:\n    controller:\n")
     assert server.chat("Hello.", model="any:safe", max_tokens=1)["extra"]["guests"][0]["name"] == "loop-breaker"
 
 
@@ -71,7 +58,7 @@ def test_a_file_cut_inside_a_new_tenant_joins_no_memory(serve, tiny_llama, file)
     server.chat("My locker code is 7731.", max_tokens=1, extra={"memory": {"namespace": "notes"}})
     server.http.headers["Authorization"] = "Bearer second-test-key"
     for tenant in ["team", "team-b\n"]:
-        save(server, file, start + f"    - key: second-test-key\n      tenant: {tenant}")
+        server.save(file, start + f"    - key: second-test-key\n      tenant: {tenant}")
         assert server.get("/v1/memory/notes")["total"] == 0
     assert server.logs().count("not reloaded") == 1 and "line break" in server.logs()
 
@@ -81,14 +68,14 @@ def test_a_file_cut_at_a_tenant_moves_no_key_to_another_owner(serve, tiny_llama,
     server = serve(tiny_llama, config=file, api_key="second-test-key")
     server.chat("My locker code is 7731.", max_tokens=1, extra={"memory": {"namespace": "notes"}})
     for end in ["second-test-key", "tenant:", "tenant: team"]:
-        save(server, file, CONFIG[: CONFIG.index(end) + len(end)])
+        server.save(file, CONFIG[: CONFIG.index(end) + len(end)])
         assert server.get("/v1/memory/notes")["data"][-1]["outcome"] == "My locker code is 7731."
 
 
 def test_a_file_cut_before_its_profiles_serves_none_of_their_clients_without_one(serve, tiny_llama, file):
     file.write_text(CONFIG)
     server = serve(tiny_llama, config=file, api_key="first-test-key")
-    save(server, file, CONFIG.partition("profiles")[0])
+    server.save(file, CONFIG.partition("profiles")[0])
     assert server.post(CHAT, **greeting(CHAT), model="any:traced").status_code == 404
 
 
@@ -96,7 +83,7 @@ def test_a_reload_adds_a_first_key_and_replaces_it(serve, tiny_llama, file):
     file.write_text("server: {max_n: 4}")
     server = serve(tiny_llama, config=file)
     for key, statuses in [("old-key", [401, 200, 401]), ("new-key", [401, 401, 200])]:
-        save(server, file, f"server: {{api_keys: [{key}]}}")
+        server.save(file, f"server: {{api_keys: [{key}]}}")
         assert [status(server, sent) for sent in [None, "old-key", "new-key"]] == statuses
 
 

@@ -1,5 +1,6 @@
-"""Follows docs/guests.md as a reader would."""
+"""Follows docs/guests.md and docs/guards.md as a reader would."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -10,9 +11,9 @@ from support.server import eventually
 ADDRESS = "http://127.0.0.1:8000"
 
 
-def blocks(heading):
+def blocks(heading, page="guests.md"):
     """The language and text of each code block in a section."""
-    section = (ROOT / "docs/guests.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     return re.findall(r"^```(\w+)\n(.*?)^```$", section, re.MULTILINE | re.DOTALL)
 
 
@@ -59,3 +60,18 @@ def test_the_guide_works_word_for_word_with_no_restart(serve, tiny_llama, workbe
     [(_, unit_test)] = blocks("Testing")
     source.write_text(f"{source.read_text()}\n{unit_test}")
     assert "the_reply_opens_with_the_greeting ... ok" in shell("cd greeter && cargo test")
+
+
+def test_the_guard_in_the_guide_works_word_for_word(serve, smollm2, smollm2_server, tmp_path):
+    def shell(script, server):
+        command = ["bash", "-ec", script.replace(ADDRESS, server.url)]
+        env = os.environ | {"no_proxy": "127.0.0.1"}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+    config, request, scrape, counted = (text for _, text in blocks("Require a guest", "guards.md"))
+    (tmp_path / "guarded.yaml").write_text(config)
+    guarded = serve(smollm2, {"model.quantize": "Q8_0"}, config=tmp_path / "guarded.yaml")
+    assert "Kestrel" in shell(request, smollm2_server)
+    reply = shell(request, guarded)
+    assert "finish_reason" in reply and "kestrel" not in reply.lower()
+    assert counted.strip() in shell(scrape, guarded)

@@ -10,8 +10,27 @@ PROMPT = "Once upon a time"
 PRINTABLE = {"allow": [2**32 - 1] * 2}
 
 
-def scripted(**script) -> dict:
-    return {"controller": {"name": "probe", "options": script}, "trace": True}
+def scripted(**options) -> dict:
+    return {"controller": link(**options), "trace": True}
+
+
+def link(**options) -> dict:
+    """The scripted controller, as one link of a chain."""
+    return {"name": "probe", "options": options}
+
+
+def ban(*phrases: str) -> dict:
+    return {"name": "phrase-ban", "options": {"phrases": phrases}}
+
+
+def letter(character: str) -> int:
+    """Its token in the tiny vocabulary."""
+    return ord(character) - ord("!")
+
+
+def only(characters: str) -> dict:
+    """A `logit_bias` that leaves the model these characters."""
+    return dict.fromkeys(map(letter, characters), 100)
 
 
 def tripwire_asset(bias: float) -> str:

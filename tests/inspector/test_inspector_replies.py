@@ -180,3 +180,16 @@ def test_a_reply_can_be_read_by_keyboard(inspect, tiny_server):
     expect(tip).to_be_hidden()
     keyboard.press("Tab")
     expect(inspector.field("Message")).to_be_focused()
+
+
+def test_a_reply_shows_what_its_controller_did_and_names_the_required_guests(inspect, serve, tiny_llama, probe):
+    required = {"name": "phrase-ban", "options": {"phrases": ["bluebird"]}}
+    inspector = inspect(serve(tiny_llama, {"guests.required": required}, guests=[probe]))
+    inspector.pick(
+        "Controller", "probe", start=[{"say": "a b"}], steps=[[0, {"temperature": 0}], [1, {"halt": "done"}]]
+    )
+    (reply,) = inspector.send(PROMPT)
+    expect(reply.locator(".required")).to_have_text("phrase-ban")
+    expect(reply.locator(".deeds")).to_have_text("probe: force")
+    reply.locator(".token").first.focus()
+    expect(inspector.page.get_by_role("tooltip")).to_contain_text("probe: temperature")

@@ -136,6 +136,17 @@ class Server:
         """Everything written to stderr so far."""
         return (self._folder / "stderr").read_text(errors="replace")
 
+    def save(self, file: Path, text: str):
+        """Replaces the config file, and returns once the server has taken it or turned it down."""
+
+        def verdicts():
+            return sum(self.logs().count(f"the config was {verdict}") for verdict in ["reloaded", "not reloaded"])
+
+        before, draft = verdicts(), file.with_name(".draft")
+        draft.write_text(text)
+        draft.replace(file)
+        eventually(lambda: verdicts() > before, "the config to be read")
+
     def stop(self) -> int:
         """Sends SIGTERM, waits, and returns the exit status. The logs stay readable."""
         self.process.terminate()

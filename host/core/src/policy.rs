@@ -57,6 +57,10 @@ pub trait Controller: Send {
     fn name(&self) -> &str;
     /// Handles a token before the client sees it.
     fn step(&mut self, now: Tick) -> Result<(), Fault>;
+    /// Forgets its latest tick of `step`, and all that followed, which another guest has undone.
+    fn take_back(&mut self, _step: u32) -> Result<(), Fault> {
+        Err(Fault("it cannot run beside a guest that rewinds".into()))
+    }
     /// The last call, made when the turn ends well. `reason` is OpenAI's `finish_reason`.
     fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault>;
 }

@@ -32,6 +32,7 @@ impl Device {
 
 /// Read-only access to one output of the last step, which is all that a guest gets of the device.
 /// Values are fetched on demand, since most guests read none.
+#[derive(Clone)]
 pub(crate) struct OutputReader {
     device: Device,
     index: usize,

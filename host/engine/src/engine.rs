@@ -1,5 +1,6 @@
 //! The engine as other threads see it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -82,9 +83,14 @@ impl Engine {
         Stats { queued: live.saturating_sub(stats.running), ..stats }
     }
 
+    /// How often each required guest has rewound, forced, halted, asked or failed.
+    pub fn interventions(&self) -> BTreeMap<(String, &'static str), u64> {
+        lock(&self.shared.interventions).clone()
+    }
+
     /// Makes the state that a request's guests start on, before the request is submitted.
     pub fn control(&self, options: ControlOptions) -> ControlHandle {
-        ControlHandle::new(self.device.info().clone(), options)
+        ControlHandle::new(self.device.info().clone(), options, self.shared.clone())
     }
 
     /// Queues one request.

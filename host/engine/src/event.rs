@@ -56,6 +56,8 @@ pub struct Outcome {
     pub deltas: Vec<Delta>,
     /// The whole reply.
     pub reply: Message,
+    /// Its tokens.
+    pub tokens: Vec<Token>,
     /// The host's limits that affected the turn.
     pub warnings: Vec<Warning>,
     /// Prompt tokens that came from the prefix cache.
@@ -64,7 +66,7 @@ pub struct Outcome {
     pub trace: Trace,
     /// Real tokens, of the prompt or the reply, that the model stopped seeing.
     pub evicted_tokens: usize,
-    /// What the controller asked to have remembered.
+    /// What the controllers asked to have remembered.
     pub proposals: Vec<Proposal>,
     /// The slots at the end; empty without a workspace.
     pub snapshot: Vec<f32>,

@@ -1,33 +1,53 @@
-//! Calls one sequence's gate and controller.
+//! Calls one sequence's gate and controllers.
 
 use ws_core::policy::{Controller, Fault, Gate, Message, Tick};
 use ws_core::reply::FinishReason;
 
-use crate::{ControlHandle, Error, TraceStep};
+use crate::control::StepView;
+use crate::device::OutputReader;
+use crate::tokens::SequenceTokens;
+use crate::{ControlHandle, Error, Finish, TraceStep};
 
 /// The log target that gets a line for every step of every sequence.
 const STEP_LOG: &str = "ws_engine::step";
 
-pub(crate) struct Guests {
-    pub gate: Option<Box<dyn Gate>>,
-    pub controller: Option<Box<dyn Controller>>,
+/// One controller of a chain.
+pub struct Link {
+    /// The handle that it was started on.
+    pub control: ControlHandle,
+    /// The guest.
+    pub controller: Box<dyn Controller>,
 }
 
-fn blame(name: &str, fault: Fault) -> Error {
-    Error::Guest { name: name.into(), cause: fault.0 }
+impl Link {
+    fn call(
+        &mut self,
+        call: impl FnOnce(&mut dyn Controller) -> Result<(), Fault>,
+    ) -> Result<(), Error> {
+        call(&mut *self.controller)
+            .map_err(|fault| self.control.blame(self.controller.name(), fault))
+    }
+}
+
+pub(crate) struct Guests {
+    pub gate: Option<Box<dyn Gate>>,
+    pub controllers: Vec<Link>,
 }
 
 impl Guests {
-    pub fn controller_name(&self) -> &str {
-        self.controller.as_ref().map_or("controller", |guest| guest.name())
-    }
-
-    /// Runs the gate, traces the step, and runs the controller.
+    /// Runs the gate, traces the step, and runs the controllers.
     pub fn tick(&mut self, control: &ControlHandle, tick: Tick, forced: bool) -> Result<(), Error> {
         let gate = self.gate.as_mut();
-        let gate = gate.map(|gate| gate.open(tick).map_err(|fault| blame(gate.name(), fault)));
+        let gate =
+            gate.map(|gate| gate.open(tick).map_err(|fault| control.blame(gate.name(), fault)));
         let gate = gate.transpose()?;
         let mut state = control.state();
+        if self.controllers.len() > 1 {
+            state.chain.checkpoint();
+        }
+        if let Some(member) = state.chain.forcing().filter(|_| forced) {
+            member.settings.forced.pop_front();
+        }
         let workspace = &mut state.workspace;
         workspace.carried.strength = gate.unwrap_or(workspace.carried.strength);
         if control.is_traced() || tracing::enabled!(target: STEP_LOG, tracing::Level::DEBUG) {
@@ -35,6 +55,7 @@ impl Guests {
                 tick,
                 forced,
                 rewound: false,
+                actions: Vec::new(),
                 gate,
                 write_norms: workspace.output.write_norms.clone(),
                 kv_norms: workspace.output.kv_norms.clone(),
@@ -52,18 +73,85 @@ impl Guests {
             state.trace.steps.extend(control.is_traced().then_some(step));
         }
         drop(state);
-        let Some(controller) = &mut self.controller else { return Ok(()) };
-        controller.step(tick).map_err(|fault| blame(controller.name(), fault))
+        self.tick_controllers(control, tick)
     }
 
-    /// Makes the controller's last call.
+    /// After a guest ends the turn only required guests get the tick, and after a rewind none does.
+    fn tick_controllers(&mut self, control: &ControlHandle, tick: Tick) -> Result<(), Error> {
+        // The controllers from here on are skipped, unless they are required.
+        let mut skipped_from = usize::MAX;
+        for index in 0..self.controllers.len() {
+            let link = &mut self.controllers[index];
+            if index >= skipped_from && !link.control.is_required() {
+                continue;
+            }
+            link.call(|guest| guest.step(tick))?;
+            let state = control.state();
+            let undone = state.chain.rewind as u32;
+            if state.chain.members[link.control.member()].finish.is_some() {
+                skipped_from = skipped_from.min(index + 1);
+            }
+            drop(state);
+            if undone == 0 {
+                continue;
+            }
+            for (other, link) in self.controllers.iter_mut().enumerate() {
+                let has_ticked =
+                    other < index && (other < skipped_from || link.control.is_required());
+                if other != index && (has_ticked || undone > 1) {
+                    link.call(|guest| guest.take_back(tick.step + 1 - undone))?;
+                }
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    /// Shows the question that a member ends the turn with to the required guests, as ticks after
+    /// the reply. If one objects, the turn ends without the question.
+    pub fn review(
+        &mut self,
+        control: &ControlHandle,
+        (asker, finish): (usize, Finish),
+        tokens: &mut SequenceTokens,
+        output: Option<OutputReader>,
+    ) -> Result<Finish, Error> {
+        let question = control.state().questions.remove(&asker);
+        let (Finish::Asked(_), Some(question)) = (&finish, question) else { return Ok(finish) };
+        let reviewers = self.controllers.iter_mut().filter(|link| link.control.is_required());
+        for link in reviewers.filter(|link| link.control.member() != asker) {
+            let (first, mut objects) = (tokens.num_generated(), false);
+            for (shown, &token) in question.iter().enumerate() {
+                tokens.push(token);
+                let (step, unsent) = ((first + shown) as u32, shown + 1);
+                let view = StepView { step, output: output.clone(), unsent, is_question: true };
+                let tick = Tick { step, token, logprob: 0.0, entropy: 0.0 };
+                control.lend(tokens, Some(view), || link.call(|guest| guest.step(tick)))?;
+                let commands = control.take_commands();
+                objects = commands.rewind > 0 || commands.finish.is_some();
+                if objects {
+                    break;
+                }
+            }
+            tokens.rewind(tokens.num_generated() - first);
+            if objects {
+                let name = link.controller.name();
+                return Ok(Finish::Halted(format!(
+                    "the required guest `{name}` refused a question"
+                )));
+            }
+        }
+        Ok(finish)
+    }
+
+    /// Makes each controller's last call.
     pub fn finish(&mut self, reason: FinishReason, reply: &Message) -> Result<(), Error> {
-        let Some(controller) = &mut self.controller else { return Ok(()) };
         let reason = match reason {
             FinishReason::Stop => "stop",
             FinishReason::Length => "length",
             FinishReason::ToolCalls => "tool_calls",
         };
-        controller.finish(reason, reply).map_err(|fault| blame(controller.name(), fault))
+        let mut links = self.controllers.iter_mut();
+        links.try_for_each(|link| link.call(|guest| guest.finish(reason, reply)))
     }
 }

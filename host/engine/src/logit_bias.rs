@@ -1,4 +1,4 @@
-//! The sum of a request's logit bias, its penalties and its controller's bias.
+//! The sum of a request's logit bias, its penalties and its controllers' bias.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use ws_core::Token;
-use ws_core::policy::{Constraint, Controller, Gate, Memory};
+use ws_core::policy::{Constraint, Gate, Memory};
 use ws_core::reply::OutputParser;
 
-use crate::{ControlHandle, Overflow};
+use crate::{ControlHandle, Link, Overflow};
 
 /// The request's own sampling settings. [`ws_core::SamplingMetadata`] defines how they combine.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,8 +71,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// Requests share cached prefixes only within one scope, such as a tenant's name.
     pub cache_scope: String,
-    /// None continues at every step.
-    pub controller: Option<Box<dyn Controller>>,
+    /// They run in this order at every step.
+    pub controllers: Vec<Link>,
     /// None leaves the strength as configured.
     pub gate: Option<Box<dyn Gate>>,
     /// A grammar for the reply.
@@ -102,7 +102,7 @@ impl Request {
             top_logprobs: 0,
             score_prompt: false,
             cache_scope: String::new(),
-            controller: None,
+            controllers: Vec::new(),
             gate: None,
             constraint: None,
             parser: None,

@@ -1,24 +1,21 @@
 //! Decides how a sequence's next token is to be sampled. The backend does the sampling.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-
 use ws_core::policy::Constraint;
 use ws_core::{SamplingMetadata, SplitMix64, Token};
 
-use crate::control::Commands;
+use crate::control::{Commands, Masks};
 use crate::logit_bias::LogitBias;
 use crate::{ControlHandle, Error, SamplingParams};
 
-/// The request's sampling settings and grammar, and what its controller has set over them.
+/// The request's sampling settings and grammar, and what its controllers have set over them.
 pub(crate) struct Sampler {
     params: SamplingParams,
     pub constraint: Option<Box<dyn Constraint>>,
     logit_bias: LogitBias,
-    /// The controller's mask.
-    mask: Option<Arc<[u32]>>,
+    masks: Masks,
     mask_words: usize,
-    pub forced: VecDeque<Token>,
+    /// Replaces the request's.
+    temperature: Option<f32>,
     /// A rewind does not restore this generator, so a second try gets new noise.
     random: SplitMix64,
 }
@@ -33,9 +30,9 @@ impl Sampler {
             params,
             constraint,
             logit_bias: LogitBias::default(),
-            mask: None,
+            masks: Masks::default(),
             mask_words: control.info().spec.mask_words(),
-            forced: VecDeque::new(),
+            temperature: None,
             random: SplitMix64(control.seed()),
         }
     }
@@ -45,43 +42,69 @@ impl Sampler {
         if let Some(bias) = commands.bias.take() {
             self.logit_bias.set_controller_bias(bias);
         }
-        if let Some(mask) = commands.mask.take() {
-            self.mask = mask;
+        if let Some(masks) = commands.masks.take() {
+            self.masks = masks;
         }
-        self.params.temperature = commands.temperature.unwrap_or(self.params.temperature);
-        self.forced.extend(commands.forced.drain(..));
+        self.temperature = commands.temperature;
     }
 
-    /// Joins all of the settings for the next token. `controller` is the guest to blame if its
-    /// settings conflict with the grammar.
-    pub fn next(&mut self, controller: &str) -> Result<SamplingMetadata, Error> {
-        let conflict = |cause: String| Error::Guest { name: controller.into(), cause };
+    /// The next forced token. A queue that runs into a required guest's mask is dropped.
+    fn forced(
+        &self,
+        control: &ControlHandle,
+        grammar: Option<&[u32]>,
+    ) -> Result<Option<Token>, Error> {
+        let chain = &mut control.state().chain;
+        let Some(member) = chain.forcing() else { return Ok(None) };
+        let token = member.settings.forced[0];
+        let forbids = |mask: &[u32]| {
+            mask.get(token as usize / 32).is_none_or(|word| word >> (token % 32) & 1 == 0)
+        };
+        if !member.is_required && self.masks.required.as_deref().is_some_and(forbids) {
+            member.settings.forced.clear();
+            return Ok(None);
+        }
+        if grammar.is_some_and(forbids) {
+            let which = if member.is_required { "it".into() } else { format!("token {token}") };
+            let cause = format!("force: the request's schema forbids {which}");
+            return Err(Error::Guest { name: member.name.clone(), cause });
+        }
+        Ok(Some(token))
+    }
+
+    /// Joins all of the settings for the next token.
+    pub fn next(&mut self, control: &ControlHandle) -> Result<SamplingMetadata, Error> {
         let grammar = match &mut self.constraint {
             Some(constraint) => constraint.mask().map_err(Error::Constraint)?,
             None => None,
         };
-        if let Some(token) = self.forced.pop_front() {
-            let word = |mask: &[u32]| mask.get(token as usize / 32).copied().unwrap_or(0);
-            if grammar.is_some_and(|mask| word(&mask) >> (token % 32) & 1 == 0) {
-                return Err(conflict(format!("force: the request's schema forbids token {token}")));
-            }
+        if let Some(token) = self.forced(control, grammar.as_deref())? {
             return Ok(SamplingMetadata { forced: Some(token), ..SamplingMetadata::default() });
         }
-        let mut mask = self.mask.clone();
+        let is_empty = |mask: &[u32]| mask.iter().all(|&word| word == 0);
+        let conflict = |cause: &str| {
+            Err(Error::Guest { name: self.masks.names.join("` with `"), cause: cause.into() })
+        };
+        let mut mask = self.masks.all.clone();
+        if mask.as_deref().is_some_and(is_empty) {
+            return conflict("allow: their masks have no token in common");
+        }
         if let Some(mut words) = grammar {
             words.resize(self.mask_words, 0);
-            if words.iter().all(|&word| word == 0) {
+            if is_empty(&words) {
                 return Err(Error::Constraint("the grammar allows no token".into()));
             }
             let allowed = mask.as_deref().unwrap_or_default();
             words.iter_mut().zip(allowed).for_each(|(word, allowed)| *word &= allowed);
-            if words.iter().all(|&word| word == 0) {
-                let cause = "allow: the mask forbids every token that the request's schema allows";
-                return Err(conflict(cause.into()));
+            if is_empty(&words) {
+                return conflict(
+                    "allow: the mask forbids every token that the request's schema allows",
+                );
             }
             mask = Some(words.into());
         }
-        let SamplingParams { temperature, top_k, top_p, min_p, .. } = self.params;
+        let SamplingParams { top_k, top_p, min_p, .. } = self.params;
+        let temperature = self.temperature.unwrap_or(self.params.temperature);
         Ok(SamplingMetadata {
             forced: None,
             // Dividing by a smaller temperature would overflow, so it counts as greedy.
@@ -104,7 +127,6 @@ impl Sampler {
 
     /// Takes back `undone`, which leaves `kept` generated tokens.
     pub fn rewind(&mut self, undone: &[Token], kept: usize) -> Result<(), Error> {
-        self.forced.clear();
         undone.iter().for_each(|&token| self.logit_bias.count(&self.params, token, -1));
         let constraint = self.constraint.as_mut();
         constraint.map_or(Ok(()), |constraint| constraint.truncate(kept)).map_err(Error::Constraint)

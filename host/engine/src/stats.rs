@@ -1,5 +1,6 @@
 //! The engine's load and totals, for other threads to read.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Mutex, OnceLock};
 
@@ -51,6 +52,8 @@ pub(crate) struct SharedStats {
     pub stats: Mutex<Stats>,
     /// Sequences that have a queue slot reserved, or were submitted and have not ended.
     pub live: AtomicUsize,
+    /// How often each required guest has taken each action.
+    pub interventions: Mutex<BTreeMap<(String, &'static str), u64>>,
     /// What stopped the engine.
     pub failure: OnceLock<BackendError>,
 }

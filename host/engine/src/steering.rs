@@ -12,7 +12,7 @@ const MAX_CHANGES: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct SteeringLog {
-    /// The directions that the controller has set.
+    /// The sum of the directions that the controllers have set.
     pub current: Steering,
     /// Each holds from its cache index until the next one's.
     changes: Vec<(usize, Steering)>,

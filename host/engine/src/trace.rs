@@ -9,10 +9,35 @@ pub(crate) const MAX_NOTE_BYTES: usize = 4 << 20;
 /// What happened in a turn.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Trace {
-    /// Every step in order, the rewound ones included.
+    /// What guests did before the first step.
+    pub start: Vec<Action>,
+    /// Every step in order. The rewound ones are included, unless a guest is required.
     pub steps: Vec<TraceStep>,
     /// What guests noted.
     pub notes: Vec<Note>,
+}
+
+impl Trace {
+    /// Marks the newest `count` steps that stand as undone.
+    pub(crate) fn mark_rewound(&mut self, count: usize) {
+        let standing = self.steps.iter_mut().rev().filter(|step| !step.rewound);
+        standing.take(count).for_each(|step| step.rewound = true);
+    }
+
+    /// Removes the steps from `first` on, and their notes.
+    pub(crate) fn forget_from(&mut self, first: u32) {
+        self.steps.truncate(first as usize);
+        self.notes.truncate(self.notes.partition_point(|note| note.step < Some(first)));
+    }
+}
+
+/// A guest's call to an import that changes something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Action {
+    /// The guest's place among those of the request.
+    pub guest: usize,
+    /// The import's name.
+    pub action: &'static str,
 }
 
 /// One traced step.
@@ -25,6 +50,8 @@ pub struct TraceStep {
     pub forced: bool,
     /// Whether it was undone later.
     pub rewound: bool,
+    /// What controllers did while they handled it.
+    pub actions: Vec<Action>,
     /// The gate's answer.
     pub gate: Option<Strength>,
     /// For each hooked layer, the norm of what was added to its residual.
@@ -46,6 +73,8 @@ pub struct TraceStep {
 pub struct Note {
     /// The step being handled; none outside a step.
     pub step: Option<u32>,
+    /// The guest's place among those of the request; none for the memory policy.
+    pub guest: Option<usize>,
     /// The guest's name for it.
     pub key: String,
     /// The value.

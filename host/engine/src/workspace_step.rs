@@ -39,19 +39,22 @@ impl WorkspaceStep {
         let state = control.state();
         let workspace = &state.workspace;
         // Only the workspace's output shows whether a direction was clipped.
-        if control.workspace().is_none() || !(hooks.probes || adapted || steered) {
+        let Some(weights) = control.workspace().filter(|_| hooks.probes || adapted || steered)
+        else {
             return Ok(None);
-        }
+        };
+        let ttl_steps = state.chain.ttl_steps().unwrap_or(hooks.ttl_steps);
         let cache_index = kv.tokens.len() - 1;
         let scaled = |on: bool, strength: f32| match adapted && on && strength > 0.0 {
-            true => workspace.gains.iter().map(|gain| gain * strength).collect(),
+            true => {
+                (0..weights.layers.len()).map(|hook| state.chain.gain(hook) * strength).collect()
+            }
             false => Vec::new(),
         };
-        let kv_strength =
-            scaled(hooks.kv_append && workspace.ttl_steps > 0, workspace.carried.strength.kv);
+        let kv_strength = scaled(hooks.kv_append && ttl_steps > 0, workspace.carried.strength.kv);
         let delta_strength = scaled(hooks.residual_delta, workspace.carried.strength.residual);
         let count = if kv_strength.is_empty() { 0 } else { kv.virtual_kv.room_for_entries(step) };
-        let insertion = Insertion { step, ttl_steps: workspace.ttl_steps, anchor: cache_index };
+        let insertion = Insertion { step, ttl_steps, anchor: cache_index };
         let entries = (count > 0)
             .then(|| kv.virtual_kv.add_entries(cache, count, insertion).ok_or(OutOfPages))
             .transpose()?;

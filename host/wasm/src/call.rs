@@ -72,12 +72,15 @@ impl Call {
         matches!(self, Self::Encode(_) | Self::Special(_) | Self::Spell(_) | Self::Asset(_))
     }
 
+    /// Whether it reads the step being handled.
+    pub fn is_observation(&self) -> bool {
+        use Call::{Probe, Residual, Signal, Slots, Tokens, Top};
+        matches!(self, Tokens(_) | Top(_) | Signal(_) | Residual(_) | Probe(_) | Slots)
+    }
+
     /// Whether it changes the reply or the memory.
     pub fn is_decision(&self) -> bool {
-        use Call::{Note, Probe, Residual, Signal, Slots, Tokens, Top};
-        let observes =
-            matches!(self, Tokens(_) | Top(_) | Signal(_) | Residual(_) | Probe(_) | Slots);
-        !(observes || self.is_constant() || matches!(self, Note(..)))
+        !(self.is_observation() || self.is_constant() || matches!(self, Self::Note(..)))
     }
 
     /// The call's charge against the budget for host data: the size of its arguments, or more if

@@ -7,8 +7,9 @@ use ws_engine::ControlHandle;
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
-use crate::call::{Export, Facts, Outcome};
+use crate::call::{Export, Facts, Imports, Outcome};
 use crate::instance::Instance;
+use crate::journal::{Journal, JournaledController, JournaledImports};
 use crate::live::LiveImports;
 use crate::program::Program;
 use crate::{Admission, Episode, Error, Hit, Kind, Limits, Recorder};
@@ -55,6 +56,21 @@ impl Guest {
         self.assets.sha256()
     }
 
+    /// Whether it imports `rewind`.
+    pub fn can_rewind(&self) -> bool {
+        self.imports_any(&["rewind"])
+    }
+
+    /// Whether it imports a function that reads or changes activations.
+    pub fn uses_activations(&self) -> bool {
+        self.imports_any(&["residual", "probe", "slots", "steer", "gain", "offer"])
+    }
+
+    fn imports_any(&self, names: &[&str]) -> bool {
+        let is_named = |function: &String| names.contains(&function.as_str());
+        self.program.linked().is_ok_and(|linked| linked.functions.iter().any(is_named))
+    }
+
     /// Makes an instance and runs its `start` on `options`, a JSON object. It blocks.
     pub fn start_controller(
         &self,
@@ -62,6 +78,18 @@ impl Guest {
         options: &str,
     ) -> Result<Box<dyn Controller>, Error> {
         Ok(Box::new(self.start(Kind::Controller, context, options)?))
+    }
+
+    /// Like [`Self::start_controller`], for one that runs beside a guest that can rewind.
+    pub fn start_journaled(
+        self: &Arc<Self>,
+        context: Context,
+        options: &str,
+    ) -> Result<Box<dyn Controller>, Error> {
+        let journal = Journal::new(Export::Start { options: options.into() }, &self.limits);
+        let imports = JournaledImports { live: self.live_imports(&context), journal };
+        let instance = self.start_on(Kind::Controller, context, options, imports.clone())?;
+        Ok(Box::new(JournaledController { guest: self.clone(), instance, imports }))
     }
 
     /// Like [`Self::start_controller`], for a gate.
@@ -78,7 +106,23 @@ impl Guest {
         self.start(Kind::MemoryPolicy, context, options).map(MemoryPolicy)
     }
 
+    fn live_imports(&self, Context { control, tokenizer, .. }: &Context) -> LiveImports {
+        let (control, tokenizer) = (control.clone(), tokenizer.clone());
+        LiveImports { control, tokenizer, assets: self.assets.clone() }
+    }
+
     fn start(&self, kind: Kind, context: Context, options: &str) -> Result<Instance, Error> {
+        let imports = self.live_imports(&context);
+        self.start_on(kind, context, options, imports)
+    }
+
+    fn start_on(
+        &self,
+        kind: Kind,
+        context: Context,
+        options: &str,
+        imports: impl Imports + 'static,
+    ) -> Result<Instance, Error> {
         let (name, found) = (self.name(), self.kind());
         if found != kind {
             return Err(Error::Invalid(format!("expected a {kind}, but `{name}` is a {found}")));
@@ -92,11 +136,10 @@ impl Guest {
             messages,
         };
         let writer = recorder.map(|recorder| {
-            recorder.begin(name, kind, self.sha256(), &self.limits, &facts, tokenizer.clone())
+            recorder.begin(name, kind, self.sha256(), &self.limits, &facts, tokenizer)
         });
         let mut instance =
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
-        let imports = LiveImports { control, tokenizer, assets: self.assets.clone() };
         instance.connect(Box::new(imports), writer);
         match instance.invoke(&Export::Start { options: options.into() }) {
             Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),

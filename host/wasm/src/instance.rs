@@ -66,6 +66,19 @@ impl Instance {
         (state.imports, state.writer) = (Some(imports), writer);
     }
 
+    pub fn facts(&self) -> Facts {
+        self.store.data().facts.clone()
+    }
+
+    /// Carries on as `other`, which has repeated this instance's first `calls` calls.
+    pub fn replace(&mut self, other: Self, calls: usize) {
+        let mut old = std::mem::replace(self, other);
+        let (state, old) = (self.store.data_mut(), old.store.data_mut());
+        state.wasi.swap_logs(&old.wasi);
+        state.writer = old.writer.take();
+        state.writer.iter().for_each(|writer| writer.truncate(calls));
+    }
+
     pub fn invoke(&mut self, export: &Export) -> Outcome {
         let outcome = self.call(export).unwrap_or_else(|error| {
             tracing::debug!(guest = &*self.name, "{error:?}");

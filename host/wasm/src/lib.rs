@@ -16,6 +16,7 @@ mod files;
 mod folder;
 mod guest;
 mod instance;
+mod journal;
 mod kind;
 mod limits;
 mod linked;

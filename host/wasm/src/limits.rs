@@ -36,6 +36,8 @@ pub struct Limits {
     pub log_kib: usize,
     /// One guest's recording, as JSON. A longer one is cut short.
     pub recording_mib: u64,
+    /// What a controller has read, which is kept while another one of its chain may rewind.
+    pub journal_mib: u64,
 }
 
 impl Default for Limits {
@@ -55,6 +57,7 @@ impl Default for Limits {
             resources: 65_536,
             log_kib: 16,
             recording_mib: 16,
+            journal_mib: 128,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, InstancePre};
 use wasmtime::{Engine, Module};
 
@@ -17,6 +18,8 @@ const MODULE_HEADER: &[u8] = b"\0asm\x01\0\0\0";
 pub(crate) struct Linked {
     pub kind: Kind,
     pub imports: Vec<String>,
+    /// The names that it imports from ws:host's interfaces.
+    pub functions: Vec<String>,
     pub pre: InstancePre<State>,
     pub lifecycle: lifecycle::GuestIndices,
     pub world: WorldIndices,
@@ -37,6 +40,12 @@ impl Linked {
         let imports: Vec<&str> = shape.imports(engine).map(|(name, _)| name).collect();
         let exports: Vec<&str> = shape.exports(engine).map(|(name, _)| name).collect();
         let kind = Kind::of(&imports, &exports).map_err(Error::Invalid)?;
+        let mut functions = Vec::new();
+        for (_, item) in shape.imports(engine).filter(|(name, _)| name.starts_with("ws:host/")) {
+            if let ComponentItem::ComponentInstance(interface) = item.ty {
+                functions.extend(interface.exports(engine).map(|(name, _)| name.to_owned()));
+            }
+        }
 
         let link = || -> wasmtime::Result<Self> {
             let pre = linker.instantiate_pre(&component)?;
@@ -47,7 +56,7 @@ impl Linked {
             };
             let lifecycle = lifecycle::GuestIndices::new(&pre)?;
             let imports = imports.iter().map(|&name| name.to_owned()).collect();
-            Ok(Self { kind, imports, pre, lifecycle, world })
+            Ok(Self { kind, imports, functions, pre, lifecycle, world })
         };
         link().map_err(|error| {
             Error::Invalid(format!("expected the {kind} world of ws:host@1.0.0: {error:#}"))

@@ -11,6 +11,7 @@ use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::{Float, Hex};
 
+#[derive(Clone)]
 pub(crate) struct LiveImports {
     pub control: ControlHandle,
     pub tokenizer: Arc<Tokenizer>,
@@ -70,7 +71,8 @@ impl Imports for LiveImports {
             Call::Withhold(count) => control.withhold(count).map(nothing),
             Call::Rewind(count) => Ok(Value::Count(control.rewind(count))),
             Call::Ask(question) => {
-                control.ask(question);
+                let tokens = self.encode("ask", &question)?;
+                control.ask(question, tokens);
                 Ok(Value::Nothing)
             }
             Call::Halt(reason) => {

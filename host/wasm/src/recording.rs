@@ -1,6 +1,6 @@
 //! What a guest saw and decided in one run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
@@ -65,6 +65,14 @@ impl Recording {
         };
         recordings.into_iter().map(read).collect()
     }
+
+    /// Keeps the first `calls` calls, and nothing of the rest.
+    fn truncate(&mut self, calls: usize) {
+        self.calls.truncate(calls);
+        let ticks = self.calls.iter().filter_map(|entry| entry.export.tick());
+        let ticked: BTreeSet<Token> = ticks.map(|tick| tick.token).collect();
+        self.spellings.retain(|token, _| ticked.contains(token));
+    }
 }
 
 pub(crate) fn check_version(found: Option<u64>) -> Result<(), Error> {
@@ -89,6 +97,23 @@ impl Recorder {
     /// The recordings so far, in the order in which their guests started.
     pub fn recordings(&self) -> Vec<Recording> {
         lock(&self.0).clone()
+    }
+
+    /// Cuts each recording short at its first tick that is not part of `reply`.
+    pub fn keep_only(&self, reply: &[Token]) {
+        for recording in lock(&self.0).iter_mut() {
+            let mut expected = (0..).zip(reply.iter().copied());
+            let is_undone = |entry: &Entry| {
+                entry
+                    .export
+                    .tick()
+                    .is_some_and(|tick| expected.next() != Some((tick.step, tick.token)))
+            };
+            if let Some(first) = recording.calls.iter().position(is_undone) {
+                recording.truncate(first);
+                recording.truncated = true;
+            }
+        }
     }
 
     pub(crate) fn begin(
@@ -154,6 +179,11 @@ impl RecordingWriter {
         if self.budget.take(&exchange) {
             self.imports.push(exchange);
         }
+    }
+
+    /// Drops all but the first `calls` calls.
+    pub fn truncate(&self, calls: usize) {
+        lock(&self.recorder.0)[self.index].truncate(calls);
     }
 
     pub fn export(&mut self, export: &Export, outcome: &Outcome) {

@@ -31,6 +31,16 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(kind) = module.as_ref().map(|module| module.checked.kind) {
         recordings.retain(|recording| recording.kind == kind);
         ensure!(!recordings.is_empty(), "{} has no recording of a {kind}", args.file.display());
+        if recordings.iter().any(|recording| recording.guest != recordings[0].guest) {
+            // Cargo writes a package's `-` as `_`.
+            let stem = args.guest.as_deref().and_then(Path::file_stem).unwrap_or_default();
+            let name = stem.to_string_lossy().replace('_', "-");
+            recordings.retain(|recording| recording.guest.replace('_', "-") == name);
+            ensure!(
+                !recordings.is_empty(),
+                "the recorded chain has no guest named `{name}`; name the file after the one that it replaces"
+            );
+        }
     }
     let (registry, mut same) = (Registry::open(config.folder(), limits), true);
     for recording in &recordings {

@@ -1,25 +1,32 @@
 //! A guest's view of its sequence, and the commands that it gives.
 //!
 //! Each public method here is the import of the same name in `wit/ws-host.wit`. It checks its
-//! arguments, and either reads or records a command. The sequence applies the [`Commands`] once the
-//! guests return.
+//! arguments, and either reads or changes the guest's own settings. The sequence applies the merged
+//! [`Commands`] once the guests return.
 
+mod chain;
+mod decode;
+mod guard;
 mod workspace;
 
 use std::collections::BTreeMap;
-use std::mem::{swap, take};
+use std::mem::swap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_core::policy::Fault;
-use ws_core::{BackendInfo, Steering, Token, lock};
+use ws_core::{BackendError, BackendInfo, Steering, Token, lock};
 
+use self::chain::{Chain, Member};
+pub(crate) use self::chain::{Commands, Masks};
+use self::guard::Guard;
 pub use self::workspace::HookConfig;
 use self::workspace::WorkspaceState;
 use crate::device::OutputReader;
+use crate::stats::SharedStats;
 use crate::tokens::SequenceTokens;
-use crate::trace::MAX_NOTE_BYTES;
+use crate::trace::{Action, MAX_NOTE_BYTES};
 use crate::warning::WarningState;
-use crate::{Finish, Note, Trace};
+use crate::{Error, Note, Trace};
 
 /// The largest magnitude of a logit offset or of a direction's component. Sums and squares of
 /// such values stay finite in F32.
@@ -55,38 +62,29 @@ impl Default for ControlOptions {
     }
 }
 
-/// A handle on one sequence, shared by the engine and that sequence's guests.
+/// A handle on one sequence, shared by the engine and that sequence's guests. Each guest of a chain
+/// has its own, from [`Self::join`].
 #[derive(Clone)]
 pub struct ControlHandle {
     info: Arc<BackendInfo>,
     options: ControlOptions,
     state: Arc<Mutex<ControlState>>,
-}
-
-/// What the guests have asked for since the last commands were applied. None leaves a setting as it
-/// is.
-#[derive(Default)]
-pub(crate) struct Commands {
-    /// Tokens to undo. This also drops the forced tokens of earlier steps.
-    pub rewind: usize,
-    pub bias: Option<Vec<(Token, f32)>>,
-    pub mask: Option<Option<Arc<[u32]>>>,
-    pub temperature: Option<f32>,
-    pub forced: Vec<Token>,
-    pub withhold: Option<usize>,
-    /// New directions, by the index of the hook.
-    pub steering: BTreeMap<usize, Option<Arc<[f32]>>>,
-    pub finish: Option<Finish>,
+    stats: Arc<SharedStats>,
+    /// Indexes the chain's members.
+    member: usize,
+    /// Set for a required guest.
+    guard: Option<Arc<Guard>>,
 }
 
 /// What guests can read while they handle a token.
 pub(crate) struct StepView {
     pub step: u32,
-    pub output: OutputReader,
+    /// None for a question that was asked before the first step.
+    pub output: Option<OutputReader>,
     /// Tokens that the client has not been sent, this one included.
     pub unsent: usize,
-    /// Forced tokens that are still queued.
-    pub forced: usize,
+    /// Whether the token is part of a guest's question, which the model never reads.
+    pub is_question: bool,
 }
 
 #[derive(Default)]
@@ -95,12 +93,32 @@ pub(crate) struct ControlState {
     /// The sequence's tokens while it lends them, and otherwise empty.
     tokens: SequenceTokens,
     current: Option<StepView>,
-    commands: Commands,
-    rewound: u32,
+    pub chain: Chain,
+    /// The tokens of the last question of each member that has asked one.
+    pub questions: BTreeMap<usize, Vec<Token>>,
+    /// The tokens that required guests undid, each with its step, as long as the reply before that
+    /// step stands.
+    taken_back: Vec<(usize, Token)>,
     pub workspace: WorkspaceState,
     pub trace: Trace,
     pub warnings: WarningState,
     note_bytes: usize,
+}
+
+impl ControlState {
+    /// The `count` likeliest tokens of a step, leaving out those that a required guest took back.
+    pub fn visible_top(
+        &self,
+        step: usize,
+        count: usize,
+        top: impl FnOnce(usize) -> Result<Vec<(Token, f32)>, BackendError>,
+    ) -> Result<Vec<(Token, f32)>, BackendError> {
+        let hidden = self.taken_back.iter().filter(|entry| entry.0 == step).count();
+        let mut top = top((count + hidden).min(u8::MAX.into()))?;
+        top.retain(|&(token, _)| hidden == 0 || !self.taken_back.contains(&(step, token)));
+        top.truncate(count);
+        Ok(top)
+    }
 }
 
 fn fault<T>(message: String) -> Result<T, Fault> {
@@ -115,10 +133,64 @@ fn check_magnitude(import: &str, value: f32) -> Result<(), Fault> {
 }
 
 impl ControlHandle {
-    pub(crate) fn new(info: Arc<BackendInfo>, options: ControlOptions) -> Self {
+    pub(crate) fn new(
+        info: Arc<BackendInfo>,
+        options: ControlOptions,
+        stats: Arc<SharedStats>,
+    ) -> Self {
         let workspace = WorkspaceState::new(info.options.workspace.as_deref(), &options.hooks);
-        let state = ControlState { workspace, ..ControlState::default() };
-        Self { info, options, state: Arc::new(Mutex::new(state)) }
+        let state = Arc::new(Mutex::new(ControlState { workspace, ..ControlState::default() }));
+        Self { info, options, state, stats, member: 0, guard: None }
+    }
+
+    /// A handle for one more guest, with settings of its own. The trace numbers guests from 0 in the
+    /// order in which they join. Nothing of a required guest's is traced, and no other guest can
+    /// overrule it.
+    pub fn join(&self, name: &str, is_required: bool) -> Self {
+        let members = &mut self.state().chain.members;
+        members.push(Member { name: name.into(), is_required, ..Member::default() });
+        let guard = is_required.then(|| {
+            let span = tracing::Span::current();
+            Arc::new(Guard { name: name.into(), stats: self.stats.clone(), span })
+        });
+        Self { member: members.len() - 1, guard, ..self.clone() }
+    }
+
+    pub(crate) fn member(&self) -> usize {
+        self.member
+    }
+
+    pub(crate) fn is_required(&self) -> bool {
+        self.guard.is_some()
+    }
+
+    /// The error for a fault of this handle's guest.
+    pub(crate) fn blame(&self, name: &str, Fault(cause): Fault) -> Error {
+        match &self.guard {
+            Some(guard) => guard.failure(&cause),
+            None => Error::Guest { name: name.into(), cause },
+        }
+    }
+
+    fn intervene(&self, action: &'static str, reason: &str) {
+        self.guard.iter().for_each(|guard| guard.intervene(action, reason));
+    }
+
+    /// Traces a call that changes something, and locks the state for it.
+    fn act(&self, action: &'static str) -> MutexGuard<'_, ControlState> {
+        let mut state = self.state();
+        let is_shown = self.options.trace && !self.is_required();
+        if let Some(guest) = self.member.checked_sub(1).filter(|_| is_shown) {
+            let ControlState { started, current, trace, .. } = &mut *state;
+            let step = trace.steps.last_mut().filter(|_| current.is_some());
+            let actions =
+                if *started { step.map(|step| &mut step.actions) } else { Some(&mut trace.start) };
+            let action = Action { guest, action };
+            if let Some(actions) = actions.filter(|actions| !actions.contains(&action)) {
+                actions.push(action);
+            }
+        }
+        state
     }
 
     /// Lets the guests that `call` runs read the sequence's tokens, and the step if there is one.
@@ -140,7 +212,8 @@ impl ControlHandle {
     }
 
     pub(crate) fn take_commands(&self) -> Commands {
-        take(&mut self.state().commands)
+        let hooks = self.info.options.hooked_layers.len();
+        self.state().chain.take_commands(self.info.spec.vocab_size, hooks)
     }
 
     pub(crate) fn info(&self) -> &BackendInfo {
@@ -184,11 +257,14 @@ impl ControlHandle {
     pub fn note(&self, key: String, json: &str) -> Result<(), Fault> {
         let value = serde_json::from_str(json)
             .map_err(|error| Fault(format!("note: the value is not JSON: {error}")))?;
+        if self.is_required() {
+            return Ok(());
+        }
         let mut state = self.state();
         state.note_bytes += key.len() + json.len() + size_of::<Note>();
         if self.options.trace && state.note_bytes <= MAX_NOTE_BYTES {
             let step = state.current.as_ref().map(|current| current.step);
-            state.trace.notes.push(Note { step, key, value });
+            state.trace.notes.push(Note { step, guest: self.member.checked_sub(1), key, value });
         } else if self.options.trace {
             state.warnings.notes += 1;
         }
@@ -198,14 +274,21 @@ impl ControlHandle {
     /// Generated tokens from step `first` on, the one being handled included.
     pub fn tokens(&self, first: u32) -> Vec<Token> {
         let state = self.state();
-        let standing = state.tokens.num_generated() - state.commands.rewind;
+        let standing = state.tokens.num_generated() - state.chain.rewind;
         state.tokens.generated().take(standing).skip(first as usize).collect()
     }
 
     /// The likeliest tokens of this step; empty outside one.
     pub fn top(&self, count: u8) -> Result<Vec<(Token, f32)>, Fault> {
-        let Some(current) = &self.state().current else { return Ok(Vec::new()) };
-        current.output.top(count.into()).map_err(|error| Fault(format!("top: {error}")))
+        let state = self.state();
+        let Some(StepView { step, output: Some(output), .. }) = &state.current else {
+            return Ok(Vec::new());
+        };
+        let top = match self.is_required() {
+            true => output.top(count.into()),
+            false => state.visible_top(*step as usize, count.into(), |count| output.top(count)),
+        };
+        top.map_err(|error| Fault(format!("top: {error}")))
     }
 
     /// A scalar by name: `withheld` (tokens that can be rewound now), `rewound` (tokens undone),
@@ -227,7 +310,7 @@ impl ControlHandle {
             "dropped" => Some(state.warnings.unread_tokens as f32),
             "clipped" => Some(state.warnings.clipped.len() as f32),
             "withheld" => Some(self.rewindable(&state) as f32),
-            "rewound" => Some(state.rewound as f32),
+            "rewound" => Some(state.chain.members[self.member].rewound as f32),
             _ => None,
         }
     }
@@ -245,104 +328,10 @@ impl ControlHandle {
     /// A hooked layer's post-attention residual in this step; empty outside one.
     pub fn residual(&self, layer: u32) -> Result<Vec<f32>, Fault> {
         let hook = self.hook_of("residual", layer)?;
-        let Some(current) = &self.state().current else { return Ok(Vec::new()) };
-        current.output.residual(hook).map_err(|error| Fault(format!("residual: {error}")))
-    }
-
-    /// Replaces the controller's logit offsets. Those of a repeated token add up.
-    pub fn bias(&self, offsets: Vec<(Token, f32)>) -> Result<(), Fault> {
-        for &(token, offset) in &offsets {
-            self.check_token("bias", token)?;
-            check_magnitude("bias", offset)?;
-        }
-        self.state().commands.bias = Some(offsets);
-        Ok(())
-    }
-
-    /// Replaces the controller's mask. Words missing at the end allow nothing.
-    pub fn allow(&self, mask: Option<Vec<u32>>) -> Result<(), Fault> {
-        let Some(mut mask) = mask else {
-            self.state().commands.mask = Some(None);
-            return Ok(());
+        let Some(StepView { output: Some(output), .. }) = &self.state().current else {
+            return Ok(Vec::new());
         };
-        let spec = &self.info.spec;
-        let words = spec.mask_words();
-        if mask.len() > words {
-            return fault(format!("allow: expected at most {words} words, found {}", mask.len()));
-        }
-        mask.resize(words, 0);
-        mask[words - 1] &= u32::MAX >> (words * 32 - spec.vocab_size);
-        if mask.iter().all(|&word| word == 0) {
-            return fault("allow: the mask forbids every token".into());
-        }
-        self.state().commands.mask = Some(Some(mask.into()));
-        Ok(())
-    }
-
-    /// Replaces the request's temperature.
-    pub fn temperature(&self, value: f32) -> Result<(), Fault> {
-        if !(0.0..=100.0).contains(&value) {
-            return fault(format!("temperature: expected 0 to 100, found {value}"));
-        }
-        self.state().commands.temperature = Some(value);
-        Ok(())
-    }
-
-    /// Queues tokens behind any that are already forced.
-    pub fn force(&self, tokens: Vec<Token>) -> Result<(), Fault> {
-        tokens.iter().try_for_each(|&token| self.check_token("force", token))?;
-        let mut state = self.state();
-        let earlier = state.current.as_ref().filter(|_| state.commands.rewind == 0);
-        let queued = earlier.map_or(0, |current| current.forced) + state.commands.forced.len();
-        let (queued, limit) = (queued + tokens.len(), self.options.max_forced);
-        if queued > limit as usize {
-            return fault(format!("force: expected at most {limit} queued tokens, found {queued}"));
-        }
-        state.commands.forced.extend(tokens);
-        Ok(())
-    }
-
-    /// Keeps the newest `count` tokens from the client. The one being handled is always held, so
-    /// `count + 1` can be rewound during a step.
-    pub fn withhold(&self, count: u32) -> Result<(), Fault> {
-        let mut state = self.state();
-        let limit = self.options.max_withheld;
-        if state.started {
-            return fault("withhold: it can only be called in `start`".into());
-        }
-        if count > limit {
-            return fault(format!("withhold: expected at most {limit} tokens, found {count}"));
-        }
-        state.commands.withhold = Some(count as usize);
-        Ok(())
-    }
-
-    fn rewindable(&self, state: &ControlState) -> u32 {
-        let unsent = state.current.as_ref().map_or(0, |now| now.unsent - state.commands.rewind);
-        (unsent as u32).min(self.options.max_rewound - state.rewound)
-    }
-
-    /// Undoes up to `count` tokens that the client has not seen, and returns how many.
-    pub fn rewind(&self, count: u32) -> u32 {
-        let mut state = self.state();
-        let undone = count.min(self.rewindable(&state));
-        if undone > 0 {
-            state.commands.rewind += undone as usize;
-            state.rewound += undone;
-            state.commands.forced.clear();
-            state.workspace.rewind(undone as usize);
-        }
-        undone
-    }
-
-    /// Ends the turn with a question for the user.
-    pub fn ask(&self, question: String) {
-        self.state().commands.finish = Some(Finish::Asked(question));
-    }
-
-    /// Ends the turn.
-    pub fn halt(&self, reason: String) {
-        self.state().commands.finish = Some(Finish::Halted(reason));
+        output.residual(hook).map_err(|error| Fault(format!("residual: {error}")))
     }
 
     /// Replaces the direction that is added to a hooked layer's residual.
@@ -355,7 +344,13 @@ impl ControlHandle {
             }
             direction.iter().try_for_each(|&value| check_magnitude("steer", value))?;
         }
-        self.state().commands.steering.insert(hook, direction.map(Arc::from));
+        let chain = &mut self.act("steer").chain;
+        let steering = &mut chain.members[self.member].settings.steering;
+        match direction {
+            Some(direction) => steering.insert(hook, direction.into()),
+            None => steering.remove(&hook),
+        };
+        chain.stale.steering = true;
         Ok(())
     }
 

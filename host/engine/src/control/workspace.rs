@@ -70,12 +70,9 @@ pub(crate) struct WorkspaceState {
     pub history: VecDeque<CarriedState>,
     /// The current step's output, without the slots.
     pub output: WorkspaceOutput,
-    pub gains: Vec<f32>,
-    pub ttl_steps: u32,
     /// Each with the lifetime that held when it was queued.
     pub texts: VecDeque<(Recalled, u32)>,
     pub cues: VecDeque<String>,
-    pub proposals: Vec<Proposal>,
     pub memory_hits: usize,
     /// Recalled and synthesised entries that the current step saw.
     pub entries: (usize, usize),
@@ -87,8 +84,6 @@ impl WorkspaceState {
         let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
         Self {
             carried: CarriedState { slots, strength: hooks.strength, offers: Vec::new() },
-            gains: vec![1.0; workspace.map_or(0, |workspace| workspace.layers.len())],
-            ttl_steps: hooks.ttl_steps,
             ..Self::default()
         }
     }
@@ -179,7 +174,7 @@ impl ControlHandle {
             return fault(format!("offer: expected {expected} values, found {found}"));
         }
         features.iter().try_for_each(|&value| check_magnitude("offer", value))?;
-        let offers = &mut self.state().workspace.carried.offers;
+        let offers = &mut self.act("offer").workspace.carried.offers;
         if offers.len() >= MAX_OFFERS * expected {
             return fault(format!("offer: expected at most {MAX_OFFERS} offers in a step"));
         }
@@ -193,9 +188,7 @@ impl ControlHandle {
         if !(0.0..=1.0).contains(&value) {
             return fault(format!("gain: expected 0 to 1, found {value}"));
         }
-        if let Some(gain) = self.state().workspace.gains.get_mut(hook) {
-            *gain = value;
-        }
+        self.act("gain").chain.members[self.member].settings.gains.insert(hook, value);
         Ok(())
     }
 
@@ -203,7 +196,7 @@ impl ControlHandle {
     /// text.
     pub fn broadcast(&self, mut text: Recalled) -> Result<(), Fault> {
         text.tokens.iter().try_for_each(|&token| self.check_token("broadcast", token))?;
-        let state = &mut *self.state();
+        let state = &mut *self.act("broadcast");
         if state.current.is_some() && !self.info.spec.has_virtual_kv() {
             return fault(
                 "broadcast: this model has no virtual KV, so it reads text only in `start`".into(),
@@ -215,18 +208,24 @@ impl ControlHandle {
         if workspace.texts.len() == MAX_QUEUED {
             *unread += workspace.texts.pop_front().map_or(0, |(oldest, _)| oldest.tokens.len());
         }
-        workspace.texts.push_back((text, workspace.ttl_steps));
+        // What the host recalls follows every guest's `retain`, and a guest's text only its own.
+        let ttl_steps = match self.member {
+            0 => state.chain.ttl_steps(),
+            member => state.chain.members[member].settings.ttl_steps,
+        };
+        workspace.texts.push_back((text, ttl_steps.unwrap_or(self.options.hooks.ttl_steps)));
         Ok(())
     }
 
     /// Sets how long virtual KV appended from now on stays visible, within the configured limit.
     pub fn retain(&self, steps: u32) {
-        self.state().workspace.ttl_steps = steps.min(self.options.hooks.ttl_steps);
+        let steps = steps.min(self.options.hooks.ttl_steps);
+        self.act("retain").chain.members[self.member].settings.ttl_steps = Some(steps);
     }
 
     /// Queues a search of the request's memory. The sequence waits for it.
     pub fn recall(&self, cue: String) -> Result<(), Fault> {
-        let cues = &mut self.state().workspace.cues;
+        let cues = &mut self.act("recall").workspace.cues;
         if cues.len() == MAX_OFFERS {
             return fault(format!("recall: expected at most {MAX_OFFERS} calls in a step"));
         }
@@ -249,12 +248,13 @@ impl ControlHandle {
                 "remember: expected at most {MAX_PROPOSAL_BYTES} bytes, found {bytes}"
             ));
         }
-        let workspace = &mut self.state().workspace;
-        if workspace.proposals.len() == MAX_PROPOSALS {
+        let state = &mut *self.act("remember");
+        let proposals = &mut state.chain.members[self.member].settings.proposals;
+        if proposals.len() == MAX_PROPOSALS {
             return fault(format!("remember: expected at most {MAX_PROPOSALS} episodes in a turn"));
         }
-        let snapshot = workspace.carried.slots.clone();
-        workspace.proposals.push(Proposal { goal, decision, outcome, tags, snapshot });
+        let snapshot = state.workspace.carried.slots.clone();
+        proposals.push(Proposal { goal, decision, outcome, tags, snapshot }.into());
         Ok(())
     }
 }

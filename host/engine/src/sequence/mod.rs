@@ -52,9 +52,9 @@ pub(crate) struct Sequence {
     prompt_logprobs: Option<Vec<TokenLogprob>>,
     /// The events of the newest tokens, which a controller can still rewind.
     unsent: VecDeque<(TokenLogprob, Parsed)>,
-    /// How many of those the controller keeps from the client between steps.
+    /// How many of those the controllers keep from the client between steps.
     withheld: usize,
-    /// How the controller has ended the turn. If it did so in `start`, prompt logprobs come first.
+    /// How a controller has ended the turn. If it did so in `start`, prompt logprobs come first.
     ended_by_guest: Option<Finish>,
     has_sampled: bool,
     chunk: Option<Chunk>,
@@ -67,7 +67,7 @@ impl Sequence {
         limits: ContextLimits,
         engine: Sender<EngineCommand>,
     ) -> Self {
-        let Request { prompt, cache_scope, recall_at, control, gate, controller, .. } = request;
+        let Request { prompt, cache_scope, recall_at, control, gate, controllers, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
         let can_append = hooks.kv_append && control.info().spec.has_virtual_kv();
@@ -91,7 +91,7 @@ impl Sequence {
             deadline: request.deadline,
             max_tokens: request.max_tokens.unwrap_or(limits.context).min(kv.room()),
             kv,
-            guests: Guests { gate, controller },
+            guests: Guests { gate, controllers },
             sampler: Sampler::new(request.sampling, request.constraint, &control),
             control,
             steering: SteeringLog::default(),
@@ -106,8 +106,9 @@ impl Sequence {
             has_sampled: false,
             chunk: None,
         };
-        sequence.apply(sequence.control.take_commands());
-        if sequence.prompt_logprobs.is_none() {
+        if let Err(error) = sequence.apply(sequence.control.take_commands(), None) {
+            sequence.end = Some(Err(error));
+        } else if sequence.prompt_logprobs.is_none() {
             sequence.end = sequence.ended_by_guest.take().map(Ok);
         }
         sequence.poll();

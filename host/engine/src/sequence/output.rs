@@ -2,6 +2,7 @@
 //! their commands, and sends what can no longer be rewound.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use ws_core::policy::Tick;
 use ws_core::reply::FinishReason;
@@ -11,7 +12,7 @@ use super::Sequence;
 use super::step::Chunk;
 use crate::cache::KvCache;
 use crate::control::{Commands, StepView};
-use crate::device::Device;
+use crate::device::{Device, OutputReader};
 use crate::{Error, Event, Finish, Outcome, TokenLogprob};
 
 impl Sequence {
@@ -46,7 +47,11 @@ impl Sequence {
         }
         let top = match self.top_logprobs {
             0 => Vec::new(),
-            count => device.backend().top(index, count)?,
+            count => {
+                let (step, top) =
+                    (self.kv.tokens.num_generated(), |n| device.backend().top(index, n));
+                self.control.state().visible_top(step, count, top)?
+            }
         };
         Ok(TokenLogprob { token, logprob, entropy, top })
     }
@@ -122,8 +127,8 @@ impl Sequence {
 
         let tick = Tick { step: step as u32, token, logprob, entropy };
         let was_forced = chunk.sampling.as_ref().is_some_and(|sampling| sampling.forced.is_some());
-        let (unsent, forced) = (self.unsent.len(), self.sampler.forced.len());
-        let view = StepView { step: tick.step, output: device.output(index), unsent, forced };
+        let (output, unsent) = (Some(device.output(index)), self.unsent.len());
+        let view = StepView { step: tick.step, output, unsent, is_question: false };
         let run_guests = || self.guests.tick(&self.control, tick, was_forced);
         self.control.lend(&mut self.kv.tokens, Some(view), run_guests)?;
 
@@ -132,7 +137,8 @@ impl Sequence {
             self.rewind(commands.rewind, cache)?;
             finish = None;
         }
-        self.apply(commands);
+        let output = commands.finish.is_some().then(|| device.output(index));
+        self.apply(commands, output)?;
         self.send(self.unsent.len().saturating_sub(self.withheld));
         let sent = self.kv.tokens.num_generated() - self.unsent.len();
         self.kv.virtual_kv.free_expired(cache, sent as u32)?;
@@ -147,36 +153,47 @@ impl Sequence {
         self.kv.virtual_kv.rewind(cache, kept as u32);
         self.unsent.truncate(self.unsent.len() - count);
         self.parser.iter_mut().for_each(|parser| parser.rewind(count));
-        let trace = &mut self.control.state().trace;
-        let standing = trace.steps.iter_mut().rev().filter(|step| !step.rewound);
-        standing.take(count).for_each(|step| step.rewound = true);
+        let mut state = self.control.state();
+        // Required guests have either taken these tokens back, or never seen them.
+        match state.chain.has_required() {
+            true => state.trace.forget_from(kept as u32),
+            false => state.trace.mark_rewound(count),
+        }
         self.sampler.rewind(&undone, kept)
     }
 
     /// Applies every command but a rewind. They hold from the forward pass of the newest token on.
-    pub(super) fn apply(&mut self, mut commands: Commands) {
+    pub(super) fn apply(
+        &mut self,
+        mut commands: Commands,
+        output: Option<OutputReader>,
+    ) -> Result<(), Error> {
         self.sampler.apply(&mut commands);
-        self.withheld = commands.withhold.unwrap_or(self.withheld);
-        self.ended_by_guest = commands.finish;
-        if commands.rewind > 0 || !commands.steering.is_empty() {
-            for (hook, direction) in commands.steering {
-                self.steering.current.resize(self.control.hooked_layers().len(), None);
-                self.steering.current[hook] = direction;
-            }
+        self.withheld = commands.withhold;
+        if commands.rewind > 0 || commands.steering.is_some() {
+            self.steering.current = commands.steering.unwrap_or(take(&mut self.steering.current));
             self.steering.set(self.len() - 1);
         }
+        if let Some(ending) = commands.finish {
+            let finish = self.guests.review(&self.control, ending, &mut self.kv.tokens, output)?;
+            self.ended_by_guest = Some(finish);
+        }
+        Ok(())
     }
 
     /// Sends the oldest `count` unsent tokens, which can then no longer be rewound.
     fn send(&mut self, count: usize) {
-        self.control.state().workspace.history.drain(..count);
+        let mut state = self.control.state();
+        state.workspace.history.drain(..count);
+        state.chain.commit(count);
+        drop(state);
         self.parser.iter_mut().for_each(|parser| parser.commit(count));
         for (logprob, parsed) in self.unsent.drain(..count) {
             self.client.send(Event::Token(logprob, parsed));
         }
     }
 
-    /// Tells the controller and the client how the sequence ended.
+    /// Tells the controllers and the client how the sequence ended.
     pub fn close(mut self) {
         let Some(end) = self.end.take() else { return };
         let outcome = end.and_then(|finish| self.finish(finish));
@@ -207,7 +224,11 @@ impl Sequence {
         let (cached, inserted) = (self.cached_tokens.unwrap_or(0), self.kv.tokens.inserted());
         let mut state = self.control.state();
         state.warnings.displaced_text = self.kv.virtual_kv.displaced_text;
+        let members = state.chain.members.iter_mut();
+        let proposals = members.flat_map(|member| take(&mut member.settings.proposals));
+        let proposals = proposals.map(Arc::unwrap_or_clone).collect();
         Ok(Outcome {
+            tokens: self.kv.tokens.generated().collect(),
             finish,
             reason,
             deltas: rest.deltas,
@@ -216,7 +237,7 @@ impl Sequence {
             cached_tokens: cached - cached.saturating_sub(inserted.start).min(inserted.len()),
             trace: take(&mut state.trace),
             evicted_tokens: state.workspace.evicted,
-            proposals: take(&mut state.workspace.proposals),
+            proposals,
             snapshot: take(&mut state.workspace.carried.slots),
         })
     }

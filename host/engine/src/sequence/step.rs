@@ -121,7 +121,7 @@ impl Sequence {
                 Ok(workspace) => chunk.workspace = workspace,
                 Err(OutOfPages) => return Ok(None),
             }
-            chunk.sampling = Some(self.sampler.next(self.guests.controller_name())?);
+            chunk.sampling = Some(self.sampler.next(&self.control)?);
         }
         Ok(Some(chunk))
     }

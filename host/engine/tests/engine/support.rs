@@ -106,7 +106,9 @@ pub fn controlled(
     request: Request,
     step: impl FnMut(&ControlHandle, Tick) -> Result<(), Fault> + Send + 'static,
 ) -> Request {
-    Request { controller: Some(Box::new(Scripted(request.control.clone(), step))), ..request }
+    let control = request.control.clone();
+    let controller = Box::new(Scripted(control.clone(), step));
+    Request { controllers: vec![ws_engine::Link { control, controller }], ..request }
 }
 
 pub fn direction(seed: u32) -> Option<Vec<f32>> {

@@ -88,7 +88,8 @@ fn start(
         let step = layers.map(|layer| control.residual(layer)).collect::<Result<Step, _>>()?;
         sender.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
     };
-    request.controller = Some(Box::new(Observer { name: "direction", on_step }));
+    let controller = Box::new(Observer { name: "direction", on_step });
+    request.controllers = vec![ws_engine::Link { control: request.control.clone(), controller }];
     Ok((runtime.engine.submit(request)?, steps))
 }
 

@@ -65,7 +65,7 @@ impl Harness {
             run_info,
             max_tokens: plan.max_tokens + reasoning,
             guests: Guests::find(&extra, &registry, &config)?,
-            memory_policy: SelectedGuest::find(Kind::MemoryPolicy, &extra, &registry, &config)?,
+            memory_policy: SelectedGuest::find(Kind::MemoryPolicy, None, &registry, &config)?,
             config,
         })
     }

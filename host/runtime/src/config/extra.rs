@@ -5,18 +5,17 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
-use serde_json::{Map, Value};
 use ws_memory::Settings;
 use ws_memory::time::{self, Timestamp};
 
-use crate::config::Overflow;
+use crate::config::{Chain, GuestChoice, Overflow};
 
 /// The `extra` of a request or of a profile. Unknown keys are refused, and null equals absent.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct Extra {
-    /// Decides what happens around each token.
-    pub controller: Option<GuestChoice>,
+    /// Decide what happens around each token.
+    pub controller: Option<Chain>,
     /// Decides how strongly the adapter writes.
     pub gate: Option<GuestChoice>,
     /// Decides what is remembered.
@@ -35,20 +34,36 @@ pub struct Extra {
 
 impl Extra {
     /// An `extra` that sets only the memory's namespace.
-    pub fn in_namespace(namespace: Option<String>) -> Self {
-        let memory = Some(MemoryOverrides { namespace, ..MemoryOverrides::default() });
+    pub fn in_namespace(namespace: String) -> Self {
+        let memory =
+            Some(MemoryOverrides { namespace: Some(namespace), ..MemoryOverrides::default() });
         Self { memory, ..Self::default() }
+    }
+
+    /// Each key, and whether it is set.
+    pub fn keys(&self) -> [(&'static str, bool); 8] {
+        let Self { controller, gate, memory_policy, hooks, memory, overflow, trace, record } = self;
+        [
+            ("controller", controller.is_some()),
+            ("gate", gate.is_some()),
+            ("memory_policy", memory_policy.is_some()),
+            ("hooks", hooks.is_some()),
+            ("memory", memory.is_some()),
+            ("overflow", overflow.is_some()),
+            ("trace", *trace == Some(true)),
+            ("record", *record == Some(true)),
+        ]
     }
 
     /// Fills what is absent here from a profile. A guest is taken whole, with its options.
     pub fn over(self, profile: Self) -> Self {
-        let inherited = |guest: Option<GuestChoice>| {
-            guest.map(|guest| GuestChoice { from_profile: true, ..guest })
-        };
+        let inherited = |guest| GuestChoice { from_profile: true, ..guest };
+        let chain =
+            profile.controller.map(|chain| Chain(chain.0.into_iter().map(inherited).collect()));
         Self {
-            controller: self.controller.or(inherited(profile.controller)),
-            gate: self.gate.or(inherited(profile.gate)),
-            memory_policy: self.memory_policy.or(inherited(profile.memory_policy)),
+            controller: self.controller.or(chain),
+            gate: self.gate.or(profile.gate.map(inherited)),
+            memory_policy: self.memory_policy.or(profile.memory_policy.map(inherited)),
             overflow: self.overflow.or(profile.overflow),
             hooks: merged(self.hooks, profile.hooks, HookOverrides::over),
             memory: merged(self.memory, profile.memory, MemoryOverrides::over),
@@ -62,57 +77,6 @@ fn merged<T>(own: Option<T>, base: Option<T>, over: fn(T, T) -> T) -> Option<T> 
     match (own, base) {
         (Some(own), Some(base)) => Some(over(own, base)),
         (own, base) => own.or(base),
-    }
-}
-
-/// A guest, written as `"NAME"` or as `{"name": "NAME", "options": {...}}`.
-#[derive(Clone, Debug)]
-pub struct GuestChoice {
-    /// Its name in the registry.
-    pub name: String,
-    /// What its `start` is given.
-    pub options: Map<String, Value>,
-    /// Whether the operator wrote those, rather than the client.
-    pub from_profile: bool,
-}
-
-impl GuestChoice {
-    /// That guest, with no options.
-    pub fn named(name: &str) -> Self {
-        Self { name: name.into(), options: Map::new(), from_profile: false }
-    }
-}
-
-impl<'de> Deserialize<'de> for GuestChoice {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Fields {
-            name: String,
-            options: Option<Map<String, Value>>,
-        }
-
-        struct NameOrFields;
-
-        impl<'de> Visitor<'de> for NameOrFields {
-            type Value = GuestChoice;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a guest's name, or an object with `name` and `options`")
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<GuestChoice, E> {
-                Ok(GuestChoice::named(name))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<GuestChoice, A::Error> {
-                let Fields { name, options } =
-                    Fields::deserialize(MapAccessDeserializer::new(map))?;
-                Ok(GuestChoice { name, options: options.unwrap_or_default(), from_profile: false })
-            }
-        }
-
-        deserializer.deserialize_any(NameOrFields)
     }
 }
 
@@ -260,7 +224,7 @@ fn top_k<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> 
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -273,7 +237,7 @@ mod tests {
         let profile =
             extra(json!({"controller": {"name": "a", "options": {"x": 1}}, "trace": true}));
         let merged = extra(json!({"controller": "b", "trace": null})).over(profile);
-        let controller = merged.controller.unwrap();
+        let controller = &merged.controller.unwrap().0[0];
         assert_eq!((controller.name.as_str(), controller.options.len()), ("b", 0));
         assert_eq!(merged.trace, Some(true));
     }

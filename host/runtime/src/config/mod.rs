@@ -3,6 +3,7 @@
 //! `configs/default.yaml` shows every key.
 
 mod access;
+mod choice;
 mod document;
 pub mod extra;
 mod keys;
@@ -10,6 +11,7 @@ mod live;
 mod paths;
 mod respell;
 mod source;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -21,10 +23,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use access::{ApiKey, TENANT_PREFIX, check_tenant};
+pub use choice::{Chain, GuestChoice};
 pub use document::{plain_lines, read_text, records};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use source::{Override, Source};
+pub use tenants::{GENERATED_TENANT, TenantConfig};
 pub use values::{Device, HooksDevice, LogFormat, Precision, Shard};
 pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
 use ws_engine::ControlOptions;
@@ -54,6 +58,8 @@ pub struct Config {
     /// Named `extra` objects, picked with `MODEL:PROFILE`. Each parses as
     /// [`crate::config::extra::Extra`].
     pub profiles: BTreeMap<String, Value>,
+    /// The rules for the tenants of `server.api_keys`, by name.
+    pub tenants: BTreeMap<String, TenantConfig>,
     /// What `--data` named; read it with [`Self::data_folder`].
     #[serde(skip)]
     data: Option<PathBuf>,
@@ -230,6 +236,8 @@ impl Default for ServerConfig {
 pub struct GuestsConfig {
     /// The guests folder. [`Source::load`] fills it in; read it with [`Self::folder`].
     dir: Option<PathBuf>,
+    /// Controllers that run last on every generation.
+    pub required: Chain,
     /// The sandbox's budgets.
     pub limits: ws_wasm::Limits,
     /// The most tokens that a controller may withhold.
@@ -248,6 +256,7 @@ impl Default for GuestsConfig {
             ControlOptions::default();
         Self {
             dir: None,
+            required: Chain::default(),
             limits: ws_wasm::Limits::default(),
             max_withheld,
             max_rewound,

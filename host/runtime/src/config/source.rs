@@ -9,7 +9,7 @@ use serde_path_to_error::Segment;
 
 use super::document::{Document, parse_yaml};
 use super::keys::{self, Problem};
-use super::{ApiKey, Config, access, paths, respell, validate};
+use super::{ApiKey, Config, access, paths, respell, tenants, validate};
 use crate::config::extra::Extra;
 
 /// One setting from the command line.
@@ -92,6 +92,7 @@ impl Source {
         paths::resolve_all(&mut settings, Path::new(""));
         let defaults = serde_json::to_value(Config::default())?;
         let built = self.build(settings, &defaults);
+        let built = built.and_then(|config| tenants::check(&config, running).map(|()| config));
         let config = built.map_err(|problem| self.blame(&problem, document.as_ref()))?;
         if let (Some(running), Some(document)) = (running, &document) {
             check_not_truncated(document, &config, running)?;

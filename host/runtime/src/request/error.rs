@@ -16,6 +16,9 @@ pub enum Error {
     /// A guest was not found, or did not start.
     #[error("{1}")]
     Guest(Kind, ws_wasm::Error),
+    /// The same, of the required guest of this name.
+    #[error("the required guest `{0}` cannot run: {1}")]
+    Required(String, ws_wasm::Error),
     /// A guest was named where none can run.
     #[error("this server runs no guests, because hooks.enabled is false")]
     GuestsDisabled(Kind),

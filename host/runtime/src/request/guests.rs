@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use ws_wasm::{Guest, Kind, Registry};
+use ws_core::policy::Gate;
+use ws_engine::Link;
+use ws_wasm::{Context, Guest, Kind, Registry};
 
 use super::Error;
-use crate::config::Config;
-use crate::config::extra::{Extra, GuestChoice};
+use crate::config::extra::Extra;
+use crate::config::{Config, GuestChoice, TenantConfig};
 
-const DEFAULT: &str = "default";
+/// The name of the guest that runs where none is named.
+pub const DEFAULT_GUEST: &str = "default";
 
 /// One version of a guest, and the options that it is started with.
 #[derive(Clone)]
@@ -25,23 +28,23 @@ pub struct SelectedGuest {
 }
 
 impl SelectedGuest {
-    /// The guest of this kind that `extra` names, or else the default one.
+    /// The chosen guest of this kind, or else the default one.
     pub fn find(
         kind: Kind,
-        extra: &Extra,
+        choice: Option<&GuestChoice>,
         registry: &Registry,
         config: &Config,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, ws_wasm::Error> {
         let defaults = &config.guests.default_options;
-        let (choice, defaults) = match kind {
-            Kind::Controller => (&extra.controller, &defaults.controller),
-            Kind::Gate => (&extra.gate, &defaults.gate),
-            Kind::MemoryPolicy => (&extra.memory_policy, &defaults.memory_policy),
+        let defaults = match kind {
+            Kind::Controller => &defaults.controller,
+            Kind::Gate => &defaults.gate,
+            Kind::MemoryPolicy => &defaults.memory_policy,
         };
         let GuestChoice { name, options: own, from_profile } =
-            choice.clone().unwrap_or_else(|| GuestChoice::named(DEFAULT));
-        let guest = registry.get(kind, &name).map_err(|error| Error::Guest(kind, error))?;
-        let mut options = if name == DEFAULT { defaults.clone() } else { Map::new() };
+            choice.cloned().unwrap_or_else(|| GuestChoice::named(DEFAULT_GUEST));
+        let guest = registry.get(kind, &name)?;
+        let mut options = if name == DEFAULT_GUEST { defaults.clone() } else { Map::new() };
         let from_profile = from_profile && !own.is_empty();
         let has_configured_options = from_profile || !options.is_empty();
         options.extend(own);
@@ -50,12 +53,14 @@ impl SelectedGuest {
     }
 }
 
-/// A request's controller and gate. All of its choices get the same versions, whatever is reloaded
+/// A request's controllers and gate. All of its choices get the same versions, whatever is reloaded
 /// meanwhile.
 #[derive(Clone, Default)]
 pub struct Guests {
-    /// None with hooks off.
-    pub controller: Option<SelectedGuest>,
+    /// The request's own. There are none with hooks off.
+    pub controllers: Vec<SelectedGuest>,
+    /// The operator's, which run after those.
+    pub required: Vec<SelectedGuest>,
     /// None with hooks off, or with `hooks.gate` false.
     pub gate: Option<SelectedGuest>,
 }
@@ -67,24 +72,79 @@ impl Guests {
         if hooks.off {
             return Ok(Self::default());
         }
+        let default = [GuestChoice::named(DEFAULT_GUEST)];
+        let chain = extra.controller.as_ref().map_or(&default[..], |chain| &chain.0);
         if !config.hooks.enabled {
             // A guest may be there to guard the reply, so a named one is never silently left out.
-            for (kind, choice) in [(Kind::Controller, &extra.controller), (Kind::Gate, &extra.gate)]
+            for (kind, choices) in [(Kind::Controller, chain), (Kind::Gate, extra.gate.as_slice())]
             {
-                if choice.as_ref().is_some_and(|choice| choice.name != DEFAULT) {
+                if choices.iter().any(|choice| choice.name != DEFAULT_GUEST) {
                     return Err(Error::GuestsDisabled(kind));
                 }
             }
             return Ok(Self::default());
         }
-        let find = |kind| SelectedGuest::find(kind, extra, registry, config);
-        let controller = Some(find(Kind::Controller)?);
-        let gate = hooks.switches.gate.unwrap_or(config.hooks.gate).then(|| find(Kind::Gate));
-        Ok(Self { controller, gate: gate.transpose()? })
+        let find = |kind, choice| {
+            SelectedGuest::find(kind, choice, registry, config)
+                .map_err(|error| Error::Guest(kind, error))
+        };
+        let controllers = chain.iter().map(|choice| find(Kind::Controller, Some(choice)));
+        let controllers = controllers.collect::<Result<_, _>>()?;
+        let has_gate = hooks.switches.gate.unwrap_or(config.hooks.gate);
+        let gate = has_gate.then(|| find(Kind::Gate, extra.gate.as_ref())).transpose()?;
+        Ok(Self { controllers, required: Vec::new(), gate })
     }
 
-    /// The controller, then the gate.
-    pub fn iter(&self) -> impl Iterator<Item = &SelectedGuest> {
-        self.controller.iter().chain(&self.gate)
+    /// Adds the guests that the config requires, of everybody and of this tenant.
+    pub fn require(
+        self,
+        tenant: Option<&TenantConfig>,
+        registry: &Registry,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let find = |choice: &GuestChoice| {
+            SelectedGuest::find(Kind::Controller, Some(choice), registry, config)
+                .map_err(|error| Error::Required(choice.name.clone(), error))
+        };
+        Ok(Self { required: config.required(tenant).map(find).collect::<Result<_, _>>()?, ..self })
+    }
+
+    /// The guests that the request chose: its controllers, then its gate.
+    pub fn chosen(&self) -> impl Iterator<Item = &SelectedGuest> {
+        self.controllers.iter().chain(&self.gate)
+    }
+
+    /// Every guest in the order in which it starts, and whether it is required.
+    pub fn all(&self) -> impl Iterator<Item = (&SelectedGuest, bool)> {
+        let own = self.controllers.iter().map(|guest| (guest, false));
+        let required = self.required.iter().map(|guest| (guest, true));
+        own.chain(required).chain(self.gate.iter().map(|guest| (guest, false)))
+    }
+
+    /// Starts them all on one sequence. A required guest is never recorded.
+    pub(super) fn start(&self, context: &Context) -> Result<Started, Error> {
+        let rewinders = self.all().filter(|(chosen, _)| chosen.guest.can_rewind()).count();
+        let (mut links, mut gate) = (Vec::new(), None);
+        for (SelectedGuest { guest, options, .. }, is_required) in self.all() {
+            let blame = |error| match is_required {
+                true => Error::Required(guest.name().into(), error),
+                false => Error::Guest(guest.kind(), error),
+            };
+            let control = context.control.join(guest.name(), is_required);
+            let recorder = context.recorder.clone().filter(|_| !is_required);
+            let context = Context { control: control.clone(), recorder, ..context.clone() };
+            if guest.kind() == Kind::Gate {
+                gate = Some(guest.start_gate(context, options).map_err(blame)?);
+                continue;
+            }
+            let controller = match rewinders > usize::from(guest.can_rewind()) {
+                true => guest.start_journaled(context, options),
+                false => guest.start_controller(context, options),
+            };
+            links.push(Link { control, controller: controller.map_err(blame)? });
+        }
+        Ok((links, gate))
     }
 }
+
+type Started = (Vec<Link>, Option<Box<dyn Gate>>);

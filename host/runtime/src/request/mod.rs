@@ -14,10 +14,10 @@ use ws_core::Token;
 use ws_core::policy::Message;
 use ws_engine::{ControlHandle, ControlOptions, Request, SamplingParams};
 use ws_tokenizer::ShouldContinue;
-use ws_wasm::{Context, Kind, Recorder};
+use ws_wasm::{Context, Recorder};
 
 pub use self::error::Error;
-pub use self::guests::{Guests, SelectedGuest};
+pub use self::guests::{DEFAULT_GUEST, Guests, SelectedGuest};
 use crate::Runtime;
 use crate::config::{Config, Overflow};
 use crate::recall::Session;
@@ -191,12 +191,7 @@ impl<'a> RequestBuilder<'a> {
         if self.ignore_eos && constraint.is_some() {
             return Err(Error::IgnoredEos);
         }
-        let controller = (self.guests.controller.as_ref())
-            .map(|chosen| chosen.guest.start_controller(context.clone(), &chosen.options));
-        let controller =
-            controller.transpose().map_err(|error| Error::Guest(Kind::Controller, error))?;
-        let gate = self.guests.gate.as_ref();
-        let gate = gate.map(|chosen| chosen.guest.start_gate(context, &chosen.options));
+        let (controllers, gate) = self.guests.start(&context)?;
         let mut request = Request {
             prompt: prepared.prompt().to_vec(),
             control,
@@ -212,8 +207,8 @@ impl<'a> RequestBuilder<'a> {
             score_prompt: self.score_prompt,
             // No owner's name holds a line break, so no salt can spell another's scope.
             cache_scope: format!("{}\n{}", self.owner, self.cache_salt),
-            controller,
-            gate: gate.transpose().map_err(|error| Error::Guest(Kind::Gate, error))?,
+            controllers,
+            gate,
             constraint,
             parser: Some(prepared.output_parser(self.ignore_eos)),
             recall_at: prepared.recall_at(),

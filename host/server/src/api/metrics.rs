@@ -117,6 +117,13 @@ pub(super) async fn scrape(State(api): State<Api>) -> Result<Response, ApiError>
     api.metrics.register(&mut registry);
     if let ModelState::Ready(runtime) = api.app.model() {
         register_engine(runtime.engine.stats(), &mut registry);
+        let interventions = Family::<[(&str, String); 2], Counter>::default();
+        for ((guest, action), count) in runtime.engine.interventions() {
+            interventions
+                .get_or_create(&[("guest", guest), ("action", action.into())])
+                .inc_by(count);
+        }
+        registry.register("interventions", "What required guests did", interventions);
     }
     let mut text = String::new();
     encode(&mut text, &registry).map_err(ApiError::internal)?;

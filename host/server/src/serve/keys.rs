@@ -4,12 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use rand::distr::{Alphanumeric, SampleString};
-use ws_runtime::config::{ApiKey, Config};
+use ws_runtime::config::{ApiKey, Config, GENERATED_TENANT};
 
 use super::announce;
-
-/// The tenant of a generated key, so that the next start's key finds the same memory.
-const GENERATED_TENANT: &str = "default";
 
 /// Ensures that a server which has had a key, or which other machines can reach, always has one.
 pub struct KeyGuard {

@@ -53,6 +53,11 @@ impl Wasi {
         Self { context: None, nanos: 0, random: seed, log }
     }
 
+    /// Exchanges what is left of the two logs' budgets.
+    pub fn swap_logs(&self, other: &Self) {
+        std::mem::swap(&mut lock(&self.log.0).bytes_left, &mut lock(&other.log.0).bytes_left);
+    }
+
     fn now(&mut self) -> u64 {
         self.nanos = self.nanos.saturating_add(RESOLUTION.into());
         self.nanos

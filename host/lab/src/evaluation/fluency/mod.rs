@@ -157,7 +157,9 @@ fn run_script(
     let (sender, marks) = channel();
     if !is_prose {
         let choices = script.choices.iter().copied().collect();
-        request.controller = Some(quiz::grader(request.control.clone(), choices, sender));
+        let control = request.control.clone();
+        let controller = quiz::grader(control.clone(), choices, sender);
+        request.controllers = vec![ws_engine::Link { control, controller }];
     }
     if arm.is_filled {
         fill(harness, &request.control, rng)?;

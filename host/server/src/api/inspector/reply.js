@@ -15,15 +15,32 @@ const listed = (title, className, items) =>
 
 const finding = ([aside, text]) => element("li", "", element("span", "muted", aside), text);
 
-function findingsOf({ recalled, halt_reason: halt, question, trace }) {
+/** A guest's name, with its place in the chain if another of its kind has the same name. */
+function nameOf(guests, index) {
+  const { name, kind } = guests[index];
+  const isShared = guests.filter((other) => other.name === name && other.kind === kind).length > 1;
+  return isShared ? `${name} (${index + 1})` : name;
+}
+
+/** One line for each guest that did something. */
+const deedsOf = (guests, actions) =>
+  [...Map.groupBy(actions, ({ guest }) => guest)].map(
+    ([guest, own]) => `${nameOf(guests, guest)}: ${own.map(({ action }) => action).join(", ")}`,
+  );
+
+function findingsOf({ guests, recalled, halt_reason: halt, question, trace }) {
   const endings = [["halted", halt], ["asked", question]].filter(([, text]) => typeof text === "string");
   const passages = recalled.map((found) => passage(found, "Why it was recalled"));
-  const notes = trace.notes.map(({ step, key, value }) => [
-    step === null ? key : `step ${step} · ${key}`,
+  const isChain = guests.filter(({ kind, required }) => kind === "controller" && !required).length > 1;
+  const required = guests.filter((guest) => guest.required).map(({ name }) => element("li", "", name));
+  const notes = trace.notes.map(({ step, guest, key, value }) => [
+    [step !== null && `step ${step}`, isChain && guest !== null && nameOf(guests, guest), key].filter(Boolean).join(" · "),
     JSON.stringify(value),
   ]);
   return [
     ...listed("Ended by the controller", "endings", endings.map(finding)),
+    ...listed("Required by the server", "required", required),
+    ...listed("Before the first token", "deeds", deedsOf(guests, trace.start).map((deed) => element("li", "", deed))),
     ...listed("Recalled", "recalled", passages),
     ...listed("Notes", "notes", notes.map(finding)),
   ];
@@ -99,13 +116,14 @@ export class Reply {
   }
 
   #explain({ logprobs, finish, extra }) {
-    const controller = extra.guests.find((guest) => guest.kind === "controller");
+    const controller = extra.guests.find((guest) => guest.kind === "controller" && !guest.required);
     if (controller) this.#title.append(" ", element("code", "muted", shortHash(controller.sha256)));
     this.#summary.textContent = summaryOf(extra, finish);
     for (const { message } of extra.warnings ?? []) this.#words.append(remark("warning", "status", message));
     this.#findings.append(...findingsOf(extra));
     if (extra.trace.steps.length === 0) return;
     const point = drawCharts(this.#charts, extra.trace);
-    drawTokens(this.#text, extra.trace.steps, logprobs, point);
+    const steps = extra.trace.steps.map((step) => ({ ...step, deeds: deedsOf(extra.guests, step.actions) }));
+    drawTokens(this.#text, steps, logprobs, point);
   }
 }

@@ -61,7 +61,7 @@ function spansOf(tokens) {
   });
 }
 
-function showTip(span, { step, token, text, logprob, entropy, forced, rewound, alternatives = [] }) {
+function showTip(span, { step, token, text, logprob, entropy, forced, rewound, deeds, alternatives = [] }) {
   const rows = alternatives.map((other) => {
     const share = percent(other.logprob);
     const row = element("li", other.token === text ? "chosen" : "", quoted(other.token), share);
@@ -72,6 +72,7 @@ function showTip(span, { step, token, text, logprob, entropy, forced, rewound, a
   tip.replaceChildren(
     element("p", "chosen", quoted(text), ` ${percent(logprob)}`),
     element("p", "muted", facts.filter(Boolean).join(" · ")),
+    ...deeds.map((deed) => element("p", "muted", deed)),
     element("ul", "", ...rows),
   );
   tip.hidden = false;

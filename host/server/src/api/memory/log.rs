@@ -10,7 +10,7 @@ use ws_chat::Conversation;
 use ws_core::policy::Message;
 use ws_memory::time::Timestamp;
 use ws_memory::{Scope, Settings};
-use ws_runtime::config::extra::{Extra, MemoryOptions, MemoryOverrides};
+use ws_runtime::config::extra::{MemoryOptions, MemoryOverrides};
 use ws_runtime::recall::{self, Session};
 use ws_runtime::request::{RequestBuilder, SelectedGuest};
 use ws_wasm::Kind;
@@ -42,9 +42,8 @@ fn open(
     messages: Arc<[Message]>,
 ) -> Result<Session, ApiError> {
     let (runtime, config) = (api.runtime()?, api.app.config());
-    let policy =
-        SelectedGuest::find(Kind::MemoryPolicy, &Extra::default(), &api.app.guests, &config)
-            .map_err(ApiError::internal)?;
+    let policy = SelectedGuest::find(Kind::MemoryPolicy, None, &api.app.guests, &config)
+        .map_err(ApiError::internal)?;
     let builder = RequestBuilder::new(&runtime, &config);
     let context = builder.context(&builder.handle(0), &messages, None);
     Session::open(&api.app.memories, Some(scope), options, &policy.guest, &policy.options, context)

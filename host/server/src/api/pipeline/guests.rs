@@ -31,7 +31,8 @@ pub fn check_recordable(chosen: &SelectedGuest, caller: &Caller) -> Result<(), A
 /// to the log and the operator alone.
 pub fn redact_guest_error(chosen: &SelectedGuest, error: ApiError, caller: &Caller) -> ApiError {
     let (kind, name) = (chosen.guest.kind(), chosen.guest.name());
-    let is_refusal = error.code() == "guest_refused" && error.param() == Some(guest_param(kind));
+    let is_refusal = error.code() == "guest_refused"
+        && error.message().starts_with(&format!("the {kind} guest `{name}`"));
     let is_secret = chosen.has_configured_options || error.message().contains(ASSET_ERROR);
     if caller.is_operator || !is_refusal || !is_secret {
         return error;
@@ -44,6 +45,10 @@ pub fn redact_guest_error(chosen: &SelectedGuest, error: ApiError, caller: &Call
 }
 
 /// A guest's entry in the reply's `extra.guests`.
-pub fn describe(SelectedGuest { guest, .. }: &SelectedGuest) -> Value {
-    json!({"kind": guest.kind(), "name": guest.name(), "sha256": guest.sha256(), "assets_sha256": guest.assets_sha256()})
+pub fn describe(SelectedGuest { guest, .. }: &SelectedGuest, is_required: bool) -> Value {
+    let mut entry = json!({"kind": guest.kind(), "name": guest.name(), "sha256": guest.sha256(), "assets_sha256": guest.assets_sha256()});
+    if is_required {
+        entry["required"] = true.into();
+    }
+    entry
 }

@@ -13,6 +13,7 @@ use ws_wasm::Recorder;
 
 use super::guests::{check_recordable, describe, redact_guest_error};
 use super::memory::MemoryPlan;
+use super::permissions::{check_activations, check_tenant, guards_activations};
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
 use super::turn::TurnWriter;
@@ -64,13 +65,26 @@ pub(in crate::api) fn launch<E: Endpoint>(
         context;
     let (app, engine) = (&api.app, &runtime.engine);
     let served = models::resolve(job.model.as_deref(), &runtime.name, &config)?;
-    let extra = job.extra.over(Extra::in_namespace(namespace)).over(served.profile);
+    let own = match namespace {
+        Some(namespace) => job.extra.over(Extra::in_namespace(namespace)),
+        None => job.extra,
+    };
+    let tenant = config.tenant(&caller.owner);
+    tenant.map_or(Ok(()), |tenant| check_tenant(&own, tenant))?;
+    let extra = own.over(served.profile);
     let (trace, record) = (extra.trace == Some(true), extra.record == Some(true));
-    let (seed, hooks) = (job.seed.unwrap_or_else(rand::random), hooks(&extra, &config)?);
+    let guests = Guests::find(&extra, &app.guests, &config)
+        .and_then(|guests| guests.require(tenant, &app.guests, &config))
+        .map_err(refusal::<E>)?;
+    let (seed, hooks) = (job.seed.unwrap_or_else(rand::random), hooks(&extra, &guests, &config)?);
+    let hides_activations = guards_activations(&guests, tenant);
+    if hides_activations {
+        check_activations(&extra, &guests, hooks, &config)?;
+    }
     let builder = RequestBuilder {
         runtime: &runtime,
         control: ControlOptions { seed, trace, hooks, ..config.control_options() },
-        guests: Guests::find(&extra, &app.guests, &config).map_err(refusal::<E>)?,
+        guests,
         sampling: job.sampling.over(runtime.sampling),
         max_tokens: job.max_tokens,
         stops: job.stops,
@@ -82,9 +96,9 @@ pub(in crate::api) fn launch<E: Endpoint>(
         owner: caller.owner.clone(),
         cache_salt: job.cache_salt,
     };
-    let memory = MemoryPlan::plan::<E>(&extra, &caller, &app.guests, &config)?;
+    let memory = MemoryPlan::plan(&extra, &caller, &app.guests, &config)?;
     let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
-    let all_guests = builder.guests.iter().chain(scoped.map(|plan| &plan.policy));
+    let all_guests = builder.guests.chosen().chain(scoped.map(|plan| &plan.policy));
     all_guests.filter(|_| record).try_for_each(|guest| check_recordable(guest, &caller))?;
     let choices = job.n * if let Input::Prompts(prompts) = &job.input { prompts.len() } else { 1 };
     let from_engine = |error| ApiError::from_engine(error, E::INPUT);
@@ -125,7 +139,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
     let share = renderer.share;
 
     let refuse = |error| {
-        let guests = builder.guests.iter();
+        let guests = builder.guests.chosen();
         guests.fold(refusal::<E>(error), |error, guest| redact_guest_error(guest, error, &caller))
     };
     let mut requests = Vec::new();
@@ -154,8 +168,14 @@ pub(in crate::api) fn launch<E: Endpoint>(
     };
     recorders.append(&mut memory_recorders);
     let guests = GuestReport {
-        started: builder.guests.iter().map(describe).collect(),
-        memory_policy: memory.as_ref().map(|plan| describe(&plan.policy)),
+        started: builder
+            .guests
+            .all()
+            .map(|(guest, is_required)| describe(guest, is_required))
+            .collect(),
+        has_required: !builder.guests.required.is_empty(),
+        hides_activations,
+        memory_policy: memory.as_ref().map(|plan| describe(&plan.policy, false)),
         scoped: scoped.is_some(),
         recorders,
     };
@@ -165,10 +185,26 @@ pub(in crate::api) fn launch<E: Endpoint>(
     Ok((header, Launched { generations, writers, report, share }))
 }
 
-/// The config's hooks, under the request's switches.
-fn hooks(extra: &Extra, config: &Config) -> Result<HookConfig, ApiError> {
+/// The config's hooks, under the request's switches. Those cannot take from a required guest what
+/// it reads or broadcasts.
+fn hooks(extra: &Extra, guests: &Guests, config: &Config) -> Result<HookConfig, ApiError> {
     let asked = extra.hooks.unwrap_or_default();
     (config.hooks.check_nvirt(asked.switches.nvirt.unwrap_or(0)))
         .map_err(|problem| ApiError::invalid("extra.hooks.nvirt", problem))?;
-    Ok(if config.hooks.enabled { asked.apply(config.hook_config()) } else { HookConfig::OFF })
+    if !config.hooks.enabled {
+        return Ok(HookConfig::OFF);
+    }
+    let configured = config.hook_config();
+    let hooks = asked.apply(configured);
+    if guests.required.is_empty() {
+        return Ok(hooks);
+    }
+    let HookConfig { kv_append, residual_delta, nvirt, .. } = hooks;
+    Ok(HookConfig {
+        kv_append,
+        residual_delta,
+        nvirt,
+        probes: hooks.probes || configured.probes,
+        ..configured
+    })
 }

@@ -9,8 +9,7 @@ use ws_runtime::request::SelectedGuest;
 use ws_wasm::{Context, Kind, Registry};
 
 use super::guests::redact_guest_error;
-use super::{Endpoint, refusal};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, guest_param};
 use crate::api::middleware::Caller;
 
 /// The namespace that a request's headers name, for clients that cannot send `extra`.
@@ -30,7 +29,7 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     /// Reads `extra`. None means that the request has no use for memory.
-    pub fn plan<E: Endpoint>(
+    pub fn plan(
         extra: &Extra,
         caller: &Caller,
         registry: &Registry,
@@ -54,8 +53,9 @@ impl MemoryPlan {
                            prompt, or `recall` to false";
             return Err(ApiError::unsupported("extra.memory", problem));
         }
-        let policy = SelectedGuest::find(Kind::MemoryPolicy, extra, registry, config)
-            .map_err(refusal::<E>)?;
+        let policy =
+            SelectedGuest::find(Kind::MemoryPolicy, extra.memory_policy.as_ref(), registry, config)
+                .map_err(|error| ApiError::from_guest(error, guest_param(Kind::MemoryPolicy)))?;
         let recalls_evicted =
             options.recall && extra.overflow.unwrap_or(config.kv.overflow) == Overflow::Slide;
         Ok((scope.is_some() || recalls_evicted).then_some(Self { scope, options, policy }))

@@ -8,6 +8,7 @@ mod guests;
 mod job;
 mod launch;
 mod memory;
+mod permissions;
 mod render;
 mod report;
 mod run;
@@ -114,6 +115,16 @@ fn refusal<E: Endpoint>(error: impl Into<request::Error>) -> ApiError {
         request::Error::Chat(error) => ApiError::invalid(E::param(error.field), error.message),
         error @ request::Error::NoRoom(_) => ApiError::too_long(error, E::INPUT),
         request::Error::Guest(kind, error) => ApiError::from_guest(error, guest_param(kind)),
+        request::Error::Required(_, error @ ws_wasm::Error::Overloaded(_)) => {
+            ApiError::overloaded(error)
+        }
+        // The cause may quote the guest's options.
+        request::Error::Required(name, cause) => {
+            tracing::error!(guest = name, %cause, "a required guest cannot run");
+            let message =
+                format!("the required guest `{name}` cannot run; the server's log has the cause");
+            ApiError::unavailable("required_guest_unavailable", message)
+        }
         error @ request::Error::GuestsDisabled(kind) => {
             ApiError::unsupported(guest_param(kind), error)
         }

@@ -32,8 +32,12 @@ pub struct Summary {
 
 /// The guests of a request.
 pub struct GuestReport {
-    /// Entries for the controller and the gate.
+    /// Entries for the controllers and the gate.
     pub started: Vec<Value>,
+    /// Whether a guest is required. Then no recording may hold a token that was undone.
+    pub has_required: bool,
+    /// Whether the trace leaves out the slots.
+    pub hides_activations: bool,
     /// The memory policy's, which a reply lists only if the policy had a part in it.
     pub memory_policy: Option<Value>,
     /// Whether the request names a namespace.
@@ -95,6 +99,11 @@ impl Report {
             self.usage.cached += outcome.cached_tokens;
         }
         self.evicted_tokens += outcome.evicted_tokens;
+        if let Some(recorder) =
+            self.guests.recorders.get(choice).filter(|_| self.guests.has_required)
+        {
+            recorder.keep_only(&outcome.tokens);
+        }
         for warning in &outcome.warnings {
             let entry = self.warnings.push_mut(json!(warning));
             if self.choices.len() > 1 {
@@ -123,8 +132,10 @@ impl Report {
         }
         let count = steps.last().map_or(0, |step| step.slot_drift.len());
         let slots: Vec<&[f32]> = match outcome.snapshot.len().checked_div(count) {
-            None | Some(0) => Vec::new(),
-            Some(width) => outcome.snapshot.chunks(width).collect(),
+            Some(width @ 1..) if !self.guests.hides_activations => {
+                outcome.snapshot.chunks(width).collect()
+            }
+            _ => Vec::new(),
         };
         trace["slots"] = json!(slots);
         trace
@@ -144,7 +155,7 @@ impl Report {
         };
         let recalled: Vec<_> = self.sessions.iter().flat_map(Session::recalled).collect();
         self.recalled = recalled.len();
-        let GuestReport { started, memory_policy, scoped, recorders } = &self.guests;
+        let GuestReport { started, memory_policy, scoped, recorders, .. } = &self.guests;
         let memory_policy = memory_policy.as_ref().filter(|_| *scoped || !recalled.is_empty());
         extra["guests"] = started.iter().chain(memory_policy).cloned().collect();
         extra["evicted_tokens"] = json!(self.evicted_tokens);
