@@ -97,3 +97,31 @@ def test_assets_that_do_not_load_fail_the_replay(reply, tmp_path):
     flags = ["--guest", ROOT / "guests/built/controller/tripwire.wasm", "--set", "guests.limits.assets_mib=1"]
     done = replay(reply, tmp_path, {"probe.json": tripwire_asset(1), "large": "x" * (2 << 20)}, *flags)
     assert done.returncode == 1 and "did not load" in done.stdout + done.stderr
+
+
+def test_the_admin_uploads_replaces_and_deletes_an_asset(serve, tiny_llama):
+    settings = {"server.admin_key": "boss", "server.api_keys": ["client"], "guests.limits.assets_mib": 1}
+    server = serve(tiny_llama, settings, api_key="client")
+
+    def change(method, asset="probe.json", content=None, key="boss"):
+        headers = {"Authorization": f"Bearer {key}"}
+        return server.http.request(method, f"/v1/guests/tripwire/assets/{asset}", content=content, headers=headers)
+
+    def generate():
+        return server.post("/v1/completions", prompt=PROMPT, max_tokens=1, extra={"controller": "tripwire"}).json()
+
+    assert change("PUT", content=QUIET).json()["assets_sha256"] == digest({"probe.json": QUIET})
+    assert generate()["extra"]["halt_reason"] is None
+    for method in ("PUT", "DELETE"):
+        assert change(method, content=QUIET, key="client").status_code == 403
+        for name in ("..%2Fescaped", ".hidden"):
+            assert change(method, name, QUIET).status_code == 400
+    assert change("PUT", "large", bytes(2**20 + 1)).status_code == 413
+    assert "assets_mib" in change("PUT", "large", bytes(2**20)).json()["error"]["message"]
+    assert [file.name for file in server.guests_dir.rglob("*")] == ["tripwire.assets", "probe.json"]
+
+    change("PUT", content=tripwire_asset(1).ljust(2**20)).raise_for_status()
+    assert generate()["extra"]["halt_reason"].startswith("tripwire")
+    assert change("DELETE").json()["deleted"]
+    assert generate()["error"]["code"] == "guest_refused"
+    assert change("DELETE").json()["error"]["code"] == "asset_not_found"

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use crate::Limits;
 use crate::files::{FileStamp, entries};
-use crate::limits::mib;
 use crate::util::sha256;
 
 /// A guest's assets by name. They are held in memory, so that a running request keeps its version
@@ -35,6 +34,27 @@ impl Assets {
     }
 }
 
+/// The files of an assets folder, by name.
+pub(crate) fn list(dir: &Path) -> Result<Vec<(String, FileStamp)>, String> {
+    let mut stamps = Vec::new();
+    for (name, path) in entries(dir).map_err(|error| error.to_string())? {
+        let stamp = FileStamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
+        if stamp.is_file {
+            stamps.push((name, stamp));
+        }
+    }
+    Ok(stamps)
+}
+
+/// Refuses files of these lengths as one guest's assets, if they are over its limit together.
+pub(crate) fn check_size(lengths: impl Iterator<Item = u64>, limits: Limits) -> Result<(), String> {
+    let (total, limit) = (lengths.fold(0, u64::saturating_add), limits.assets_mib);
+    if total <= limits.assets_bytes() as u64 {
+        return Ok(());
+    }
+    Err(format!("expected at most {limit} MiB (guests.limits.assets_mib), found {total} bytes"))
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct AssetFolder {
     /// None until a version has loaded.
@@ -47,24 +67,11 @@ pub(crate) struct AssetFolder {
 
 impl AssetFolder {
     pub fn refresh(&mut self, dir: &Path, limits: Limits) -> Result<(), String> {
-        let mut stamps = Vec::new();
-        for (name, path) in entries(dir).map_err(|error| error.to_string())? {
-            let stamp = FileStamp::of(&path).map_err(|error| format!("{name}: {error}"))?;
-            if stamp.is_file {
-                stamps.push((name, stamp));
-            }
-        }
+        let stamps = list(dir)?;
         if self.stamps.as_ref() == Some(&stamps) {
             return Ok(());
         }
-        let total =
-            stamps.iter().fold(0, |total: u64, (_, stamp)| total.saturating_add(stamp.length));
-        let limit = limits.assets_mib;
-        if total > mib(limit) as u64 {
-            return Err(format!(
-                "expected at most {limit} MiB (guests.limits.assets_mib), found {total} bytes"
-            ));
-        }
+        check_size(stamps.iter().map(|(_, stamp)| stamp.length), limits)?;
         let settled = stamps.iter().all(|(_, stamp)| stamp.is_settled());
         let mut files = BTreeMap::new();
         for (name, stamp) in &stamps {

@@ -17,15 +17,18 @@ pub enum Error {
         /// The names that this kind has.
         known: Vec<String>,
     },
-    /// The text cannot be a guest's name.
+    /// The text cannot be a guest's or an asset's name.
     #[error(
-        "expected a guest's name (up to 128 letters, digits, `-`, `_` and `.`, with no leading \
+        "expected a name (up to 128 letters, digits, `-`, `_` and `.`, with no leading \
          `.`), found `{0}`"
     )]
     BadName(String),
     /// There is no file to delete. Built-ins have none.
     #[error("the guests folder has no guest named `{0}`")]
     NoFile(String),
+    /// This guest has no asset of this name to delete.
+    #[error("guest `{0}` has no asset named `{1}`")]
+    NoAsset(String, String),
     /// The bytes are not a guest that this host can run, or not a recording that it can replay.
     #[error("{0}")]
     Invalid(String),

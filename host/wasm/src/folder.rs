@@ -50,6 +50,10 @@ impl Folder {
         self.dir.join(format!("{name}.wasm"))
     }
 
+    pub fn assets_path(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.assets"))
+    }
+
     /// Takes the compiled form of a file that was just written, so that it is not compiled twice.
     pub fn insert(&mut self, name: &str, program: Arc<Program>) {
         tracing::info!(guest = name, sha256 = %program.sha256, "installed a {}", program.kind);

@@ -67,6 +67,11 @@ impl Limits {
     pub fn module_bytes(&self) -> usize {
         mib(self.module_mib)
     }
+
+    /// The size of all of a guest's assets together, at most.
+    pub fn assets_bytes(&self) -> usize {
+        mib(self.assets_mib)
+    }
 }
 
 /// Mebibytes in bytes.

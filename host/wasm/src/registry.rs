@@ -10,7 +10,7 @@ use ws_core::lock;
 use crate::files::check_name;
 use crate::folder::Folder;
 use crate::program::Program;
-use crate::{Error, Guest, Kind, Limits, builtin};
+use crate::{Error, Guest, Kind, Limits, assets, builtin};
 
 /// Where a guest comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -149,6 +149,38 @@ impl Registry {
                 _ => Error::io(&path, &error),
             })
         })
+    }
+
+    /// Writes an asset of a guest, which need not exist yet, and makes it live.
+    pub fn put_asset(&self, name: &str, asset: &str, bytes: &[u8]) -> Result<(), Error> {
+        check_name(name).and(check_name(asset))?;
+        self.change(|folder| {
+            let dir = folder.assets_path(name);
+            let files = assets::list(&dir).map_err(Error::Host)?;
+            let others = files.iter().filter(|file| file.0 != asset).map(|file| file.1.length);
+            assets::check_size(others.chain([bytes.len() as u64]), folder.limits)
+                .map_err(|cause| Error::Invalid(format!("the assets of `{name}`: {cause}")))?;
+            let path = dir.join(asset);
+            ws_core::files::write_atomically(&path, bytes, 0o644)
+                .map_err(|error| Error::io(&path, &error))
+        })
+    }
+
+    /// Removes an asset of a guest.
+    pub fn delete_asset(&self, name: &str, asset: &str) -> Result<(), Error> {
+        check_name(name).and(check_name(asset))?;
+        self.change(|folder| {
+            let path = folder.assets_path(name).join(asset);
+            std::fs::remove_file(&path).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Error::NoAsset(name.into(), asset.into()),
+                _ => Error::io(&path, &error),
+            })
+        })
+    }
+
+    /// One SHA-256 of the assets that new requests get for a guest, if there are any.
+    pub fn assets_sha256(&self, name: &str) -> Option<String> {
+        self.folder().assets(name)?.sha256().map(String::from)
     }
 }
 

@@ -150,6 +150,7 @@ impl ApiError {
         match &error {
             Error::Unknown { .. } => with(StatusCode::BAD_REQUEST, "guest_not_found"),
             Error::NoFile(_) => with(StatusCode::NOT_FOUND, "guest_not_found"),
+            Error::NoAsset(..) => with(StatusCode::NOT_FOUND, "asset_not_found"),
             Error::BadName(_) | Error::Invalid(_) => with(StatusCode::BAD_REQUEST, "invalid_guest"),
             Error::Refused { .. } => with(StatusCode::BAD_REQUEST, "guest_refused"),
             Error::Failed { .. } => with(StatusCode::UNPROCESSABLE_ENTITY, "guest_error"),

@@ -44,7 +44,37 @@ pub(super) async fn delete(
     Ok(Json(reply))
 }
 
+/// `PUT /v1/guests/NAME/assets/ASSET`, whose body is the file.
+pub(super) async fn put_asset(
+    State(api): State<Api>,
+    names: Result<Path<(String, String)>, PathRejection>,
+    file: Body,
+) -> Result<Json<Value>, ApiError> {
+    let Path((name, asset)) = names.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
+    let (limit, time_limit) =
+        (api.app.guests.limits().assets_bytes(), api.app.config().server.body_timeout);
+    let bytes = body::read(file, limit, time_limit, &mut BudgetShare::default()).await?;
+    blocking(move || {
+        api.app.guests.put_asset(&name, &asset, &bytes).map_err(refusal)?;
+        let digest = api.app.guests.assets_sha256(&name);
+        Ok(Json(json!({"name": name, "asset": asset, "assets_sha256": digest})))
+    })
+    .await
+}
+
+/// `DELETE /v1/guests/NAME/assets/ASSET`.
+pub(super) async fn delete_asset(
+    State(api): State<Api>,
+    names: Result<Path<(String, String)>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path((name, asset)) = names.map_err(|rejection| ApiError::invalid(NAME, rejection))?;
+    let reply = json!({"name": name, "asset": asset, "deleted": true});
+    blocking(move || api.app.guests.delete_asset(&name, &asset).map_err(refusal)).await?;
+    Ok(Json(reply))
+}
+
 fn refusal(error: ws_wasm::Error) -> ApiError {
-    let about_name = matches!(error, ws_wasm::Error::BadName(_) | ws_wasm::Error::NoFile(_));
+    use ws_wasm::Error::{BadName, NoAsset, NoFile};
+    let about_name = matches!(error, BadName(_) | NoFile(_) | NoAsset(..));
     ApiError::from_guest(error, if about_name { NAME } else { "body" })
 }

@@ -79,6 +79,10 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/guests", get(guests::list))
         .route("/v1/guests/{name}", put(guests::put).delete(guests::delete))
+        .route(
+            "/v1/guests/{name}/assets/{asset}",
+            put(guests::put_asset).delete(guests::delete_asset),
+        )
         .merge(memory::routes())
         .route("/health", get(health::report))
         .route("/healthz", get(health::report))
