@@ -7,11 +7,11 @@ import pytest
 from probing import PROMPT, ban, letter, link, only, tripwire_asset
 
 from api.exchanges import CHAT, COMPLETIONS, RESPONSES, user
-from support import Server
+from support import ROOT, Server
 from support.server import eventually
 
 PHRASE, UNSEEN = "qq", "bluebird"
-Q = letter("q")
+Q, SPECIAL = letter("q"), 1001
 # What is left of a model that wants only `q`, after 22 tokens are undone.
 GUARDED = "x" * 11 + "q"
 PROFILES = {"plain": {"hooks": False}, "bare": {"controller": []}, "steered": {"controller": "probe"}}
@@ -37,6 +37,7 @@ PLAIN_WAYS = {
 SCRIPTS = {
     "forced": link(start=[{"force": [Q] * 12}]),
     "forced-again": link(steps=[[step, {"force": [Q]}] for step in range(12)]),
+    "split-by-a-special-token": link(start=[{"force": [Q, SPECIAL, Q]}]),
     "outweighed": link(start=[{"bias": [[Q, 1e15]]}]),
     "halted-on-the-last-letter": link(steps=[[1, {"halt": "done"}]]),
     "asked": link(steps=[[0, {"ask": f"a{PHRASE}?"}]]),
@@ -46,6 +47,11 @@ SCRIPTS = {
     "rewound": link(steps=[[step, {"rewind": 1}] for step in range(0, 12, 4)]),
 }
 WAYS = PLAIN_WAYS | {name: {"extra": {"controller": script}} for name, script in SCRIPTS.items()}
+WAYS["split-by-a-special-token"] |= {"max_tokens": 3}
+WAYS["asked-after-a-stop-string"] = {
+    "stop": ["x"],
+    "extra": {"controller": link(start=[{"force": [Q, letter("x")]}], steps=[[1, {"ask": "q"}]])},
+}
 
 
 def texts(reply: dict) -> list[str]:
@@ -184,6 +190,20 @@ def test_a_client_can_neither_steer_nor_read_what_a_tripwire_reads(wired, fields
     response = post(wired, fields)
     assert (response.status_code, response.json()["error"]["code"]) == (403, "not_allowed")
     assert response.json()["error"]["param"] == "extra.controller"
+
+
+def test_a_prompt_can_be_scored_but_its_alternatives_would_spell_the_reply(wired):
+    scoring = {"echo": True, "max_tokens": 0}
+    assert answer(wired, scoring | {"logprobs": 0})["choices"][0]["logprobs"]["token_logprobs"][-1] < 0
+    assert post(wired, scoring | {"logprobs": 1}).json()["error"]["code"] == "not_allowed"
+
+
+def test_a_client_cannot_drive_the_adapter_under_a_guest_that_reads_activations(serve, tiny_llama, probe):
+    adapter = ROOT / "tests/upgrade/fixtures/3489e5a/adapter.safetensors"
+    server = serve(tiny_llama, {"guests.required": "probe", "hooks.adapter": str(adapter)}, guests=[probe])
+    assert post(server, {}).status_code == 200
+    for extra in ({"gate": {"name": "default", "options": {"threshold": 0}}}, {"hooks": {"gate": False}}):
+        assert post(server, {"extra": extra}).json()["error"]["code"] == "not_allowed"
 
 
 def test_a_score_goes_to_the_log_and_the_halt_to_the_metrics(wired):

@@ -85,3 +85,7 @@ def test_a_reload_can_change_a_rule_and_revoke_a_key_but_removes_no_rule(serve, 
 
     server.save(file, json.dumps(CONFIG | {"guests": {"required": ban("c")}, "server": {"api_keys": KEYS[1:]}}))
     assert (said(server, "two"), post(server, "one").status_code) == ("aaa", 401)
+
+
+def test_a_server_with_no_keys_follows_the_rules_of_the_default_tenant(serve, tiny_llama):
+    assert said(serve(tiny_llama, config={"tenants": {"default": {"required": ban("a")}}}), "unused") == "bbb"

@@ -27,7 +27,7 @@ impl Trace {
     /// Removes the steps from `first` on, and their notes.
     pub(crate) fn forget_from(&mut self, first: u32) {
         self.steps.truncate(first as usize);
-        self.notes.truncate(self.notes.partition_point(|note| note.step < Some(first)));
+        self.notes.retain(|note| note.step < Some(first));
     }
 }
 

@@ -106,12 +106,12 @@ impl PhraseBan {
     }
 }
 
-/// A token's bytes. A special token is a break in the text, and its name is no part of it.
+/// A token's bytes. The client never sees a special token, so one cannot break up a phrase.
 fn visible(token: Token) -> Vec<u8> {
     let bytes = request::spell(&[token]);
     let special = bytes.starts_with(b"<")
         && request::special(&String::from_utf8_lossy(&bytes)) == Some(token);
-    if special { vec![0] } else { bytes }
+    if special { Vec::new() } else { bytes }
 }
 
 ws_guest::export!(controller: PhraseBan);

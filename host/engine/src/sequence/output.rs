@@ -123,6 +123,7 @@ impl Sequence {
             true => Some(Finish::Stop),
             false => (step + 1 == self.max_tokens).then_some(Finish::Length),
         };
+        let is_cut = parsed.stopped && !is_stop_token;
         self.unsent.push_back((scored, parsed));
 
         let tick = Tick { step: step as u32, token, logprob, entropy };
@@ -132,10 +133,13 @@ impl Sequence {
         let run_guests = || self.guests.tick(&self.control, tick, was_forced);
         self.control.lend(&mut self.kv.tokens, Some(view), run_guests)?;
 
-        let commands = self.control.take_commands();
+        let mut commands = self.control.take_commands();
         if commands.rewind > 0 {
             self.rewind(commands.rewind, cache)?;
             finish = None;
+        } else if is_cut && self.control.state().chain.has_required() {
+            // Required guests would read a question after the stop string, and the client before it.
+            commands.finish.take_if(|(_, finish)| matches!(finish, Finish::Asked(_)));
         }
         let output = commands.finish.is_some().then(|| device.output(index));
         self.apply(commands, output)?;

@@ -24,9 +24,11 @@ pub struct TenantConfig {
 }
 
 impl Config {
-    /// The settings of the tenant that an [`ApiKey::owner`] stands for.
+    /// The settings of the tenant that an [`ApiKey::owner`] stands for. A server with no keys has
+    /// those of [`GENERATED_TENANT`], whether or not it generates one.
     pub fn tenant(&self, owner: &str) -> Option<&TenantConfig> {
-        self.tenants.get(owner.strip_prefix(TENANT_PREFIX)?)
+        let open = owner.is_empty().then_some(GENERATED_TENANT);
+        self.tenants.get(owner.strip_prefix(TENANT_PREFIX).or(open)?)
     }
 
     /// The guests that a tenant's generations must run under, in order.
@@ -51,9 +53,15 @@ pub(super) fn check(config: &Config, running: Option<&Config>) -> Result<(), Pro
         // Revoking a tenant's last key must never be refused.
         let is_old = running.is_some_and(|running| running.tenants.contains_key(name));
         let is_generated = name == GENERATED_TENANT && config.server.api_keys.is_empty();
-        if !(is_old || is_generated || config.has_key_of(name)) {
+        if !(is_generated || config.has_key_of(name)) {
             let cause = "no key of server.api_keys belongs to this tenant";
-            return Err(Problem::new(format!("tenants.{name}"), cause));
+            let problem = Problem::new(format!("tenants.{name}"), cause);
+            if !is_old {
+                return Err(problem);
+            }
+            tracing::warn!(
+                "{problem}, so its rules apply to nobody, and a restart would refuse them"
+            );
         }
         if let Some(key) = tenant.extra.iter().flatten().find(|key| !known.contains(&key.as_str()))
         {

@@ -13,7 +13,7 @@ use ws_wasm::Recorder;
 
 use super::guests::{check_recordable, describe, redact_guest_error};
 use super::memory::MemoryPlan;
-use super::permissions::{check_activations, check_tenant, guards_activations};
+use super::permissions::{check_activations, check_scoring, check_tenant, guards_activations};
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
 use super::turn::TurnWriter;
@@ -79,7 +79,10 @@ pub(in crate::api) fn launch<E: Endpoint>(
     let (seed, hooks) = (job.seed.unwrap_or_else(rand::random), hooks(&extra, &guests, &config)?);
     let hides_activations = guards_activations(&guests, tenant);
     if hides_activations {
-        check_activations(&extra, &guests, hooks, &config)?;
+        check_activations(&extra, &guests, &config)?;
+    }
+    if job.score_prompt {
+        check_scoring(job.top_logprobs, &guests)?;
     }
     let builder = RequestBuilder {
         runtime: &runtime,

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 
 use axum::http::StatusCode;
-use ws_engine::HookConfig;
 use ws_runtime::config::extra::Extra;
 use ws_runtime::config::{Config, TenantConfig};
 use ws_runtime::request::{DEFAULT_GUEST, Guests};
@@ -47,12 +46,7 @@ pub fn guards_activations(guests: &Guests, tenant: Option<&TenantConfig>) -> boo
 }
 
 /// Refuses whatever could change the activations that a required guest reads, or export them.
-pub fn check_activations(
-    extra: &Extra,
-    guests: &Guests,
-    hooks: HookConfig,
-    config: &Config,
-) -> Result<(), ApiError> {
+pub fn check_activations(extra: &Extra, guests: &Guests, config: &Config) -> Result<(), ApiError> {
     let refuse = |param, what: &str| {
         Err(forbidden(param, format!("{what}, and this server's required guests depend on them")))
     };
@@ -68,11 +62,20 @@ pub fn check_activations(
             return refuse("extra.record", &what);
         }
     }
-    let configured = config.hook_config();
-    if (hooks.kv_append && !configured.kv_append)
-        || (hooks.residual_delta && !configured.residual_delta)
+    for (param, is_set) in
+        [("extra.gate", extra.gate.is_some()), ("extra.hooks", extra.hooks.is_some())]
     {
-        return refuse("extra.hooks", "the adapter's writes change activations");
+        if is_set && config.hooks.adapter.is_some() {
+            return refuse(param, "it decides what the adapter writes to activations");
+        }
     }
     Ok(())
+}
+
+/// No guest sees the alternatives to a prompt's tokens, and a reply can be read from them.
+pub fn check_scoring(alternatives: usize, guests: &Guests) -> Result<(), ApiError> {
+    if alternatives == 0 || guests.required.is_empty() {
+        return Ok(());
+    }
+    Err(forbidden("logprobs", "with `echo`, expected 0, because this server has required guests"))
 }
