@@ -17,9 +17,9 @@ pub enum Error {
         /// The names that this kind has.
         known: Vec<String>,
     },
-    /// The text cannot be a guest's or an asset's name.
+    /// The text cannot be a guest's name.
     #[error(
-        "expected a name (up to 128 letters, digits, `-`, `_` and `.`, with no leading \
+        "expected a guest's name (up to 128 letters, digits, `-`, `_` and `.`, with no leading \
          `.`), found `{0}`"
     )]
     BadName(String),

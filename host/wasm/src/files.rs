@@ -22,6 +22,11 @@ pub(crate) fn check_name(name: &str) -> Result<(), Error> {
     Err(Error::BadName(abbreviate(name.into(), MAX_NAME_BYTES)))
 }
 
+pub(crate) fn check_asset_name(name: &str) -> Result<(), Error> {
+    check_name(name)
+        .map_err(|error| Error::Invalid(format!("an asset is named as a guest is: {error}")))
+}
+
 /// A folder's entries by name. Hidden ones, such as editors' drafts and Kubernetes' `..data`, are
 /// left out, and a folder that is not there is empty.
 pub(crate) fn entries(dir: &Path) -> io::Result<BTreeMap<String, PathBuf>> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use ws_core::lock;
 
-use crate::files::check_name;
+use crate::files::{check_asset_name, check_name};
 use crate::folder::Folder;
 use crate::program::Program;
 use crate::{Error, Guest, Kind, Limits, assets, builtin};
@@ -153,7 +153,7 @@ impl Registry {
 
     /// Writes an asset of a guest, which need not exist yet, and makes it live.
     pub fn put_asset(&self, name: &str, asset: &str, bytes: &[u8]) -> Result<(), Error> {
-        check_name(name).and(check_name(asset))?;
+        check_name(name).and(check_asset_name(asset))?;
         self.change(|folder| {
             let dir = folder.assets_path(name);
             let files = assets::list(&dir).map_err(Error::Host)?;
@@ -168,7 +168,7 @@ impl Registry {
 
     /// Removes an asset of a guest.
     pub fn delete_asset(&self, name: &str, asset: &str) -> Result<(), Error> {
-        check_name(name).and(check_name(asset))?;
+        check_name(name).and(check_asset_name(asset))?;
         self.change(|folder| {
             let path = folder.assets_path(name).join(asset);
             std::fs::remove_file(&path).map_err(|error| match error.kind() {
