@@ -159,8 +159,7 @@ guests:
   # Controllers that run last on every generation, whatever the client sends. For example:
   #   required: [{name: phrase-ban, options: {phrases: [Project Kestrel]}}]
   required: []
-  # Budgets of one guest instance. start_* cover its start, which holds up one request;
-  # step_* cover each later call, which holds up the batch.
+  # Budgets of one guest instance. start_* cover its start, and step_* each later call.
   limits:
     # Computation, in units of about one instruction.
     start_fuel: 5000000000
@@ -171,7 +170,7 @@ guests:
     # Data passed to and from the host.
     start_host_mib: 256
     step_host_mib: 16
-    # Time, as a backstop for work that fuel underrates.
+    # Processor time, as a backstop for work that fuel underrates.
     start_timeout_ms: 20000
     step_timeout_ms: 1000
     # The instance's memories and tables.
@@ -186,7 +185,7 @@ guests:
     log_kib: 16
     # The recording of its run.
     recording_mib: 16
-    # What a controller has read, kept while another one of its chain may rewind.
+    # What a controller has read, kept while another one of its chain may rewind or fork.
     journal_mib: 128
   # The most tokens that a controller may keep from the client.
   max_withheld: 256
@@ -194,6 +193,10 @@ guests:
   max_rewound: 4096
   # The most forced tokens that it may queue.
   max_forced: 4096
+  # The most branches that a search may run at once. Each takes a place in server.max_concurrency.
+  max_branches: 16
+  # The most tokens that it may generate over all branches. Then each ends as if cut short.
+  max_branch_tokens: 131072
   # Options for the guests called `default`, as in `gate: {threshold: 2.5}`.
   default_options:
     controller: {}

@@ -6,6 +6,7 @@ installed as a file. The frozen ones are never rebuilt, because every later host
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -212,8 +213,14 @@ def test_reasoning_budget_moves_from_reasoning_to_the_answer(harmony_server, pic
     assert reply["choices"][0]["message"]["content"] == piece * (forced.count(".") - 5) != ""
 
 
+def test_reasoning_budget_also_reads_a_plain_completion(harmony_server, pick):
+    extra = pick("reasoning-budget", tokens=5, always_reason=True)
+    reply = harmony_server.complete("<|start|>assistant", max_tokens=48, logit_bias=STUCK, extra=extra)
+    assert "".join("F" if step["forced"] else "." for step in steps(reply)).lstrip("F").startswith(".....F")
+
+
 def test_a_guest_that_cannot_start_says_why(server, pick):
     assert "expected 64 values, found 2" in refusal(server, pick("steer", asset="narrow.json"))
     assert "no asset `absent.json`" in refusal(server, pick("mlp", asset="absent.json"))
-    assert "expected a Harmony model" in refusal(server, pick("reasoning-budget"))
+    assert re.search("expected a Harmony model|has no reasoning", refusal(server, pick("reasoning-budget")))
     assert "max_period: invalid type" in refusal(server, pick("loop-breaker", max_period="long"))

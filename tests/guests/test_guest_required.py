@@ -33,6 +33,9 @@ PLAIN_WAYS = {
     "profile-without-controllers": {"model": "any:bare"},
     "choices": {"n": 3},
     "no-end": {"ignore_eos": True},
+    "beam": {"extra": {"controller": "beam"}},
+    "best-of": {"extra": {"controller": "best-of"}, "temperature": 1},
+    "beam-in-each-choice": {"extra": {"controller": [ban("never"), "beam"]}, "n": 2},
 }
 SCRIPTS = {
     "forced": link(start=[{"force": [Q] * 12}]),
@@ -47,6 +50,7 @@ SCRIPTS = {
     "rewound": link(steps=[[step, {"rewind": 1}] for step in range(0, 12, 4)]),
 }
 WAYS = PLAIN_WAYS | {name: {"extra": {"controller": script}} for name, script in SCRIPTS.items()}
+WAYS["forced-on-a-branch"] = {"extra": {"controller": ["beam", SCRIPTS["forced-again"]]}}
 WAYS["split-by-a-special-token"] |= {"max_tokens": 3}
 WAYS["asked-after-a-stop-string"] = {
     "stop": ["x"],
@@ -151,6 +155,13 @@ def test_its_options_and_undone_tokens_are_in_no_trace_or_recording(banning, con
         exports = [call["export"] for call in recording["calls"]]
         ticks = [export[name]["token"] for export in exports for name in ("step", "open") if name in export]
         assert ticks == expected[: len(ticks)]
+
+
+def test_nor_are_the_branches_of_a_search(banning):
+    response = post(banning, {"extra": {"controller": "beam", "trace": True, "record": True}})
+    extra = response.json()["extra"]
+    assert "".join(step["text"] for step in extra["trace"]["steps"]) == texts(response.json())[0]
+    assert [list(call["export"]) for call in extra["recordings"][0]["calls"]] == [["start"]]
 
 
 def test_a_token_that_it_took_back_is_not_among_the_alternatives(serve, tiny_llama, probe, probe_server):

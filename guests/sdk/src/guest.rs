@@ -1,8 +1,9 @@
-//! The three kinds of guest.
+//! The kinds of guest.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::branches::Branch;
 use crate::{Admission, Episode, Hit, Strength, Tick};
 
 /// Why a guest will not start. Make one from a string with `.into()`, or from any error with `?`.
@@ -28,6 +29,23 @@ pub trait Controller: Sized + 'static {
     fn step(&mut self, _now: Tick) {}
 
     /// The last call. The reason is OpenAI's `finish_reason`.
+    fn finish(&mut self, _reason: &str) {}
+}
+
+/// A controller that forks the reply, through [`branches`](crate::branches). One instance drives
+/// every branch, and each branch has its own copy of the request's other controllers.
+pub trait Searcher: Sized + 'static {
+    /// Read from the request's `options`, which are `{}` if it gives none.
+    type Options: DeserializeOwned;
+
+    /// Runs before the first token, and sets the [`width`](crate::branches::width).
+    fn start(options: Self::Options) -> Result<Self>;
+
+    /// Runs in each step, before the branches take the tokens that they drew, and once more when all
+    /// have ended. The first branch that is then left is the reply.
+    fn explore(&mut self, branches: &[Branch]);
+
+    /// The last call, on the branch that is the reply. The reason is OpenAI's `finish_reason`.
     fn finish(&mut self, _reason: &str) {}
 }
 

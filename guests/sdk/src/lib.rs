@@ -1,5 +1,5 @@
-//! Write a guest for ws-host: implement [`Controller`], [`Gate`] or [`MemoryPolicy`], and name the
-//! type in [`export!`].
+//! Write a guest for ws-host: implement [`Controller`], [`Searcher`], [`Gate`] or [`MemoryPolicy`],
+//! and name the type in [`export!`].
 //!
 //! ```
 //! use ws_guest::testing::FakeHost;
@@ -31,13 +31,15 @@
 //! ```
 //!
 //! Built for `wasm32-unknown-unknown`, the functions of [`request`], [`observe`], [`decode`],
-//! [`workspace`] and [`memory`] call the real host. Built natively, they call the fake one in
-//! `testing`.
+//! [`reply`], [`branches`], [`workspace`] and [`memory`] call the real host. Built natively, they call
+//! the fake one in `testing`.
 
+pub mod branches;
 pub mod decode;
 mod guest;
 pub mod memory;
 pub mod observe;
+pub mod reply;
 pub mod request;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
@@ -48,7 +50,7 @@ pub mod vectors;
 pub mod wasm;
 pub mod workspace;
 
-pub use guest::{Controller, Error, Gate, MemoryPolicy, NoOptions, Result};
+pub use guest::{Controller, Error, Gate, MemoryPolicy, NoOptions, Result, Searcher};
 pub use serde_json::json;
 #[cfg(not(target_arch = "wasm32"))]
 use testing::imports;
@@ -56,12 +58,15 @@ pub use types::{Admission, Episode, Hit, Message, Strength, Tick, Token};
 #[cfg(target_arch = "wasm32")]
 use wasm::imports;
 
-/// Makes a type the crate's guest: `export!(controller: T)`, `export!(gate: T)` or
-/// `export!(memory_policy: T)`. A crate has one.
+/// Makes a type the crate's guest: `export!(controller: T)`, `export!(searcher: T)`,
+/// `export!(gate: T)` or `export!(memory_policy: T)`. A crate has one.
 #[macro_export]
 macro_rules! export {
     (controller: $guest:ty) => {
         $crate::export!(@world controller, Controller, AsController, $guest);
+    };
+    (searcher: $guest:ty) => {
+        $crate::export!(@world searcher, Searcher, AsSearcher, $guest);
     };
     (gate: $guest:ty) => {
         $crate::export!(@world gate, Gate, AsGate, $guest);

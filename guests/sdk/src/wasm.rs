@@ -16,7 +16,10 @@ use self::controller::exports::ws::host::control;
 use self::gate::exports::ws::host::gating;
 use self::memory_policy::exports::ws::host::curation;
 use self::memory_policy::ws::host::episodes;
-use crate::{Controller, Episode, Gate, Hit, MemoryPolicy, Result, Tick, guest};
+use self::searcher::exports::ws::host::search;
+use self::searcher::ws::host::branches;
+use crate::branches::{Branch, Ending, Id};
+use crate::{Controller, Episode, Gate, Hit, MemoryPolicy, Result, Searcher, Tick, guest};
 
 pub mod base {
     wit_bindgen::generate!({
@@ -28,6 +31,7 @@ pub mod base {
                 import ws:host/decode@1.0.0;
                 import ws:host/workspace@1.0.0;
                 import ws:host/memory@1.0.0;
+                import ws:host/reply@1.0.0;
                 export ws:host/lifecycle@1.0.0;
             }",
         generate_all,
@@ -39,6 +43,15 @@ pub mod controller {
     wit_bindgen::generate!({
         path: "../../wit",
         inline: "package ws:guest; world controller { export ws:host/control@1.0.0; }",
+        generate_all,
+        pub_export_macro: true,
+    });
+}
+
+pub mod searcher {
+    wit_bindgen::generate!({
+        path: "../../wit",
+        inline: "package ws:guest; world searcher { export ws:host/search@1.0.0; }",
         generate_all,
         pub_export_macro: true,
     });
@@ -70,12 +83,49 @@ pub(crate) mod imports {
     pub use super::base::ws::host::observe::{
         hidden_size, hooked_layers, probe, residual, signal, slots, tokens, top,
     };
-    use super::base::ws::host::request;
+    pub use super::base::ws::host::reply::{reasoning_markup, refuse, review_calls};
     pub use super::base::ws::host::request::{
         asset, encode, note, seed, special, spell, vocab_size,
     };
     pub use super::base::ws::host::workspace::{broadcast, gain, offer, retain, steer};
+    use super::base::ws::host::{reply, request};
+    use super::branches;
+    pub use super::branches::{choose, focus, fork, prune, width};
     use crate::Message;
+    use crate::branches::Candidate;
+    use crate::reply::{Call, Section};
+
+    fn section(section: reply::Section) -> Section {
+        match section {
+            reply::Section::Markup => Section::Markup,
+            reply::Section::Reasoning => Section::Reasoning,
+            reply::Section::Content => Section::Content,
+            reply::Section::Arguments => Section::Arguments,
+        }
+    }
+
+    pub fn token_section() -> Section {
+        section(reply::token_section())
+    }
+
+    pub fn next_section() -> Section {
+        section(reply::next_section())
+    }
+
+    pub fn finished_calls() -> Vec<Call> {
+        let read = |reply::Call { index, name, arguments }| Call { index, name, arguments };
+        reply::finished_calls().into_iter().map(read).collect()
+    }
+
+    pub fn candidates(id: u32, count: u8) -> Vec<Candidate> {
+        let read = |branches::Candidate { token, logprob, bias, ends }| Candidate {
+            token,
+            logprob,
+            bias,
+            ends,
+        };
+        branches::candidates(id, count).into_iter().map(read).collect()
+    }
 
     pub fn messages() -> Vec<Message> {
         let read = |message: request::Message| Message {
@@ -153,6 +203,37 @@ impl<G: Controller> lifecycle::Guest for AsController<G> {
 impl<G: Controller> control::Guest for AsController<G> {
     fn step(control::Tick { step, token, logprob, entropy }: control::Tick) {
         with_instance(|guest: &mut G| guest.step(Tick { step, token, logprob, entropy }));
+    }
+
+    fn finish(reason: String) {
+        with_instance(|guest: &mut G| guest.finish(&reason));
+    }
+}
+
+fn branch(branches::Branch { id, length, logprob, next }: branches::Branch) -> Branch {
+    let (drawn, ended) = match next {
+        branches::Next::Drawn(branches::Tick { step, token, logprob, entropy }) => {
+            (Some(Tick { step, token, logprob, entropy }), None)
+        }
+        branches::Next::Ended(branches::Ending::Stop) => (None, Some(Ending::Stop)),
+        branches::Next::Ended(branches::Ending::Length) => (None, Some(Ending::Length)),
+        branches::Next::Ended(branches::Ending::Halt) => (None, Some(Ending::Halt)),
+    };
+    Branch { id: Id(id), length, logprob, drawn, ended }
+}
+
+pub struct AsSearcher<G>(PhantomData<G>);
+
+impl<G: Searcher> lifecycle::Guest for AsSearcher<G> {
+    fn start(options: String) -> Result<(), String> {
+        start(&options, G::start)
+    }
+}
+
+impl<G: Searcher> search::Guest for AsSearcher<G> {
+    fn explore(branches: Vec<branches::Branch>) {
+        let branches: Vec<Branch> = branches.into_iter().map(branch).collect();
+        with_instance(|guest: &mut G| guest.explore(&branches));
     }
 
     fn finish(reason: String) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ws_core::reply::ReasoningMarkup;
 use ws_core::{Family, Token};
 use ws_tokenizer::{ShouldContinue, Tokenizer};
 
@@ -90,7 +91,7 @@ impl ChatFormat {
         let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true);
         let constraint = self.grammars.constraint(conversation, syntax)?;
         let recall_at = self.recall_at(&prompt, last_turn_at);
-        Ok(Prepared { prompt, recall_at, parser, constraint })
+        Ok(Prepared { prompt, recall_at, parser, sections: None, constraint })
     }
 
     /// The tokens between a prompt and a visible answer. A Harmony prompt stops before the channel.
@@ -98,6 +99,18 @@ impl ChatFormat {
         match self.renderer {
             Ok(Renderer::Harmony(_)) => self.tokenizer.encode_markup("<|channel|>final<|message|>"),
             _ => Ok(Vec::new()),
+        }
+    }
+
+    /// The tokens that open and close reasoning; none if the format has no such part.
+    pub fn reasoning_markup(&self) -> Option<Arc<ReasoningMarkup>> {
+        self.harmony().map(|harmony| harmony.reasoning.clone())
+    }
+
+    fn harmony(&self) -> Option<&Harmony> {
+        match &self.renderer {
+            Ok(Renderer::Harmony(harmony)) => Some(harmony),
+            _ => None,
         }
     }
 
@@ -119,7 +132,10 @@ impl ChatFormat {
         let starts_text = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
         let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text);
         let recall_at = self.recall_at(&prompt, None);
-        Prepared { prompt, recall_at, parser, constraint: None }
+        let sections = self.harmony().map(|harmony| {
+            ReplyParser::new(self.tokenizer.clone(), Syntax::Harmony(harmony.markers), &[], false)
+        });
+        Prepared { prompt, recall_at, parser, sections, constraint: None }
     }
 
     fn recall_at(&self, prompt: &[Token], last_turn_at: Option<usize>) -> usize {

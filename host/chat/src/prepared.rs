@@ -14,6 +14,8 @@ pub struct Prepared {
     pub(crate) recall_at: usize,
     /// The parser in its initial state. Each choice gets a clone.
     pub(crate) parser: ReplyParser,
+    /// For a plain completion: a parser of the model's own format, if that has reasoning.
+    pub(crate) sections: Option<ReplyParser>,
     /// The constraint in its initial state. Each choice gets a clone.
     pub(crate) constraint: Option<ReplyConstraint>,
 }
@@ -44,7 +46,7 @@ impl Prepared {
 
     /// A fresh parser that the engine can rewind. With `ignore_eos`, it skips end-of-turn tokens.
     pub fn output_parser(&self, ignore_eos: bool) -> Box<dyn OutputParser> {
-        Box::new(RewindableParser::new(self.parser(), ignore_eos))
+        Box::new(RewindableParser::new(self.parser(), self.sections.clone(), ignore_eos))
     }
 
     /// A fresh constraint for one choice, if the reply has a required format.

@@ -1,4 +1,4 @@
-//! The traits through which other crates take part in a step. All of them run on the engine thread.
+//! What guests are told, and the traits through which grammars and memory take part in a step.
 
 use std::sync::Arc;
 
@@ -50,29 +50,6 @@ pub struct Message {
 #[error("{0}")]
 pub struct Fault(pub String);
 
-/// Decides what happens around each token of one sequence, through that sequence's
-/// `ControlHandle`.
-pub trait Controller: Send {
-    /// The name that errors give.
-    fn name(&self) -> &str;
-    /// Handles a token before the client sees it.
-    fn step(&mut self, now: Tick) -> Result<(), Fault>;
-    /// Forgets its latest tick of `step`, and all that followed, which another guest has undone.
-    fn take_back(&mut self, _step: u32) -> Result<(), Fault> {
-        Err(Fault("it cannot run beside a guest that rewinds".into()))
-    }
-    /// The last call, made when the turn ends well. `reason` is OpenAI's `finish_reason`.
-    fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault>;
-}
-
-/// Decides how strongly the adapter writes to one sequence.
-pub trait Gate: Send {
-    /// The name that errors give.
-    fn name(&self) -> &str;
-    /// Returns the adapter's strengths for the next step. It runs before the controller.
-    fn open(&mut self, now: Tick) -> Result<Strength, Fault>;
-}
-
 /// Limits a reply to a grammar. Errors are messages for the client.
 pub trait Constraint: Send {
     /// The tokens that may come next, in the layout of [`crate::SamplingMetadata::mask`]; none
@@ -85,6 +62,8 @@ pub trait Constraint: Send {
     /// Whether the reply would have its format if it ended now. With `more_text`, arbitrary text
     /// is added to it first. `has_calls` says whether a call has begun.
     fn is_satisfied(&mut self, more_text: bool, has_calls: bool) -> bool;
+    /// A copy, for another branch of the reply.
+    fn fork(&self) -> Box<dyn Constraint>;
 }
 
 /// Text on its way into virtual KV.
@@ -108,4 +87,6 @@ pub trait Memory: Send {
     fn recall(&mut self, cue: String, reply: RecallReply);
     /// Takes consecutive tokens that have left the real KV, so that later searches can find them.
     fn evicted(&mut self, tokens: Vec<Token>);
+    /// A copy, for another branch of the reply. No search is under way.
+    fn fork(&self) -> Box<dyn Memory>;
 }

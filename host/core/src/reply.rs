@@ -1,6 +1,6 @@
 //! A reply as the client reads it: reasoning, content and calls.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Token;
 use crate::policy::Message;
@@ -28,8 +28,19 @@ pub enum Delta {
     },
 }
 
+impl Delta {
+    /// The index of the call that it is part of.
+    pub fn call(&self) -> Option<usize> {
+        match self {
+            Self::CallStart { index, .. } | Self::CallArguments { index, .. } => Some(*index),
+            Self::Reasoning(_) | Self::Content(_) => None,
+        }
+    }
+}
+
 /// A part of a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Section {
     /// The reasoning.
     Reasoning,
@@ -37,6 +48,35 @@ pub enum Section {
     Content,
     /// The arguments of the call with this index.
     Call(usize),
+}
+
+/// Where a reply stands, as guests are told it. None is markup.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The newest token's part.
+    pub token: Option<Section>,
+    /// The part that text would go to next.
+    pub next: Option<Section>,
+}
+
+/// The tokens that move a reply into its reasoning and out of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReasoningMarkup {
+    /// Begins a reply with reasoning.
+    pub open: Vec<Token>,
+    /// Ends the reasoning, and begins the answer.
+    pub close: Vec<Token>,
+}
+
+/// A call whose arguments are complete.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FinishedCall {
+    /// Counts this reply's calls from 0.
+    pub index: usize,
+    /// The function.
+    pub name: String,
+    /// As the client would get them. A model may write JSON that is not valid.
+    pub arguments: String,
 }
 
 /// What one token adds to a reply.
@@ -48,10 +88,13 @@ pub struct Parsed {
     pub section: Option<Section>,
     /// Whether the text has ended the turn, as a stop string does.
     pub stopped: bool,
+    /// The calls that the token finishes.
+    pub finished_calls: Vec<FinishedCall>,
+    /// Whether it leaves a call open.
+    pub in_call: bool,
 }
 
-/// Detokenises one reply, splits it into its parts and checks for stop strings. It runs on the
-/// engine thread.
+/// Detokenises one reply, splits it into its parts and checks for stop strings.
 pub trait OutputParser: Send {
     /// Takes the next token, an end-of-turn token included.
     fn push(&mut self, token: Token) -> Parsed;
@@ -59,6 +102,10 @@ pub trait OutputParser: Send {
     fn rewind(&mut self, count: usize);
     /// Notes that the oldest `count` tokens that could be rewound no longer can.
     fn commit(&mut self, count: usize);
+    /// Where the reply stands. After a rewind, only `next` holds.
+    fn place(&self) -> Place;
+    /// A copy, for another branch of the reply.
+    fn fork(&self) -> Box<dyn OutputParser>;
     /// Ends the reply. Returns the text that was held back, and the whole reply.
     fn finish(&mut self) -> (Parsed, Message);
 }
@@ -73,4 +120,15 @@ pub enum FinishReason {
     Length,
     /// The model ended it with calls to answer.
     ToolCalls,
+}
+
+impl FinishReason {
+    /// Its name in the API.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+        }
+    }
 }

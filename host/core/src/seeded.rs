@@ -7,6 +7,7 @@ const REPLACEMENT_BIAS: f32 = -1.0;
 
 /// A random generator that gives a seed the same numbers in every release, which `rand` does not
 /// promise. Stored snapshots and seeded replies depend on that.
+#[derive(Clone)]
 pub struct SplitMix64(pub u64);
 
 impl SplitMix64 {

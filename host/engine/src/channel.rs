@@ -76,7 +76,7 @@ impl EventSender {
 pub(crate) enum EngineCommand {
     /// Requests that arrive together.
     Submit(Vec<(Request, EventSender)>),
-    /// A search has ended.
+    /// A recall has been answered, or a slow guest has returned.
     Wake,
     Stop,
 }

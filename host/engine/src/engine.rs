@@ -45,7 +45,7 @@ impl Engine {
         let shared = Arc::new(SharedStats::default());
         let (commands, inbox) = mpsc::channel();
         let scheduler = Scheduler::new(device.clone(), options, shared.clone(), commands.clone());
-        // Guests run on this stack.
+        // Trivial guests run on this stack.
         let thread = std::thread::Builder::new().name("engine".into()).stack_size(16 << 20);
         let thread = thread.spawn(move || scheduler.run(&inbox))?;
         Ok(Self { device, options, shared, commands, thread: Some(thread) })

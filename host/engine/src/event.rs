@@ -58,6 +58,8 @@ pub struct Outcome {
     pub reply: Message,
     /// Its tokens.
     pub tokens: Vec<Token>,
+    /// Tokens that were generated and left out: those of other branches, and of refused calls.
+    pub discarded_tokens: usize,
     /// The host's limits that affected the turn.
     pub warnings: Vec<Warning>,
     /// Prompt tokens that came from the prefix cache.

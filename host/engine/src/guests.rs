@@ -1,12 +1,14 @@
 //! Calls one sequence's gate and controllers.
 
-use ws_core::policy::{Controller, Fault, Gate, Message, Tick};
-use ws_core::reply::FinishReason;
+use std::mem::take;
 
-use crate::control::StepView;
+use ws_core::policy::{Fault, Message, Tick};
+use ws_core::reply::{Place, Section};
+
+use crate::control::{StepKind, StepView};
 use crate::device::OutputReader;
 use crate::tokens::SequenceTokens;
-use crate::{ControlHandle, Error, Finish, TraceStep};
+use crate::{ControlHandle, Controller, Error, Finish, Gate, TraceStep};
 
 /// The log target that gets a line for every step of every sequence.
 const STEP_LOG: &str = "ws_engine::step";
@@ -27,6 +29,18 @@ impl Link {
         call(&mut *self.controller)
             .map_err(|fault| self.control.blame(self.controller.name(), fault))
     }
+
+    /// Whether it gets the tick of a token with which an earlier guest has ended the turn.
+    fn is_guard(&self) -> bool {
+        self.control.is_required()
+            || self.control.state().chain.members[self.control.member()].reviews_calls
+    }
+
+    fn fork(&self, branch: &ControlHandle) -> Result<Self, Error> {
+        let blame = |fault| self.control.blame(self.controller.name(), fault);
+        let controller = self.controller.fork(branch).map_err(blame)?;
+        Ok(Self { control: self.control.on(branch), controller })
+    }
 }
 
 pub(crate) struct Guests {
@@ -35,6 +49,20 @@ pub(crate) struct Guests {
 }
 
 impl Guests {
+    pub fn are_trivial(&self) -> bool {
+        self.gate.iter().all(|gate| gate.is_trivial())
+            && self.controllers.iter().all(|link| link.controller.is_trivial())
+    }
+
+    /// Copies of them all, which act on `branch`.
+    pub fn fork(&self, branch: &ControlHandle) -> Result<Self, Error> {
+        let gate = self.gate.as_ref();
+        let gate =
+            gate.map(|gate| gate.fork(branch).map_err(|fault| branch.blame(gate.name(), fault)));
+        let controllers = self.controllers.iter().map(|link| link.fork(branch));
+        Ok(Self { gate: gate.transpose()?, controllers: controllers.collect::<Result<_, _>>()? })
+    }
+
     /// Runs the gate, traces the step, and runs the controllers.
     pub fn tick(&mut self, control: &ControlHandle, tick: Tick, forced: bool) -> Result<(), Error> {
         let gate = self.gate.as_mut();
@@ -48,6 +76,7 @@ impl Guests {
         if let Some(member) = state.chain.forcing().filter(|_| forced) {
             member.settings.forced.pop_front();
         }
+        let actions = take(&mut state.early_actions);
         let workspace = &mut state.workspace;
         workspace.carried.strength = gate.unwrap_or(workspace.carried.strength);
         if control.is_traced() || tracing::enabled!(target: STEP_LOG, tracing::Level::DEBUG) {
@@ -55,7 +84,7 @@ impl Guests {
                 tick,
                 forced,
                 rewound: false,
-                actions: Vec::new(),
+                actions,
                 gate,
                 write_norms: workspace.output.write_norms.clone(),
                 kv_norms: workspace.output.kv_norms.clone(),
@@ -76,13 +105,13 @@ impl Guests {
         self.tick_controllers(control, tick)
     }
 
-    /// After a guest ends the turn only required guests get the tick, and after a rewind none does.
+    /// After a guest ends the turn only guards get the tick, and after a rewind none does.
     fn tick_controllers(&mut self, control: &ControlHandle, tick: Tick) -> Result<(), Error> {
-        // The controllers from here on are skipped, unless they are required.
+        // The controllers from here on are skipped, unless they are guards.
         let mut skipped_from = usize::MAX;
         for index in 0..self.controllers.len() {
             let link = &mut self.controllers[index];
-            if index >= skipped_from && !link.control.is_required() {
+            if index >= skipped_from && !link.is_guard() {
                 continue;
             }
             link.call(|guest| guest.step(tick))?;
@@ -96,8 +125,7 @@ impl Guests {
                 continue;
             }
             for (other, link) in self.controllers.iter_mut().enumerate() {
-                let has_ticked =
-                    other < index && (other < skipped_from || link.control.is_required());
+                let has_ticked = other < index && (other < skipped_from || link.is_guard());
                 if other != index && (has_ticked || undone > 1) {
                     link.call(|guest| guest.take_back(tick.step + 1 - undone))?;
                 }
@@ -124,7 +152,14 @@ impl Guests {
             for (shown, &token) in question.iter().enumerate() {
                 tokens.push(token);
                 let (step, unsent) = ((first + shown) as u32, shown + 1);
-                let view = StepView { step, output: output.clone(), unsent, is_question: true };
+                let view = StepView {
+                    kind: StepKind::Question,
+                    step,
+                    output: output.clone(),
+                    unsent,
+                    place: Place { token: Some(Section::Content), next: Some(Section::Content) },
+                    finished_calls: Vec::new(),
+                };
                 let tick = Tick { step, token, logprob: 0.0, entropy: 0.0 };
                 control.lend(tokens, Some(view), || link.call(|guest| guest.step(tick)))?;
                 let commands = control.take_commands();
@@ -144,13 +179,9 @@ impl Guests {
         Ok(finish)
     }
 
-    /// Makes each controller's last call.
-    pub fn finish(&mut self, reason: FinishReason, reply: &Message) -> Result<(), Error> {
-        let reason = match reason {
-            FinishReason::Stop => "stop",
-            FinishReason::Length => "length",
-            FinishReason::ToolCalls => "tool_calls",
-        };
+    /// Makes each guest's last call.
+    pub fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Error> {
+        self.gate.iter_mut().for_each(|gate| gate.finish());
         let mut links = self.controllers.iter_mut();
         links.try_for_each(|link| link.call(|guest| guest.finish(reason, reply)))
     }

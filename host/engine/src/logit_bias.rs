@@ -8,7 +8,7 @@ use ws_core::Token;
 use crate::SamplingParams;
 
 /// Keeps one `Arc` for as long as the sum is unchanged, so that a backend uploads it once.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct LogitBias {
     controller: Vec<(Token, f32)>,
     /// How often each token was generated; empty without penalties.

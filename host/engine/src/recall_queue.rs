@@ -51,6 +51,11 @@ impl RecallQueue {
         Self { memory, engine, awaited: None, texts: VecDeque::new() }
     }
 
+    /// For a branch of a sequence that has just drawn a token, and so has nothing queued.
+    pub fn fork(&self) -> Self {
+        Self::new(self.memory.as_ref().map(|memory| memory.fork()), self.engine.clone())
+    }
+
     pub fn is_awaiting_recall(&self) -> bool {
         self.awaited.is_some()
     }

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use ws_core::Token;
-use ws_core::policy::{Constraint, Gate, Memory};
+use ws_core::policy::{Constraint, Memory};
 use ws_core::reply::OutputParser;
 
-use crate::{ControlHandle, Link, Overflow};
+use crate::{ControlHandle, Gate, Link, Overflow, Search};
 
 /// The request's own sampling settings. [`ws_core::SamplingMetadata`] defines how they combine.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +73,8 @@ pub struct Request {
     pub cache_scope: String,
     /// They run in this order at every step.
     pub controllers: Vec<Link>,
+    /// Branches the reply. Each branch gets its own copy of the controllers and the gate.
+    pub search: Option<Search>,
     /// None leaves the strength as configured.
     pub gate: Option<Box<dyn Gate>>,
     /// A grammar for the reply.
@@ -103,11 +105,23 @@ impl Request {
             score_prompt: false,
             cache_scope: String::new(),
             controllers: Vec::new(),
+            search: None,
             gate: None,
             constraint: None,
             parser: None,
             recall_at: 0,
             memory: None,
         }
+    }
+
+    /// Whether the two prompts have the same KV, given the same recalled text.
+    pub(crate) fn has_prompt_of(&self, other: &Self) -> bool {
+        let layout = |request: &Self| {
+            let hooks = *request.control.hooks();
+            (request.overflow, request.pinned, request.recalled, request.recall_at, hooks)
+        };
+        !(self.score_prompt || other.score_prompt)
+            && (&self.cache_scope, &self.prompt) == (&other.cache_scope, &other.prompt)
+            && layout(self) == layout(other)
     }
 }

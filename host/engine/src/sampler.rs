@@ -37,6 +37,22 @@ impl Sampler {
         }
     }
 
+    pub fn fork(&self) -> Self {
+        Self {
+            params: self.params.clone(),
+            constraint: self.constraint.as_ref().map(|constraint| constraint.fork()),
+            logit_bias: self.logit_bias.clone(),
+            masks: self.masks.clone(),
+            random: self.random.clone(),
+            ..*self
+        }
+    }
+
+    /// Gives the branch with this id a random stream of its own.
+    pub fn reseed(&mut self, seed: u64, branch: u32) {
+        self.random = SplitMix64::new(seed, branch.into());
+    }
+
     /// Takes the commands that concern sampling.
     pub fn apply(&mut self, commands: &mut Commands) {
         if let Some(bias) = commands.bias.take() {

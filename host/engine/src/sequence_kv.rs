@@ -117,6 +117,8 @@ pub(crate) struct SequenceKv {
     uncacheable_from: Option<usize>,
     encoding: Option<Encoding>,
     swap: Option<Swap>,
+    /// False for a fork that does not hold its pages yet.
+    is_held: bool,
 }
 
 impl SequenceKv {
@@ -140,7 +142,33 @@ impl SequenceKv {
             uncacheable_from: None,
             encoding: None,
             swap: None,
+            is_held: true,
         }
+    }
+
+    /// A copy with the same pages. [`Self::hold`] must follow before this one gives any back.
+    pub fn fork(&self) -> Self {
+        Self {
+            tokens: self.tokens.clone(),
+            table: self.table.fork(self.num_computed_tokens),
+            virtual_kv: self.virtual_kv.fork(),
+            encoding: None,
+            swap: None,
+            is_held: false,
+            ..*self
+        }
+    }
+
+    pub fn hold(&mut self, cache: &mut KvCache) {
+        if !std::mem::replace(&mut self.is_held, true) {
+            cache.hold(&mut self.table, self.virtual_kv.pages_mut());
+        }
+    }
+
+    /// Copies the shared pages that the next step may write to; false if there is no room.
+    pub fn unshare(&mut self, cache: &mut KvCache) -> Result<bool, Error> {
+        Ok(cache.unshare(&mut self.table, self.num_computed_tokens)?
+            && cache.unshare_virtual(self.virtual_kv.open_page_mut())?)
     }
 
     pub fn position(&self, cache_index: usize) -> usize {
@@ -213,7 +241,9 @@ impl SequenceKv {
         if count == 0 {
             return Ok(Some(Vec::new()));
         }
-        if !cache.evict(&mut self.table, keep, count, computed)? {
+        if !(cache.unshare_virtual(self.virtual_kv.pages_mut())?
+            && cache.evict(&mut self.table, keep, count, computed)?)
+        {
             return Ok(None);
         }
         self.num_computed_tokens -= count;

@@ -10,7 +10,7 @@ use ws_core::BackendError;
 /// The engine's load after its last step, and its totals since it started.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Stats {
-    /// Sequences in the batch.
+    /// Sequences in the batch. A search counts once.
     pub running: usize,
     /// Sequences waiting to join the batch.
     pub queued: usize,

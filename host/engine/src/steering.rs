@@ -10,7 +10,7 @@ use ws_core::Steering;
 /// Changes that are remembered. A sequence with more is never recomputed, so its history can go.
 const MAX_CHANGES: usize = 256;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct SteeringLog {
     /// The sum of the directions that the controllers have set.
     pub current: Steering,

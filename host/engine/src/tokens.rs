@@ -6,7 +6,7 @@ use ws_core::Token;
 
 /// A prompt and then its reply. As a slice, it is the tokens that have a cache index: all of them,
 /// less any that a context shift has evicted.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct SequenceTokens {
     kept: Vec<Token>,
     /// They stood in front of `kept[evicted_at]`. A guest can still read those that were generated.

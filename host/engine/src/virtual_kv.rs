@@ -52,6 +52,7 @@ impl Lifetime {
 }
 
 /// A recalled text.
+#[derive(Clone)]
 struct TextSegment {
     life: Lifetime,
     /// Each page, with the entries of it that are the text's.
@@ -69,6 +70,7 @@ impl TextSegment {
 
 /// One step's synthesised entries. Consecutive runs share a page, and each holds a reference to it.
 /// Hundreds of these are scanned in every step, so they own no memory.
+#[derive(Clone)]
 struct SynthesisedRun {
     life: Lifetime,
     page: PageId,
@@ -119,6 +121,19 @@ impl VirtualKv {
     pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
         let recalled = self.recalled.iter_mut().flat_map(|segment| &mut segment.pages);
         recalled.map(|page| &mut page.0).chain(self.synthesised.iter_mut().map(|run| &mut run.page))
+    }
+
+    /// A copy that refers to the same pages, and does not hold them yet.
+    pub fn fork(&self) -> Self {
+        let (recalled, synthesised) = (self.recalled.clone(), self.synthesised.clone());
+        Self { recalled, synthesised, spilled_texts: VecDeque::new(), ..*self }
+    }
+
+    /// The references to the page that the next synthesised entries may go to.
+    pub fn open_page_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
+        let last = self.synthesised.back().map(|run| run.page);
+        let pages = self.synthesised.iter_mut().rev().map(|run| &mut run.page);
+        pages.take_while(move |page| Some(**page) == last)
     }
 
     /// A tiny text takes a whole page, and hidden ones keep theirs while they can be rewound to. So

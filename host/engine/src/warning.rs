@@ -14,7 +14,7 @@ pub struct Warning {
 }
 
 /// What one sequence has lost to the host's limits so far.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct WarningState {
     /// Notes that did not fit in the trace.
     pub notes: usize,

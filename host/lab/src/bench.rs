@@ -2,14 +2,14 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
 use serde_json::json;
-use ws_engine::{ControlHandle, Event, Generation, HookConfig, Request};
+use ws_engine::{ControlHandle, Event, Generation, HookConfig, Request, Stats};
 use ws_model::synth;
 use ws_runtime::config::Config;
 use ws_runtime::request::{Guests, RequestBuilder};
@@ -51,6 +51,8 @@ enum BenchMode {
     On,
     /// As `on`, but each sequence has a separately compiled controller and its own directions
     Distinct,
+    /// The plain model on one prompt, which `best-of` forks into the whole batch
+    Fork,
 }
 
 /// Rates are summed over the batch.
@@ -89,6 +91,11 @@ fn virtual_entries(control: &ControlHandle) -> usize {
     control.signal("virtual-entries").unwrap_or(0.0) as usize
 }
 
+fn device_us(before: &Stats, after: &Stats) -> f64 {
+    (after.device_seconds - before.device_seconds) * 1e6
+        / (after.steps - before.steps).max(1) as f64
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
@@ -110,7 +117,7 @@ impl Bench {
 
     /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the
     /// routing.
-    fn request(&mut self, index: u32, depth: u32, hooks: BenchMode) -> Result<Request> {
+    fn request(&mut self, index: u32, depth: u32, batch: u32, hooks: BenchMode) -> Result<Request> {
         let mut builder = RequestBuilder::new(&self.runtime, &self.config);
         (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
         builder.ignore_eos = true;
@@ -118,11 +125,18 @@ impl Bench {
             BenchMode::Distinct => (self.own_controller(index)?, index.into()),
             _ => ("default".into(), 0),
         };
-        if hooks == BenchMode::Off {
+        let is_hooked = matches!(hooks, BenchMode::On | BenchMode::Distinct);
+        if !is_hooked {
             builder.control.hooks = HookConfig::OFF;
-        } else {
-            let gate = json!({"name": "default", "options": {"threshold": 0}});
-            let extra = json!({"controller": controller, "gate": gate, "hooks": {"gate": true}});
+        }
+        let gate = json!({"name": "default", "options": {"threshold": 0}});
+        let search = json!({"name": "best-of", "options": {"n": batch, "margin": 1e9}});
+        let extra = match hooks {
+            BenchMode::Off => None,
+            BenchMode::Fork => Some(json!({"controller": search})),
+            _ => Some(json!({"controller": controller, "gate": gate, "hooks": {"gate": true}})),
+        };
+        if let Some(extra) = extra {
             builder.guests =
                 Guests::find(&serde_json::from_value(extra)?, &self.guests, &self.config)?;
         }
@@ -130,11 +144,48 @@ impl Bench {
         let prompt = (0..depth).map(|_| self.random.random_range(0..vocab)).collect();
         let request = builder.build(&builder.raw(prompt, [].into()))?;
         let (control, mut random) = (&request.control, StdRng::seed_from_u64(seed));
-        for layer in control.hooked_layers().into_iter().filter(|_| hooks != BenchMode::Off) {
+        for layer in control.hooked_layers().into_iter().filter(|_| is_hooked) {
             let direction = (0..control.hidden_size()).map(|_| random.random_range(-0.1..0.1));
             control.steer(layer, Some(direction.collect()))?;
         }
         Ok(request)
+    }
+
+    /// A search sends no token while its branches differ, so this one follows the engine's totals.
+    fn forked(&mut self, depth: u32, batch: u32, tokens: u32) -> Result<Measurement> {
+        let request = self.request(0, depth, batch, BenchMode::Fork)?;
+        let engine = &self.runtime.engine;
+        let (first, submitted) = (engine.stats().generated_tokens, Instant::now());
+        let generation = engine.submit(request)?;
+        let reach = |count: u32| loop {
+            let (stats, time) = (engine.stats(), submitted.elapsed().as_secs_f64());
+            ensure!(
+                stats.running + stats.queued > 0,
+                "the search ended first; lower --depth or --tokens"
+            );
+            if stats.generated_tokens >= first + u64::from(count) {
+                return Ok((stats, time));
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        };
+        let (_, prefill) = reach(1)?;
+        let ((before, began), (after, ended)) =
+            (reach(1 + batch)?, reach(1 + batch * (1 + tokens))?);
+        drop(generation);
+        while engine.stats().running > 0 {
+            std::thread::yield_now();
+        }
+        Ok(Measurement {
+            depth,
+            batch,
+            hooks: BenchMode::Fork,
+            prefill_tok_s: f64::from(depth) / prefill,
+            decode_tok_s: (after.generated_tokens - before.generated_tokens) as f64
+                / (ended - began),
+            virtual_entries: 0,
+            cache_bytes: after.cache_bytes,
+            device_us: device_us(&before, &after),
+        })
     }
 
     /// Prefill lasts until the last sequence has its first token. Decoding is timed from there,
@@ -147,8 +198,12 @@ impl Bench {
         tokens: u32,
         hooks: BenchMode,
     ) -> Result<Measurement> {
-        let requests: Vec<_> =
-            (0..batch).map(|index| self.request(index, depth, hooks)).collect::<Result<_>>()?;
+        if hooks == BenchMode::Fork {
+            return self.forked(depth, batch, tokens);
+        }
+        let requests: Vec<_> = (0..batch)
+            .map(|index| self.request(index, depth, batch, hooks))
+            .collect::<Result<_>>()?;
         let control = requests.last().context("the batch is empty")?.control.clone();
         let engine = &self.runtime.engine;
         let preemptions = engine.stats().preemptions;
@@ -187,8 +242,7 @@ impl Bench {
             decode_tok_s: rate(tokens, decoding.as_secs_f64()),
             virtual_entries,
             cache_bytes: stats.cache_bytes,
-            device_us: (stats.device_seconds - before.device_seconds) * 1e6
-                / (stats.steps - before.steps).max(1) as f64,
+            device_us: device_us(&before, &stats),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! A controller that reads each step and changes nothing.
 
-use ws_core::policy::{Controller, Fault, Message, Tick};
+use ws_core::policy::{Fault, Message, Tick};
+use ws_engine::Controller;
 
 /// Calls `on_step` at each step.
 pub struct Observer<F> {

@@ -63,6 +63,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         for _ in 0..RUNS {
             let control = engine.control(ControlOptions::default());
             let context = Context {
+                reasoning: None,
                 control,
                 tokenizer: tokenizer.clone(),
                 messages: [].into(),

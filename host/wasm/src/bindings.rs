@@ -14,9 +14,12 @@ wasmtime::component::bindgen!({
             import ws:host/decode@1.0.0;
             import ws:host/workspace@1.0.0;
             import ws:host/memory@1.0.0;
+            import ws:host/reply@1.0.0;
+            import ws:host/branches@1.0.0;
             import ws:host/episodes@1.0.0;
             export ws:host/lifecycle@1.0.0;
             export ws:host/control@1.0.0;
+            export ws:host/search@1.0.0;
             export ws:host/gating@1.0.0;
             export ws:host/curation@1.0.0;
         }

@@ -15,7 +15,10 @@ macro_rules! embed {
     };
 }
 
-static FILES: [(Kind, &str, &[u8]); 10] = [
+static FILES: [(Kind, &str, &[u8]); 13] = [
+    embed!(Controller, "controller", "beam"),
+    embed!(Controller, "controller", "best-of"),
+    embed!(Controller, "controller", "call-guard"),
     embed!(Controller, "controller", "default"),
     embed!(Controller, "controller", "follow-up"),
     embed!(Controller, "controller", "loop-breaker"),

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use ws_core::Token;
 use ws_core::policy::{Fault, Message, Tick};
+use ws_core::reply::{FinishedCall, Section};
+use ws_engine::BranchEnd;
 
 use crate::exact::{Float, Hex, float};
 use crate::util::abbreviate;
@@ -64,18 +66,33 @@ pub(crate) enum Call {
     Retain(u32),
     Recall(String),
     Remember { goal: String, decision: String, outcome: String, tags: Vec<String> },
+    TokenSection,
+    NextSection,
+    ReasoningMarkup,
+    ReviewCalls,
+    FinishedCalls,
+    Refuse(u32, String),
+    Width(u32),
+    Candidates(u32, u8),
+    Fork(u32, Option<Token>),
+    Prune(u32),
+    Choose(u32),
+    Focus(u32),
 }
 
 impl Call {
     /// Whether its answer is the same throughout a run.
     pub fn is_constant(&self) -> bool {
-        matches!(self, Self::Encode(_) | Self::Special(_) | Self::Spell(_) | Self::Asset(_))
+        use Call::{Asset, Encode, ReasoningMarkup, Special, Spell};
+        matches!(self, Encode(_) | Special(_) | Spell(_) | Asset(_) | ReasoningMarkup)
     }
 
     /// Whether it reads the step being handled.
     pub fn is_observation(&self) -> bool {
+        use Call::{Candidates, FinishedCalls, NextSection, TokenSection};
         use Call::{Probe, Residual, Signal, Slots, Tokens, Top};
         matches!(self, Tokens(_) | Top(_) | Signal(_) | Residual(_) | Probe(_) | Slots)
+            || matches!(self, TokenSection | NextSection | FinishedCalls | Candidates(..))
     }
 
     /// Whether it changes the reply or the memory.
@@ -90,7 +107,8 @@ impl Call {
             Self::Encode(text) | Self::Broadcast(text) => 1024 + 256 * text.len(),
             Self::Note(key, json) => key.len() + 16 * json.len(),
             // `top` scans all the logits.
-            Self::Top(_) => 256 << 10,
+            Self::Top(_) | Self::Candidates(..) => 256 << 10,
+            Self::Fork(..) => 64 << 10,
             // `residual` copies from the device, and `allow` builds a whole mask even from a short
             // one.
             Self::Residual(_) => 32 << 10,
@@ -106,9 +124,12 @@ impl Call {
             }
             Self::Special(text) | Self::Asset(text) | Self::Signal(text) => text.len(),
             // The text goes into the reply.
-            Self::Ask(text) | Self::Halt(text) => 256 * text.len(),
+            Self::Ask(text) | Self::Halt(text) | Self::Refuse(_, text) => 256 * text.len(),
             Self::Tokens(_) | Self::Temperature(_) | Self::Withhold(_) | Self::Rewind(_) => 0,
             Self::Probe(_) | Self::Slots | Self::Gain(..) | Self::Retain(_) => 0,
+            Self::TokenSection | Self::NextSection | Self::ReasoningMarkup => 0,
+            Self::ReviewCalls | Self::FinishedCalls => 0,
+            Self::Width(_) | Self::Prune(_) | Self::Choose(_) | Self::Focus(_) => 0,
         }
     }
 }
@@ -127,6 +148,11 @@ pub(crate) enum Value {
     Scalar(Option<Float>),
     Floats(Vec<Float>),
     Rows(Vec<Vec<Float>>),
+    Section(Option<Section>),
+    Markup(Option<(Vec<Token>, Vec<Token>)>),
+    Calls(Vec<FinishedCall>),
+    /// Each token with its logprob, its bias, and whether it ends the reply.
+    Candidates(Vec<(Token, Float, Float, bool)>),
 }
 
 impl Value {
@@ -138,6 +164,10 @@ impl Value {
             Self::Top(top) => size_of_val(top.as_slice()),
             Self::Floats(floats) => size_of_val(floats.as_slice()),
             Self::Rows(rows) => rows.iter().map(|row| size_of_val(row.as_slice())).sum(),
+            Self::Calls(calls) => {
+                calls.iter().map(|call| call.name.len() + call.arguments.len()).sum()
+            }
+            Self::Candidates(candidates) => size_of_val(candidates.as_slice()),
             _ => 0,
         }
     }
@@ -154,12 +184,40 @@ struct ExactTick {
     entropy: f32,
 }
 
+/// A branch, as a recording holds it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Branch {
+    pub id: u32,
+    pub length: u32,
+    pub logprob: Float,
+    pub next: Next,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Next {
+    Drawn(#[serde(with = "ExactTick")] Tick),
+    Ended(BranchEnd),
+}
+
+impl From<&ws_engine::Branch> for Branch {
+    fn from(&ws_engine::Branch { id, length, logprob, next }: &ws_engine::Branch) -> Self {
+        Self {
+            id,
+            length,
+            logprob: Float(logprob),
+            next: next.map_or_else(Next::Ended, Next::Drawn),
+        }
+    }
+}
+
 /// An export with its arguments.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Export {
     Start { options: String },
     Step(#[serde(with = "ExactTick")] Tick),
+    Explore(Vec<Branch>),
     Finish { reason: String, reply: Message },
     Open(#[serde(with = "ExactTick")] Tick),
     Admit { proposed: Episode, nearest: Vec<Hit> },
@@ -172,6 +230,7 @@ impl Export {
         match self {
             Self::Start { .. } => "start",
             Self::Step(_) => "step",
+            Self::Explore(_) => "explore",
             Self::Finish { .. } => "finish",
             Self::Open(_) => "open",
             Self::Admit { .. } => "admit",

@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 
-use ws_core::policy::{Controller, Fault, Gate, Message, Strength, Tick};
-use ws_engine::ControlHandle;
+use ws_core::policy::{Fault, Message, Strength, Tick};
+use ws_core::reply::ReasoningMarkup;
+use ws_engine::{Branch, ControlHandle, Controller, Gate, Search, SearchHandle, Searcher};
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
 use crate::call::{Export, Facts, Imports, Outcome};
 use crate::instance::Instance;
-use crate::journal::{Journal, JournaledController, JournaledImports};
+use crate::journal::{Journal, Journaled, JournaledImports};
+use crate::linked::WorldIndices;
 use crate::live::LiveImports;
 use crate::program::Program;
 use crate::{Admission, Episode, Error, Hit, Kind, Limits, Recorder};
+
+/// The built-ins whose work in a step is tiny, whatever their options.
+const TRIVIAL: [&str; 2] = ["default", "best-of"];
 
 /// The sequence that a guest is started on. Its guests may share clones of one context.
 #[derive(Clone)]
@@ -21,6 +26,8 @@ pub struct Context {
     pub control: ControlHandle,
     /// For `encode`, `special` and `spell`.
     pub tokenizer: Arc<Tokenizer>,
+    /// None if the model's format has no reasoning.
+    pub reasoning: Option<Arc<ReasoningMarkup>>,
     /// The conversation.
     pub messages: Arc<[Message]>,
     /// Where to record the run, if anywhere.
@@ -56,6 +63,11 @@ impl Guest {
         self.assets.sha256()
     }
 
+    /// Whether it is a controller that branches the reply.
+    pub fn is_searcher(&self) -> bool {
+        self.program.linked().is_ok_and(|linked| matches!(linked.world, WorldIndices::Search(_)))
+    }
+
     /// Whether it imports `rewind`.
     pub fn can_rewind(&self) -> bool {
         self.imports_any(&["rewind"])
@@ -80,16 +92,30 @@ impl Guest {
         Ok(Box::new(self.start(Kind::Controller, context, options)?))
     }
 
-    /// Like [`Self::start_controller`], for one that runs beside a guest that can rewind.
+    /// Like [`Self::start_controller`], for one that runs beside a guest that can rewind or fork.
     pub fn start_journaled(
         self: &Arc<Self>,
         context: Context,
         options: &str,
     ) -> Result<Box<dyn Controller>, Error> {
-        let journal = Journal::new(Export::Start { options: options.into() }, &self.limits);
-        let imports = JournaledImports { live: self.live_imports(&context), journal };
-        let instance = self.start_on(Kind::Controller, context, options, imports.clone())?;
-        Ok(Box::new(JournaledController { guest: self.clone(), instance, imports }))
+        Ok(Box::new(self.journaled(Kind::Controller, context, options)?))
+    }
+
+    /// Like [`Self::start_gate`], for one that runs beside a guest that can fork.
+    pub fn start_journaled_gate(
+        self: &Arc<Self>,
+        context: Context,
+        options: &str,
+    ) -> Result<Box<dyn Gate>, Error> {
+        Ok(Box::new(self.journaled(Kind::Gate, context, options)?))
+    }
+
+    /// Like [`Self::start_controller`], for a searcher.
+    pub fn start_search(&self, context: Context, options: &str) -> Result<Search, Error> {
+        let handle = SearchHandle::new(context.control.clone());
+        let imports = LiveImports { search: Some(handle.clone()), ..self.live_imports(&context) };
+        let searcher = Box::new(self.start_on(Kind::Controller, context, options, imports)?);
+        Ok(Search { handle, searcher })
     }
 
     /// Like [`Self::start_controller`], for a gate.
@@ -106,9 +132,21 @@ impl Guest {
         self.start(Kind::MemoryPolicy, context, options).map(MemoryPolicy)
     }
 
-    fn live_imports(&self, Context { control, tokenizer, .. }: &Context) -> LiveImports {
-        let (control, tokenizer) = (control.clone(), tokenizer.clone());
-        LiveImports { control, tokenizer, assets: self.assets.clone() }
+    fn live_imports(&self, context: &Context) -> LiveImports {
+        let Context { control, tokenizer, reasoning, .. } = context.clone();
+        LiveImports { control, search: None, reasoning, tokenizer, assets: self.assets.clone() }
+    }
+
+    fn journaled(
+        self: &Arc<Self>,
+        kind: Kind,
+        context: Context,
+        options: &str,
+    ) -> Result<Journaled, Error> {
+        let journal = Journal::new(Export::Start { options: options.into() }, &self.limits);
+        let imports = JournaledImports { live: self.live_imports(&context), journal };
+        let instance = self.start_on(kind, context, options, imports.clone())?;
+        Ok(Journaled { guest: self.clone(), instance, imports })
     }
 
     fn start(&self, kind: Kind, context: Context, options: &str) -> Result<Instance, Error> {
@@ -127,7 +165,7 @@ impl Guest {
         if found != kind {
             return Err(Error::Invalid(format!("expected a {kind}, but `{name}` is a {found}")));
         }
-        let Context { control, tokenizer, messages, recorder } = context;
+        let Context { control, tokenizer, messages, recorder, .. } = context;
         let facts = Facts {
             seed: control.seed(),
             vocab_size: control.vocab_size(),
@@ -140,6 +178,7 @@ impl Guest {
         });
         let mut instance =
             Instance::new(self.name.clone(), self.program.linked()?, self.limits, facts)?;
+        instance.is_trivial = self.program.is_built_in() && TRIVIAL.contains(&name);
         instance.connect(Box::new(imports), writer);
         match instance.invoke(&Export::Start { options: options.into() }) {
             Outcome::Refused(message) => Err(Error::Refused { kind, name: name.into(), message }),
@@ -161,6 +200,28 @@ impl Controller for Instance {
     fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault> {
         self.invoke(&Export::Finish { reason: reason.into(), reply: reply.clone() }).done()
     }
+
+    fn is_trivial(&self) -> bool {
+        self.is_trivial
+    }
+}
+
+impl Searcher for Instance {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn explore(&mut self, branches: &[Branch]) -> Result<(), Fault> {
+        self.invoke(&Export::Explore(branches.iter().map(Into::into).collect())).done()
+    }
+
+    fn finish(&mut self, reason: &str, reply: &Message) -> Result<(), Fault> {
+        Controller::finish(self, reason, reply)
+    }
+
+    fn is_trivial(&self) -> bool {
+        self.is_trivial
+    }
 }
 
 impl Gate for Instance {
@@ -173,6 +234,10 @@ impl Gate for Instance {
             Outcome::Strength { kv, residual } => Ok(Strength { kv: kv.0, residual: residual.0 }),
             other => Err(other.into_fault()),
         }
+    }
+
+    fn is_trivial(&self) -> bool {
+        self.is_trivial
     }
 }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use wasmtime::component::Resource;
 use wasmtime::{PoolConcurrencyLimitError, Result, Store, Trap, UpdateDeadline, bail, ensure};
+use ws_engine::BranchEnd;
 
-use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle};
-use crate::bindings::ws::host::types;
-use crate::call::{Export, Facts, Imports, Outcome};
+use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle, search};
+use crate::bindings::ws::host::{branches, types};
+use crate::call::{Branch, Export, Facts, Imports, Next, Outcome};
 use crate::exact::Float;
 use crate::linked::{Linked, WorldIndices};
 use crate::meter::{Budget, Meter};
@@ -22,6 +23,8 @@ const MAX_MESSAGE_BYTES: usize = 2000;
 
 pub(crate) struct Instance {
     pub name: Arc<str>,
+    /// Whether each call is known to take microseconds.
+    pub is_trivial: bool,
     limits: Limits,
     store: Store<State>,
     lifecycle: lifecycle::Guest,
@@ -30,6 +33,7 @@ pub(crate) struct Instance {
 
 enum World {
     Control(control::Guest),
+    Search(search::Guest),
     Gating(gating::Guest),
     Curation(curation::Guest),
 }
@@ -48,7 +52,9 @@ impl Instance {
             store.data_mut().meter.tick().map(|()| UpdateDeadline::Continue(1))
         });
         match instantiate(&mut store, linked, &limits) {
-            Ok((lifecycle, world)) => Ok(Self { name, limits, store, lifecycle, world }),
+            Ok((lifecycle, world)) => {
+                Ok(Self { name, is_trivial: false, limits, store, lifecycle, world })
+            }
             Err(error) if error.is::<PoolConcurrencyLimitError>() => {
                 Err(Error::Overloaded(name.to_string()))
             }
@@ -79,6 +85,17 @@ impl Instance {
         state.writer.iter().for_each(|writer| writer.truncate(calls));
     }
 
+    /// Records from here on in a copy of `original`'s recording.
+    pub fn fork_recording(&mut self, original: &Self) {
+        self.store.data_mut().writer =
+            original.store.data().writer.as_ref().map(RecordingWriter::fork);
+    }
+
+    /// Makes its recording the request's, since its branch is the reply.
+    pub fn keep_recording(&self) {
+        self.store.data().writer.iter().for_each(RecordingWriter::keep);
+    }
+
     pub fn invoke(&mut self, export: &Export) -> Outcome {
         let outcome = self.call(export).unwrap_or_else(|error| {
             tracing::debug!(guest = &*self.name, "{error:?}");
@@ -93,9 +110,12 @@ impl Instance {
 
     fn call(&mut self, export: &Export) -> Result<Outcome> {
         let store = &mut self.store;
-        let starting = matches!(export, Export::Start { .. });
-        let budget = if starting { Budget::start } else { Budget::step };
-        reset_budget(store, budget(&self.limits))?;
+        let budget = match export {
+            Export::Start { .. } => Budget::start(&self.limits),
+            Export::Explore(branches) => Budget::step(&self.limits).times(branches.len() as u64),
+            _ => Budget::step(&self.limits),
+        };
+        reset_budget(store, budget)?;
         let outcome = match (export, &self.world) {
             (Export::Start { options }, _) => {
                 match self.lifecycle.call_start(&mut *store, options)? {
@@ -108,6 +128,16 @@ impl Instance {
                 Outcome::Done
             }
             (Export::Finish { reason, reply }, World::Control(guest)) => {
+                store.data_mut().reply = Some(reply.clone());
+                guest.call_finish(&mut *store, reason)?;
+                Outcome::Done
+            }
+            (Export::Explore(branches), World::Search(guest)) => {
+                guest
+                    .call_explore(&mut *store, &branches.iter().map(branch).collect::<Vec<_>>())?;
+                Outcome::Done
+            }
+            (Export::Finish { reason, reply }, World::Search(guest)) => {
                 store.data_mut().reply = Some(reply.clone());
                 guest.call_finish(&mut *store, reason)?;
                 Outcome::Done
@@ -132,6 +162,16 @@ fn tick(now: &ws_core::policy::Tick) -> types::Tick {
     types::Tick { step: now.step, token: now.token, logprob: now.logprob, entropy: now.entropy }
 }
 
+fn branch(Branch { id, length, logprob, next }: &Branch) -> branches::Branch {
+    let next = match next {
+        Next::Drawn(now) => branches::Next::Drawn(tick(now)),
+        Next::Ended(BranchEnd::Stop) => branches::Next::Ended(branches::Ending::Stop),
+        Next::Ended(BranchEnd::Length) => branches::Next::Ended(branches::Ending::Length),
+        Next::Ended(BranchEnd::Halt) => branches::Next::Ended(branches::Ending::Halt),
+    };
+    branches::Branch { id: *id, length: *length, logprob: logprob.0, next }
+}
+
 fn reset_budget(store: &mut Store<State>, budget: Budget) -> Result<()> {
     let meter = Meter::new(budget);
     // Stops an oversized argument before it is copied out of the guest.
@@ -150,6 +190,7 @@ fn instantiate(
     let instance = linked.pre.instantiate(&mut *store)?;
     let world = match &linked.world {
         WorldIndices::Control(indices) => World::Control(indices.load(&mut *store, &instance)?),
+        WorldIndices::Search(indices) => World::Search(indices.load(&mut *store, &instance)?),
         WorldIndices::Gating(indices) => World::Gating(indices.load(&mut *store, &instance)?),
         WorldIndices::Curation(indices) => World::Curation(indices.load(&mut *store, &instance)?),
     };

@@ -1,10 +1,10 @@
-//! The three worlds, and how a component's interfaces tell which one it is.
+//! The three kinds of guest, and how a component's interfaces tell which one it is.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A world of `wit/ws-host.wit`.
+/// A world of `wit/ws-host.wit`. A `searcher` counts as a controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -15,6 +15,16 @@ pub enum Kind {
     /// Decides what is remembered and recalled.
     MemoryPolicy,
 }
+
+/// Each world's kind, the interface that only it exports, and those that it may import.
+const WORLDS: [(Kind, &str, &[&str]); 4] = [
+    (Kind::Controller, "control", SEARCHER_IMPORTS.split_last().unwrap().1),
+    (Kind::Controller, "search", &SEARCHER_IMPORTS),
+    (Kind::Gate, "gating", &["types", "request", "observe"]),
+    (Kind::MemoryPolicy, "curation", &["types", "request", "episodes"]),
+];
+const SEARCHER_IMPORTS: [&str; 8] =
+    ["types", "request", "observe", "decode", "workspace", "memory", "reply", "branches"];
 
 impl Kind {
     /// Every kind.
@@ -29,47 +39,32 @@ impl Kind {
         }
     }
 
-    /// The interface that only this world exports.
-    fn export(self) -> &'static str {
-        match self {
-            Self::Controller => "control",
-            Self::Gate => "gating",
-            Self::MemoryPolicy => "curation",
-        }
-    }
-
-    fn imports(self) -> &'static [&'static str] {
-        match self {
-            Self::Controller => &["types", "request", "observe", "decode", "workspace", "memory"],
-            Self::Gate => &["types", "request", "observe"],
-            Self::MemoryPolicy => &["types", "request", "episodes"],
-        }
-    }
-
-    /// The world of a component with these imports and exports, or what was expected of it.
-    pub(crate) fn of(imports: &[&str], exports: &[&str]) -> Result<Self, String> {
+    /// The kind of a component with these imports and exports, and whether it is a searcher; or what
+    /// was expected of it.
+    pub(crate) fn of(imports: &[&str], exports: &[&str]) -> Result<(Self, bool), String> {
         let foreign = |name: &&&str| name.starts_with("ws:host/") && interface(name).is_none();
         if let Some(name) = exports.iter().chain(imports).find(foreign) {
             return Err(format!("expected version 1.x of ws:host, found `{name}`"));
         }
         let exported = |wanted| exports.iter().any(|name| interface(name) == Some(wanted));
-        let mut kinds = Self::ALL.into_iter().filter(|kind| exported(kind.export()));
-        let (Some(kind), None, true) = (kinds.next(), kinds.next(), exported("lifecycle")) else {
+        let mut worlds = WORLDS.into_iter().filter(|world| exported(world.1));
+        let (Some((kind, export, powers)), None, true) =
+            (worlds.next(), worlds.next(), exported("lifecycle"))
+        else {
             let found = if exports.is_empty() { "no exports".into() } else { exports.join(", ") };
             return Err(format!(
                 "expected a controller, gate or memory-policy of ws:host@1.0.0, which exports \
-                 `lifecycle` and one of `control`, `gating` and `curation`; found {found}"
+                 `lifecycle` and one of `control`, `search`, `gating` and `curation`; found {found}"
             ));
         };
         let allowed = |name: &str| {
-            name.starts_with("wasi:")
-                || interface(name).is_some_and(|name| kind.imports().contains(&name))
+            name.starts_with("wasi:") || interface(name).is_some_and(|name| powers.contains(&name))
         };
         match imports.iter().find(|name| !allowed(name)) {
-            None => Ok(kind),
+            None => Ok((kind, export == "search")),
             Some(name) => Err(format!(
                 "expected a {kind} to import only WASI 0.2 and ws:host's {}; found `{name}`",
-                kind.imports().join(", ")
+                powers.join(", ")
             )),
         }
     }
@@ -96,7 +91,7 @@ mod tests {
     #[test]
     fn exports_tell_the_world() {
         let imports = ["ws:host/observe@1.0.0", "wasi:cli/stderr@0.2.0"];
-        assert_eq!(Kind::of(&imports, &GATE), Ok(Kind::Gate));
+        assert_eq!(Kind::of(&imports, &GATE), Ok((Kind::Gate, false)));
     }
 
     #[test]

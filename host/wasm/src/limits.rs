@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The config's `guests.limits`. The `start_` budgets apply to instantiation and to `start`, which
-/// hold up one request. The `step_` budgets apply to each later call, which holds up the batch.
+/// The config's `guests.limits`. The `start_` budgets apply to instantiation and to `start`, and
+/// the `step_` budgets to each later call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -20,9 +20,9 @@ pub struct Limits {
     pub start_host_mib: u64,
     /// Data passed to and from the host in a later call.
     pub step_host_mib: u64,
-    /// Time in `start`: a backstop for work that fuel underrates.
+    /// Processor time in `start`: a backstop for work that fuel underrates.
     pub start_timeout_ms: u64,
-    /// Time in a later call.
+    /// Processor time in a later call.
     pub step_timeout_ms: u64,
     /// All of an instance's memories and tables together.
     pub memory_mib: u64,
@@ -36,7 +36,7 @@ pub struct Limits {
     pub log_kib: usize,
     /// One guest's recording, as JSON. A longer one is cut short.
     pub recording_mib: u64,
-    /// What a controller has read, which is kept while another one of its chain may rewind.
+    /// What a controller has read, which is kept while another one of its chain may rewind or fork.
     pub journal_mib: u64,
 }
 

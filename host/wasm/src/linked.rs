@@ -6,7 +6,7 @@ use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, InstancePre};
 use wasmtime::{Engine, Module};
 
-use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle};
+use crate::bindings::exports::ws::host::{control, curation, gating, lifecycle, search};
 use crate::runtime::Runtime;
 use crate::state::State;
 use crate::{Error, Kind};
@@ -27,6 +27,7 @@ pub(crate) struct Linked {
 
 pub(crate) enum WorldIndices {
     Control(control::GuestIndices),
+    Search(search::GuestIndices),
     Gating(gating::GuestIndices),
     Curation(curation::GuestIndices),
 }
@@ -39,7 +40,7 @@ impl Linked {
         let shape = component.component_type();
         let imports: Vec<&str> = shape.imports(engine).map(|(name, _)| name).collect();
         let exports: Vec<&str> = shape.exports(engine).map(|(name, _)| name).collect();
-        let kind = Kind::of(&imports, &exports).map_err(Error::Invalid)?;
+        let (kind, searches) = Kind::of(&imports, &exports).map_err(Error::Invalid)?;
         let mut functions = Vec::new();
         for (_, item) in shape.imports(engine).filter(|(name, _)| name.starts_with("ws:host/")) {
             if let ComponentItem::ComponentInstance(interface) = item.ty {
@@ -50,6 +51,9 @@ impl Linked {
         let link = || -> wasmtime::Result<Self> {
             let pre = linker.instantiate_pre(&component)?;
             let world = match kind {
+                Kind::Controller if searches => {
+                    WorldIndices::Search(search::GuestIndices::new(&pre)?)
+                }
                 Kind::Controller => WorldIndices::Control(control::GuestIndices::new(&pre)?),
                 Kind::Gate => WorldIndices::Gating(gating::GuestIndices::new(&pre)?),
                 Kind::MemoryPolicy => WorldIndices::Curation(curation::GuestIndices::new(&pre)?),

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use ws_core::Token;
 use ws_core::policy::{Fault, Recalled};
-use ws_engine::ControlHandle;
+use ws_core::reply::ReasoningMarkup;
+use ws_engine::{ControlHandle, SearchHandle};
 use ws_tokenizer::Tokenizer;
 
 use crate::assets::Assets;
@@ -14,6 +15,9 @@ use crate::exact::{Float, Hex};
 #[derive(Clone)]
 pub(crate) struct LiveImports {
     pub control: ControlHandle,
+    /// Set for a searcher, whose `control` follows its focus.
+    pub search: Option<SearchHandle>,
+    pub reasoning: Option<Arc<ReasoningMarkup>>,
     pub tokenizer: Arc<Tokenizer>,
     pub assets: Arc<Assets>,
 }
@@ -22,6 +26,10 @@ impl LiveImports {
     /// Special tokens are encoded as plain text, so that no guest can forge a turn.
     fn encode(&self, import: &str, text: &str) -> Result<Vec<Token>, Fault> {
         self.tokenizer.encode(text).map_err(|error| Fault(format!("{import}: {error}")))
+    }
+
+    fn search(&self) -> Result<&SearchHandle, Fault> {
+        self.search.as_ref().ok_or_else(|| Fault("only a searcher has branches".into()))
     }
 
     fn spell(&self, tokens: &[Token], max_bytes: usize) -> Result<Hex, Fault> {
@@ -42,6 +50,9 @@ impl LiveImports {
 
 impl Imports for LiveImports {
     fn answer(&mut self, call: Call, max_bytes: usize) -> Result<Value, Fault> {
+        if let Some(search) = &self.search {
+            self.control = search.focused();
+        }
         let control = &self.control;
         let nothing = |()| Value::Nothing;
         match call {
@@ -96,6 +107,25 @@ impl Imports for LiveImports {
             Call::Remember { goal, decision, outcome, tags } => {
                 control.remember(goal, decision, outcome, tags).map(nothing)
             }
+            Call::TokenSection => Ok(Value::Section(control.place().token)),
+            Call::NextSection => Ok(Value::Section(control.place().next)),
+            Call::ReasoningMarkup => {
+                let markup = self.reasoning.as_deref().cloned();
+                Ok(Value::Markup(markup.map(|markup| (markup.open, markup.close))))
+            }
+            Call::ReviewCalls => control.review_calls().map(nothing),
+            Call::FinishedCalls => Ok(Value::Calls(control.finished_calls())),
+            Call::Refuse(index, reason) => control.refuse(index as usize, reason).map(nothing),
+            Call::Width(count) => self.search()?.width(count).map(nothing),
+            Call::Candidates(id, count) => {
+                let found = self.search()?.candidates(id, count)?.into_iter();
+                let found = found.map(|it| (it.token, Float(it.logprob), Float(it.bias), it.ends));
+                Ok(Value::Candidates(found.collect()))
+            }
+            Call::Fork(id, token) => self.search()?.fork(id, token).map(Value::Count),
+            Call::Prune(id) => self.search()?.prune(id).map(nothing),
+            Call::Choose(id) => self.search()?.choose(id).map(nothing),
+            Call::Focus(id) => self.search()?.focus(id).map(nothing),
         }
     }
 }

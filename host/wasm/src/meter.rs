@@ -1,6 +1,6 @@
 //! The budgets that fuel does not cover: host calls, time and memory.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wasmtime::{ResourceLimiter, Result, bail, ensure};
 
@@ -9,6 +9,15 @@ use crate::limits::mib;
 
 /// Core instances in one component. An interpreter and its libraries need a few dozen.
 pub(crate) const MAX_CORE_INSTANCES: u32 = 256;
+
+/// The processor time that this thread has used. Unlike the clock's, it does not depend on the
+/// server's load, or on a slow guest's low priority.
+pub(crate) fn thread_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for the write.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
 
 /// The limits of one call to a guest.
 #[derive(Clone, Copy)]
@@ -41,6 +50,13 @@ impl Budget {
             timeout_ms: limits.step_timeout_ms,
         }
     }
+
+    /// The budget of a call that handles this many branches. Its time stays the same.
+    pub fn times(self, branches: u64) -> Self {
+        let [fuel, calls, data_mib] =
+            [self.fuel, self.calls, self.data_mib].map(|limit| limit.saturating_mul(branches));
+        Self { fuel, calls, data_mib, ..self }
+    }
 }
 
 /// What the call in progress has used.
@@ -49,7 +65,7 @@ pub(crate) struct Meter {
     calls: u64,
     bytes: usize,
     /// Set by the first epoch that passes, so that a short call never reads the clock.
-    since: Option<Instant>,
+    since: Option<Duration>,
 }
 
 impl Meter {
@@ -97,8 +113,8 @@ impl Meter {
     /// Runs at each epoch that passes during a call.
     pub fn tick(&mut self) -> Result<()> {
         let Budget { phase, timeout_ms, .. } = self.budget;
-        if self.since.get_or_insert_with(Instant::now).elapsed() > Duration::from_millis(timeout_ms)
-        {
+        let now = thread_time();
+        if now - *self.since.get_or_insert(now) > Duration::from_millis(timeout_ms) {
             bail!("it ran for more than {timeout_ms} ms (guests.limits.{phase}_timeout_ms)");
         }
         self.check()

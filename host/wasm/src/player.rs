@@ -12,7 +12,7 @@ use ws_core::{Token, lock};
 
 use crate::Recording;
 use crate::assets::Assets;
-use crate::call::{Call, Imports, Value};
+use crate::call::{Call, Export, Imports, Value};
 use crate::exact::Hex;
 use crate::recording::{Entry, Exchange};
 
@@ -49,11 +49,15 @@ pub(crate) struct Player {
     pub assets_read: BTreeMap<String, AssetOrigin>,
     /// The reply so far, rebuilt from ticks and rewinds.
     tokens: Vec<Token>,
+    /// A searcher gets no ticks to rebuild it from.
+    is_search: bool,
     /// The recorded imports of the call in progress. The fields below belong to that call too.
     imports: Vec<Exchange>,
     /// The index after the last decision that matched.
     next: usize,
     rewinds: usize,
+    /// How often a searcher has moved its focus.
+    moves: usize,
     mismatch: Option<Mismatch>,
 }
 
@@ -77,7 +81,8 @@ impl Player {
             self.tokens.push(tick.token);
         }
         self.imports.clone_from(&entry.imports);
-        (self.next, self.rewinds) = (0, 0);
+        (self.next, self.rewinds, self.moves) = (0, 0, 0);
+        self.is_search |= matches!(entry.export, Export::Explore(_));
     }
 
     pub fn end(&mut self) -> Option<Mismatch> {
@@ -101,7 +106,13 @@ impl Player {
             self.tokens.truncate(self.tokens.len().saturating_sub(*undone as usize));
             self.rewinds += 1;
         }
+        self.moves += usize::from(moves_focus(&recorded));
         Ok(recorded.result)
+    }
+
+    /// The recorded imports that were made on the branch that is in focus.
+    fn focused(&self) -> &[Exchange] {
+        self.imports.split(moves_focus).nth(self.moves).unwrap_or_default()
     }
 
     fn read_asset(&mut self, name: &str, call: &Call) -> Option<Answer> {
@@ -125,10 +136,11 @@ impl Player {
             _ if call.is_constant() => self.constants.get(&key(call)),
             // A rewind changes these answers, so look only between the matching rewinds.
             Call::Tokens(_) | Call::Signal(_) | Call::Slots => {
-                let mut spans = self.imports.split(|past| matches!(past.call, Call::Rewind(_)));
+                let mut spans = self.focused().split(|past| matches!(past.call, Call::Rewind(_)));
                 spans.nth(self.rewinds).and_then(|span| find(span, call))
             }
-            _ => find(&self.imports, call),
+            Call::Candidates(..) => find(&self.imports, call),
+            _ => find(self.focused(), call),
         };
         recorded.cloned().or_else(|| self.infer(call, max_bytes).map(Ok))
     }
@@ -136,7 +148,7 @@ impl Player {
     fn infer(&self, call: &Call, max_bytes: usize) -> Option<Value> {
         match call {
             Call::Note(..) => Some(Value::Nothing),
-            Call::Tokens(first) => {
+            Call::Tokens(first) if !self.is_search => {
                 Some(Value::Tokens(self.tokens.get(*first as usize..).unwrap_or_default().to_vec()))
             }
             Call::Spell(tokens) => {
@@ -149,7 +161,7 @@ impl Player {
                 }
                 Some(Value::Bytes(Hex(bytes.into())))
             }
-            Call::Top(count) => self.imports.iter().find_map(|exchange| match exchange {
+            Call::Top(count) => self.focused().iter().find_map(|exchange| match exchange {
                 Exchange { call: Call::Top(asked), result: Ok(Value::Top(top)) }
                     if asked >= count =>
                 {
@@ -160,6 +172,10 @@ impl Player {
             _ => None,
         }
     }
+}
+
+fn moves_focus(exchange: &Exchange) -> bool {
+    matches!(exchange.call, Call::Focus(_) | Call::Choose(_))
 }
 
 fn find<'a>(exchanges: &'a [Exchange], call: &Call) -> Option<&'a Answer> {
@@ -189,7 +205,7 @@ mod tests {
     use ws_core::policy::Tick;
 
     use super::*;
-    use crate::call::{Export, Outcome};
+    use crate::call::Outcome;
     use crate::exact::Float;
 
     fn at_step(player: &Mutex<Player>, step: u32, imports: Vec<(Call, Value)>) {

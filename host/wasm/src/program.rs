@@ -42,6 +42,10 @@ impl Program {
         Self { kind, sha256: sha256(bytes), embedded: bytes, linked: OnceLock::new() }
     }
 
+    pub fn is_built_in(&self) -> bool {
+        !self.embedded.is_empty()
+    }
+
     /// Compiles a guest and makes a trial instance of it.
     pub fn load(name: &str, bytes: &[u8], limits: Limits) -> Result<Self, Error> {
         if bytes.len() > limits.module_bytes() {

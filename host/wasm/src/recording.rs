@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use ws_core::policy::Tick;
 use ws_core::{Token, lock};
 use ws_tokenizer::Tokenizer;
 
@@ -86,7 +87,9 @@ pub(crate) fn check_version(found: Option<u64>) -> Result<(), Error> {
 
 /// Collects a recording from each guest that is started with it or with a clone of it.
 #[derive(Clone, Debug, Default)]
-pub struct Recorder(Arc<Mutex<Vec<Recording>>>);
+pub struct Recorder(Arc<Mutex<Vec<Shared>>>);
+
+type Shared = Arc<Mutex<Recording>>;
 
 impl Recorder {
     /// A recorder that holds nothing yet.
@@ -96,18 +99,19 @@ impl Recorder {
 
     /// The recordings so far, in the order in which their guests started.
     pub fn recordings(&self) -> Vec<Recording> {
-        lock(&self.0).clone()
+        lock(&self.0).iter().map(|recording| lock(recording).clone()).collect()
     }
 
-    /// Cuts each recording short at its first tick that is not part of `reply`.
+    /// Cuts each recording short at its first tick that is not part of `reply`, and a searcher's
+    /// before it sees any branch.
     pub fn keep_only(&self, reply: &[Token]) {
-        for recording in lock(&self.0).iter_mut() {
+        for recording in lock(&self.0).iter() {
+            let recording = &mut *lock(recording);
             let mut expected = (0..).zip(reply.iter().copied());
             let is_undone = |entry: &Entry| {
-                entry
-                    .export
-                    .tick()
-                    .is_some_and(|tick| expected.next() != Some((tick.step, tick.token)))
+                let differs = |tick: Tick| expected.next() != Some((tick.step, tick.token));
+                matches!(entry.export, Export::Explore(_))
+                    || entry.export.tick().is_some_and(differs)
             };
             if let Some(first) = recording.calls.iter().position(is_undone) {
                 recording.truncate(first);
@@ -129,7 +133,7 @@ impl Recorder {
         let fits = budget.take(facts);
         let mut recordings = lock(&self.0);
         let index = recordings.len();
-        recordings.push(Recording {
+        let recording = Arc::new(Mutex::new(Recording {
             version: VERSION,
             guest: guest.into(),
             kind,
@@ -138,13 +142,15 @@ impl Recorder {
             facts: if fits { facts.clone() } else { Facts::default() },
             spellings: BTreeMap::new(),
             calls: Vec::new(),
-        });
+        }));
+        recordings.push(recording.clone());
         drop(recordings);
-        RecordingWriter { recorder: self, index, tokenizer, budget, imports: Vec::new() }
+        RecordingWriter { recording, recorder: self, index, tokenizer, budget, imports: Vec::new() }
     }
 }
 
 /// Bytes of JSON that may still be added; none once something did not fit.
+#[derive(Clone, Copy)]
 struct SizeBudget(Option<usize>);
 
 impl SizeBudget {
@@ -165,7 +171,9 @@ impl std::io::Write for SizeBudget {
 }
 
 /// Appends one instance's calls to a [`Recorder`]. A call that does not fit is dropped whole.
+#[derive(Clone)]
 pub(crate) struct RecordingWriter {
+    recording: Shared,
     recorder: Recorder,
     index: usize,
     tokenizer: Arc<Tokenizer>,
@@ -181,9 +189,18 @@ impl RecordingWriter {
         }
     }
 
+    /// A writer of a copy, which the recorder gets only through [`Self::keep`].
+    pub fn fork(&self) -> Self {
+        Self { recording: Arc::new(Mutex::new(lock(&self.recording).clone())), ..self.clone() }
+    }
+
+    pub fn keep(&self) {
+        lock(&self.recorder.0)[self.index] = self.recording.clone();
+    }
+
     /// Drops all but the first `calls` calls.
     pub fn truncate(&self, calls: usize) {
-        lock(&self.recorder.0)[self.index].truncate(calls);
+        lock(&self.recording).truncate(calls);
     }
 
     pub fn export(&mut self, export: &Export, outcome: &Outcome) {
@@ -192,8 +209,7 @@ impl RecordingWriter {
         let spelling =
             export.tick().map(|tick| (tick.token, Hex(self.tokenizer.bytes(tick.token).into())));
         let fits = self.budget.take(&(&entry, &spelling));
-        let mut recordings = lock(&self.recorder.0);
-        let recording = &mut recordings[self.index];
+        let recording = &mut *lock(&self.recording);
         if fits {
             recording.spellings.extend(spelling);
             recording.calls.push(Entry { imports, ..entry });

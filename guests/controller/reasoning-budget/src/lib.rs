@@ -1,6 +1,7 @@
-//! Closes gpt-oss's analysis channel after a number of tokens, and opens the final one.
+//! Ends the model's reasoning after a number of tokens, and has it answer.
 
 use serde::Deserialize;
+use ws_guest::reply::{self, Section};
 use ws_guest::{Controller, Result, Tick, Token, decode, request};
 
 #[derive(Deserialize)]
@@ -8,7 +9,7 @@ use ws_guest::{Controller, Result, Tick, Token, decode, request};
 struct Options {
     /// The most tokens of reasoning in the turn.
     tokens: u32,
-    /// Begins the reply in the analysis channel, rather than leave that to the model.
+    /// Begins the reply with reasoning, rather than leave that to the model.
     always_reason: bool,
 }
 
@@ -18,62 +19,42 @@ impl Default for Options {
     }
 }
 
-/// Where the reply is in `<|start|>HEADER<|message|>BODY<|end|>`.
-enum Place {
-    Header(Vec<Token>),
-    Reasoning,
-    OtherBody,
-}
-
 struct ReasoningBudget {
     left: u32,
-    place: Place,
-    end: Token,
-    message: Token,
-    to_answer: Vec<Token>,
+    close: Vec<Token>,
+    was_reasoning: bool,
+    /// Whether `close` is being forced, which may itself begin with reasoning.
+    is_closing: bool,
 }
 
 impl Controller for ReasoningBudget {
     type Options = Options;
 
     fn start(options: Options) -> Result<Self> {
-        let special = |name: &str| {
-            request::special(name)
-                .ok_or_else(|| format!("expected a Harmony model, found one without {name}"))
-        };
-        let (channel, message) = (special("<|channel|>")?, special("<|message|>")?);
-        let (end, start) = (special("<|end|>")?, special("<|start|>")?);
-        let open = |name: &str| [vec![channel], request::encode(name), vec![message]].concat();
+        let markup = reply::reasoning_markup().ok_or("this model's format has no reasoning")?;
         if options.always_reason {
-            decode::force(&open("analysis"));
+            decode::force(&markup.open);
         }
-        let to_answer = [vec![end, start], request::encode("assistant"), open("final")].concat();
-        // The prompt ends inside the first header.
-        Ok(Self { left: options.tokens, place: Place::Header(Vec::new()), end, message, to_answer })
+        Ok(Self {
+            left: options.tokens,
+            close: markup.close,
+            was_reasoning: false,
+            is_closing: false,
+        })
     }
 
     fn step(&mut self, now: Tick) {
-        match &mut self.place {
-            _ if now.token == self.end => self.place = Place::Header(Vec::new()),
-            Place::Header(header) if now.token == self.message => self.place = body_of(header),
-            Place::Header(header) => header.push(now.token),
-            Place::Reasoning => self.left -= 1,
-            Place::OtherBody => {}
+        let is_reasoning = reply::next_section() == Section::Reasoning;
+        // A stray special token in the reasoning is markup, and still counts.
+        if is_reasoning && (self.was_reasoning || reply::section() == Section::Reasoning) {
+            self.left = self.left.saturating_sub(1);
         }
-        if matches!(self.place, Place::Reasoning) && self.left == 0 {
-            decode::force(&self.to_answer);
+        if is_reasoning && self.left == 0 && !self.is_closing {
+            decode::force(&self.close);
             request::note("reasoning-closed", now.step);
-            self.place = Place::OtherBody;
         }
+        (self.was_reasoning, self.is_closing) = (is_reasoning, is_reasoning && self.left == 0);
     }
-}
-
-/// A tool call may be made on the analysis channel too; cutting it short would break its JSON.
-fn body_of(header: &[Token]) -> Place {
-    let header = request::spell(header);
-    let header = String::from_utf8_lossy(&header);
-    let reasoning = header.contains("<|channel|>analysis") && !header.contains("to=");
-    if reasoning { Place::Reasoning } else { Place::OtherBody }
 }
 
 ws_guest::export!(controller: ReasoningBudget);
@@ -86,17 +67,12 @@ mod tests {
     use super::ReasoningBudget;
 
     fn turn(reasoning: &str) -> String {
-        let answer = "<|start|>assistant<|channel|>final<|message|>It is four.";
-        format!("<|channel|>analysis<|message|>{reasoning}<|end|>{answer}")
-    }
-
-    fn host(replies: &[&str]) -> FakeHost {
-        FakeHost::saying(replies).specials(&["<|start|>", "<|channel|>", "<|message|>", "<|end|>"])
+        format!("<think>{reasoning}</think>It is four.")
     }
 
     #[test]
     fn reasoning_is_cut_at_the_budget_and_the_answer_is_not() {
-        let host = host(&[&turn("abcdef"), &turn("abc"), &turn("")]);
+        let host = FakeHost::saying(&[&turn("abcdef"), &turn("abc"), &turn("")]).markup();
         for (tokens, kept) in [(0, ""), (3, "abc"), (6, "abcdef"), (7, "abcdef")] {
             let run = host.run::<ReasoningBudget>(json!({"tokens": tokens})).unwrap();
             assert_eq!(run.text, turn(kept));
@@ -104,21 +80,22 @@ mod tests {
     }
 
     #[test]
-    fn a_tool_call_on_the_analysis_channel_is_left_whole() {
-        let call = r#"<|channel|>analysis to=functions.add<|message|>{"a":2}"#;
-        assert_eq!(host(&[call]).run::<ReasoningBudget>(json!({"tokens": 1})).unwrap().text, call);
+    fn a_call_is_left_whole() {
+        let call = r#"<call>add{"a":2}</call>"#;
+        let run = FakeHost::saying(&[call]).markup().run::<ReasoningBudget>(json!({"tokens": 1}));
+        assert_eq!(run.unwrap().text, call);
     }
 
     #[test]
     fn a_model_can_be_made_to_reason_first() {
-        let host = host(&["<|channel|>final<|message|>Five.", &turn("abc")]);
+        let host = FakeHost::saying(&["Five.", &turn("abc")]).markup();
         let run = host.run::<ReasoningBudget>(json!({"always_reason": true})).unwrap();
         assert_eq!(run.text, turn("abc"));
     }
 
     #[test]
-    fn a_model_without_channels_is_refused() {
+    fn a_model_that_cannot_reason_is_refused() {
         let failure = FakeHost::saying(&[]).run::<ReasoningBudget>(json!({})).unwrap_err();
-        assert!(failure.to_string().contains("expected a Harmony model"), "{failure}");
+        assert!(failure.to_string().contains("has no reasoning"), "{failure}");
     }
 }

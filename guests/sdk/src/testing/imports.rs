@@ -1,6 +1,10 @@
 //! The fake host's imports, with the real host's checks, messages and default limits.
 
+pub use super::branches::{candidates, choose, focus, fork, prune, width};
 pub use super::latent::{broadcast, gain, offer, probe, recall, remember, retain, slots, steer};
+pub use super::reply::{
+    finished_calls, next_section, reasoning_markup, refuse, review_calls, token_section,
+};
 use super::turn::{Turn, World, fault, with_turn};
 use crate::{Message, Token};
 
@@ -46,7 +50,7 @@ pub(super) fn hooked(turn: &Turn, layer: u32) -> Result<&Vec<f32>, String> {
 }
 
 fn rewindable(turn: &Turn) -> u32 {
-    if turn.logprobs.is_none() {
+    if turn.logprobs.is_none() || turn.world == World::Searcher {
         return 0;
     }
     ((turn.run.tokens.len() - turn.released) as u32).min(MAX_REWOUND - turn.run.rewound)

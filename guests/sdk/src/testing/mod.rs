@@ -1,9 +1,11 @@
 //! A fake host for native unit tests. It keeps the real host's timing and checks the same
 //! arguments, with a scripted model in place of a real one.
 
+mod branches;
 pub(crate) mod imports;
 mod latent;
 mod model;
+mod reply;
 mod turn;
 
 use std::collections::BTreeMap;
@@ -13,7 +15,9 @@ use serde_json::Value;
 
 use self::model::Model;
 use self::turn::{Turn, World, fault, with_turn};
-use crate::{Controller, Episode, Gate, MemoryPolicy, Message, Strength, Tick, Token, guest};
+use crate::{
+    Controller, Episode, Gate, MemoryPolicy, Message, Searcher, Strength, Tick, Token, guest,
+};
 
 /// A request to a scripted model.
 ///
@@ -41,7 +45,11 @@ pub struct Run {
     pub text: String,
     /// Every token that was not rewound.
     pub tokens: Vec<Token>,
-    /// `stop` or `length`.
+    /// The name and arguments of each finished call that was not refused.
+    pub calls: Vec<(String, String)>,
+    /// How many tokens a search generated on other branches.
+    pub discarded: u32,
+    /// `stop`, `length` or `tool_calls`.
     pub finish_reason: String,
     /// The reason given to `halt`.
     pub halted: Option<String>,
@@ -129,6 +137,12 @@ impl FakeHost {
         self
     }
 
+    /// Gives the model a format, in which a reply can hold `<think>REASONING</think>` and
+    /// `<call>NAME{ARGUMENTS}</call>`. Without it, all of a reply is content.
+    pub fn markup(self) -> Self {
+        self.specials(&reply::MARKERS)
+    }
+
     /// Adds a message to the conversation.
     pub fn message(mut self, role: &str, text: &str) -> Self {
         self.messages.push(Message { role: role.into(), text: text.into(), ..Message::default() });
@@ -190,6 +204,16 @@ impl FakeHost {
             let mut controller = guest::start(&options.to_string(), C::start)?;
             let reason = generate(|now| controller.step(now));
             controller.finish(&reason);
+            Ok(with_turn(|turn| turn.run.clone()))
+        })
+    }
+
+    /// Runs a turn under a searcher. The first branch to be resampled follows the second reply, the
+    /// next one the third, and so on.
+    pub fn run_search<S: Searcher>(&self, options: Value) -> Result<Run, Failure> {
+        Turn::enter(self, World::Searcher, || {
+            let mut searcher = branches::search(|| guest::start(&options.to_string(), S::start))?;
+            searcher.finish(&with_turn(|turn| turn.run.finish_reason.clone()));
             Ok(with_turn(|turn| turn.run.clone()))
         })
     }

@@ -65,12 +65,14 @@ impl Model {
         tokens
     }
 
-    /// The logprob of every token after `tokens`. Each reply is one nat behind the one before it.
-    pub fn logprobs(&self, tokens: &[Token]) -> Vec<f32> {
+    /// The logprob of every token after `tokens`. Each reply is one nat behind the one before it,
+    /// starting from the one at `first` and going round.
+    pub fn logprobs(&self, tokens: &[Token], first: usize) -> Vec<f32> {
         let text = self.spell(tokens);
         let mut logits = vec![UNSCRIPTED; self.vocabulary.len()];
         logits[END as usize] = UNSCRIPTED / 2.0;
-        for (rank, reply) in self.replies.iter().enumerate().rev() {
+        for rank in (0..self.replies.len()).rev() {
+            let reply = &self.replies[(first + rank) % self.replies.len()];
             if let Some(rest) = reply.as_bytes().strip_prefix(text.as_slice()) {
                 logits[self.first_token(rest, true) as usize] = -(rank as f32);
             }

@@ -18,8 +18,10 @@ pub enum World {
     MemoryPolicy,
     Gate,
     Controller,
+    Searcher,
 }
 
+#[derive(Clone)]
 pub struct Turn {
     pub host: FakeHost,
     pub world: World,
@@ -36,6 +38,11 @@ pub struct Turn {
     /// Calls of `offer` and of `recall` since the last step.
     pub offered: usize,
     pub cued: usize,
+    /// The index of the reply that it follows first. A branch that was resampled has its own.
+    pub favourite: usize,
+    pub reviews_calls: bool,
+    /// Whether the call that the last token finished was refused.
+    pub has_refused: bool,
 }
 
 pub fn with_turn<R>(call: impl FnOnce(&mut Turn) -> R) -> R {
@@ -69,6 +76,9 @@ impl Turn {
             forced: VecDeque::new(),
             offered: 0,
             cued: 0,
+            favourite: 0,
+            reviews_calls: false,
+            has_refused: false,
         }));
         let outcome = panic::catch_unwind(AssertUnwindSafe(body));
         TURN.set(outer);
@@ -83,6 +93,13 @@ impl Turn {
 
     /// Closes the last tick, and takes the next step unless the turn is over.
     pub fn advance(&mut self) -> Option<Tick> {
+        let now = self.draw()?;
+        self.run.tokens.push(now.token);
+        Some(now)
+    }
+
+    /// The same, but the token does not join the reply.
+    pub fn draw(&mut self) -> Option<Tick> {
         self.started = true;
         self.logprobs = None;
         (self.offered, self.cued) = (0, 0);
@@ -95,37 +112,43 @@ impl Turn {
             return None;
         }
 
-        let logprobs = self.host.model.logprobs(&self.run.tokens);
-        let token = self.forced.pop_front().unwrap_or_else(|| self.choose(&logprobs));
+        let logprobs = self.host.model.logprobs(&self.run.tokens, 0);
+        let wanted = self.host.model.logprobs(&self.run.tokens, self.favourite);
+        let token = self.forced.pop_front().unwrap_or_else(|| self.allowed(&wanted)[0].0);
         let entropy = match self.host.entropies.get(step).or(self.host.entropies.last()) {
             Some(&entropy) => entropy,
             None => logprobs.iter().map(|logprob| -logprob * logprob.exp()).sum(),
         };
         let now = Tick { step: step as u32, token, logprob: logprobs[token as usize], entropy };
-        self.run.tokens.push(token);
         self.logprobs = Some(logprobs);
         Some(now)
     }
 
-    fn choose(&self, logprobs: &[f32]) -> Token {
-        let mut scores = logprobs.to_vec();
+    /// The tokens that the mask allows, each with its bias, best first. There is at least one.
+    pub fn allowed(&self, logprobs: &[f32]) -> Vec<(Token, f32)> {
+        let mut biases: Vec<(Token, f32)> =
+            (0..logprobs.len()).map(|at| (at as Token, 0.0)).collect();
         for &(token, offset) in &self.bias {
-            scores[token as usize] += offset;
+            biases[token as usize].1 += offset;
         }
-        let allowed = |token: &usize| {
-            self.mask.as_ref().is_none_or(|mask| (mask[token / 32] >> (token % 32)) & 1 == 1)
-        };
-        let best =
-            (0..scores.len()).filter(allowed).min_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        best.expect("`allow` accepts no empty mask") as Token
+        if let Some(mask) = &self.mask {
+            biases.retain(|&(token, _)| (mask[token as usize / 32] >> (token % 32)) & 1 == 1);
+        }
+        let score = |&(token, bias): &(Token, f32)| logprobs[token as usize] + bias;
+        biases.sort_by(|a, b| score(b).total_cmp(&score(a)));
+        biases
     }
 
     fn close(&mut self, reason: &str) {
         let tokens = self.run.tokens.as_slice();
         let bytes = self.host.model.spell(tokens.strip_suffix(&[END]).unwrap_or(tokens));
         self.run.text = String::from_utf8_lossy(&bytes).into_owned();
-        self.run.finish_reason = reason.into();
-        let text = self.run.text.clone();
-        self.host.messages.push(Message { role: "assistant".into(), text, ..Message::default() });
+        let mut calls = super::reply::read(self).calls;
+        calls.truncate(calls.len().saturating_sub(usize::from(self.has_refused)));
+        let has_calls = !calls.is_empty() && (self.has_refused || tokens.last() == Some(&END));
+        self.run.calls = calls.into_iter().map(|call| (call.name, call.arguments)).collect();
+        self.run.finish_reason = if has_calls { "tool_calls" } else { reason }.into();
+        let (text, calls) = (self.run.text.clone(), self.run.calls.clone());
+        self.host.messages.push(Message { role: "assistant".into(), text, reasoning: None, calls });
     }
 }

@@ -75,6 +75,10 @@ impl Constraint for ReplyConstraint {
         (self.free_text && !has_calls)
             || ((self.free_text || !more_text) && self.may_end() == Ok(true))
     }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
 }
 
 /// An llguidance error as one line, without the dumps that follow it in tags. A regex's error has

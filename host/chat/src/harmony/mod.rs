@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 pub(crate) use parser::HarmonyParser;
 use ws_core::Token;
+use ws_core::reply::ReasoningMarkup;
 use ws_tokenizer::Tokenizer;
 
 use crate::Error;
@@ -29,6 +30,7 @@ pub(crate) struct Markers {
 pub(crate) struct Harmony {
     tokenizer: Arc<Tokenizer>,
     pub markers: Markers,
+    pub reasoning: Arc<ReasoningMarkup>,
     /// See [`FormatOptions::date`](crate::FormatOptions::date).
     date: Option<String>,
 }
@@ -51,6 +53,14 @@ impl Harmony {
             call: find("<|call|>")?,
             done: find("<|return|>")?,
         };
-        Ok(Self { tokenizer, markers, date })
+        let encode = |markup: &str| {
+            tokenizer.encode_markup(markup).map_err(|error| Error::new("model", error.to_string()))
+        };
+        // A prompt ends inside the reply's first header.
+        let reasoning = Arc::new(ReasoningMarkup {
+            open: encode("<|channel|>analysis<|message|>")?,
+            close: encode("<|end|><|start|>assistant<|channel|>final<|message|>")?,
+        });
+        Ok(Self { tokenizer, markers, reasoning, date })
     }
 }

@@ -38,6 +38,12 @@ impl HarmonyParser {
         self.section
     }
 
+    /// How many calls are finished, and whether another is open.
+    pub fn calls(&self) -> (usize, bool) {
+        let is_open = matches!(self.section, Some(Section::Call(_)));
+        (self.calls - usize::from(is_open), is_open)
+    }
+
     pub fn text(&mut self, text: &str, out: &mut Deltas) {
         if self.section.is_some() {
             return self.write(text, out);

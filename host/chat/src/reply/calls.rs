@@ -57,8 +57,17 @@ impl CallParser {
         }
     }
 
-    pub fn in_content(&self) -> bool {
-        self.open.is_none() && self.tag.is_empty() && !self.after_call
+    /// Where text would go next.
+    pub fn section(&self) -> Option<Section> {
+        match &self.open {
+            Some(call) => call.streaming.then_some(Section::Call(call.index)),
+            None => (self.tag.is_empty() && !self.after_call).then_some(Section::Content),
+        }
+    }
+
+    /// How many calls are finished, and whether another may be open.
+    pub fn calls(&self) -> (usize, bool) {
+        (self.calls, self.open.is_some())
     }
 
     pub fn stopped(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ws_core::Token;
-use ws_core::reply::{Delta, Section};
+use ws_core::reply::{Delta, Place, Section};
 use ws_tokenizer::Tokenizer;
 
 use super::calls::CallParser;
@@ -55,7 +55,7 @@ impl SectionParser {
     fn section(&self) -> Option<Section> {
         match self {
             Self::Plain => Some(Section::Content),
-            Self::Tagged(parser) => parser.in_content().then_some(Section::Content),
+            Self::Tagged(parser) => parser.section(),
             Self::Harmony(parser) => parser.section(),
         }
     }
@@ -76,6 +76,7 @@ pub struct ReplyParser {
 }
 
 /// What a token can change in a [`ReplyParser`]. Its size does not grow with the reply.
+#[derive(Clone)]
 pub(super) struct Checkpoint {
     utf8: Utf8Decoder,
     sections: SectionParser,
@@ -134,8 +135,12 @@ impl ReplyParser {
             }
             self.sections.text(&self.utf8.push(bytes), &mut out);
             // A token such as `.<` is content, though it ends in what may be a tag.
-            let wrote = matches!(out.0.last(), Some(Delta::Content(_)));
-            self.last = self.sections.section().or(wrote.then_some(Section::Content));
+            let wrote = match out.0.last() {
+                Some(Delta::Content(_)) => Some(Section::Content),
+                Some(&Delta::CallArguments { index, .. }) => Some(Section::Call(index)),
+                _ => None,
+            };
+            self.last = self.sections.section().or(wrote);
         } else if let SectionParser::Harmony(parser) = &mut self.sections {
             parser.text(&self.utf8.flush(), &mut out);
             parser.marker(token, &mut out);
@@ -158,6 +163,21 @@ impl ReplyParser {
     /// The part of the reply that the last token belonged to, even if its text is still held back.
     pub fn last_section(&self) -> Option<Section> {
         self.last
+    }
+
+    pub(super) fn place(&self) -> Place {
+        Place { token: self.last, next: self.sections.section() }
+    }
+
+    /// How many of the reply's calls are finished, and whether another may be open.
+    pub(super) fn calls(&self) -> (usize, bool) {
+        let (finished, is_open) = match &self.sections {
+            SectionParser::Plain => (0, false),
+            SectionParser::Tagged(parser) => parser.calls(),
+            SectionParser::Harmony(parser) => parser.calls(),
+        };
+        // A call that follows a stop string is not part of the reply.
+        (finished.min(self.reply.calls.len()), is_open)
     }
 
     /// The sum of the deltas so far.

@@ -37,8 +37,8 @@ pub fn metadata_bytes(info: &BackendInfo) -> usize {
     let offers = workspace.map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
     let words_per_seq =
         info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 4096;
-    // Virtual pages are not shared, and take seven words each.
-    let virtual_words = 7 * info.pools.full.min(1 << 18);
+    // Virtual pages take seven words each.
+    let virtual_words = 7 * (info.options.max_sequences * info.pools.full).min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
         + (info.options.max_sequences * words_per_seq + virtual_words) * 4
 }

@@ -2,6 +2,7 @@
 
 mod moves;
 mod pool;
+mod sharing;
 mod spill;
 mod states;
 
@@ -17,7 +18,7 @@ use crate::EngineOptions;
 use crate::device::Device;
 
 /// One sequence's pages.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct PageTable {
     pub full: Vec<PageId>,
     /// Entries before `window_start` have been given back.

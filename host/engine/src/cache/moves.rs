@@ -87,7 +87,7 @@ impl KvCache {
         Ok(true)
     }
 
-    fn pools_mut(&mut self) -> impl Iterator<Item = &mut Option<Pool>> {
+    pub(super) fn pools_mut(&mut self) -> impl Iterator<Item = &mut Option<Pool>> {
         [&mut self.full, &mut self.window, &mut self.state].into_iter()
     }
 
@@ -182,7 +182,7 @@ impl KvCache {
 
 impl PageTable {
     /// Every reference to a held page, by pool. `others` are in the full-attention pool.
-    fn held_mut<'a>(
+    pub(super) fn held_mut<'a>(
         &'a mut self,
         others: impl Iterator<Item = &'a mut PageId>,
     ) -> [Vec<&'a mut PageId>; 3] {

@@ -27,7 +27,7 @@ pub(crate) struct Settings {
     pub proposals: Vec<Arc<Proposal>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Member {
     pub name: String,
     pub is_required: bool,
@@ -37,10 +37,16 @@ pub(crate) struct Member {
     pub rewound: u32,
     /// How it has just ended the turn.
     pub finish: Option<Finish>,
+    /// Whether it reviews each call before the client gets any of it.
+    pub reviews_calls: bool,
+    /// The index of the call that it has refused.
+    pub refused_call: Option<usize>,
+    /// Whether it drives a search. It then outlives any rewind, and so do its settings.
+    pub is_searcher: bool,
 }
 
 /// The merged settings that are out of date.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Stale {
     pub bias: bool,
     pub masks: bool,
@@ -48,7 +54,7 @@ pub(crate) struct Stale {
 }
 
 /// The guests' masks, each with a bit for every token.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Masks {
     /// What every guest allows. It may be nothing.
     pub all: Option<Arc<[u32]>>,
@@ -73,6 +79,7 @@ pub(crate) struct Commands {
     pub finish: Option<(usize, Finish)>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Chain {
     /// The host's own handle, then each guest in the order in which it joined.
     pub members: Vec<Member>,
@@ -95,6 +102,12 @@ impl Default for Chain {
 impl Chain {
     pub fn has_required(&self) -> bool {
         self.members.iter().any(|member| member.is_required)
+    }
+
+    /// If a guest reviews calls: the index of the first that the client may not have.
+    pub fn call_limit(&self) -> Option<usize> {
+        let reviewers = self.members.iter().filter(|member| member.reviews_calls);
+        reviewers.map(|member| member.refused_call.unwrap_or(usize::MAX)).min()
     }
 
     /// The one member that has forced tokens queued.
@@ -120,8 +133,8 @@ impl Chain {
         let first = self.checkpoints.len().saturating_sub(count);
         let Some(earlier) = self.checkpoints.drain(first..).next() else { return };
         for (index, (member, settings)) in self.members.iter_mut().zip(earlier).enumerate() {
-            if index != rewinder {
-                (member.settings, member.finish) = (settings, None);
+            if index != rewinder && !member.is_searcher {
+                (member.settings, member.finish, member.refused_call) = (settings, None, None);
             }
         }
         self.stale = Stale { bias: true, masks: true, steering: true };

@@ -3,7 +3,7 @@
 use ws_core::Token;
 use ws_core::policy::Fault;
 
-use super::{ControlHandle, ControlState, check_magnitude, fault};
+use super::{ControlHandle, ControlState, StepKind, check_magnitude, fault};
 use crate::Finish;
 
 impl ControlHandle {
@@ -107,7 +107,7 @@ impl ControlHandle {
         let state = &mut *self.act("rewind");
         state.chain.members[self.member].rewound += undone;
         // The whole question is dropped, and the reply before it has passed already.
-        if state.current.as_ref().is_some_and(|now| now.is_question) {
+        if state.current.as_ref().is_some_and(|now| now.kind == StepKind::Question) {
             state.chain.rewind += undone as usize;
             return undone;
         }
@@ -129,10 +129,15 @@ impl ControlHandle {
         state.questions.insert(self.member, tokens);
     }
 
-    /// Ends the turn. A required guest's reason goes to the log alone.
+    /// Ends the turn.
     pub fn halt(&self, reason: String) {
-        self.intervene("halt", &reason);
+        self.end_turn("halt", reason);
+    }
+
+    /// A required guest's reason goes to the log alone.
+    pub(super) fn end_turn(&self, action: &'static str, reason: String) {
+        self.intervene(action, &reason);
         let reason = self.guard.as_ref().map_or(reason, |guard| guard.halt_reason());
-        self.act("halt").chain.members[self.member].finish = Some(Finish::Halted(reason));
+        self.act(action).chain.members[self.member].finish = Some(Finish::Halted(reason));
     }
 }

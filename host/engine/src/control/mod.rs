@@ -7,6 +7,7 @@
 mod chain;
 mod decode;
 mod guard;
+mod reply;
 mod workspace;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::mem::swap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_core::policy::Fault;
+use ws_core::reply::{FinishedCall, Place};
 use ws_core::{BackendError, BackendInfo, Steering, Token, lock};
 
 use self::chain::{Chain, Member};
@@ -45,6 +47,10 @@ pub struct ControlOptions {
     pub max_rewound: u32,
     /// The most forced tokens that may be queued.
     pub max_forced: u32,
+    /// The most branches that a search may run at once.
+    pub max_branches: u32,
+    /// The most tokens that it may draw, over all branches. Past that, each ends as if cut short.
+    pub max_branch_tokens: u32,
     /// What the workspace may do.
     pub hooks: HookConfig,
 }
@@ -57,6 +63,8 @@ impl Default for ControlOptions {
             max_withheld: 256,
             max_rewound: 4096,
             max_forced: 4096,
+            max_branches: 16,
+            max_branch_tokens: 1 << 17,
             hooks: HookConfig::default(),
         }
     }
@@ -76,18 +84,31 @@ pub struct ControlHandle {
     guard: Option<Arc<Guard>>,
 }
 
+/// What the token that guests are shown is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StepKind {
+    /// Drawn, and shown to a searcher before it joins the reply.
+    Draw,
+    /// The reply's newest.
+    Reply,
+    /// Part of a guest's question, which the model never reads.
+    Question,
+}
+
 /// What guests can read while they handle a token.
+#[derive(Clone)]
 pub(crate) struct StepView {
+    pub kind: StepKind,
     pub step: u32,
     /// None for a question that was asked before the first step.
     pub output: Option<OutputReader>,
-    /// Tokens that the client has not been sent, this one included.
+    /// Tokens that can still be rewound, this one included.
     pub unsent: usize,
-    /// Whether the token is part of a guest's question, which the model never reads.
-    pub is_question: bool,
+    pub place: Place,
+    pub finished_calls: Vec<FinishedCall>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ControlState {
     pub started: bool,
     /// The sequence's tokens while it lends them, and otherwise empty.
@@ -101,6 +122,8 @@ pub(crate) struct ControlState {
     taken_back: Vec<(usize, Token)>,
     pub workspace: WorkspaceState,
     pub trace: Trace,
+    /// What a searcher did before the coming step was traced.
+    pub early_actions: Vec<Action>,
     pub warnings: WarningState,
     note_bytes: usize,
 }
@@ -156,6 +179,20 @@ impl ControlHandle {
         Self { member: members.len() - 1, guard, ..self.clone() }
     }
 
+    /// This guest's handle on the sequence that `branch` is a handle on.
+    pub fn on(&self, branch: &Self) -> Self {
+        Self { state: branch.state.clone(), ..self.clone() }
+    }
+
+    /// This guest's handle on a copy of its sequence's state.
+    pub(crate) fn fork(&self) -> Self {
+        Self { state: Arc::new(Mutex::new(self.state().clone())), ..self.clone() }
+    }
+
+    pub(crate) fn options(&self) -> &ControlOptions {
+        &self.options
+    }
+
     pub(crate) fn member(&self) -> usize {
         self.member
     }
@@ -177,14 +214,17 @@ impl ControlHandle {
     }
 
     /// Traces a call that changes something, and locks the state for it.
-    fn act(&self, action: &'static str) -> MutexGuard<'_, ControlState> {
+    pub(crate) fn act(&self, action: &'static str) -> MutexGuard<'_, ControlState> {
         let mut state = self.state();
         let is_shown = self.options.trace && !self.is_required();
         if let Some(guest) = self.member.checked_sub(1).filter(|_| is_shown) {
-            let ControlState { started, current, trace, .. } = &mut *state;
-            let step = trace.steps.last_mut().filter(|_| current.is_some());
-            let actions =
-                if *started { step.map(|step| &mut step.actions) } else { Some(&mut trace.start) };
+            let ControlState { started, current, trace, early_actions, .. } = &mut *state;
+            let actions = match current.as_ref().map(|current| current.kind) {
+                _ if !*started => Some(&mut trace.start),
+                Some(StepKind::Draw) => Some(early_actions),
+                Some(_) => trace.steps.last_mut().map(|step| &mut step.actions),
+                None => None,
+            };
             let action = Action { guest, action };
             if let Some(actions) = actions.filter(|actions| !actions.contains(&action)) {
                 actions.push(action);
@@ -200,15 +240,17 @@ impl ControlHandle {
         mut step: Option<StepView>,
         call: impl FnOnce() -> T,
     ) -> T {
-        let mut exchange = || {
-            let state = &mut *self.state();
-            swap(&mut state.tokens, tokens);
-            swap(&mut state.current, &mut step);
-        };
-        exchange();
+        self.exchange(tokens, &mut step);
         let outcome = call();
-        exchange();
+        self.exchange(tokens, &mut step);
         outcome
+    }
+
+    /// Either half of [`Self::lend`].
+    pub(crate) fn exchange(&self, tokens: &mut SequenceTokens, step: &mut Option<StepView>) {
+        let state = &mut *self.state();
+        swap(&mut state.tokens, tokens);
+        swap(&mut state.current, step);
     }
 
     pub(crate) fn take_commands(&self) -> Commands {

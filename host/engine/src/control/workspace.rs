@@ -7,6 +7,7 @@ use ws_core::{MAX_OFFERS, Workspace, WorkspaceOutput};
 
 use super::{ControlHandle, check_magnitude, fault};
 use crate::Proposal;
+use crate::workspace_step::uses_adapter;
 
 /// Texts and cues that may wait to be handled.
 const MAX_QUEUED: usize = 1024;
@@ -55,7 +56,7 @@ impl Default for HookConfig {
 }
 
 /// The state that one step passes to the next. A rewind restores an earlier one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct CarriedState {
     pub slots: Vec<f32>,
     pub strength: Strength,
@@ -63,7 +64,7 @@ pub(crate) struct CarriedState {
     pub offers: Vec<f32>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct WorkspaceState {
     pub carried: CarriedState,
     /// The carried state before each step that can still be rewound.
@@ -122,6 +123,13 @@ impl WorkspaceState {
         self.cues.clear();
     }
 
+    /// Returns to the state before the step that was just recorded.
+    pub fn repeat_step(&mut self) {
+        if let Some(before) = self.history.pop_back() {
+            self.carried = before;
+        }
+    }
+
     /// Sums an embedding modulo `probe_dim`, scales it to unit RMS, and queues it as an input to the
     /// slots if there is room.
     pub fn offer_folded(&mut self, features: &[f32], probe_dim: usize) {
@@ -142,6 +150,11 @@ impl ControlHandle {
 
     pub(crate) fn hooks(&self) -> &HookConfig {
         &self.options.hooks
+    }
+
+    /// Whether a gate's answers have any effect: on an adapter, or in the trace.
+    pub fn reads_gate(&self) -> bool {
+        self.is_traced() || uses_adapter(self)
     }
 
     /// A hooked layer's probe features in this step; empty outside one.

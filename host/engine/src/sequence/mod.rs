@@ -1,19 +1,27 @@
-//! One request in the engine: its life from the queue to its last event.
+//! One branch of a reply: its tokens, its pages and its guests.
+//!
+//! What takes the cache runs on the engine's thread. `tick` and most of `fork` do not, and so can run
+//! on a worker.
 
+mod fork;
+mod outbox;
 mod output;
 mod step;
+mod tick;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::time::Instant;
 
 use ws_core::Token;
 use ws_core::reply::{OutputParser, Parsed};
 
+use self::outbox::Outbox;
+pub(crate) use self::output::Draw;
 use self::step::Chunk;
 pub(crate) use self::step::Plan;
 use crate::cache::KvCache;
-use crate::channel::{EngineCommand, EventSender};
+use crate::channel::EngineCommand;
 use crate::guests::Guests;
 use crate::recall_queue::{QueuedText, RecallQueue};
 use crate::sampler::Sampler;
@@ -30,15 +38,22 @@ pub(crate) enum Preempted {
 }
 
 pub(crate) struct Sequence {
-    pub client: EventSender,
-    pub slot: usize,
+    /// Its id among the reply's branches.
+    pub id: u32,
     /// Set once, when the sequence is over.
     pub end: Option<Result<Finish, Error>>,
     /// Set when it is first admitted.
     pub cached_tokens: Option<usize>,
-    pub deadline: Option<Instant>,
     /// Its tokens, and their pages.
     pub kv: SequenceKv,
+    /// The token that the last step sampled, until the guests have handled it.
+    pub draw: Option<Draw>,
+    /// The tokens that can no longer be rewound, until they are sent.
+    pub outbox: Outbox,
+    /// Whether a required guest ended it.
+    pub is_stopped_by_guard: bool,
+    /// Whether other choices wait to share its prompt.
+    pub has_followers: bool,
     control: ControlHandle,
     guests: Guests,
     sampler: Sampler,
@@ -46,7 +61,7 @@ pub(crate) struct Sequence {
     recall_queue: RecallQueue,
     parser: Option<Box<dyn OutputParser>>,
     max_tokens: usize,
-    stop_tokens: Vec<Token>,
+    stop_tokens: Arc<[Token]>,
     top_logprobs: usize,
     /// The prompt's logprobs, while they are being gathered.
     prompt_logprobs: Option<Vec<TokenLogprob>>,
@@ -54,19 +69,20 @@ pub(crate) struct Sequence {
     unsent: VecDeque<(TokenLogprob, Parsed)>,
     /// How many of those the controllers keep from the client between steps.
     withheld: usize,
-    /// How a controller has ended the turn. If it did so in `start`, prompt logprobs come first.
-    ended_by_guest: Option<Finish>,
+    /// How a guest ends the turn, and its member of the chain, until any question is reviewed.
+    ending: Option<(usize, Finish)>,
+    /// The sum of the reply's logprobs.
+    logprob: f64,
+    /// The step that it has gone back to, until its virtual KV follows.
+    rewound_to: Option<u32>,
+    /// A digest of all that the model reads before the reply, once another choice has asked.
+    opening: Option<[u8; 32]>,
     has_sampled: bool,
     chunk: Option<Chunk>,
 }
 
 impl Sequence {
-    pub fn new(
-        request: Request,
-        client: EventSender,
-        limits: ContextLimits,
-        engine: Sender<EngineCommand>,
-    ) -> Self {
+    pub fn new(request: Request, limits: ContextLimits, engine: Sender<EngineCommand>) -> Self {
         let Request { prompt, cache_scope, recall_at, control, gate, controllers, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
@@ -84,33 +100,34 @@ impl Sequence {
             recall_queue.report_evicted(&control, kv.trim_prompt());
         }
         let mut sequence = Self {
-            client,
-            slot: 0,
+            id: 0,
             end: None,
             cached_tokens: None,
-            deadline: request.deadline,
             max_tokens: request.max_tokens.unwrap_or(limits.context).min(kv.room()),
             kv,
+            draw: None,
+            outbox: Outbox::default(),
+            is_stopped_by_guard: false,
+            has_followers: false,
             guests: Guests { gate, controllers },
             sampler: Sampler::new(request.sampling, request.constraint, &control),
             control,
             steering: SteeringLog::default(),
             recall_queue,
             parser: request.parser,
-            stop_tokens: request.stop_tokens,
+            stop_tokens: request.stop_tokens.into(),
             top_logprobs: request.top_logprobs,
             prompt_logprobs: request.score_prompt.then(Vec::new),
             unsent: VecDeque::new(),
             withheld: 0,
-            ended_by_guest: None,
+            ending: None,
+            logprob: 0.0,
+            rewound_to: None,
+            opening: None,
             has_sampled: false,
             chunk: None,
         };
-        if let Err(error) = sequence.apply(sequence.control.take_commands(), None) {
-            sequence.end = Some(Err(error));
-        } else if sequence.prompt_logprobs.is_none() {
-            sequence.end = sequence.ended_by_guest.take().map(Ok);
-        }
+        sequence.apply(sequence.control.take_commands());
         sequence.poll();
         sequence
     }
@@ -118,6 +135,21 @@ impl Sequence {
     /// The coming step's number; none until a token has been sampled.
     fn step(&self) -> Option<u32> {
         self.has_sampled.then(|| self.kv.tokens.num_generated() as u32)
+    }
+
+    /// Whether it has not ended, and its guests must run before it can go on. If one ended the turn
+    /// in `start`, prompt logprobs come first.
+    pub fn wants_guests(&self) -> bool {
+        self.draw.is_some() || (self.ending.is_some() && self.prompt_logprobs.is_none())
+    }
+
+    /// Whether it could take part in a step, given pages.
+    pub fn is_runnable(&self) -> bool {
+        self.end.is_none() && !self.wants_guests() && !self.is_awaiting_recall()
+    }
+
+    pub fn has_trivial_guests(&self) -> bool {
+        self.guests.are_trivial()
     }
 
     pub fn len(&self) -> usize {
@@ -156,6 +188,9 @@ impl Sequence {
 
     /// Collects what guests and memory have sent.
     pub fn poll(&mut self) {
+        if self.end.is_some() || self.wants_guests() {
+            return;
+        }
         // Text before generation takes positions, of which real tokens keep at least half.
         let room = self.control.hooks().max_entries.min(self.kv.limits.context / 2);
         let room = match self.step() {
@@ -163,9 +198,7 @@ impl Sequence {
             Some(_) if self.control.info().spec.has_virtual_kv() => room,
             Some(_) => 0,
         };
-        if self.end.is_none() {
-            self.end = self.recall_queue.poll(&self.control, room).err().map(Err);
-        }
+        self.end = self.recall_queue.poll(&self.control, room).err().map(Err);
         if self.cached_tokens.is_none() {
             self.inline_texts();
         }

@@ -12,6 +12,7 @@ use crate::workspace_step::{OutOfPages, WorkspaceStep, uses_adapter};
 /// The tokens that a sequence runs in one step, and what it wants back.
 #[derive(Default)]
 pub(super) struct Chunk {
+    slot: usize,
     /// Indexes the first queued text if `is_recall`, and the sequence's tokens otherwise.
     pub range: Range<usize>,
     pub is_recall: bool,
@@ -41,10 +42,16 @@ pub(crate) enum Plan {
 
 impl Sequence {
     /// Plans a chunk of at most `tokens` tokens and `outputs` outputs.
-    pub fn plan(&mut self, cache: &mut KvCache, tokens: usize, outputs: usize) -> Plan {
+    pub fn plan(
+        &mut self,
+        cache: &mut KvCache,
+        slot: usize,
+        tokens: usize,
+        outputs: usize,
+    ) -> Plan {
         match self.next_chunk(cache, tokens, outputs) {
             Ok(Some(mut chunk)) => {
-                chunk.virtual_pages = self.virtual_pages();
+                (chunk.slot, chunk.virtual_pages) = (slot, self.virtual_pages());
                 let plan = Plan::Run { tokens: chunk.range.len(), outputs: chunk.outputs() };
                 self.chunk = Some(chunk);
                 plan
@@ -79,6 +86,9 @@ impl Sequence {
             self.steering.context_shift(self.kv.num_shifted_tokens - shifted);
             self.recall_queue.report_evicted(&self.control, evicted);
         }
+        if !self.kv.unshare(cache)? {
+            return Ok(None);
+        }
         let chunk = |range, is_recall| Chunk { range, is_recall, ..Chunk::default() };
         let (computed, text_index) = (self.kv.num_computed_tokens, self.text_index());
         while let Some(text) = self.recall_queue.texts.front().filter(|_| computed == text_index) {
@@ -94,14 +104,15 @@ impl Sequence {
         // Prompt logprobs cover every token of the prompt, the evicted ones too.
         let scored =
             self.prompt_logprobs.as_ref().map(|all| all.len() - self.kv.num_shifted_tokens);
+        // Synthesised entries are visible to a whole batch entry, and other choices share only the
+        // tokens before the one that they sample from.
+        let last_runs_alone = self.has_followers || uses_adapter(&self.control);
         let stops = [
             Some(computed + tokens),
             Some(self.steering.span(computed).end),
             Some(self.kv.limit()).filter(|&limit| limit > computed),
             Some(text_index).filter(|_| !self.recall_queue.texts.is_empty()),
-            // Synthesised entries are visible to a whole batch entry, so the token that makes them
-            // runs alone.
-            Some(self.len() - 1).filter(|&last| last > computed && uses_adapter(&self.control)),
+            Some(self.len() - 1).filter(|&last| last > computed && last_runs_alone),
             cache.state_stop(computed, self.branch_point(), self.first_rewindable()),
             // After a preemption, what is already scored is only recomputed.
             scored.map(|scored| if computed < scored { scored } else { computed + outputs }),
@@ -130,7 +141,7 @@ impl Sequence {
     pub fn batch_entry(&self) -> Option<BatchEntry<'_>> {
         let (chunk, kv) = (self.chunk.as_ref()?, &self.kv);
         let shared = BatchEntry {
-            slot: self.slot,
+            slot: chunk.slot,
             full_pages: &kv.table.full,
             window_pages: &kv.table.window,
             state: kv.table.state_pages(),

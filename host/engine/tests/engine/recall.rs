@@ -21,6 +21,10 @@ impl Memory for Always {
     fn evicted(&mut self, tokens: Vec<Token>) {
         assert!(!tokens.contains(&RECALLED), "recalled text is not the request's own");
     }
+
+    fn fork(&self) -> Box<dyn Memory> {
+        Box::new(Self(self.0.clone()))
+    }
 }
 
 /// No prompt of seed 0 holds this token.

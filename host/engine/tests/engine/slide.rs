@@ -21,6 +21,10 @@ impl Memory for Evictions {
     fn evicted(&mut self, tokens: Vec<Token>) {
         self.0.lock().unwrap().extend(tokens);
     }
+
+    fn fork(&self) -> Box<dyn Memory> {
+        Box::new(Self(self.0.clone()))
+    }
 }
 
 #[test]

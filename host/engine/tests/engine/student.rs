@@ -1,14 +1,10 @@
-use ws_core::{BackendOptions, CacheKind, ModelSpec, PoolSizes, StudentSpec};
+use ws_core::{BackendOptions, CacheKind, PoolSizes};
 use ws_engine::*;
 
 use crate::support::*;
 
-fn student() -> ModelSpec {
-    StudentSpec::default().of(&spec())
-}
-
 fn serve(backend: BackendOptions, options: EngineOptions) -> Engine {
-    start_on(&student(), backend, options)
+    start_on(&student_spec(), backend, options)
 }
 
 fn cold() -> Engine {
@@ -17,7 +13,7 @@ fn cold() -> Engine {
 
 /// Room for about this many states, beside the window pages of four sequences.
 fn with_states(states: u64) -> BackendOptions {
-    let bytes = |kind| PoolSizes::page_bytes(&student(), kind, 4);
+    let bytes = |kind| PoolSizes::page_bytes(&student_spec(), kind, 4);
     let kv_bytes = Some((2 * states * bytes(CacheKind::State)).max(16 * bytes(CacheKind::Window)));
     BackendOptions { max_sequences: 4, max_step_tokens: 32, kv_bytes, ..Default::default() }
 }

@@ -1,4 +1,4 @@
-use ws_core::policy::{Controller, Fault, Message, Recalled, Tick};
+use ws_core::policy::{Fault, Message, Recalled, Tick};
 use ws_core::{BackendOptions, CacheKind, ModelSpec, PoolSizes, Token, Workspace, WorkspaceShape};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_engine::*;
@@ -18,6 +18,10 @@ pub fn spec() -> ModelSpec {
 /// Every layer has full attention, so virtual KV can be compared with real text.
 pub fn dense_spec() -> ModelSpec {
     ModelSpec { layers: vec![CacheKind::Full; 2], window: 0, ..spec() }
+}
+
+pub fn student_spec() -> ModelSpec {
+    ws_core::StudentSpec::default().of(&spec())
 }
 
 pub fn start_on(spec: &ModelSpec, backend: BackendOptions, options: EngineOptions) -> Engine {

@@ -80,6 +80,10 @@ impl Memory for Slow {
     }
 
     fn evicted(&mut self, _: Vec<u32>) {}
+
+    fn fork(&self) -> Box<dyn Memory> {
+        Box::new(Self(self.0.clone()))
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ const BATCH: usize = 96;
 const VISIBLE: usize = 8;
 
 /// The passages of a conversation, some of which have left the model's context.
+#[derive(Clone)]
 pub struct InMemoryStore {
     embedder: Arc<dyn Embed>,
     passages: Vec<(Episode, Presence)>,

@@ -246,14 +246,24 @@ pub struct GuestsConfig {
     pub max_rewound: u32,
     /// The most forced tokens that it may queue.
     pub max_forced: u32,
+    /// The most branches that a search may run at once.
+    pub max_branches: u32,
+    /// The most tokens that it may generate, over all branches.
+    pub max_branch_tokens: u32,
     /// Options for the guests called `default`.
     pub default_options: DefaultOptions,
 }
 
 impl Default for GuestsConfig {
     fn default() -> Self {
-        let ControlOptions { max_withheld, max_rewound, max_forced, .. } =
-            ControlOptions::default();
+        let ControlOptions {
+            max_withheld,
+            max_rewound,
+            max_forced,
+            max_branches,
+            max_branch_tokens,
+            ..
+        } = ControlOptions::default();
         Self {
             dir: None,
             required: Chain::default(),
@@ -261,6 +271,8 @@ impl Default for GuestsConfig {
             max_withheld,
             max_rewound,
             max_forced,
+            max_branches,
+            max_branch_tokens,
             default_options: DefaultOptions::default(),
         }
     }

@@ -29,6 +29,8 @@ pub(super) fn check(config: &Config) -> Checked {
     within("guests.max_withheld", Some(guests.max_withheld), 0..=4096)?;
     within("guests.max_rewound", Some(guests.max_rewound), 0..=1 << 20)?;
     within("guests.max_forced", Some(guests.max_forced), 0..=1 << 20)?;
+    within("guests.max_branches", Some(guests.max_branches), 1..=64)?;
+    within("guests.max_branch_tokens", Some(guests.max_branch_tokens), 1..=1 << 30)?;
     check_limits(&guests.limits)?;
     profiles.iter().try_for_each(|(name, extra)| check_profile(name, extra, hooks))
 }

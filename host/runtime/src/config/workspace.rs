@@ -196,6 +196,8 @@ impl Config {
             max_withheld: self.guests.max_withheld,
             max_rewound: self.guests.max_rewound,
             max_forced: self.guests.max_forced,
+            max_branches: self.guests.max_branches,
+            max_branch_tokens: self.guests.max_branch_tokens,
             hooks: self.hook_config(),
         }
     }

@@ -13,7 +13,7 @@ const NEAR_BYTES: usize = 4096;
 
 /// A prompt, and the one run of tokens that the engine has evicted. That run begins in the prompt
 /// or after it, and may go on into the reply.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct EvictionMap {
     prompt: Vec<Token>,
     /// For each passage, whether it was left out of the prompt. Missing entries mean that it was

@@ -15,6 +15,7 @@ use super::{Error, RecallReport, passages, wording};
 /// A guest's cue may be of any length, and the embedder reads no more than this.
 const MAX_CUE_BYTES: usize = 2048;
 
+#[derive(Clone)]
 pub struct Searcher {
     session: Arc<Shared>,
     transcript: Arc<Transcript>,

@@ -22,7 +22,8 @@ struct Query {
 struct SearchQueue {
     /// Never held during a search, so the engine thread does not wait for one.
     queries: Mutex<VecDeque<Query>>,
-    searcher: Mutex<Searcher>,
+    /// Branches share one until they search.
+    searcher: Mutex<Arc<Searcher>>,
 }
 
 pub struct SequenceMemory {
@@ -34,7 +35,7 @@ pub struct SequenceMemory {
 }
 
 impl SequenceMemory {
-    pub fn new(searcher: Searcher, has_source: bool, workers: WorkerPool) -> Self {
+    pub fn new(searcher: Arc<Searcher>, has_source: bool, workers: WorkerPool) -> Self {
         let queue = SearchQueue { queries: Mutex::default(), searcher: Mutex::new(searcher) };
         Self { has_source, evicted: Vec::new(), queue: Arc::new(queue), workers }
     }
@@ -64,6 +65,12 @@ impl Memory for SequenceMemory {
         self.has_source = true;
         self.evicted.extend(tokens);
     }
+
+    fn fork(&self) -> Box<dyn Memory> {
+        let searcher = lock(&self.queue.searcher).clone();
+        let fork = Self::new(searcher, self.has_source, self.workers.clone());
+        Box::new(Self { evicted: self.evicted.clone(), ..fork })
+    }
 }
 
 impl SearchQueue {
@@ -73,7 +80,8 @@ impl SearchQueue {
         let mut searcher = lock(&self.searcher);
         let next = lock(&self.queries).pop_front();
         let Some(Query { evicted, cue, reply }) = next else { return };
-        reply(match catch_unwind(AssertUnwindSafe(|| searcher.recall(&evicted, &cue))) {
+        let search = || Arc::make_mut(&mut searcher).recall(&evicted, &cue);
+        reply(match catch_unwind(AssertUnwindSafe(search)) {
             Ok(answer) => answer.map_err(|error| error.to_string()),
             Err(_) => Err("the search failed unexpectedly; the server's log has the cause".into()),
         });

@@ -119,7 +119,7 @@ impl Session {
         let (layout, given) =
             (EvictionMap::new(request.prompt.clone(), absent), lock(log).in_prompt.clone());
         let searcher = Searcher::new(self.0.clone(), transcript.clone(), layout, given, budget);
-        let memory = SequenceMemory::new(searcher, has_source, memories.workers(owner));
+        let memory = SequenceMemory::new(searcher.into(), has_source, memories.workers(owner));
         request.memory = Some(Box::new(memory));
         if options.prompt_tokens == 0 {
             request.control.recall(String::new()).map_err(|fault| Error::Host(fault.0))?;

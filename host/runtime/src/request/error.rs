@@ -19,6 +19,9 @@ pub enum Error {
     /// The same, of the required guest of this name.
     #[error("the required guest `{0}` cannot run: {1}")]
     Required(String, ws_wasm::Error),
+    /// A chain has two guests that fork.
+    #[error("`{0}` and `{1}` both search, and a reply can have only one search")]
+    TwoSearchers(String, String),
     /// A guest was named where none can run.
     #[error("this server runs no guests, because hooks.enabled is false")]
     GuestsDisabled(Kind),

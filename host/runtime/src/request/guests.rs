@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use ws_core::policy::Gate;
-use ws_engine::Link;
+use ws_engine::{Gate, Link, Search};
 use ws_wasm::{Context, Guest, Kind, Registry};
 
 use super::Error;
@@ -123,8 +122,15 @@ impl Guests {
 
     /// Starts them all on one sequence. A required guest is never recorded.
     pub(super) fn start(&self, context: &Context) -> Result<Started, Error> {
+        let searchers =
+            self.all().map(|(chosen, _)| &chosen.guest).filter(|guest| guest.is_searcher());
+        let searchers: Vec<&str> = searchers.map(|guest| guest.name()).collect();
+        if let [first, second, ..] = searchers[..] {
+            return Err(Error::TwoSearchers(first.into(), second.into()));
+        }
+        let forks = !searchers.is_empty();
         let rewinders = self.all().filter(|(chosen, _)| chosen.guest.can_rewind()).count();
-        let (mut links, mut gate) = (Vec::new(), None);
+        let mut started = Started::default();
         for (SelectedGuest { guest, options, .. }, is_required) in self.all() {
             let blame = |error| match is_required {
                 true => Error::Required(guest.name().into(), error),
@@ -132,19 +138,32 @@ impl Guests {
             };
             let control = context.control.join(guest.name(), is_required);
             let recorder = context.recorder.clone().filter(|_| !is_required);
+            let is_observed = recorder.is_some() || control.reads_gate();
             let context = Context { control: control.clone(), recorder, ..context.clone() };
             if guest.kind() == Kind::Gate {
-                gate = Some(guest.start_gate(context, options).map_err(blame)?);
-                continue;
+                let gate = match forks {
+                    true => guest.start_journaled_gate(context, options),
+                    false => guest.start_gate(context, options),
+                };
+                // Copying a gate for each branch would be wasted if nothing reads its answers.
+                started.gate = Some(gate.map_err(blame)?).filter(|_| is_observed || !forks);
+            } else if guest.is_searcher() {
+                started.search = Some(guest.start_search(context, options).map_err(blame)?);
+            } else {
+                let controller = match forks || rewinders > usize::from(guest.can_rewind()) {
+                    true => guest.start_journaled(context, options),
+                    false => guest.start_controller(context, options),
+                };
+                started.controllers.push(Link { control, controller: controller.map_err(blame)? });
             }
-            let controller = match rewinders > usize::from(guest.can_rewind()) {
-                true => guest.start_journaled(context, options),
-                false => guest.start_controller(context, options),
-            };
-            links.push(Link { control, controller: controller.map_err(blame)? });
         }
-        Ok((links, gate))
+        Ok(started)
     }
 }
 
-type Started = (Vec<Link>, Option<Box<dyn Gate>>);
+#[derive(Default)]
+pub(super) struct Started {
+    pub controllers: Vec<Link>,
+    pub search: Option<Search>,
+    pub gate: Option<Box<dyn Gate>>,
+}

@@ -17,6 +17,7 @@ use ws_tokenizer::ShouldContinue;
 use ws_wasm::{Context, Recorder};
 
 pub use self::error::Error;
+use self::guests::Started;
 pub use self::guests::{DEFAULT_GUEST, Guests, SelectedGuest};
 use crate::Runtime;
 use crate::config::{Config, Overflow};
@@ -157,7 +158,8 @@ impl<'a> RequestBuilder<'a> {
         recorder: Option<Recorder>,
     ) -> Context {
         let tokenizer = self.runtime.tokenizer.clone();
-        Context { control: control.clone(), tokenizer, messages: messages.clone(), recorder }
+        let (control, reasoning) = (control.clone(), self.runtime.chat.reasoning_markup());
+        Context { control, tokenizer, reasoning, messages: messages.clone(), recorder }
     }
 
     /// The tokens of recalled text that fit beside a prompt of this length.
@@ -191,7 +193,7 @@ impl<'a> RequestBuilder<'a> {
         if self.ignore_eos && constraint.is_some() {
             return Err(Error::IgnoredEos);
         }
-        let (controllers, gate) = self.guests.start(&context)?;
+        let Started { controllers, search, gate } = self.guests.start(&context)?;
         let mut request = Request {
             prompt: prepared.prompt().to_vec(),
             control,
@@ -208,6 +210,7 @@ impl<'a> RequestBuilder<'a> {
             // No owner's name holds a line break, so no salt can spell another's scope.
             cache_scope: format!("{}\n{}", self.owner, self.cache_salt),
             controllers,
+            search,
             gate,
             constraint,
             parser: Some(prepared.output_parser(self.ignore_eos)),

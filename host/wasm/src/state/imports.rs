@@ -1,31 +1,17 @@
 //! The imports of controllers and gates, turned into [`Call`]s.
 
 use wasmtime::component::Resource;
-use wasmtime::{Result, bail, format_err};
+use wasmtime::{Result, format_err};
 use ws_core::Token;
 use ws_core::policy::Message;
 
 use crate::bindings::ws::host::{decode, memory, observe, request, types, workspace};
-use crate::call::{Call, ITEM_COST, Value};
+use crate::call::{Call, ITEM_COST};
 use crate::exact::Float;
 use crate::resources::MessageIndex;
 use crate::state::State;
 
-/// Makes a call, and unwraps the variant of [`Value`] that answers it.
-macro_rules! fetch {
-    ($state:expr, $call:expr, $variant:ident) => {
-        match $state.import($call)? {
-            Value::$variant(value) => value,
-            _ => bail!("the recording holds an answer of the wrong type"),
-        }
-    };
-}
-
 impl State {
-    fn command(&mut self, call: Call) -> Result<()> {
-        self.import(call).map(|_| ())
-    }
-
     fn message(&self, handle: &Resource<MessageIndex>) -> Result<&Message> {
         let index = self.table.get(handle)?.0;
         let message = self.facts.messages.get(index).or(self.reply.as_ref());

@@ -1,7 +1,20 @@
 //! The host's side of one instance.
 
+/// Makes a call, and unwraps the variant of [`Value`] that answers it.
+macro_rules! fetch {
+    ($state:expr, $call:expr, $variant:ident) => {
+        match $state.import($call)? {
+            $crate::call::Value::$variant(value) => value,
+            _ => wasmtime::bail!("the recording holds an answer of the wrong type"),
+        }
+    };
+}
+
+// Declared after the macro, which they use.
+mod branches;
 mod episodes;
 mod imports;
+mod reply;
 pub(crate) mod wasi;
 
 use std::sync::Arc;
@@ -58,6 +71,10 @@ impl State {
         let value = result?;
         self.meter.charge(value.size())?;
         Ok(value)
+    }
+
+    fn command(&mut self, call: Call) -> Result<()> {
+        self.import(call).map(|_| ())
     }
 
     /// Charges for handing text to the guest.

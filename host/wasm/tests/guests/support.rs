@@ -6,8 +6,9 @@ use std::sync::{Arc, LazyLock};
 use serde_json::Value;
 use wit_component::StringEncoding;
 use ws_core::BackendOptions;
-use ws_core::policy::{Controller, Message, Tick};
+use ws_core::policy::{Message, Tick};
 use ws_cpu::{CpuBackend, CpuOptions};
+use ws_engine::Controller;
 use ws_engine::{ControlOptions, Engine, EngineOptions};
 use ws_model::{DType, synth};
 use ws_tokenizer::Tokenizer;
@@ -123,6 +124,7 @@ pub fn context(seed: u64, recorder: Option<Recorder>) -> Context {
     Context {
         control: ENGINE.control(ControlOptions { seed, ..ControlOptions::default() }),
         tokenizer: Arc::new(Tokenizer::of_bytes(&[], &[], None)),
+        reasoning: None,
         messages: vec![message; 4].into(),
         recorder,
     }

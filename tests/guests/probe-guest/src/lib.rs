@@ -10,7 +10,7 @@ use std::hint::black_box;
 
 use serde::Deserialize;
 use ws_guest::{
-    Controller, Result, Tick, Token, decode, json, memory, observe, request, workspace,
+    Controller, Result, Tick, Token, decode, json, memory, observe, reply, request, workspace,
 };
 
 #[derive(Default, Deserialize)]
@@ -41,6 +41,8 @@ enum Action {
     Temperature(f32),
     Force(Vec<Token>),
     Say(String),
+    /// Forces a special token.
+    Mark(String),
     Withhold(u32),
     Rewind(u32),
     Ask(String),
@@ -52,6 +54,8 @@ enum Action {
     Retain(u32),
     Recall(String),
     Remember(Episode),
+    /// Notes the section of the token, and the next one.
+    Sections,
     Spin,
     Hoard,
     Chatter,
@@ -93,6 +97,7 @@ impl Action {
             Self::Temperature(value) => decode::temperature(value),
             Self::Force(tokens) => decode::force(&tokens),
             Self::Say(text) => decode::force(&request::encode(&text)),
+            Self::Mark(name) => decode::force(request::special(&name).as_slice()),
             Self::Withhold(count) => decode::withhold(count),
             Self::Rewind(count) => request::note("rewound", decode::rewind(count)),
             Self::Ask(question) => decode::ask(&question),
@@ -106,6 +111,12 @@ impl Action {
             Self::Remember(Episode { goal, decision, outcome, tags }) => {
                 let tags: Vec<&str> = tags.iter().map(String::as_str).collect();
                 memory::remember(&goal, &decision, &outcome, &tags);
+            }
+            Self::Sections => {
+                request::note(
+                    "sections",
+                    [reply::section(), reply::next_section()].map(|it| format!("{it:?}")),
+                );
             }
             Self::Spin => loop {
                 black_box(0);

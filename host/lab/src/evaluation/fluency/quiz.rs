@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 use rand::Rng;
 use rand::rngs::StdRng;
 use ws_core::Token;
-use ws_core::policy::{Controller, Fault, Tick};
+use ws_core::policy::{Fault, Tick};
 use ws_engine::ControlHandle;
+use ws_engine::Controller;
 use ws_tokenizer::Tokenizer;
 
 use crate::evaluation::tasks::facts::{NAMES, shuffled};

@@ -10,6 +10,9 @@ const ALTERNATIVES = 5;
 /** Options to start from, for built-in controllers. */
 const EXAMPLES = new Map([
   ["phrase-ban", '{"phrases": ["the"], "ignore_case": true}'],
+  ["beam", '{"width": 4}'],
+  ["best-of", '{"n": 4}'],
+  ["call-guard", '{"deny": ["delete_.*"]}'],
   ["loop-breaker", '{"repeats": 3}'],
   ["reasoning-budget", '{"tokens": 64}'],
 ]);

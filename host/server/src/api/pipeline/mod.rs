@@ -128,6 +128,7 @@ fn refusal<E: Endpoint>(error: impl Into<request::Error>) -> ApiError {
         error @ request::Error::GuestsDisabled(kind) => {
             ApiError::unsupported(guest_param(kind), error)
         }
+        error @ request::Error::TwoSearchers(..) => ApiError::invalid("extra.controller", error),
         error @ request::Error::IgnoredEos => ApiError::invalid("ignore_eos", error),
         request::Error::Memory(error) => ApiError::from_memory(error),
     }

@@ -18,7 +18,7 @@ pub struct Usage {
     pub prompt: usize,
     /// Those of them that came from the prefix cache.
     pub cached: usize,
-    /// Tokens generated, end-of-turn tokens included.
+    /// Tokens generated, with end-of-turn tokens and those of discarded branches and calls.
     pub completion: usize,
     /// Those of them that were reasoning.
     pub reasoning: usize,
@@ -98,6 +98,7 @@ impl Report {
         if choice.is_multiple_of(self.n) {
             self.usage.cached += outcome.cached_tokens;
         }
+        self.usage.completion += outcome.discarded_tokens;
         self.evicted_tokens += outcome.evicted_tokens;
         if let Some(recorder) =
             self.guests.recorders.get(choice).filter(|_| self.guests.has_required)
@@ -115,6 +116,9 @@ impl Report {
             Finish::Halted(reason) => entry["halt_reason"] = json!(reason),
             Finish::Asked(question) => entry["question"] = json!(question),
             Finish::Stop | Finish::Length => {}
+        }
+        if outcome.discarded_tokens > 0 {
+            entry["discarded_tokens"] = json!(outcome.discarded_tokens);
         }
         if self.traced {
             entry["trace"] = self.trace_of(outcome);
