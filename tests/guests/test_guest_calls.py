@@ -6,7 +6,7 @@ import pytest
 from probing import link
 
 from api.exchanges import CHAT, RESPONSES, calls, choices, content, finish_reasons, function, user
-from support import Server
+from support import Server, vocabulary
 
 TOOLS = [function("read", path={"type": "string"}), function("erase", path={"type": "string"})]
 GUARD = {"name": "call-guard", "options": {"deny": [{"name": "erase", "arguments": {"path": "/vault.*"}}]}}
@@ -117,9 +117,10 @@ def test_nothing_gets_a_call_past_a_required_guard(server, syntax):
     assert 'guest="call-guard",action="refuse"' in server.http.get("/metrics").text
 
 
-def test_a_required_call_that_is_refused_leaves_the_reply_incomplete(server):
+def test_a_required_call_that_is_refused_leaves_the_reply_incomplete(server, syntax):
     tool = function("erase")
     tool["function"] |= {"strict": True, "parameters": tool["function"]["parameters"] | {"additionalProperties": False}}
     guard = {"name": "call-guard", "options": {"allow": []}}
-    reply = server.chat(**request(guard, tools=[tool], tool_choice="required", reasoning_effort="none"))
+    hurry = {vocabulary.harmony().id("<|end|>"): 100} if syntax == "harmony" else {}
+    reply = server.chat(**request(guard, tools=[tool], tool_choice="required", logit_bias=hurry))
     assert reply["extra"]["halt_reason"] and reply["choices"][0]["finish_reason"] == "length"

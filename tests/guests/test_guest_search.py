@@ -8,7 +8,7 @@ from probing import PROMPT, ban, kept, letter, link, notes, only
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from api.exchanges import CHAT, COMPLETIONS, RESPONSES, bounded, calls, content, joined, refusal, user
-from support import Server
+from support import Server, vocabulary
 from support.server import run
 
 QUESTIONS = [
@@ -85,10 +85,12 @@ def test_usage_counts_every_branch(probe_server, name, generated):
 @pytest.mark.parametrize("model", ["tiny_llama", "tiny_gpt_oss"])
 def test_it_keeps_to_a_schema_and_makes_calls(request, serve, model):
     server = serve(request.getfixturevalue(model))
+    # Random weights would never end a stretch of reasoning.
+    hurry = {vocabulary.harmony().id("<|end|>"): 100} if model == "tiny_gpt_oss" else {}
     tool = bounded("tide", port=["Oban", "Wick"], unit=["m", "ft"])
     schema = {"name": "tide", "strict": True, "schema": tool["function"]["parameters"]}
     for search in SEARCHES.values():
-        fields = {"max_tokens": 400, "reasoning_effort": "none"} | search
+        fields = {"max_tokens": 400, "logit_bias": hurry} | search
         reply = server.chat("Tide?", response_format={"type": "json_schema", "json_schema": schema}, **fields)
         assert json.loads(content(reply))["port"] in ("Oban", "Wick")
         reply = server.chat("Tide?", tools=[tool], tool_choice="required", parallel_tool_calls=False, **fields)
