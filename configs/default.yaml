@@ -139,6 +139,8 @@ server:
   max_body_bytes: 8388608
   # The most choices in one request.
   max_n: 16
+  # Whether /v1/activations answers.
+  activations: true
   # The largest JSON schema.
   max_schema_bytes: 131072
   # Bearer tokens for the API; WS_HOST_API_KEY adds one. With none, the API is open. Keys of one

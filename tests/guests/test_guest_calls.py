@@ -100,6 +100,7 @@ def test_nothing_gets_a_call_past_a_required_guard(server, syntax):
     length = len(server.chat(**request(says(markup)))["extra"]["trace"]["steps"])
     ways = [request(says(markup), "beam"), request(says(markup), "best-of"), request(says(markup), n=2)]
     ways += [request(says(markup), stream=True), request(says(markup), ignore_eos=True, max_tokens=length)]
+    ways += [request(says(markup.replace("<|message|>", " ")))]
     for cut in range(length - 16, length + 1):
         ways += [request(says(markup), max_tokens=cut), request(says(markup, steps=[[cut - 1, {"halt": "now"}]]))]
     for fields in ways:
@@ -108,7 +109,7 @@ def test_nothing_gets_a_call_past_a_required_guard(server, syntax):
         if not fields.get("stream"):
             extra = response.json()["extra"]
             for choice in extra.get("choices", [extra]):
-                assert "/v" not in "".join(step["text"] for step in choice["trace"]["steps"])
+                assert not re.search("/v|erase", "".join(step["text"] for step in choice["trace"]["steps"]))
 
     tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
     fields = {"input": "Tidy up.", "tools": tools, "extra": {"controller": says(markup)}}

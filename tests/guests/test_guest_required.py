@@ -157,6 +157,11 @@ def test_its_options_and_undone_tokens_are_in_no_trace_or_recording(banning, con
         assert ticks == expected[: len(ticks)]
 
 
+def test_a_search_does_not_count_what_it_took_back(banning):
+    reply = answer(banning, {"extra": {"controller": {"name": "best-of", "options": {"n": 1}}}})
+    assert (reply["usage"]["completion_tokens"], reply["extra"].get("discarded_tokens")) == (12, None)
+
+
 def test_nor_are_the_branches_of_a_search(banning):
     response = post(banning, {"extra": {"controller": "beam", "trace": True, "record": True}})
     extra = response.json()["extra"]

@@ -31,9 +31,10 @@
 //! ```
 //!
 //! Built for `wasm32-unknown-unknown`, the functions of [`request`], [`observe`], [`decode`],
-//! [`reply`], [`branches`], [`workspace`] and [`memory`] call the real host. Built natively, they call
-//! the fake one in `testing`.
+//! [`activations`], [`reply`], [`branches`], [`workspace`] and [`memory`] call the real host. Built
+//! natively, they call the fake one in `testing`.
 
+pub mod activations;
 pub mod branches;
 pub mod decode;
 mod guest;

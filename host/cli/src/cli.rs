@@ -47,6 +47,9 @@ pub enum Command {
     /// Fit a steering direction or a linear probe to contrasting prompts
     #[command(after_help = ws_lab::direction::EXAMPLES)]
     Direction(ws_lab::direction::Args),
+    /// Write a dataset's activations to safetensors shards
+    #[command(after_help = ws_lab::activations::EXAMPLES)]
+    Activations(ws_lab::activations::Args),
     /// Make and distil a hybrid student, whose cache does not grow with the context
     Student(ws_lab::student::Args),
     /// Print a shell's completion script

@@ -47,6 +47,7 @@ fn main() -> ExitCode {
         Command::Calibrate(args) => ws_lab::calibrate::run(args),
         Command::Train(args) => ws_lab::train::run(args),
         Command::Direction(args) => ws_lab::direction::run(args),
+        Command::Activations(args) => ws_lab::activations::run(args),
         Command::Student(args) => ws_lab::student::run(args),
         Command::Completions(args) => completions::run(args, Cli::command()),
         Command::SchemaTrial => schema_trial::run(),

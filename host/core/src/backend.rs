@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKind, ModelSpec, PoolSizes, Token, Workspace};
+use crate::{CacheKind, Encoder, ModelSpec, PoolSizes, Tap, Token, Workspace};
 
 /// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`]; a page of
 /// [`CacheKind::State`] holds those layers' states at one cache index instead.
@@ -38,6 +38,18 @@ pub trait Backend: Send {
     /// What the workspace did for one of the last step's outputs: the sampled token of a batch
     /// entry that had a [`BatchEntry::workspace`].
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError>;
+
+    /// What one of the last step's taps read, token after token. `index` counts the taps that read,
+    /// over the whole batch.
+    fn reading(&mut self, index: usize) -> Result<&[f32], BackendError>;
+
+    /// The logits that the final norm and the head make of `[rows, hidden]` activations. There are at
+    /// most [`crate::MAX_ROWS`] rows, and no more than a step's outputs. The last step's outputs stay.
+    fn unembed(&mut self, rows: &[f32]) -> Result<Vec<f32>, BackendError>;
+
+    /// An encoder's `[rows, features]` for such rows. A backend may keep its copy of the encoder for
+    /// as long as the `Arc` lives.
+    fn encode(&mut self, encoder: &Arc<Encoder>, rows: &[f32]) -> Result<Vec<f32>, BackendError>;
 
     /// The indexes of the last step's batch entries in which a value was too large for the type
     /// that the device keeps it in, and was clamped.
@@ -142,6 +154,11 @@ pub struct BatchEntry<'a> {
     pub steering: &'a [Option<Arc<[f32]>>],
     /// An index into `tokens`.
     pub steered_from: usize,
+    /// Those of one point run in this order, and at `resid_mid` before the hook.
+    pub taps: &'a [Tap],
+    /// If set, the entry has no outputs and needs only this many layers. The KV of the others is then
+    /// undefined.
+    pub depth: Option<usize>,
     /// `targets[i]` is scored as the successor of `tokens[i]`. With a `sampling`, it is shorter
     /// than `tokens`.
     pub targets: &'a [Token],
@@ -149,6 +166,11 @@ pub struct BatchEntry<'a> {
     pub sampling: Option<SamplingMetadata>,
     /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
     pub workspace: Option<WorkspaceInput<'a>>,
+}
+
+/// The layers that a step must run, of a model that has `layers`.
+pub fn step_depth(batch: &[BatchEntry<'_>], layers: usize) -> usize {
+    batch.iter().map(|entry| entry.depth.unwrap_or(layers)).max().unwrap_or(layers)
 }
 
 /// The recurrent states before and after a batch entry. The first is not overwritten, so a rewind

@@ -10,8 +10,10 @@ pub mod files;
 pub mod policy;
 mod pools;
 pub mod reply;
+mod sae;
 mod seeded;
 mod spec;
+mod tap;
 mod workspace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -20,8 +22,10 @@ pub use backend::*;
 pub use error::{Error, Result};
 pub use family::SWIGLU_LIMIT;
 pub use pools::PoolSizes;
+pub use sae::*;
 pub use seeded::SplitMix64;
 pub use spec::*;
+pub use tap::*;
 pub use workspace::*;
 
 /// An index into the vocabulary.

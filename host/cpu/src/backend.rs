@@ -1,16 +1,19 @@
 //! The [`Backend`] itself: check a step, run the pass, and read its outputs.
 
+use std::sync::Arc;
+
 use ws_core::{
-    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Output, PageId,
-    PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
+    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Encoder, Output,
+    PageId, PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
 };
 use ws_model::Weights;
 
 use crate::device::{CpuOptions, Device};
 use crate::forward::{Decoder, ForwardOutput};
 use crate::logits::{self, Softmax};
-use crate::ops::Rotation;
+use crate::ops::{Rotation, dot};
 use crate::simd::Isa;
+use crate::thread_pool::strips;
 use crate::{check, sample};
 
 const DEFAULT_KV_BYTES: u64 = 4 << 30;
@@ -112,6 +115,31 @@ impl Backend for CpuBackend {
         self.last.workspace_outputs[output].clone().ok_or_else(|| {
             BackendError::Unsupported(format!("the workspace did not run for output {output}"))
         })
+    }
+
+    fn reading(&mut self, index: usize) -> Result<&[f32], BackendError> {
+        check::index("a reading", index, self.last.readings.len())?;
+        Ok(&self.last.readings[index])
+    }
+
+    fn unembed(&mut self, rows: &[f32]) -> Result<Vec<f32>, BackendError> {
+        self.decoder.unembed(rows)
+    }
+
+    fn encode(&mut self, encoder: &Arc<Encoder>, rows: &[f32]) -> Result<Vec<f32>, BackendError> {
+        const STRIP: usize = 256;
+        let (hidden, features) = (self.info.spec.hidden_size, encoder.bias.len());
+        let mut encoded = encoder.bias.repeat(rows.len() / hidden);
+        let tasks = strips(&mut encoded, features, STRIP).into_iter();
+        let tasks = tasks.zip(encoder.weights.chunks(STRIP * hidden));
+        self.decoder.device.thread_pool.for_each(tasks, |(mut outputs, weights)| {
+            for (feature, weights) in weights.chunks_exact(hidden).enumerate() {
+                for (output, row) in outputs.iter_mut().zip(rows.chunks_exact(hidden)) {
+                    output[feature] += dot(weights, row);
+                }
+            }
+        });
+        Ok(encoded)
     }
 
     fn move_pages(

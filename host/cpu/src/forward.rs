@@ -1,6 +1,8 @@
 //! The forward pass: the same for every model family, over all the tokens of a step at once.
 
-use ws_core::{BackendError, BackendOptions, BatchEntry, CacheKind, WorkspaceOutput};
+use ws_core::{
+    BackendError, BackendOptions, BatchEntry, CacheKind, Point, Site, WorkspaceOutput, step_depth,
+};
 use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
@@ -10,6 +12,7 @@ use crate::device::Device;
 use crate::hooks::HookRunner;
 use crate::ops::{Rotation, add_scaled, gather};
 use crate::student::{LayerInput, Student};
+use crate::taps::TapRunner;
 
 /// A model, its KV, and what it runs on.
 pub(crate) struct Decoder {
@@ -30,6 +33,8 @@ pub(crate) struct ForwardOutput {
     pub residuals: Vec<Vec<f32>>,
     /// None where the workspace did not run.
     pub workspace_outputs: Vec<Option<WorkspaceOutput>>,
+    /// For each tap that reads.
+    pub readings: Vec<Vec<f32>>,
 }
 
 impl Decoder {
@@ -76,7 +81,10 @@ impl Decoder {
             weights.embedding.dequantize_row(token.seq.tokens[token.index] as usize, out);
         }
 
-        for (index, layer) in weights.layers.iter().enumerate() {
+        let (mut taps, depth) =
+            (TapRunner::new(batch, width), step_depth(batch, weights.layers.len()));
+        for (index, layer) in weights.layers[..depth].iter().enumerate() {
+            let at = |site| Point { layer: index, site };
             let input = device.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);
             let call = LayerInput { device, spec, layer: index, batch, input: &input };
             let sinks = layer.sinks.as_deref();
@@ -98,31 +106,56 @@ impl Decoder {
                 }
             };
 
-            // Once the last layer has its KV, only the tokens with an output matter.
-            if index + 1 == weights.layers.len() {
+            // Once the last layer has its KV, only the tokens with an output or a tap matter.
+            if index + 1 == depth && !taps.any(|point| point.layer == index) {
                 attended = outputs_of(&tokens, &attended, spec.heads * spec.head_dim);
                 hidden = outputs_of(&tokens, &hidden, width);
                 tokens.retain(BatchToken::has_output);
             }
-            let [update] = device.project(&attended, [&layer.output])?;
+            let [mut update] = device.project(&attended, [&layer.output])?;
+            taps.run(at(Site::AttnOut), &mut update);
             add_scaled(&mut hidden, &update, 1.0);
             // The experts need the most memory, so free these buffers first.
             drop((input, attended, update));
+            taps.run(at(Site::ResidMid), &mut hidden);
             hooks.read_and_write(index, &tokens, &mut hidden);
-            self.feed_forward(layer, &mut hidden)?;
+
+            let input = device.rms_norm(&hidden, &layer.expert_norm, spec.norm_eps);
+            if taps.any(|point| point == at(Site::MlpOut)) {
+                let mut update = vec![0.0; hidden.len()];
+                self.feed_forward(layer, input, &mut update)?;
+                taps.run(at(Site::MlpOut), &mut update);
+                add_scaled(&mut hidden, &update, 1.0);
+            } else {
+                self.feed_forward(layer, input, &mut hidden)?;
+            }
+            taps.run(at(Site::ResidPost), &mut hidden);
         }
 
-        let input = device.rms_norm(&hidden, &weights.output_norm, spec.norm_eps);
-        let [logits] = device.project(&input, [&self.head])?;
+        let logits = self.unembed(&outputs_of(&tokens, &hidden, width))?;
+        tokens.retain(BatchToken::has_output);
         let workspace_outputs = hooks.workspace_outputs(&tokens);
-        Ok(ForwardOutput { logits, residuals: hooks.residuals, workspace_outputs })
+        let (residuals, readings) = (hooks.residuals, taps.readings);
+        Ok(ForwardOutput { logits, residuals, workspace_outputs, readings })
     }
 
-    /// Adds a layer's experts to the residual. Each expert runs once, on the tokens that chose it.
-    fn feed_forward(&self, layer: &Layer, hidden: &mut [f32]) -> Result<(), BackendError> {
+    /// The final norm and the head.
+    pub fn unembed(&self, hidden: &[f32]) -> Result<Vec<f32>, BackendError> {
+        let Weights { output_norm, spec, .. } = &self.weights;
+        let input = self.device.rms_norm(hidden, output_norm, spec.norm_eps);
+        let [logits] = self.device.project(&input, [&self.head])?;
+        Ok(logits)
+    }
+
+    /// Adds a layer's experts to `hidden`. Each expert runs once, on the tokens that chose it.
+    fn feed_forward(
+        &self,
+        layer: &Layer,
+        input: Vec<f32>,
+        hidden: &mut [f32],
+    ) -> Result<(), BackendError> {
         let spec = &self.weights.spec;
         let width = spec.hidden_size;
-        let input = self.device.rms_norm(hidden, &layer.expert_norm, spec.norm_eps);
         let Some(router) = &layer.router else {
             add_scaled(hidden, &self.expert(&layer.experts[0], input)?, 1.0);
             return Ok(());

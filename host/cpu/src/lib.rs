@@ -20,6 +20,7 @@ mod ops;
 mod sample;
 mod simd;
 mod student;
+mod taps;
 mod thread_pool;
 
 pub use backend::CpuBackend;

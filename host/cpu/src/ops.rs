@@ -8,6 +8,16 @@ use crate::simd::{Kernel, LANES, Simd};
 /// Tokens in one task.
 const TASK_TOKENS: usize = 16;
 
+/// Sums in sixteen lanes, which the compiler can keep in vectors.
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut sums = [0.0; 16];
+    for (a, b) in a.iter().zip(b) {
+        (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
 /// `out += scale * values`.
 pub(crate) fn add_scaled(out: &mut [f32], values: &[f32], scale: f32) {
     for (out, value) in out.iter_mut().zip(values) {

@@ -33,18 +33,6 @@ struct NormArgs {
     u32* clamps;
 };
 
-constexpr int QUADS = HIDDEN / 4, EACH = ceil_div(QUADS, THREADS);
-
-#define FOR_OWN_QUADS UNROLL for (int i = 0, at = threadIdx.x; i < EACH; i++, at += THREADS) if (at < QUADS)
-
-DEVICE float4 add_scaled(float4 a, float4 b, float scale) {
-    return {a.x + b.x * scale, a.y + b.y * scale, a.z + b.z * scale, a.w + b.w * scale};
-}
-DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-DEVICE float4 unpack_quad(uint2 bits) {
-    float2 low = unpack_f16(bits.x), high = unpack_f16(bits.y);
-    return {low.x, low.y, high.x, high.y};
-}
 DEVICE uint2 pack_quad(float4 x, float4 gain, float scale) {
     return {pack_f16(x.x * scale * gain.x, x.y * scale * gain.y), pack_f16(x.z * scale * gain.z, x.w * scale * gain.w)};
 }

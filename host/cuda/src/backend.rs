@@ -1,10 +1,11 @@
 //! The backend: a model's shards, run one after another.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use ws_core::{
-    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, GpuInfo, Output,
-    PageId, PoolSizes, SpilledPage, Token, WorkspaceOutput,
+    Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Encoder, GpuInfo,
+    Output, PageId, PoolSizes, SpilledPage, Token, WorkspaceOutput,
 };
 use ws_model::Weights;
 
@@ -114,6 +115,20 @@ impl Backend for CudaBackend {
             None => workspace.map(|own| self.shards[0].readback.workspace_output(own, output)),
         };
         found.ok_or_else(|| no_such("reading"))
+    }
+
+    fn reading(&mut self, index: usize) -> Result<&[f32]> {
+        let found = self.shards.iter_mut().find_map(|shard| shard.taps.reading(index));
+        found.ok_or_else(|| no_such("reading"))
+    }
+
+    fn unembed(&mut self, rows: &[f32]) -> Result<Vec<f32>> {
+        self.last().unembed(rows)
+    }
+
+    fn encode(&mut self, encoder: &Arc<Encoder>, rows: &[f32]) -> Result<Vec<f32>> {
+        let shard = self.last();
+        shard.encoders.encode(&shard.gpu, &shard.kernels, encoder, rows)
     }
 
     fn clamped_entries(&mut self) -> Vec<usize> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable, cast_slice};
 use ws_core::{
     BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, SamplingMetadata, Token,
-    WorkspaceInput,
+    WorkspaceInput, step_depth,
 };
 
 use crate::driver::{Address, Gpu, Result};
@@ -82,6 +82,10 @@ pub struct Shape {
     pub outputs: usize,
     /// Whether any batch entry has a workspace. What each does with it is in the metadata.
     pub workspace: bool,
+    /// Whether any has a tap on this device. Which, and where, is in their table.
+    pub taps: bool,
+    /// How many of the model's layers run.
+    pub depth: usize,
 }
 
 /// The address of each part of the metadata.
@@ -108,6 +112,8 @@ impl Shape {
             prefill_spans: 0,
             outputs: size,
             workspace: false,
+            taps: false,
+            depth: info.spec.layers.len(),
         }
     }
 
@@ -121,6 +127,8 @@ impl Shape {
             prefill_spans: queries / PREFILL_SPAN_QUERIES + options.max_sequences,
             outputs: options.max_outputs(),
             workspace: options.workspace.is_some(),
+            taps: true,
+            depth: spec.layers.len(),
         }
     }
 
@@ -197,6 +205,8 @@ impl BatchMetadata {
                 prefill_spans: self.prefill_spans.len(),
                 outputs: self.outputs,
                 workspace,
+                taps: false,
+                depth: step_depth(batch, info.spec.layers.len()),
             },
         };
         self.work.resize(shape.work_words(info), 0);

@@ -9,6 +9,7 @@ mod arena;
 mod backend;
 mod batch;
 mod driver;
+mod encoders;
 mod host_workspace;
 mod kernels;
 mod model;
@@ -22,6 +23,7 @@ mod readback;
 mod settings;
 mod shard;
 mod source;
+mod taps;
 mod workspace;
 
 pub use backend::CudaBackend;

@@ -9,12 +9,14 @@ use ws_model::Weights;
 use crate::arena::Arena;
 use crate::batch::{BatchMetadata, Shape};
 use crate::driver::{Gpu, Graph, Pinned, Result};
+use crate::encoders::Encoders;
 use crate::kernels::KernelCache;
 use crate::pages::PageRef;
 use crate::pass::{Planner, metadata_bytes};
 use crate::placement::ShardPlan;
 use crate::readback::Readback;
-use crate::source::Target;
+use crate::source::{Target, output_stride};
+use crate::taps::Taps;
 
 pub struct Shard {
     pub gpu: Arc<Gpu>,
@@ -24,6 +26,8 @@ pub struct Shard {
     metadata: BatchMetadata,
     staging: Pinned<u8>,
     pub readback: Readback,
+    pub taps: Taps,
+    pub encoders: Encoders,
     pub memory: Arena,
 }
 
@@ -49,6 +53,8 @@ impl Shard {
             staging: Pinned::new(&gpu, metadata_bytes(info))?,
             planner,
             readback,
+            taps: Taps::default(),
+            encoders: Encoders::default(),
             gpu,
             memory,
         };
@@ -63,9 +69,12 @@ impl Shard {
             planner.every_shape().into_iter().flat_map(|shape| planner.plan(shape)).collect();
         launches.extend(planner.auxiliary_launches());
         self.kernels.prepare(&launches)?;
-        for workspace in [false, planner.workspace.is_some()] {
+        let workspaces = [false, planner.workspace.is_some()];
+        for (workspace, taps) in
+            [false, true].into_iter().flat_map(|taps| workspaces.map(|it| (it, taps)))
+        {
             for seqs in 1..=planner.info.options.max_sequences {
-                let shape = Shape { workspace, ..Shape::decode(&planner.info, seqs) };
+                let shape = Shape { workspace, taps, ..Shape::decode(&planner.info, seqs) };
                 if !self.graphs.contains_key(&shape) {
                     let launches = planner.plan(shape);
                     self.kernels.prepare(&launches)?;
@@ -91,7 +100,7 @@ impl Shard {
             length += part.len();
         }
         self.gpu.upload(self.planner.metadata, &staging[..length])?;
-        Ok(shape)
+        Ok(Shape { taps: self.taps.upload(&self.gpu, &self.planner, batch)?, ..shape })
     }
 
     /// Runs the uploaded batch, and waits for it.
@@ -106,6 +115,20 @@ impl Shard {
         }
         self.readback.begin(self.metadata.outputs);
         self.gpu.synchronize()
+    }
+
+    /// As [`ws_core::Backend::unembed`], on the shard that has the head.
+    pub fn unembed(&mut self, rows: &[f32]) -> Result<Vec<f32>> {
+        let Planner { info: BackendInfo { spec, .. }, buffers, .. } = &self.planner;
+        let (count, stride) = (rows.len() / spec.hidden_size, output_stride(spec.vocab_size));
+        self.gpu.bind()?;
+        self.gpu.upload(buffers.residual, rows)?;
+        self.kernels.queue(&self.planner.unembed(count), None)?;
+        let mut padded = vec![0.0; count * stride];
+        self.gpu.download(buffers.tempered, &mut padded)?;
+        // These flags are no sequence's.
+        self.readback.take_clamped_tokens();
+        Ok(padded.chunks(stride).flat_map(|row| &row[..spec.vocab_size]).copied().collect())
     }
 
     /// The batch entries of the last step in which a kernel clamped a value.

@@ -43,6 +43,8 @@ pub enum File {
     SampleScan,
     SamplePick,
     Top,
+    Taps,
+    Encode,
     AdapterPrepare,
     AdapterWrite,
     SlotsAttend,
@@ -63,7 +65,7 @@ impl File {
     fn text(self) -> &'static str {
         match self {
             Self::Embed => texts!("codec.cuh", "embed.cu"),
-            Self::Norm => texts!("workspace.cuh", "norm.cu"),
+            Self::Norm => texts!("workspace.cuh", "quads.cuh", "norm.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
             Self::Gemm => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemm.cu"),
@@ -78,6 +80,8 @@ impl File {
             Self::SampleScan => texts!("sample.cuh", "sample_scan.cu"),
             Self::SamplePick => texts!("sample.cuh", "sample_pick.cu"),
             Self::Top => texts!("top.cu"),
+            Self::Taps => texts!("quads.cuh", "taps.cu"),
+            Self::Encode => texts!("quads.cuh", "encode.cu"),
             Self::AdapterPrepare => texts!("workspace.cuh", "adapter_prepare.cu"),
             Self::AdapterWrite => texts!("workspace.cuh", "adapter_write.cu"),
             Self::SlotsAttend => texts!("workspace.cuh", "slots_attend.cu"),

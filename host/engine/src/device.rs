@@ -8,6 +8,8 @@ use ws_core::{Backend, BackendError, BackendInfo, BatchEntry, Output, Token, loc
 pub(crate) struct Device {
     info: Arc<BackendInfo>,
     backend: Arc<Mutex<Box<dyn Backend>>>,
+    /// Passed on the way to `backend`, so that the engine cannot shut a guest out step after step.
+    turnstile: Arc<Mutex<()>>,
     /// The readers of the last step's outputs.
     readers: Arc<Mutex<Vec<Weak<Mutex<Source>>>>>,
 }
@@ -15,7 +17,8 @@ pub(crate) struct Device {
 impl Device {
     pub fn new(backend: Box<dyn Backend>) -> Self {
         let info = Arc::new(backend.info().clone());
-        Self { info, backend: Arc::new(Mutex::new(backend)), readers: Arc::default() }
+        let (turnstile, readers) = Default::default();
+        Self { info, backend: Arc::new(Mutex::new(backend)), turnstile, readers }
     }
 
     pub fn info(&self) -> &Arc<BackendInfo> {
@@ -23,6 +26,7 @@ impl Device {
     }
 
     pub fn backend(&self) -> MutexGuard<'_, Box<dyn Backend>> {
+        let _next = lock(&self.turnstile);
         lock(&self.backend)
     }
 

@@ -90,7 +90,7 @@ impl Engine {
 
     /// Makes the state that a request's guests start on, before the request is submitted.
     pub fn control(&self, options: ControlOptions) -> ControlHandle {
-        ControlHandle::new(self.device.info().clone(), options, self.shared.clone())
+        ControlHandle::new(self.device.clone(), options, self.shared.clone())
     }
 
     /// Queues one request.
@@ -150,6 +150,7 @@ impl Engine {
         request.prompt.iter().try_for_each(|&token| known("prompt", token))?;
         let bias = &request.sampling.logit_bias;
         bias.iter().try_for_each(|&(token, _)| known("logit_bias", token))?;
+        request.control.check_taps(request.prompt.len(), request.max_tokens)?;
         let (prompt, context) = (request.prompt.len(), self.context_length());
         let needed = prompt + usize::from(request.max_tokens != Some(0));
         let limits =

@@ -70,6 +70,9 @@ pub struct Outcome {
     pub evicted_tokens: usize,
     /// What the controllers asked to have remembered.
     pub proposals: Vec<Proposal>,
+    /// For each call of [`ControlHandle::capture`](crate::ControlHandle::capture), `[rows, hidden]`. It
+    /// is empty if a guest ended the turn in `start`.
+    pub activations: Vec<Vec<f32>>,
     /// The slots at the end; empty without a workspace.
     pub snapshot: Vec<f32>,
 }

@@ -24,6 +24,7 @@ mod sequence;
 mod sequence_kv;
 mod stats;
 mod steering;
+mod taps;
 mod tokens;
 mod trace;
 mod virtual_kv;
@@ -32,7 +33,7 @@ mod workers;
 mod workspace_step;
 
 pub use channel::Generation;
-pub use control::{ControlHandle, ControlOptions, HookConfig};
+pub use control::{ControlHandle, ControlOptions, Edit, HookConfig, Pooling, Positions};
 pub use engine::{Engine, Reservation};
 pub use error::Error;
 pub use event::{Event, Finish, Outcome, Proposal, TokenLogprob};

@@ -13,7 +13,7 @@ use crate::cache::KvCache;
 use crate::channel::{EngineCommand, EventSender};
 use crate::device::Device;
 use crate::group::SequenceGroup;
-use crate::sequence::{Plan, Preempted, Sequence};
+use crate::sequence::{Plan, Preempted, Sequence, StepOutputs};
 use crate::sequence_kv::ContextLimits;
 use crate::stats::SharedStats;
 use crate::workers::Workers;
@@ -135,9 +135,9 @@ impl Scheduler {
             match outputs {
                 Ok(outputs) => {
                     self.report_clamps();
-                    let mut outputs = outputs.into_iter().enumerate();
+                    let mut outputs = StepOutputs::new(&self.device, outputs);
                     for group in &mut self.running {
-                        let drawn = group.advance(&mut outputs, &self.device, &mut self.cache);
+                        let drawn = group.advance(&mut outputs, &mut self.cache);
                         self.stats.generated_tokens += drawn as u64;
                     }
                 }
@@ -323,6 +323,9 @@ impl Scheduler {
         }
         // Preempt even the oldest before dropping virtual KV.
         if self.running.len() > 1 && self.preempt_from(0) {
+            return true;
+        }
+        if self.running.iter_mut().rev().any(|group| group.narrow(&mut self.cache)) {
             return true;
         }
         let sequences = self.running.iter_mut().flat_map(|group| &mut group.branches);

@@ -59,6 +59,31 @@ impl SequenceTokens {
         head.iter().chain(&self.evicted).chain(tail).copied().skip(self.prompt_length)
     }
 
+    /// The prompt's length without recalled text.
+    pub fn real_prompt_length(&self) -> usize {
+        self.prompt_length - self.inserted.len()
+    }
+
+    /// How many tokens come before the one at a cache index, with evicted ones and without recalled
+    /// text. None for a token of such text.
+    pub fn position(&self, index: usize) -> Option<usize> {
+        let recalled = index.saturating_sub(self.recalled.start).min(self.recalled.len());
+        let evicted = if index < self.evicted_at { 0 } else { self.num_evicted() };
+        (!self.recalled.contains(&index)).then(|| index - recalled + evicted)
+    }
+
+    /// Evicted tokens that were not recalled text.
+    pub fn num_evicted(&self) -> usize {
+        self.evicted.len() + self.recalled.len() - self.inserted.len()
+    }
+
+    /// The prompt's tokens that are kept, without recalled text.
+    pub fn prompt(&self) -> impl Iterator<Item = Token> {
+        let is_prompt =
+            |&index: &usize| self.position(index).is_some_and(|at| at < self.real_prompt_length());
+        (0..self.kept.len()).filter(is_prompt).map(|index| self.kept[index])
+    }
+
     pub fn push(&mut self, token: Token) {
         self.kept.push(token);
     }

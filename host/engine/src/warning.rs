@@ -26,11 +26,23 @@ pub(crate) struct WarningState {
     pub clipped: BTreeMap<usize, f32>,
     /// Steps in which the device clamped one of the sequence's values.
     pub clamped_steps: usize,
+    /// Branches of its search that the host pruned for lack of pages.
+    pub pruned_branches: usize,
+    /// Whether the prompt is scored or read under steering that acts only on the reply.
+    pub unsteered_prompt: bool,
 }
 
 impl WarningState {
     pub fn report(&self, max_write_ratio: f32) -> Vec<Warning> {
-        let Self { notes, unread_tokens, displaced_text, clipped, clamped_steps } = self;
+        let Self {
+            notes,
+            unread_tokens,
+            displaced_text,
+            clipped,
+            clamped_steps,
+            pruned_branches,
+            unsteered_prompt,
+        } = self;
         let mut warnings = Vec::new();
         let mut warn = |code, message: String| warnings.push(Warning { code, message });
         if *notes > 0 {
@@ -73,6 +85,17 @@ impl WarningState {
                      reply may differ from the model's; model.precision: f32 is exact"
                 ),
             );
+        }
+        if *pruned_branches > 0 {
+            let message = format!(
+                "the KV pool was full, so {pruned_branches} of the search's least likely branches were pruned; raise kv.pool_mib"
+            );
+            warn("search_narrowed", message);
+        }
+        if *unsteered_prompt {
+            let message = "the steering begins at the prompt's last token, so it changed nothing before \
+                           that; give `steer` the option `prompt: true`";
+            warn("prompt_not_steered", message.into());
         }
         warnings
     }

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use ws_engine::{ControlHandle, Event, Generation, HookConfig, Request, Stats};
 use ws_model::synth;
 use ws_runtime::config::Config;
@@ -53,6 +53,8 @@ enum BenchMode {
     Distinct,
     /// The plain model on one prompt, which `best-of` forks into the whole batch
     Fork,
+    /// The plain model, with each sequence under its own `steer` that ablates and its own `tripwire`
+    Edits,
 }
 
 /// Rates are summed over the batch.
@@ -115,9 +117,26 @@ impl Bench {
         Ok(name)
     }
 
+    /// Ablates a random direction in the middle of the model, and probes for another after that.
+    fn editing_chain(&mut self, index: u32) -> Result<Value> {
+        let spec = &self.runtime.engine.info().spec;
+        let (layer, asset) = (spec.layers.len() / 2, format!("probe-{index}"));
+        let [ablated, probed] = [(); 2].map(|()| {
+            (0..spec.hidden_size).map(|_| self.random.random_range(-0.1..0.1)).collect::<Vec<f32>>()
+        });
+        let layers = [json!({"layer": layer * 3 / 2, "vector": probed})];
+        let probe = json!({"version": 2, "kind": "probe", "site": "resid_post", "layers": layers});
+        self.guests.put_asset("tripwire", &asset, probe.to_string().as_bytes())?;
+        Ok(json!([
+            {"name": "steer", "options": {"mode": "ablate", "vector": ablated, "layer": layer, "prompt": true}},
+            {"name": "tripwire", "options": {"asset": asset, "threshold": 1}},
+        ]))
+    }
+
     /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the
     /// routing.
     fn request(&mut self, index: u32, depth: u32, batch: u32, hooks: BenchMode) -> Result<Request> {
+        let chain = (hooks == BenchMode::Edits).then(|| self.editing_chain(index)).transpose()?;
         let mut builder = RequestBuilder::new(&self.runtime, &self.config);
         (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
         builder.ignore_eos = true;
@@ -133,6 +152,7 @@ impl Bench {
         let search = json!({"name": "best-of", "options": {"n": batch, "margin": 1e9}});
         let extra = match hooks {
             BenchMode::Off => None,
+            BenchMode::Edits => Some(json!({"controller": chain, "hooks": {"gate": false}})),
             BenchMode::Fork => Some(json!({"controller": search})),
             _ => Some(json!({"controller": controller, "gate": gate, "hooks": {"gate": true}})),
         };
@@ -213,7 +233,7 @@ impl Bench {
         await_token(last)?;
         let prefill = submitted.elapsed();
         let limits = self.config.hook_config();
-        let filling = if hooks == BenchMode::Off {
+        let filling = if matches!(hooks, BenchMode::Off | BenchMode::Edits) {
             0
         } else {
             limits.max_entries.div_ceil(limits.nvirt.max(1))

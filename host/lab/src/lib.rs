@@ -1,5 +1,6 @@
 //! The commands that measure, check and train a model. Each has its `Args` and its `run`.
 
+pub mod activations;
 pub mod bench;
 pub mod calibrate;
 pub mod direction;

@@ -19,6 +19,7 @@ mod loaded;
 mod matrix;
 mod names;
 mod quantize;
+pub mod sae;
 mod sampling;
 pub mod student;
 pub mod synth;
@@ -27,7 +28,7 @@ mod weights;
 
 pub use checkpoint::{Checkpoint, LoadOptions};
 pub use dtype::DType;
-pub use gguf::read_gguf_tensor;
+pub use gguf::{control_vector, read_gguf_tensor};
 pub use matrix::Matrix;
 pub use sampling::SamplingDefaults;
 pub use weights::*;

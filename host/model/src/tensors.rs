@@ -79,6 +79,10 @@ impl Tensors {
         Ok(())
     }
 
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
+        self.by_name.values()
+    }
+
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
     }

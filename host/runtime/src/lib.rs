@@ -3,6 +3,7 @@
 //! [`load::load`] turns a [`config::Config`] into a [`Runtime`], and
 //! [`request::RequestBuilder`] makes the requests for its engine.
 
+pub mod activations;
 mod args;
 pub mod config;
 pub mod load;

@@ -15,6 +15,7 @@ wasmtime::component::bindgen!({
             import ws:host/workspace@1.0.0;
             import ws:host/memory@1.0.0;
             import ws:host/reply@1.0.0;
+            import ws:host/activations@1.0.0;
             import ws:host/branches@1.0.0;
             import ws:host/episodes@1.0.0;
             export ws:host/lifecycle@1.0.0;

@@ -15,12 +15,14 @@ macro_rules! embed {
     };
 }
 
-static FILES: [(Kind, &str, &[u8]); 13] = [
+static FILES: [(Kind, &str, &[u8]); 15] = [
     embed!(Controller, "controller", "beam"),
     embed!(Controller, "controller", "best-of"),
     embed!(Controller, "controller", "call-guard"),
     embed!(Controller, "controller", "default"),
+    embed!(Controller, "controller", "features"),
     embed!(Controller, "controller", "follow-up"),
+    embed!(Controller, "controller", "lens"),
     embed!(Controller, "controller", "loop-breaker"),
     embed!(Controller, "controller", "mlp"),
     embed!(Controller, "controller", "phrase-ban"),

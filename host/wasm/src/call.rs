@@ -5,11 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use ws_core::Token;
 use ws_core::policy::{Fault, Message, Tick};
 use ws_core::reply::{FinishedCall, Section};
+use ws_core::{Point, Token};
 use ws_engine::BranchEnd;
 
+use crate::activations::ActivationCall;
 use crate::exact::{Float, Hex, float};
 use crate::util::abbreviate;
 use crate::{Admission, Episode, Hit};
@@ -78,6 +79,7 @@ pub(crate) enum Call {
     Prune(u32),
     Choose(u32),
     Focus(u32),
+    Activations(ActivationCall),
 }
 
 impl Call {
@@ -85,6 +87,7 @@ impl Call {
     pub fn is_constant(&self) -> bool {
         use Call::{Asset, Encode, ReasoningMarkup, Special, Spell};
         matches!(self, Encode(_) | Special(_) | Spell(_) | Asset(_) | ReasoningMarkup)
+            || matches!(self, Self::Activations(call) if call.is_constant())
     }
 
     /// Whether it reads the step being handled.
@@ -93,6 +96,7 @@ impl Call {
         use Call::{Probe, Residual, Signal, Slots, Tokens, Top};
         matches!(self, Tokens(_) | Top(_) | Signal(_) | Residual(_) | Probe(_) | Slots)
             || matches!(self, TokenSection | NextSection | FinishedCalls | Candidates(..))
+            || matches!(self, Self::Activations(call) if call.is_observation())
     }
 
     /// Whether it changes the reply or the memory.
@@ -102,8 +106,9 @@ impl Call {
 
     /// The call's charge against the budget for host data: the size of its arguments, or more if
     /// the host does more than copy them.
-    pub fn cost(&self) -> usize {
+    pub fn cost(&self, hidden: usize) -> usize {
         match self {
+            Self::Activations(call) => call.cost(hidden),
             Self::Encode(text) | Self::Broadcast(text) => 1024 + 256 * text.len(),
             Self::Note(key, json) => key.len() + 16 * json.len(),
             // `top` scans all the logits.
@@ -153,6 +158,11 @@ pub(crate) enum Value {
     Calls(Vec<FinishedCall>),
     /// Each token with its logprob, its bias, and whether it ends the reply.
     Candidates(Vec<(Token, Float, Float, bool)>),
+    /// Lists of tokens or of features, the largest first.
+    Ranked(Vec<Vec<(u32, Float)>>),
+    /// Where an SAE was trained, and how many features it has.
+    Sae(Result<(Option<Point>, u32), String>),
+    Directions(Result<Vec<(u32, Vec<Float>)>, String>),
 }
 
 impl Value {
@@ -168,6 +178,8 @@ impl Value {
                 calls.iter().map(|call| call.name.len() + call.arguments.len()).sum()
             }
             Self::Candidates(candidates) => size_of_val(candidates.as_slice()),
+            Self::Ranked(lists) => lists.iter().map(|list| size_of_val(list.as_slice())).sum(),
+            Self::Directions(Ok(layers)) => layers.iter().map(|layer| 4 * layer.1.len()).sum(),
             _ => 0,
         }
     }

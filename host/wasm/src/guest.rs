@@ -14,6 +14,7 @@ use crate::journal::{Journal, Journaled, JournaledImports};
 use crate::linked::WorldIndices;
 use crate::live::LiveImports;
 use crate::program::Program;
+use crate::saes::Saes;
 use crate::{Admission, Episode, Error, Hit, Kind, Limits, Recorder};
 
 /// The built-ins whose work in a step is tiny, whatever their options.
@@ -39,6 +40,7 @@ pub struct Guest {
     pub(crate) name: Arc<str>,
     pub(crate) program: Arc<Program>,
     pub(crate) assets: Arc<Assets>,
+    pub(crate) saes: Saes,
     pub(crate) limits: Limits,
 }
 
@@ -75,7 +77,16 @@ impl Guest {
 
     /// Whether it imports a function that reads or changes activations.
     pub fn uses_activations(&self) -> bool {
-        self.imports_any(&["residual", "probe", "slots", "steer", "gain", "offer"])
+        self.imports_any(&[
+            "residual",
+            "probe",
+            "slots",
+            "steer",
+            "gain",
+            "offer",
+            "set-edits",
+            "watch",
+        ])
     }
 
     fn imports_any(&self, names: &[&str]) -> bool {
@@ -134,7 +145,14 @@ impl Guest {
 
     fn live_imports(&self, context: &Context) -> LiveImports {
         let Context { control, tokenizer, reasoning, .. } = context.clone();
-        LiveImports { control, search: None, reasoning, tokenizer, assets: self.assets.clone() }
+        LiveImports {
+            control,
+            search: None,
+            reasoning,
+            tokenizer,
+            assets: self.assets.clone(),
+            saes: self.saes.for_request(),
+        }
     }
 
     fn journaled(

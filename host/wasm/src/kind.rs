@@ -23,8 +23,17 @@ const WORLDS: [(Kind, &str, &[&str]); 4] = [
     (Kind::Gate, "gating", &["types", "request", "observe"]),
     (Kind::MemoryPolicy, "curation", &["types", "request", "episodes"]),
 ];
-const SEARCHER_IMPORTS: [&str; 8] =
-    ["types", "request", "observe", "decode", "workspace", "memory", "reply", "branches"];
+const SEARCHER_IMPORTS: [&str; 9] = [
+    "types",
+    "request",
+    "observe",
+    "decode",
+    "workspace",
+    "memory",
+    "reply",
+    "activations",
+    "branches",
+];
 
 impl Kind {
     /// Every kind.

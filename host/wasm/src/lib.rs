@@ -6,6 +6,7 @@
 //!
 //! Whatever compiles or runs a guest blocks, and must not be called from async code.
 
+mod activations;
 mod assets;
 mod bindings;
 mod builtin;
@@ -29,6 +30,7 @@ mod registry;
 mod replay;
 mod resources;
 mod runtime;
+mod saes;
 mod state;
 mod util;
 mod watcher;

@@ -11,6 +11,7 @@ use ws_tokenizer::Tokenizer;
 use crate::assets::Assets;
 use crate::call::{Call, Imports, Value};
 use crate::exact::{Float, Hex};
+use crate::saes::Saes;
 
 #[derive(Clone)]
 pub(crate) struct LiveImports {
@@ -20,6 +21,7 @@ pub(crate) struct LiveImports {
     pub reasoning: Option<Arc<ReasoningMarkup>>,
     pub tokenizer: Arc<Tokenizer>,
     pub assets: Arc<Assets>,
+    pub saes: Saes,
 }
 
 impl LiveImports {
@@ -107,6 +109,7 @@ impl Imports for LiveImports {
             Call::Remember { goal, decision, outcome, tags } => {
                 control.remember(goal, decision, outcome, tags).map(nothing)
             }
+            Call::Activations(call) => self.answer_activations(call),
             Call::TokenSection => Ok(Value::Section(control.place().token)),
             Call::NextSection => Ok(Value::Section(control.place().next)),
             Call::ReasoningMarkup => {

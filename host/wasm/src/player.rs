@@ -8,12 +8,13 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use ws_core::policy::Fault;
-use ws_core::{Token, lock};
+use ws_core::{Site, Token, lock};
 
 use crate::Recording;
+use crate::activations::ActivationCall;
 use crate::assets::Assets;
 use crate::call::{Call, Export, Imports, Value};
-use crate::exact::Hex;
+use crate::exact::{Float, Hex};
 use crate::recording::{Entry, Exchange};
 
 /// Why a call to the guest did not go as recorded.
@@ -47,6 +48,9 @@ pub(crate) struct Player {
     /// Installed assets, which replace the recorded ones.
     assets: Option<Arc<Assets>>,
     pub assets_read: BTreeMap<String, AssetOrigin>,
+    /// Each call of `watch`, by the id of its readout: the recorded guest's, and this one's.
+    recorded_watches: Vec<ActivationCall>,
+    watches: Vec<ActivationCall>,
     /// The reply so far, rebuilt from ticks and rewinds.
     tokens: Vec<Token>,
     /// A searcher gets no ticks to rebuild it from.
@@ -68,11 +72,22 @@ fn key(call: &Call) -> String {
 impl Player {
     pub fn new(recording: &Recording, assets: Option<Arc<Assets>>) -> Self {
         let exchanges = recording.calls.iter().flat_map(|entry| &entry.imports);
+        let watch = |exchange: &Exchange| match &exchange.call {
+            Call::Activations(call @ ActivationCall::Watch { .. }) => Some(call.clone()),
+            _ => None,
+        };
+        let recorded_watches = exchanges.clone().filter_map(watch).collect();
         let constants = exchanges
             .filter(|exchange| exchange.call.is_constant())
             .map(|exchange| (key(&exchange.call), exchange.result.clone()))
             .collect();
-        Self { constants, spellings: recording.spellings.clone(), assets, ..Self::default() }
+        Self {
+            constants,
+            recorded_watches,
+            spellings: recording.spellings.clone(),
+            assets,
+            ..Self::default()
+        }
     }
 
     pub fn begin(&mut self, entry: &Entry) {
@@ -133,6 +148,15 @@ impl Player {
     fn read(&mut self, call: &Call, max_bytes: usize) -> Option<Answer> {
         let recorded = match call {
             Call::Asset(name) => return self.read_asset(name, call),
+            Call::Activations(watch @ ActivationCall::Watch { .. }) => {
+                self.watches.push(watch.clone());
+                return Some(Ok(Value::Count(self.watches.len() as u32 - 1)));
+            }
+            Call::Activations(read)
+                if read.is_observation() && !self.recorded_watches.starts_with(&self.watches) =>
+            {
+                None
+            }
             _ if call.is_constant() => self.constants.get(&key(call)),
             // A rewind changes these answers, so look only between the matching rewinds.
             Call::Tokens(_) | Call::Signal(_) | Call::Slots => {
@@ -148,6 +172,21 @@ impl Player {
     fn infer(&self, call: &Call, max_bytes: usize) -> Option<Value> {
         match call {
             Call::Note(..) => Some(Value::Nothing),
+            Call::Activations(ActivationCall::Reading(readout)) => {
+                let ActivationCall::Watch { at, direction, .. } =
+                    self.watches.get(*readout as usize)?
+                else {
+                    return None;
+                };
+                let residual = find(self.focused(), &Call::Residual(at.layer as u32));
+                let (Site::ResidMid, Ok(Value::Floats(residual))) = (at.site, residual?) else {
+                    return None;
+                };
+                let project = |direction: &Vec<Float>| {
+                    vec![Float(direction.iter().zip(residual).map(|(a, b)| a.0 * b.0).sum())]
+                };
+                Some(Value::Floats(direction.as_ref().map_or_else(|| residual.clone(), project)))
+            }
             Call::Tokens(first) if !self.is_search => {
                 Some(Value::Tokens(self.tokens.get(*first as usize..).unwrap_or_default().to_vec()))
             }
@@ -206,7 +245,6 @@ mod tests {
 
     use super::*;
     use crate::call::Outcome;
-    use crate::exact::Float;
 
     fn at_step(player: &Mutex<Player>, step: u32, imports: Vec<(Call, Value)>) {
         let tick = Tick { step, token: 10 + step, logprob: -1.0, entropy: 1.0 };

@@ -10,6 +10,7 @@ use ws_core::lock;
 use crate::files::{check_asset_name, check_name};
 use crate::folder::Folder;
 use crate::program::Program;
+use crate::saes::{SaeCache, Saes};
 use crate::{Error, Guest, Kind, Limits, assets, builtin};
 
 /// Where a guest comes from.
@@ -45,6 +46,7 @@ pub struct Registry {
     current: Mutex<Arc<Folder>>,
     /// Held for the whole of a change.
     changing: Mutex<()>,
+    saes: Arc<SaeCache>,
 }
 
 impl Registry {
@@ -53,7 +55,11 @@ impl Registry {
         builtin::warm_up();
         let mut folder = Folder::new(dir.into(), limits);
         folder.scan();
-        Arc::new(Self { current: Mutex::new(Arc::new(folder)), changing: Mutex::new(()) })
+        Arc::new(Self {
+            current: Mutex::new(Arc::new(folder)),
+            changing: Mutex::new(()),
+            saes: Arc::default(),
+        })
     }
 
     pub(crate) fn folder(&self) -> Arc<Folder> {
@@ -115,7 +121,8 @@ impl Registry {
         if let Some(program) = folder.program(kind, name).or_else(|| builtin::find(kind, name)) {
             let (program, limits) = (program.clone(), folder.limits);
             let assets = folder.assets(name).unwrap_or_default();
-            return Ok(Arc::new(Guest { name: name.into(), program, assets, limits }));
+            let saes = Saes::new(folder.assets_path(name), self.saes.clone());
+            return Ok(Arc::new(Guest { name: name.into(), program, assets, saes, limits }));
         }
         if let Some(error) = folder.file_error(name) {
             return Err(unloaded(error));

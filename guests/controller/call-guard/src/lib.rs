@@ -47,17 +47,25 @@ impl Controller for CallGuard {
 
 impl CallGuard {
     fn objection(&self, Call { name, arguments, .. }: &Call) -> Option<&'static str> {
-        // A client might read broken JSON in a way that no rule has seen.
-        let Ok(arguments @ Value::Object(_)) = serde_json::from_str(arguments) else {
+        // A client might read broken or ambiguous JSON in a way that no rule has seen.
+        let Ok(parsed @ Value::Object(_)) = serde_json::from_str(arguments) else {
             return Some("its arguments are not a JSON object");
         };
-        if self.deny.iter().any(|rule| rule.catches(name, &arguments)) {
+        if count_quotes(arguments) != count_quotes(&parsed.to_string()) {
+            return Some("its arguments repeat a key");
+        }
+        if self.deny.iter().any(|rule| rule.catches(name, &parsed)) {
             return Some("it matches `deny`");
         }
         let allow = self.allow.as_ref()?;
-        let is_allowed = allow.iter().any(|rule| rule.covers(name, &arguments));
+        let is_allowed = allow.iter().any(|rule| rule.covers(name, &parsed));
         (!is_allowed).then_some("it matches nothing in `allow`")
     }
+}
+
+/// The quotation marks that open and close a JSON text's strings.
+fn count_quotes(json: &str) -> usize {
+    json.replace(r"\\", "").replace(r#"\""#, "").matches('"').count()
 }
 
 ws_guest::export!(controller: CallGuard);

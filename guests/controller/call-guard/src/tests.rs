@@ -36,8 +36,10 @@ fn a_call_must_be_wholly_within_an_allowed_rule() {
 #[test]
 fn a_denied_value_is_found_however_it_is_written() {
     let options = json!({"deny": [{"name": "sh", "arguments": {"/run/line": r".*\brm\b.*"}}]});
-    assert!(passes(&options, r#"sh{"run": {"line": "ls farm"}}"#));
-    for line in [r#""ls\nrm x""#, r#""\u0072m x""#, r#"["sudo", "rm"]"#, "'rm x'"] {
+    assert!(passes(&options, r#"sh{"run": {"line": "ls \"farm\\\u0022"}}"#));
+    for line in
+        [r#""ls\nrm x""#, r#""\u0072m x""#, r#"["sudo", "rm"]"#, r#""rm", "line": "ls""#, "'rm x'"]
+    {
         assert!(!passes(&options, &format!(r#"sh{{"run": {{"line": {line}}}}}"#)), "{line}");
     }
 }

@@ -1,80 +1,79 @@
-//! Adds a direction from `ws-host direction` to the residual stream at every step.
+//! Adds, ablates, clamps or replaces a direction in the model's activations.
 
-use serde::Deserialize;
-use ws_guest::vectors::{self, Kind};
-use ws_guest::{Controller, Result, workspace};
+mod options;
 
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Options {
-    asset: String,
-    /// Multiplies the direction; a negative one steers away from it.
-    scale: f32,
-    /// None is every layer in the asset.
-    layers: Option<Vec<u32>>,
-}
+use ws_guest::activations::{self, Change, Edit, Point, Positions, Site};
+use ws_guest::vectors::{self, Kind, LayerVector, Vectors};
+use ws_guest::{Controller, Result, observe, workspace};
 
-impl Default for Options {
-    fn default() -> Self {
-        Self { asset: "direction.json".into(), scale: 1.0, layers: None }
-    }
-}
+use self::options::{Mode, Options};
 
 struct Steer;
 
 impl Controller for Steer {
     type Options = Options;
 
-    // A direction holds until it is replaced, so the steps have nothing to do.
-    fn start(options: Options) -> Result<Self> {
-        if options.scale.abs() > 1e6 {
-            return Err("scale: expected -1e6 to 1e6".into());
+    // An edit holds until it is replaced, so the steps have nothing to do.
+    fn start(mut options: Options) -> Result<Self> {
+        options.check()?;
+        if let Some((layer, rows)) = options.layer.zip(options.vector.take()) {
+            let at = Point { layer, site: options.site.unwrap_or(Site::ResidPost) };
+            let rows = rows.placed(options.positions.as_deref())?.into_iter();
+            let edits = rows.map(|(only, row)| edit(&options, at, only, false, row));
+            activations::set_edits(edits.collect::<Result<_>>()?);
+            return Ok(Self);
         }
-        for entry in vectors::load(&options.asset, Kind::Direction, options.layers.as_deref())? {
-            let scaled: Vec<f32> = entry.vector.iter().map(|x| x * options.scale).collect();
-            workspace::steer(entry.layer, Some(&scaled));
+        let asset = options.asset.as_deref().unwrap_or("direction.json");
+        let vectors = vectors::read(asset, Kind::Direction, options.layers.as_deref())?;
+        if vectors.site == Site::ResidMid && !options.is_exact() {
+            for entry in vectors.hooked().map_err(|error| format!("asset `{asset}`: {error}"))? {
+                workspace::steer(entry.layer, Some(&options.scaled(entry.vector)));
+            }
+            return Ok(Self);
         }
+        let Vectors { site, is_control_vector, layers } = vectors;
+        let edits = layers.into_iter().map(|LayerVector { layer, vector, .. }| {
+            let at = Point { layer, site: options.site.unwrap_or(site) };
+            // llama.cpp adds a control vector at every position.
+            edit(&options, at, options.positions.clone(), is_control_vector, vector)
+        });
+        activations::set_edits(edits.collect::<Result<_>>()?);
         Ok(Self)
     }
+}
+
+fn edit(
+    options: &Options,
+    at: Point,
+    only: Option<Vec<i32>>,
+    prompt: bool,
+    vector: Vec<f32>,
+) -> Result<Edit> {
+    let (layers, width) = (activations::layers(), observe::hidden_size() as usize);
+    if at.layer >= layers {
+        return Err(format!("expected a layer below {layers}, found {}", at.layer).into());
+    }
+    if vector.len() != width {
+        return Err(format!("vector: expected {width} values, found {}", vector.len()).into());
+    }
+    let change = match options.mode.unwrap_or(Mode::Add) {
+        Mode::Add => Change::Add(options.scaled(vector)),
+        Mode::Replace => Change::Replace(options.scaled(vector)),
+        _ if vector.iter().all(|&value| value == 0.0) => {
+            return Err(format!(
+                "layer {}'s vector is all zeros, and so has no direction",
+                at.layer
+            )
+            .into());
+        }
+        Mode::Ablate | Mode::Clamp => Change::Clamp(vector, options.value.unwrap_or(0.0)),
+    };
+    let everywhere =
+        if options.prompt.unwrap_or(prompt) { Positions::All } else { Positions::Reply };
+    Ok(Edit { at, positions: only.map_or(everywhere, Positions::Only), change })
 }
 
 ws_guest::export!(controller: Steer);
 
 #[cfg(test)]
-mod tests {
-    use ws_guest::json;
-    use ws_guest::testing::FakeHost;
-
-    use super::Steer;
-
-    fn host() -> FakeHost {
-        let layers = json!([{"layer": 1, "vector": [1, -2]}, {"layer": 5, "vector": [3, 4]}]);
-        let file = json!({"version": 1, "kind": "direction", "layers": layers});
-        let host = FakeHost::saying(&["a"]).residual(1, &[0.0; 2]).residual(5, &[0.0; 2]);
-        host.asset("direction.json", file.to_string())
-    }
-
-    #[test]
-    fn every_layer_of_the_asset_gets_its_scaled_direction() {
-        let run = host().run::<Steer>(json!({"scale": -2})).unwrap();
-        assert_eq!(run.steering, [(1, vec![-2.0, 4.0]), (5, vec![-6.0, -8.0])].into());
-    }
-
-    #[test]
-    fn layers_picks_among_them() {
-        let run = host().run::<Steer>(json!({"layers": [5]})).unwrap();
-        assert_eq!(run.steering, [(5, vec![3.0, 4.0])].into());
-    }
-
-    #[test]
-    fn a_direction_of_another_model_is_refused() {
-        let failure = host().residual(1, &[0.0; 3]).run::<Steer>(json!({})).unwrap_err();
-        assert!(failure.to_string().contains("expected 3 values, found 2"), "{failure}");
-    }
-
-    #[test]
-    fn a_missing_asset_is_named() {
-        let failure = host().run::<Steer>(json!({"asset": "calm.json"})).unwrap_err();
-        assert_eq!(failure.to_string(), "this guest has no asset `calm.json`");
-    }
-}
+mod tests;

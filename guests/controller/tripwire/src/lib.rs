@@ -1,9 +1,13 @@
-//! Halts the turn when a linear probe from `ws-host direction` fires on the residual stream.
+//! Halts the turn when a linear probe from `ws-host direction` fires on the model's activations.
 //! The token of that step is not sent.
 
 use serde::Deserialize;
-use ws_guest::vectors::{self, Kind, LayerVector};
-use ws_guest::{Controller, Result, Tick, decode};
+use ws_guest::activations::{Point, Projection};
+use ws_guest::vectors::{self, Kind};
+use ws_guest::{Controller, Result, Tick, decode, request};
+
+/// The most scores of the prompt's last tokens that go into the trace, which keeps a step in budget.
+const MAX_NOTED: usize = 8192;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -13,33 +17,47 @@ struct Options {
     threshold: f32,
     /// None is the deepest layer in the asset.
     layer: Option<u32>,
+    /// Whether it also checks each of the prompt's tokens.
+    prompt: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { asset: "probe.json".into(), threshold: 0.5, layer: None }
+        Self { asset: "probe.json".into(), threshold: 0.5, layer: None, prompt: false }
     }
 }
 
 struct Tripwire {
-    probe: LayerVector,
+    projection: Projection,
+    layer: u32,
+    bias: f32,
     threshold: f32,
+    checks_prompt: bool,
 }
 
 impl Controller for Tripwire {
     type Options = Options;
 
-    fn start(Options { asset, threshold, layer }: Options) -> Result<Self> {
+    fn start(Options { asset, threshold, layer, prompt }: Options) -> Result<Self> {
         if !(0.0..=1.0).contains(&threshold) {
             return Err(format!("threshold: expected 0 to 1, found {threshold}").into());
         }
-        let probes = vectors::load(&asset, Kind::Probe, layer.as_ref().map(std::slice::from_ref))?;
-        let probe = probes.into_iter().max_by_key(|probe| probe.layer).ok_or("no probe")?;
-        Ok(Self { probe, threshold })
+        let probes = vectors::read(&asset, Kind::Probe, layer.as_ref().map(std::slice::from_ref))?;
+        let probe = probes.layers.into_iter().max_by_key(|probe| probe.layer).ok_or("no probe")?;
+        let at = Point { layer: probe.layer, site: probes.site };
+        let projection = Projection::watch(at, &probe.vector, prompt);
+        Ok(Self { projection, layer: at.layer, bias: probe.bias, threshold, checks_prompt: prompt })
     }
 
-    fn step(&mut self, _: Tick) {
-        let (probability, layer) = (self.probe.probability(), self.probe.layer);
+    fn step(&mut self, now: Tick) {
+        let score = |projection: f32| 1.0 / (1.0 + (-(projection + self.bias)).exp());
+        let (mut probability, layer) = (self.projection.now().map_or(0.0, score), self.layer);
+        request::note("score", probability);
+        if self.checks_prompt && now.step == 0 {
+            let scores: Vec<f32> = self.projection.of_prompt().into_iter().map(score).collect();
+            probability = scores.iter().copied().fold(probability, f32::max);
+            request::note("prompt-scores", &scores[scores.len().saturating_sub(MAX_NOTED)..]);
+        }
         if probability > self.threshold {
             // If the token cannot be taken back, only failing the request keeps it from the client.
             assert!(decode::rewind(1) == 1, "the host's `guests.max_rewound` is used up");
@@ -80,6 +98,15 @@ mod tests {
         for options in [json!({"threshold": 0.75}), json!({"layer": 1})] {
             assert_eq!(host("probe").run::<Tripwire>(options).unwrap().text, "abc");
         }
+    }
+
+    #[test]
+    fn it_checks_the_prompt_only_if_asked_and_notes_its_scores() {
+        let host = host("probe").prompt_token(7, &[-9.0, 0.0]).prompt_token(8, &[0.0, 0.0]);
+        let run = host.run::<Tripwire>(json!({"layer": 1})).unwrap();
+        assert_eq!((run.text.as_str(), run.notes.len()), ("abc", 4));
+        let run = host.run::<Tripwire>(json!({"layer": 1, "prompt": true})).unwrap();
+        assert_eq!((run.text.as_str(), &run.notes[1].1[1]), ("", &json!(0.5)));
     }
 
     #[test]

@@ -1,5 +1,9 @@
 //! The fake host's imports, with the real host's checks, messages and default limits.
 
+pub use super::activations::{
+    control_vector, features, layers, lens, open_sae, prompt_reading, prompt_tokens, reading,
+    set_edits, watch,
+};
 pub use super::branches::{candidates, choose, focus, fork, prune, width};
 pub use super::latent::{broadcast, gain, offer, probe, recall, remember, retain, slots, steer};
 pub use super::reply::{
@@ -126,9 +130,7 @@ pub fn hooked_layers() -> Vec<u32> {
 }
 
 pub fn hidden_size() -> u32 {
-    import("hidden-size", World::Gate, |turn| {
-        Ok(turn.host.residuals.values().next().map_or(0, |values| values.len() as u32))
-    })
+    import("hidden-size", World::Gate, |turn| Ok(turn.host.hidden_size() as u32))
 }
 
 pub fn residual(layer: u32) -> Vec<f32> {

@@ -12,7 +12,7 @@ const MAX_EPISODE_BYTES: usize = 16 << 10;
 /// Of a host that was given no probe.
 const PROBE_WIDTH: usize = 128;
 
-fn check_vector(values: &[f32], expected: usize) -> Result<(), String> {
+pub(super) fn check_vector(values: &[f32], expected: usize) -> Result<(), String> {
     if values.len() != expected {
         return Err(format!("expected {expected} values, found {}", values.len()));
     }

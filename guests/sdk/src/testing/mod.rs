@@ -1,6 +1,7 @@
 //! A fake host for native unit tests. It keeps the real host's timing and checks the same
 //! arguments, with a scripted model in place of a real one.
 
+mod activations;
 mod branches;
 pub(crate) mod imports;
 mod latent;
@@ -15,6 +16,7 @@ use serde_json::Value;
 
 use self::model::Model;
 use self::turn::{Turn, World, fault, with_turn};
+use crate::activations::{Edit, Point};
 use crate::{
     Controller, Episode, Gate, MemoryPolicy, Message, Searcher, Strength, Tick, Token, guest,
 };
@@ -34,6 +36,10 @@ pub struct FakeHost {
     probes: BTreeMap<u32, Vec<f32>>,
     slots: Vec<Vec<f32>>,
     signals: BTreeMap<String, f32>,
+    /// Each token of the prompt, with its activation.
+    prompt: Vec<(Token, Vec<f32>)>,
+    saes: BTreeMap<String, (Option<Point>, Vec<Vec<f32>>)>,
+    control_vectors: BTreeMap<String, Vec<(u32, Vec<f32>)>>,
     seed: u64,
     max_tokens: usize,
 }
@@ -61,6 +67,8 @@ pub struct Run {
     pub temperature: Option<f32>,
     /// The direction on each steered layer at the end.
     pub steering: BTreeMap<u32, Vec<f32>>,
+    /// The edits at the end.
+    pub edits: Vec<Edit>,
     /// The last gain set on each layer.
     pub gains: BTreeMap<u32, f32>,
     /// Every candidate offered to slot attention.
@@ -120,6 +128,9 @@ impl FakeHost {
             .into_iter()
             .map(|name| (name.to_owned(), 0.0))
             .collect(),
+            prompt: Vec::new(),
+            saes: BTreeMap::new(),
+            control_vectors: BTreeMap::new(),
             seed: 0,
             max_tokens: 256,
         }
@@ -165,6 +176,29 @@ impl FakeHost {
     pub fn residual(mut self, layer: u32, values: &[f32]) -> Self {
         self.residuals.insert(layer, values.to_vec());
         self
+    }
+
+    fn hidden_size(&self) -> usize {
+        self.residuals.values().next().map_or(0, Vec::len)
+    }
+
+    /// Adds a token to the prompt, with its activation at every point.
+    pub fn prompt_token(mut self, token: Token, activation: &[f32]) -> Self {
+        self.prompt.push((token, activation.to_vec()));
+        self
+    }
+
+    /// Gives the guest an SAE, whose features are the positive projections on these directions.
+    pub fn sae(mut self, name: &str, at: Option<Point>, directions: &[&[f32]]) -> Self {
+        self.saes.insert(name.into(), (at, directions.iter().map(|it| it.to_vec()).collect()));
+        self
+    }
+
+    /// Gives the guest a control vector with these layers and directions.
+    pub fn control_vector(mut self, name: &str, layers: &[(u32, &[f32])]) -> Self {
+        let layers = layers.iter().map(|&(layer, direction)| (layer, direction.to_vec()));
+        self.control_vectors.insert(name.into(), layers.collect());
+        self.asset(name, "GGUF")
     }
 
     /// Sets the probe features of a layer that [`residual`](Self::residual) has hooked. They are

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 
+use super::activations::Readout;
 use super::model::END;
 use super::{Failure, FakeHost, Run};
 use crate::{Message, Tick, Token};
@@ -40,6 +41,7 @@ pub struct Turn {
     pub cued: usize,
     /// The index of the reply that it follows first. A branch that was resampled has its own.
     pub favourite: usize,
+    pub readouts: Vec<Readout>,
     pub reviews_calls: bool,
     /// Whether the call that the last token finished was refused.
     pub has_refused: bool,
@@ -77,6 +79,7 @@ impl Turn {
             offered: 0,
             cued: 0,
             favourite: 0,
+            readouts: Vec::new(),
             reviews_calls: false,
             has_refused: false,
         }));

@@ -38,10 +38,10 @@ impl HarmonyParser {
         self.section
     }
 
-    /// How many calls are finished, and whether another is open.
+    /// How many calls are finished, and whether another is open or its header has begun.
     pub fn calls(&self) -> (usize, bool) {
         let is_open = matches!(self.section, Some(Section::Call(_)));
-        (self.calls - usize::from(is_open), is_open)
+        (self.calls - usize::from(is_open), is_open || self.header.contains("to="))
     }
 
     pub fn text(&mut self, text: &str, out: &mut Deltas) {

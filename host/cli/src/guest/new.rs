@@ -36,6 +36,7 @@ const VENDORED: &[(&str, &str)] = embed![
     "LICENSE",
     "wit/ws-host.wit",
     "guests/sdk/Cargo.toml",
+    "guests/sdk/src/activations.rs",
     "guests/sdk/src/branches.rs",
     "guests/sdk/src/decode.rs",
     "guests/sdk/src/guest.rs",
@@ -44,6 +45,7 @@ const VENDORED: &[(&str, &str)] = embed![
     "guests/sdk/src/observe.rs",
     "guests/sdk/src/reply.rs",
     "guests/sdk/src/request.rs",
+    "guests/sdk/src/testing/activations.rs",
     "guests/sdk/src/testing/branches.rs",
     "guests/sdk/src/testing/imports.rs",
     "guests/sdk/src/testing/latent.rs",
@@ -53,7 +55,8 @@ const VENDORED: &[(&str, &str)] = embed![
     "guests/sdk/src/testing/turn.rs",
     "guests/sdk/src/types.rs",
     "guests/sdk/src/vectors.rs",
-    "guests/sdk/src/wasm.rs",
+    "guests/sdk/src/wasm/imports.rs",
+    "guests/sdk/src/wasm/mod.rs",
     "guests/sdk/src/workspace.rs",
 ];
 

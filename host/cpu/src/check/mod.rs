@@ -101,7 +101,16 @@ fn contents(spec: &ModelSpec, seq: &BatchEntry<'_>) -> Result<(), BackendError> 
     require!(outputs <= tokens, "expected at most {tokens} outputs of a row, found {outputs}");
     index("a place or position", seq.cache_index.max(seq.position), u32::MAX as usize)?;
     seq.tokens.iter().chain(seq.targets).try_for_each(|&id| token(spec, id))?;
-    for direction in seq.steering.iter().flatten() {
+    index("the number of taps", seq.taps.len(), ws_core::MAX_TAPS + 1)?;
+    require!(seq.depth.is_none() || outputs == 0, "a row that skips layers has outputs");
+    let depth = seq.depth.unwrap_or(spec.layers.len());
+    index("a depth", depth, spec.layers.len() + 1)?;
+    for tap in seq.taps {
+        index("a tap's layer", tap.point.layer, depth)?;
+        index("the end of a tap's tokens", tap.tokens.end, tokens + 1)?;
+    }
+    let tapping = seq.taps.iter().flat_map(|tap| tap.op.vectors()).flatten();
+    for direction in seq.steering.iter().flatten().chain(tapping) {
         let (width, found) = (spec.hidden_size, direction.len());
         require!(found == width, "expected a direction of {width} numbers, found {found}");
     }

@@ -1,6 +1,6 @@
 //! Working memory, sized once for the largest step.
 
-use ws_core::{BackendOptions, ModelSpec};
+use ws_core::BackendInfo;
 
 use super::attention::attention_partials;
 use super::experts::exchange_bytes;
@@ -12,6 +12,7 @@ use crate::driver::{Address, Result};
 use crate::model::student;
 use crate::pack::CHUNK;
 use crate::source::{SEGMENT_TOKENS, output_stride};
+use crate::taps;
 
 /// The kernels' files give each one's shape. The F16 inputs of products are padded to whole
 /// chunks, and that padding is never written.
@@ -39,13 +40,16 @@ pub struct Buffers {
     pub segments: Address,
     /// `[hooks][outputs][hidden]`.
     pub captured: Address,
+    /// The step's table of taps.
+    pub taps: Address,
     /// A student's input projections, and the steps of its delta rule.
     pub mixed: Address,
     pub steps: Address,
 }
 
 impl Buffers {
-    pub fn new(arena: &mut Arena, spec: &ModelSpec, options: &BackendOptions) -> Result<Self> {
+    pub fn new(arena: &mut Arena, info: &BackendInfo) -> Result<Self> {
+        let BackendInfo { spec, options, .. } = info;
         let (tokens, outputs) = (options.max_step_tokens, options.max_outputs());
         let assignments = tokens * spec.active_experts;
         let inputs = |rows: usize, width: usize| rows * width.next_multiple_of(CHUNK) * 2;
@@ -74,6 +78,7 @@ impl Buffers {
             tempered: arena.zeroed(logits)?,
             segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,
             captured: arena.zeroed(options.hooked_layers.len() * outputs * spec.hidden_size * 4)?,
+            taps: arena.zeroed(taps::table_bytes(info))?,
             mixed: arena.zeroed(tokens * student::mixed_floats(spec) * 4)?,
             steps: arena.zeroed(tokens * student::step_floats(spec) * 4)?,
         })

@@ -167,7 +167,7 @@ impl Pass<'_> {
                 spec.intermediate_size.next_multiple_of(CHUNK),
             ),
             Role::Down => (buffers.activations, buffers.parts, 0, spec.hidden_size),
-            Role::Head => (buffers.normed, buffers.logits, 0, output_stride(spec.vocab_size)),
+            Role::Head => (buffers.normed, self.logits, 0, output_stride(spec.vocab_size)),
             Role::Workspace(product) => (product.input, product.output, 0, product.stride),
         };
         let (cache, windowed, first_row) = match role {

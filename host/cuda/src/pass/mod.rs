@@ -26,6 +26,7 @@ use crate::model::DeviceModel;
 use crate::pages::{LayerCache, PageRef, Pool};
 use crate::source::{Chip, File, Kernel, Launch, SEGMENT_TOKENS, pair};
 use crate::workspace::DeviceWorkspace;
+use crate::{encoders, taps};
 
 /// Replacements for the planner's choices, for tuning. A key is `STAGE.SETTING`, as in
 /// `gate_up.depth`, or `*.SETTING`; the settings are the names passed to `tuned` in `pass/`.
@@ -97,7 +98,7 @@ impl Planner {
             layers,
             model,
             workspace: workspace.transpose()?,
-            buffers: Buffers::new(arena, &info.spec, &info.options)?,
+            buffers: Buffers::new(arena, info)?,
             pools,
             caches,
             metadata: arena.zeroed(metadata_bytes(info))?,
@@ -119,16 +120,33 @@ impl Planner {
         (windowed, if windowed { self.info.spec.window.min(1 << 30) } else { 1 << 30 })
     }
 
-    pub fn plan(&self, shape: Shape) -> Vec<Launch> {
-        let mut pass = Pass {
+    fn pass(&self, shape: Shape) -> Pass<'_> {
+        Pass {
             planner: self,
             shape,
             layout: shape.layout(&self.info, self.metadata),
             layer: 0,
             residual: self.buffers.residual,
+            logits: self.buffers.logits,
             launches: Vec::new(),
-        };
+        }
+    }
+
+    pub fn plan(&self, shape: Shape) -> Vec<Launch> {
+        let mut pass = self.pass(shape);
         pass.forward();
+        pass.launches
+    }
+
+    /// The final norm and the head, from the first rows of `residual` into `tempered`. Between steps
+    /// nothing reads either.
+    pub fn unembed(&self, rows: usize) -> Vec<Launch> {
+        let shape = Shape { tokens: rows, outputs: rows, ..Shape::decode(&self.info, 1) };
+        let mut pass = Pass { logits: self.buffers.tempered, ..self.pass(shape) };
+        if let Some(head) = &self.model.head {
+            pass.norm("lens", self.model.output_norm, 0);
+            pass.matmul(Role::Head, head);
+        }
         pass.launches
     }
 
@@ -143,6 +161,7 @@ impl Planner {
             prefill_spans: usize::from(size > 1),
             outputs: size.min(largest.outputs),
             workspace: false,
+            ..largest
         };
         sizes
             .map(shape)
@@ -153,7 +172,10 @@ impl Planner {
     /// One launch of each kernel that runs between steps.
     pub fn auxiliary_launches(&self) -> impl Iterator<Item = Launch> {
         let copy = |pool: &Pool| pool.copy(PageRef::Device(0), PageRef::Device(0), 0, 0);
-        self.pools.iter().filter_map(copy).chain([self.top(1, 1, 0)])
+        self.pools
+            .iter()
+            .filter_map(copy)
+            .chain([self.top(1, 1, 0), encoders::launch([0; 4], 1, 1)])
     }
 
     /// Lists the `count` largest logits of each output.
@@ -176,6 +198,8 @@ struct Pass<'a> {
     layer: usize,
     /// Where the residual is at this point.
     residual: Address,
+    /// Where the head writes.
+    logits: Address,
     launches: Vec<Launch>,
 }
 
@@ -186,7 +210,7 @@ impl Pass<'_> {
         self.synthesise();
         // How many rows of `parts` each token has yet to add to its residual.
         let mut parts = 0;
-        for (index, layer) in layers.clone().zip(&model.layers) {
+        for (index, layer) in (layers.start..layers.end.min(self.shape.depth)).zip(&model.layers) {
             self.layer = index - layers.start;
             self.norm("attention_norm", layer.attention_norm, parts);
             let mut first_row = 0;
@@ -199,10 +223,12 @@ impl Pass<'_> {
                 None => self.attention(index),
             }
             parts = self.matmul(Role::Output, &layer.output);
+            self.taps(2 * index, parts);
 
             let hook = info.options.hooked_layers.iter().position(|&hooked| hooked == index);
             self.expert_norm(layer, parts, hook);
             parts = self.experts(layer);
+            self.taps(2 * index + 1, parts);
         }
         match &model.head {
             // The next device takes over a finished residual.
@@ -248,6 +274,22 @@ impl Pass<'_> {
         ];
         let kernel = Kernel::new(File::Embed, 256, &[("CODEC", codec)]);
         self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
+    }
+
+    /// Runs the taps of a half of a layer, after the product that left `parts` for each token.
+    fn taps(&mut self, half_layer: usize, parts: usize) {
+        if !self.shape.taps {
+            return;
+        }
+        let Planner { info, buffers, .. } = self.planner;
+        let table = [buffers.taps, buffers.taps + taps::taps_offset(info) as u64];
+        let args = [
+            &[self.residual, buffers.parts, self.layout.tokens],
+            &table[..],
+            &[pair(half_layer, parts)],
+        ];
+        let kernel = Kernel::new(File::Taps, 256, &[("THREADS", 256)]);
+        self.push("taps", kernel, [self.shape.tokens, 1, 1], args.concat());
     }
 
     fn sample(&mut self) {

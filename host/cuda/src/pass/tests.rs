@@ -58,12 +58,16 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
                 prefill_spans: 1,
                 outputs: tokens % 63 + 1,
                 workspace: tokens % 2 == 0,
+                taps: tokens % 3 == 0,
+                depth: spec.layers.len(),
             });
             let unknown: Vec<_> = kernels(&planner, decode.chain(mixed))
                 .into_iter()
                 .filter(|kernel| !known.contains(kernel))
                 .collect();
             assert!(unknown.is_empty(), "{unknown:?}");
+            let mut lens = (1..=ws_core::MAX_ROWS).flat_map(|rows| planner.unembed(rows));
+            assert!(lens.all(|launch| known.contains(&launch.kernel)));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ws_core::{Steering, Token};
 
-use crate::{Finish, Proposal};
+use crate::{Edit, Finish, Proposal};
 
 /// A required guest's logit offset at or below this forbids the token, as a mask does. It is the
 /// SDK's `decode::NEVER`.
@@ -22,6 +22,7 @@ pub(crate) struct Settings {
     pub forced: VecDeque<Token>,
     /// By the index of the hook.
     pub steering: BTreeMap<usize, Arc<[f32]>>,
+    pub edits: Arc<[Edit]>,
     pub gains: BTreeMap<usize, f32>,
     pub ttl_steps: Option<u32>,
     pub proposals: Vec<Arc<Proposal>>,
@@ -51,6 +52,7 @@ pub(crate) struct Stale {
     pub bias: bool,
     pub masks: bool,
     pub steering: bool,
+    pub edits: bool,
 }
 
 /// The guests' masks, each with a bit for every token.
@@ -75,6 +77,7 @@ pub(crate) struct Commands {
     pub temperature: Option<f32>,
     pub withhold: usize,
     pub steering: Option<Steering>,
+    pub edits: Option<Vec<Edit>>,
     /// How the turn ends, and the member that ends it.
     pub finish: Option<(usize, Finish)>,
 }
@@ -137,7 +140,7 @@ impl Chain {
                 (member.settings, member.finish, member.refused_call) = (settings, None, None);
             }
         }
-        self.stale = Stale { bias: true, masks: true, steering: true };
+        self.stale = Stale { bias: true, masks: true, steering: true, edits: true };
     }
 
     pub fn take_commands(&mut self, vocab_size: usize, hooks: usize) -> Commands {
@@ -152,6 +155,7 @@ impl Chain {
             temperature: temperatures.max_by_key(|&(rank, _)| rank).map(|(_, value)| value),
             withhold: self.members.iter().map(|member| member.withheld).max().unwrap_or(0),
             steering: stale.steering.then(|| (0..hooks).map(|hook| self.direction(hook)).collect()),
+            edits: stale.edits.then(|| self.edits().cloned().collect()),
             finish: self.take_finish(),
             rewind: take(&mut self.rewind),
         }
@@ -164,6 +168,12 @@ impl Chain {
             member.finish.take().map(|finish| (!member.is_required, index, finish))
         });
         endings.min_by_key(|ending| (ending.0, ending.1)).map(|(_, index, finish)| (index, finish))
+    }
+
+    /// Every guest's edits, in the order in which they apply.
+    pub fn edits(&self) -> impl Iterator<Item = &Edit> {
+        let of = |is_required| self.members.iter().filter(move |it| it.is_required == is_required);
+        of(false).chain(of(true)).flat_map(|member| member.settings.edits.iter())
     }
 
     /// The product of the guests' gains at a hook.

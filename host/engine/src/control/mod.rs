@@ -6,7 +6,9 @@
 
 mod chain;
 mod decode;
+mod edits;
 mod guard;
+mod readouts;
 mod reply;
 mod workspace;
 
@@ -16,14 +18,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ws_core::policy::Fault;
 use ws_core::reply::{FinishedCall, Place};
-use ws_core::{BackendError, BackendInfo, Steering, Token, lock};
+use ws_core::{BackendError, BackendInfo, Point, Steering, Token, lock};
 
 use self::chain::{Chain, Member};
 pub(crate) use self::chain::{Commands, Masks};
+pub use self::edits::{Edit, Positions};
 use self::guard::Guard;
+pub use self::readouts::Pooling;
+pub(crate) use self::readouts::Readout;
 pub use self::workspace::HookConfig;
 use self::workspace::WorkspaceState;
-use crate::device::OutputReader;
+use crate::device::{Device, OutputReader};
 use crate::stats::SharedStats;
 use crate::tokens::SequenceTokens;
 use crate::trace::{Action, MAX_NOTE_BYTES};
@@ -75,6 +80,7 @@ impl Default for ControlOptions {
 #[derive(Clone)]
 pub struct ControlHandle {
     info: Arc<BackendInfo>,
+    device: Device,
     options: ControlOptions,
     state: Arc<Mutex<ControlState>>,
     stats: Arc<SharedStats>,
@@ -121,6 +127,8 @@ pub(crate) struct ControlState {
     /// step stands.
     taken_back: Vec<(usize, Token)>,
     pub workspace: WorkspaceState,
+    /// Those of all the members.
+    pub readouts: Vec<Readout>,
     pub trace: Trace,
     /// What a searcher did before the coming step was traced.
     pub early_actions: Vec<Action>,
@@ -156,14 +164,11 @@ fn check_magnitude(import: &str, value: f32) -> Result<(), Fault> {
 }
 
 impl ControlHandle {
-    pub(crate) fn new(
-        info: Arc<BackendInfo>,
-        options: ControlOptions,
-        stats: Arc<SharedStats>,
-    ) -> Self {
+    pub(crate) fn new(device: Device, options: ControlOptions, stats: Arc<SharedStats>) -> Self {
+        let info = device.info().clone();
         let workspace = WorkspaceState::new(info.options.workspace.as_deref(), &options.hooks);
         let state = Arc::new(Mutex::new(ControlState { workspace, ..ControlState::default() }));
-        Self { info, options, state, stats, member: 0, guard: None }
+        Self { info, device, options, state, stats, member: 0, guard: None }
     }
 
     /// A handle for one more guest, with settings of its own. The trace numbers guests from 0 in the
@@ -285,6 +290,27 @@ impl ControlHandle {
         })
     }
 
+    fn check_point(&self, import: &str, point: Point) -> Result<(), Fault> {
+        let (layers, layer) = (self.layers() as usize, point.layer);
+        if layer < layers {
+            return Ok(());
+        }
+        fault(format!("{import}: expected a layer below {layers}, found {layer}"))
+    }
+
+    fn check_vector(&self, import: &str, values: &[f32]) -> Result<(), Fault> {
+        let (expected, found) = (self.hidden_size() as usize, values.len());
+        if found != expected {
+            return fault(format!("{import}: expected {expected} values, found {found}"));
+        }
+        values.iter().try_for_each(|&value| check_magnitude(import, value))
+    }
+
+    /// How many layers the model has.
+    pub fn layers(&self) -> u32 {
+        self.info.spec.layers.len() as u32
+    }
+
     /// Rows of the model's head.
     pub fn vocab_size(&self) -> u32 {
         self.info.spec.vocab_size as u32
@@ -379,13 +405,7 @@ impl ControlHandle {
     /// Replaces the direction that is added to a hooked layer's residual.
     pub fn steer(&self, layer: u32, direction: Option<Vec<f32>>) -> Result<(), Fault> {
         let hook = self.hook_of("steer", layer)?;
-        if let Some(direction) = &direction {
-            let (expected, found) = (self.hidden_size() as usize, direction.len());
-            if found != expected {
-                return fault(format!("steer: expected {expected} values, found {found}"));
-            }
-            direction.iter().try_for_each(|&value| check_magnitude("steer", value))?;
-        }
+        direction.iter().try_for_each(|direction| self.check_vector("steer", direction))?;
         let chain = &mut self.act("steer").chain;
         let steering = &mut chain.members[self.member].settings.steering;
         match direction {

@@ -24,7 +24,9 @@ impl SequenceGroup {
         if self.branches.iter().any(|branch| branch.draw.is_some()) {
             self.explore()?;
         }
-        self.branches.iter_mut().try_for_each(|branch| branch.run_guests())?;
+        for branch in &mut self.branches {
+            self.rewound += branch.run_guests()?;
+        }
         let most = self.search.as_ref().map(|search| search.handle.max_tokens());
         if most.is_some_and(|most| self.drawn >= most) {
             for branch in &mut self.branches {
@@ -86,7 +88,9 @@ impl SequenceGroup {
         let finish = reply.end.clone().unwrap_or(Err(Error::Panic))?;
         let mut outcome = reply.finish(finish, self.search.as_mut())?;
         if self.search.is_some() {
-            outcome.discarded_tokens = self.drawn - outcome.tokens.len();
+            // Counting rewound tokens would tell the client what a required guest took back.
+            outcome.discarded_tokens =
+                self.drawn.saturating_sub(self.rewound + outcome.tokens.len());
         }
         self.end = Some(Ok(outcome));
         Ok(())
@@ -94,13 +98,16 @@ impl SequenceGroup {
 
     /// Sends the tokens that every branch has.
     fn send(&mut self) {
+        let mut sent = 0;
         while let Some(token) = self.branches[0].outbox.peek()
             && self.branches.iter().all(|branch| branch.outbox.peek() == Some(token))
         {
             let copies = self.branches.iter_mut().filter_map(|branch| branch.outbox.pop());
             if let Some((scored, parsed)) = copies.reduce(|first, _| first) {
                 self.client.send(Event::Token(scored, parsed));
+                sent += 1;
             }
         }
+        self.burst = self.burst.max(usize::saturating_sub(sent, 1));
     }
 }

@@ -5,12 +5,9 @@ mod guests;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use ws_core::Output;
-
 use crate::cache::KvCache;
 use crate::channel::{EngineCommand, EventSender};
-use crate::device::Device;
-use crate::sequence::{Preempted, Sequence};
+use crate::sequence::{Preempted, Sequence, StepOutputs};
 use crate::sequence_kv::ContextLimits;
 use crate::{Error, Event, Outcome, Request, Search};
 
@@ -35,6 +32,10 @@ pub(crate) struct SequenceGroup {
     pruned: Vec<Sequence>,
     /// Tokens sampled, over all branches.
     drawn: usize,
+    /// Those of them that were rewound.
+    rewound: usize,
+    /// The most tokens that were held back and then sent at once, which no client can keep up with.
+    burst: usize,
 }
 
 impl SequenceGroup {
@@ -57,6 +58,8 @@ impl SequenceGroup {
             end: None,
             pruned: Vec::new(),
             drawn: 0,
+            rewound: 0,
+            burst: 0,
         }
     }
 
@@ -94,14 +97,9 @@ impl SequenceGroup {
             && self.branches.iter().all(Sequence::has_trivial_guests)
     }
 
-    /// Takes its share of a step's numbered outputs, and returns how many tokens it sampled.
-    pub fn advance(
-        &mut self,
-        outputs: &mut impl Iterator<Item = (usize, Output)>,
-        device: &Device,
-        cache: &mut KvCache,
-    ) -> usize {
-        let advance = |branch: &mut Sequence| branch.advance(outputs, device, cache, &self.client);
+    /// Takes its share of a step, and returns how many tokens it sampled.
+    pub fn advance(&mut self, step: &mut StepOutputs<'_>, cache: &mut KvCache) -> usize {
+        let advance = |branch: &mut Sequence| branch.advance(step, cache, &self.client);
         let drawn = self.branches.iter_mut().map(advance).filter(|&drew| drew).count();
         self.drawn += drawn;
         drawn
@@ -124,6 +122,17 @@ impl SequenceGroup {
         (running == 1 && !self.wants_guests()).then(|| self.leading().preempt(cache)).flatten()
     }
 
+    /// Drops the running branch with the worst mean logprob; false if there is only one.
+    pub fn narrow(&mut self, cache: &mut KvCache) -> bool {
+        let running =
+            || self.branches.iter().enumerate().filter(|(_, branch)| branch.end.is_none());
+        let worst = running().min_by(|a, b| a.1.mean_logprob().total_cmp(&b.1.mean_logprob()));
+        let Some((worst, _)) = worst.filter(|_| running().count() > 1) else { return false };
+        self.branches.remove(worst).kv.release(cache);
+        self.branches.iter().for_each(Sequence::mark_narrowed);
+        true
+    }
+
     pub fn fail(&mut self, error: Error) {
         self.end.get_or_insert(Err(error));
     }
@@ -133,7 +142,7 @@ impl SequenceGroup {
         let failure = self.branches.iter().find_map(|branch| branch.end.as_ref()?.as_ref().err());
         if let Some(error) = failure {
             self.fail(error.clone());
-        } else if self.client.backlog() > max_backlog {
+        } else if self.client.backlog() > max_backlog + self.burst {
             self.fail(Error::Stalled(max_backlog));
         } else if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.fail(Error::Timeout);

@@ -60,6 +60,7 @@ impl Sequence {
             control,
             sampler: self.sampler.fork(),
             steering: self.steering.clone(),
+            taps: self.taps.clone(),
             recall_queue: self.recall_queue.fork(),
             parser: self.parser.as_ref().map(|parser| parser.fork()),
             stop_tokens: self.stop_tokens.clone(),
@@ -84,6 +85,15 @@ impl Sequence {
         }
     }
 
+    pub fn mean_logprob(&self) -> f64 {
+        self.logprob / self.kv.tokens.num_generated().max(1) as f64
+    }
+
+    /// Notes that the host has pruned another branch.
+    pub fn mark_narrowed(&self) {
+        self.control.state().warnings.pruned_branches += 1;
+    }
+
     /// Fixes what [`Self::can_lead`] compares. It must be about to be admitted for the first time.
     pub fn seal_opening(&mut self) {
         let add = |hasher: &mut Sha256, tokens: &[Token], ttl_steps: u32| {
@@ -103,7 +113,18 @@ impl Sequence {
     pub fn can_lead(&self, follower: &Self) -> bool {
         let is_prefilling = self.is_runnable() && self.step().is_none() && self.id == 0;
         let never_shifts = self.kv.num_shifted_tokens == 0 && self.len() <= self.kv.limit();
-        is_prefilling && never_shifts && self.opening == follower.opening
+        let is_plain = |choice: &Self| {
+            let tokens = &choice.kv.tokens;
+            let unread = choice.taps.read_len(&choice.control.state().readouts, tokens);
+            let unedited =
+                unread.min(choice.taps.unedited_len(tokens)).saturating_add(tokens.num_evicted());
+            choice.depth.is_none() && unedited >= tokens.real_prompt_length() - 1
+        };
+        is_prefilling
+            && never_shifts
+            && self.opening == follower.opening
+            && is_plain(self)
+            && is_plain(follower)
     }
 
     /// Starts from a leader's pages, once that has only the prompt's last token left to run.

@@ -17,7 +17,7 @@ use ws_core::Token;
 use ws_core::reply::{OutputParser, Parsed};
 
 use self::outbox::Outbox;
-pub(crate) use self::output::Draw;
+pub(crate) use self::output::{Draw, StepOutputs};
 use self::step::Chunk;
 pub(crate) use self::step::Plan;
 use crate::cache::KvCache;
@@ -27,6 +27,7 @@ use crate::recall_queue::{QueuedText, RecallQueue};
 use crate::sampler::Sampler;
 use crate::sequence_kv::{ContextLimits, SequenceKv};
 use crate::steering::SteeringLog;
+use crate::taps::SequenceTaps;
 use crate::virtual_kv::VirtualKv;
 use crate::{ControlHandle, Error, Finish, Request, TokenLogprob};
 
@@ -58,6 +59,9 @@ pub(crate) struct Sequence {
     guests: Guests,
     sampler: Sampler,
     steering: SteeringLog,
+    taps: SequenceTaps,
+    /// Set if the prompt is only read, and by fewer layers than all.
+    depth: Option<usize>,
     recall_queue: RecallQueue,
     parser: Option<Box<dyn OutputParser>>,
     max_tokens: usize,
@@ -99,6 +103,9 @@ impl Sequence {
         if !request.score_prompt {
             recall_queue.report_evicted(&control, kv.trim_prompt());
         }
+        let only_reads = request.max_tokens == Some(0) && !request.score_prompt;
+        let deepest = control.state().readouts.iter().map(|it| it.point.layer + 1).max();
+        let depth = deepest.filter(|&depth| only_reads && depth < control.layers() as usize);
         let mut sequence = Self {
             id: 0,
             end: None,
@@ -113,6 +120,8 @@ impl Sequence {
             sampler: Sampler::new(request.sampling, request.constraint, &control),
             control,
             steering: SteeringLog::default(),
+            taps: SequenceTaps::new(),
+            depth,
             recall_queue,
             parser: request.parser,
             stop_tokens: request.stop_tokens.into(),
@@ -128,6 +137,12 @@ impl Sequence {
             chunk: None,
         };
         sequence.apply(sequence.control.take_commands());
+        let spares_prompt = sequence.steering.is_active() || sequence.taps.spares_prompt();
+        let mut state = sequence.control.state();
+        let reads_prompt = request.score_prompt || state.readouts.iter().any(|it| it.member == 0);
+        state.warnings.unsteered_prompt =
+            reads_prompt && spares_prompt && !state.chain.has_required();
+        drop(state);
         sequence.poll();
         sequence
     }
@@ -243,7 +258,9 @@ impl Sequence {
 
     /// How many tokens from the start have the plain model's KV, and so may be in the prefix cache.
     fn cacheable_len(&self) -> usize {
-        self.steering.cacheable_len().min(self.kv.cacheable_len())
+        let unedited =
+            if self.depth.is_some() { 0 } else { self.taps.unedited_len(&self.kv.tokens) };
+        self.steering.cacheable_len().min(self.kv.cacheable_len()).min(unedited)
     }
 
     /// The cache index at which queued text is encoded.
@@ -256,8 +273,9 @@ impl Sequence {
         let unscored = self.prompt_logprobs.as_ref().map_or(usize::MAX, Vec::len);
         let before_text =
             if self.recall_queue.texts.is_empty() { usize::MAX } else { self.text_index() };
-        let reusable =
-            self.first_rewindable().min(self.cacheable_len()).min(unscored).min(before_text);
+        let unread = self.taps.read_len(&self.control.state().readouts, &self.kv.tokens);
+        let limits = [self.cacheable_len(), unscored, before_text, unread];
+        let reusable = limits.into_iter().fold(self.first_rewindable(), usize::min);
         self.kv.allocate_pages(cache, reusable, watermark).unwrap_or_else(|error| {
             self.end = Some(Err(error));
             true
@@ -266,7 +284,8 @@ impl Sequence {
 
     /// Gives up every page in a way that loses nothing, if there is one.
     pub fn preempt(&mut self, cache: &mut KvCache) -> Option<Preempted> {
-        let can_recompute = self.steering.can_replay() && self.kv.cacheable_len() == usize::MAX;
+        let can_replay = self.steering.can_replay() && !self.taps.have_changed;
+        let can_recompute = can_replay && self.kv.cacheable_len() == usize::MAX;
         // A prompt is cheap to run again, since the prefix cache may still hold it.
         if !(can_recompute && self.step().is_none()) && self.kv.swap_out(cache) {
             return Some(Preempted::Spilled);

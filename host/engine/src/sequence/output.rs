@@ -1,6 +1,8 @@
 //! What a sequence does with a step's outputs, and with its pages once its guests have run.
 
+use std::iter::Enumerate;
 use std::sync::Arc;
+use std::vec::IntoIter;
 
 use ws_core::{Output, SamplingMetadata, Token, WorkspaceOutput};
 
@@ -35,26 +37,59 @@ impl Draw {
     }
 }
 
+/// What a step has left on the device, as the sequences take their shares in order.
+pub(crate) struct StepOutputs<'a> {
+    device: &'a Device,
+    outputs: Enumerate<IntoIter<Output>>,
+    /// How many readings are taken.
+    readings: usize,
+}
+
+impl<'a> StepOutputs<'a> {
+    pub fn new(device: &'a Device, outputs: Vec<Output>) -> Self {
+        Self { device, outputs: outputs.into_iter().enumerate(), readings: 0 }
+    }
+}
+
 fn check_finite(output: &Output) -> Result<(), Error> {
     (output.logprob.is_finite() && output.entropy.is_finite()).then_some(()).ok_or(Error::NotFinite)
 }
 
 impl Sequence {
-    /// Takes this sequence's share of a step's numbered outputs. True if it sampled a token.
+    /// Takes this sequence's share of a step. True if it sampled a token.
     pub fn advance(
         &mut self,
-        outputs: &mut impl Iterator<Item = (usize, Output)>,
-        device: &Device,
+        step: &mut StepOutputs<'_>,
         cache: &mut KvCache,
         client: &EventSender,
     ) -> bool {
         let Some(chunk) = self.chunk.take() else { return false };
-        let own: Vec<_> = outputs.take(chunk.outputs()).collect();
-        self.end = self.process_outputs(chunk, &own, device, cache, client).transpose();
+        let own: Vec<_> = step.outputs.by_ref().take(chunk.outputs()).collect();
+        let read = self.take_readings(&chunk, step);
+        self.end = read
+            .and_then(|()| self.process_outputs(chunk, &own, step.device, cache, client))
+            .transpose();
         if self.draw.is_none() {
             self.settle(cache);
         }
         self.draw.is_some()
+    }
+
+    fn take_readings(&mut self, chunk: &Chunk, step: &mut StepOutputs<'_>) -> Result<(), Error> {
+        let first = step.readings;
+        step.readings += chunk.taps.num_readings();
+        if step.readings == first {
+            return Ok(());
+        }
+        let (readouts, prompt) =
+            (&mut self.control.state().readouts, self.kv.tokens.real_prompt_length());
+        Ok(self.taps.take_readings(
+            &chunk.taps,
+            readouts,
+            &mut **step.device.backend(),
+            first,
+            prompt,
+        )?)
     }
 
     /// Makes the pages follow the tokens, and collects what the guests have sent.

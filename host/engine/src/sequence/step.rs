@@ -7,6 +7,7 @@ use ws_core::{BatchEntry, SamplingMetadata, VirtualPage};
 use super::Sequence;
 use crate::Error;
 use crate::cache::KvCache;
+use crate::taps::TapPlan;
 use crate::workspace_step::{OutOfPages, WorkspaceStep, uses_adapter};
 
 /// The tokens that a sequence runs in one step, and what it wants back.
@@ -20,6 +21,7 @@ pub(super) struct Chunk {
     pub sampling: Option<SamplingMetadata>,
     virtual_pages: Vec<VirtualPage>,
     pub workspace: Option<WorkspaceStep>,
+    pub taps: TapPlan,
 }
 
 impl Chunk {
@@ -52,6 +54,15 @@ impl Sequence {
         match self.next_chunk(cache, tokens, outputs) {
             Ok(Some(mut chunk)) => {
                 (chunk.slot, chunk.virtual_pages) = (slot, self.virtual_pages());
+                let (readouts, samples) =
+                    (&self.control.state().readouts, chunk.sampling.is_some());
+                let range = chunk.range.clone();
+                chunk.taps =
+                    self.taps.plan(readouts, &self.kv.tokens, range, chunk.is_recall, samples);
+                chunk
+                    .taps
+                    .taps
+                    .retain(|tap| self.depth.is_none_or(|depth| tap.point.layer < depth));
                 let plan = Plan::Run { tokens: chunk.range.len(), outputs: chunk.outputs() };
                 self.chunk = Some(chunk);
                 plan
@@ -146,6 +157,8 @@ impl Sequence {
             window_pages: &kv.table.window,
             state: kv.table.state_pages(),
             virtual_pages: &chunk.virtual_pages,
+            taps: &chunk.taps.taps,
+            depth: self.depth,
             ..BatchEntry::default()
         };
         let (start, position) = (chunk.range.start, kv.position(kv.num_computed_tokens));

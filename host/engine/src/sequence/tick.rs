@@ -14,11 +14,13 @@ use crate::{Error, Finish, Outcome, Search};
 
 impl Sequence {
     /// Takes the drawn token if there is one, and ends the sequence if that or a guest says so.
-    pub fn run_guests(&mut self) -> Result<(), Error> {
+    /// Returns how many tokens were rewound.
+    pub fn run_guests(&mut self) -> Result<usize, Error> {
         if !self.wants_guests() {
-            return Ok(());
+            return Ok(0);
         }
         let draw = self.draw.take();
+        let longest = self.len() + usize::from(draw.is_some());
         let mut finish = draw.as_ref().map(|draw| self.append(draw)).transpose()?.flatten();
         if let Some(ending) = self.ending.take() {
             self.is_stopped_by_guard = self.control.state().chain.members[ending.0].is_required;
@@ -27,7 +29,7 @@ impl Sequence {
         }
         self.commit(self.unsent.len().saturating_sub(self.withheld));
         self.end = finish.map(Ok);
-        Ok(())
+        Ok(longest - self.len())
     }
 
     pub(super) fn place(&self) -> Place {
@@ -105,6 +107,11 @@ impl Sequence {
             self.steering.current = commands.steering.unwrap_or(take(&mut self.steering.current));
             self.steering.set(self.len() - 1);
         }
+        if let Some(edits) = commands.edits {
+            let (tokens, is_new) = (&self.kv.tokens, self.cached_tokens.is_none());
+            let from = tokens.position(tokens.len() - 1).filter(|_| !is_new).unwrap_or(0);
+            self.taps.set_edits(edits, from, tokens.real_prompt_length());
+        }
         self.ending = commands.finish;
     }
 
@@ -164,7 +171,10 @@ impl Sequence {
         let members = state.chain.members.iter_mut();
         let proposals = members.flat_map(|member| take(&mut member.settings.proposals));
         let proposals = proposals.map(Arc::unwrap_or_clone).collect();
+        let captures = state.readouts.iter_mut().filter(|readout| readout.member == 0);
+        let activations = captures.map(|it| Arc::unwrap_or_clone(take(&mut it.prompt))).collect();
         Ok(Outcome {
+            activations,
             tokens: self.kv.tokens.generated().take(kept).collect(),
             discarded_tokens,
             finish,

@@ -154,14 +154,39 @@ fn searches_that_do_not_fit_together_take_turns() {
 }
 
 #[test]
-fn a_search_that_outgrows_the_pool_fails_alone_and_frees_it() {
-    let engine = cramped_engine(12);
-    let requests =
-        vec![request(&engine, prompt(1, 20), 90), sampling(request(&engine, prompt(0, 60), 90), 8)];
-    let mut generations = engine.submit_all(requests).unwrap();
-    assert!(matches!(collect(generations.remove(1)), Err(Error::KvExhausted { .. })));
-    assert_eq!(collect(generations.remove(0)).unwrap().reply.len(), 90);
-    assert_eq!(engine.stats().pages_used, 0);
+fn searches_that_outgrow_the_pool_lose_branches_and_say_so() {
+    let backend = || BackendOptions { kv_bytes: pools(12), ..Default::default() };
+    // A context shift makes each branch copy its window.
+    for (options, prompt_length) in [(EngineOptions::default(), 60), (slides(), 270)] {
+        let engine = start_on(&spec(), backend(), options);
+        let build = |seed| sampling(request(&engine, prompt(seed, prompt_length), 90), 8);
+        for generation in engine.submit_all((0..2).map(build).collect()).unwrap() {
+            let found = collect(generation).unwrap();
+            assert_eq!(
+                (found.reply.len(), found.outcome.warnings[0].code),
+                (90, "search_narrowed")
+            );
+        }
+        assert_eq!(engine.stats().pages_used, 0);
+    }
+}
+
+#[test]
+fn a_client_is_not_blamed_for_tokens_that_were_held_back() {
+    let engine = start(Default::default(), EngineOptions { max_backlog: 10, ..Default::default() });
+    let request =
+        searching(request(&engine, prompt(0, 5), 45), 2, |search, branches| {
+            match branches[0].length {
+                0 => search.fork(0, Some(search.candidates(0, 9)?[8].token)).map(drop),
+                40 => search.choose(0),
+                _ => Ok(()),
+            }
+        });
+    let unread = engine.submit(request).unwrap();
+    while engine.stats().queued + engine.stats().running > 0 {
+        std::thread::yield_now();
+    }
+    assert_eq!(collect(unread).unwrap().reply.len(), 45);
 }
 
 #[test]

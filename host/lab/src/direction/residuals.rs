@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use ws_chat::Conversation;
+use ws_core::Point;
 use ws_core::policy::{Fault, Tick};
 use ws_engine::{Generation, HookConfig};
 use ws_runtime::Runtime;
@@ -15,15 +16,16 @@ use super::examples::{Example, Prompt};
 use super::fit::mean;
 use crate::observer::Observer;
 
-/// One example's residuals: `[hooked layers][tokens][hidden]`.
+/// One example's residuals: `[layers][tokens][hidden]`.
 pub type Residuals = Vec<Vec<Vec<f32>>>;
 
-/// One step's residuals: `[hooked layers][hidden]`.
+/// One step's residuals: `[layers][hidden]`.
 type Step = Vec<Vec<f32>>;
 
-/// Which tokens to read.
+/// What to read.
 #[derive(Clone, Copy)]
-pub struct Selection {
+pub struct Selection<'a> {
+    pub points: &'a [Point],
     /// The most tokens of a reply. None reads all of a given reply, and generates none.
     pub reply_tokens: Option<usize>,
     /// Whether an example's tokens are averaged into one.
@@ -34,7 +36,7 @@ pub struct Selection {
 pub fn collect(
     runtime: &Runtime,
     examples: &[Example],
-    select: Selection,
+    select: Selection<'_>,
     progress: &ProgressBar,
 ) -> Result<Vec<Residuals>> {
     let mut residuals = Vec::new();
@@ -56,7 +58,7 @@ pub fn collect(
 fn start(
     runtime: &Runtime,
     example: &Example,
-    select: Selection,
+    select: Selection<'_>,
 ) -> Result<(Generation, Receiver<Step>)> {
     let tokenizer = &runtime.tokenizer;
     let mut reply = example.reply.as_ref().map(|reply| tokenizer.encode(reply)).transpose()?;
@@ -82,18 +84,26 @@ fn start(
     }
     request.control.force(reply.unwrap_or_default())?;
     let (sender, steps) = channel();
-    let control = request.control.clone();
+    let control = request.control.join("direction", false);
+    let readouts = select.points.iter().map(|&point| control.watch(point, None, false));
+    let (readouts, link) = (readouts.collect::<Result<Vec<_>, _>>()?, control.clone());
     let on_step = move |_: Tick| -> Result<(), Fault> {
-        let layers = control.hooked_layers().into_iter();
-        let step = layers.map(|layer| control.residual(layer)).collect::<Result<Step, _>>()?;
+        let step = readouts
+            .iter()
+            .map(|&readout| control.reading(readout))
+            .collect::<Result<Step, _>>()?;
         sender.send(step).map_err(|_| Fault("the residuals are no longer wanted".into()))
     };
     let controller = Box::new(Observer { name: "direction", on_step });
-    request.controllers = vec![ws_engine::Link { control: request.control.clone(), controller }];
+    request.controllers = vec![ws_engine::Link { control: link, controller }];
     Ok((runtime.engine.submit(request)?, steps))
 }
 
-fn finish(generation: Generation, steps: &Receiver<Step>, select: Selection) -> Result<Residuals> {
+fn finish(
+    generation: Generation,
+    steps: &Receiver<Step>,
+    select: Selection<'_>,
+) -> Result<Residuals> {
     generation.wait(drop)?;
     let mut steps: Vec<Step> = steps.try_iter().collect();
     ensure!(!steps.is_empty(), "the model ran no step");

@@ -1,14 +1,18 @@
 //! Runs the script on two backends, and judges the differences.
 
 use anyhow::{Context, Result};
-use ws_core::{Backend, Output};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use ws_core::{Backend, MAX_ROWS, Op, Output};
 use ws_model::Weights;
 
-use super::oracle;
 use super::script::{self, OwnedEntry, Step};
+use super::{oracle, taps};
 
 /// Samples in each step that are checked against the sampling rule, which needs all of the logits.
 const CHECKED_SAMPLES: usize = 8;
+/// The fewest projections in a step that are compared.
+const MIN_PROJECTIONS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Tolerance {
@@ -117,6 +121,56 @@ impl Comparison<'_> {
         Ok(())
     }
 
+    fn readings(&mut self, step: &Step) -> Result<()> {
+        let hidden = self.weights.spec.hidden_size;
+        let taps = step.batch.iter().flat_map(|entry| &entry.taps);
+        let (mut projected, mut expected_projections) = (Vec::new(), Vec::new());
+        for (index, tap) in taps.filter(|tap| tap.op.reading_width(hidden) > 0).enumerate() {
+            let (found, expected) = (self.device.reading(index)?, self.reference.reading(index)?);
+            if matches!(tap.op, Op::Project(_)) {
+                projected.extend_from_slice(found);
+                expected_projections.extend_from_slice(expected);
+                continue;
+            }
+            let error = relative_error(found, expected);
+            self.check_error(error, self.tolerance.residual, || {
+                format!("{}: {}", step.name, tap.point)
+            });
+        }
+        // One projection can be near 0, where its relative error means nothing.
+        if projected.len() >= MIN_PROJECTIONS {
+            let error = relative_error(&projected, &expected_projections);
+            self.check_error(error, self.tolerance.residual, || {
+                format!("{}: a projection", step.name)
+            });
+        }
+        Ok(())
+    }
+
+    /// The logit lens and an SAE's encoder, which must leave the last step's outputs alone.
+    fn between_steps(&mut self) -> Result<()> {
+        let (mut random, hidden) = (StdRng::seed_from_u64(2), self.weights.spec.hidden_size);
+        let (encoder, top) = (taps::encoder(&mut random, hidden), self.device.top(0, 100)?);
+        for count in [1, 3, MAX_ROWS] {
+            let rows: Vec<f32> =
+                (0..count * hidden).map(|_| random.random_range(-9.0..9.0)).collect();
+            let lens = (self.device.unembed(&rows)?, self.reference.unembed(&rows)?);
+            let encoded =
+                (self.device.encode(&encoder, &rows)?, self.reference.encode(&encoder, &rows)?);
+            for (what, (found, expected)) in [("lens", lens), ("encoder", encoded)] {
+                self.check_error(
+                    relative_error(&found, &expected),
+                    self.tolerance.residual,
+                    || format!("the {what} on {count} rows"),
+                );
+            }
+        }
+        if !self.device.top(0, 200)?.starts_with(&top) {
+            self.fail("the lens changed the last step's logits".into());
+        }
+        Ok(())
+    }
+
     /// Rounding may change the sampled token, so the rule is checked on the device's own logits.
     fn sampling(
         &mut self,
@@ -162,8 +216,9 @@ impl Comparison<'_> {
         for (index, (&found, &expected)) in found.iter().zip(&expected).enumerate() {
             self.output(&step.name, index, found, expected)?;
         }
+        self.readings(step)?;
         let mut first = 0;
-        for (number, entry) in step.batch.iter().enumerate() {
+        for (number, entry) in step.batch.iter().filter(|entry| entry.depth.is_none()).enumerate() {
             let last = first + entry.outputs() - 1;
             if (first..last).any(|index| found[index].token != expected[index].token) {
                 let name = &step.name;
@@ -198,6 +253,9 @@ pub fn compare(
         let outputs = comparison.step(&step)?;
         if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
             comparison.fail(format!("{}: the outputs differ from the first time", step.name));
+        }
+        if history.is_empty() {
+            comparison.between_steps()?;
         }
         history.push(outputs);
     }

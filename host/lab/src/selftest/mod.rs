@@ -6,6 +6,7 @@ mod clamps;
 mod compare;
 mod oracle;
 mod script;
+mod taps;
 
 use anyhow::{Result, ensure};
 use ws_core::{Backend, BackendOptions};

@@ -8,7 +8,8 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use ws_core::{
     Backend, BackendError, BatchEntry, CacheKind, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS,
-    PageId, SamplingMetadata, StatePages, Steering, Token, VirtualPage, Workspace, WorkspaceInput,
+    PageId, SamplingMetadata, StatePages, Steering, Tap, Token, VirtualPage, Workspace,
+    WorkspaceInput,
 };
 
 pub const MAX_SEQUENCES: usize = 256;
@@ -32,6 +33,9 @@ pub struct OwnedEntry {
     state: StatePages,
     virtual_pages: Vec<VirtualPage>,
     steering: Steering,
+    pub taps: Vec<Tap>,
+    /// Set for an entry that only reads its first layers.
+    pub depth: Option<usize>,
     pub sampling: SamplingMetadata,
     pub latent: Option<OwnedWorkspaceInput>,
 }
@@ -65,8 +69,10 @@ impl OwnedEntry {
             virtual_pages: &self.virtual_pages,
             steering: &self.steering,
             steered_from: length / 2,
-            targets: &self.tokens[1..=self.targets],
-            sampling: Some(self.sampling.clone()),
+            taps: &self.taps,
+            depth: self.depth,
+            targets: &self.tokens[1..][..self.targets],
+            sampling: self.depth.is_none().then(|| self.sampling.clone()),
             workspace: self.latent.as_ref().map(|latent| WorkspaceInput {
                 slots: &latent.slots,
                 offers: &latent.offers,
@@ -235,6 +241,8 @@ impl ScriptBuilder<'_> {
             pages: pages_of(slot),
             state,
             steering: vec![direction],
+            taps: Vec::new(),
+            depth: None,
             sampling: self.sampling(),
         }
     }
@@ -252,6 +260,20 @@ impl ScriptBuilder<'_> {
             repeats: None,
             shuffles: name == SHUFFLED,
         });
+    }
+
+    /// Adds a step in which three entries of four have taps, and returns its entries.
+    fn tapped(
+        &mut self,
+        name: &str,
+        shapes: impl IntoIterator<Item = (usize, usize)>,
+    ) -> &mut [OwnedEntry] {
+        self.step(name, shapes);
+        let batch = self.steps.last_mut().map(|step| &mut step.batch[..]).unwrap_or_default();
+        for (_, entry) in batch.iter_mut().enumerate().filter(|(number, _)| number % 4 != 3) {
+            entry.taps = super::taps::random(&mut self.random, self.spec, entry.tokens.len() - 1);
+        }
+        batch
     }
 }
 
@@ -290,6 +312,16 @@ pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
     builder.step("deep decode", [(0, 1)]);
     for size in [2, 3, 8, 13, 32, 50, 100, MAX_SEQUENCES] {
         builder.step("batched decode", (0..size).map(|slot| (slot, 1)));
+    }
+
+    builder.tapped("tapped prompts", [(0, 200), (2, 1), (100, 9), (101, 3)]);
+    for size in [1, 5, 8, 20, 64] {
+        builder.tapped("tapped decode", (0..size).map(|slot| (slot, 1)));
+    }
+    // This comes last, since it leaves the later layers' KV undefined.
+    for entry in builder.tapped("the first layer alone", [(1, 40), (102, 5)]) {
+        (entry.depth, entry.targets, entry.latent) = (Some(1), 0, None);
+        entry.taps.iter_mut().for_each(|tap| tap.point.layer = 0);
     }
     builder.steps
 }

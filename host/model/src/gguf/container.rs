@@ -34,8 +34,11 @@ struct Header {
 
 /// Maps a file, and checks that its tensors lie within it and apart from each other.
 pub(super) fn read(path: &Path) -> Result<(Fields, Tensors)> {
-    let bytes = Bytes::map(path)?;
-    let file: Arc<str> = path.display().to_string().into();
+    parse(Bytes::map(path)?, path.display().to_string().into())
+}
+
+/// The same for a file's bytes. `file` is its name in errors.
+pub(super) fn parse(bytes: Bytes, file: Arc<str>) -> Result<(Fields, Tensors)> {
     let Header { metadata, mut entries, len } =
         header(&mut Cursor::new(&bytes)).map_err(|cause| Error::invalid(&file, cause))?;
     // The header holds the vocabulary, which is megabytes, and has now been copied.
@@ -90,9 +93,10 @@ fn header(cursor: &mut Cursor<'_>) -> Parsed<Header> {
         ));
     }
     match cursor.u32()? {
-        3 => {}
+        // These two differ only in that version 3 can be big-endian.
+        2 | 3 => {}
         0x0300_0000 => return Err("unsupported big-endian GGUF".to_owned()),
-        version => return Err(format!("unsupported GGUF version {version}; expected 3")),
+        version => return Err(format!("unsupported GGUF version {version}; expected 2 or 3")),
     }
     let tensor_count = cursor.count("tensors", MAX_ENTRIES)?;
     let key_count = cursor.count("metadata keys", MAX_ENTRIES)?;

@@ -2,6 +2,7 @@
 
 mod config;
 mod container;
+pub mod control_vector;
 mod cursor;
 
 use std::path::Path;

@@ -190,6 +190,8 @@ pub struct ServerConfig {
     pub max_body_bytes: usize,
     /// The most choices in one request.
     pub max_n: usize,
+    /// Whether `/v1/activations` answers.
+    pub activations: bool,
     /// The largest JSON schema.
     pub max_schema_bytes: usize,
     /// Bearer tokens for the API. With none, it is open.
@@ -220,6 +222,7 @@ impl Default for ServerConfig {
             drain_timeout: Duration::from_secs(30),
             max_body_bytes: 8 << 20,
             max_n: 16,
+            activations: true,
             max_schema_bytes: 128 << 10,
             api_keys: Vec::new(),
             admin_key: None,

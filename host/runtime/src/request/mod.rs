@@ -13,7 +13,7 @@ use ws_chat::{Conversation, Prepared, Prompt, TruncatedPrompt, Truncation};
 use ws_core::Token;
 use ws_core::policy::Message;
 use ws_engine::{ControlHandle, ControlOptions, Request, SamplingParams};
-use ws_tokenizer::ShouldContinue;
+use ws_tokenizer::{ShouldContinue, Tokenizer};
 use ws_wasm::{Context, Recorder};
 
 pub use self::error::Error;
@@ -70,6 +70,18 @@ pub struct RenderedPrompt {
     pinned: usize,
     /// How many of its tokens are recalled text.
     recalled: usize,
+}
+
+/// The tokens of a plain completion's text, in which special-token markup is recognised.
+pub fn encode_prompt(
+    tokenizer: &Tokenizer,
+    text: &str,
+    proceed: ShouldContinue<'_>,
+) -> ws_core::Result<Vec<Token>> {
+    let mut tokens = tokenizer.encode_parts_while(&tokenizer.split_markup(text), proceed)?;
+    let bos = tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos));
+    tokens.splice(..0, bos);
+    Ok(tokens)
 }
 
 impl<'a> RequestBuilder<'a> {

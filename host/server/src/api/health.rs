@@ -203,6 +203,22 @@ mod tests {
             unreachable!()
         }
 
+        fn reading(&mut self, _: usize) -> Result<&[f32], BackendError> {
+            unreachable!()
+        }
+
+        fn unembed(&mut self, _: &[f32]) -> Result<Vec<f32>, BackendError> {
+            unreachable!()
+        }
+
+        fn encode(
+            &mut self,
+            _: &Arc<ws_core::Encoder>,
+            _: &[f32],
+        ) -> Result<Vec<f32>, BackendError> {
+            unreachable!()
+        }
+
         fn move_pages(
             &mut self,
             _: CacheKind,

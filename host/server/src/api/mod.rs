@@ -1,5 +1,6 @@
 //! The HTTP API. `docs/api.md` describes it, and `openapi.json` specifies it.
 
+mod activations;
 mod admission;
 mod body;
 mod chat;
@@ -75,6 +76,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
         .route("/v1/completions", post(pipeline::generate::<completions::Completions>))
         .route("/v1/responses", post(pipeline::generate::<responses::Responses>))
+        .route("/v1/activations", post(pipeline::generate::<activations::Activations>))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/guests", get(guests::list))

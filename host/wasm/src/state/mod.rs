@@ -11,6 +11,7 @@ macro_rules! fetch {
 }
 
 // Declared after the macro, which they use.
+mod activations;
 mod branches;
 mod episodes;
 mod imports;
@@ -61,7 +62,7 @@ impl State {
 
     /// Charges for a call, has it answered, and records both.
     pub fn import(&mut self, call: Call) -> Result<Value> {
-        self.meter.call(call.cost())?;
+        self.meter.call(call.cost(self.facts.hidden_size as usize))?;
         let Some(imports) = &mut self.imports else { bail!("it called the host before `start`") };
         let copy = self.writer.is_some().then(|| call.clone());
         let result = imports.answer(call, self.meter.bytes_left());

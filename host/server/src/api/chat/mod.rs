@@ -3,15 +3,17 @@
 mod buffer;
 mod request;
 
+use axum::Json;
+use axum::response::IntoResponse;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use ws_core::Token;
 use ws_core::reply::FinishReason;
 use ws_runtime::config::ServerConfig;
 
 use self::buffer::ChoiceBuffer;
 use self::request::Options;
-pub use self::request::{parse_conversation, read_messages};
+pub use self::request::{parse_conversation, read_conversation, read_messages};
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
@@ -110,7 +112,7 @@ impl Endpoint for Chat {
         buffer.add(update, self.options, &self.header.tokenizer);
     }
 
-    fn whole(self, summary: Summary) -> Value {
+    fn whole(self, summary: Summary) -> impl IntoResponse {
         let choices: Vec<_> = (self.buffers.iter().enumerate())
             .map(|(index, buffer)| Choice {
                 index,
@@ -124,6 +126,6 @@ impl Endpoint for Chat {
                 token_ids: self.options.token_ids.then_some(buffer.token_ids.as_slice()),
             })
             .collect();
-        self.envelope.whole("chat.completion", &choices, self.prompt_token_ids(), summary)
+        Json(self.envelope.whole("chat.completion", &choices, self.prompt_token_ids(), summary))
     }
 }

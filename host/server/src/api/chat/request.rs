@@ -47,7 +47,11 @@ pub fn parse_conversation(body: &[u8]) -> anyhow::Result<Conversation> {
     read.map_err(|error| anyhow::anyhow!("{}", error.message()))
 }
 
-fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conversation, ApiError> {
+/// Takes the fields that make up a prompt from `body`.
+pub fn read_conversation(
+    body: &mut Fields,
+    max_schema_bytes: usize,
+) -> Result<Conversation, ApiError> {
     let messages = read_messages(body)?;
     let mut tools = conversation::tools(body, Layout::Nested, max_schema_bytes)?;
     let tool_choice = conversation::tool_choice(body, Layout::Nested, &mut tools)?;

@@ -3,14 +3,16 @@
 mod logprobs;
 mod request;
 
+use axum::Json;
+use axum::response::IntoResponse;
 use serde::Serialize;
-use serde_json::Value;
 use ws_core::Token;
 use ws_core::reply::{Delta, FinishReason};
 use ws_runtime::config::ServerConfig;
 
 use self::logprobs::{Logprobs, TokenFormatter};
 use self::request::Options;
+pub use self::request::read_prompt;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
@@ -119,7 +121,7 @@ impl Endpoint for Completions {
         choice.finish_reason = update.finish;
     }
 
-    fn whole(self, summary: Summary) -> Value {
-        self.envelope.whole(OBJECT, &self.choices, None, summary)
+    fn whole(self, summary: Summary) -> impl IntoResponse {
+        Json(self.envelope.whole(OBJECT, &self.choices, None, summary))
     }
 }

@@ -58,14 +58,15 @@ fn prompts(value: Value) -> Result<Vec<Prompt>, ApiError> {
     match value {
         Value::Array(batch) if batch.first().is_some_and(|first| !first.is_number()) => {
             (batch.into_iter().enumerate())
-                .map(|(index, value)| prompt(&format!("prompt[{index}]"), value))
+                .map(|(index, value)| read_prompt(&format!("prompt[{index}]"), value))
                 .collect()
         }
-        single => Ok(vec![prompt("prompt", single)?]),
+        single => Ok(vec![read_prompt("prompt", single)?]),
     }
 }
 
-fn prompt(path: &str, value: Value) -> Result<Prompt, ApiError> {
+/// Reads a text or its token ids, which were found at `path`.
+pub fn read_prompt(path: &str, value: Value) -> Result<Prompt, ApiError> {
     match value {
         Value::String(text) => Ok(Prompt::Text(text)),
         Value::Array(_) => decode(path, value).map(Prompt::Tokens),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Number, Value};
 use ws_chat::Conversation;
-use ws_core::Token;
-use ws_engine::SamplingParams;
+use ws_core::{Site, Token};
+use ws_engine::{Pooling, SamplingParams};
 use ws_model::SamplingDefaults;
 use ws_runtime::config::extra::Extra;
 
@@ -25,6 +25,18 @@ pub enum Input {
     Chat(Box<Conversation>),
     /// Raw prompts, each with its own choices.
     Prompts(Vec<Prompt>),
+    /// Some of each.
+    Mixed(Vec<Input>),
+}
+
+impl Input {
+    pub fn count_prompts(&self) -> usize {
+        match self {
+            Self::Chat(_) => 1,
+            Self::Prompts(prompts) => prompts.len(),
+            Self::Mixed(inputs) => inputs.iter().map(Self::count_prompts).sum(),
+        }
+    }
 }
 
 /// A raw prompt.
@@ -58,6 +70,8 @@ pub struct Job {
     pub top_logprobs: usize,
     /// Whether the prompt's logprobs are wanted.
     pub score_prompt: bool,
+    /// The layers, site and positions of the prompts' activations, if those are wanted.
+    pub capture: Option<(Vec<usize>, Site, Pooling)>,
     /// Keeps its cached prefixes apart from those of its owner's other requests.
     pub cache_salt: String,
     /// The request's own `extra`.
@@ -79,6 +93,7 @@ impl Job {
             ignore_eos: body.flag("ignore_eos")?,
             top_logprobs: 0,
             score_prompt: false,
+            capture: None,
             cache_salt: cache_salt(body)?,
             extra: body.object_as("extra")?.unwrap_or_default(),
         })

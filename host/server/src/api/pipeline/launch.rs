@@ -6,18 +6,21 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 use ws_engine::{ControlHandle, ControlOptions, Generation, HookConfig};
 use ws_runtime::Runtime;
-use ws_runtime::config::Config;
+use ws_runtime::activations::Selection;
 use ws_runtime::config::extra::Extra;
+use ws_runtime::config::{Config, Overflow};
 use ws_runtime::request::{Guests, RequestBuilder};
 use ws_wasm::Recorder;
 
 use super::guests::{check_recordable, describe, redact_guest_error};
 use super::memory::MemoryPlan;
-use super::permissions::{check_activations, check_scoring, check_tenant, guards_activations};
+use super::permissions::{
+    check_activations, check_export, check_scoring, check_tenant, guards_activations,
+};
 use super::render::Renderer;
 use super::report::{GuestReport, Report};
 use super::turn::TurnWriter;
-use super::{Endpoint, Input, Job, ReplyHeader, refusal};
+use super::{Endpoint, Job, ReplyHeader, refusal};
 use crate::api::admission::{BudgetShare, Cancellation};
 use crate::api::error::ApiError;
 use crate::api::middleware::Caller;
@@ -65,13 +68,21 @@ pub(in crate::api) fn launch<E: Endpoint>(
         context;
     let (app, engine) = (&api.app, &runtime.engine);
     let served = models::resolve(job.model.as_deref(), &runtime.name, &config)?;
-    let own = match namespace {
+    let own = match namespace.filter(|_| job.capture.is_none()) {
         Some(namespace) => job.extra.over(Extra::in_namespace(namespace)),
         None => job.extra,
     };
     let tenant = config.tenant(&caller.owner);
     tenant.map_or(Ok(()), |tenant| check_tenant(&own, tenant))?;
-    let extra = own.over(served.profile);
+    let mut extra = own.over(served.profile);
+    let select =
+        |(layers, site, positions)| Selection::new(layers, site, positions, &engine.info().spec);
+    let selection = job.capture.map(select).transpose();
+    let selection = selection.map_err(|problem| ApiError::invalid("layers", problem))?;
+    if selection.is_some() {
+        // Each row must stand for one token of the input, and reading a text is not saying it.
+        (extra.overflow, extra.memory) = (Some(Overflow::Error), None);
+    }
     let (trace, record) = (extra.trace == Some(true), extra.record == Some(true));
     let guests = Guests::find(&extra, &app.guests, &config)
         .and_then(|guests| guests.require(tenant, &app.guests, &config))
@@ -80,6 +91,9 @@ pub(in crate::api) fn launch<E: Endpoint>(
     let hides_activations = guards_activations(&guests, tenant);
     if hides_activations {
         check_activations(&extra, &guests, &config)?;
+    }
+    if selection.is_some() {
+        check_export(hides_activations, &config)?;
     }
     if job.score_prompt {
         check_scoring(job.top_logprobs, &guests)?;
@@ -103,7 +117,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
     let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
     let all_guests = builder.guests.chosen().chain(scoped.map(|plan| &plan.policy));
     all_guests.filter(|_| record).try_for_each(|guest| check_recordable(guest, &caller))?;
-    let choices = job.n * if let Input::Prompts(prompts) = &job.input { prompts.len() } else { 1 };
+    let choices = job.n * job.input.count_prompts();
     let from_engine = |error| ApiError::from_engine(error, E::INPUT);
     let reservation = engine.reserve(choices).map_err(from_engine)?;
 
@@ -139,6 +153,10 @@ pub(in crate::api) fn launch<E: Endpoint>(
         let tokens = ready.iter().map(|(rendered, ..)| rendered.whole.len()).sum();
         renderer.admit_scores(tokens, job.top_logprobs)?;
     }
+    if let Some(selection) = &selection {
+        renderer
+            .admit_activations(ready.iter().map(|it| selection.bytes(it.0.whole.len())).sum())?;
+    }
     let share = renderer.share;
 
     let refuse = |error| {
@@ -152,7 +170,9 @@ pub(in crate::api) fn launch<E: Endpoint>(
             cancel.check()?;
             let recorder = new_recorder(&mut recorders);
             let request = builder.build_choice(&rendered, handle, session.as_ref(), recorder);
-            requests.push(request.map_err(refuse)?);
+            let request = requests.push_mut(request.map_err(refuse)?);
+            let attached = selection.iter().try_for_each(|selection| selection.attach(request));
+            attached.map_err(|problem| ApiError::invalid("layers", problem))?;
         }
         prompts.push(rendered.whole);
         sessions.extend(session);
@@ -168,6 +188,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         overflow: builder.overflow,
         prompts,
         n: job.n,
+        selection,
     };
     recorders.append(&mut memory_recorders);
     let guests = GuestReport {

@@ -20,16 +20,17 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use futures_util::{FutureExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{timeout, timeout_at};
 use ws_core::Token;
 use ws_model::SamplingDefaults;
+use ws_runtime::activations::Selection;
 use ws_runtime::config::{Overflow, ServerConfig};
 use ws_runtime::request;
 use ws_tokenizer::Tokenizer;
@@ -70,6 +71,8 @@ pub struct ReplyHeader {
     pub prompts: Vec<Vec<Token>>,
     /// Choices for each prompt.
     pub n: usize,
+    /// The activations that are captured, if any.
+    pub selection: Option<Selection>,
 }
 
 /// How one route reads a request and writes its reply.
@@ -106,7 +109,7 @@ pub trait Endpoint: Sized + Send + 'static {
     fn accumulate(&mut self, update: ChoiceUpdate);
 
     /// The whole reply, once every update has been added.
-    fn whole(self, summary: Summary) -> Value;
+    fn whole(self, summary: Summary) -> impl IntoResponse;
 }
 
 /// A request builder's error, under a route's names for its fields.
@@ -178,7 +181,7 @@ async fn whole_reply<E: Endpoint>(
         let (update, summary) = run.next().await?;
         endpoint.accumulate(update);
         if let Some(summary) = summary {
-            return Ok(Json(endpoint.whole(summary)).into_response());
+            return Ok(endpoint.whole(summary).into_response());
         }
     }
 }

@@ -79,3 +79,15 @@ pub fn check_scoring(alternatives: usize, guests: &Guests) -> Result<(), ApiErro
     }
     Err(forbidden("logprobs", "with `echo`, expected 0, because this server has required guests"))
 }
+
+/// Whether `/v1/activations` may answer.
+pub fn check_export(are_guarded: bool, config: &Config) -> Result<(), ApiError> {
+    let problem = match (config.server.activations, are_guarded) {
+        (true, false) => return Ok(()),
+        (true, true) => {
+            "this server's required guests depend on activations, so they are not given out"
+        }
+        (false, _) => "this route is switched off by server.activations",
+    };
+    Err(ApiError::new(StatusCode::FORBIDDEN, "not_allowed", problem))
+}

@@ -8,8 +8,8 @@ use ws_core::Token;
 use ws_core::policy::Message;
 use ws_runtime::config::{Config, Overflow};
 use ws_runtime::recall::Session;
-use ws_runtime::request::{RenderedPrompt, RequestBuilder};
-use ws_tokenizer::{ShouldContinue, Tokenizer};
+use ws_runtime::request::{RenderedPrompt, RequestBuilder, encode_prompt};
+use ws_tokenizer::ShouldContinue;
 
 use super::{Endpoint, Input, Prompt, refusal};
 use crate::api::admission::{Admission, BudgetShare, Cancellation};
@@ -23,6 +23,8 @@ const COUNTED_EXCESS: usize = 1 << 16;
 const MAX_SCORES: usize = 1 << 20;
 /// About what each takes until the reply is sent.
 const SCORE_BYTES: usize = 400;
+
+const MAX_ACTIVATION_BYTES: usize = 256 << 20;
 
 /// One prompt, before memory has added to it.
 pub struct PromptInput {
@@ -57,9 +59,13 @@ impl Renderer<'_> {
         let tokenizer = &self.builder.runtime.tokenizer;
         let raw = |prompt: Prompt| -> Result<PromptInput, ApiError> {
             let (tokens, text) = match prompt {
-                Prompt::Text(text) => {
-                    (self.tokenise::<E, _>(|proceed| encode(tokenizer, &text, proceed))?, text)
-                }
+                Prompt::Text(text) => (
+                    self.tokenise::<E, _>(|proceed| {
+                        encode_prompt(tokenizer, &text, proceed)
+                            .map_err(|error| ApiError::invalid(E::INPUT, error))
+                    })?,
+                    text,
+                ),
                 Prompt::Tokens(tokens) => {
                     self.check_length::<E>(tokens.len())?;
                     let text = tokenizer.decode(&tokens);
@@ -75,6 +81,10 @@ impl Renderer<'_> {
                 Ok(vec![PromptInput { messages, body: Body::Chat(conversation) }])
             }
             Input::Prompts(prompts) => prompts.into_iter().map(raw).collect(),
+            Input::Mixed(inputs) => {
+                let split = inputs.into_iter().map(|input| self.split::<E>(input));
+                Ok(split.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+            }
         }
     }
 
@@ -182,6 +192,12 @@ impl Renderer<'_> {
         self.share.charge(scores * SCORE_BYTES)
     }
 
+    /// Makes room for so many bytes of activations, and for their copy in the reply.
+    pub fn admit_activations(&mut self, bytes: usize) -> Result<(), ApiError> {
+        at_most("input", bytes, MAX_ACTIVATION_BYTES, "bytes of activations")?;
+        self.share.charge(2 * bytes)
+    }
+
     /// Whether a sequence with this prompt can come to lose any of it. It errs toward yes, since
     /// broadcast text takes positions too.
     pub fn may_evict(&self, prompt: usize) -> bool {
@@ -190,19 +206,4 @@ impl Renderer<'_> {
         held.saturating_add(self.builder.max_tokens.unwrap_or(engine.context_length()))
             >= engine.window(0, 0)
     }
-}
-
-fn encode(
-    tokenizer: &Tokenizer,
-    text: &str,
-    proceed: ShouldContinue<'_>,
-) -> Result<Vec<Token>, ApiError> {
-    let tokens = tokenizer.encode_parts_while(&tokenizer.split_markup(text), proceed);
-    let mut tokens = tokens.map_err(|error| ApiError::invalid("prompt", error))?;
-    if let Some(bos) =
-        tokenizer.bos().filter(|bos| tokenizer.adds_bos() && tokens.first() != Some(bos))
-    {
-        tokens.insert(0, bos);
-    }
-    Ok(tokens)
 }

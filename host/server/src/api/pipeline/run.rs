@@ -34,6 +34,8 @@ pub struct ChoiceUpdate {
     pub deltas: Vec<Delta>,
     /// Set in the choice's last update.
     pub finish: Option<FinishReason>,
+    /// The prompt's, in that update, for each captured layer.
+    pub activations: Vec<Vec<f32>>,
 }
 
 /// Dropping it cancels the choices that are still running, and logs how the request went.
@@ -181,13 +183,19 @@ impl RunningRequest {
         if let Some((writer, is_first)) = self.writer(choice) {
             writer.end_choice(is_first, &mut outcome);
         }
-        let Outcome { finish, reason, mut deltas, .. } = outcome;
+        let Outcome { finish, reason, mut deltas, activations, .. } = outcome;
         if let Finish::Asked(question) = finish
             && !question.is_empty()
         {
             deltas.push(Delta::Content(question));
         }
-        ChoiceUpdate { choice, deltas, finish: Some(reason), ..ChoiceUpdate::default() }
+        ChoiceUpdate {
+            choice,
+            deltas,
+            activations,
+            finish: Some(reason),
+            ..ChoiceUpdate::default()
+        }
     }
 }
 

@@ -4,6 +4,8 @@ mod item;
 mod output;
 mod request;
 
+use axum::Json;
+use axum::response::IntoResponse;
 use serde_json::{Map, Value, json};
 use ws_core::reply::FinishReason;
 use ws_runtime::config::{Overflow, ServerConfig};
@@ -149,7 +151,7 @@ impl Endpoint for Responses {
         self.add(update, &mut None);
     }
 
-    fn whole(self, summary: Summary) -> Value {
-        self.finished(summary)
+    fn whole(self, summary: Summary) -> impl IntoResponse {
+        Json(self.finished(summary))
     }
 }

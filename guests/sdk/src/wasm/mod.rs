@@ -5,6 +5,8 @@
 //! A part's exports are described only where its macro is used, and imports that are never called
 //! are dropped, so a module adds up to exactly one world.
 
+pub(crate) mod imports;
+
 use std::any::Any;
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -32,6 +34,7 @@ pub mod base {
                 import ws:host/workspace@1.0.0;
                 import ws:host/memory@1.0.0;
                 import ws:host/reply@1.0.0;
+                import ws:host/activations@1.0.0;
                 export ws:host/lifecycle@1.0.0;
             }",
         generate_all,
@@ -73,69 +76,6 @@ pub mod memory_policy {
         generate_all,
         pub_export_macro: true,
     });
-}
-
-pub(crate) mod imports {
-    pub use super::base::ws::host::decode::{
-        allow, ask, bias, force, halt, rewind, temperature, withhold,
-    };
-    pub use super::base::ws::host::memory::{recall, remember};
-    pub use super::base::ws::host::observe::{
-        hidden_size, hooked_layers, probe, residual, signal, slots, tokens, top,
-    };
-    pub use super::base::ws::host::reply::{reasoning_markup, refuse, review_calls};
-    pub use super::base::ws::host::request::{
-        asset, encode, note, seed, special, spell, vocab_size,
-    };
-    pub use super::base::ws::host::workspace::{broadcast, gain, offer, retain, steer};
-    use super::base::ws::host::{reply, request};
-    use super::branches;
-    pub use super::branches::{choose, focus, fork, prune, width};
-    use crate::Message;
-    use crate::branches::Candidate;
-    use crate::reply::{Call, Section};
-
-    fn section(section: reply::Section) -> Section {
-        match section {
-            reply::Section::Markup => Section::Markup,
-            reply::Section::Reasoning => Section::Reasoning,
-            reply::Section::Content => Section::Content,
-            reply::Section::Arguments => Section::Arguments,
-        }
-    }
-
-    pub fn token_section() -> Section {
-        section(reply::token_section())
-    }
-
-    pub fn next_section() -> Section {
-        section(reply::next_section())
-    }
-
-    pub fn finished_calls() -> Vec<Call> {
-        let read = |reply::Call { index, name, arguments }| Call { index, name, arguments };
-        reply::finished_calls().into_iter().map(read).collect()
-    }
-
-    pub fn candidates(id: u32, count: u8) -> Vec<Candidate> {
-        let read = |branches::Candidate { token, logprob, bias, ends }| Candidate {
-            token,
-            logprob,
-            bias,
-            ends,
-        };
-        branches::candidates(id, count).into_iter().map(read).collect()
-    }
-
-    pub fn messages() -> Vec<Message> {
-        let read = |message: request::Message| Message {
-            role: message.role(),
-            text: message.text(),
-            reasoning: message.reasoning(),
-            calls: message.calls(),
-        };
-        request::messages().into_iter().map(read).collect()
-    }
 }
 
 thread_local! {
