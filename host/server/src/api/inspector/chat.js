@@ -6,6 +6,10 @@ import { refreshMemories } from "./memory.js";
 import { Reply } from "./reply.js";
 import { follow } from "./scrolling.js";
 import { requests } from "./settings.js";
+import { hideTip } from "./tokens.js";
+
+/** A held arrow key changes a slider many times a second, and only the last change is worth a reply. */
+const RERUN_DELAY_MS = 200;
 
 const message = byId("message");
 const turns = byId("turns");
@@ -13,6 +17,9 @@ const turns = byId("turns");
 let history = [];
 /** Cancels the turn in progress, if there is one. */
 let running = null;
+/** What it takes to run the last turn again, or null if there is none. */
+let last = null;
+let rerunTimer = null;
 
 function setRunning(controller) {
   running = controller;
@@ -37,7 +44,8 @@ function leaveOut(turn, text) {
   turn.append(element("p", "left-out muted", "Left out of the conversation: the model will not see this turn.", button));
 }
 
-async function takeTurn(text, planned) {
+/** `replaced` is the element of the turn that this one runs again, if it does. */
+async function takeTurn(text, planned, replaced = null) {
   const conversation = history;
   const asked = { role: "user", content: text };
   const replies = planned.map((request, index) => {
@@ -46,7 +54,10 @@ async function takeTurn(text, planned) {
   });
   const cards = element("div", "replies", ...replies.map((reply) => reply.card));
   const turn = element("section", "turn", element("p", "asked", text), cards);
-  turns.append(turn);
+  if (replaced) replaced.replaceWith(turn);
+  else turns.append(turn);
+  const { promise: ended, resolve: end } = Promise.withResolvers();
+  last = { text, turn, ended, request: planned[0], before: [...conversation] };
   const settle = follow(turn);
 
   setRunning(new AbortController());
@@ -54,10 +65,29 @@ async function takeTurn(text, planned) {
   if (content !== null) conversation.push(asked, { role: "assistant", content });
   else leaveOut(turn, text);
   // A failed message is likely to be sent again. A stopped one is not.
-  if (content === null && !running.signal.aborted && !message.value) offer(text);
+  if (content === null && !replaced && !running.signal.aborted && !message.value) offer(text);
   setRunning(null);
   settle();
   refreshMemories();
+  end();
+}
+
+/** Replaces the last turn, even one in progress, with its answer under the present settings. */
+async function rerun() {
+  const earlier = last;
+  if (!earlier) return;
+  try {
+    const planned = requests(earlier.request);
+    running?.abort();
+    await earlier.ended;
+    if (last !== earlier) return;
+    history = earlier.before;
+    say(byId("problem"), "");
+    hideTip();
+    takeTurn(earlier.text, planned, earlier.turn);
+  } catch (error) {
+    say(byId("problem"), error.message);
+  }
 }
 
 function submit(event) {
@@ -65,6 +95,7 @@ function submit(event) {
   if (running) return;
   try {
     const [text, planned] = [message.value, requests()];
+    clearTimeout(rerunTimer);
     message.value = "";
     say(byId("problem"), "");
     takeTurn(text, planned);
@@ -76,10 +107,15 @@ function submit(event) {
 export function startChat() {
   byId("composer").addEventListener("submit", submit);
   submitOnEnter(message);
+  byId("settings").addEventListener("rerun", () => {
+    clearTimeout(rerunTimer);
+    rerunTimer = setTimeout(rerun, RERUN_DELAY_MS);
+  });
   byId("stop").addEventListener("click", () => running?.abort());
   byId("clear").addEventListener("click", () => {
     running?.abort();
     history = [];
+    last = null;
     turns.querySelectorAll(".turn").forEach((turn) => turn.remove());
     message.focus();
   });

@@ -2,9 +2,12 @@
 
 import { drawCharts } from "./charts.js";
 import { chat } from "./client.js";
+import { Colouring } from "./colouring.js";
 import { counted, described, element, shortHash } from "./dom.js";
 import { explained, KINDS } from "./errors.js";
+import { drawLenses, lensDetails } from "./lens.js";
 import { passage } from "./passages.js";
+import { readingsOf } from "./readings.js";
 import { drawTokens } from "./tokens.js";
 
 const SILENT = "The server has gone silent. Wait for it, or press Stop.";
@@ -28,12 +31,14 @@ const deedsOf = (guests, actions) =>
     ([guest, own]) => `${nameOf(guests, guest)}: ${own.map(({ action }) => action).join(", ")}`,
   );
 
-function findingsOf({ guests, recalled, halt_reason: halt, question, trace }) {
+/** The notes of `readings` are shown with their tokens, and so are not listed. */
+function findingsOf({ guests, recalled, halt_reason: halt, question, trace }, readings) {
   const endings = [["halted", halt], ["asked", question]].filter(([, text]) => typeof text === "string");
   const passages = recalled.map((found) => passage(found, "Why it was recalled"));
   const isChain = guests.filter(({ kind, required }) => kind === "controller" && !required).length > 1;
   const required = guests.filter((guest) => guest.required).map(({ name }) => element("li", "", name));
-  const notes = trace.notes.map(({ step, guest, key, value }) => [
+  const drawn = new Set(readings.flatMap((reading) => reading.notes));
+  const notes = trace.notes.filter((note) => !drawn.has(note)).map(({ step, guest, key, value }) => [
     [step !== null && `step ${step}`, isChain && guest !== null && nameOf(guests, guest), key].filter(Boolean).join(" · "),
     JSON.stringify(value),
   ]);
@@ -56,10 +61,12 @@ function summaryOf({ trace: { steps }, evicted_tokens: evicted, remembered }, fi
 /** What a request asked of its guests, beyond the controller's name and the defaults. */
 function optionsOf(extra) {
   const rows = Object.entries(KINDS).flatMap(([key, kind]) => {
-    const { name = "default", options } = extra[key] ?? {};
-    if (options === undefined && (key === "controller" || name === "default")) return [];
-    const label = key === "controller" ? "options" : `${kind} ${name}`;
-    return element("li", "", `${label} `, element("code", "", JSON.stringify(options) ?? ""));
+    const guests = [extra[key] ?? []].flat();
+    return guests.flatMap(({ name, options }) => {
+      if (options === undefined && (key === "controller" || name === "default")) return [];
+      const label = key !== "controller" ? `${kind} ${name}` : guests.length > 1 ? name : "options";
+      return element("li", "", `${label} `, element("code", "", JSON.stringify(options) ?? ""));
+    });
   });
   return element("ul", "options muted", ...rows);
 }
@@ -78,7 +85,8 @@ export class Reply {
   #findings = element("div", "findings");
 
   constructor(label, request) {
-    const title = label + (request.extra.controller?.name ?? "plain model");
+    const names = [request.extra.controller ?? []].flat().map(({ name }) => name);
+    const title = label + (names.join(" + ") || "plain model");
     this.#request = request;
     this.#title = element("span", "", title);
     const heading = element("div", "", element("h3", "", this.#title, this.#summary), optionsOf(request.extra));
@@ -116,14 +124,26 @@ export class Reply {
   }
 
   #explain({ logprobs, finish, extra }) {
-    const controller = extra.guests.find((guest) => guest.kind === "controller" && !guest.required);
-    if (controller) this.#title.append(" ", element("code", "muted", shortHash(controller.sha256)));
+    const controllers = extra.guests.filter((guest) => guest.kind === "controller" && !guest.required);
+    for (const { sha256 } of controllers) this.#title.append(" ", element("code", "muted", shortHash(sha256)));
     this.#summary.textContent = summaryOf(extra, finish);
     for (const { message } of extra.warnings ?? []) this.#words.append(remark("warning", "status", message));
-    this.#findings.append(...findingsOf(extra));
-    if (extra.trace.steps.length === 0) return;
-    const point = drawCharts(this.#charts, extra.trace);
-    const steps = extra.trace.steps.map((step) => ({ ...step, deeds: deedsOf(extra.guests, step.actions) }));
-    drawTokens(this.#text, steps, logprobs, point);
+    const readings = readingsOf(extra.trace).map((reading) => ({ ...reading, name: nameOf(extra.guests, reading.guest) }));
+    this.#findings.append(...findingsOf(extra, readings));
+    if (extra.trace.steps.length > 0) this.#draw(extra, logprobs, readings);
+  }
+
+  #draw({ guests, trace }, logprobs, readings) {
+    const colouring = new Colouring(readings);
+    const steps = trace.steps.map((step, index) => ({
+      ...step,
+      deeds: deedsOf(guests, step.actions),
+      details: () => [...colouring.details(index), ...lensDetails(readings, index, step.token)],
+    }));
+    const lenses = element("div");
+    this.#charts.append(lenses);
+    const { tokens, spans } = drawTokens(this.#text, steps, logprobs, drawCharts(this.#charts, trace));
+    colouring.draw(this.#text, spans);
+    drawLenses(lenses, readings, tokens, spans);
   }
 }

@@ -9,8 +9,8 @@ const LOWEST_LOGPROB = -9999;
 const TIP_GAP = 6;
 
 const tip = byId("tip");
-const quoted = (text) => element("code", "", JSON.stringify(text));
-const percent = (logprob) => `${(100 * Math.exp(logprob ?? LOWEST_LOGPROB)).toFixed(1)}%`;
+export const quoted = (text) => element("code", "", JSON.stringify(text));
+export const percent = (logprob) => `${(100 * Math.exp(logprob ?? LOWEST_LOGPROB)).toFixed(1)}%`;
 
 /** The bytes of a token, which the server spells `bytes:\xf0\x9f` if they are not whole characters. */
 function bytesOf(spelt) {
@@ -61,7 +61,11 @@ function spansOf(tokens) {
   });
 }
 
-function showTip(span, { step, token, text, logprob, entropy, forced, rewound, deeds, alternatives = [] }) {
+export function hideTip() {
+  tip.hidden = true;
+}
+
+function showTip(span, { step, token, text, logprob, entropy, forced, rewound, deeds, details, alternatives = [] }) {
   const rows = alternatives.map((other) => {
     const share = percent(other.logprob);
     const row = element("li", other.token === text ? "chosen" : "", quoted(other.token), share);
@@ -74,6 +78,7 @@ function showTip(span, { step, token, text, logprob, entropy, forced, rewound, d
     element("p", "muted", facts.filter(Boolean).join(" · ")),
     ...deeds.map((deed) => element("p", "muted", deed)),
     element("ul", "", ...rows),
+    ...details(),
   );
   tip.hidden = false;
   span.setAttribute("aria-describedby", tip.id);
@@ -84,7 +89,10 @@ function showTip(span, { step, token, text, logprob, entropy, forced, rewound, d
   tip.style.top = `${fitsBelow ? bottom + TIP_GAP : Math.max(0, top - tip.offsetHeight - TIP_GAP)}px`;
 }
 
-/** Fills `container`, which is one tab stop. `point` is told the index of the step in view, or null. */
+/**
+ * Fills `container`, which is one tab stop, and returns the tokens and their spans. `point` is told the index of the
+ * step in view, or null. A step's `details` gives the elements that end its tip.
+ */
 export function drawTokens(container, steps, logprobs, point) {
   const tokens = paired(steps, logprobs);
   const spans = spansOf(tokens);
@@ -99,7 +107,7 @@ export function drawTokens(container, steps, logprobs, point) {
     point(index);
   };
   const leave = () => {
-    tip.hidden = true;
+    hideTip();
     point(null);
   };
   container.addEventListener("pointerover", enter);
@@ -118,4 +126,5 @@ export function drawTokens(container, steps, logprobs, point) {
     event.preventDefault();
     spans[wanted]?.focus();
   });
+  return { tokens, spans };
 }
