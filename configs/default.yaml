@@ -32,7 +32,7 @@ model:
 hooks:
   # false serves the plain model: no layer is hooked and no guest runs.
   enabled: true
-  # The layers that guests can read and steer.
+  # The layers of the workspace and of clipped steering. Exact edits and readouts work at any layer.
   # null: the adapter's, or else the full-attention ones among 1, 5, 9, ...
   layers: null
   # Whether `layers` may name sliding-window layers.

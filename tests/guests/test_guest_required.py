@@ -197,6 +197,9 @@ def test_nor_does_a_guest_of_a_tenant_that_may_use_activations(wired, way):
     "fields",
     [
         {"extra": {"controller": "steer"}},
+        {"extra": {"controller": {"name": "steer", "options": {"vector": [1] * 64, "layer": 0, "mode": "ablate"}}}},
+        {"extra": {"controller": "lens"}},
+        {"extra": {"controller": "features"}},
         {"extra": {"controller": ["default", "probe"]}},
         {"extra": {"controller": {"name": "tripwire", "options": {"threshold": 1}}}},
         {"model": "any:steered"},

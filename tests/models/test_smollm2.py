@@ -1,15 +1,12 @@
 """Real weights against transformers: as published, and as llama.cpp converts and quantises them."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from scoring import EXACT, assert_close, assert_matches
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import TOOLS, gguf_files
-from support.paths import required
+from support import gguf_files
+from support.llama_cpp import converted
 
 TEXT = (
     "The ferry leaves Oban at 06:40, unless the tide is too low for the slip. On those mornings the crew wait in the "
@@ -26,24 +23,6 @@ def prompt(smollm2):
 @pytest.fixture
 def reference(smollm2):
     return AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32).eval()
-
-
-def converted(snapshot, kind):
-    """The GGUF of that type, which is kept between runs under the snapshot's revision."""
-    path = TOOLS / "gguf" / snapshot.name / f"SmolLM2-135M-{kind}.gguf"
-    if path.exists():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    if kind == "F16":
-        converter = required(TOOLS / "llama-convert" / "convert_hf_to_gguf.py")
-        command = [sys.executable, converter, snapshot, "--outtype", "f16", "--outfile", partial]
-    else:
-        command = [TOOLS / "llama" / "bin" / "llama-quantize", converted(snapshot, "F16"), partial, kind]
-        if not command[0].exists():
-            pytest.skip("llama.cpp's quantiser is not installed")
-    subprocess.run(command, check=True)
-    return partial.rename(path)
 
 
 def test_the_published_safetensors_match(serve, smollm2, reference, prompt):

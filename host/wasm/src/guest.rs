@@ -65,6 +65,11 @@ impl Guest {
         self.assets.sha256()
     }
 
+    /// A line for each file in its assets' folders, which are too large to hash. It changes with the file.
+    pub fn sae_files(&self) -> Vec<String> {
+        self.saes.files()
+    }
+
     /// Whether it is a controller that branches the reply.
     pub fn is_searcher(&self) -> bool {
         self.program.linked().is_ok_and(|linked| matches!(linked.world, WorldIndices::Search(_)))

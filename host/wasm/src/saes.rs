@@ -1,9 +1,11 @@
 //! The SAEs in guests' assets folders. Each is read at first use, and again when its files change.
 
 use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use walkdir::{DirEntry, WalkDir};
 use ws_core::policy::Fault;
 use ws_core::{Sae, lock};
 
@@ -72,6 +74,17 @@ impl Saes {
         }
         lock(&self.open).insert(name.into(), sae.clone());
         Ok(sae)
+    }
+
+    /// The name, length and time of change of each file that could be part of one.
+    pub fn files(&self) -> Vec<String> {
+        let walk = WalkDir::new(&self.assets).min_depth(2).follow_links(true).sort_by_file_name();
+        let describe = |entry: DirEntry| {
+            let file = entry.metadata().ok().filter(|metadata| metadata.is_file())?;
+            let name = entry.path().strip_prefix(&self.assets).ok()?.display();
+            Some(format!("{name} {} {}.{:09}", file.len(), file.mtime(), file.mtime_nsec()))
+        };
+        walk.into_iter().flatten().filter_map(describe).collect()
     }
 
     pub fn get(&self, import: &str, name: &str) -> Result<Arc<Sae>, Fault> {

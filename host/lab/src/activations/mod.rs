@@ -79,6 +79,7 @@ pub fn run(args: Args) -> Result<()> {
     let records = dataset::read(&args.input)?;
     let checkpoint = load::open_checkpoint(&config.model)?;
     let (spec, fingerprint) = (&checkpoint.weights.spec, checkpoint.weights.fingerprint());
+    let quant_kind = checkpoint.quant_kind.clone();
     let selection = Selection::new(args.layers, args.site, args.positions, spec);
     let selection = selection.map_err(|problem| anyhow!("--layers: {problem}"))?;
     let options = load::backend_options(&checkpoint.weights, &config)?;
@@ -94,15 +95,13 @@ pub fn run(args: Args) -> Result<()> {
         let registry = Registry::open(config.guests.folder(), config.guests.limits);
         builder.guests = Guests::find(&extra, &registry, &config)?;
     }
-    let guests = builder
-        .guests
-        .controllers
-        .iter()
-        .map(|it| [Some(it.guest.sha256()), it.guest.assets_sha256()]);
+    let guests = builder.guests.controllers.iter().map(|chosen| &chosen.guest);
+    let guests = guests.map(|it| json!([it.sha256(), it.assets_sha256(), it.sae_files()]));
     let manifest = json!({
-        "version": 1, "model": runtime.name, "weights": fingerprint, "inputs": prompts.len(),
+        "version": 1, "model": runtime.name, "weights": fingerprint, "quant_kind": quant_kind,
+        "precision": format!("{:?}", config.model.precision), "inputs": prompts.len(),
         "tokens_sha256": dataset::digest(&prompts), "selection": selection,
-        "controller": args.controller, "guests_sha256": guests.collect::<Vec<_>>(),
+        "controller": args.controller, "guests": guests.collect::<Vec<_>>(),
     });
     let shards = Shards::open(&args.out, &manifest)?;
     let (first, began) = (shards.first_missing, Instant::now());

@@ -1,0 +1,56 @@
+"""llama.cpp's converter, quantiser and server."""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+from .paths import TOOLS, required
+from .server import eventually
+
+LLAMA_SERVER = TOOLS / "llama" / "bin" / "llama-server"
+
+
+def converted(snapshot, kind):
+    """The GGUF of that type, which is kept between runs under the snapshot's revision."""
+    path = TOOLS / "gguf" / snapshot.name / f"SmolLM2-135M-{kind}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if kind == "F16":
+        converter = required(TOOLS / "llama-convert" / "convert_hf_to_gguf.py")
+        command = [sys.executable, converter, snapshot, "--outtype", "f16", "--outfile", partial]
+    else:
+        command = [TOOLS / "llama" / "bin" / "llama-quantize", converted(snapshot, "F16"), partial, kind]
+        if not command[0].exists():
+            pytest.skip("llama.cpp's quantiser is not installed")
+    subprocess.run(command, check=True)
+    return partial.rename(path)
+
+
+@contextmanager
+def llama_server(model, *arguments):
+    """A client of llama.cpp's server, with its cache in F32."""
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    command = [LLAMA_SERVER, "-m", model, "--host", "127.0.0.1", "--port", str(port), "-c", "256", *exact, *arguments]
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as client,
+    ):
+
+        def is_ready():
+            assert process.poll() is None, "llama-server has exited"
+            with suppress(httpx.TransportError):
+                return client.get("/health").status_code == 200
+
+        try:
+            eventually(is_ready, "llama-server")
+            yield client
+        finally:
+            process.kill()
