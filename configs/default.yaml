@@ -44,7 +44,7 @@ hooks:
   # Where slots and projections run: model (on a GPU, inside its graph) or cpu (between steps).
   device: model
   # The next five are defaults, which a request's `extra.hooks` overrides.
-  # Whether probes update the slots.
+  # Whether probes update the slots. They run only for a guest, trace, adapter or memory that reads them.
   probes: true
   # Whether the adapter synthesises virtual KV. Recall does not depend on it.
   kv_append: true

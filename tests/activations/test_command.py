@@ -56,8 +56,8 @@ def test_every_form_of_input_is_read_under_a_controller(command, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_text_file_reads_the_same_however_it_was_saved(command, tmp_path, encoding):
-    succeeds(command(lines({"text": "Café."}, {"text": "[1] tide"}), out="clean"))
-    succeeds(command("Café.\r\n\r\n[1] tide".encode(encoding), name="input.txt"))
+    succeeds(command(lines({"text": "  Café. "}, {"text": "[1] tide"}), out="clean"))
+    succeeds(command("  Café. \r\n\r\n[1] tide".encode(encoding), name="input.txt"))
     np.testing.assert_equal(tensors(tmp_path / "out"), tensors(tmp_path / "clean"))
 
 
@@ -118,3 +118,21 @@ def test_a_run_does_not_resume_under_another_sae(command, tmp_path):
     assert "wrote 0 inputs" in succeeds(arguments)
     shutil.copytree(saes / "lens-bf16", folder, dirs_exist_ok=True)
     assert "`guests` differs" in run(*arguments).stderr
+
+
+def test_a_controller_that_cannot_run_is_refused_before_anything_is_written(command, tmp_path):
+    content = lines({"tokens": [4] * 9}, {"tokens": [4, 5]})
+    for controller, cause in [
+        (steer(asset="mistyped"), "mistyped"),
+        (steer(vector=[1.0] * 64, layer=0, positions=[3]), "position 3"),
+    ]:
+        result = run(*command(content, "--controller", json.dumps(controller)))
+        assert result.returncode != 0 and cause in result.stderr
+        assert not (tmp_path / "out").exists()
+
+
+def test_chats_keep_the_first_runs_date(command, tiny_gpt_oss, tiny_llama):
+    arguments = command(lines({"messages": [{"role": "user", "content": "Hi."}]}))
+    arguments = [{tiny_llama: tiny_gpt_oss, "1,4": "1"}.get(argument, argument) for argument in arguments]
+    succeeds([*arguments, "--set", "model.harmony_date=2020-02-02"])
+    assert "wrote 0 inputs" in succeeds(arguments)

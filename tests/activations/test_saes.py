@@ -34,12 +34,14 @@ def assets(tmp_path_factory):
     for name, file in [("dl-standard", "ae.pt"), ("lens-standard", "sae_weights.safetensors")]:
         cut = shutil.copytree(folder / name, folder / f"cut-{name}") / file
         cut.write_bytes(cut.read_bytes()[:-999])
+    older = {"activation_fn": "topk", "activation_fn_kwargs": {"k": 2}, "hook_name": "transformer.h.2"}
+    (shutil.copytree(folder / "lens-standard", folder / "older") / "cfg.json").write_text(json.dumps(older))
     return folder
 
 
 @pytest.fixture(scope="module")
 def server(tiny_llama, assets):
-    with Server(tiny_llama, EXACT, guests=[assets]) as server:
+    with Server(tiny_llama, EXACT, guests=[assets], env={"RUST_BACKTRACE": "1"}) as server:
         yield server
 
 
@@ -74,6 +76,32 @@ def test_a_clamp_equals_decoding_the_changed_features(server, name):
     np.testing.assert_allclose(found, expected["logprobs"], atol=EXACT_TOLERANCE, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["lens-topk", "dl-top-k", "sparsify/layers.3.mlp"])
+def test_silencing_features_that_miss_the_top_k_changes_nothing(server, name):
+    silent = set(range(48)) - {index for row in EXPECTED["features"][name] for index, _ in row}
+    assert len(silent) > 10
+    ((_, found),) = scored(server, TOKENS, features(name, clamp=dict.fromkeys(silent, 0), prompt=True))
+    np.testing.assert_allclose(found, scored(server, TOKENS, [])[0][1], atol=1e-5)
+
+
+def test_a_long_prompts_note_keeps_its_last_tokens(server):
+    extra = {"controller": features("lens-standard", top=64, prompt=True), "trace": True}
+    reply = server.complete(TOKENS * 250, max_tokens=1, extra=extra)
+    (rows,) = noted(reply, "prompt-features")
+    assert (noted(reply, "prompt-features-from"), len(rows)) == ([2000 - 256], 256)
+    assert_same(rows[-1], noted(reply, "features")[0])
+
+
+def test_an_older_config_with_a_hook_of_another_model_loads_where_it_is_told(server):
+    def run(**options):
+        extra = {"controller": features("older", top=48, **options), "trace": True}
+        return server.post("/v1/completions", prompt=TOKENS, max_tokens=1, extra=extra)
+
+    assert "give `layer` and `site`" in run().json()["error"]["message"]
+    (found,) = noted(run(layer=2, site="resid_post").json(), "features")
+    assert_same(found, EXPECTED["features"]["lens-standard"][-1][:2])
+
+
 @pytest.mark.parametrize(
     ("controller", "cause"),
     [
@@ -91,7 +119,7 @@ def test_what_cannot_be_used_is_refused_and_no_pickle_is_run(server, assets, con
     response = server.post("/v1/completions", prompt=TOKENS, extra={"controller": controller})
     assert response.status_code in (400, 422)
     assert cause in response.json()["error"]["message"]
-    assert str(server.guests_dir) not in response.text
+    assert str(server.guests_dir) not in response.text and "\\n" not in response.text
     assert not (assets.parent / "ran").exists()
 
 

@@ -20,6 +20,7 @@ import torch
 import transformers
 from dictionary_learning import trainers
 from dictionary_learning.trainers.matryoshka_batch_top_k import MatryoshkaBatchTopKTrainer
+from dictionary_learning.utils import load_dictionary
 from sae_lens.saes.sae import SAEMetadata
 
 from support import tiny
@@ -31,7 +32,7 @@ TOKENS = [40, 41, 42, 43, 300, 17, 512, 77]
 WIDTH, FEATURES = 64, 48
 # No pre-activation is this near a cut, so rounding cannot change which features fire.
 MARGIN = 2e-3
-CLAMPED = ["lens-standard", "lens-jumprelu", "dl-batch-top-k"]
+CLAMPED = ["lens-standard", "lens-jumprelu", "lens-topk", "dl-batch-top-k"]
 LARGE = 20.0
 
 
@@ -242,6 +243,9 @@ def main():
         else:
             raise RuntimeError(f"no draw of {name} is clear of its cuts")
         coder.save(ROOT / name)
+        if isinstance(coder, Dictionary):
+            # Loading changes some of them.
+            coder.sae, _ = load_dictionary(str(ROOT / name), "cpu")
         if name != "lens-gated":
             expected["features"][name] = [listed(row) for row in coder.encode(x)]
         if name in CLAMPED:

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Clamp, Point};
+use crate::{Clamp, Point, TopK};
 
 /// The large product of an SAE, which a backend keeps one copy of.
 pub struct Encoder {
@@ -70,9 +70,27 @@ impl Sae {
         largest(all.filter(|&(at, value)| value > self.floors[at as usize]), count.min(self.top_k))
     }
 
-    /// The edit that sets a feature. It cannot know which features are the top k, so it takes this one
-    /// to be among them wherever it is over its floor.
-    pub fn clamp(&self, feature: usize, value: f32) -> Result<Clamp, String> {
+    /// A level between the top k features and the others, given the encoder's output. Halfway leaves
+    /// the most room for a feature that is measured again with other rounding.
+    pub fn top_k_floor(&self, encoded: &[f32]) -> f32 {
+        match largest((0..).zip(encoded.iter().copied()), self.top_k + 1)[..] {
+            [.., (_, least_kept), (_, first_cut)] => least_kept.midpoint(first_cut),
+            _ => f32::INFINITY,
+        }
+    }
+
+    /// The edits that set features to values.
+    pub fn clamps(self: &Arc<Self>, values: &[(u32, f32)]) -> Result<Vec<Clamp>, String> {
+        let clamp = |(index, &(feature, value))| self.clamp(feature as usize, value, index > 0);
+        values.iter().enumerate().map(clamp).collect()
+    }
+
+    fn clamp(
+        self: &Arc<Self>,
+        feature: usize,
+        value: f32,
+        is_joint: bool,
+    ) -> Result<Clamp, String> {
         let (features, hidden) = (self.floors.len(), self.hidden_size());
         if feature >= features {
             return Err(format!("expected a feature below {features}, found {feature}"));
@@ -84,7 +102,8 @@ impl Sae {
             [&self.encoder.weights, &self.decoder].map(|rows| &rows[feature * hidden..][..hidden]);
         let at_centre: f32 = read.iter().zip(&self.centre).map(|(a, b)| a * b).sum();
         let (bias, floor) = (self.encoder.bias[feature] - at_centre, self.floors[feature]);
-        Ok(Clamp { read: read.into(), bias, floor, write: write.into(), value, is_joint: true })
+        let top_k = (self.top_k < features).then(|| TopK(self.clone()));
+        Ok(Clamp { read: read.into(), bias, floor, write: write.into(), value, is_joint, top_k })
     }
 }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Sae;
+
 /// The most taps in one batch entry.
 pub const MAX_TAPS: usize = 2048;
 /// The most rows that a backend unembeds or encodes at once.
@@ -67,9 +69,27 @@ pub struct Clamp {
     pub write: Vector,
     /// The feature's new value.
     pub value: f32,
-    /// Whether it measures `x` as it was before the run of such clamps that it is part of, as the
-    /// features of one SAE are measured.
+    /// Whether it measures `x` as the clamp just before it did, as the features of one SAE are
+    /// measured. False for the first of them.
     pub is_joint: bool,
+    /// Raises the floor, at each token, to that of this SAE's top k.
+    pub top_k: Option<TopK>,
+}
+
+/// An SAE that keeps only its largest features. It is compared by identity.
+#[derive(Clone)]
+pub struct TopK(pub Arc<Sae>);
+
+impl PartialEq for TopK {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for TopK {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "TopK({})", self.0.top_k)
+    }
 }
 
 /// What a tap does to each of its tokens' activations.

@@ -11,9 +11,8 @@ use ws_model::Weights;
 use crate::device::{CpuOptions, Device};
 use crate::forward::{Decoder, ForwardOutput};
 use crate::logits::{self, Softmax};
-use crate::ops::{Rotation, dot};
+use crate::ops::Rotation;
 use crate::simd::Isa;
-use crate::thread_pool::strips;
 use crate::{check, sample};
 
 const DEFAULT_KV_BYTES: u64 = 4 << 30;
@@ -127,19 +126,7 @@ impl Backend for CpuBackend {
     }
 
     fn encode(&mut self, encoder: &Arc<Encoder>, rows: &[f32]) -> Result<Vec<f32>, BackendError> {
-        const STRIP: usize = 256;
-        let (hidden, features) = (self.info.spec.hidden_size, encoder.bias.len());
-        let mut encoded = encoder.bias.repeat(rows.len() / hidden);
-        let tasks = strips(&mut encoded, features, STRIP).into_iter();
-        let tasks = tasks.zip(encoder.weights.chunks(STRIP * hidden));
-        self.decoder.device.thread_pool.for_each(tasks, |(mut outputs, weights)| {
-            for (feature, weights) in weights.chunks_exact(hidden).enumerate() {
-                for (output, row) in outputs.iter_mut().zip(rows.chunks_exact(hidden)) {
-                    output[feature] += dot(weights, row);
-                }
-            }
-        });
-        Ok(encoded)
+        Ok(self.decoder.device.encode(encoder, rows))
     }
 
     fn move_pages(

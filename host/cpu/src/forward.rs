@@ -82,7 +82,7 @@ impl Decoder {
         }
 
         let (mut taps, depth) =
-            (TapRunner::new(batch, width), step_depth(batch, weights.layers.len()));
+            (TapRunner::new(batch, width, device), step_depth(batch, weights.layers.len()));
         for (index, layer) in weights.layers[..depth].iter().enumerate() {
             let at = |site| Point { layer: index, site };
             let input = device.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);

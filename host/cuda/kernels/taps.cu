@@ -3,6 +3,9 @@
 //
 // An edited token's sum is left in the residual and its parts are zeroed, so the next norm needs no
 // change.
+//
+// A top-k SAE's clamp needs each token's floor, which takes the whole encoder. So a preview, which
+// edits nothing, gives the host what the clamp will measure, and the host fills in the floors.
 
 #define OP_ADD 0
 #define OP_CLAMP 1
@@ -13,7 +16,7 @@
 
 struct Tap {
     const float4 *read, *write;
-    float* reading;  // In host memory: [tokens][1] or [tokens][HIDDEN].
+    float* reading;  // In host memory: [tokens][1] or [tokens][HIDDEN]; for a top-k clamp, then [tokens] floors.
     u32 first, end;  // Tokens of the step.
     u32 point;       // 4 * layer + site.
     u32 op;
@@ -28,6 +31,7 @@ struct TapArgs {
     const u32* starts;  // Batch entry i has the taps from starts[i] to starts[i + 1].
     const Tap* taps;
     u32 half_layer, part_count;
+    u64 is_preview;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(TapArgs args, u64* stamp) {
@@ -50,31 +54,37 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(TapArgs args, u64* 
     bool is_edited = false;
     for (u32 site = 0; site < 2; site++) {
         if (site == 1) FOR_OWN_QUADS x[i] = add_scaled(x[i], residual[at], 1.f);
-        bool is_joined = false;
+        float cut = 0.f;
+        bool has_cut = false;
         for (u32 index = begin; index < end; index++) {
             Tap tap = args.taps[index];
             if (tap.point != 2 * args.half_layer + site || token < tap.first || token >= tap.end) continue;
-            if (!(is_joined && tap.op == OP_JOINT_CLAMP)) FOR_OWN_QUADS before[i] = x[i];
-            is_joined = tap.op == OP_JOINT_CLAMP;
+            if (tap.op != OP_JOINT_CLAMP) {
+                FOR_OWN_QUADS before[i] = x[i];
+                has_cut = tap.op == OP_CLAMP && tap.reading;
+                if (has_cut) cut = tap.reading[(u64)(tap.end - tap.first) * HIDDEN + token - tap.first];
+            }
             is_edited |= tap.op < OP_PROJECT;
             float level = 0.f;
             if (tap.read) {
                 FOR_OWN_QUADS level += dot(tap.read[at], before[i]);
                 level = block_reduce(level, Sum(), 0.f) + tap.bias;
             }
-            if (tap.op == OP_CAPTURE) {
+            if (tap.op == OP_CAPTURE || (tap.op == OP_CLAMP && has_cut && args.is_preview)) {
                 FOR_OWN_QUADS ((float4*)tap.reading)[(u64)(token - tap.first) * QUADS + at] = x[i];
-            } else if (tap.op == OP_PROJECT) {
+            }
+            if (tap.op == OP_PROJECT) {
                 if (threadIdx.x == 0) tap.reading[token - tap.first] = level;
             } else if (tap.op == OP_REPLACE) {
                 FOR_OWN_QUADS x[i] = tap.write[at];
-            } else {
-                float scale = tap.op == OP_ADD ? 1.f : tap.value - (level > tap.floor ? level : 0.f);
+            } else if (tap.op != OP_CAPTURE) {
+                bool is_active = level > tap.floor && (!has_cut || level > cut);
+                float scale = tap.op == OP_ADD ? 1.f : tap.value - (is_active ? level : 0.f);
                 FOR_OWN_QUADS x[i] = add_scaled(x[i], tap.write[at], scale);
             }
         }
     }
-    if (!is_edited) return;
+    if (!is_edited || args.is_preview) return;
     FOR_OWN_QUADS residual[at] = x[i];
     for (u32 part = 0; part < args.part_count; part++) FOR_OWN_QUADS parts[part * QUADS + at] = {0.f, 0.f, 0.f, 0.f};
 }

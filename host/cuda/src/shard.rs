@@ -15,7 +15,7 @@ use crate::pages::PageRef;
 use crate::pass::{Planner, metadata_bytes};
 use crate::placement::ShardPlan;
 use crate::readback::Readback;
-use crate::source::{Target, output_stride};
+use crate::source::{Launch, Target, output_stride};
 use crate::taps::Taps;
 
 pub struct Shard {
@@ -105,16 +105,35 @@ impl Shard {
 
     /// Runs the uploaded batch, and waits for it.
     pub fn run(&mut self, shape: Shape) -> Result<()> {
-        match self.graphs.get(&shape) {
+        match self.graphs.get(&shape).filter(|_| !self.taps.needs_previews()) {
             Some(graph) => graph.launch()?,
             None => {
                 let launches = self.planner.plan(shape);
                 self.kernels.prepare(&launches)?;
-                self.kernels.queue(&launches, None)?;
+                self.queue_with_previews(&launches)?;
             }
         }
         self.readback.begin(self.metadata.outputs);
         self.gpu.synchronize()
+    }
+
+    /// Queues a step's launches, and stops before each top-k SAE's clamps to find their floors.
+    fn queue_with_previews(&mut self, launches: &[Launch]) -> Result<()> {
+        let Self { gpu, kernels, taps, encoders, .. } = self;
+        let mut queued = 0;
+        for (index, launch) in launches.iter().enumerate() {
+            let Some((half_layer, preview, rounds)) = taps.preview(launch) else { continue };
+            kernels.queue(&launches[queued..index], None)?;
+            queued = index;
+            for round in 0..rounds {
+                kernels.queue(std::slice::from_ref(&preview), None)?;
+                gpu.synchronize()?;
+                taps.set_floors((half_layer, round), |encoder, rows| {
+                    encoders.encode(gpu, kernels, encoder, rows)
+                })?;
+            }
+        }
+        kernels.queue(&launches[queued..], None)
     }
 
     /// As [`ws_core::Backend::unembed`], on the shard that has the head.

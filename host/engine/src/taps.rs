@@ -15,7 +15,7 @@ pub(crate) struct TapPlan {
     pub taps: Vec<Tap>,
     /// For each tap that reads: its readout's index, and whether it reads the prompt.
     readings: Vec<(usize, bool)>,
-    /// The prompt's position after the chunk's last.
+    /// The ordinal after the chunk's last.
     read_until: usize,
 }
 
@@ -26,17 +26,14 @@ pub(crate) struct SequenceTaps {
     first_edited: usize,
     /// Whether the edits have changed since the first pass, which then cannot be repeated.
     pub have_changed: bool,
-    /// The first position of the prompt that the readouts lack.
+    /// The first ordinal that the readouts lack.
     read_until: usize,
 }
 
 /// The runs of a chunk's tokens that are wanted.
-fn runs(
-    positions: &[Option<usize>],
-    is_wanted: impl Fn(Option<usize>) -> bool,
-) -> impl Iterator<Item = Range<usize>> {
+fn runs(length: usize, is_wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
-    for index in (0..positions.len()).filter(|&index| is_wanted(positions[index])) {
+    for index in (0..length).filter(|&index| is_wanted(index)) {
         match runs.last_mut().filter(|run| run.end == index) {
             Some(run) => run.end += 1,
             None => runs.push(index..index + 1),
@@ -82,7 +79,7 @@ impl SequenceTaps {
     /// How many tokens from the start can be skipped without a readout's missing them.
     pub fn read_len(&self, readouts: &[Readout], tokens: &SequenceTokens) -> usize {
         let reads_all = |it: &Readout| matches!(it.pooling, Some(Pooling::All | Pooling::Mean));
-        match self.read_until < tokens.real_prompt_length() && readouts.iter().any(reads_all) {
+        match self.read_until < tokens.prompt_end() && readouts.iter().any(reads_all) {
             true => 0,
             false => usize::MAX,
         }
@@ -103,7 +100,7 @@ impl SequenceTaps {
         }
         let prompt = tokens.real_prompt_length();
         let positions: Vec<_> =
-            range.map(|index| tokens.position(index).filter(|_| !is_recall)).collect();
+            range.clone().map(|index| tokens.position(index).filter(|_| !is_recall)).collect();
         for Edit { point, positions: wanted, op } in self.edits.iter() {
             let is_wanted = |position: Option<usize>| match wanted {
                 Positions::All => true,
@@ -112,17 +109,20 @@ impl SequenceTaps {
                     .listed(prompt)
                     .any(|at| usize::try_from(at).ok().is_some_and(|at| Some(at) == position)),
             };
-            let runs = runs(&positions, is_wanted);
+            let runs = runs(positions.len(), |index| is_wanted(positions[index]));
             plan.taps.extend(runs.map(|tokens| Tap { point: *point, tokens, op: op.clone() }));
         }
-        for (index, Readout { member, point, op, pooling, .. }) in readouts.iter().enumerate() {
-            let first = match pooling {
-                None => prompt,
-                Some(Pooling::Last) => self.read_until.max(prompt - 1),
-                Some(_) => self.read_until,
-            };
-            let of_prompt =
-                runs(&positions, |at| at.is_some_and(|at| (first..prompt).contains(&at)));
+        let unread = if is_recall { 0..0 } else { self.read_until..tokens.prompt_end() };
+        for (index, readout) in readouts.iter().enumerate() {
+            let Readout { member, is_required, point, op, pooling, .. } = readout;
+            let of_prompt = runs(positions.len(), |at| {
+                let is_wanted = match pooling {
+                    None => false,
+                    Some(Pooling::Last) => positions[at] == Some(prompt - 1),
+                    Some(_) => *is_required || positions[at].is_some(),
+                };
+                is_wanted && unread.contains(&tokens.ordinal(range.start + at))
+            });
             let of_step = (samples && *member > 0).then(|| positions.len() - 1..positions.len());
             for (tokens, is_prompt) in
                 of_prompt.map(|run| (run, true)).chain(of_step.map(|run| (run, false)))
@@ -131,8 +131,9 @@ impl SequenceTaps {
                 plan.readings.push((index, is_prompt));
             }
         }
-        let last = positions.iter().flatten().last();
-        plan.read_until = last.map_or(0, |last| last + 1).max(self.read_until);
+        if !is_recall {
+            plan.read_until = self.read_until.max(tokens.ordinal(range.end - 1) + 1);
+        }
         plan
     }
 

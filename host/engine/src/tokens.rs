@@ -72,15 +72,27 @@ impl SequenceTokens {
         (!self.recalled.contains(&index)).then(|| index - recalled + evicted)
     }
 
+    /// How many tokens of any kind come before the one at a cache index.
+    pub fn ordinal(&self, index: usize) -> usize {
+        index + if index < self.evicted_at { 0 } else { self.evicted.len() }
+    }
+
+    /// The ordinal of the reply's first token.
+    pub fn prompt_end(&self) -> usize {
+        self.prompt_length
+    }
+
     /// Evicted tokens that were not recalled text.
     pub fn num_evicted(&self) -> usize {
         self.evicted.len() + self.recalled.len() - self.inserted.len()
     }
 
-    /// The prompt's tokens that are kept, without recalled text.
-    pub fn prompt(&self) -> impl Iterator<Item = Token> {
-        let is_prompt =
-            |&index: &usize| self.position(index).is_some_and(|at| at < self.real_prompt_length());
+    /// The prompt's tokens that are kept, with or without recalled text.
+    pub fn prompt(&self, with_recalled: bool) -> impl Iterator<Item = Token> {
+        let is_prompt = move |&index: &usize| {
+            self.ordinal(index) < self.prompt_length
+                && (with_recalled || !self.recalled.contains(&index))
+        };
         (0..self.kept.len()).filter(is_prompt).map(|index| self.kept[index])
     }
 

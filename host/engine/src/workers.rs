@@ -17,6 +17,8 @@ use crate::group::SequenceGroup;
 
 /// Guests that take longer than this, and than their share of a step, are slow.
 const QUICK: Duration = Duration::from_micros(250);
+/// Quick guests get a thread for about this much work. Waking one for less gains nothing.
+const THREAD_WORK: Duration = Duration::from_micros(100);
 /// The least that the engine waits for quick guests.
 const PATIENCE: Duration = Duration::from_millis(2);
 /// Guests may delay the batch by a step's time divided by this.
@@ -83,7 +85,7 @@ impl Workers {
         let (quick, slow): (Vec<_>, Vec<_>) =
             groups.into_iter().partition(|group| group.guest_time <= share.max(QUICK));
         let expected: Duration = quick.iter().map(|group| group.guest_time).sum();
-        let threads = (1 + expected.div_duration_f32(QUICK) as usize).min(self.cores);
+        let threads = (1 + expected.div_duration_f32(THREAD_WORK) as usize).min(self.cores);
         let counts = [(Pace::Quick, threads.min(quick.len())), (Pace::Slow, slow.len())];
 
         let mut state = lock(&shared.state);

@@ -46,6 +46,8 @@ pub struct Args {
 enum BenchMode {
     /// The plain model
     Off,
+    /// What a request that sets nothing gets: the default controller and gate
+    Default,
     /// The worst case: controller and gate, a direction at every hooked layer, an adapter (a random
     /// one unless hooks.adapter is set), the gate held open and the virtual cache full
     On,
@@ -53,8 +55,14 @@ enum BenchMode {
     Distinct,
     /// The plain model on one prompt, which `best-of` forks into the whole batch
     Fork,
-    /// The plain model, with each sequence under its own `steer` that ablates and its own `tripwire`
+    /// As `default`, but each sequence is under its own `steer` that ablates and its own `tripwire`
     Edits,
+}
+
+impl BenchMode {
+    fn is_adapted(self) -> bool {
+        matches!(self, Self::On | Self::Distinct)
+    }
 }
 
 /// Rates are summed over the batch.
@@ -139,20 +147,20 @@ impl Bench {
         let chain = (hooks == BenchMode::Edits).then(|| self.editing_chain(index)).transpose()?;
         let mut builder = RequestBuilder::new(&self.runtime, &self.config);
         (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
-        builder.ignore_eos = true;
+        (builder.ignore_eos, builder.stores_slots) = (true, false);
         let (controller, seed) = match hooks {
             BenchMode::Distinct => (self.own_controller(index)?, index.into()),
             _ => ("default".into(), 0),
         };
-        let is_hooked = matches!(hooks, BenchMode::On | BenchMode::Distinct);
-        if !is_hooked {
+        if matches!(hooks, BenchMode::Off | BenchMode::Fork) {
             builder.control.hooks = HookConfig::OFF;
         }
         let gate = json!({"name": "default", "options": {"threshold": 0}});
         let search = json!({"name": "best-of", "options": {"n": batch, "margin": 1e9}});
         let extra = match hooks {
             BenchMode::Off => None,
-            BenchMode::Edits => Some(json!({"controller": chain, "hooks": {"gate": false}})),
+            BenchMode::Default => Some(json!({})),
+            BenchMode::Edits => Some(json!({"controller": chain})),
             BenchMode::Fork => Some(json!({"controller": search})),
             _ => Some(json!({"controller": controller, "gate": gate, "hooks": {"gate": true}})),
         };
@@ -164,7 +172,7 @@ impl Bench {
         let prompt = (0..depth).map(|_| self.random.random_range(0..vocab)).collect();
         let request = builder.build(&builder.raw(prompt, [].into()))?;
         let (control, mut random) = (&request.control, StdRng::seed_from_u64(seed));
-        for layer in control.hooked_layers().into_iter().filter(|_| is_hooked) {
+        for layer in control.hooked_layers().into_iter().filter(|_| hooks.is_adapted()) {
             let direction = (0..control.hidden_size()).map(|_| random.random_range(-0.1..0.1));
             control.steer(layer, Some(direction.collect()))?;
         }
@@ -233,11 +241,8 @@ impl Bench {
         await_token(last)?;
         let prefill = submitted.elapsed();
         let limits = self.config.hook_config();
-        let filling = if matches!(hooks, BenchMode::Off | BenchMode::Edits) {
-            0
-        } else {
-            limits.max_entries.div_ceil(limits.nvirt.max(1))
-        };
+        let filling =
+            if hooks.is_adapted() { limits.max_entries.div_ceil(limits.nvirt.max(1)) } else { 0 };
         (0..filling).try_for_each(|_| await_token(last))?;
         let (virtual_entries, before, filled) =
             (virtual_entries(&control), engine.stats(), Instant::now());
@@ -293,7 +298,13 @@ pub fn run(args: Args) -> Result<()> {
     let folder = tempfile::tempdir().context("cannot make a folder for the guests")?;
     let (path, limits) = (folder.path().to_owned(), config.guests.limits);
     let guests = LazyCell::new(Box::new(move || Registry::open(path, limits)) as Box<_>);
-    let runtime = load(&config, args.hooks != [BenchMode::Off])?;
+    let is_adapted = args.hooks.iter().any(|mode| mode.is_adapted());
+    ensure!(
+        !is_adapted
+            || !args.hooks.iter().any(|mode| matches!(mode, BenchMode::Default | BenchMode::Edits)),
+        "--hooks: `on` and `distinct` load an adapter, so run `default` and `edits` apart from them"
+    );
+    let runtime = load(&config, is_adapted)?;
     let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
 
     if !args.json {

@@ -86,7 +86,7 @@ fn projection_clamp(direction: &[Float], value: f32) -> Result<Op, Fault> {
     }
     let unit: Vector = direction.iter().map(|value| (f64::from(value.0) / norm) as f32).collect();
     let (read, write, floor) = (unit.clone(), unit, f32::NEG_INFINITY);
-    Ok(Op::Clamp(Clamp { read, bias: 0.0, floor, write, value, is_joint: false }))
+    Ok(Op::Clamp(Clamp { read, bias: 0.0, floor, write, value, is_joint: false, top_k: None }))
 }
 
 fn ranked(lists: Vec<Vec<(u32, f32)>>) -> Value {
@@ -103,11 +103,10 @@ impl LiveImports {
             Change::Clamp(direction, value) => vec![projection_clamp(&direction, value.0)?],
             Change::Features(asset, values) => {
                 let sae = self.saes.get("set-edits", &asset)?;
-                let clamp = |(feature, value): (u32, Float)| sae.clamp(feature as usize, value.0);
-                let clamps = values.into_iter().map(|entry| clamp(entry).map(Op::Clamp));
-                clamps
-                    .collect::<Result<_, _>>()
-                    .map_err(|cause| Fault(format!("set-edits: {cause}")))?
+                let values: Vec<_> = values.into_iter().map(|(at, value)| (at, value.0)).collect();
+                let clamps =
+                    sae.clamps(&values).map_err(|cause| Fault(format!("set-edits: {cause}")))?;
+                clamps.into_iter().map(Op::Clamp).collect()
             }
         })
     }

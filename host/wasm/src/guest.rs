@@ -94,6 +94,11 @@ impl Guest {
         ])
     }
 
+    /// Whether it imports a function that reads the probes or the slots.
+    pub fn reads_slots(&self) -> bool {
+        self.imports_any(&["probe", "slots", "signal"])
+    }
+
     fn imports_any(&self, names: &[&str]) -> bool {
         let is_named = |function: &String| names.contains(&function.as_str());
         self.program.linked().is_ok_and(|linked| linked.functions.iter().any(is_named))

@@ -6,6 +6,9 @@ use serde::Deserialize;
 use ws_guest::activations::{self, Activation, Change, Edit, Point, Positions, Sae, Site};
 use ws_guest::{Controller, Result, Tick, request};
 
+/// The most features of the prompt's last tokens that go into the trace, which keeps a step in budget.
+const MAX_NOTED: usize = 16_384;
+
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Options {
@@ -70,7 +73,12 @@ impl Controller for Features {
     fn step(&mut self, now: Tick) {
         let Some(activation) = self.activation else { return };
         if self.prompt && now.step == 0 {
-            request::note("prompt-features", self.sae.encode_prompt(activation, self.top));
+            let all = self.sae.encode_prompt(activation, self.top);
+            let first = all.len().saturating_sub(MAX_NOTED / usize::from(self.top));
+            request::note("prompt-features", &all[first..]);
+            if first > 0 {
+                request::note("prompt-features-from", first);
+            }
         }
         request::note("features", self.sae.encode(activation, self.top));
     }

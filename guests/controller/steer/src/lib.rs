@@ -31,7 +31,12 @@ impl Controller for Steer {
             }
             return Ok(Self);
         }
-        let Vectors { site, is_control_vector, layers } = vectors;
+        let Vectors { site, is_control_vector, mut layers } = vectors;
+        // A control vector may have zeros for the layers that it leaves alone.
+        let is_used = |entry: &LayerVector| entry.vector.iter().any(|&value| value != 0.0);
+        if is_control_vector && layers.iter().any(is_used) {
+            layers.retain(is_used);
+        }
         let edits = layers.into_iter().map(|LayerVector { layer, vector, .. }| {
             let at = Point { layer, site: options.site.unwrap_or(site) };
             // llama.cpp adds a control vector at every position.

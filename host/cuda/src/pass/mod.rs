@@ -286,7 +286,7 @@ impl Pass<'_> {
         let args = [
             &[self.residual, buffers.parts, self.layout.tokens],
             &table[..],
-            &[pair(half_layer, parts)],
+            &[pair(half_layer, parts), 0],
         ];
         let kernel = Kernel::new(File::Taps, 256, &[("THREADS", 256)]);
         self.push("taps", kernel, [self.shape.tokens, 1, 1], args.concat());

@@ -33,6 +33,8 @@ pub enum Pooling {
 pub(crate) struct Readout {
     /// The host's own, of member 0, read only the prompt and go into the outcome.
     pub member: usize,
+    /// A required guest's also reads the recalled text in the prompt.
+    pub is_required: bool,
     pub point: Point,
     pub op: Op,
     pub pooling: Option<Pooling>,
@@ -43,6 +45,11 @@ pub(crate) struct Readout {
 }
 
 impl ControlState {
+    /// Whether a required guest reads the prompt, and so must be shown any other text that the model is.
+    pub(crate) fn is_prompt_guarded(&self) -> bool {
+        self.readouts.iter().any(|readout| readout.is_required && readout.pooling.is_some())
+    }
+
     fn readout(&self, import: &str, member: usize, id: u32) -> Result<&Readout, Fault> {
         let mut own = self.readouts.iter().filter(|readout| readout.member == member);
         own.nth(id as usize).ok_or_else(|| Fault(format!("{import}: there is no readout {id}")))
@@ -92,6 +99,7 @@ impl ControlHandle {
         room: Vec<f32>,
     ) -> Result<u32, Fault> {
         self.check_point("watch", point)?;
+        let is_required = self.is_required();
         let (mut state, member) = (self.state(), self.member);
         if state.started {
             return fault("watch: it can only be called in `start`".into());
@@ -102,6 +110,7 @@ impl ControlHandle {
         let id = state.readouts.iter().filter(|readout| readout.member == member).count();
         state.readouts.push(Readout {
             member,
+            is_required,
             point,
             op,
             pooling,
@@ -152,9 +161,11 @@ impl ControlHandle {
         Ok(readout.prompt[first..end].to_vec())
     }
 
-    /// The prompt's tokens that the model has read, without recalled text; empty in `start`.
+    /// The prompt's tokens that the model has read; empty in `start`. Only a required guest gets
+    /// recalled text among them.
     pub fn prompt_tokens(&self) -> Vec<Token> {
-        self.state().tokens.prompt().collect()
+        let is_required = self.is_required();
+        self.state().tokens.prompt(is_required).collect()
     }
 
     /// The likeliest tokens and their logprobs, if each of these activations were the model's last.

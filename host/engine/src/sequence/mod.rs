@@ -210,7 +210,7 @@ impl Sequence {
         let room = self.control.hooks().max_entries.min(self.kv.limits.context / 2);
         let room = match self.step() {
             None => room.min(self.kv.room().saturating_sub(1)),
-            Some(_) if self.control.info().spec.has_virtual_kv() => room,
+            Some(_) if self.takes_virtual_text() => room,
             Some(_) => 0,
         };
         self.end = self.recall_queue.poll(&self.control, room).err().map(Err);
@@ -219,16 +219,21 @@ impl Sequence {
         }
     }
 
+    /// Whether text may reach the model as virtual KV, where no guest reads it.
+    fn takes_virtual_text(&self) -> bool {
+        self.control.info().spec.has_virtual_kv() && !self.control.state().is_prompt_guarded()
+    }
+
     /// Window and recurrent layers cannot see virtual KV. So on a model that has any, text from
     /// before generation joins the prompt's tokens, unless it is meant for some layers or steps only.
     fn inline_texts(&mut self) {
         let (spec, hooks) = (&self.control.info().spec, self.control.hooks());
+        let is_virtual = self.takes_virtual_text();
         let is_for_all = |text: &QueuedText| {
             hooks.recall_layers == u128::MAX && text.ttl_steps == hooks.ttl_steps
         };
-        let joins = |text: &QueuedText| {
-            !spec.has_virtual_kv() || (!spec.is_all_virtual_kv() && is_for_all(text))
-        };
+        let joins =
+            |text: &QueuedText| !is_virtual || (!spec.is_all_virtual_kv() && is_for_all(text));
         let (joining, others): (VecDeque<_>, _) =
             self.recall_queue.texts.drain(..).partition(joins);
         self.recall_queue.texts = others;

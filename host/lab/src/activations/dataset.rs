@@ -10,7 +10,7 @@ use ws_chat::Conversation;
 use ws_core::Token;
 use ws_core::files::json::mend_surrogates;
 use ws_runtime::Runtime;
-use ws_runtime::config::{plain_lines, read_text, records};
+use ws_runtime::config::{read_text, records};
 use ws_runtime::request::encode_prompt;
 
 /// The activations of this much text take terabytes.
@@ -32,13 +32,24 @@ pub fn read(path: &Path) -> Result<Vec<(String, Record)>> {
             Some("txt") => false,
             _ => text.trim_start().starts_with(['{', '[']),
         };
-    let lines = if is_json { records(path, &text)? } else { plain_lines(path, &text) };
+    let lines = if is_json { records(path, &text)? } else { exact_lines(path, &text) };
     ensure!(!lines.is_empty(), "{}: expected one prompt a line, found none", path.display());
     let parse = |(location, line): (String, &str)| {
         let record = if is_json { parse_json(line) } else { Ok(Record::Text(line.into())) };
         record.with_context(|| location.clone()).map(|record| (location, record))
     };
     lines.into_iter().map(parse).collect()
+}
+
+/// The lines that are not blank. Their spaces stay, since the model reads those too.
+fn exact_lines<'a>(path: &Path, text: &'a str) -> Vec<(String, &'a str)> {
+    let kept = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+    let kept: Vec<(usize, &str)> = kept.collect();
+    let skipped = kept.last().map_or(0, |last| last.0 - kept.len());
+    if skipped > 0 {
+        eprintln!("{}: {skipped} blank lines are skipped, and not numbered", path.display());
+    }
+    kept.into_iter().map(|(at, line)| (format!("{}, line {at}", path.display()), line)).collect()
 }
 
 fn parse_json(line: &str) -> Result<Record> {

@@ -3,7 +3,7 @@
 mod dataset;
 mod shards;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
 use std::sync::mpsc::sync_channel;
 use std::time::Instant;
@@ -75,7 +75,16 @@ pub struct Args {
 
 /// Runs the prompts that no shard holds yet.
 pub fn run(args: Args) -> Result<()> {
-    let config = args.model.config()?;
+    let mut config = args.model.config()?;
+    // A chat's prompt may state the date, which must not move while a run is resumed.
+    let date = config
+        .model
+        .harmony_date
+        .get_or_insert_with(|| {
+            shards::date_of(&args.out)
+                .unwrap_or_else(|| chrono::Local::now().date_naive().to_string())
+        })
+        .clone();
     let records = dataset::read(&args.input)?;
     let checkpoint = load::open_checkpoint(&config.model)?;
     let (spec, fingerprint) = (&checkpoint.weights.spec, checkpoint.weights.fingerprint());
@@ -101,8 +110,14 @@ pub fn run(args: Args) -> Result<()> {
         "version": 1, "model": runtime.name, "weights": fingerprint, "quant_kind": quant_kind,
         "precision": format!("{:?}", config.model.precision), "inputs": prompts.len(),
         "tokens_sha256": dataset::digest(&prompts), "selection": selection,
-        "controller": args.controller, "guests": guests.collect::<Vec<_>>(),
+        "date": date, "controller": args.controller, "guests": guests.collect::<Vec<_>>(),
     });
+    // What is wrong with the controllers' options or positions shows on the shortest prompt.
+    if let Some((index, prompt)) = prompts.iter().enumerate().min_by_key(|(_, prompt)| prompt.len())
+    {
+        let trial = submit(&builder, &selection, prompt).and_then(|run| Ok(run.wait(drop)?));
+        trial.with_context(|| format!("input {index}"))?;
+    }
     let shards = Shards::open(&args.out, &manifest)?;
     let (first, began) = (shards.first_missing, Instant::now());
     capture(&builder, &selection, &prompts, shards, (args.shard_mib as usize) << 20)?;
@@ -119,6 +134,16 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+fn submit(
+    builder: &RequestBuilder<'_>,
+    selection: &Selection,
+    prompt: &[Token],
+) -> Result<Generation> {
+    let request = builder.build(&builder.raw(prompt.to_vec(), [].into()))?;
+    selection.attach(&request).map_err(|problem| anyhow!(problem))?;
+    Ok(builder.runtime.engine.submit(request)?)
+}
+
 fn capture(
     builder: &RequestBuilder<'_>,
     selection: &Selection,
@@ -130,23 +155,19 @@ fn capture(
     let limits = &engine.info().options;
     let template = "{wide_bar} {human_pos}/{human_len} tokens, {eta} left";
     let bar = progress::bar(template, prompts[first..].iter().map(Vec::len).sum())?;
-    let submit = |prompt: &[Token]| -> Result<Generation> {
-        let request = builder.build(&builder.raw(prompt.to_vec(), [].into()))?;
-        selection.attach(&request).map_err(|problem| anyhow!(problem))?;
-        Ok(engine.submit(request)?)
-    };
     std::thread::scope(|scope| {
         let (finished, unwritten) = sync_channel::<Vec<Captured>>(1);
         let writer = scope
             .spawn(move || unwritten.iter().try_for_each(|shard| shards.write(selection, &shard)));
         let (mut running, mut queued_tokens, mut next) = (VecDeque::new(), 0, first);
-        let (mut shard, mut bytes) = (Vec::new(), 0);
+        let (mut shard, mut bytes, mut warned) = (Vec::new(), 0, HashSet::new());
         for (index, tokens) in prompts.iter().enumerate().skip(first) {
             while let Some(prompt) = prompts.get(next).filter(|_| {
                 running.len() < limits.max_sequences
                     && (running.len() < 2 || queued_tokens < STEPS_AHEAD * limits.max_step_tokens)
             }) {
-                running.push_back(submit(prompt).with_context(|| format!("input {next}"))?);
+                let generation = submit(builder, selection, prompt);
+                running.push_back(generation.with_context(|| format!("input {next}"))?);
                 (queued_tokens, next) = (queued_tokens + prompt.len(), next + 1);
             }
             let generation = running.pop_front().context("nothing is running")?;
@@ -155,7 +176,7 @@ fn capture(
                 outcome.activations.iter().all(|rows| !rows.is_empty()),
                 "input {index}: a guest ended the turn before it was read"
             );
-            for warning in &outcome.warnings {
+            for warning in outcome.warnings.iter().filter(|it| warned.insert(it.code)) {
                 bar.suspend(|| eprintln!("input {index}: {}", warning.message));
             }
             shard.push(Captured { index, tokens: tokens.clone(), layers: outcome.activations });

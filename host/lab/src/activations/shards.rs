@@ -22,6 +22,12 @@ pub struct Shards {
     _lock: File,
 }
 
+/// The date of the run that a folder holds, if it holds one.
+pub fn date_of(folder: &Path) -> Option<String> {
+    let manifest: Value = serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()?;
+    manifest["date"].as_str().map(String::from)
+}
+
 impl Shards {
     /// Opens a folder that is empty, or that a run with the same manifest has begun.
     pub fn open(folder: &Path, manifest: &Value) -> Result<Self> {

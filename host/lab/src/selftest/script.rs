@@ -271,11 +271,14 @@ impl ScriptBuilder<'_> {
         self.step(name, shapes);
         let batch = self.steps.last_mut().map(|step| &mut step.batch[..]).unwrap_or_default();
         for (_, entry) in batch.iter_mut().enumerate().filter(|(number, _)| number % 4 != 3) {
-            entry.taps = super::taps::random(&mut self.random, self.spec, entry.tokens.len() - 1);
+            let (tokens, clamps_top_k) = (entry.tokens.len() - 1, name == TOP_K);
+            entry.taps = super::taps::random(&mut self.random, self.spec, tokens, clamps_top_k);
         }
         batch
     }
 }
+
+const TOP_K: &str = "clamps of top-k SAEs";
 
 pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
     let mut builder = ScriptBuilder {
@@ -318,6 +321,8 @@ pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
     for size in [1, 5, 8, 20, 64] {
         builder.tapped("tapped decode", (0..size).map(|slot| (slot, 1)));
     }
+    builder.tapped(TOP_K, [(0, 30), (2, 1), (100, 9)]);
+    builder.tapped(TOP_K, (0..8).map(|slot| (slot, 1)));
     // This comes last, since it leaves the later layers' KV undefined.
     for entry in builder.tapped("the first layer alone", [(1, 40), (102, 5)]) {
         (entry.depth, entry.targets, entry.latent) = (Some(1), 0, None);

@@ -59,10 +59,12 @@ const LINEAR_ENCODER: ((&str, Layout), &str) =
 
 fn sae_lens(_: &Path, config: &Fields, weights: &mut Weights) -> Result<Sae> {
     // Before version 6, the hook was named at the top level, and top-k was an activation function.
-    let architecture = match config.get::<&str>("activation_fn_str")? {
+    let keys = ["activation_fn_str", "activation_fn"];
+    let key = keys[usize::from(config.value(keys[0]).is_none())];
+    let architecture = match config.get::<&str>(key)? {
         Some("topk") => "topk",
         None | Some("relu") => config.get("architecture")?.unwrap_or("standard"),
-        Some(_) => return Err(config.unsupported("activation_fn_str", "relu or topk")),
+        Some(_) => return Err(config.unsupported(key, "relu or topk")),
     };
     if !["standard", "jumprelu", "topk"].contains(&architecture) {
         return Err(config.unsupported("architecture", "standard, jumprelu or topk"));
@@ -94,11 +96,8 @@ fn sae_lens(_: &Path, config: &Fields, weights: &mut Weights) -> Result<Sae> {
     }
     let metadata = config.object("metadata")?;
     let named = metadata.as_ref().filter(|it| it.value("hook_name").is_some()).unwrap_or(config);
-    if let Some(hook) = named.get::<&str>("hook_name")? {
-        let expected = "blocks.N.hook_ and resid_pre (past block 0), attn_out, resid_mid, mlp_out or resid_post";
-        let point = transformer_lens_hook(hook).or_else(|| module_output(hook));
-        sae.point = Some(point.ok_or_else(|| named.unsupported("hook_name", expected))?);
-    }
+    let hook = named.get::<&str>("hook_name")?.unwrap_or_default();
+    sae.point = transformer_lens_hook(hook).or_else(|| module_output(hook));
     Ok(sae)
 }
 
@@ -171,13 +170,17 @@ fn dictionary_learning(_: &Path, config: &Fields, weights: &mut Weights) -> Resu
         }
     };
     match class {
-        "AutoEncoder" => {}
+        // The library does so as it loads one.
+        "AutoEncoder" => fold_decoder_norms(&mut sae),
         "AutoEncoderTopK" => sae.top_k = trainer.require("k")?,
         _ => set_thresholds(&mut sae, weights)?,
     }
-    // The submodule's name is free text. One that names no known site leaves the point to the user.
+    // The submodule's name is free text. If it names no known site, or the SAE read that module's
+    // input, the point is left to the user.
     let module = trainer.get::<&str>("submodule_name")?.unwrap_or("resid_post");
     let site = Site::ALL.into_iter().find(|site| module.contains(site.name()));
+    let io = config.object("buffer")?.map(|it| it.get::<&str>("io").map(|io| io == Some("in")));
+    let site = site.filter(|_| !matches!(io, Some(Ok(true))));
     sae.point = trainer.get("layer")?.zip(site).map(|(layer, site)| Point { layer, site });
     Ok(sae)
 }

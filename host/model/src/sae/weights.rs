@@ -25,6 +25,11 @@ pub struct Weights {
     source: Source,
 }
 
+/// The error without the backtrace that may follow it.
+fn cause(error: candle_core::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}
+
 impl Weights {
     /// The file is read and not mapped, so that replacing it cannot harm a running server.
     pub fn open(path: &Path) -> Result<Self> {
@@ -32,7 +37,10 @@ impl Weights {
             true => PthTensors::new(path, None).map(Source::Pickle),
             false => candle_core::safetensors::load(path, &Device::Cpu).map(Source::Safetensors),
         };
-        let damaged = |error| Error::invalid(path.display(), format!("it cannot be read: {error}"));
+        let damaged = |error| {
+            let cause = format!("it is cut short, or is not a file of weights: {}", cause(error));
+            Error::invalid(path.display(), cause)
+        };
         Ok(Self { path: path.into(), source: source.map_err(damaged)? })
     }
 
@@ -56,14 +64,14 @@ impl Weights {
             }
         };
         found
-            .map_err(|error| self.invalid(name, error))?
+            .map_err(|error| self.invalid(name, cause(error)))?
             .ok_or_else(|| self.invalid(name, "it is missing"))
     }
 
     fn values(&self, name: &str, tensor: candle_core::Result<Tensor>) -> Result<Vec<f32>> {
         let values =
             tensor.and_then(|tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>());
-        let values = values.map_err(|error| self.invalid(name, error))?;
+        let values = values.map_err(|error| self.invalid(name, cause(error)))?;
         match values.iter().all(|value| value.is_finite()) {
             true => Ok(values),
             false => Err(self.invalid(name, "it has values that are not finite")),

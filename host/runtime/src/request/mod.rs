@@ -35,6 +35,8 @@ pub struct RequestBuilder<'a> {
     pub control: ControlOptions,
     /// The guests to start for each choice.
     pub guests: Guests,
+    /// Whether the slots at the reply's end are stored with its episodes.
+    pub stores_slots: bool,
     /// How tokens are picked.
     pub sampling: SamplingParams,
     /// None runs until the model stops, or for as long as one context holds.
@@ -91,6 +93,7 @@ impl<'a> RequestBuilder<'a> {
             runtime,
             control: config.control_options(),
             guests: Guests::default(),
+            stores_slots: true,
             sampling: SamplingParams { temperature: 0.0, ..SamplingParams::default() },
             max_tokens: None,
             stops: Vec::new(),
@@ -159,7 +162,18 @@ impl<'a> RequestBuilder<'a> {
     /// The others' are far from it, so that requests with neighbouring seeds share no choice.
     pub fn handle(&self, choice: usize) -> ControlHandle {
         let seed = self.control.seed ^ (choice as u64).wrapping_mul(0xd1b5_4a32_d192_ed03);
-        self.runtime.engine.control(ControlOptions { seed, ..self.control })
+        let mut options = ControlOptions { seed, ..self.control };
+        options.hooks.probes &= self.needs_slots();
+        self.runtime.engine.control(options)
+    }
+
+    /// Whether anything would read the probes or the slots.
+    fn needs_slots(&self) -> bool {
+        let workspace = self.runtime.engine.info().options.workspace.as_ref();
+        self.stores_slots
+            || self.control.trace
+            || workspace.is_some_and(|workspace| workspace.adapter.is_some())
+            || self.guests.all().any(|(chosen, _)| chosen.guest.reads_slots())
     }
 
     /// What a guest is started with.

@@ -98,10 +98,13 @@ pub(in crate::api) fn launch<E: Endpoint>(
     if job.score_prompt {
         check_scoring(job.top_logprobs, &guests)?;
     }
+    let memory = MemoryPlan::plan(&extra, &caller, &app.guests, &config)?;
+    let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
     let builder = RequestBuilder {
         runtime: &runtime,
         control: ControlOptions { seed, trace, hooks, ..config.control_options() },
         guests,
+        stores_slots: scoped.is_some(),
         sampling: job.sampling.over(runtime.sampling),
         max_tokens: job.max_tokens,
         stops: job.stops,
@@ -113,8 +116,6 @@ pub(in crate::api) fn launch<E: Endpoint>(
         owner: caller.owner.clone(),
         cache_salt: job.cache_salt,
     };
-    let memory = MemoryPlan::plan(&extra, &caller, &app.guests, &config)?;
-    let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
     let all_guests = builder.guests.chosen().chain(scoped.map(|plan| &plan.policy));
     all_guests.filter(|_| record).try_for_each(|guest| check_recordable(guest, &caller))?;
     let choices = job.n * job.input.count_prompts();
