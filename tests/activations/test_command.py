@@ -56,7 +56,7 @@ def test_every_form_of_input_is_read_under_a_controller(command, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_text_file_reads_the_same_however_it_was_saved(command, tmp_path, encoding):
-    succeeds(command(lines({"text": "  Café. "}, {"text": "[1] tide"}), out="clean"))
+    succeeds(command(lines({"text": "  Café."}, {"text": "[1] tide"}), out="clean"))
     succeeds(command("  Café. \r\n\r\n[1] tide".encode(encoding), name="input.txt"))
     np.testing.assert_equal(tensors(tmp_path / "out"), tensors(tmp_path / "clean"))
 

@@ -41,9 +41,10 @@ pub fn read(path: &Path) -> Result<Vec<(String, Record)>> {
     lines.into_iter().map(parse).collect()
 }
 
-/// The lines that are not blank. Their spaces stay, since the model reads those too.
+/// The lines that are not blank. An indent is part of the text; spaces at the end, which nobody sees,
+/// are not.
 fn exact_lines<'a>(path: &Path, text: &'a str) -> Vec<(String, &'a str)> {
-    let kept = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+    let kept = (1..).zip(text.lines().map(str::trim_end)).filter(|(_, line)| !line.is_empty());
     let kept: Vec<(usize, &str)> = kept.collect();
     let skipped = kept.last().map_or(0, |last| last.0 - kept.len());
     if skipped > 0 {
