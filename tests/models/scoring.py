@@ -1,5 +1,6 @@
 """Logprobs from the server and from transformers, in one shape."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,3 +72,22 @@ def assert_matches(server, model, prompt: list[int], generate: int = 0):
 def assert_close(server, model, prompt: list[int], generate: int = 0):
     scores = score(server, prompt, generate)
     assert scores.errors(reference_logprobs(model, scores.tokens)).mean() < FAST_TOLERANCE
+
+
+def assert_deterministic(serve, model, settings: dict):
+    """A reply has the same bits whatever else runs, however its prompt is cut, and from the cache."""
+    prompts = [random_prompt(length) for length in (1, 3, 17, 40, 70, 150)]
+
+    def replies(server, clients: int) -> list:
+        def reply(prompt):
+            fields = {"max_tokens": 12, "logprobs": 3, "temperature": 1, "seed": 5, "ignore_eos": True}
+            return server.complete(prompt, **fields)["choices"][0]["logprobs"]
+
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(reply, prompts))
+
+    server = serve(model, settings)
+    alone = replies(server, 1)
+    assert replies(server, 6) == alone
+    small_steps = {"server.max_concurrency": 7, "server.max_step_tokens": 7, "model.threads": 1}
+    assert replies(serve(model, settings | small_steps), 6) == alone

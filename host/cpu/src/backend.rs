@@ -122,7 +122,7 @@ impl Backend for CpuBackend {
     }
 
     fn unembed(&mut self, rows: &[f32]) -> Result<Vec<f32>, BackendError> {
-        self.decoder.unembed(rows)
+        Ok(self.decoder.unembed(rows))
     }
 
     fn encode(&mut self, encoder: &Arc<Encoder>, rows: &[f32]) -> Result<Vec<f32>, BackendError> {

@@ -34,8 +34,6 @@ pub(crate) struct Device {
     pub precision: Precision,
     pub isa: Isa,
     pub thread_pool: ThreadPool,
-    /// Limits candle's products to the thread count. It sleeps unless a product needs candle.
-    pub candle_pool: rayon::ThreadPool,
 }
 
 impl Device {
@@ -46,15 +44,10 @@ impl Device {
                 "expected 1 to {MAX_THREADS} CPU threads, found {threads}"
             )));
         }
-        let refused = |why: String| {
-            BackendError::Unavailable(format!("cannot start {threads} CPU threads: {why}"))
-        };
-        let thread_pool = ThreadPool::new(threads).map_err(|error| refused(error.to_string()))?;
-        let candle_pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .build()
-            .map_err(|error| refused(error.to_string()))?;
-        Ok(Self { precision: options.precision, isa, thread_pool, candle_pool })
+        let thread_pool = ThreadPool::new(threads).map_err(|error| {
+            BackendError::Unavailable(format!("cannot start {threads} CPU threads: {error}"))
+        })?;
+        Ok(Self { precision: options.precision, isa, thread_pool })
     }
 
     /// A device with two threads for each instruction set that this CPU has.

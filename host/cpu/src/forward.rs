@@ -91,13 +91,13 @@ impl Decoder {
             let mut attended = match (&layer.mixer, &mut self.student) {
                 (Mixer::Attention(projections), None) => {
                     let [mut queries, mut keys, values] =
-                        device.project(&input, projections.each_ref())?;
+                        device.project(&input, projections.each_ref());
                     device.rotate(&mut queries, spec.heads, &rotation);
                     device.rotate(&mut keys, spec.kv_heads, &rotation);
                     let heads = Heads { layer: index, queries, keys, values, sinks };
                     self.attention.attend(device, spec, batch, heads)
                 }
-                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, &rotation)?,
+                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, &rotation),
                 (Mixer::Kda(kda), Some(student)) => student.kda(call, kda)?,
                 _ => {
                     return Err(BackendError::Unsupported(format!(
@@ -112,7 +112,7 @@ impl Decoder {
                 hidden = outputs_of(&tokens, &hidden, width);
                 tokens.retain(BatchToken::has_output);
             }
-            let [mut update] = device.project(&attended, [&layer.output])?;
+            let [mut update] = device.project(&attended, [&layer.output]);
             taps.run(at(Site::AttnOut), &mut update);
             add_scaled(&mut hidden, &update, 1.0);
             // The experts need the most memory, so free these buffers first.
@@ -123,16 +123,16 @@ impl Decoder {
             let input = device.rms_norm(&hidden, &layer.expert_norm, spec.norm_eps);
             if taps.any(|point| point == at(Site::MlpOut)) {
                 let mut update = vec![0.0; hidden.len()];
-                self.feed_forward(layer, input, &mut update)?;
+                self.feed_forward(layer, input, &mut update);
                 taps.run(at(Site::MlpOut), &mut update);
                 add_scaled(&mut hidden, &update, 1.0);
             } else {
-                self.feed_forward(layer, input, &mut hidden)?;
+                self.feed_forward(layer, input, &mut hidden);
             }
             taps.run(at(Site::ResidPost), &mut hidden);
         }
 
-        let logits = self.unembed(&outputs_of(&tokens, &hidden, width))?;
+        let logits = self.unembed(&outputs_of(&tokens, &hidden, width));
         tokens.retain(BatchToken::has_output);
         let workspace_outputs = hooks.workspace_outputs(&tokens);
         let (residuals, readings) = (hooks.residuals, taps.readings);
@@ -140,28 +140,23 @@ impl Decoder {
     }
 
     /// The final norm and the head.
-    pub fn unembed(&self, hidden: &[f32]) -> Result<Vec<f32>, BackendError> {
+    pub fn unembed(&self, hidden: &[f32]) -> Vec<f32> {
         let Weights { output_norm, spec, .. } = &self.weights;
         let input = self.device.rms_norm(hidden, output_norm, spec.norm_eps);
-        let [logits] = self.device.project(&input, [&self.head])?;
-        Ok(logits)
+        let [logits] = self.device.project(&input, [&self.head]);
+        logits
     }
 
     /// Adds a layer's experts to `hidden`. Each expert runs once, on the tokens that chose it.
-    fn feed_forward(
-        &self,
-        layer: &Layer,
-        input: Vec<f32>,
-        hidden: &mut [f32],
-    ) -> Result<(), BackendError> {
+    fn feed_forward(&self, layer: &Layer, input: Vec<f32>, hidden: &mut [f32]) {
         let spec = &self.weights.spec;
         let width = spec.hidden_size;
         let Some(router) = &layer.router else {
-            add_scaled(hidden, &self.expert(&layer.experts[0], input)?, 1.0);
-            return Ok(());
+            add_scaled(hidden, &self.expert(&layer.experts[0], input), 1.0);
+            return;
         };
 
-        let [logits] = self.device.project(&input, [router])?;
+        let [logits] = self.device.project(&input, [router]);
         let mut routed: Vec<Vec<(usize, f32)>> = vec![Vec::new(); spec.experts];
         for (token, logits) in logits.chunks_exact(spec.experts).enumerate() {
             for (expert, share) in route(logits, spec.active_experts) {
@@ -170,20 +165,19 @@ impl Decoder {
         }
         for (expert, routed) in layer.experts.iter().zip(&routed) {
             let tokens = routed.iter().map(|&(token, _)| token);
-            let updates = self.expert(expert, gather(&input, width, tokens))?;
+            let updates = self.expert(expert, gather(&input, width, tokens));
             for (&(token, share), update) in routed.iter().zip(updates.chunks_exact(width)) {
                 add_scaled(&mut hidden[token * width..][..width], update, share);
             }
         }
-        Ok(())
     }
 
-    fn expert(&self, expert: &Expert, input: Vec<f32>) -> Result<Vec<f32>, BackendError> {
+    fn expert(&self, expert: &Expert, input: Vec<f32>) -> Vec<f32> {
         let activation = self.weights.spec.activation;
-        let gated = self.device.project_gated(&input, [&expert.gate, &expert.up], activation)?;
+        let gated = self.device.project_gated(&input, [&expert.gate, &expert.up], activation);
         drop(input);
-        let [output] = self.device.project(&gated, [&expert.down])?;
-        Ok(output)
+        let [output] = self.device.project(&gated, [&expert.down]);
+        output
     }
 }
 

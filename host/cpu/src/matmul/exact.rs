@@ -1,31 +1,30 @@
-//! The exact product: dequantise a panel of rows, and let candle multiply in F32.
+//! The exact product: dequantise a band of rows, and multiply in F32.
 
-use candle_core::{Device, Result, Tensor};
-use rayon::prelude::*;
-use ws_model::Matrix;
+use ws_model::{DType, Matrix};
 
-use crate::ops;
+use super::{STRIP_STEP, Strip, float};
+use crate::simd::{Isa, LANES};
 
-/// Weights that exist as F32 at one time.
-const PANEL_WEIGHTS: usize = 1 << 20;
+/// `[tokens, width]`, with zeros after each token up to a whole vector.
+pub(super) fn pad(input: &[f32], width: usize) -> Vec<f32> {
+    let zeros = &[0.0; LANES][..width.next_multiple_of(LANES) - width];
+    input.chunks_exact(width).flat_map(|token| [token, zeros]).flatten().copied().collect()
+}
 
-/// Adds `input · matrixᵀ` to `output`.
-pub(super) fn multiply(matrix: &Matrix, input: &[f32], output: &mut [f32]) -> Result<()> {
-    let (rows, cols) = (matrix.rows(), matrix.cols());
-    let input = Tensor::from_slice(input, (input.len() / cols, cols), &Device::Cpu)?;
-    let panel_rows = PANEL_WEIGHTS.div_ceil(cols);
-    for first in (0..rows).step_by(panel_rows) {
-        let height = panel_rows.min(rows - first);
-        let mut panel = vec![0.0f32; height * cols];
-        panel
-            .par_chunks_mut(cols)
-            .enumerate()
-            .for_each(|(row, weights)| matrix.dequantize_row(first + row, weights));
-        let panel = Tensor::from_vec(panel, (height, cols), &Device::Cpu)?;
-        let product = input.matmul(&panel.t()?)?.flatten_all()?.to_vec1::<f32>()?;
-        for (out, part) in output.chunks_exact_mut(rows).zip(product.chunks_exact(height)) {
-            ops::add_scaled(&mut out[first..first + height], part, 1.0);
+/// `input` is padded.
+pub(super) fn multiply(isa: Isa, mut strip: Strip<'_>, input: &[f32]) {
+    let (width, cols) = (strip.width(), strip.matrix.cols());
+    let padded = cols.next_multiple_of(LANES);
+    let mut weights = vec![0.0f32; STRIP_STEP * padded];
+    for first in (0..width).step_by(STRIP_STEP) {
+        let height = STRIP_STEP.min(width - first);
+        let weights = &mut weights[..height * padded];
+        for (row, out) in weights.chunks_exact_mut(padded).enumerate() {
+            strip.matrix.dequantize_row(strip.first_row + first + row, &mut out[..cols]);
         }
+        let bytes = bytemuck::cast_slice(weights).to_vec();
+        let band = Matrix::from_bytes(DType::F32, height, padded, bytes).expect("the sizes agree");
+        let out = strip.out.iter_mut().map(|token| &mut token[first..first + height]).collect();
+        float::multiply(isa, Strip { matrix: &band, first_row: 0, out }, input);
     }
-    Ok(())
 }

@@ -1,20 +1,46 @@
 //! Unpacks each quantised type, in registers, to one common form.
 
-use crate::simd::{Simd, array_at};
+use crate::simd::{LANES, Simd, array_at};
 
-/// 64 weights, each `code * scale + offset`. A lane of `scales` and `offsets` serves four codes.
-pub(super) struct Unpacked<S: Simd> {
-    pub codes: S::Ints,
+/// A weight is `code * scale + offset`. These have a lane for each group of one unit, row after row.
+pub(super) struct Scaling<S: Simd> {
     pub scales: S::Floats,
     pub offsets: S::Floats,
 }
 
-impl<S: Simd> Unpacked<S> {
+impl<S: Simd> Scaling<S> {
     /// Weights that are `(code - zero) * scale`.
     #[inline(always)]
-    fn centred(simd: S, codes: S::Ints, scales: S::Floats, zero: f32) -> Self {
-        Self { codes, scales, offsets: simd.mul(scales, simd.splat(-zero)) }
+    fn centred(simd: S, scales: S::Floats, zero: f32) -> Self {
+        Self { scales, offsets: simd.mul(scales, simd.splat(-zero)) }
     }
+}
+
+/// One block of each row that a [`Scaling`] covers, with its [`Format::factors`].
+pub(super) type Blocks<'a> = [(Packed<'a>, [f32; 16])];
+
+/// The F16s at these two places in each block.
+#[inline(always)]
+fn f16_pairs<S: Simd>(simd: S, blocks: &Blocks<'_>, places: [usize; 2]) -> S::Floats {
+    let mut bits = [0; LANES];
+    for lane in 0..LANES {
+        bits[lane] = blocks[lane / 2].0.u16_at(places[lane % 2]);
+    }
+    simd.load_f16(&bytemuck::cast::<[u16; LANES], [u8; 32]>(bits))
+}
+
+/// Each block's `COUNT` factors from `first` on.
+#[inline(always)]
+fn factors_at<S: Simd, const COUNT: usize>(
+    simd: S,
+    blocks: &Blocks<'_>,
+    first: usize,
+) -> S::Floats {
+    let mut values = [0.0; LANES];
+    for row in 0..LANES / COUNT {
+        values[row * COUNT..][..COUNT].copy_from_slice(&blocks[row].1[first..][..COUNT]);
+    }
+    simd.load(&values)
 }
 
 /// A row or a block as it is stored.
@@ -62,8 +88,10 @@ pub(super) trait Format {
         [0.0; 16]
     }
 
-    fn unpack<S: Simd>(simd: S, block: Packed<'_>, factors: &[f32; 16], unit: usize)
-    -> Unpacked<S>;
+    /// A unit's 64 codes.
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, unit: usize) -> S::Ints;
+
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, unit: usize) -> Scaling<S>;
 
     #[inline(always)]
     fn dot<S: Simd>(simd: S, sums: S::Ints, codes: S::Ints, signed: S::Ints) -> S::Ints {
@@ -78,10 +106,13 @@ impl Format for Q8 {
     const BYTES: usize = 68;
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
-        let codes = simd.join(array_at(block.bytes, 2), array_at(block.bytes, 36));
-        let scales = simd.f16_halves(block.u16_at(0), block.u16_at(34));
-        Unpacked::centred(simd, simd.bias_bytes(codes), scales, S::BYTE_BIAS)
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, _: usize) -> S::Ints {
+        simd.bias_bytes(simd.join(array_at(block.bytes, 2), array_at(block.bytes, 36)))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, _: usize) -> Scaling<S> {
+        Scaling::centred(simd, f16_pairs(simd, blocks, [0, 34]), S::BYTE_BIAS)
     }
 
     #[inline(always)]
@@ -98,20 +129,24 @@ impl<const FIFTH_BIT: bool, const OFFSET: bool> Format for LegacyQuant<FIFTH_BIT
     const BYTES: usize = 2 * (18 + 4 * FIFTH_BIT as usize + 2 * OFFSET as usize);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, _: usize) -> S::Ints {
         let (middle, end) = (Self::BYTES / 2, Self::BYTES);
-        let mut codes =
+        let codes =
             simd.split_nibbles(array_at(block.bytes, middle - 16), array_at(block.bytes, end - 16));
-        if FIFTH_BIT {
-            let (low, high) = (block.u32_at(middle.saturating_sub(20)), block.u32_at(end - 20));
-            codes = simd.stack_bits(codes, u64::from(low) | (u64::from(high) << 32));
+        if !FIFTH_BIT {
+            return codes;
         }
-        let scales = simd.f16_halves(block.u16_at(0), block.u16_at(middle));
+        let (low, high) = (block.u32_at(middle.saturating_sub(20)), block.u32_at(end - 20));
+        simd.stack_bits(codes, u64::from(low) | (u64::from(high) << 32))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, _: usize) -> Scaling<S> {
+        let scales = f16_pairs(simd, blocks, [0, Self::BYTES / 2]);
         if OFFSET {
-            let offsets = simd.f16_halves(block.u16_at(2), block.u16_at(middle + 2));
-            Unpacked { codes, scales, offsets }
+            Scaling { scales, offsets: f16_pairs(simd, blocks, [2, Self::BYTES / 2 + 2]) }
         } else {
-            Unpacked::centred(simd, codes, scales, if FIFTH_BIT { 16.0 } else { 8.0 })
+            Scaling::centred(simd, scales, if FIFTH_BIT { 16.0 } else { 8.0 })
         }
     }
 }
@@ -142,23 +177,21 @@ impl<const FIFTH_BIT: bool> Format for KQuant<FIFTH_BIT> {
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(
-        simd: S,
-        block: Packed<'_>,
-        factors: &[f32; 16],
-        unit: usize,
-    ) -> Unpacked<S> {
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, unit: usize) -> S::Ints {
         let nibbles: &[u8; 32] = array_at(block.bytes, Self::BYTES - 128 + 32 * unit);
-        let mut codes = simd.field(simd.join(nibbles, nibbles), [0, 4], 15);
-        let (low, high) = (2 * unit, 2 * unit + 1);
-        if FIFTH_BIT {
-            let bits: &[u8; 32] = array_at(block.bytes, 16);
-            codes = simd.stack(codes, simd.field(simd.join(bits, bits), [low, high], 1));
+        let codes = simd.field(simd.join(nibbles, nibbles), [0, 4], 15);
+        if !FIFTH_BIT {
+            return codes;
         }
-        Unpacked {
-            codes,
-            scales: simd.halves(factors[low], factors[high]),
-            offsets: simd.halves(factors[8 + low], factors[8 + high]),
+        let bits: &[u8; 32] = array_at(block.bytes, 16);
+        simd.stack(codes, simd.field(simd.join(bits, bits), [2 * unit, 2 * unit + 1], 1))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, unit: usize) -> Scaling<S> {
+        Scaling {
+            scales: factors_at::<S, 2>(simd, blocks, 2 * unit),
+            offsets: factors_at::<S, 2>(simd, blocks, 8 + 2 * unit),
         }
     }
 }
@@ -178,18 +211,16 @@ impl Format for Q6 {
     }
 
     #[inline(always)]
-    fn unpack<S: Simd>(
-        simd: S,
-        block: Packed<'_>,
-        factors: &[f32; 16],
-        unit: usize,
-    ) -> Unpacked<S> {
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, unit: usize) -> S::Ints {
         let (half, shift) = (unit / 2, 4 * (unit % 2));
         let low = simd.field(simd.load_bytes(array_at(block.bytes, 64 * half)), [shift; 2], 15);
         let pairs: &[u8; 32] = array_at(block.bytes, 128 + 32 * half);
-        let high = simd.field(simd.join(pairs, pairs), [shift, shift + 2], 3);
-        let scales = simd.quarters(array_at(factors.as_slice(), 4 * unit));
-        Unpacked::centred(simd, simd.stack(low, high), scales, 32.0)
+        simd.stack(low, simd.field(simd.join(pairs, pairs), [shift, shift + 2], 3))
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, unit: usize) -> Scaling<S> {
+        Scaling::centred(simd, factors_at::<S, 4>(simd, blocks, 4 * unit), 32.0)
     }
 }
 
@@ -199,30 +230,30 @@ pub(super) struct Mxfp4<const APART: bool>;
 /// Twice each E2M1 value, plus 12.
 const E2M1_CODES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// Half of each E8M0 scale; zero where that is subnormal.
-static HALF_SCALES: [f32; 256] = {
-    let mut scales = [0.0; 256];
-    let mut exponent = 1;
-    while exponent < 256 {
-        scales[exponent] = f32::from_bits((exponent as u32 - 1) << 23);
-        exponent += 1;
-    }
-    scales
-};
-
 impl<const APART: bool> Format for Mxfp4<APART> {
     const BYTES: usize = if APART { 32 } else { 34 };
     const EXPONENTS: usize = if APART { 2 } else { 0 };
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, block: Packed<'_>, _: &[f32; 16], _: usize) -> Unpacked<S> {
-        let Packed { bytes, exponents } = block;
-        let (nibbles, low, high) = if APART {
-            (simd.adjacent_nibbles(array_at(bytes, 0)), exponents[0], exponents[1])
+    fn codes<S: Simd>(simd: S, block: Packed<'_>, _: usize) -> S::Ints {
+        let nibbles = if APART {
+            simd.adjacent_nibbles(array_at(block.bytes, 0))
         } else {
-            (simd.split_nibbles(array_at(bytes, 1), array_at(bytes, 18)), bytes[0], bytes[17])
+            simd.split_nibbles(array_at(block.bytes, 1), array_at(block.bytes, 18))
         };
-        let scales = simd.halves(HALF_SCALES[usize::from(low)], HALF_SCALES[usize::from(high)]);
-        Unpacked::centred(simd, simd.look_up(&E2M1_CODES, nibbles), scales, 12.0)
+        simd.look_up(&E2M1_CODES, nibbles)
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(simd: S, blocks: &Blocks<'_>, _: usize) -> Scaling<S> {
+        let mut signed = [0; LANES];
+        for lane in 0..LANES {
+            let Packed { bytes, exponents } = blocks[lane / 2].0;
+            // An exponent's bias is 127, so with this bit flipped it reads as the power of half its scale.
+            signed[lane] = 0x80 ^ if APART { exponents[lane % 2] } else { bytes[17 * (lane % 2)] };
+        }
+        // Zero where that is subnormal.
+        let powers = simd.max(simd.load_i8(&signed), simd.splat(-127.0));
+        Scaling::centred(simd, simd.pow2(powers), 12.0)
     }
 }

@@ -2,19 +2,23 @@
 //!
 //! For a few tokens, [`Gemv`] multiplies the weights as it unpacks them. For more, [`Gemm`] unpacks
 //! a panel once, transposed so that each lane is a row and no sum has to cross lanes.
+//!
+//! Both give the same bits, so that a token's result does not depend on its batch: a group's
+//! products are summed as integers, each of a unit's groups has its own F32 sum along the row, and
+//! those sums are added in order.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
 
 use ws_model::{DType, Matrix};
 
-use super::formats::{Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8};
+use super::formats::{Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8, Scaling};
 use super::quantize::{Quantized, UNIT};
 use super::{PREFETCH, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
 
-/// Rows that share each load of the activations, when there are few tokens.
-const ROWS: usize = 4;
+/// The most rows whose groups of one unit fill a vector.
+const MAX_ROWS: usize = LANES / 2;
 /// Tokens that share each load of a panel; fewer than this use [`Gemv`].
 const TOKENS: usize = 4;
 
@@ -67,13 +71,15 @@ impl<F: Format> Kernel for Gemv<'_, '_, F> {
         let matrix = strip.matrix;
         let units = matrix.cols() / UNIT;
         let blocks = units / F::UNITS;
-        let part = strip.width().div_ceil(ROWS);
+        let count = LANES / F::GROUPS;
+        let part = strip.width().div_ceil(count);
         for column in 0..part {
-            let rows: [Packed<'_>; ROWS] =
+            let rows: [Packed<'_>; MAX_ROWS] =
                 from_fn(|r| packed_row::<F>(matrix, strip.row(column + r * part), blocks));
             for token in 0..strip.out.len() {
-                let input = &input[token * units..][..units];
-                for (r, result) in dot_rows::<S, F>(simd, &rows, input).into_iter().enumerate() {
+                let sums = dot_rows::<S, F>(simd, &rows[..count], &input[token * units..][..units]);
+                for (r, groups) in sums.chunks_exact(F::GROUPS).enumerate() {
+                    let result = groups.iter().fold(0.0, |total, sum| total + sum);
                     strip.add(token, column + r * part, &[result]);
                 }
             }
@@ -81,40 +87,70 @@ impl<F: Format> Kernel for Gemv<'_, '_, F> {
     }
 }
 
+/// Each row's block at `index`, with its factors.
 #[inline(always)]
-fn dot_rows<S: Simd, F: Format>(
+fn blocks_at<'a, S: Simd, F: Format, const N: usize>(
     simd: S,
-    rows: &[Packed<'_>; ROWS],
-    input: &[Quantized],
-) -> [f32; ROWS] {
-    let mut products = [simd.splat(0.0); ROWS];
-    let mut offsets = [simd.splat(0.0); ROWS];
+    rows: &[Packed<'a>],
+    index: usize,
+    ahead: usize,
+) -> [(Packed<'a>, [f32; 16]); N] {
+    let mut blocks = [(rows[0], [0.0; 16]); N];
+    for r in 0..rows.len() {
+        let block = rows[r].block::<F>(index);
+        prefetch(block.bytes.as_ptr().wrapping_add(ahead), F::BYTES);
+        blocks[r] = (block, F::factors(simd, block));
+    }
+    blocks
+}
+
+/// Adds a group's part to its sums. `scale` and `total` are the activations'.
+#[inline(always)]
+fn accumulate<S: Simd>(
+    simd: S,
+    sums: S::Floats,
+    dots: S::Ints,
+    Scaling { scales, offsets }: Scaling<S>,
+    [scale, total]: [S::Floats; 2],
+) -> S::Floats {
+    simd.mul_add(simd.floats(dots), simd.mul(scales, scale), simd.mul_add(offsets, total, sums))
+}
+
+/// The scale and the sum of one group of activations.
+#[inline(always)]
+fn group_of<F: Format>(values: &Quantized, group: usize) -> [f32; 2] {
+    let totals: &[f32] = if F::GROUPS == 2 { &values.half_sums } else { &values.quarter_sums };
+    [values.scales[2 * group / F::GROUPS], totals[group]]
+}
+
+/// A sum for each of a unit's groups, row after row.
+#[inline(always)]
+fn dot_rows<S: Simd, F: Format>(simd: S, rows: &[Packed<'_>], input: &[Quantized]) -> [f32; LANES] {
+    let mut sums = simd.splat(0.0);
     for index in 0..input.len() / F::UNITS {
-        let mut factors = [[0.0; 16]; ROWS];
-        for r in 0..ROWS {
-            let block = rows[r].block::<F>(index);
-            prefetch(block.bytes.as_ptr().wrapping_add(PREFETCH), F::BYTES);
-            factors[r] = F::factors(simd, block);
-        }
+        let blocks = blocks_at::<S, F, MAX_ROWS>(simd, rows, index, PREFETCH);
         for unit in 0..F::UNITS {
             let values = &input[index * F::UNITS + unit];
-            let bytes = simd.load_bytes(&values.bytes);
-            let scales = simd.halves(values.scales[0], values.scales[1]);
-            let sums = simd.quarters(&values.quarter_sums);
-            for r in 0..ROWS {
-                let weights = F::unpack(simd, rows[r].block::<F>(index), &factors[r], unit);
-                let dots = simd.floats(F::dot(simd, simd.splat_int(0), weights.codes, bytes));
-                products[r] = simd.mul_add(dots, simd.mul(weights.scales, scales), products[r]);
-                offsets[r] = simd.mul_add(weights.offsets, sums, offsets[r]);
+            let (bytes, zero) = (simd.load_bytes(&values.bytes), simd.splat_int(0));
+            let mut fours = [zero; 2];
+            for four in 0..rows.len() / 4 {
+                let mut dots = [zero; 4];
+                for r in 0..4 {
+                    let codes = F::codes(simd, blocks[4 * four + r].0, unit);
+                    dots[r] = F::dot(simd, zero, codes, bytes);
+                }
+                fours[four] = simd.sum_fours(dots);
             }
+            let dots = if F::GROUPS == 2 { simd.sum_pairs(fours[0], fours[1]) } else { fours[0] };
+            let (mut scales, mut totals) = ([0.0; LANES], [0.0; LANES]);
+            for lane in 0..LANES {
+                [scales[lane], totals[lane]] = group_of::<F>(values, lane % F::GROUPS);
+            }
+            let group = [simd.load(&scales), simd.load(&totals)];
+            sums = accumulate(simd, sums, dots, F::scaling(simd, &blocks, unit), group);
         }
     }
-    let mut results = [0.0; ROWS];
-    for r in 0..ROWS {
-        // Each offset was counted in four lanes.
-        results[r] = simd.sum(simd.mul_add(offsets[r], simd.splat(0.25), products[r]));
-    }
-    results
+    simd.store(sums)
 }
 
 /// One unit of 16 rows, with a row in each lane.
@@ -185,24 +221,22 @@ fn pack<S: Simd, F: Format, const TILES: usize>(
     let rows: [Packed<'_>; LANES] =
         from_fn(|r| packed_row::<F>(strip.matrix, strip.row(column + r), blocks));
     for index in 0..blocks {
-        for r in 0..LANES {
-            let block = rows[r].block::<F>(index);
-            prefetch(block.bytes.as_ptr().wrapping_add(ahead), F::BYTES);
-            let factors = F::factors(simd, block);
-            for unit in 0..F::UNITS {
-                let out = &mut panel[index * F::UNITS + unit][tile];
-                let weights = F::unpack(simd, block, &factors, unit);
-                let (scales, offsets) = (simd.store(weights.scales), simd.store(weights.offsets));
-                out.codes[r] = weights.codes;
-                for group in 0..F::GROUPS {
-                    out.scales[group][r] = scales[group * LANES / F::GROUPS];
-                    out.offsets[group][r] = offsets[group * LANES / F::GROUPS];
+        let blocks = blocks_at::<S, F, LANES>(simd, &rows, index, ahead);
+        for unit in 0..F::UNITS {
+            let (out, count) = (&mut panel[index * F::UNITS + unit][tile], LANES / F::GROUPS);
+            for first in (0..LANES).step_by(count) {
+                let Scaling { scales, offsets } = F::scaling(simd, &blocks[first..], unit);
+                let (scales, offsets) = (simd.store(scales), simd.store(offsets));
+                for lane in 0..LANES {
+                    let (r, group) = (first + lane / F::GROUPS, lane % F::GROUPS);
+                    (out.scales[group][r], out.offsets[group][r]) = (scales[lane], offsets[lane]);
                 }
             }
-        }
-        for unit in 0..F::UNITS {
+            let codes = &mut out.codes;
+            for r in 0..LANES {
+                codes[r] = F::codes(simd, blocks[r].0, unit);
+            }
             // Four perfect shuffles transpose 16 by 16.
-            let codes = &mut panel[index * F::UNITS + unit][tile].codes;
             *codes = interleave(simd, interleave(simd, interleave(simd, interleave(simd, *codes))));
         }
     }
@@ -226,10 +260,11 @@ fn dot_panel<S: Simd, F: Format, const TILES: usize>(
     inputs: &[&[Quantized]; TOKENS],
 ) -> [[[f32; LANES]; TILES]; TOKENS] {
     let steps = LANES / F::GROUPS;
-    let mut sums = [[simd.splat(0.0); TILES]; TOKENS];
-    for (unit, tiles) in panel.iter().enumerate() {
-        let values: [&Quantized; TOKENS] = from_fn(|t| &inputs[t][unit]);
-        for group in 0..F::GROUPS {
+    let mut results = [[[0.0; LANES]; TILES]; TOKENS];
+    for group in 0..F::GROUPS {
+        let mut sums = [[simd.splat(0.0); TILES]; TOKENS];
+        for (unit, tiles) in panel.iter().enumerate() {
+            let values: [&Quantized; TOKENS] = from_fn(|t| &inputs[t][unit]);
             let mut dots = [[simd.splat_int(0); TILES]; TOKENS];
             for step in 0..steps {
                 let word = group * steps + step;
@@ -242,22 +277,19 @@ fn dot_panel<S: Simd, F: Format, const TILES: usize>(
                 }
             }
             for t in 0..TOKENS {
-                let Quantized { scales, half_sums, quarter_sums, .. } = values[t];
-                let scale = simd.splat(scales[2 * group / F::GROUPS]);
-                let total = if F::GROUPS == 2 { half_sums[group] } else { quarter_sums[group] };
+                let [scale, total] = group_of::<F>(values[t], group);
+                let own = [simd.splat(scale), simd.splat(total)];
                 for i in 0..TILES {
-                    let scales = simd.mul(simd.load(&tiles[i].scales[group]), scale);
-                    let offsets = simd.load(&tiles[i].offsets[group]);
-                    let sum = simd.mul_add(offsets, simd.splat(total), sums[t][i]);
-                    sums[t][i] = simd.mul_add(simd.floats(dots[t][i]), scales, sum);
+                    let scales = simd.load(&tiles[i].scales[group]);
+                    let scaling = Scaling { scales, offsets: simd.load(&tiles[i].offsets[group]) };
+                    sums[t][i] = accumulate(simd, sums[t][i], dots[t][i], scaling, own);
                 }
             }
         }
-    }
-    let mut results = [[[0.0; LANES]; TILES]; TOKENS];
-    for t in 0..TOKENS {
-        for i in 0..TILES {
-            results[t][i] = simd.store(sums[t][i]);
+        for t in 0..TOKENS {
+            for i in 0..TILES {
+                results[t][i] = simd.store(simd.add(simd.load(&results[t][i]), sums[t][i]));
+            }
         }
     }
     results

@@ -11,9 +11,10 @@ mod quantize;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use ws_core::{Activation, BackendError};
+use ws_core::Activation;
 use ws_model::{DType, Linear, Matrix};
 
 use self::quantize::{Quantized, UNIT};
@@ -34,6 +35,13 @@ enum Method {
     Exact,
     Float,
     Integer,
+}
+
+/// Activations, in the forms that a product's kernels take.
+struct Input<'a> {
+    /// Each token's are whole vectors, unless no kernel reads them.
+    floats: Cow<'a, [f32]>,
+    bytes: Vec<Quantized>,
 }
 
 /// One task's share of a product. Kernels add to `out`.
@@ -76,56 +84,43 @@ impl Strip<'_> {
 
 impl Device {
     /// Applies each of `linears` to the same `[tokens, inputs]`, giving `[tokens, outputs]` each.
-    pub fn project<const N: usize>(
-        &self,
-        input: &[f32],
-        linears: [&Linear; N],
-    ) -> Result<[Vec<f32>; N], BackendError> {
+    pub fn project<const N: usize>(&self, input: &[f32], linears: [&Linear; N]) -> [Vec<f32>; N] {
         let tokens = input.len() / linears[0].weight.cols();
         let mut outputs = linears.map(|linear| biases(linear, 0..linear.weight.rows(), tokens));
         if tokens == 0 {
-            return Ok(outputs);
+            return outputs;
         }
         let mut tasks = Vec::new();
         for (linear, output) in linears.into_iter().zip(&mut outputs) {
             let matrix = &linear.weight;
             let method = self.method(matrix);
-            if method == Method::Exact {
-                self.candle_pool
-                    .install(|| exact::multiply(matrix, input, output))
-                    .map_err(|error| BackendError::Device(error.to_string()))?;
-                continue;
-            }
             let width = self.strip_width(matrix, tokens);
             for (index, out) in strips(output, matrix.rows(), width).into_iter().enumerate() {
                 tasks.push((method, Strip { matrix, first_row: index * width, out }));
             }
         }
-        let quantized = self.quantize_if(tasks.iter().any(|task| task.0 == Method::Integer), input);
+        let input = self.prepare(input, &linears);
         self.thread_pool.for_each(tasks.into_iter(), |(method, strip)| {
-            self.multiply(method, strip, input, &quantized);
+            self.multiply(method, strip, &input);
         });
-        Ok(outputs)
+        outputs
     }
 
-    /// The activation of an expert's `[gate, up]` products. In the fast kernels a task takes the
-    /// same strip of both and activates it, so the whole of `up` is never held.
+    /// The activation of an expert's `[gate, up]` products. A task takes the same
+    /// strip of both and activates it, so the whole of `up` is never held.
     pub fn project_gated(
         &self,
         input: &[f32],
         [gate, up]: [&Linear; 2],
         activation: Activation,
-    ) -> Result<Vec<f32>, BackendError> {
+    ) -> Vec<f32> {
         let (rows, tokens) = (gate.weight.rows(), input.len() / gate.weight.cols());
         let methods = [gate, up].map(|linear| self.method(&linear.weight));
-        if tokens == 0 || methods.contains(&Method::Exact) {
-            let [mut gates, ups] = self.project(input, [gate, up])?;
-            let tasks = gates.chunks_mut(rows).zip(ups.chunks(rows));
-            self.thread_pool.for_each(tasks, |(gates, ups)| self.activate(activation, gates, ups));
-            return Ok(gates);
+        if tokens == 0 {
+            return Vec::new();
         }
         let mut output = biases(gate, 0..rows, tokens);
-        let quantized = self.quantize_if(methods.contains(&Method::Integer), input);
+        let input = self.prepare(input, &[gate, up]);
         let width = self.strip_width(&gate.weight, tokens);
         let tasks = strips(&mut output, rows, width).into_iter().zip((0..rows).step_by(width));
         self.thread_pool.for_each(tasks, |(mut gates, first_row)| {
@@ -133,40 +128,45 @@ impl Device {
             let mut ups = biases(up, first_row..first_row + width, tokens);
             let out = gates.iter_mut().map(|token| &mut **token).collect();
             let strip = Strip { matrix: &gate.weight, first_row, out };
-            self.multiply(methods[0], strip, input, &quantized);
+            self.multiply(methods[0], strip, &input);
             let strip =
                 Strip { matrix: &up.weight, first_row, out: ups.chunks_mut(width).collect() };
-            self.multiply(methods[1], strip, input, &quantized);
+            self.multiply(methods[1], strip, &input);
             for (gates, ups) in gates.into_iter().zip(ups.chunks(width)) {
                 self.activate(activation, gates, ups);
             }
         });
-        Ok(output)
+        output
     }
 
-    /// The input quantised to bytes if an integer kernel needs it, and otherwise nothing.
-    fn quantize_if(&self, needed: bool, input: &[f32]) -> Vec<Quantized> {
-        if needed { quantize::quantize(self, input) } else { Vec::new() }
+    fn prepare<'a>(&self, plain: &'a [f32], linears: &[&Linear]) -> Input<'a> {
+        let uses = |method| linears.iter().any(|linear| self.method(&linear.weight) == method);
+        let width = linears[0].weight.cols();
+        let needs_padding = uses(Method::Exact) && !width.is_multiple_of(LANES);
+        Input {
+            floats: if needs_padding { exact::pad(plain, width).into() } else { plain.into() },
+            bytes: if uses(Method::Integer) { quantize::quantize(self, plain) } else { Vec::new() },
+        }
     }
 
-    fn multiply(&self, method: Method, strip: Strip<'_>, input: &[f32], quantized: &[Quantized]) {
-        if method == Method::Integer {
-            integer::multiply(self.isa, strip, quantized);
-        } else {
-            float::multiply(self.isa, strip, input);
+    fn multiply(&self, method: Method, strip: Strip<'_>, input: &Input<'_>) {
+        match method {
+            Method::Exact => exact::multiply(self.isa, strip, &input.floats),
+            Method::Float => float::multiply(self.isa, strip, &input.floats),
+            Method::Integer => integer::multiply(self.isa, strip, &input.bytes),
         }
     }
 
     /// The fast kernels need rows of whole vectors; other widths take the exact path.
     fn method(&self, matrix: &Matrix) -> Method {
-        let (method, step) = match matrix.dtype() {
-            DType::F32 | DType::F16 | DType::BF16 => (Method::Float, LANES),
-            _ => (Method::Integer, UNIT),
-        };
-        if self.precision == Precision::Fast && matrix.cols().is_multiple_of(step) {
-            method
-        } else {
-            Method::Exact
+        let is_fast = self.precision == Precision::Fast;
+        match matrix.dtype() {
+            DType::F32 | DType::F16 | DType::BF16 if matrix.cols().is_multiple_of(LANES) => {
+                Method::Float
+            }
+            DType::F32 | DType::F16 | DType::BF16 => Method::Exact,
+            _ if is_fast && matrix.cols().is_multiple_of(UNIT) => Method::Integer,
+            _ => Method::Exact,
         }
     }
 

@@ -22,7 +22,7 @@ fn dequantized(matrix: &Matrix) -> Vec<f32> {
 /// Checks the error of each token's outputs, as a share of their norm, against a product in F64.
 fn assert_product(device: &Device, linear: &Linear, weights: &[f32], input: &[f32], limit: f64) {
     let (rows, cols) = (linear.weight.rows(), linear.weight.cols());
-    let [found] = device.project(input, [linear]).unwrap();
+    let [found] = device.project(input, [linear]);
     assert_eq!(found.len(), input.len() / cols * rows);
     for (input, found) in input.chunks(cols).zip(found.chunks(rows)) {
         let (mut error, mut size) = (0.0f64, 0.0f64);
@@ -129,9 +129,9 @@ fn a_gated_product_equals_its_two_products_and_their_activation() {
             let up = Linear { weight: synth::matrix(second, 333, 512, 0.05, 3), bias };
             for (linears, tokens) in [([&gate, &up], 0), ([&gate, &up], 1), ([&up, &gate], 21)] {
                 let input = random(tokens * 512, 4);
-                let [mut expected, ups] = device.project(&input, linears).unwrap();
+                let [mut expected, ups] = device.project(&input, linears);
                 device.activate(activation, &mut expected, &ups);
-                assert_eq!(device.project_gated(&input, linears, activation).unwrap(), expected);
+                assert_eq!(device.project_gated(&input, linears, activation), expected);
             }
         }
     }
@@ -143,7 +143,27 @@ fn a_nan_in_the_input_survives_rounding() {
     let mut input = random(64, 10);
     input[40] = f32::NAN;
     for device in Device::each(Precision::Fast) {
-        let [found] = device.project(&input, [&linear]).unwrap();
+        let [found] = device.project(&input, [&linear]);
         assert!(found.iter().all(|value| value.is_nan()), "{:?}", device.isa);
+    }
+}
+
+#[test]
+fn a_tokens_product_has_the_same_bits_in_any_batch() {
+    for device in [Precision::Fast, Precision::F32].into_iter().flat_map(Device::each) {
+        let shapes = DType::ALL.map(|dtype| (dtype, 768));
+        for (dtype, cols) in shapes.into_iter().chain([(DType::Q8_0, 96), (DType::F16, 20)]) {
+            let weight = synth::matrix(dtype, 77, cols, 0.05, 1);
+            let (linear, input) =
+                (Linear { weight, bias: Some(random(77, 2)) }, random(9 * cols, 3));
+            let in_batches = |size: usize| -> Vec<u32> {
+                let products =
+                    input.chunks(size * cols).flat_map(|it| device.project(it, [&linear]));
+                products.flatten().map(f32::to_bits).collect()
+            };
+            for size in [2, 5, 9] {
+                assert_eq!(in_batches(size), in_batches(1), "{dtype:?} on {:?}", device.isa);
+            }
+        }
     }
 }

@@ -97,14 +97,9 @@ impl Simd for Avx2 {
             let ordered: [__m128i; 2] = cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(words));
             cast(_mm_packs_epi16(ordered[0], ordered[1]))
         }
-        fn halves(low: f32, high: f32) -> Floats { [_mm256_set1_ps(low), _mm256_set1_ps(high)] }
         fn f16_halves(low: u16, high: u16) -> Floats {
             let a = [low as i16, high as i16];
             both!(a => _mm256_cvtph_ps(_mm_set1_epi16(a)))
-        }
-        fn quarters(values: &[f32; 4]) -> Floats {
-            let (low, high) = ([values[0], values[2]], [values[1], values[3]]);
-            both!(low, high => _mm256_set_m128(_mm_set1_ps(high), _mm_set1_ps(low)))
         }
 
         fn add(a: Floats, b: Floats) -> Floats { both!(a, b => _mm256_add_ps(a, b)) }
@@ -166,6 +161,10 @@ impl Simd for Avx2 {
             both!(sums, codes, signed => dot(sums, _mm256_abs_epi8(codes), signed))
         }
         fn floats(a: Ints) -> Floats { both!(a => _mm256_cvtepi32_ps(a)) }
+        fn sum_pairs(a: Ints, b: Ints) -> Ints {
+            let sums = [_mm256_hadd_epi32(a[0], a[1]), _mm256_hadd_epi32(b[0], b[1])];
+            both!(sums => _mm256_permute4x64_epi64::<0b11_01_10_00>(sums))
+        }
         fn zip(a: Ints, b: Ints) -> [Ints; 2] { both!(a, b => interleave(a, b)) }
     }
 }

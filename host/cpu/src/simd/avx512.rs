@@ -54,16 +54,9 @@ impl Simd for Avx512 {
         fn store_i8(a: __m512) -> [u8; 16] {
             bytemuck::cast(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a)))
         }
-        fn halves(low: f32, high: f32) -> __m512 {
-            _mm512_mask_blend_ps(0xff00, _mm512_set1_ps(low), _mm512_set1_ps(high))
-        }
         fn f16_halves(low: u16, high: u16) -> __m512 {
             let (low, high) = (_mm_set1_epi16(low as i16), _mm_set1_epi16(high as i16));
             _mm512_cvtph_ps(_mm256_set_m128i(high, low))
-        }
-        fn quarters(values: &[f32; 4]) -> __m512 {
-            let lanes = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
-            _mm512_permutexvar_ps(lanes, _mm512_zextps128_ps512(_mm_loadu_ps(values.as_ptr())))
         }
 
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -119,6 +112,11 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sums, codes, signed)
         }
         fn floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn sum_pairs(a: __m512i, b: __m512i) -> __m512i {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            _mm512_add_epi32(_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b))
+        }
         fn zip(a: __m512i, b: __m512i) -> [__m512i; 2] {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));

@@ -47,12 +47,8 @@ pub(crate) trait Simd: Copy {
     fn store(self, a: Self::Floats) -> [f32; 16];
     /// The lanes must be whole numbers.
     fn store_i8(self, a: Self::Floats) -> [u8; 16];
-    /// Each value in eight lanes.
-    fn halves(self, low: f32, high: f32) -> Self::Floats;
-    /// The same from the bits of two F16s.
+    /// Each of two F16s in eight lanes.
     fn f16_halves(self, low: u16, high: u16) -> Self::Floats;
-    /// Each value in four lanes.
-    fn quarters(self, values: &[f32; 4]) -> Self::Floats;
 
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -92,8 +88,16 @@ pub(crate) trait Simd: Copy {
     /// The same for `codes` from [`Simd::bias_bytes`].
     fn dot_bytes(self, sums: Self::Ints, codes: Self::Ints, signed: Self::Ints) -> Self::Ints;
     fn floats(self, a: Self::Ints) -> Self::Floats;
+    /// The sums of neighbouring lanes: `a`'s eight, then `b`'s.
+    fn sum_pairs(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// The 32 lanes `a[0], b[0], a[1], b[1]` and so on.
     fn zip(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
+
+    /// The sums of each four lanes, one vector's after another.
+    #[inline(always)]
+    fn sum_fours(self, [a, b, c, d]: [Self::Ints; 4]) -> Self::Ints {
+        self.sum_pairs(self.sum_pairs(a, b), self.sum_pairs(c, d))
+    }
 
     /// Up to 16 values, followed by `padding`.
     #[inline(always)]

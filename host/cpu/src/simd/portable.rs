@@ -53,11 +53,9 @@ impl Simd for Portable {
         fn load_i8(bytes: &[u8; 16]) -> Floats { bytes.map(|byte| f32::from(byte as i8)) }
         fn store(a: Floats) -> [f32; 16] { a }
         fn store_i8(a: Floats) -> [u8; 16] { a.map(|value| (value as i8).cast_unsigned()) }
-        fn halves(low: f32, high: f32) -> Floats { from_fn(|i| if i < 8 { low } else { high }) }
         fn f16_halves(low: u16, high: u16) -> Floats {
-            Portable.halves(f16::from_bits(low).to_f32(), f16::from_bits(high).to_f32())
+            from_fn(|i| f16::from_bits(if i < 8 { low } else { high }).to_f32())
         }
-        fn quarters(values: &[f32; 4]) -> Floats { from_fn(|i| values[i / 4]) }
 
         fn add(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] + b[i]) }
         fn sub(a: Floats, b: Floats) -> Floats { from_fn(|i| a[i] - b[i]) }
@@ -107,6 +105,9 @@ impl Simd for Portable {
             from_fn(|i| sums[i] + product(i, 0) + product(i, 1) + product(i, 2) + product(i, 3))
         }
         fn floats(a: Ints) -> Floats { a.map(|value| value as f32) }
+        fn sum_pairs(a: Ints, b: Ints) -> Ints {
+            cast::<[Ints; 2], [[i32; 2]; 16]>([a, b]).map(|[even, odd]| even + odd)
+        }
         fn zip(a: Ints, b: Ints) -> [Ints; 2] {
             cast::<[[i32; 2]; 16], [Ints; 2]>(from_fn(|i| [a[i], b[i]]))
         }

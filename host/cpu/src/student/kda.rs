@@ -27,9 +27,9 @@ impl Student {
         LayerInput { device, spec, layer, batch, input }: LayerInput<'_>,
         kda: &Kda,
     ) -> Result<Vec<f32>, BackendError> {
-        let [query, key, value, forget, gate, strength] = device.project(input, kda.inputs())?;
-        let [forget] = device.project(&forget, [&kda.forget_out])?;
-        let [gate] = device.project(&gate, [&kda.gate_out])?;
+        let [query, key, value, forget, gate, strength] = device.project(input, kda.inputs());
+        let [forget] = device.project(&forget, [&kda.forget_out]);
+        let [gate] = device.project(&gate, [&kda.gate_out]);
         let projected = &Projected { query_key_value: [query, key, value], forget, gate, strength };
 
         let (pool, width) =
@@ -170,10 +170,8 @@ impl Kernel for Head<'_> {
             strengths: &strengths,
         };
         let (state, mut read) = (&mut self.memory[..width * width], vec![0.0; values.len()]);
-        match strengths.len() {
-            1 => delta::recurrent(steps, state, &mut read),
-            _ => delta::chunked(steps, state, &mut read),
-        }
+        // Chunks would round by where a step happens to begin.
+        delta::recurrent(steps, state, &mut read);
 
         let gates = self.own(&self.projected.gate);
         let tokens = read.chunks_exact(width).zip(gates.chunks_exact(width));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ws_core::{BackendError, BatchEntry, ModelSpec, PAGE_TOKENS, StudentSpec};
+use ws_core::{BatchEntry, ModelSpec, PAGE_TOKENS, StudentSpec};
 use ws_model::student::Tpa;
 use ws_model::student::delta::{add_scaled, dot};
 
@@ -67,9 +67,9 @@ impl Student {
         tpa: &Tpa,
         sinks: Option<&[f32]>,
         rotation: &Rotation,
-    ) -> Result<Vec<f32>, BackendError> {
+    ) -> Vec<f32> {
         let (ranks, tokens) = (self.sizes.ranks, BatchToken::all(batch));
-        let [query_heads, mut query_dims, mut cached @ ..] = device.project(input, tpa.inputs())?;
+        let [query_heads, mut query_dims, mut cached @ ..] = device.project(input, tpa.inputs());
         device.rotate(&mut query_dims, ranks[0], rotation);
         device.rotate(&mut cached[1], ranks[1], rotation);
 
@@ -103,7 +103,7 @@ impl Student {
                 out,
             });
         });
-        Ok(output)
+        output
     }
 }
 
