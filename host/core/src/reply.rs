@@ -88,6 +88,8 @@ pub struct Parsed {
     pub section: Option<Section>,
     /// Whether the text has ended the turn, as a stop string does.
     pub stopped: bool,
+    /// At the reply's end, the stop string that ended it.
+    pub stop_string: Option<String>,
     /// The calls that the token finishes.
     pub finished_calls: Vec<FinishedCall>,
     /// Whether it leaves a call open.

@@ -52,6 +52,8 @@ pub struct Outcome {
     pub finish: Finish,
     /// That reason in OpenAI's terms.
     pub reason: FinishReason,
+    /// The stop string that ended it.
+    pub stop_string: Option<String>,
     /// The text that the parser held back until the end.
     pub deltas: Vec<Delta>,
     /// The whole reply.

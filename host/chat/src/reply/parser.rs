@@ -156,8 +156,13 @@ impl ReplyParser {
     /// Whether the reply's text has ended the turn: a stop string matched, or a second call opened
     /// where only one is allowed.
     pub fn stopped(&self) -> bool {
-        self.stops.matched()
+        self.stop_string().is_some()
             || matches!(&self.sections, SectionParser::Tagged(parser) if parser.stopped())
+    }
+
+    /// The stop string that has ended the turn.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.matched()
     }
 
     /// The part of the reply that the last token belonged to, even if its text is still held back.
@@ -214,7 +219,7 @@ impl ReplyParser {
 
     /// `ended` is true if the model chose to stop.
     fn close(&mut self, ended: bool) -> Vec<Delta> {
-        if self.stops.matched() {
+        if self.stops.matched().is_some() {
             return Vec::new();
         }
         let mut out = Deltas::default();
@@ -232,7 +237,7 @@ impl ReplyParser {
         let mut out = Deltas::default();
         for delta in deltas.0 {
             match delta {
-                _ if self.stops.matched() => break,
+                _ if self.stops.matched().is_some() => break,
                 Delta::Content(text) => out.text(Section::Content, &self.stops.push(&text)),
                 Delta::CallStart { index, name } => {
                     out.text(Section::Content, &self.stops.flush());

@@ -48,7 +48,14 @@ impl OutputParser for RewindableParser {
             FinishedCall { index, name, arguments }
         });
         let (section, stopped) = (self.parser.last_section(), self.parser.stopped());
-        Parsed { deltas, section, stopped, finished_calls: finished_calls.collect(), in_call }
+        Parsed {
+            deltas,
+            section,
+            stopped,
+            finished_calls: finished_calls.collect(),
+            in_call,
+            stop_string: None,
+        }
     }
 
     fn rewind(&mut self, count: usize) {
@@ -73,7 +80,9 @@ impl OutputParser for RewindableParser {
 
     fn finish(&mut self) -> (Parsed, Message) {
         let deltas = self.parser.finish();
-        let rest = Parsed { deltas, stopped: self.parser.stopped(), ..Parsed::default() };
+        let (stopped, stop_string) =
+            (self.parser.stopped(), self.parser.stop_string().map(String::from));
+        let rest = Parsed { deltas, stopped, stop_string, ..Parsed::default() };
         (rest, take(&mut self.parser.reply).into())
     }
 }

@@ -8,26 +8,25 @@ pub(super) struct StopMatcher {
     stops: Arc<[String]>,
     /// The longest suffix of the text that is a prefix of a stop string.
     held: String,
-    matched: bool,
+    /// Indexes `stops`.
+    matched: Option<usize>,
 }
 
 impl StopMatcher {
     /// Empty strings never match.
     pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { stops, held: String::new(), matched: false }
+        Self { stops, held: String::new(), matched: None }
     }
 
     /// Returns the text that can no longer be part of a match.
     pub fn push(&mut self, more: &str) -> String {
         let mut text = self.flush() + more;
-        let first = self
-            .stops
-            .iter()
-            .filter_map(|stop| text.find(stop.as_str()).map(|start| (start + stop.len(), start)))
-            .min();
-        if let Some((_, start)) = first {
-            self.matched = true;
+        let find = |(index, stop): (usize, &String)| {
+            text.find(stop.as_str()).map(|start| (start + stop.len(), start, index))
+        };
+        if let Some((_, start, index)) = self.stops.iter().enumerate().filter_map(find).min() {
+            self.matched = Some(index);
             text.truncate(start);
             return text;
         }
@@ -46,7 +45,8 @@ impl StopMatcher {
         std::mem::take(&mut self.held)
     }
 
-    pub fn matched(&self) -> bool {
-        self.matched
+    /// The stop string that was completed.
+    pub fn matched(&self) -> Option<&str> {
+        self.matched.map(|index| self.stops[index].as_str())
     }
 }

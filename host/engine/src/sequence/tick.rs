@@ -180,6 +180,7 @@ impl Sequence {
             finish,
             reason,
             deltas: rest.deltas,
+            stop_string: rest.stop_string,
             reply,
             warnings: state.warnings.report(self.control.info().options.max_write_ratio),
             cached_tokens: cached - cached.saturating_sub(inserted.start).min(inserted.len()),

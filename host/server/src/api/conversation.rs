@@ -1,4 +1,4 @@
-//! The parts of a conversation that chat completions and responses write alike.
+//! The parts of a conversation that several routes write alike.
 
 use serde_json::{Value, json};
 use ws_chat::{ReasoningEffort, ResponseFormat, Role, Tool, ToolChoice};
@@ -7,7 +7,7 @@ use super::error::ApiError;
 use super::fields::{Fields, at_most, kind};
 
 /// The most tools in a request.
-const MAX_TOOLS: usize = 128;
+pub const MAX_TOOLS: usize = 128;
 
 /// Where a route keeps the details of a tool, a tool choice or a format.
 #[derive(Clone, Copy)]
@@ -91,7 +91,8 @@ pub fn arguments(call: &mut Fields) -> String {
     }
 }
 
-fn schema(owner: &mut Fields, name: &str, max_bytes: usize) -> Result<Option<Value>, ApiError> {
+/// Reads a JSON schema, which is not checked here.
+pub fn schema(owner: &mut Fields, name: &str, max_bytes: usize) -> Result<Option<Value>, ApiError> {
     let Some(schema) = owner.value(name) else { return Ok(None) };
     at_most(&owner.path(name), schema.to_string().len(), max_bytes, "bytes")?;
     Ok(Some(schema))
@@ -194,7 +195,7 @@ pub fn effort(owner: &mut Fields, name: &str) -> Result<Option<ReasoningEffort>,
         None => Ok(None),
         Some("none" | "minimal" | "low") => Ok(Some(ReasoningEffort::Low)),
         Some("medium") => Ok(Some(ReasoningEffort::Medium)),
-        Some("high" | "xhigh") => Ok(Some(ReasoningEffort::High)),
+        Some("high" | "xhigh" | "max") => Ok(Some(ReasoningEffort::High)),
         Some(other) => {
             Err(owner.invalid(name, format!("expected `low`, `medium` or `high`, found `{other}`")))
         }

@@ -20,11 +20,9 @@ pub struct ApiError {
     code: &'static str,
     message: String,
     param: Option<String>,
+    /// The tokens of a prompt that does not fit, and of the context.
+    lengths: Option<(usize, usize)>,
 }
-
-/// Marks a response as an error for the access log, which must not see the message.
-#[derive(Clone, Copy)]
-pub struct ErrorCode(pub &'static str);
 
 fn clipped(mut text: String) -> String {
     if text.len() > MAX_TEXT_BYTES {
@@ -46,7 +44,7 @@ pub fn guest_param(kind: Kind) -> &'static str {
 impl ApiError {
     /// An error with no `param`.
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: clipped(message.into()), param: None }
+        Self { status, code, message: clipped(message.into()), param: None, lengths: None }
     }
 
     /// A field has a bad value.
@@ -106,7 +104,9 @@ impl ApiError {
         match &error {
             Error::Invalid { field, .. } => with(StatusCode::BAD_REQUEST, "invalid_value")
                 .with_param(if *field == "prompt" { input } else { *field }),
-            Error::ContextLength { .. } => Self::too_long(&error, input),
+            &Error::ContextLength { prompt, context } => {
+                Self::too_long(&error, input).with_lengths(prompt, context)
+            }
             Error::KvExhausted { .. } | Error::Backend(BackendError::OutOfMemory { .. }) => {
                 Self::unavailable("VRAM_OOM", &error)
             }
@@ -168,6 +168,19 @@ impl ApiError {
         Self { param: Some(param.into()), ..self }
     }
 
+    /// Says how long a prompt is that does not fit, and how long the context.
+    pub fn with_lengths(self, prompt: usize, context: usize) -> Self {
+        Self { lengths: Some((prompt, context)), ..self }
+    }
+
+    pub fn lengths(&self) -> Option<(usize, usize)> {
+        self.lengths
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     /// The name of the cause, for programs.
     pub fn code(&self) -> &'static str {
         self.code
@@ -207,7 +220,7 @@ impl IntoResponse for ApiError {
         if let Some((name, value)) = hint {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
-        response.extensions_mut().insert(ErrorCode(self.code));
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -14,6 +14,7 @@ mod health;
 mod inspector;
 mod logprobs;
 mod memory;
+mod messages;
 mod metrics;
 mod middleware;
 mod models;
@@ -76,6 +77,8 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
         .route("/v1/completions", post(pipeline::generate::<completions::Completions>))
         .route("/v1/responses", post(pipeline::generate::<responses::Responses>))
+        .route("/v1/messages", post(pipeline::generate::<messages::Messages>))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/activations", post(pipeline::generate::<activations::Activations>))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
@@ -96,6 +99,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         // The last layer sees a request first.
         .layer(from_fn_with_state(api.clone(), middleware::authenticate))
         .layer(from_fn_with_state(api.clone(), middleware::check_origin))
+        .layer(from_fn(messages::reshape_errors))
         .layer(from_fn_with_state(api.clone(), middleware::observe))
         .layer(from_fn(middleware::close_if_unread))
         .with_state(api)

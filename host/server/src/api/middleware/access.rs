@@ -8,7 +8,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tracing::Instrument;
 
-use crate::api::error::ErrorCode;
+use crate::api::error::ApiError;
 use crate::api::{Api, random_id};
 
 const REQUEST_ID: &str = "x-request-id";
@@ -37,7 +37,7 @@ pub(in crate::api) async fn observe(
     let mut response = next.run(request).instrument(span.clone()).await;
 
     let status = response.status().as_u16();
-    let code = response.extensions().get::<ErrorCode>().map(|code| code.0);
+    let code = response.extensions().get::<ApiError>().map(ApiError::code);
     let elapsed_ms = started.elapsed().as_millis() as u64;
     api.metrics.request(route, status);
     span.in_scope(|| match (route, status) {

@@ -27,13 +27,18 @@ pub(in crate::api) async fn authenticate(
 ) -> Result<Response, ApiError> {
     let config = api.app.config();
     let (server, headers) = (&config.server, request.headers());
-    let owner = admit(server, request.method(), request.uri().path(), bearer(headers))?;
+    let owner = admit(server, request.method(), request.uri().path(), key(headers))?;
     let admin_key = headers.get("x-admin-key").and_then(|key| key.to_str().ok());
     let is_operator = admin_key.is_some_and(|key| server.is_admin_key(key))
         || (api.app.loopback && is_private(server, headers));
     let caller = Caller { owner, is_operator };
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+/// Anthropic's clients have a header of their own.
+fn key(headers: &HeaderMap) -> Option<&str> {
+    bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&str> {

@@ -89,7 +89,7 @@ impl Job {
             max_tokens: None,
             sampling: sampling(body)?,
             seed: seed(body)?,
-            stops: stops(body)?,
+            stops: stops(body, "stop")?,
             ignore_eos: body.flag("ignore_eos")?,
             top_logprobs: 0,
             score_prompt: false,
@@ -182,16 +182,17 @@ fn seed(body: &mut Fields) -> Result<Option<u64>, ApiError> {
     }
 }
 
-fn stops(body: &mut Fields) -> Result<Vec<String>, ApiError> {
-    let mut stops: Vec<String> = match body.value("stop") {
+/// Reads a stop string, or a list of them.
+pub fn stops(body: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
+    let mut stops: Vec<String> = match body.value(name) {
         None => Vec::new(),
         Some(Value::String(stop)) => vec![stop],
-        Some(other) => decode("stop", other)?,
+        Some(other) => decode(name, other)?,
     };
-    at_most("stop", stops.len(), MAX_STOPS, "strings")?;
+    at_most(name, stops.len(), MAX_STOPS, "strings")?;
     stops
         .iter()
-        .try_for_each(|stop| at_most("stop", stop.len(), MAX_STOP_BYTES, "bytes in a string"))?;
+        .try_for_each(|stop| at_most(name, stop.len(), MAX_STOP_BYTES, "bytes in a string"))?;
     stops.retain(|stop| !stop.is_empty());
     Ok(stops)
 }

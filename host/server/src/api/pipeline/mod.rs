@@ -36,7 +36,7 @@ use ws_runtime::request;
 use ws_tokenizer::Tokenizer;
 
 pub use self::guests::redact_guest_error;
-pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
+pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, stops, token_limit};
 use self::launch::RequestContext;
 pub use self::report::{Summary, Usage};
 pub use self::run::ChoiceUpdate;

@@ -155,7 +155,7 @@ impl Renderer<'_> {
                 "the prompt has over {} tokens, and the context holds {context} with the reply",
                 reached.get()
             );
-            return Err(ApiError::too_long(message, E::INPUT));
+            return Err(ApiError::too_long(message, E::INPUT).with_lengths(reached.get(), context));
         }
         outcome
     }

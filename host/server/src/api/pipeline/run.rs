@@ -34,6 +34,8 @@ pub struct ChoiceUpdate {
     pub deltas: Vec<Delta>,
     /// Set in the choice's last update.
     pub finish: Option<FinishReason>,
+    /// In that update, the stop string that ended the choice.
+    pub stop_string: Option<String>,
     /// The prompt's, in that update, for each captured layer.
     pub activations: Vec<Vec<f32>>,
 }
@@ -183,7 +185,7 @@ impl RunningRequest {
         if let Some((writer, is_first)) = self.writer(choice) {
             writer.end_choice(is_first, &mut outcome);
         }
-        let Outcome { finish, reason, mut deltas, activations, .. } = outcome;
+        let Outcome { finish, reason, mut deltas, activations, stop_string, .. } = outcome;
         if let Finish::Asked(question) = finish
             && !question.is_empty()
         {
@@ -193,6 +195,7 @@ impl RunningRequest {
             choice,
             deltas,
             activations,
+            stop_string,
             finish: Some(reason),
             ..ChoiceUpdate::default()
         }
