@@ -12,7 +12,7 @@ use std::marker::PhantomData;
 
 use ws_model::{DType, Matrix};
 
-use super::formats::{Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8, Scaling};
+use super::formats::{Blocks, Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8, Scaling};
 use super::quantize::{Quantized, UNIT};
 use super::{PREFETCH, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
@@ -123,6 +123,21 @@ fn group_of<F: Format>(values: &Quantized, group: usize) -> [f32; 2] {
     [values.scales[2 * group / F::GROUPS], totals[group]]
 }
 
+/// The products of each quarter of a unit, for four rows.
+#[inline(always)]
+fn dot_four<S: Simd, F: Format>(
+    simd: S,
+    blocks: &Blocks<'_>,
+    unit: usize,
+    bytes: S::Ints,
+) -> S::Ints {
+    let mut dots = [simd.splat_int(0); 4];
+    for r in 0..4 {
+        dots[r] = F::dot(simd, dots[r], F::codes(simd, blocks[r].0, unit), bytes);
+    }
+    simd.sum_pairs(simd.sum_pairs(dots[0], dots[1]), simd.sum_pairs(dots[2], dots[3]))
+}
+
 /// A sum for each of a unit's groups, row after row.
 #[inline(always)]
 fn dot_rows<S: Simd, F: Format>(simd: S, rows: &[Packed<'_>], input: &[Quantized]) -> [f32; LANES] {
@@ -131,17 +146,11 @@ fn dot_rows<S: Simd, F: Format>(simd: S, rows: &[Packed<'_>], input: &[Quantized
         let blocks = blocks_at::<S, F, MAX_ROWS>(simd, rows, index, PREFETCH);
         for unit in 0..F::UNITS {
             let values = &input[index * F::UNITS + unit];
-            let (bytes, zero) = (simd.load_bytes(&values.bytes), simd.splat_int(0));
-            let mut fours = [zero; 2];
-            for four in 0..rows.len() / 4 {
-                let mut dots = [zero; 4];
-                for r in 0..4 {
-                    let codes = F::codes(simd, blocks[4 * four + r].0, unit);
-                    dots[r] = F::dot(simd, zero, codes, bytes);
-                }
-                fours[four] = simd.sum_fours(dots);
+            let bytes = simd.load_bytes(&values.bytes);
+            let mut dots = dot_four::<S, F>(simd, &blocks[..4], unit, bytes);
+            if F::GROUPS == 2 {
+                dots = simd.sum_pairs(dots, dot_four::<S, F>(simd, &blocks[4..], unit, bytes));
             }
-            let dots = if F::GROUPS == 2 { simd.sum_pairs(fours[0], fours[1]) } else { fours[0] };
             let (mut scales, mut totals) = ([0.0; LANES], [0.0; LANES]);
             for lane in 0..LANES {
                 [scales[lane], totals[lane]] = group_of::<F>(values, lane % F::GROUPS);

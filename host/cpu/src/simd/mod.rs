@@ -93,12 +93,6 @@ pub(crate) trait Simd: Copy {
     /// The 32 lanes `a[0], b[0], a[1], b[1]` and so on.
     fn zip(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
 
-    /// The sums of each four lanes, one vector's after another.
-    #[inline(always)]
-    fn sum_fours(self, [a, b, c, d]: [Self::Ints; 4]) -> Self::Ints {
-        self.sum_pairs(self.sum_pairs(a, b), self.sum_pairs(c, d))
-    }
-
     /// Up to 16 values, followed by `padding`.
     #[inline(always)]
     fn load_part(self, values: &[f32], padding: f32) -> Self::Floats {
