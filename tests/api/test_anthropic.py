@@ -56,7 +56,8 @@ def test_thinking_is_shown_only_if_it_is_asked_for(harmony, create):
     extra = harmony.forcing(THOUGHT + "<|channel|>final<|message|>High.<|return|>")
     reply = create(harmony.server, extra, thinking={"type": "adaptive"})
     assert (reply.content[0].thinking, reply.content[1].text, reply.stop_reason) == ("Look it up.", "High.", "end_turn")
-    assert [block.text for block in create(harmony.server, extra).content] == ["High."]
+    for fields in ({}, {"thinking": {"type": "adaptive", "display": "omitted"}}):
+        assert [block.text for block in create(harmony.server, extra, **fields).content] == ["High."]
 
 
 def test_text_and_two_calls_are_three_blocks(tagged, create):
@@ -87,10 +88,18 @@ def test_the_stop_sequence_that_matched_is_named(generic_tools, create):
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("High. ", "stop_sequence", "END")
 
 
-def test_arguments_that_are_no_object_are_wrapped(harmony):
-    extra = harmony.forcing('<|channel|>commentary to=functions.tide<|message|>{"port": <|call|>')
-    reply = harmony.server.post(MESSAGES, messages=[user("Tide?")], tools=[TIDE], extra=extra).json()
-    assert reply["content"][0]["input"] == {"INVALID_JSON": '{"port": '}
+@pytest.mark.parametrize("arguments", ['{"port": "Oban", "day": "Mon', "[1]", "{port: Oban}"])
+def test_arguments_that_are_no_object_are_wrapped(harmony, create, arguments):
+    extra = harmony.forcing(f"<|channel|>commentary to=functions.tide<|message|>{arguments}<|call|>")
+    assert create(harmony.server, extra, tools=[TIDE]).content[0].input == {"INVALID_JSON": arguments}
+
+
+def test_a_count_takes_a_finished_turn_and_only_the_billing_line_is_left_out(tiny_server):
+    def count(system):
+        messages = [user("Hi."), said("assistant", "Hello.")]
+        return client(tiny_server).messages.count_tokens(model="any", system=system, messages=messages).input_tokens
+
+    assert count("x-anthropic-billing-header: cch=1\nBe brief.") == count("Be brief.") > count("Be")
 
 
 def test_a_request_of_claude_codes_shape_has_the_chat_routes_prompt(chat_format):
@@ -164,7 +173,8 @@ def test_either_header_carries_a_key_and_required_guests_and_memory_apply(serve,
     fields = {"model": "any", "max_tokens": 8, "messages": [user("My boat is called Petrel.")]}
     fields["extra_body"] = {"logit_bias": {ord("q") - ord("!"): 100}}
     fields["extra_headers"] = {"X-Memory-Namespace": "boats"}
-    for key in ({"api_key": "secret"}, {"auth_token": "secret"}):
+    both = {"auth_token": "unused", "default_headers": {"X-Api-Key": "secret"}}
+    for key in ({"api_key": "secret"}, {"auth_token": "secret"}, both):
         words = client(server, **key).messages.create(**fields).content[0].text
         assert "q" in words and "qq" not in words
     assert "Petrel" in json.dumps(server.get("/v1/memory/boats"))

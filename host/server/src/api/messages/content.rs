@@ -13,6 +13,11 @@ enum Kind {
 }
 
 impl Kind {
+    /// Arguments are sent once they are whole, since clients would make do with a part of them.
+    fn is_held(&self) -> bool {
+        matches!(self, Self::ToolUse { .. })
+    }
+
     /// A block of this kind. A call's `text` is its arguments.
     fn block(&self, text: &str) -> Value {
         match self {
@@ -24,11 +29,14 @@ impl Kind {
         }
     }
 
+    /// A call's `text` is all of its arguments.
     fn delta(&self, text: &str) -> Value {
         match self {
             Self::Thinking => json!({"type": "thinking_delta", "thinking": text}),
             Self::Text => json!({"type": "text_delta", "text": text}),
-            Self::ToolUse { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+            Self::ToolUse { .. } => {
+                json!({"type": "input_json_delta", "partial_json": input(text).to_string()})
+            }
         }
     }
 }
@@ -60,7 +68,7 @@ impl Content {
         };
         let mut events = Vec::new();
         if let Some(kind) = kind.filter(|kind| self.0.last().is_none_or(|open| open.0 != *kind)) {
-            events.extend(self.stop_event());
+            events = self.closing_events();
             let (index, block) = (self.0.len(), kind.block(""));
             events.push(
                 json!({"type": "content_block_start", "index": index, "content_block": block}),
@@ -70,19 +78,22 @@ impl Content {
         let index = self.0.len().saturating_sub(1);
         if let Some((kind, whole)) = self.0.last_mut().filter(|_| !text.is_empty()) {
             whole.push_str(&text);
-            events.push(
-                json!({"type": "content_block_delta", "index": index, "delta": kind.delta(&text)}),
-            );
+            if !kind.is_held() {
+                events.push(json!({"type": "content_block_delta", "index": index, "delta": kind.delta(&text)}));
+            }
         }
         events
     }
 
     /// What closes the last block, if there is one.
-    pub fn stop_event(&self) -> Option<Value> {
-        self.0
-            .len()
-            .checked_sub(1)
-            .map(|index| json!({"type": "content_block_stop", "index": index}))
+    pub fn closing_events(&self) -> Vec<Value> {
+        let Some((index, (kind, text))) = self.0.iter().enumerate().next_back() else {
+            return Vec::new();
+        };
+        let held = kind.is_held().then(
+            || json!({"type": "content_block_delta", "index": index, "delta": kind.delta(text)}),
+        );
+        held.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
     }
 
     pub fn blocks(&self) -> Vec<Value> {

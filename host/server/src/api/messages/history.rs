@@ -6,7 +6,7 @@ use ws_chat::{Message, Role, ToolCall};
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 
-/// Begins a block of Claude Code's that differs between requests, and so would spoil the prefix cache.
+/// Begins a line of Claude Code's that differs between requests, and so would spoil the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header";
 const BETWEEN_BLOCKS: &str = "\n\n";
 
@@ -34,7 +34,6 @@ impl History {
         if body.peek("messages").is_none() {
             return Err(body.missing("messages"));
         }
-        let mut last = None;
         for mut message in body.objects("messages")? {
             let name: String = message.require("role")?;
             let role = [Role::User, Role::Assistant, Role::System]
@@ -46,17 +45,11 @@ impl History {
                 return Err(message.missing("content"));
             }
             history.add(role, blocks(&mut message, "content")?)?;
-            last = Some(role).filter(|&role| role != Role::System).or(last);
         }
-        match last {
-            Some(Role::User) => Ok(history),
-            Some(_) => {
-                let problem =
-                    "this server does not continue the assistant's message; end with the user's";
-                Err(ApiError::unsupported("messages", problem))
-            }
-            None => Err(body.invalid("messages", "expected a message from the user, found none")),
+        if history.messages.iter().all(|message| message.role == Role::System) {
+            return Err(body.invalid("messages", "expected a message from the user, found none"));
         }
+        Ok(history)
     }
 
     /// Adds a message for each result among the blocks, and then one for the rest.
@@ -88,9 +81,12 @@ impl History {
                 }
             }
         }
-        texts.retain(|text| {
-            !(text.is_empty() || role == Role::System && text.starts_with(BILLING_HEADER))
-        });
+        for text in
+            texts.iter_mut().filter(|text| role == Role::System && text.starts_with(BILLING_HEADER))
+        {
+            *text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).into();
+        }
+        texts.retain(|text| !text.is_empty());
         message.content = texts.join(BETWEEN_BLOCKS);
         message.reasoning.take_if(|text| text.is_empty());
         let is_needless = role == Role::System || self.messages.len() > before;

@@ -49,7 +49,7 @@ impl Messages {
         let deltas = update.deltas.into_iter().filter(is_shown);
         let mut events: Vec<Value> = deltas.flat_map(|delta| self.content.add(delta)).collect();
         if let Some(finish) = update.finish {
-            events.extend(self.content.stop_event());
+            events.extend(self.content.closing_events());
             self.ending = match (finish, update.stop_string) {
                 (FinishReason::Length, _) => (Some("max_tokens"), None),
                 (FinishReason::ToolCalls, _) => (Some("tool_use"), None),

@@ -1,6 +1,6 @@
 //! Reads a request for a message.
 
-use ws_chat::{Conversation, ReasoningEffort, Tool, ToolChoice};
+use ws_chat::{Conversation, ReasoningEffort, Role, Tool, ToolChoice};
 use ws_runtime::config::ServerConfig;
 
 use super::history::History;
@@ -20,6 +20,11 @@ pub struct Options {
 /// Takes the route's fields from `body`.
 pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
     let (conversation, options) = conversation(body, limits)?;
+    let last = conversation.messages.iter().rfind(|message| message.role != Role::System);
+    if last.is_some_and(|message| message.role == Role::Assistant) {
+        let problem = "this server does not continue the assistant's message; end with the user's";
+        return Err(ApiError::unsupported("messages", problem));
+    }
     let mut job = Job::read(Input::Chat(conversation.into()), body)?;
     job.max_tokens = token_limit(body, "max_tokens", 1)?;
     job.stops.extend(stops(body, "stop_sequences")?);
@@ -93,12 +98,13 @@ fn thinking(body: &mut Fields) -> Result<(bool, ReasoningEffort), ApiError> {
     let Some(mut fields) = body.object("thinking")? else {
         return Ok((false, ReasoningEffort::Medium));
     };
+    let is_shown = fields.take::<String>("display")?.is_none_or(|display| display != "omitted");
     match fields.require::<String>("type")?.as_str() {
         "disabled" => Ok((false, ReasoningEffort::Low)),
         "enabled" | "adaptive" => Ok(match fields.take::<u64>("budget_tokens")? {
-            Some(..4096) => (true, ReasoningEffort::Low),
-            Some(4096..16_384) | None => (true, ReasoningEffort::Medium),
-            Some(_) => (true, ReasoningEffort::High),
+            Some(..4096) => (is_shown, ReasoningEffort::Low),
+            Some(4096..16_384) | None => (is_shown, ReasoningEffort::Medium),
+            Some(_) => (is_shown, ReasoningEffort::High),
         }),
         other => {
             let problem = format!("expected `enabled`, `adaptive` or `disabled`, found `{other}`");

@@ -27,7 +27,7 @@ pub(in crate::api) async fn authenticate(
 ) -> Result<Response, ApiError> {
     let config = api.app.config();
     let (server, headers) = (&config.server, request.headers());
-    let owner = admit(server, request.method(), request.uri().path(), key(headers))?;
+    let owner = admit(server, request.method(), request.uri().path(), key(server, headers))?;
     let admin_key = headers.get("x-admin-key").and_then(|key| key.to_str().ok());
     let is_operator = admin_key.is_some_and(|key| server.is_admin_key(key))
         || (api.app.loopback && is_private(server, headers));
@@ -36,9 +36,10 @@ pub(in crate::api) async fn authenticate(
     Ok(next.run(request).await)
 }
 
-/// Anthropic's clients have a header of their own.
-fn key(headers: &HeaderMap) -> Option<&str> {
-    bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
+/// Anthropic's clients have a header of their own, and may send a placeholder in the other.
+fn key<'a>(server: &ServerConfig, headers: &'a HeaderMap) -> Option<&'a str> {
+    let is_known = |key: &&str| server.find_key(key).is_some() || server.is_admin_key(key);
+    bearer(headers).filter(is_known).or_else(|| headers.get("x-api-key")?.to_str().ok())
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&str> {
