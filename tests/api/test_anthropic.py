@@ -151,12 +151,18 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for_and_can_be_
         ({"thinking": {"type": "hard"}}, "thinking.type"),
         ({"stop_sequences": ["a"] * 17}, "stop_sequences"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ({"output_format": {"type": "json_schema"}}, "output_format"),
     ],
 )
 def test_a_refusal_has_anthropics_shape_and_names_the_field(tiny_server, fields, param):
     response = tiny_server.post(MESSAGES, **{"messages": [user("Hi.")]} | fields)
     assert (response.status_code, response.json()["type"]) == (400, "error")
     assert (response.json()["error"]["type"], response.json()["error"]["param"]) == ("invalid_request_error", param)
+
+
+def test_the_other_routes_ignore_the_fields_that_this_one_refuses(tiny_server):
+    reply = tiny_server.chat("Hi.", max_tokens=1, mcp_servers=[{"name": "a"}], output_format="text")
+    assert reply["extra"]["ignored_fields"] == ["mcp_servers", "output_format"]
 
 
 def test_a_failure_in_a_stream_is_an_error_event(generic_tools):

@@ -25,6 +25,12 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
         let problem = "this server does not continue the assistant's message; end with the user's";
         return Err(ApiError::unsupported("messages", problem));
     }
+    if !body.objects("mcp_servers")?.is_empty() {
+        return Err(ApiError::unsupported("mcp_servers", "this server has no built-in tools"));
+    }
+    if body.peek("output_format").is_some() {
+        return Err(ApiError::unsupported("output_format", "use `output_config.format`"));
+    }
     let mut job = Job::read(Input::Chat(conversation.into()), body)?;
     job.max_tokens = token_limit(body, "max_tokens", 1)?;
     job.stops.extend(stops(body, "stop_sequences")?);

@@ -37,11 +37,10 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
     Some(match name {
         "controller" | "gate" | "memory_policy" | "hooks" | "memory" | "overflow" | "trace"
         | "record" => "this field belongs inside `extra`",
-        "output_format" => "use `output_config.format` in a request for a message",
         "extra_body" => "only the Python SDK unpacks this; put its fields at the top level",
         "functions" | "function_call" => "use `tools` and `tool_choice`",
         "audio" | "modalities" => "this server writes only text",
-        "web_search_options" | "mcp_servers" => "this server has no built-in tools",
+        "web_search_options" => "this server has no built-in tools",
         "previous_response_id" | "conversation" | "background" => {
             "this server stores nothing; send the whole conversation with each request"
         }
