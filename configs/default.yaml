@@ -39,7 +39,7 @@ hooks:
   allow_sliding: false
   # What is written to a residual is clipped to this share of its norm.
   max_write_ratio: 0.5
-  # A file from `ws-host train`. null: probes and slots run, and nothing is synthesised.
+  # A file from `ws-host train`. null: nothing is synthesised.
   adapter: null
   # Where slots and projections run: model (on a GPU, inside its graph) or cpu (between steps).
   device: model

@@ -97,6 +97,12 @@ fn await_token(generation: &mut Generation) -> Result<()> {
     }
 }
 
+fn await_idle(runtime: &Runtime) {
+    while runtime.engine.stats().running > 0 {
+        std::thread::yield_now();
+    }
+}
+
 fn virtual_entries(control: &ControlHandle) -> usize {
     control.signal("virtual-entries").unwrap_or(0.0) as usize
 }
@@ -200,9 +206,7 @@ impl Bench {
         let ((before, began), (after, ended)) =
             (reach(1 + batch)?, reach(1 + batch * (1 + tokens))?);
         drop(generation);
-        while engine.stats().running > 0 {
-            std::thread::yield_now();
-        }
+        await_idle(&self.runtime);
         Ok(Measurement {
             depth,
             batch,
@@ -255,9 +259,7 @@ impl Bench {
             "the {batch} sequences did not all run to the end together: the KV pool or the context is too small"
         );
         drop(generations);
-        while engine.stats().running > 0 {
-            std::thread::yield_now();
-        }
+        await_idle(&self.runtime);
         let rate = |count: u32, seconds: f64| f64::from(batch) * f64::from(count) / seconds;
         Ok(Measurement {
             depth,

@@ -113,8 +113,8 @@ pub fn run(args: Args) -> Result<()> {
         "date": date, "controller": args.controller, "guests": guests.collect::<Vec<_>>(),
     });
     // What is wrong with the controllers' options or positions shows on the shortest prompt.
-    if let Some((index, prompt)) = prompts.iter().enumerate().min_by_key(|(_, prompt)| prompt.len())
-    {
+    let shortest = prompts.iter().enumerate().min_by_key(|(_, prompt)| prompt.len());
+    if let Some((index, prompt)) = shortest.filter(|_| args.controller.is_some()) {
         let trial = submit(&builder, &selection, prompt).and_then(|run| Ok(run.wait(drop)?));
         trial.with_context(|| format!("input {index}"))?;
     }
