@@ -18,6 +18,9 @@ model:
   quantize: null
   # fast, or f32 for exact arithmetic on the CPU.
   precision: fast
+  # Whether a GPU gives a reply the same bits whatever else is in the batch or the cache. It is slower,
+  # above all on long prompts. The CPU always does.
+  deterministic: false
   # The most tokens that a sequence holds at once. null: the length that the model was trained for.
   context_length: null
   # Threads of the CPU backend. null: one for each core.
@@ -93,6 +96,10 @@ kv:
   spill: true
   # The most host memory for that.
   spill_mib: 4096
+
+speculation:
+  # Whether steps verify drafts: from `prediction`, from the request's own text and from guests.
+  enabled: true
 
 memory:
   # The database of episodes. null: memory.sqlite in the data folder.

@@ -38,9 +38,15 @@ pub fn temperature(value: f32) {
     imports::temperature(value);
 }
 
-/// Emits these next, behind any already forced, whatever the mask says. Each is still a step.
+/// Emits these next, behind any already forced, whatever the mask says. Each still gets its tick.
 pub fn force(tokens: &[Token]) {
     imports::force(tokens);
+}
+
+/// Guesses the tokens that come next, in place of any earlier guess. A right guess saves time, and
+/// none changes the reply or the ticks. It lapses at the first token that differs.
+pub fn draft(tokens: &[Token]) {
+    imports::draft(tokens);
 }
 
 /// Keeps the newest `count` tokens from the client, so that they can be rewound together with the

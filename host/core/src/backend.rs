@@ -23,9 +23,19 @@ pub trait Backend: Send {
     /// The model, the options and the pools. They never change.
     fn info(&self) -> &BackendInfo;
 
-    /// Runs one forward pass over the batch. For each entry in order, returns one output for each
-    /// of its `targets`, then one for its `sampling`. Those make up the step's *outputs*.
-    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError>;
+    /// Begins a step with a forward pass over the batch. A GPU is still at work when this returns.
+    fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError>;
+
+    /// Ends the step, given rules for each entry that `samples`. For each entry in order, returns one
+    /// output for each of its `targets`, then its sample. Those make up the step's *outputs*.
+    fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>, BackendError>;
+
+    /// A whole step that samples greedily.
+    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
+        self.forward(batch)?;
+        let samples = batch.iter().filter(|entry| entry.samples);
+        self.sample(&vec![SamplingMetadata::default(); samples.count()])
+    }
 
     /// The `count` likeliest tokens behind one of the last step's outputs, with the model's own
     /// logprobs. Best first; among equals, the lowest id first.
@@ -84,8 +94,7 @@ pub struct SpilledPage {
     pub contents: Box<dyn std::any::Any + Send>,
 }
 
-/// The workspace's part in the pass of a batch entry's last token. The entry must have a
-/// `sampling`.
+/// The workspace's part in the pass of a batch entry's last token. The entry must sample.
 #[derive(Clone, Debug, Default)]
 pub struct WorkspaceInput<'a> {
     /// `[S, D]`: the slots before this step.
@@ -130,9 +139,12 @@ pub struct WorkspaceOutput {
 }
 
 /// One sequence's part in a step: a chunk of its prompt, or its newest token.
+///
+/// Without recurrent layers, more entries of one token may carry the sequence on. They have its
+/// slot and its pages, and read the KV that the entries before them write.
 #[derive(Clone, Debug, Default)]
 pub struct BatchEntry<'a> {
-    /// Below [`BackendOptions::max_sequences`], unique within a step, and stable while a sequence
+    /// Below [`BackendOptions::max_sequences`], a sequence's own, and stable while it
     /// runs. A backend may keep its copy of an `Arc` here for as long as the pointer is the same.
     pub slot: usize,
     /// At least one token.
@@ -159,13 +171,35 @@ pub struct BatchEntry<'a> {
     /// If set, the entry has no outputs and needs only this many layers. The KV of the others is then
     /// undefined.
     pub depth: Option<usize>,
-    /// `targets[i]` is scored as the successor of `tokens[i]`. With a `sampling`, it is shorter
+    /// `targets[i]` is scored as the successor of `tokens[i]`. If the entry samples, it is shorter
     /// than `tokens`.
     pub targets: &'a [Token],
-    /// How to sample the token after the last one. None samples nothing.
-    pub sampling: Option<SamplingMetadata>,
+    /// Whether a token is sampled after the last one.
+    pub samples: bool,
     /// Runs the workspace on the last token. It needs [`BackendOptions::workspace`].
     pub workspace: Option<WorkspaceInput<'a>>,
+}
+
+impl BatchEntry<'_> {
+    /// For each of its outputs: the target, or none for the sample.
+    pub fn outputs(&self) -> impl Iterator<Item = Option<Token>> {
+        self.targets.iter().copied().map(Some).chain(self.samples.then_some(None))
+    }
+}
+
+/// Rules for all of a step's outputs, given its [`BatchEntry::outputs`] and rules for the samples.
+pub fn output_rules(
+    targets: &[Option<Token>],
+    rules: &[SamplingMetadata],
+) -> Result<Vec<SamplingMetadata>, BackendError> {
+    let (expected, found) = (targets.iter().filter(|it| it.is_none()).count(), rules.len());
+    if expected != found {
+        let message = format!("expected rules for {expected} samples, found {found}");
+        return Err(BackendError::Unsupported(message));
+    }
+    let mut rules = rules.iter().cloned();
+    let of_output = |target: &Option<Token>| target.map(SamplingMetadata::forced);
+    Ok(targets.iter().filter_map(|target| of_output(target).or_else(|| rules.next())).collect())
 }
 
 /// The layers that a step must run, of a model that has `layers`.
@@ -222,6 +256,13 @@ pub struct SamplingMetadata {
     /// [`ModelSpec::mask_words`] words; token `i` may be picked if bit `i % 32` of word `i / 32` is
     /// set. At least one token is allowed.
     pub mask: Option<Arc<[u32]>>,
+}
+
+impl SamplingMetadata {
+    /// The rules that give this token.
+    pub fn forced(token: Token) -> Self {
+        Self { forced: Some(token), ..Self::default() }
+    }
 }
 
 impl Default for SamplingMetadata {
@@ -285,6 +326,8 @@ pub struct BackendOptions {
     pub max_write_ratio: f32,
     /// Its layers are `hooked_layers`.
     pub workspace: Option<Arc<Workspace>>,
+    /// Whether a token's results must have the same bits in any batch and chunk. The CPU's always do.
+    pub deterministic: bool,
 }
 
 impl Default for BackendOptions {
@@ -296,14 +339,16 @@ impl Default for BackendOptions {
             hooked_layers: Vec::new(),
             max_write_ratio: 0.5,
             workspace: None,
+            deterministic: false,
         }
     }
 }
 
 impl BackendOptions {
-    /// The most outputs in a step. Scoring a prompt needs several even with one sequence.
+    /// The most outputs in a step, and the most entries. Those beyond one for each sequence score
+    /// prompts and verify drafts.
     pub fn max_outputs(&self) -> usize {
-        self.max_sequences.max(64).min(self.max_step_tokens)
+        (self.max_sequences + 64).min(self.max_step_tokens)
     }
 }
 

@@ -55,6 +55,9 @@ pub trait Constraint: Send {
     /// The tokens that may come next, in the layout of [`crate::SamplingMetadata::mask`]; none
     /// allows all. Once the grammar is complete, it allows only tokens that end the turn.
     fn mask(&mut self) -> Result<Option<Vec<u32>>, String>;
+    /// The usual spelling of any text that must come next, less the last tokens if those could merge
+    /// with what follows.
+    fn forced(&self) -> Vec<Token>;
     /// Takes a token that the mask allowed. Tokens that end the turn are not passed.
     fn push(&mut self, token: Token) -> Result<(), String>;
     /// Rolls back to the first `length` tokens.

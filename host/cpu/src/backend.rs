@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ws_core::{
     Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Encoder, Output,
-    PageId, PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
+    PageId, PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput, output_rules,
 };
 use ws_model::Weights;
 
@@ -24,13 +24,8 @@ pub struct CpuBackend {
     /// What the last step's forward pass left.
     last: ForwardOutput,
     /// For each of the last step's outputs.
+    targets: Vec<Option<Token>>,
     softmaxes: Vec<Softmax>,
-}
-
-/// Where an output's token comes from.
-enum Source<'a> {
-    Given(Token),
-    Sampled(&'a SamplingMetadata),
 }
 
 impl CpuBackend {
@@ -53,7 +48,8 @@ impl CpuBackend {
         let threads = decoder.device.thread_pool.threads();
         tracing::debug!(%device, threads, ?pools, "the CPU backend is ready");
         let info = BackendInfo { spec, options, pools, device, gpu: None };
-        Ok(Self { info, decoder, last: ForwardOutput::default(), softmaxes: Vec::new() })
+        let (last, targets, softmaxes) = Default::default();
+        Ok(Self { info, decoder, last, targets, softmaxes })
     }
 }
 
@@ -62,31 +58,27 @@ impl Backend for CpuBackend {
         &self.info
     }
 
-    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
-        self.last = ForwardOutput::default();
-        self.softmaxes.clear();
+    fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError> {
+        (self.last, self.targets, self.softmaxes) = Default::default();
         check::step(&self.info, batch)?;
         self.last = self.decoder.forward(batch, &self.info.options)?;
+        self.targets.extend(batch.iter().flat_map(BatchEntry::outputs));
+        Ok(())
+    }
 
-        let mut sources = Vec::new();
-        for seq in batch {
-            sources.extend(seq.targets.iter().copied().map(Source::Given));
-            if let Some(sampling) = &seq.sampling {
-                sources.push(sampling.forced.map_or(Source::Sampled(sampling), Source::Given));
-            }
-        }
-        let mut results = vec![(Output::default(), Softmax::default()); sources.len()];
+    fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>, BackendError> {
+        rules.iter().try_for_each(|rules| check::sampling(&self.info.spec, rules))?;
+        let rules = output_rules(&self.targets, rules)?;
+        let mut results = vec![(Output::default(), Softmax::default()); rules.len()];
         let logits = self.last.logits.chunks_exact(self.info.spec.vocab_size);
-        let tasks = sources.into_iter().zip(logits).zip(&mut results);
+        let tasks = rules.iter().zip(logits).zip(&mut results);
         let isa = self.decoder.device.isa;
-        self.decoder.device.thread_pool.for_each(tasks, |((source, logits), result)| {
+        self.decoder.device.thread_pool.for_each(tasks, |((rules, logits), result)| {
             let softmax = Softmax::of(isa, logits);
-            let token = match source {
-                Source::Given(token) => token,
-                Source::Sampled(sampling) if softmax.is_finite() => {
-                    sample::sample(isa, logits, sampling)
-                }
-                Source::Sampled(_) => 0,
+            let token = match rules.forced {
+                Some(token) => token,
+                None if softmax.is_finite() => sample::sample(isa, logits, rules),
+                None => 0,
             };
             *result = (softmax.output(logits, token), softmax);
         });

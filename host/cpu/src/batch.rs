@@ -24,7 +24,7 @@ impl<'a> BatchToken<'a> {
     }
 
     pub fn has_output(&self) -> bool {
-        self.index < self.seq.targets.len() || (self.is_last() && self.seq.sampling.is_some())
+        self.index < self.seq.targets.len() || (self.is_last() && self.seq.samples)
     }
 
     /// The direction that steers this token at a hook.

@@ -1,6 +1,6 @@
 //! Prints where a step's time goes, for several sizes and tunings in one run.
 //!
-//!     profile MODEL < PLAN
+//!     profile MODEL [deterministic] < PLAN
 //!
 //! Each line of the plan is `decode ROWS DEPTH`, `hooked ROWS DEPTH` (with a random adapter and
 //! 1024 synthesised entries) or `prefill TOKENS DEPTH`, then any variants to time after the
@@ -10,8 +10,8 @@
 use std::error::Error;
 
 use ws_core::{
-    Backend, BackendOptions, BatchEntry, Entries, PAGE_TOKENS, SamplingMetadata, StatePages,
-    VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
+    Backend, BackendOptions, BatchEntry, Entries, PAGE_TOKENS, StatePages, VirtualPage, Workspace,
+    WorkspaceInput, WorkspaceShape,
 };
 use ws_cuda::{CudaBackend, CudaOptions, Overrides};
 use ws_model::{Checkpoint, LoadOptions, synth};
@@ -54,7 +54,7 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
             full_pages: &full[slot * pages..][..pages],
             window_pages: &window[slot * pages..][..pages],
             state: Some(StatePages { from: Some(2 * slot as u32), to: 2 * slot as u32 + 1 }),
-            sampling: Some(SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() }),
+            samples: true,
             virtual_pages: &synthesised[slot * shown..][..shown],
             workspace: workspace.as_ref().map(|workspace| WorkspaceInput {
                 slots: &workspace.initial,
@@ -98,7 +98,7 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let model = std::env::args().nth(1).ok_or("usage: profile MODEL < PLAN")?;
+    let model = std::env::args().nth(1).ok_or("usage: profile MODEL [deterministic] < PLAN")?;
     let weights = Checkpoint::open(&model, &LoadOptions::default())?.weights;
     let hooked_layers: Vec<_> = (1..weights.layers.len()).step_by(4).collect();
     let mut workspace =
@@ -110,6 +110,7 @@ fn main() -> Result<()> {
         max_sequences: 256,
         max_step_tokens: 4096,
         kv_bytes: Some(16 << 30),
+        deterministic: std::env::args().any(|word| word == "deterministic"),
         ..BackendOptions::default()
     };
     let mut backend = CudaBackend::new(&weights, options, CudaOptions::default())?;

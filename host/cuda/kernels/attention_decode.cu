@@ -1,10 +1,10 @@
-// Decode attention, for batch entries of one token. The pages are split among the warps of up to
+// Decode attention, for spans of one token. The pages are split among the warps of up to
 // SPLITS blocks, and the last block to finish merges the results, unless MERGED_LATER leaves that
 // to `attention_merge.cu`. The grid, (KV_HEADS, spans, SPLITS), is fixed; a short sequence leaves
-// most of its splits idle.
+// most of its splits idle. With IN_TURN the grid is one deep, and a block takes every split.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs args, u64* stamp) {
-    extern __shared__ float2 of_warps[];  // [WARPS][QUERIES][PARTIAL]
+    extern __shared__ float2 of_warps[];  // [WARPS][QUERIES][PARTIAL]; with IN_TURN, then each cell's `Merged`.
     __shared__ float sinks[QUERIES];
     __shared__ bool is_last;
     launch_dependents();
@@ -27,36 +27,49 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
     await_inputs(stamp);
 
-    WarpAttention attention;
-    attention.begin(args, span, kv_head, span.first_query, lane);
-    for (; index < keys.count; index += stride) {
-        Page next = find_page(args, span, keys, min(index + stride, keys.count - 1), kv_head);
-        attention.attend(page, args.window, lane);
-        page = next;
-    }
-    UNROLL for (int half = 0; half < USED_HALVES; half++) {
-        float2* own = of_warps + (warp * QUERIES + 8 * half + lane / 4) * PARTIAL;
-        UNROLL for (int group = 0; group < DIM_GROUPS; group++)
-            own[4 * group + lane % 4] = {attention.sums[0][group][2 * half], attention.sums[0][group][2 * half + 1]};
-        float total = attention.whole_total(0, half);
-        if (lane % 4 == 0) own[DIM_PAIRS] = {attention.peak[0][half], total};
-    }
-    __syncthreads();
-
     int cells = min(span.query_end - span.first_query, QUERIES) * DIM_PAIRS;
     float2* of_splits = own_partials(args);
-    for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
-        int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
-        Merged merged = merge<WARPS>(of_warps + query * PARTIAL, pair, WARPS, QUERIES * PARTIAL);
-        if (splits == 1) {
-            write_cell(args, span, query, pair, sinks[query], merged);
-        } else {
-            float2* own = of_splits + (split * QUERIES + query) * PARTIAL;
-            own[pair] = merged.sums;
-            if (pair == 0) own[DIM_PAIRS] = {merged.peak, merged.total};
+    Merged* folded = (Merged*)(of_warps + WARPS * QUERIES * PARTIAL);
+    for (;;) {
+        bool goes_on = IN_TURN && split + 1 < splits;
+        int later = (split + 1) * WARPS + warp;
+        Page first_of_next = goes_on ? find_page(args, span, keys, min(later, keys.count - 1), kv_head) : page;
+        if (goes_on) prefetch_page(first_of_next);
+        WarpAttention attention;
+        attention.begin(args, span, kv_head, span.first_query, lane);
+        for (; index < keys.count; index += stride) {
+            Page next = find_page(args, span, keys, min(index + stride, keys.count - 1), kv_head);
+            attention.attend(page, args.window, lane);
+            page = next;
         }
+        UNROLL for (int half = 0; half < USED_HALVES; half++) {
+            float2* own = of_warps + (warp * QUERIES + 8 * half + lane / 4) * PARTIAL;
+            UNROLL for (int group = 0; group < DIM_GROUPS; group++)
+                own[4 * group + lane % 4] = {attention.sums[0][group][2 * half], attention.sums[0][group][2 * half + 1]};
+            float total = attention.whole_total(0, half);
+            if (lane % 4 == 0) own[DIM_PAIRS] = {attention.peak[0][half], total};
+        }
+        __syncthreads();
+
+        for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
+            int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
+            Merged merged = merge<WARPS>(of_warps + query * PARTIAL, pair, WARPS, QUERIES * PARTIAL);
+            if (IN_TURN && split > 0) merged = fold(folded[cell], merged);
+            if (goes_on) {
+                folded[cell] = merged;
+            } else if (IN_TURN || splits == 1) {
+                write_cell(args, span, query, pair, sinks[query], merged);
+            } else {
+                float2* own = of_splits + (split * QUERIES + query) * PARTIAL;
+                own[pair] = merged.sums;
+                if (pair == 0) own[DIM_PAIRS] = {merged.peak, merged.total};
+            }
+        }
+        if (!goes_on) break;
+        __syncthreads();
+        split++, index = later, page = first_of_next;
     }
-    if (splits == 1 || MERGED_LATER) return;
+    if (IN_TURN || splits == 1 || MERGED_LATER) return;
 
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -68,6 +81,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     if (!is_last) return;
     for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) {
         int query = cell / DIM_PAIRS, pair = cell % DIM_PAIRS;
-        write_cell(args, span, query, pair, sinks[query], merge<SPLITS>(of_splits + query * PARTIAL, pair, splits, QUERIES * PARTIAL));
+        write_cell(args, span, query, pair, sinks[query], merge_splits(of_splits + query * PARTIAL, pair, splits));
     }
 }

@@ -25,6 +25,25 @@ template <int MOST> DEVICE Merged merge(const float2* partial, int pair, int cou
     return merged;
 }
 
+// Adds one more split's result to those of the splits before it.
+DEVICE Merged fold(const Merged& a, const Merged& b) {
+    float peak = fmaxf(a.peak, b.peak), of_a = fast_exp2(a.peak - peak), of_b = fast_exp2(b.peak - peak);
+    return {{a.sums.x * of_a + b.sums.x * of_b, a.sums.y * of_a + b.sums.y * of_b}, peak, a.total * of_a + b.total * of_b};
+}
+
+// Joins the splits' results. Under DETERMINISTIC they are folded in order, as a block that takes
+// every split must do it.
+DEVICE Merged merge_splits(const float2* partial, int pair, int count) {
+    if (!DETERMINISTIC) return merge<SPLITS>(partial, pair, count, QUERIES * PARTIAL);
+    Merged all[SPLITS];
+    UNROLL for (int i = 0; i < SPLITS; i++) {
+        const float2* own = partial + min(i, count - 1) * QUERIES * PARTIAL;
+        all[i] = {own[pair], own[DIM_PAIRS].x, own[DIM_PAIRS].y};
+    }
+    UNROLL for (int i = 1; i < SPLITS; i++) if (i < count) all[0] = fold(all[0], all[i]);
+    return all[0];
+}
+
 // The blocks that share a sequence's pages.
 DEVICE int count_splits(const AttentionArgs& args, const Keys& keys) { return min(ceil_div(keys.count, args.pages_per_split), SPLITS); }
 

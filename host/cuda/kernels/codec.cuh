@@ -17,6 +17,22 @@ constexpr int HIGH_WORDS = CODEC >= CODEC_Q4 ? CODEC - CODEC_Q4 : 0;
 constexpr int SCALE_WORDS = CODEC == CODEC_F16 ? 0 : CODEC == CODEC_MXFP4 ? 1 : CODEC == CODEC_Q8 ? 2 : 4;
 constexpr int CHUNK_BYTES = PLANES * 512 + HIGH_WORDS * 128 + SCALE_WORDS * 32;
 
+// Under DETERMINISTIC every kernel sums a row alike. Its chunks are cut into a fixed number of
+// segments, and each segment is one chain of tensor-core steps that starts from zero.
+__host__ __device__ constexpr int segment_start(int segment, int segments, int chunks) { return segment * chunks / segments; }
+// Otherwise a warp alternates between two chains, which hides their latency.
+constexpr int SECOND_CHAIN = DETERMINISTIC ? 0 : 1;
+
+// The chunks of a tile that one of COUNT warps multiplies: a segment, or every COUNT-th.
+template <int ALL, int COUNT> struct Share {
+    static constexpr int STRIDE = DETERMINISTIC ? 1 : COUNT, ROUNDS = ceil_div(ALL, COUNT);
+    static DEVICE int first(int share) { return DETERMINISTIC ? segment_start(share, COUNT, ALL) : share; }
+    static DEVICE bool has(int share, int round) {
+        if (ALL % COUNT == 0) return round < ROUNDS;
+        return first(share) + round * STRIDE < (DETERMINISTIC ? first(share + 1) : ALL);
+    }
+};
+
 // One lane's share of a chunk.
 struct alignas(16) Packed {
     u32 low[PLANES * 4], scales[4], high[2];
@@ -50,6 +66,12 @@ template <class Source> DEVICE void load_chunk(Packed& packed, const u8* chunk, 
         Source::template read<4>(packed.low + 4 * plane, chunk + plane * 512 + lane * 16);
     Source::template read<HIGH_WORDS>(packed.high, chunk + PLANES * 512 + lane * HIGH_WORDS * 4);
     Source::template read<SCALE_WORDS>(packed.scales, chunk + PLANES * 512 + HIGH_WORDS * 128 + lane / 4 * SCALE_WORDS * 4);
+}
+
+// Has a warp start copying a chunk. Both addresses are the lane's own.
+DEVICE void copy_chunk(u32 to_shared, const u8* from, int lane) {
+    UNROLL for (int at = 0; at < CHUNK_BYTES; at += 512)
+        if (at + 512 <= CHUNK_BYTES || at + lane * 16 < CHUNK_BYTES) copy_async(to_shared + at, from + at);
 }
 
 DEVICE u32 mul_f16(u32 a, u32 b) {
@@ -118,4 +140,24 @@ DEVICE void multiply_bytes(float (&sums)[4], const Packed& packed, int block, ui
     float2 scales = unpack_f16(packed.scales[block]);
     UNROLL for (int i = 0; i < 4; i++) sums[i] += own[i] * (i < 2 ? scales.x : scales.y);
 #endif
+}
+
+// Adds a chunk's product with the columns to the sums. `columns` is the lane's address for `load_columns`.
+template <bool RAW_BYTES> DEVICE void multiply_chunk(float (&sums)[2][4], const Packed& packed, u32 columns) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        uint4 b = load_columns(columns + half * CHUNK);
+        if (RAW_BYTES) {
+            multiply_bytes(sums[half], packed, half, b);
+            continue;
+        }
+        u32 a[4];
+        decode(a, packed, 2 * half);
+        mma(sums[0], a, b.x, b.y);
+        decode(a, packed, 2 * half + 1);
+        mma(sums[SECOND_CHAIN], a, b.z, b.w);
+    }
+}
+
+DEVICE float4 join_chains(const float (&sums)[2][4]) {
+    return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
 }

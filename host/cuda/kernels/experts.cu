@@ -39,6 +39,7 @@ template <int ROWS, int INPUTS, bool IS_DOWN> struct Product {
     static constexpr int TILES = ceil_div(ROWS, 16), PAIRS = ROWS / 2, CHUNKS = ceil_div(INPUTS, CHUNK);
     static constexpr int WIDTH = INPUTS, TILE_BYTES = CHUNKS * CHUNK_BYTES;
     static constexpr bool DOWN = IS_DOWN;
+    using Own = Share<CHUNKS, WARPS>;
 };
 using GateUp = Product<2 * INTERMEDIATE, HIDDEN, false>;
 using Down = Product<HIDDEN, INTERMEDIATE, true>;
@@ -53,7 +54,7 @@ constexpr u32 NO_TILE = ~0u;
 __shared__ MBarrier filled[STAGES], summed[STAGES], emptied[STAGES];
 
 DEVICE u8* stage(u32 step) { return stages + step % STAGES * STAGE_BYTES; }
-DEVICE u8* warp_chunk(u32 step, int warp) { return stage(step) + ROW_INFO_BYTES + warp * CHUNK_BYTES; }
+template <class P> DEVICE u8* warp_chunk(u32 step, int warp) { return stage(step) + ROW_INFO_BYTES + P::Own::first(warp) * CHUNK_BYTES; }
 
 // Where a token's result from an expert goes.
 struct Part {
@@ -117,7 +118,7 @@ struct Fetcher {
             fence_copies();
             done.arrive_expecting(tile == NO_TILE ? 0 : ROW_INFO_BYTES + P::TILE_BYTES);
             if (tile != NO_TILE) {
-                copy_bulk(warp_chunk(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
+                copy_bulk(warp_chunk<P>(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
                 copy_bulk(stage(step), matrices.rows + tile * 8, ROW_INFO_BYTES, done);
             }
         }
@@ -159,21 +160,21 @@ DEVICE void publish(f16* to, f16 activation) {
 
 // A warp's chunks of the columns, and their products with the tiles.
 template <class P> struct Multiplier {
-    static constexpr int ROUNDS = ceil_div(P::CHUNKS, WARPS);
+    static constexpr int ROUNDS = P::Own::ROUNDS, STRIDE = P::Own::STRIDE;
     u32 b[ROUNDS][8] = {};
 
-    static DEVICE bool exists(int round) { return P::CHUNKS % WARPS == 0 || round * WARPS + threadIdx.x / 32 < P::CHUNKS; }
+    static DEVICE bool exists(int round) { return P::Own::has(threadIdx.x / 32, round); }
 
     // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have
     // come.
     DEVICE void load(const f16* inputs, int row) {
-        int first = threadIdx.x / 32 * CHUNK + threadIdx.x % 4 * 2;
+        int first = P::Own::first(threadIdx.x / 32) * CHUNK + threadIdx.x % 4 * 2;
         const f16* own = inputs + row * P::CHUNKS * CHUNK + first;
         for (bool missing = row >= 0; missing;) {
             u32 least = ~0u;
             UNROLL for (int round = 0; round < ROUNDS; round++)
                 UNROLL for (int i = 0; i < 8; i++) {
-                    int at = round * WARPS * CHUNK + 8 * i;
+                    int at = round * STRIDE * CHUNK + 8 * i;
                     if (!exists(round) || (P::WIDTH % CHUNK && first + at >= P::WIDTH)) continue;
                     b[round][i] = P::DOWN ? load_fresh(own + at) : *(const u32*)(own + at);
                     least = __vminu2(least, b[round][i]);
@@ -189,20 +190,20 @@ template <class P> struct Multiplier {
         filled[step % STAGES].await(step / STAGES);
         bool holds = P::DOWN || held[step % STAGES] != NO_TILE;
         if (holds) {
-            u8* own = warp_chunk(step, threadIdx.x / 32);
+            u8* own = warp_chunk<P>(step, threadIdx.x / 32);
             float sums[2][4] = {};
             UNROLL for (int round = 0; round < ROUNDS; round++) {
                 if (!exists(round)) break;
                 Packed packed;
-                load_chunk<FromShared>(packed, own + round * WARPS * CHUNK_BYTES, lane);
+                load_chunk<FromShared>(packed, own + round * STRIDE * CHUNK_BYTES, lane);
                 UNROLL for (int i = 0; i < 4; i++) {
                     u32 a[4];
                     decode(a, packed, i);
-                    mma(sums[i % 2], a, b[round][2 * i], b[round][2 * i + 1]);
+                    mma(sums[i % 2 * SECOND_CHAIN], a, b[round][2 * i], b[round][2 * i + 1]);
                 }
             }
             // A lane's sums overwrite weights that it alone reads.
-            ((float4*)own)[lane] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+            ((float4*)own)[lane] = join_chains(sums);
         }
         __syncwarp();
         if (lane == 0) summed[step % STAGES].arrive();
@@ -219,7 +220,7 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
     float4 sum = {}, rows = ((const float4*)stage(step))[lane / 4];
     summed[step % STAGES].await(step / STAGES);
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
-        float4 more = ((const float4*)warp_chunk(step, warp))[lane];
+        float4 more = ((const float4*)warp_chunk<P>(step, warp))[lane];
         sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
     }
     __syncwarp();

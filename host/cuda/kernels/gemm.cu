@@ -5,6 +5,7 @@
 // `wgmma` on Hopper and `mma` elsewhere. Grid: (row blocks, items, SPLITS) when routed, so that
 // neighbours share columns; else (items, row blocks, SPLITS), so that they share weights.
 // A block is SHARES such sets of warps, each with its own stages and its own run of the inputs.
+// Under DETERMINISTIC that run is one of the GROUPS of a row's SEGMENTS.
 
 constexpr int THREADS = 32 * WARPS;  // Of one share.
 constexpr int SHARE_CHUNKS = ceil_div(CHUNKS, SPLITS * SHARES);
@@ -65,12 +66,12 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     const u8* staged = (const u8*)memory + (staged_weights - shared_address(memory));
     u32 tile = min(row_block * WARPS + warp, TILES - 1), count = work.item.count;
     int first = (blockIdx.z * SHARES + share) * SHARE_CHUNKS, chunks = SPLITS * SHARES > 1 ? min(SHARE_CHUNKS, CHUNKS - first) : CHUNKS;
+    auto start_of = [&](int own) { return segment_start(share * (SEGMENTS / SHARES) + own, SEGMENTS, CHUNKS); };
+    if (DETERMINISTIC) first = start_of(0), chunks = start_of(SEGMENTS / SHARES) - first;
     const u8* weights = tile_weights(args, work.item.expert, tile) + first * CHUNK_BYTES + lane * 16;
 
     auto fetch_weights = [&](int chunk, int stage) {
-        UNROLL for (int at = 0; at < CHUNK_BYTES; at += 512)
-            if (at + 512 <= CHUNK_BYTES || at + lane * 16 < CHUNK_BYTES)
-                copy_async(staged_weights + stage * WEIGHT_STAGE + at + lane * 16, weights + chunk * CHUNK_BYTES + at);
+        copy_chunk(staged_weights + stage * WEIGHT_STAGE + lane * 16, weights + chunk * CHUNK_BYTES, lane);
     };
     for (int chunk = 0; chunk < min(AHEAD, chunks); chunk++) fetch_weights(chunk, chunk);
     await_input(stamp);
@@ -117,16 +118,28 @@ template <int WIDTH> DEVICE void run(const MatmulArgs& args, const Work& work, u
     };
     // Two sets of operands, since the tensor cores read one while the next is decoded.
     u32 even[4][4], odd[4][4];
-    UNROLL for (int i = 0; i < WIDTH / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
-    _Pragma("unroll 1") for (int chunk = 0; chunk + 1 < chunks; chunk += 2) {
-        advance(chunk, even);
-        advance(chunk + 1, odd);
-    }
-    drain(sums);
-    if (chunks > 0 && chunks % 2) {
-        advance(chunks - 1, even);
+    auto accumulate = [&](int begin, int end) {
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) asm volatile("" : "+f"(sums[i])::"memory");
+        _Pragma("unroll 1") for (int chunk = begin; chunk + 1 < end; chunk += 2) {
+            advance(chunk, even);
+            advance(chunk + 1, odd);
+        }
         drain(sums);
+        if (end > begin && (end - begin) % 2) {
+            advance(end - 1, even);
+            drain(sums);
+        }
+    };
+#if DETERMINISTIC
+    float totals[WIDTH / 2] = {};
+    _Pragma("unroll 1") for (int segment = 0; segment < SEGMENTS / SHARES; segment++) {
+        accumulate(start_of(segment) - first, start_of(segment + 1) - first);
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) totals[i] += sums[i], sums[i] = 0.f;
     }
+    UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = totals[i];
+#else
+    accumulate(0, chunks);
+#endif
     if (SHARES > 1) join_shares(sums, share, (float*)memory + (columns - shared_address(memory)) / 4 + thread);
 
     u32 pair = (row_block * WARPS + warp) * 8 + lane / 4;

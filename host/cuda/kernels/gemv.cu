@@ -1,16 +1,16 @@
 // GEMV: a product with at most 8 columns a block, which is bound by reading the weights.
 //
 // Weights go straight from memory to registers, DEPTH chunks ahead. A block is ROW_WARPS tiles,
-// each shared by INPUT_WARPS warps that take its chunks in turn. With EARLY, the first chunks are
+// each shared by INPUT_WARPS warps that divide its chunks. With EARLY, the first chunks are
 // fetched while the kernel before still runs; with OWN_PREFETCH, the rest are prefetched into L2.
 // Grid: (row blocks, items, SPLITS), where SPLITS divides CHUNKS.
 
 constexpr int SPLIT_CHUNKS = CHUNKS / SPLITS;
 constexpr int THREADS = 32 * ROW_WARPS * INPUT_WARPS;
-constexpr int ROUNDS = ceil_div(SPLIT_CHUNKS, INPUT_WARPS);
+using Own = Share<SPLIT_CHUNKS, INPUT_WARPS>;
 constexpr int COLUMN_BYTES = SPLIT_CHUNKS * CHUNK * 2 + 16;  // The padding spreads columns over the banks.
 // With one column, registers are better spent on weights.
-constexpr bool RAW_BYTES = CODEC == CODEC_Q8 && COLUMNS > 1;
+constexpr bool RAW_BYTES = CODEC == CODEC_Q8 && COLUMNS > 1 && !DETERMINISTIC;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(MatmulArgs args, u64* stamp) {
     extern __shared__ uint4 columns[];  // [COLUMNS][COLUMN_BYTES]
@@ -23,15 +23,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
     u32 count = COLUMNS == 1 && ROUTING != ROUTING_LISTED ? 1 : work.item.count;
     if (count == 0) return;
     u32 split = SPLITS > 1 ? blockIdx.z : 0;
-    const u8* weights = tile_weights(args, work.item.expert, tile) + (split * SPLIT_CHUNKS + share) * CHUNK_BYTES;
-    auto exists = [&](int round) { return round * INPUT_WARPS + share < SPLIT_CHUNKS; };
+    const u8* weights = tile_weights(args, work.item.expert, tile) + (split * SPLIT_CHUNKS + Own::first(share)) * CHUNK_BYTES;
+    auto exists = [&](int round) { return Own::has(share, round); };
     Packed ahead[DEPTH];
     UNROLL for (int round = 0; round < DEPTH; round++) {
-        const u8* chunk = weights + round * INPUT_WARPS * CHUNK_BYTES;
+        const u8* chunk = weights + round * Own::STRIDE * CHUNK_BYTES;
         if (exists(round)) EARLY ? load_chunk<FromGlobalEarly>(ahead[round], chunk, lane) : load_chunk<FromGlobal>(ahead[round], chunk, lane);
     }
-    constexpr int FETCHED = DEPTH * INPUT_WARPS;
-    if (OWN_PREFETCH && FETCHED < SPLIT_CHUNKS && share == 0 && lane == 0) prefetch_range(weights + FETCHED * CHUNK_BYTES, (SPLIT_CHUNKS - FETCHED) * CHUNK_BYTES);
+    int fetched = DEPTH * Own::STRIDE, left = (DETERMINISTIC ? Own::first(share + 1) - Own::first(share) : share ? 0 : SPLIT_CHUNKS) - fetched;
+    if (OWN_PREFETCH && left > 0 && lane == 0) prefetch_range(weights + fetched * CHUNK_BYTES, left * CHUNK_BYTES);
+    if (UPCOMING == 1) prefetch_upcoming(args);
     const float4* own_rows = args.rows + work.item.expert * TILES * 8 + pair;
     float4 rows = EARLY ? *own_rows : __ldg(own_rows);
 
@@ -49,39 +50,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
         targets[i] = find_target(args, work, work.item.first + min(lane % 4 * 2 + i, count - 1), pair);
     await_copies<0>();
     __syncthreads();
+    if (UPCOMING == 2) prefetch_upcoming(args);
 
-    u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + share * CHUNK * 2;
+    u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + Own::first(share) * CHUNK * 2;
     float sums[2][4] = {};
-    _Pragma("unroll 1") for (int base = 0; base < ROUNDS; base += DEPTH) {
+    _Pragma("unroll 1") for (int base = 0; base < Own::ROUNDS; base += DEPTH) {
         UNROLL for (int i = 0; i < DEPTH; i++) {
             int round = base + i;
             if (!exists(round)) break;
-            UNROLL for (int half = 0; half < 2; half++) {
-                uint4 b = load_columns(address + round * INPUT_WARPS * CHUNK * 2 + half * CHUNK);
-                if (RAW_BYTES) {
-                    multiply_bytes(sums[half], ahead[i], half, b);
-                    continue;
-                }
-                u32 a[4];
-                decode(a, ahead[i], 2 * half);
-                mma(sums[0], a, b.x, b.y);
-                decode(a, ahead[i], 2 * half + 1);
-                mma(sums[1], a, b.z, b.w);
-            }
-            if (DEPTH < ROUNDS && exists(round + DEPTH))
-                load_chunk<FromGlobal>(ahead[i], weights + (round + DEPTH) * INPUT_WARPS * CHUNK_BYTES, lane);
+            multiply_chunk<RAW_BYTES>(sums, ahead[i], address + round * Own::STRIDE * CHUNK * 2);
+            if (DEPTH < Own::ROUNDS && exists(round + DEPTH))
+                load_chunk<FromGlobal>(ahead[i], weights + (round + DEPTH) * Own::STRIDE * CHUNK_BYTES, lane);
         }
     }
 
-    float4 sum = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]};
+    float4 sum = join_chains(sums);
     if (INPUT_WARPS > 1) {
         partial[threadIdx.x] = sum;
         __syncthreads();
         if (share) return;
-        UNROLL for (int other = 1; other < INPUT_WARPS; other++) {
-            float4 more = partial[threadIdx.x + 32 * other];
-            sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
-        }
+        sum = add_partials<INPUT_WARPS>(partial + threadIdx.x, 32);
     }
     if (RAW_BYTES) rows.x /= BYTE_UNIT, rows.y /= BYTE_UNIT;
     if (wanted_tile >= TILES || pair >= PAIRS) return;

@@ -23,6 +23,8 @@ struct MatmulArgs {
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
     u32* clamps;
+    const u8* upcoming;  // Weights of a later product.
+    u64 upcoming_bytes;
 };
 
 // A gate/up product learns its expert from its predecessor. The down product that follows can know
@@ -54,6 +56,24 @@ DEVICE Work begin_work(const MatmulArgs& args, u32 index, u32 columns, u64* stam
 
 DEVICE void await_input(u64* stamp) {
     if (!LATE_EXPERT) await_inputs(stamp);
+}
+
+// Has the blocks between them bring a later product's weights into L2, while memory would be idle.
+DEVICE void prefetch_upcoming(const MatmulArgs& args) {
+    u32 blocks = gridDim.x * gridDim.y * gridDim.z, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    u32 bytes = (u32)args.upcoming_bytes / blocks / 128 * 128;
+    if (bytes && threadIdx.x == blockDim.x - 1) prefetch_range(args.upcoming + block * bytes, bytes);
+}
+
+// Adds up the sums of COUNT warps, `stride` apart: first within each of GROUPS runs, then those.
+template <int COUNT> DEVICE float4 add_partials(const float4* partial, int stride) {
+    auto add = [](float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); };
+    float4 sum, run;
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        run = i % (COUNT / GROUPS) ? add(run, partial[i * stride]) : partial[i * stride];
+        if ((i + 1) % (COUNT / GROUPS) == 0) sum = i < COUNT / GROUPS ? run : add(sum, run);
+    }
+    return sum;
 }
 
 DEVICE const u8* tile_weights(const MatmulArgs& args, u32 expert, u32 tile) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ws_core::{
     Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Encoder, GpuInfo,
-    Output, PageId, PoolSizes, SpilledPage, Token, WorkspaceOutput,
+    Output, PageId, PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
 };
 use ws_model::Weights;
 
@@ -74,23 +74,30 @@ impl Backend for CudaBackend {
         &self.info
     }
 
-    fn step(&mut self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>> {
+    fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<()> {
         let hosted = self.info.options.workspace.as_deref().filter(|_| self.host_outputs.is_some());
         if let Some(workspace) = hosted {
             host_workspace::send_projections(workspace, batch, &self.shards)?;
         }
-        let mut handed_over = None;
-        for shard in &mut self.shards {
+        let (mut handed_over, last) = (None, self.shards.len() - 1);
+        for (index, shard) in self.shards.iter_mut().enumerate() {
             let (shape, residual) = (shard.upload_batch(batch)?, shard.planner.buffers.residual);
             if let Some(from) = handed_over.replace(residual) {
                 shard.gpu.copy(from, residual, shape.tokens * self.info.spec.hidden_size * 4)?;
             }
-            shard.run(shape)?;
+            shard.forward(shape)?;
+            if index < last {
+                shard.gpu.synchronize()?;
+            }
         }
         if let Some(workspace) = hosted {
             self.host_outputs = Some(host_workspace::read(workspace, batch, &mut self.shards)?);
         }
-        Ok(self.last().readback.outputs())
+        Ok(())
+    }
+
+    fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>> {
+        self.last().sample(rules)
     }
 
     fn top(&mut self, output: usize, count: usize) -> Result<Vec<(Token, f32)>> {

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use ws_core::{
-    BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, SamplingMetadata, Token,
-    WorkspaceInput, step_depth,
+    BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, Token, WorkspaceInput, step_depth,
 };
 
 use crate::driver::{Address, Gpu, Result};
-use crate::settings::SlotSettings;
+use crate::steering::DeviceSteering;
 use crate::workspace::work_words;
 
 const PREFILL_WARPS: usize = 4;
@@ -58,20 +57,6 @@ struct SeqInfo {
     unused: u32,
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct SamplingInfo {
-    logit_bias: Address,
-    mask: Address,
-    noise: u64,
-    bias_count: u32,
-    forced: i32,
-    temperature: f32,
-    top_p: f32,
-    min_p: f32,
-    top_k: u32,
-}
-
 /// All that a step's launches depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
@@ -94,7 +79,6 @@ pub struct Layout {
     pub decode_spans: Address,
     pub prefill_spans: Address,
     pub work: Address,
-    pub sampling: Address,
     pub output_tokens: Address,
     /// Page tables, virtual pages and offers. They come last, because the shape does not fix their
     /// length.
@@ -105,7 +89,7 @@ impl Shape {
     /// The shape of the CUDA graph that serves a decode batch of this size.
     pub fn decode(info: &BackendInfo, seqs: usize) -> Self {
         let size = if seqs <= 16 { seqs.next_power_of_two() } else { seqs.next_multiple_of(16) };
-        let size = size.min(info.options.max_sequences);
+        let size = size.min(info.options.max_outputs());
         Self {
             tokens: size,
             decode_spans: size * decode_spans(&info.spec),
@@ -121,9 +105,11 @@ impl Shape {
     pub fn largest(info: &BackendInfo) -> Self {
         let (spec, options) = (&info.spec, &info.options);
         let queries = options.max_step_tokens * spec.heads / spec.kv_heads;
+        let decoded =
+            if options.deterministic { options.max_step_tokens } else { options.max_outputs() };
         Self {
             tokens: options.max_step_tokens,
-            decode_spans: options.max_sequences * decode_spans(spec),
+            decode_spans: decoded * decode_spans(spec),
             prefill_spans: queries / PREFILL_SPAN_QUERIES + options.max_sequences,
             outputs: options.max_outputs(),
             workspace: options.workspace.is_some(),
@@ -141,14 +127,12 @@ impl Shape {
         let decode_spans = tokens + (self.tokens * size_of::<TokenInfo>()) as u64;
         let prefill_spans = decode_spans + (self.decode_spans * size_of::<Span>()) as u64;
         let work = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
-        let sampling = work + 4 * self.work_words(info) as u64;
-        let output_tokens = sampling + (self.outputs * size_of::<SamplingInfo>()) as u64;
+        let output_tokens = work + 4 * self.work_words(info) as u64;
         Layout {
             tokens,
             decode_spans,
             prefill_spans,
             work,
-            sampling,
             output_tokens,
             lists: output_tokens + 4 * self.outputs as u64,
         }
@@ -162,32 +146,28 @@ pub struct BatchMetadata {
     decode_spans: Vec<Span>,
     prefill_spans: Vec<Span>,
     work: Vec<u32>,
-    sampling: Vec<SamplingInfo>,
     output_tokens: Vec<u32>,
     lists: Vec<u32>,
-    slots: Vec<SlotSettings>,
-    /// How many outputs are not padding.
-    pub outputs: usize,
-}
-
-fn forced(token: Token) -> SamplingInfo {
-    SamplingInfo { forced: token as i32, ..SamplingInfo::zeroed() }
+    /// By slot.
+    steering: Vec<DeviceSteering>,
+    /// For each output that is not padding, as [`BatchEntry::outputs`] gives them.
+    pub targets: Vec<Option<Token>>,
 }
 
 impl BatchMetadata {
-    /// Builds the batch's metadata, and uploads the settings that have changed.
+    /// Builds the batch's metadata, and uploads the directions that have changed.
     pub fn build(
         &mut self,
         gpu: &Arc<Gpu>,
         info: &BackendInfo,
         batch: &[BatchEntry<'_>],
     ) -> Result<Shape> {
-        self.slots.resize_with(info.options.max_sequences, SlotSettings::default);
+        self.steering.resize_with(info.options.max_sequences, DeviceSteering::default);
         self.tokens.clear();
         self.decode_spans.clear();
         self.prefill_spans.clear();
         self.work.clear();
-        self.sampling.clear();
+        self.targets.clear();
         self.output_tokens.clear();
         self.lists.clear();
         for (number, seq) in batch.iter().enumerate() {
@@ -195,7 +175,6 @@ impl BatchMetadata {
             self.add_tokens(gpu, info, seq, number)?;
             seq.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
         }
-        self.outputs = self.sampling.len();
         let workspace = !self.work.is_empty();
         let shape = match self.tokens.len() == batch.len() {
             true => Shape { workspace, ..Shape::decode(info, batch.len()) },
@@ -203,7 +182,7 @@ impl BatchMetadata {
                 tokens: self.tokens.len(),
                 decode_spans: self.decode_spans.len(),
                 prefill_spans: self.prefill_spans.len(),
-                outputs: self.outputs,
+                outputs: self.targets.len(),
                 workspace,
                 taps: false,
                 depth: step_depth(batch, info.spec.layers.len()),
@@ -213,7 +192,6 @@ impl BatchMetadata {
         self.tokens
             .resize(shape.tokens, TokenInfo { entry: [-1; 2], output: -1, ..TokenInfo::zeroed() });
         self.decode_spans.resize(shape.decode_spans, Span::zeroed());
-        self.sampling.resize(shape.outputs, forced(0));
         self.output_tokens.resize(shape.outputs, 0);
         Ok(shape)
     }
@@ -224,13 +202,12 @@ impl BatchMetadata {
     }
 
     /// The metadata's parts, in the order of [`Layout`].
-    pub fn parts(&self) -> [&[u8]; 7] {
+    pub fn parts(&self) -> [&[u8]; 6] {
         [
             cast_slice(&self.tokens),
             cast_slice(&self.decode_spans),
             cast_slice(&self.prefill_spans),
             cast_slice(&self.work),
-            cast_slice(&self.sampling),
             cast_slice(&self.output_tokens),
             cast_slice(&self.lists),
         ]
@@ -239,7 +216,7 @@ impl BatchMetadata {
     /// Writes the `WorkInfo` of the newest output. Those of outputs without one are zero.
     fn add_work(&mut self, info: &BackendInfo, input: &WorkspaceInput<'_>) {
         let Some(workspace) = &info.options.workspace else { return };
-        self.work.resize((self.sampling.len() - 1) * work_words(workspace), 0);
+        self.work.resize((self.targets.len() - 1) * work_words(workspace), 0);
         let (entry, count) = input.entries.map_or((0, 0), |entries| {
             (entries.page as usize * PAGE_TOKENS + entries.first, entries.count)
         });
@@ -287,20 +264,24 @@ impl BatchMetadata {
             self.lists.extend([0, 32, 64, 96].map(|shift| (page.layers >> shift) as u32));
         }
 
-        let queries = seq.tokens.len() * spec.heads / spec.kv_heads;
-        let (spans, step) = match seq.tokens.len() {
+        // The prefill kernel sums in another order, so a deterministic step decodes each token.
+        let run = if info.options.deterministic { 1 } else { seq.tokens.len() };
+        let queries = run * spec.heads / spec.kv_heads;
+        let (spans, step) = match run {
             1 => (&mut self.decode_spans, 16),
             _ => (&mut self.prefill_spans, PREFILL_SPAN_QUERIES),
         };
-        spans.extend((0..queries).step_by(step).map(|first| Span {
-            first_token: self.tokens.len() as u32,
-            first_query: first as u32,
-            query_end: queries.min(first + step) as u32,
-            cache_index: seq.cache_index as u32,
-            pages,
-            virtual_first,
-            virtual_count: seq.virtual_pages.len() as u32,
-        }));
+        for token in (0..seq.tokens.len()).step_by(run) {
+            spans.extend((0..queries).step_by(step).map(|first| Span {
+                first_token: (self.tokens.len() + token) as u32,
+                first_query: first as u32,
+                query_end: queries.min(first + step) as u32,
+                cache_index: (seq.cache_index + token) as u32,
+                pages,
+                virtual_first,
+                virtual_count: seq.virtual_pages.len() as u32,
+            }));
+        }
     }
 
     fn add_tokens(
@@ -310,12 +291,11 @@ impl BatchMetadata {
         seq: &BatchEntry<'_>,
         number: usize,
     ) -> Result<()> {
-        let slot = &mut self.slots[seq.slot];
+        let slot = &mut self.steering[seq.slot];
         let (hooks, hidden) = (info.options.hooked_layers.len(), info.spec.hidden_size);
         let steered = seq.steering.iter().any(Option::is_some);
-        let steering = if steered { slot.steering(gpu, seq.steering, hooks, hidden)? } else { 0 };
-        let last =
-            seq.sampling.as_ref().map(|sampling| sampling_info(gpu, slot, sampling)).transpose()?;
+        let steering = if steered { slot.sync(gpu, seq.steering, hooks, hidden)? } else { 0 };
+        self.targets.extend(seq.outputs());
         for (index, &token) in seq.tokens.iter().enumerate() {
             let cache_index = seq.cache_index + index;
             let entry = |table: &[u32]| {
@@ -323,13 +303,11 @@ impl BatchMetadata {
                     (page as usize * PAGE_TOKENS + cache_index % PAGE_TOKENS) as i32
                 })
             };
-            let target = seq.targets.get(index).copied().map(forced);
-            let sampling = target.or(last.filter(|_| index + 1 == seq.tokens.len()));
-            let output = sampling.map_or(-1, |sampling| {
-                self.sampling.push(sampling);
+            let mut output = -1;
+            if index < seq.targets.len() || (seq.samples && index + 1 == seq.tokens.len()) {
+                output = self.output_tokens.len() as i32;
                 self.output_tokens.push(self.tokens.len() as u32);
-                self.sampling.len() as i32 - 1
-            });
+            }
             self.tokens.push(TokenInfo {
                 steering: if index >= seq.steered_from { steering } else { 0 },
                 token,
@@ -341,26 +319,4 @@ impl BatchMetadata {
         }
         Ok(())
     }
-}
-
-fn sampling_info(
-    gpu: &Arc<Gpu>,
-    slot: &mut SlotSettings,
-    sampling: &SamplingMetadata,
-) -> Result<SamplingInfo> {
-    if let Some(token) = sampling.forced {
-        return Ok(forced(token));
-    }
-    let bias = sampling.logit_bias.as_ref();
-    Ok(SamplingInfo {
-        logit_bias: bias.map_or(Ok(0), |bias| slot.logit_bias(gpu, bias))?,
-        mask: sampling.mask.as_ref().map_or(Ok(0), |mask| slot.mask(gpu, mask))?,
-        noise: sampling.noise,
-        bias_count: bias.map_or(0, |bias| bias.len() as u32),
-        forced: -1,
-        temperature: sampling.temperature,
-        top_p: sampling.top_p,
-        min_p: sampling.min_p,
-        top_k: sampling.top_k,
-    })
 }

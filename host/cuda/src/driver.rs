@@ -30,6 +30,12 @@ fn check(status: sys::CUresult) -> Result<()> {
     status.result().map_err(failure)
 }
 
+fn upload_on<T: Pod>(stream: &CudaStream, to: Address, values: &[T]) -> Result<()> {
+    let (from, bytes) = (values.as_ptr().cast(), size_of_val(values));
+    // SAFETY: the source is a live slice; the driver checks the device range.
+    check(unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes, stream.cu_stream()) })
+}
+
 /// How many GPUs the driver lists. The error says what is missing.
 pub fn device_count() -> Result<usize> {
     // SAFETY: loading the driver's library runs only its own initialisers.
@@ -70,10 +76,12 @@ pub fn identify(ordinal: usize) -> Result<Identity> {
     Ok(Identity { name: device::get_name(device).map_err(failure)?, sm: sm as u32, driver_version })
 }
 
-/// One device and one stream on it. Every method but `bind` needs the thread to be bound.
+/// One device and its stream of work. Every method but `bind` needs the thread to be bound.
 pub struct Gpu {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
+    /// For copies that need not wait for that work.
+    side: Arc<CudaStream>,
     pub chip: Chip,
     pub name: String,
     /// As in 13000.
@@ -95,7 +103,8 @@ impl Gpu {
             )? as usize,
         };
         let stream = context.new_stream().map_err(failure)?;
-        Ok(Arc::new(Self { context, stream, chip, name, driver_version }))
+        let side = context.new_stream().map_err(failure)?;
+        Ok(Arc::new(Self { context, stream, side, chip, name, driver_version }))
     }
 
     pub fn bind(&self) -> Result<()> {
@@ -124,15 +133,17 @@ impl Gpu {
     /// Queues a copy. Pageable memory is read before this returns; a [`Pinned`] buffer must stay
     /// unchanged until the stream is synchronised.
     pub fn upload<T: Pod>(&self, to: Address, values: &[T]) -> Result<()> {
-        // SAFETY: the source is a live slice; the driver checks the device range.
-        check(unsafe {
-            sys::cuMemcpyHtoDAsync_v2(
-                to,
-                values.as_ptr().cast(),
-                size_of_val(values),
-                self.stream(),
-            )
-        })
+        upload_on(&self.stream, to, values)
+    }
+
+    /// Starts a copy at once, beside the queued work, which must not touch its target.
+    pub fn upload_aside<T: Pod>(&self, to: Address, values: &[T]) -> Result<()> {
+        upload_on(&self.side, to, values)
+    }
+
+    /// Waits for those copies.
+    pub fn synchronize_aside(&self) -> Result<()> {
+        self.side.synchronize().map_err(failure)
     }
 
     /// Queues a copy from this or another device.
@@ -238,8 +249,8 @@ impl Buffer {
         }
         let buffer = Self { gpu: gpu.clone(), address, bytes };
         // SAFETY: the range was just allocated.
-        check(unsafe { sys::cuMemsetD8Async(address, 0, bytes, gpu.stream()) })?;
-        Ok(buffer)
+        check(unsafe { sys::cuMemsetD8Async(address, 0, bytes, gpu.side.cu_stream()) })?;
+        gpu.synchronize_aside().map(|()| buffer)
     }
 }
 

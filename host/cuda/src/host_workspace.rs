@@ -12,7 +12,7 @@ use crate::shard::Shard;
 fn numbered<'a>(batch: &'a [BatchEntry<'a>]) -> Vec<(usize, &'a WorkspaceInput<'a>)> {
     let mut outputs = 0;
     let number = |seq: &'a BatchEntry<'a>| {
-        outputs += seq.targets.len() + usize::from(seq.sampling.is_some());
+        outputs += seq.outputs().count();
         seq.workspace.as_ref().map(|workspace| (outputs - 1, workspace))
     };
     batch.iter().filter_map(number).collect()

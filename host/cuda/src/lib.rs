@@ -20,9 +20,10 @@ mod pass;
 mod placement;
 mod profile;
 mod readback;
-mod settings;
+mod sampling;
 mod shard;
 mod source;
+mod steering;
 mod taps;
 mod workspace;
 

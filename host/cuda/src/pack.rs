@@ -51,6 +51,14 @@ impl Codec {
         let (planes, high_words, scale_words) = self.parts();
         planes * 512 + high_words * 128 + scale_words * 32
     }
+
+    /// About what a chunk takes of a warp's registers. Four lanes each hold a copy of its scales.
+    pub fn held_bytes(self) -> usize {
+        match self {
+            Self::Q4 | Self::Q5 | Self::Q6 => self.chunk_bytes() + 3 * 32 * self.parts().2,
+            _ => self.chunk_bytes(),
+        }
+    }
 }
 
 /// Packs rows of one width, reusing its buffers. Inputs past that width stay zero.

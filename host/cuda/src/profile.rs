@@ -1,6 +1,6 @@
 //! Where a step's time goes.
 
-use ws_core::BatchEntry;
+use ws_core::{BatchEntry, SamplingMetadata};
 
 use crate::CudaBackend;
 use crate::driver::{Buffer, Result};
@@ -45,8 +45,11 @@ impl CudaBackend {
         let shard = &mut self.shards[0];
         let shape = shard.upload_batch(batch)?;
         shard.planner.overrides = overrides.clone();
-        let launches = shard.planner.plan(shape);
+        let mut launches = shard.planner.plan(shape);
         shard.planner.overrides.clear();
+        let rules = SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() };
+        let samples = batch.iter().filter(|entry| entry.samples).count();
+        launches.extend(shard.upload_rules(&vec![rules; samples])?);
         shard.kernels.prepare(&launches)?;
         let buffer = Buffer::new(&shard.gpu, 8 * launches.len())?;
         let graph = shard.gpu.capture(|| shard.kernels.queue(&launches, Some(buffer.address)))?;

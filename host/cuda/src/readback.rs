@@ -71,6 +71,12 @@ impl Readback {
         tokens
     }
 
+    pub fn set_clamped_tokens(&mut self, tokens: &[usize]) {
+        let flags = self.clamps.values();
+        flags.fill(0);
+        tokens.iter().for_each(|token| (flags[0], flags[1 + token]) = (1, 1));
+    }
+
     /// Drops what was fetched for the last step.
     pub fn begin(&mut self, outputs: usize) {
         (self.outputs, self.listed) = (outputs, 0);

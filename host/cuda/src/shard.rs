@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ws_core::{BackendError, BackendInfo, BatchEntry, CacheKind};
+use ws_core::{
+    BackendError, BackendInfo, BatchEntry, CacheKind, Output, SamplingMetadata, output_rules,
+};
 use ws_model::Weights;
 
 use crate::arena::Arena;
@@ -15,6 +17,7 @@ use crate::pages::PageRef;
 use crate::pass::{Planner, metadata_bytes};
 use crate::placement::ShardPlan;
 use crate::readback::Readback;
+use crate::sampling::SamplingTable;
 use crate::source::{Launch, Target, output_stride};
 use crate::taps::Taps;
 
@@ -25,6 +28,7 @@ pub struct Shard {
     pub kernels: KernelCache,
     metadata: BatchMetadata,
     staging: Pinned<u8>,
+    sampling: SamplingTable,
     pub readback: Readback,
     pub taps: Taps,
     pub encoders: Encoders,
@@ -51,6 +55,7 @@ impl Shard {
             kernels: KernelCache::new(&gpu, Target::new(info, part.chip))?,
             metadata: BatchMetadata::default(),
             staging: Pinned::new(&gpu, metadata_bytes(info))?,
+            sampling: SamplingTable::default(),
             planner,
             readback,
             taps: Taps::default(),
@@ -73,7 +78,7 @@ impl Shard {
         for (workspace, taps) in
             [false, true].into_iter().flat_map(|taps| workspaces.map(|it| (it, taps)))
         {
-            for seqs in 1..=planner.info.options.max_sequences {
+            for seqs in 1..=planner.info.options.max_outputs() {
                 let shape = Shape { workspace, taps, ..Shape::decode(&planner.info, seqs) };
                 if !self.graphs.contains_key(&shape) {
                     let launches = planner.plan(shape);
@@ -103,8 +108,8 @@ impl Shard {
         Ok(Shape { taps: self.taps.upload(&self.gpu, &self.planner, batch)?, ..shape })
     }
 
-    /// Runs the uploaded batch, and waits for it.
-    pub fn run(&mut self, shape: Shape) -> Result<()> {
+    /// Queues the uploaded batch's forward pass.
+    pub fn forward(&mut self, shape: Shape) -> Result<()> {
         match self.graphs.get(&shape).filter(|_| !self.taps.needs_previews()) {
             Some(graph) => graph.launch()?,
             None => {
@@ -113,8 +118,27 @@ impl Shard {
                 self.queue_with_previews(&launches)?;
             }
         }
-        self.readback.begin(self.metadata.outputs);
-        self.gpu.synchronize()
+        self.readback.begin(self.metadata.targets.len());
+        Ok(())
+    }
+
+    /// Sends the rules for the uploaded batch's samples, and returns the launches that apply them.
+    pub fn upload_rules(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Launch>> {
+        let rules = output_rules(&self.metadata.targets, rules)?;
+        self.gpu.bind()?;
+        if rules.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.sampling.upload(&self.gpu, self.planner.buffers.sampling, &rules)?;
+        Ok(self.planner.sample(rules.len()).into())
+    }
+
+    /// As [`ws_core::Backend::sample`], on the shard that has the head.
+    pub fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>> {
+        let launches = self.upload_rules(rules)?;
+        self.kernels.queue(&launches, None)?;
+        self.gpu.synchronize()?;
+        Ok(self.readback.outputs())
     }
 
     /// Queues a step's launches, and stops before each top-k SAE's clamps to find their floors.
@@ -141,12 +165,14 @@ impl Shard {
         let Planner { info: BackendInfo { spec, .. }, buffers, .. } = &self.planner;
         let (count, stride) = (rows.len() / spec.hidden_size, output_stride(spec.vocab_size));
         self.gpu.bind()?;
+        self.gpu.synchronize()?;
+        let of_step = self.readback.take_clamped_tokens();
         self.gpu.upload(buffers.residual, rows)?;
         self.kernels.queue(&self.planner.unembed(count), None)?;
         let mut padded = vec![0.0; count * stride];
         self.gpu.download(buffers.tempered, &mut padded)?;
-        // These flags are no sequence's.
-        self.readback.take_clamped_tokens();
+        // The flags that were just set are no sequence's.
+        self.readback.set_clamped_tokens(&of_step);
         Ok(padded.chunks(stride).flat_map(|row| &row[..spec.vocab_size]).copied().collect())
     }
 

@@ -35,6 +35,7 @@ pub enum File {
     Norm,
     Route,
     Gemv,
+    GemvStream,
     Gemm,
     Experts,
     AttentionDecode,
@@ -68,6 +69,7 @@ impl File {
             Self::Norm => texts!("workspace.cuh", "quads.cuh", "norm.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
+            Self::GemvStream => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv_stream.cu"),
             Self::Gemm => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemm.cu"),
             Self::Experts => texts!("codec.cuh", "routing.cuh", "bulk.cuh", "experts.cu"),
             Self::AttentionDecode => {
@@ -149,6 +151,7 @@ impl Target {
         };
         let mut prelude = defines(&[
             ("HOPPER", hopper.into()),
+            ("DETERMINISTIC", info.options.deterministic.into()),
             ("VOCAB", spec.vocab_size),
             ("LOGIT_STRIDE", output_stride(spec.vocab_size)),
             ("HIDDEN", spec.hidden_size),
@@ -176,8 +179,10 @@ impl Target {
         let architecture =
             format!("--gpu-architecture=sm_{}{}", chip.sm, if hopper { "a" } else { "" });
         let options = [&architecture, "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177"];
+        // Two kernels could fuse one expression's multiplications and additions differently.
+        let unfused = info.options.deterministic.then_some("--fmad=false");
         Self {
-            options: options.map(String::from).into(),
+            options: options.into_iter().chain(unfused).map(String::from).collect(),
             prelude,
             workspace_defines: workspace_defines(info),
             hopper,

@@ -33,11 +33,11 @@ struct TapInfo {
 
 /// Where the taps start in their table, after each batch entry's first index.
 pub fn taps_offset(info: &BackendInfo) -> usize {
-    4 * (info.options.max_sequences + 1).next_multiple_of(4)
+    4 * (info.options.max_outputs() + 1).next_multiple_of(4)
 }
 
 pub fn table_bytes(info: &BackendInfo) -> usize {
-    taps_offset(info) + info.options.max_sequences * MAX_TAPS * size_of::<TapInfo>()
+    taps_offset(info) + info.options.max_outputs() * MAX_TAPS * size_of::<TapInfo>()
 }
 
 /// Device copies of vectors, each kept for as long as its `Arc` lives.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use ws_core::{Backend, BackendError, BackendInfo, BatchEntry, Output, Token, lock};
+use ws_core::{Backend, BackendError, BackendInfo, BatchEntry, Token, lock};
 
 #[derive(Clone)]
 pub(crate) struct Device {
@@ -30,16 +30,16 @@ impl Device {
         lock(&self.backend)
     }
 
-    /// Runs a step, which overwrites the last one's outputs. Those that a guest may still read are
+    /// Begins a step, which overwrites the last one's outputs. Those that a guest may still read are
     /// copied to the host first.
-    pub fn step(&self, batch: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
+    pub fn forward(&self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError> {
         for reader in lock(&self.readers).drain(..).filter_map(|reader| reader.upgrade()) {
             let source = &mut *lock(&reader);
             let hooks = 0..self.info.options.hooked_layers.len();
             let residuals = hooks.map(|hook| source.residual(hook)).collect::<Result<_, _>>()?;
             *source = Source::Host { top: source.top(u8::MAX.into())?, residuals };
         }
-        self.backend().step(batch)
+        self.backend().forward(batch)
     }
 
     /// `index` counts the last step's outputs.

@@ -148,6 +148,7 @@ impl Engine {
             return Err(Error::Invalid { field: "prompt", message: "the prompt is empty".into() });
         }
         request.prompt.iter().try_for_each(|&token| known("prompt", token))?;
+        request.prediction.iter().try_for_each(|&token| known("prediction", token))?;
         let bias = &request.sampling.logit_bias;
         bias.iter().try_for_each(|&(token, _)| known("logit_bias", token))?;
         request.control.check_taps(request.prompt.len(), request.max_tokens)?;

@@ -62,6 +62,9 @@ pub struct Outcome {
     pub tokens: Vec<Token>,
     /// Tokens that were generated and left out: those of other branches, and of refused calls.
     pub discarded_tokens: usize,
+    /// The prediction's tokens that the reply holds, and those that it does not. Both are 0 if the
+    /// prediction was not used.
+    pub predicted_tokens: (usize, usize),
     /// The host's limits that affected the turn.
     pub warnings: Vec<Warning>,
     /// Prompt tokens that came from the prefix cache.

@@ -8,6 +8,7 @@ use ws_core::reply::{Place, Section};
 use crate::control::{StepKind, StepView};
 use crate::device::OutputReader;
 use crate::tokens::SequenceTokens;
+use crate::workspace_step::uses_adapter;
 use crate::{ControlHandle, Controller, Error, Finish, Gate, TraceStep};
 
 /// The log target that gets a line for every step of every sequence.
@@ -54,6 +55,11 @@ impl Guests {
             && self.controllers.iter().all(|link| link.controller.is_trivial())
     }
 
+    pub fn read_device(&self) -> bool {
+        self.gate.iter().any(|gate| gate.reads_device())
+            || self.controllers.iter().any(|link| link.controller.reads_device())
+    }
+
     /// Copies of them all, which act on `branch`.
     pub fn fork(&self, branch: &ControlHandle) -> Result<Self, Error> {
         let gate = self.gate.as_ref();
@@ -77,6 +83,8 @@ impl Guests {
             member.settings.forced.pop_front();
         }
         let actions = take(&mut state.early_actions);
+        let is_moved = gate.is_some_and(|gate| gate != state.workspace.carried.strength);
+        state.chain.stale.workspace |= is_moved && uses_adapter(control);
         let workspace = &mut state.workspace;
         workspace.carried.strength = gate.unwrap_or(workspace.carried.strength);
         if control.is_traced() || tracing::enabled!(target: STEP_LOG, tracing::Level::DEBUG) {

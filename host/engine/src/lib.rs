@@ -7,6 +7,7 @@ mod cache;
 mod channel;
 mod control;
 mod device;
+mod draft;
 mod engine;
 mod error;
 mod event;

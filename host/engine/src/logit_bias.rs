@@ -17,10 +17,20 @@ pub(crate) struct LogitBias {
 }
 
 impl LogitBias {
-    pub fn set_controller_bias(&mut self, mut bias: Vec<(Token, f32)>) {
+    /// True if that is a change.
+    pub fn set_controller_bias(&mut self, mut bias: Vec<(Token, f32)>) -> bool {
         bias.sort_by_key(|&(token, _)| token);
-        self.controller = bias;
-        self.sum = None;
+        let is_new = bias != self.controller;
+        if is_new {
+            (self.controller, self.sum) = (bias, None);
+        }
+        is_new
+    }
+
+    /// Whether the request or a controller biases against a token.
+    pub fn discourages(&self, sampling: &SamplingParams, token: Token) -> bool {
+        let mut biases = self.controller.iter().chain(&sampling.logit_bias);
+        biases.any(|&(biased, offset)| biased == token && offset < 0.0)
     }
 
     /// Counts a generated token (+1), or takes a rewound one back (-1).

@@ -26,6 +26,10 @@ pub struct EngineOptions {
     pub keep_first: usize,
     /// Host memory for the pages of preempted sequences and of expired texts; 0 spills nothing.
     pub spill_bytes: u64,
+    /// Whether steps verify drafts. Forced tokens share a step either way.
+    pub drafts: bool,
+    /// Whether guests handle a token while its forward pass runs. That gains only on a GPU.
+    pub overlap: bool,
 }
 
 /// What happens when a sequence outgrows the context.
@@ -51,6 +55,8 @@ impl Default for EngineOptions {
             window: None,
             keep_first: 256,
             spill_bytes: 0,
+            drafts: true,
+            overlap: false,
         }
     }
 }

@@ -26,6 +26,11 @@ pub trait Controller: Send {
     fn is_trivial(&self) -> bool {
         false
     }
+    /// Whether it may call [`ControlHandle::top`], `residual`, `lens` or `features`. If not, it can
+    /// run while the device does.
+    fn reads_device(&self) -> bool {
+        true
+    }
 }
 
 /// Decides how strongly the adapter writes to one sequence.
@@ -43,6 +48,10 @@ pub trait Gate: Send {
     /// As [`Controller::is_trivial`].
     fn is_trivial(&self) -> bool {
         false
+    }
+    /// As [`Controller::reads_device`].
+    fn reads_device(&self) -> bool {
+        true
     }
 }
 

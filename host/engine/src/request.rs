@@ -63,6 +63,8 @@ pub struct Request {
     pub deadline: Option<Instant>,
     /// How tokens are picked.
     pub sampling: SamplingParams,
+    /// What the client expects the reply to be. It changes only how long that takes.
+    pub prediction: Vec<Token>,
     /// Tokens that end the turn. They are delivered like any other.
     pub stop_tokens: Vec<Token>,
     /// Alternatives to report with each token.
@@ -100,6 +102,7 @@ impl Request {
             evicted: 0,
             deadline: None,
             sampling: SamplingParams::default(),
+            prediction: Vec::new(),
             stop_tokens: Vec::new(),
             top_logprobs: 0,
             score_prompt: false,

@@ -44,6 +44,10 @@ pub struct Stats {
     pub cached_tokens: u64,
     /// Tokens sampled, the rewound ones included.
     pub generated_tokens: u64,
+    /// Drafted and forced tokens that a step ran before they were sampled.
+    pub guessed_tokens: u64,
+    /// Those of them that saved a step.
+    pub verified_tokens: u64,
 }
 
 /// What the scheduler publishes.

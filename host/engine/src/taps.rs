@@ -47,10 +47,10 @@ impl SequenceTaps {
         Self { edits: Arc::default(), first_edited: usize::MAX, have_changed: false, read_until: 0 }
     }
 
-    /// Replaces the edits, for the passes from position `from` on.
-    pub fn set_edits(&mut self, edits: Vec<Edit>, from: usize, prompt: usize) {
+    /// Replaces the edits, for the passes from position `from` on. True if that is a change.
+    pub fn set_edits(&mut self, edits: Vec<Edit>, from: usize, prompt: usize) -> bool {
         if *self.edits == *edits {
-            return;
+            return false;
         }
         let first_of = |edit: &Edit| match &edit.positions {
             Positions::All => Some(0),
@@ -61,6 +61,7 @@ impl SequenceTaps {
         self.first_edited = self.first_edited.min(first.max(from));
         self.have_changed |= from > 0;
         self.edits = edits.into();
+        true
     }
 
     /// Whether some edit leaves out the prompt without naming its positions.
@@ -171,5 +172,10 @@ impl SequenceTaps {
 impl TapPlan {
     pub fn num_readings(&self) -> usize {
         self.readings.len()
+    }
+
+    /// Files what the taps of a reply's token read.
+    pub fn file(&self, values: Vec<Vec<f32>>, readouts: &mut [Readout]) {
+        self.readings.iter().zip(values).for_each(|(it, values)| readouts[it.0].step = values);
     }
 }

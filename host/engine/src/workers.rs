@@ -21,10 +21,13 @@ const QUICK: Duration = Duration::from_micros(250);
 const THREAD_WORK: Duration = Duration::from_micros(100);
 /// The least that the engine waits for quick guests.
 const PATIENCE: Duration = Duration::from_millis(2);
-/// Guests may delay the batch by a step's time divided by this.
-const STEP_SHARE: u32 = 8;
 /// The niceness of slow guests' threads, which leaves each a tenth of another thread's share.
 const SLOW_NICENESS: libc::c_int = 10;
+
+/// Whether the engine waits for a request's guests, if they may take this part of a step's time.
+pub(crate) fn is_quick(group: &SequenceGroup, share: Duration) -> bool {
+    group.guest_time <= share.max(QUICK)
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pace {
@@ -74,16 +77,16 @@ impl Workers {
         Self { shared: Arc::new(Shared { state, work, all_done, engine }), cores, away: 0 }
     }
 
-    /// Runs these requests' guests, and returns when the quick ones are done or overdue. `step` is
-    /// the time that the last step took.
-    pub fn run(&mut self, groups: Vec<SequenceGroup>, step: Duration) {
+    /// Runs these requests' guests, and returns when the quick ones are done or overdue. `share` is
+    /// the part of a step's time that they may take.
+    pub fn run(&mut self, groups: Vec<SequenceGroup>, share: Duration) {
         if groups.is_empty() {
             return;
         }
         self.away += groups.len();
-        let (shared, share) = (&self.shared, step / STEP_SHARE);
+        let shared = &self.shared;
         let (quick, slow): (Vec<_>, Vec<_>) =
-            groups.into_iter().partition(|group| group.guest_time <= share.max(QUICK));
+            groups.into_iter().partition(|group| is_quick(group, share));
         let expected: Duration = quick.iter().map(|group| group.guest_time).sum();
         let threads = (1 + expected.div_duration_f32(THREAD_WORK) as usize).min(self.cores);
         let counts = [(Pace::Quick, threads.min(quick.len())), (Pace::Slow, slow.len())];

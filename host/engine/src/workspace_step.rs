@@ -27,12 +27,12 @@ pub(crate) fn uses_adapter(control: &ControlHandle) -> bool {
 }
 
 impl WorkspaceStep {
-    /// Plans the pass of the sequence's newest token; none if the workspace has no part in it.
+    /// Plans the pass of the token at `cache_index`; none if the workspace has no part in it.
     pub fn plan(
         control: &ControlHandle,
         kv: &mut SequenceKv,
         cache: &mut KvCache,
-        step: u32,
+        (step, cache_index): (u32, usize),
         steered: bool,
     ) -> Result<Option<Self>, OutOfPages> {
         let (hooks, adapted) = (control.hooks(), uses_adapter(control));
@@ -44,7 +44,6 @@ impl WorkspaceStep {
             return Ok(None);
         };
         let ttl_steps = state.chain.ttl_steps().unwrap_or(hooks.ttl_steps);
-        let cache_index = kv.tokens.len() - 1;
         let scaled = |on: bool, strength: f32| match adapted && on && strength > 0.0 {
             true => {
                 (0..weights.layers.len()).map(|hook| state.chain.gain(hook) * strength).collect()

@@ -56,6 +56,7 @@ pub(crate) enum Call {
     Allow(Option<Vec<u32>>),
     Temperature(Float),
     Force(Vec<Token>),
+    Draft(Vec<Token>),
     Withhold(u32),
     Rewind(u32),
     Ask(String),
@@ -101,7 +102,9 @@ impl Call {
 
     /// Whether it changes the reply or the memory.
     pub fn is_decision(&self) -> bool {
-        !(self.is_observation() || self.is_constant() || matches!(self, Self::Note(..)))
+        !(self.is_observation()
+            || self.is_constant()
+            || matches!(self, Self::Note(..) | Self::Draft(_)))
     }
 
     /// The call's charge against the budget for host data: the size of its arguments, or more if
@@ -118,7 +121,9 @@ impl Call {
             // one.
             Self::Residual(_) => 32 << 10,
             Self::Allow(mask) => mask.as_deref().map_or(0, |mask| size_of_val(mask).max(32 << 10)),
-            Self::Spell(tokens) | Self::Force(tokens) => 4 * size_of_val(tokens.as_slice()),
+            Self::Spell(tokens) | Self::Force(tokens) | Self::Draft(tokens) => {
+                4 * size_of_val(tokens.as_slice())
+            }
             Self::Bias(offsets) => size_of_val(offsets.as_slice()),
             Self::Steer(_, direction) => direction.as_deref().map_or(0, size_of_val),
             Self::Offer(features) => size_of_val(features.as_slice()),

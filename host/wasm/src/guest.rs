@@ -100,8 +100,7 @@ impl Guest {
     }
 
     fn imports_any(&self, names: &[&str]) -> bool {
-        let is_named = |function: &String| names.contains(&function.as_str());
-        self.program.linked().is_ok_and(|linked| linked.functions.iter().any(is_named))
+        self.program.linked().is_ok_and(|linked| linked.imports_any(names))
     }
 
     /// Makes an instance and runs its `start` on `options`, a JSON object. It blocks.
@@ -232,6 +231,10 @@ impl Controller for Instance {
     fn is_trivial(&self) -> bool {
         self.is_trivial
     }
+
+    fn reads_device(&self) -> bool {
+        self.reads_device
+    }
 }
 
 impl Searcher for Instance {
@@ -266,6 +269,10 @@ impl Gate for Instance {
 
     fn is_trivial(&self) -> bool {
         self.is_trivial
+    }
+
+    fn reads_device(&self) -> bool {
+        self.reads_device
     }
 }
 

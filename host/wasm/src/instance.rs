@@ -25,6 +25,8 @@ pub(crate) struct Instance {
     pub name: Arc<str>,
     /// Whether each call is known to take microseconds.
     pub is_trivial: bool,
+    /// Whether it imports a function that needs the device.
+    pub reads_device: bool,
     limits: Limits,
     store: Store<State>,
     lifecycle: lifecycle::Guest,
@@ -51,9 +53,10 @@ impl Instance {
         store.epoch_deadline_callback(|mut store| {
             store.data_mut().meter.tick().map(|()| UpdateDeadline::Continue(1))
         });
+        let reads_device = linked.imports_any(&["top", "residual", "lens", "features"]);
         match instantiate(&mut store, linked, &limits) {
             Ok((lifecycle, world)) => {
-                Ok(Self { name, is_trivial: false, limits, store, lifecycle, world })
+                Ok(Self { name, is_trivial: false, reads_device, limits, store, lifecycle, world })
             }
             Err(error) if error.is::<PoolConcurrencyLimitError>() => {
                 Err(Error::Overloaded(name.to_string()))

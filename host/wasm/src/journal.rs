@@ -178,6 +178,10 @@ impl Controller for Journaled {
     fn fork(&self, branch: &ControlHandle) -> Result<Box<dyn Controller>, Fault> {
         Ok(Box::new(self.copy(branch)?))
     }
+
+    fn reads_device(&self) -> bool {
+        self.instance.reads_device
+    }
 }
 
 impl Gate for Journaled {

@@ -33,6 +33,10 @@ pub(crate) enum WorldIndices {
 }
 
 impl Linked {
+    pub fn imports_any(&self, names: &[&str]) -> bool {
+        self.functions.iter().any(|function| names.contains(&function.as_str()))
+    }
+
     pub fn new(bytes: &[u8]) -> Result<Self, Error> {
         let Runtime { engine, linker } = Runtime::get()?;
         let component = Component::from_binary(engine, &as_component(engine, bytes)?)

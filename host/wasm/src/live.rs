@@ -80,6 +80,7 @@ impl Imports for LiveImports {
             }
             Call::Allow(mask) => control.allow(mask).map(nothing),
             Call::Temperature(value) => control.temperature(value.0).map(nothing),
+            Call::Draft(tokens) => control.draft(tokens).map(nothing),
             Call::Force(tokens) => control.force(tokens).map(nothing),
             Call::Withhold(count) => control.withhold(count).map(nothing),
             Call::Rewind(count) => Ok(Value::Count(control.rewind(count))),

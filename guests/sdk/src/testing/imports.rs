@@ -191,6 +191,10 @@ pub fn force(tokens: &[Token]) {
     });
 }
 
+pub fn draft(tokens: &[Token]) {
+    import("draft", World::Controller, |turn| check_tokens(turn, tokens));
+}
+
 pub fn withhold(count: u32) {
     import("withhold", World::Controller, |turn| {
         if turn.started {

@@ -5,7 +5,7 @@ pub use super::base::ws::host::activations::{
     control_vector, features, layers, lens, prompt_reading, prompt_tokens, reading,
 };
 pub use super::base::ws::host::decode::{
-    allow, ask, bias, force, halt, rewind, temperature, withhold,
+    allow, ask, bias, draft, force, halt, rewind, temperature, withhold,
 };
 pub use super::base::ws::host::memory::{recall, remember};
 pub use super::base::ws::host::observe::{

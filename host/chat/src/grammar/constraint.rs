@@ -4,6 +4,8 @@ use llguidance::Matcher;
 use ws_core::Token;
 use ws_core::policy::Constraint;
 
+use super::vocabulary::spell_prefix;
+
 const MAX_LINE_BYTES: usize = 400;
 /// llguidance messages that a client could not act on, each with its replacement.
 const REWORDED: [(&str, &str); 3] = [
@@ -53,6 +55,18 @@ impl Constraint for ReplyConstraint {
             *word = if may_end { *word | bit } else { *word & !bit };
         }
         Ok(Some(words))
+    }
+
+    fn forced(&self) -> Vec<Token> {
+        // Asking changes a matcher, and the masks that it then gives.
+        let mut matcher = self.matcher.clone();
+        let (bytes, Ok(vocabulary)) = (matcher.compute_ff_bytes(), matcher.tok_env()) else {
+            return Vec::new();
+        };
+        let tokens = spell_prefix(&*vocabulary, &bytes).into_iter();
+        let mut tokens: Vec<_> = tokens.take_while(|it| !self.stop_tokens.contains(it)).collect();
+        tokens.truncate(self.matcher.clone().try_consume_tokens(&tokens).unwrap_or(0));
+        tokens
     }
 
     fn push(&mut self, token: Token) -> Result<(), String> {

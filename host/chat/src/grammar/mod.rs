@@ -3,13 +3,14 @@
 mod constraint;
 mod lark;
 mod schema;
+mod vocabulary;
 
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 pub(crate) use constraint::ReplyConstraint;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use serde::{Deserialize, Serialize};
 use ws_core::Token;
@@ -17,11 +18,10 @@ use ws_tokenizer::Tokenizer;
 
 use self::lark::ReplyShape;
 use self::schema::{MAX_OPTIONAL, Schema};
+use self::vocabulary::Vocabulary;
 use crate::reply::Syntax;
 use crate::{Conversation, Error, ResponseFormat, Tool, ToolChoice};
 
-/// The trie cannot hold a longer token.
-const MAX_TOKEN_BYTES: usize = 1000;
 /// Enough for a chain of about two thousand `$ref`s.
 const TRIAL_STACK_BYTES: usize = 32 << 20;
 
@@ -87,7 +87,7 @@ impl Schemas {
     /// Compiles the schemas on half the usual stack and with no model. If this returns at all,
     /// preparing the request will not crash either. The result holds the grammar's memory.
     pub fn trial(&self) -> Result<impl Sized, Error> {
-        let tokenizer = Tokenizer::of_bytes(&["<end>"], &["<end>"], None);
+        let tokenizer = Arc::new(Tokenizer::of_bytes(&["<end>"], &["<end>"], None));
         let factory = build_factory(&tokenizer, tokenizer.stop_tokens())
             .map_err(|cause| Error::new(&self.field, cause))?;
         let names = self.schemas.iter().filter_map(|schema| schema.grammar.name.as_deref());
@@ -145,21 +145,11 @@ fn constraining_field(conversation: &Conversation, syntax: Syntax) -> Option<&'s
     }
 }
 
-fn build_factory(tokenizer: &Tokenizer, stop_tokens: &[Token]) -> Result<ParserFactory, String> {
-    let size = tokenizer.vocab_size() as u32;
-    let words: Vec<Vec<u8>> = (0..size)
-        .map(|token| match tokenizer.bytes(token) {
-            bytes if bytes.len() > MAX_TOKEN_BYTES => Vec::new(),
-            // The prefix keeps a control token from matching text.
-            bytes if tokenizer.is_special(token) || stop_tokens.contains(&token) => {
-                [&[TokTrie::SPECIAL_TOKEN_MARKER][..], bytes].concat()
-            }
-            bytes => bytes.to_vec(),
-        })
-        .collect();
-    let end = stop_tokens.iter().copied().find(|&token| token < size).unwrap_or(INVALID_TOKEN);
-    let trie = TokTrie::from(&TokRxInfo::new(size, end), &words);
-    let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+fn build_factory(
+    tokenizer: &Arc<Tokenizer>,
+    stop_tokens: &[Token],
+) -> Result<ParserFactory, String> {
+    let environment: TokEnv = Arc::new(Vocabulary::new(tokenizer.clone(), stop_tokens));
     let mut factory = ParserFactory::new_simple(&environment).map_err(constraint::cause)?;
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;

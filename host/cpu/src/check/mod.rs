@@ -47,9 +47,12 @@ pub(crate) fn step(info: &BackendInfo, batch: &[BatchEntry<'_>]) -> Result<(), B
     let limit = info.options.max_outputs();
     require!(outputs <= limit, "expected at most {limit} outputs in a step, found {outputs}");
     let mut slots = HashSet::new();
+    let mut end = None;
     for seq in batch {
         index("slot", seq.slot, info.options.max_sequences)?;
-        require!(slots.insert(seq.slot), "two rows have slot {}", seq.slot);
+        let carries_on = end == Some((seq.slot, seq.cache_index)) && info.spec.student.is_none();
+        require!(slots.insert(seq.slot) || carries_on, "two rows have slot {}", seq.slot);
+        end = Some((seq.slot, seq.cache_index + seq.tokens.len()));
         contents(&info.spec, seq)?;
         pages(info, seq)?;
         workspace::input(info, seq)?;
@@ -88,7 +91,7 @@ pub(crate) fn index(what: &str, found: usize, count: usize) -> Result<(), Backen
 }
 
 fn count_outputs(seq: &BatchEntry<'_>) -> usize {
-    seq.targets.len() + usize::from(seq.sampling.is_some())
+    seq.targets.len() + usize::from(seq.samples)
 }
 
 fn token(spec: &ModelSpec, token: Token) -> Result<(), BackendError> {
@@ -114,10 +117,10 @@ fn contents(spec: &ModelSpec, seq: &BatchEntry<'_>) -> Result<(), BackendError> 
         let (width, found) = (spec.hidden_size, direction.len());
         require!(found == width, "expected a direction of {width} numbers, found {found}");
     }
-    seq.sampling.as_ref().map_or(Ok(()), |wanted| sampling(spec, wanted))
+    Ok(())
 }
 
-fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<(), BackendError> {
+pub(crate) fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<(), BackendError> {
     let logit_bias = sampling.logit_bias.as_deref().unwrap_or_default();
     let mut named = logit_bias.iter().map(|&(id, _)| id).chain(sampling.forced);
     named.try_for_each(|id| token(spec, id))?;

@@ -53,7 +53,7 @@ pub(super) fn input(info: &BackendInfo, seq: &BatchEntry<'_>) -> Result<(), Back
     let Some(workspace) = info.options.workspace.as_deref() else {
         return Err(BackendError::Unsupported("this backend has no workspace".to_owned()));
     };
-    require!(seq.sampling.is_some(), "a row that runs the workspace has no draw");
+    require!(seq.samples, "a row that runs the workspace has no draw");
     size("slots", inputs.slots, workspace.initial.len())?;
     let (probe_dim, found) = (workspace.shape.probe_dim, inputs.offers.len());
     require!(

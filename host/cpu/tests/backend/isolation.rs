@@ -42,7 +42,7 @@ fn no_token_attends_to_its_future() {
                     full_pages: &pages,
                     window_pages: &pages,
                     targets: &targets,
-                    sampling: None,
+                    samples: false,
                     ..seq(&tokens, 0)
                 };
                 backend.step(&[scored]).unwrap()

@@ -16,7 +16,7 @@ fn a_prompt_in_chunks_scores_as_it_does_whole_across_the_window_edge() {
     for spec in [gpt_oss(), synth::tiny_llama()] {
         let scoring = |start: usize, end: usize| BatchEntry {
             targets: &tokens[start + 1..=end],
-            sampling: None,
+            samples: false,
             ..seq(&tokens[start..end], start)
         };
         let whole = exact(&spec).step(&[scoring(0, 60)]).unwrap();
@@ -34,7 +34,7 @@ fn window_pages_behind_the_window_are_never_read() {
     let expected = exact(&spec).step(&[seq(&tokens, 0)]).unwrap();
     let mut backend = exact(&spec);
     assert!(
-        backend.step(&[BatchEntry { sampling: None, ..seq(&tokens[..99], 0) }]).unwrap().is_empty()
+        backend.step(&[BatchEntry { samples: false, ..seq(&tokens[..99], 0) }]).unwrap().is_empty()
     );
     let window_pages = &[PageId::MAX, PageId::MAX, PAGES[2], PAGES[3]];
     assert_same(
@@ -78,7 +78,7 @@ fn pages_given_as_virtual_read_as_the_sequences_own() {
 #[test]
 fn fast_stays_near_exact_on_any_number_of_threads() {
     let (spec, tokens) = (synth::tiny_llama(), prompt(41, 5));
-    let batch = [BatchEntry { targets: &tokens[1..], sampling: None, ..seq(&tokens[..40], 0) }];
+    let batch = [BatchEntry { targets: &tokens[1..], samples: false, ..seq(&tokens[..40], 0) }];
     let expected = exact(&spec).step(&batch).unwrap();
     let found = start(&spec, Precision::Fast, 1).step(&batch).unwrap();
     assert_eq!(start(&spec, Precision::Fast, 3).step(&batch).unwrap(), found);
@@ -146,8 +146,8 @@ fn outputs_and_top_give_the_models_own_logprobs() {
     for sampling in
         [pushed, SamplingMetadata { forced: Some(token), ..SamplingMetadata::default() }]
     {
-        let found =
-            backend.step(&[BatchEntry { sampling: Some(sampling), ..seq(&tokens, 0) }]).unwrap();
+        backend.forward(&[seq(&tokens, 0)]).unwrap();
+        let found = backend.sample(&[sampling]).unwrap();
         assert_same(&found, &[Output { token, logprob, entropy: greedy.entropy }]);
     }
 }
@@ -164,7 +164,6 @@ fn an_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
         (BatchEntry { full_pages: &[0], ..seq(&tokens, 0) }, "page table"),
         (BatchEntry { window_pages: &[0, PageId::MAX], ..seq(&tokens, 0) }, "window page"),
         (BatchEntry { targets: &tokens, ..seq(&tokens, 0) }, "outputs"),
-        (BatchEntry { sampling: Some(short_mask), ..seq(&tokens, 0) }, "mask"),
     ];
     for (seq, cause) in cases {
         let message = backend.step(&[seq]).unwrap_err().to_string();
@@ -172,4 +171,7 @@ fn an_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause() {
     }
     assert!(backend.top(0, 1).is_err());
     assert!(backend.residual(0, 0).is_err());
+    backend.forward(&[seq(&tokens, 0)]).unwrap();
+    assert!(backend.sample(&[short_mask]).unwrap_err().to_string().contains("mask"));
+    assert!(backend.sample(&[]).unwrap_err().to_string().contains("rules for 1 samples"));
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ws_core::{
     Backend, BackendOptions, BatchEntry, CacheKind, Entries, ModelSpec, Output, PageId, Pairing,
-    Rope, SamplingMetadata, Token, VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
+    Rope, Token, VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::synth::{self, SynthOptions};
@@ -77,7 +77,7 @@ pub fn seq(tokens: &[Token], cache_index: usize) -> BatchEntry<'_> {
         position: cache_index,
         full_pages: PAGES,
         window_pages: PAGES,
-        sampling: Some(SamplingMetadata::default()),
+        samples: true,
         ..BatchEntry::default()
     }
 }

@@ -235,7 +235,7 @@ fn a_workspace_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause
     let placed = |entries| with(WorkspaceInput { entries: Some(entries), ..good.clone() });
     let everywhere = [VirtualPage { layers: u128::MAX, ..shown(0)[0] }];
     let cases = [
-        (BatchEntry { sampling: None, ..with(good.clone()) }, "no draw"),
+        (BatchEntry { samples: false, ..with(good.clone()) }, "no draw"),
         (BatchEntry { tokens: &[1, 2], ..with(good.clone()) }, "one token"),
         (BatchEntry { virtual_pages: &everywhere, ..seq(&[1], 0) }, "hooked layers"),
         (with(WorkspaceInput { slots: &[0.0], ..good.clone() }), "slots"),

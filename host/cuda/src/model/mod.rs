@@ -29,6 +29,11 @@ pub struct DeviceMatrix {
 }
 
 impl DeviceMatrix {
+    /// Of one expert's weights.
+    pub fn bytes(&self) -> usize {
+        self.tiles() * self.chunks * self.codec.chunk_bytes()
+    }
+
     pub fn tiles(&self) -> usize {
         self.rows.div_ceil(TILE)
     }

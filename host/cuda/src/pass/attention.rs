@@ -17,7 +17,7 @@ const SPLITS_FOR_MANY_UNITS: usize = 4;
 
 /// The most partial results that a step of up to `units` units leaves.
 pub fn attention_partials(units: usize) -> usize {
-    (units * SPLITS_FOR_MANY_UNITS).max(FEW_UNITS * SPLITS_FOR_FEW_UNITS)
+    (units * SPLITS_FOR_MANY_UNITS).max(THIN_UNITS * SPLITS_FOR_FEW_UNITS)
 }
 
 impl Pass<'_> {
@@ -39,13 +39,17 @@ impl Pass<'_> {
             let (spans, pages) = (self.shape.decode_spans, window / 32 + 1);
             let units = spans.next_power_of_two() * spec.kv_heads;
             let (thin, crowded) = (units <= THIN_UNITS, units > CROWDED_UNITS);
-            let warps =
-                self.tuned(stage, "attention_warps", pages.min(if crowded { 2 } else { 8 }));
-            let pages_per_split =
-                warps * self.tuned(stage, "warp_pages", if thin { 1 } else { 24 / warps });
-            let splits =
-                if units <= FEW_UNITS { SPLITS_FOR_FEW_UNITS } else { SPLITS_FOR_MANY_UNITS };
-            let splits = splits.min(pages.div_ceil(pages_per_split));
+            // A deterministic step divides a sequence's pages as if it were alone.
+            let alone = self.is_deterministic();
+            let warps = pages.min(if crowded && !alone { 2 } else { 8 });
+            let warps = self.tuned(stage, "attention_warps", warps);
+            let warp_pages = if thin || alone { 1 } else { 24 / warps };
+            let pages_per_split = warps * self.tuned(stage, "warp_pages", warp_pages);
+            let splits = match units <= FEW_UNITS || alone {
+                true => SPLITS_FOR_FEW_UNITS,
+                false => SPLITS_FOR_MANY_UNITS,
+            };
+            let (splits, in_turn) = (splits.min(pages.div_ceil(pages_per_split)), alone && !thin);
             let merged_later =
                 self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());
             let halves = if spec.heads / spec.kv_heads > 8 { 2 } else { 1 };
@@ -55,12 +59,15 @@ impl Pass<'_> {
                 ("WARPS", warps),
                 ("MERGED_LATER", merged_later),
                 ("SECOND_EARLY", (!crowded).into()),
+                ("IN_TURN", in_turn.into()),
             ];
-            let mut kernel =
-                Kernel::new(File::AttentionDecode, 32 * warps, &[shared, own].concat());
-            kernel.shared_bytes = warps * 8 * halves * (spec.head_dim + 2) * 4;
+            let defines = [&shared[..], &own].concat();
+            let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps, &defines);
+            let folded = if in_turn { 2 * spec.head_dim } else { 0 };
+            kernel.shared_bytes = 8 * halves * (warps * (spec.head_dim + 2) + folded) * 4;
             let args = args(self.layout.decode_spans, pages_per_split);
-            self.push(stage, kernel, [spec.kv_heads, spans, splits], args.clone());
+            let grid = [spec.kv_heads, spans, if in_turn { 1 } else { splits }];
+            self.push(stage, kernel, grid, args.clone());
             if merged_later > 0 {
                 let kernel = Kernel::new(File::AttentionMerge, spec.head_dim / 2, &shared);
                 self.push("merge", kernel, [spec.kv_heads, spans, 8 * halves], args);

@@ -5,12 +5,13 @@ use ws_core::BackendInfo;
 use super::attention::attention_partials;
 use super::experts::exchange_bytes;
 use super::matmul::MAX_INPUT_SPLITS;
-use super::norm::ROUTING_NORM_TOKENS;
+use super::norm::routing_norm_tokens;
 use crate::arena::Arena;
 use crate::batch::decode_spans;
 use crate::driver::{Address, Result};
 use crate::model::student;
 use crate::pack::CHUNK;
+use crate::sampling::SamplingInfo;
 use crate::source::{SEGMENT_TOKENS, output_stride};
 use crate::taps;
 
@@ -35,6 +36,7 @@ pub struct Buffers {
     pub assignments: Address,
     pub items: Address,
     pub activations: Address,
+    pub sampling: Address,
     pub logits: Address,
     pub tempered: Address,
     pub segments: Address,
@@ -53,11 +55,12 @@ impl Buffers {
         let (tokens, outputs) = (options.max_step_tokens, options.max_outputs());
         let assignments = tokens * spec.active_experts;
         let inputs = |rows: usize, width: usize| rows * width.next_multiple_of(CHUNK) * 2;
-        let attention_units = options.max_sequences * decode_spans(spec) * spec.kv_heads;
+        let attention_units = outputs * decode_spans(spec) * spec.kv_heads;
         let logits = outputs * output_stride(spec.vocab_size) * 4;
         Ok(Self {
             residual: arena.zeroed(tokens * spec.hidden_size * 4)?,
-            spare_residual: arena.zeroed(ROUTING_NORM_TOKENS * spec.hidden_size * 4)?,
+            spare_residual: arena
+                .zeroed(routing_norm_tokens(options).min(tokens) * spec.hidden_size * 4)?,
             parts: arena.zeroed(
                 tokens * spec.active_experts.max(MAX_INPUT_SPLITS) * spec.hidden_size * 4,
             )?,
@@ -74,6 +77,7 @@ impl Buffers {
             assignments: arena.zeroed(assignments * 16)?,
             items: arena.zeroed(assignments * 16)?,
             activations: arena.zeroed(inputs(assignments, spec.intermediate_size))?,
+            sampling: arena.zeroed(outputs * size_of::<SamplingInfo>())?,
             logits: arena.zeroed(logits)?,
             tempered: arena.zeroed(logits)?,
             segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,

@@ -18,6 +18,13 @@ pub fn exchange_bytes(spec: &ModelSpec) -> usize {
     16 + 2 * MAX_CHOICES * spec.intermediate_size.next_multiple_of(CHUNK) * 2
 }
 
+/// How many warps of the fused kernel share a tile.
+pub fn expert_segments(spec: &ModelSpec) -> usize {
+    let [first, second] = [spec.hidden_size, spec.intermediate_size].map(|it| it.div_ceil(CHUNK));
+    let most = first.max(second);
+    most.div_ceil(most.div_ceil(16)).min(first.min(second))
+}
+
 impl Pass<'_> {
     /// Plans the block, and returns how many partial outputs it leaves for each token.
     pub(super) fn experts(&mut self, layer: &DeviceLayer) -> usize {
@@ -49,8 +56,7 @@ impl Pass<'_> {
         let Planner { info, chip, .. } = self.planner;
         let (spec, DeviceLayer { gate_up, down, .. }) = (&info.spec, layer);
         let columns = self.shape.tokens.next_power_of_two();
-        let (least, most) = (gate_up.chunks.min(down.chunks), gate_up.chunks.max(down.chunks));
-        let warps = most.div_ceil(most.div_ceil(16)).min(least);
+        let (most, warps) = (gate_up.chunks.max(down.chunks), expert_segments(spec));
         let stage_bytes = ROW_INFO_BYTES + (most * down.codec.chunk_bytes()).next_multiple_of(128);
         let stages =
             ((chip.shared_bytes - 2048) / stage_bytes).min(self.tuned("experts", "stages", 7));

@@ -1,9 +1,10 @@
-//! Launches of the matrix products, and the choice of their block shapes.
+//! Launches of the matrix products.
 
+use super::experts::expert_segments;
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
 use crate::model::DeviceMatrix;
-use crate::pack::{CHUNK, Codec};
+use crate::pack::CHUNK;
 use crate::source::{File, Kernel, output_stride};
 
 /// The most blocks that share one tile's inputs.
@@ -39,7 +40,7 @@ pub struct Product {
 }
 
 impl Role {
-    fn stage(self) -> &'static str {
+    pub(super) fn stage(self) -> &'static str {
         match self {
             Self::Qkv { .. } => "qkv",
             Self::Mixer => "mixer",
@@ -55,7 +56,7 @@ impl Role {
 
 /// The numbers are those of `matmul.cuh`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Routing {
+pub(super) enum Routing {
     None = 0,
     Listed = 1,
     Single = 2,
@@ -64,15 +65,22 @@ enum Routing {
 
 /// How a product's columns are shared out among blocks.
 #[derive(Clone, Copy)]
-struct Items {
-    routing: Routing,
+pub(super) struct Items {
+    pub routing: Routing,
     /// The most in one item.
-    columns: usize,
+    pub columns: usize,
     /// A bound on the items.
-    count: usize,
+    pub count: usize,
     /// About how many items there are at most in this class of sizes. Block shapes follow this
     /// instead of `count`, so that a class needs one kernel.
-    expected: usize,
+    pub expected: usize,
+}
+
+/// A row's chunks are summed in `segments`, those in `groups` of as many each, and then the groups.
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    pub segments: usize,
+    pub groups: usize,
 }
 
 impl Pass<'_> {
@@ -104,18 +112,21 @@ impl Pass<'_> {
     }
 
     fn items(&self, role: Role) -> Items {
-        let Planner { info, chip, model, .. } = self.planner;
+        let Planner { info, chip, .. } = self.planner;
         let (spec, (tokens, class)) = (&info.spec, self.columns(role));
         // The GEMV kernel keeps whole columns in shared memory.
         let widest =
             spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim).max(1024);
         let gemv_max = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
+        // A deterministic GEMM holds two sets of sums.
+        let gemm_max = if self.is_deterministic() { 64 } else { 128 };
 
-        if !matches!(role, Role::GateUp | Role::Down) || model.layers[0].router.is_none() {
+        if !self.is_routed(role) {
             // A small matrix costs little to read again for each few columns.
             let small = matches!(role, Role::Router | Role::Workspace(_));
             let limit = if small && role.stage() != "project" { 32 * gemv_max } else { gemv_max };
-            let columns = if class <= limit { class.min(gemv_max) } else { class.clamp(16, 128) };
+            let columns =
+                if class <= limit { class.min(gemv_max) } else { class.clamp(16, gemm_max) };
             let columns = self.tuned(role.stage(), "columns", columns);
             let (routing, groups) = match role {
                 Role::Workspace(Product { groups: groups @ 2.., .. }) => (Routing::Groups, groups),
@@ -141,7 +152,7 @@ impl Pass<'_> {
         let columns = if room <= 2 && gemv_max >= 2 {
             4.min(gemv_max).min(class)
         } else {
-            room.clamp(16, 128)
+            room.clamp(16, gemm_max)
         };
         let columns = self.tuned("experts", "expert_columns", columns);
         let bound = |tokens: usize| {
@@ -178,10 +189,11 @@ impl Pass<'_> {
         };
         let items = self.items(role);
         let (mut kernel, grid) = if items.columns <= 8 {
-            self.gemv(role, matrix, items)
+            self.gemv_stream(role, matrix, items).unwrap_or_else(|| self.gemv(role, matrix, items))
         } else {
             self.gemm(role, matrix, items)
         };
+        let (order, upcoming) = (self.fixed_order(role, matrix), self.upcoming(role));
         kernel.defines.extend([
             ("CODEC", matrix.codec as usize),
             ("TILES", matrix.tiles()),
@@ -193,139 +205,50 @@ impl Pass<'_> {
             ("OUTPUT_STRIDE", stride),
             ("COLUMNS", items.columns),
             ("SPLITS", grid[2]),
+            ("SEGMENTS", order.map_or(1, |order| order.segments)),
+            ("GROUPS", order.map_or(1, |order| order.groups)),
+            ("UPCOMING", if upcoming[1] == 0 { 0 } else { self.tuned("output", "when", 2) }),
         ]);
         let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
         let routes = [buffers.items, buffers.assignments, buffers.router_logits];
         let attention =
             [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
-        let args = [&operands[..], &routes, &attention, &[self.planner.clamps]].concat();
+        let args = [&operands[..], &routes, &attention, &[self.planner.clamps], &upcoming].concat();
         self.push(role.stage(), kernel, grid, args);
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
 
-    fn gemv(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
-        let stage = role.stage();
-        let (tiles, chunk_bytes, multiprocessors) =
-            (matrix.tiles(), matrix.codec.chunk_bytes(), self.planner.chip.multiprocessors);
-        // A small matrix is loaded whole before its input is ready; a large one is streamed.
-        let small = tiles * items.expected <= 3 * multiprocessors;
-        // Shorter pieces fill the multiprocessors more evenly, and copy less of each column.
-        let halved = role == Role::Output
-            && 2 * tiles * items.expected <= 3 * multiprocessors
-            && matrix.chunks.is_multiple_of(2)
-            && (items.columns > 1 || matrix.codec != Codec::F16);
-        let splits = if halved { 2 } else { 1 };
-        let chunks = matrix.chunks / splits;
-        // Small blocks would start while the fused MoE kernel is still running, and their early
-        // loads or prefetches would slow it down.
-        let follows_experts = self.planner.chip.hopper
-            && matches!(role, Role::Qkv { .. })
-            && items.columns == 1
-            && tiles > multiprocessors;
-        let (row_warps, input_warps, in_flight_bytes) = match (small, items.columns) {
-            _ if tiles * items.expected <= 16 => (1, 15, 9000),
-            (true, 1) if follows_experts => {
-                let row_warps = tiles.div_ceil(multiprocessors);
-                (row_warps, 16 / row_warps, 9900)
-            }
-            (true, 1) => (1, 8, 9000),
-            // Each block copies the columns, so one to a multiprocessor is enough.
-            (true, _) => {
-                let row_warps = (tiles * items.expected * splits).div_ceil(multiprocessors);
-                (row_warps, 16 / row_warps, 6600)
-            }
-            (false, 1) if role == Role::Down => (2, 4, 4400),
-            (false, 1) => (1, 8, 4400),
-            (false, _) if role == Role::Down => (2, 4, 4400),
-            (false, _) => (4, 2, 4400),
+    /// How a deterministic step sums a product's rows, whichever kernel it runs.
+    pub(super) fn fixed_order(&self, role: Role, matrix: &DeviceMatrix) -> Option<Order> {
+        let (spec, is_routed) = (&self.planner.info.spec, self.is_routed(role));
+        // These have too few tiles to fill the chip, unless two sets of warps share each.
+        let is_short = matches!(role, Role::Qkv { .. } | Role::Mixer | Role::Output | Role::Down);
+        let groups = if is_short && !is_routed && matrix.chunks > 1 { 2 } else { 1 };
+        let segments = match is_routed {
+            true => expert_segments(spec),
+            false => matrix.chunks.min(8) / groups * groups,
         };
-        let input_warps = self.tuned(stage, "input_warps", input_warps.min(chunks));
-        let row_warps = self.tuned(stage, "row_warps", row_warps);
-        let rounds = chunks.div_ceil(input_warps);
-        let depth = self
-            .tuned(
-                stage,
-                "depth",
-                (in_flight_bytes / chunk_bytes).clamp(2, if small { 9 } else { 6 }),
-            )
-            .min(rounds);
-        // What is in flight is held in registers, which bounds the warps that fit.
-        let warps = match depth * chunk_bytes {
-            _ if role == Role::Head => 16,
-            ..=4400 if items.columns == 1 && !small => 32,
-            ..=7000 => 24,
-            _ => 16,
-        };
-        let defines = [
-            ("ROW_WARPS", row_warps),
-            ("INPUT_WARPS", input_warps),
-            ("DEPTH", depth),
-            (
-                "BLOCKS_PER_SM",
-                self.tuned(stage, "resident", (warps / (row_warps * input_warps)).clamp(1, 8)),
-            ),
-            ("EARLY", self.tuned(stage, "early", (small || role == Role::Down).into())),
-            ("OWN_PREFETCH", self.tuned(stage, "own", (small && !follows_experts).into())),
-        ];
-        let mut kernel = Kernel::new(File::Gemv, 32 * row_warps * input_warps, &defines);
-        kernel.shared_bytes = items.columns * (chunks * CHUNK * 2 + 16);
-        (kernel, [matrix.tiles().div_ceil(row_warps), items.count, splits])
+        self.is_deterministic().then_some(Order { segments, groups })
     }
 
-    fn gemm(&self, role: Role, matrix: &DeviceMatrix, items: Items) -> (Kernel, [usize; 3]) {
-        let (stage, chip) = (role.stage(), self.planner.chip);
-        let blocks = |warps: usize| matrix.tiles().div_ceil(warps) * items.expected;
-        let stage_bytes =
-            |warps: usize| items.columns * CHUNK * 2 + warps * matrix.codec.chunk_bytes();
-        // Tall blocks read each column less often, but need to be numerous enough to fill the chip.
-        let tall = items.columns >= 64
-            && blocks(8) >= 2 * chip.multiprocessors
-            && 3 * stage_bytes(8) + 2048 <= chip.shared_bytes;
-        let warps = self.tuned(stage, "warps", if tall { 8 } else { 4 });
-        let splits = match (role, items.routing) {
-            (Role::Output | Role::Down, Routing::None) => self.tuned(
-                stage,
-                "splits",
-                (chip.multiprocessors / blocks(warps))
-                    .clamp(1, MAX_INPUT_SPLITS)
-                    .min(matrix.chunks),
-            ),
-            _ => 1,
+    fn is_routed(&self, role: Role) -> bool {
+        matches!(role, Role::GateUp | Role::Down) && self.planner.model.layers[0].router.is_some()
+    }
+
+    /// The weights to bring into L2 while memory waits for attention and the router: their address
+    /// and size.
+    fn upcoming(&self, role: Role) -> [u64; 2] {
+        let model = &self.planner.model;
+        let matrix = match model.layers.get(self.layer + 1) {
+            _ if role != Role::Output => None,
+            _ if !self.is_routed(Role::GateUp) => Some(&model.layers[self.layer].gate_up),
+            Some(next) => next.qkv.first(),
+            None => model.head.as_ref(),
         };
-        let resident = match chip.hopper {
-            true => (blocks(warps) * splits)
-                .div_ceil(chip.multiprocessors)
-                .min(if items.columns >= 64 { 16 } else { 24 } / warps),
-            false => 1,
-        };
-        let resident = self.tuned(
-            stage,
-            "resident",
-            resident.min(chip.shared_bytes / (3 * stage_bytes(warps) + 2048)).max(1),
-        );
-        // A block that has a multiprocessor to itself is bound by latency, so it takes several runs
-        // of inputs at once.
-        let alone =
-            blocks(warps) * splits <= chip.multiprocessors && items.routing == Routing::None;
-        let shares = match (alone, items.columns) {
-            (false, _) => 1,
-            (true, ..=32) => 3,
-            (true, _) => 2,
-        };
-        let room = chip.shared_bytes / resident / (3 * stage_bytes(warps) + 2048);
-        let shares = self.tuned(stage, "shares", shares.min(room).max(1));
-        let fit = (chip.shared_bytes / resident / shares - 2048) / stage_bytes(warps);
-        let stages =
-            self.tuned(stage, "stages", if resident == 1 { 16 } else { 10 }).min(fit).max(3);
-        let defines =
-            [("WARPS", warps), ("SHARES", shares), ("STAGES", stages), ("BLOCKS_PER_SM", resident)];
-        let mut kernel = Kernel::new(File::Gemm, 32 * warps * shares, &defines);
-        kernel.shared_bytes = shares * (stages * stage_bytes(warps)).next_multiple_of(1024) + 1024;
-        let row_blocks = matrix.tiles().div_ceil(warps);
-        match items.routing {
-            Routing::None => (kernel, [items.count, row_blocks, splits]),
-            _ => (kernel, [row_blocks, items.count, splits]),
-        }
+        matrix.map_or([0; 2], |matrix| {
+            let most = self.tuned("output", "upcoming_mib", 0) << 20;
+            [matrix.weights, matrix.bytes().min(most) as u64]
+        })
     }
 }

@@ -3,6 +3,8 @@
 mod attention;
 mod buffers;
 mod experts;
+mod gemm;
+mod gemv;
 mod matmul;
 mod norm;
 mod student;
@@ -39,9 +41,9 @@ pub fn metadata_bytes(info: &BackendInfo) -> usize {
     let words_per_seq =
         info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 4096;
     // Virtual pages take seven words each.
-    let virtual_words = 7 * (info.options.max_sequences * info.pools.full).min(1 << 18);
+    let virtual_words = 7 * (info.options.max_outputs() * info.pools.full).min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
-        + (info.options.max_sequences * words_per_seq + virtual_words) * 4
+        + (info.options.max_outputs() * words_per_seq + virtual_words) * 4
 }
 
 /// Everything that one device's launches refer to.
@@ -138,8 +140,8 @@ impl Planner {
         pass.launches
     }
 
-    /// The final norm and the head, from the first rows of `residual` into `tempered`. Between steps
-    /// nothing reads either.
+    /// The final norm and the head, from the first rows of `residual` into `tempered`. After a forward
+    /// pass nothing reads either.
     pub fn unembed(&self, rows: usize) -> Vec<Launch> {
         let shape = Shape { tokens: rows, outputs: rows, ..Shape::decode(&self.info, 1) };
         let mut pass = Pass { logits: self.buffers.tempered, ..self.pass(shape) };
@@ -158,7 +160,7 @@ impl Planner {
         let shape = |size: usize| Shape {
             tokens: size.min(largest.tokens),
             decode_spans: size.min(largest.decode_spans),
-            prefill_spans: usize::from(size > 1),
+            prefill_spans: usize::from(size > 1 && !self.info.options.deterministic),
             outputs: size.min(largest.outputs),
             workspace: false,
             ..largest
@@ -169,13 +171,30 @@ impl Planner {
             .collect()
     }
 
-    /// One launch of each kernel that runs between steps.
+    /// One launch of each kernel that runs outside a forward pass.
     pub fn auxiliary_launches(&self) -> impl Iterator<Item = Launch> {
         let copy = |pool: &Pool| pool.copy(PageRef::Device(0), PageRef::Device(0), 0, 0);
         self.pools
             .iter()
             .filter_map(copy)
+            .chain(self.sample(1))
             .chain([self.top(1, 1, 0), encoders::launch([0; 4], 1, 1)])
+    }
+
+    /// Picks a token for each output.
+    pub fn sample(&self, outputs: usize) -> [Launch; 2] {
+        let Buffers { sampling, logits, tempered, segments, .. } = self.buffers;
+        let launch = |stage, file, threads, grid| Launch {
+            stage,
+            kernel: Kernel::new(file, threads, &[]),
+            grid,
+            args: vec![sampling, logits, tempered, segments, self.sampled],
+        };
+        let segments = self.info.spec.vocab_size.div_ceil(SEGMENT_TOKENS);
+        [
+            launch("sample_scan", File::SampleScan, 256, [segments, outputs, 1]),
+            launch("sample_pick", File::SamplePick, 1024, [outputs, 1, 1]),
+        ]
     }
 
     /// Lists the `count` largest logits of each output.
@@ -237,10 +256,13 @@ impl Pass<'_> {
                 self.norm(OUTPUT_NORM, model.output_norm, parts);
                 self.update_slots();
                 self.matmul(Role::Head, head);
-                self.sample();
             }
             Some(_) => {}
         }
+    }
+
+    fn is_deterministic(&self) -> bool {
+        self.planner.info.options.deterministic
     }
 
     fn tuned(&self, stage: &str, setting: &str, default: usize) -> usize {
@@ -290,16 +312,5 @@ impl Pass<'_> {
         ];
         let kernel = Kernel::new(File::Taps, 256, &[("THREADS", 256)]);
         self.push("taps", kernel, [self.shape.tokens, 1, 1], args.concat());
-    }
-
-    fn sample(&mut self) {
-        let Planner { info, buffers, sampled, .. } = self.planner;
-        let sampling = self.layout.sampling;
-        let args = vec![sampling, buffers.logits, buffers.tempered, buffers.segments, *sampled];
-        let (segments, outputs) =
-            (info.spec.vocab_size.div_ceil(SEGMENT_TOKENS), self.shape.outputs);
-        let scan = Kernel::new(File::SampleScan, 256, &[]);
-        self.push("sample_scan", scan, [segments, outputs, 1], args.clone());
-        self.push("sample_pick", Kernel::new(File::SamplePick, 1024, &[]), [outputs, 1, 1], args);
     }
 }

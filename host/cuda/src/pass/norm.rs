@@ -1,5 +1,7 @@
 //! Launches of the norms, which also run the hooks, and in a small step the router.
 
+use ws_core::BackendOptions;
+
 use super::matmul::Role;
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
@@ -9,8 +11,11 @@ use crate::source::{File, Kernel};
 
 /// The one norm that runs for each output instead of each token.
 pub const OUTPUT_NORM: &str = "output_norm";
+
 /// The most tokens for which the router is fused into the norm.
-pub const ROUTING_NORM_TOKENS: usize = 32;
+pub fn routing_norm_tokens(options: &BackendOptions) -> usize {
+    if options.deterministic { usize::MAX } else { 32 }
+}
 
 /// A router that a norm applies, and the pairs of its rows that each block takes.
 #[derive(Clone, Copy)]
@@ -34,7 +39,7 @@ impl Pass<'_> {
     }
 
     fn norm_threads(&self, stage: &str) -> usize {
-        let most = if self.shape.tokens <= 64 { 768 } else { 256 };
+        let most = if self.shape.tokens <= 64 || self.is_deterministic() { 768 } else { 256 };
         let quads = self.planner.info.spec.hidden_size / 4;
         self.tuned(stage, "threads", quads.next_multiple_of(32).min(most))
     }
@@ -47,11 +52,16 @@ impl Pass<'_> {
         let pairs = self.tuned("expert_norm", "router_pairs", pairs.next_power_of_two());
         let threads = self.norm_threads("expert_norm");
         let quads = (self.planner.info.spec.hidden_size / 4).div_ceil(threads);
-        let fits = class <= ROUTING_NORM_TOKENS
-            && matrix.codec == Codec::F16
-            && (1..=(8 / quads).min(threads / 32)).contains(&pairs)
-            && matrix.rows.is_multiple_of(2 * pairs);
-        fits.then_some(Router { matrix, pairs })
+        let fits = |&pairs: &usize| {
+            class <= routing_norm_tokens(&self.planner.info.options)
+                && matrix.codec == Codec::F16
+                && pairs <= (8 / quads).min(threads / 32)
+                && matrix.rows.is_multiple_of(2 * pairs)
+        };
+        // Fewer pairs give the same sums, in more blocks.
+        let least = if self.is_deterministic() { 0 } else { pairs.ilog2() };
+        let pairs = (least..=pairs.ilog2()).rev().map(|power| 1 << power).find(fits)?;
+        Some(Router { matrix, pairs })
     }
 
     fn push_norm(

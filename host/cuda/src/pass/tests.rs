@@ -13,7 +13,7 @@ const H100: Chip = Chip { sm: 90, multiprocessors: 132, shared_bytes: 227 << 10,
 const RTX_3090: Chip = Chip { sm: 86, multiprocessors: 82, shared_bytes: 99 << 10, hopper: false };
 const A100: Chip = Chip { sm: 80, multiprocessors: 108, shared_bytes: 163 << 10, hopper: false };
 
-fn planner(weights: &Weights, chip: Chip) -> Planner {
+fn planner(weights: &Weights, chip: Chip, deterministic: bool) -> Planner {
     let spec = weights.spec.clone();
     let mut workspace = Workspace::seeded(spec.hidden_size, &[0, 1], WorkspaceShape::default(), 0);
     workspace.adapter = Some(synth::adapter(&spec, &workspace, 4, 8, false, 0));
@@ -22,6 +22,7 @@ fn planner(weights: &Weights, chip: Chip) -> Planner {
         max_step_tokens: 2000,
         hooked_layers: vec![0, 1],
         workspace: Some(workspace.into()),
+        deterministic,
         ..Default::default()
     };
     let info = BackendInfo {
@@ -43,19 +44,20 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
     let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
     for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), student] {
         let weights = synth::weights(&spec, &SynthOptions::uniform(DType::F16));
-        for chip in [H100, A100, RTX_3090] {
-            let planner = planner(&weights, chip);
+        let chips = [H100, A100, RTX_3090].into_iter();
+        for (chip, deterministic) in chips.flat_map(|chip| [(chip, false), (chip, true)]) {
+            let planner = planner(&weights, chip, deterministic);
             let known = kernels(&planner, planner.every_shape());
             assert!(
                 known.iter().all(
                     |kernel| kernel.shared_bytes <= chip.shared_bytes && kernel.threads <= 1024
                 )
             );
-            let decode = (1..=100).map(|rows| Shape::decode(&planner.info, rows));
+            let decode = (1..=164).map(|rows| Shape::decode(&planner.info, rows));
             let mixed = (2..=2000).step_by(37).map(|tokens| Shape {
                 tokens,
-                decode_spans: tokens % 50,
-                prefill_spans: 1,
+                decode_spans: if deterministic { tokens } else { tokens % 50 },
+                prefill_spans: usize::from(!deterministic),
                 outputs: tokens % 63 + 1,
                 workspace: tokens % 2 == 0,
                 taps: tokens % 3 == 0,
@@ -82,7 +84,7 @@ fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
         (H100, 9, [0, layers]),
         (A100, 1, [0, layers]),
     ] {
-        let planner = planner(&weights, chip);
+        let planner = planner(&weights, chip, false);
         let launches = planner.plan(Shape::decode(&planner.info, rows));
         let count = |stage| launches.iter().filter(|launch| launch.stage == stage).count();
         assert_eq!(["experts", "gate_up"].map(count), expected, "{rows} rows on sm_{}", chip.sm);
@@ -105,10 +107,15 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
     ];
     let (teacher, student) =
         (synth::tiny_gpt_oss(), StudentSpec::default().of(&synth::tiny_gpt_oss()));
-    for (spec, recipe, chip) in
-        [(&teacher, 0, H100), (&teacher, 1, A100), (&student, 0, H100), (&student, 1, A100)]
-    {
-        let planner = planner(&synth::weights(spec, &recipes[recipe]), chip);
+    for (spec, recipe, chip, deterministic) in [
+        (&teacher, 0, H100, false),
+        (&teacher, 0, H100, true),
+        (&teacher, 1, A100, false),
+        (&student, 0, H100, false),
+        (&student, 1, A100, false),
+    ] {
+        let mut planner = planner(&synth::weights(spec, &recipes[recipe]), chip, deterministic);
+        planner.overrides.insert("head.stream".into(), 1);
         let decode = [1, 8, 32].map(|rows| Shape::decode(&planner.info, rows));
         let mut kernels =
             kernels(&planner, decode.into_iter().chain([Shape::largest(&planner.info)]));

@@ -53,6 +53,9 @@ pub(crate) struct Stale {
     pub masks: bool,
     pub steering: bool,
     pub edits: bool,
+    pub forced: bool,
+    /// Anything else that a pass takes from the workspace.
+    pub workspace: bool,
 }
 
 /// The guests' masks, each with a bit for every token.
@@ -78,6 +81,11 @@ pub(crate) struct Commands {
     pub withhold: usize,
     pub steering: Option<Steering>,
     pub edits: Option<Vec<Edit>>,
+    pub draft: Option<Vec<Token>>,
+    /// Whether more tokens were forced.
+    pub has_forced: bool,
+    /// Whether the next pass gets another strength, gain, lifetime, offer or text.
+    pub changes_workspace: bool,
     /// How the turn ends, and the member that ends it.
     pub finish: Option<(usize, Finish)>,
 }
@@ -91,14 +99,16 @@ pub(crate) struct Chain {
     pub clock: u64,
     /// Tokens undone in the current step.
     pub rewind: usize,
+    /// The newest draft since the last commands.
+    pub draft: Option<Vec<Token>>,
     /// With several controllers: all settings from before each token that can be rewound.
     checkpoints: VecDeque<Vec<Settings>>,
 }
 
 impl Default for Chain {
     fn default() -> Self {
-        let (stale, checkpoints) = Default::default();
-        Self { members: vec![Member::default()], stale, clock: 0, rewind: 0, checkpoints }
+        let (stale, draft, checkpoints) = Default::default();
+        Self { members: vec![Member::default()], stale, clock: 0, rewind: 0, draft, checkpoints }
     }
 }
 
@@ -140,7 +150,7 @@ impl Chain {
                 (member.settings, member.finish, member.refused_call) = (settings, None, None);
             }
         }
-        self.stale = Stale { bias: true, masks: true, steering: true, edits: true };
+        self.stale = Stale { bias: true, masks: true, steering: true, edits: true, ..self.stale };
     }
 
     pub fn take_commands(&mut self, vocab_size: usize, hooks: usize) -> Commands {
@@ -156,6 +166,9 @@ impl Chain {
             withhold: self.members.iter().map(|member| member.withheld).max().unwrap_or(0),
             steering: stale.steering.then(|| (0..hooks).map(|hook| self.direction(hook)).collect()),
             edits: stale.edits.then(|| self.edits().cloned().collect()),
+            draft: self.draft.take(),
+            has_forced: stale.forced,
+            changes_workspace: stale.workspace,
             finish: self.take_finish(),
             rewind: take(&mut self.rewind),
         }

@@ -70,7 +70,16 @@ impl ControlHandle {
             return fault(format!("force: expected at most {limit} queued tokens, found {queued}"));
         }
         forced.extend(tokens);
+        chain.stale.forced = true;
         self.intervene("force", "");
+        Ok(())
+    }
+
+    /// Replaces the guess at the tokens that follow, of which a step verifies as many as pays.
+    pub fn draft(&self, mut tokens: Vec<Token>) -> Result<(), Fault> {
+        tokens.iter().try_for_each(|&token| self.check_token("draft", token))?;
+        tokens.truncate(self.options.max_forced as usize);
+        self.state().chain.draft = Some(tokens);
         Ok(())
     }
 

@@ -89,6 +89,11 @@ impl WorkspaceState {
         }
     }
 
+    /// Whether a guest has queued text or a search.
+    pub fn has_queued(&self) -> bool {
+        !(self.texts.is_empty() && self.cues.is_empty())
+    }
+
     /// Stores a step's workspace output. An output without slots leaves the slots unchanged.
     pub fn record_step(&mut self, mut output: WorkspaceOutput) {
         let slots = if output.slots.is_empty() {
@@ -187,7 +192,9 @@ impl ControlHandle {
             return fault(format!("offer: expected {expected} values, found {found}"));
         }
         features.iter().try_for_each(|&value| check_magnitude("offer", value))?;
-        let offers = &mut self.act("offer").workspace.carried.offers;
+        let mut state = self.act("offer");
+        state.chain.stale.workspace = true;
+        let offers = &mut state.workspace.carried.offers;
         if offers.len() >= MAX_OFFERS * expected {
             return fault(format!("offer: expected at most {MAX_OFFERS} offers in a step"));
         }
@@ -201,7 +208,9 @@ impl ControlHandle {
         if !(0.0..=1.0).contains(&value) {
             return fault(format!("gain: expected 0 to 1, found {value}"));
         }
-        self.act("gain").chain.members[self.member].settings.gains.insert(hook, value);
+        let chain = &mut self.act("gain").chain;
+        let before = chain.members[self.member].settings.gains.insert(hook, value);
+        chain.stale.workspace |= before != Some(value);
         Ok(())
     }
 
@@ -233,7 +242,9 @@ impl ControlHandle {
     /// Sets how long virtual KV appended from now on stays visible, within the configured limit.
     pub fn retain(&self, steps: u32) {
         let steps = steps.min(self.options.hooks.ttl_steps);
-        self.act("retain").chain.members[self.member].settings.ttl_steps = Some(steps);
+        let chain = &mut self.act("retain").chain;
+        let before = chain.members[self.member].settings.ttl_steps.replace(steps);
+        chain.stale.workspace |= before != Some(steps);
     }
 
     /// Queues a search of the request's memory. The sequence waits for it.

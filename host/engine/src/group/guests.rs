@@ -27,6 +27,15 @@ impl SequenceGroup {
         for branch in &mut self.branches {
             self.rewound += branch.run_guests()?;
         }
+        // Only a lone branch looks ahead.
+        while self.search.is_none() && self.branches[0].end.is_none() {
+            self.send();
+            if !self.branches[0].draw_verified()? {
+                break;
+            }
+            (self.drawn, self.verified) = (self.drawn + 1, self.verified + 1);
+            self.rewound += self.branches[0].run_guests()?;
+        }
         let most = self.search.as_ref().map(|search| search.handle.max_tokens());
         if most.is_some_and(|most| self.drawn >= most) {
             for branch in &mut self.branches {

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use crate::cache::KvCache;
 use crate::channel::{EngineCommand, EventSender};
 use crate::sequence::{Preempted, Sequence, StepOutputs};
-use crate::sequence_kv::ContextLimits;
-use crate::{Error, Event, Outcome, Request, Search};
+use crate::{EngineOptions, Error, Event, Outcome, Request, Search};
 
 /// A request's sequences: one, or the branches of a search.
 pub(crate) struct SequenceGroup {
@@ -24,6 +23,8 @@ pub(crate) struct SequenceGroup {
     pub branches: Vec<Sequence>,
     /// How long its guests took last time.
     pub guest_time: Duration,
+    /// The number of the last step that began while it was in the batch.
+    pub last_step: u64,
     client: EventSender,
     /// Set once, when the request is over.
     end: Option<Result<Outcome, Error>>,
@@ -34,6 +35,8 @@ pub(crate) struct SequenceGroup {
     drawn: usize,
     /// Those of them that were rewound.
     rewound: usize,
+    /// Those that came behind a guess, since the scheduler last counted them.
+    pub verified: usize,
     /// The most tokens that were held back and then sent at once, which no client can keep up with.
     burst: usize,
 }
@@ -42,17 +45,21 @@ impl SequenceGroup {
     pub fn new(
         arrival: u64,
         family: Option<u64>,
-        (mut request, client): (Request, EventSender),
-        limits: ContextLimits,
+        (request, client): (Request, EventSender),
+        options: &EngineOptions,
         engine: Sender<EngineCommand>,
     ) -> Self {
+        let deadline = request.deadline;
+        let (first, search) = Sequence::new(request, options, engine);
         Self {
             arrival,
             family,
-            deadline: request.deadline,
+            deadline,
             slots: Vec::new(),
-            search: request.search.take(),
-            branches: vec![Sequence::new(request, limits, engine)],
+            search,
+            branches: vec![first],
+            last_step: 0,
+            verified: 0,
             guest_time: Duration::ZERO,
             client,
             end: None,
@@ -98,7 +105,7 @@ impl SequenceGroup {
     }
 
     /// Takes its share of a step, and returns how many tokens it sampled.
-    pub fn advance(&mut self, step: &mut StepOutputs<'_>, cache: &mut KvCache) -> usize {
+    pub fn advance(&mut self, step: &StepOutputs<'_>, cache: &mut KvCache) -> usize {
         let advance = |branch: &mut Sequence| branch.advance(step, cache, &self.client);
         let drawn = self.branches.iter_mut().map(advance).filter(|&drew| drew).count();
         self.drawn += drawn;
@@ -119,7 +126,9 @@ impl SequenceGroup {
     /// since they would no longer share their pages when they came back.
     pub fn preempt(&mut self, cache: &mut KvCache) -> Option<Preempted> {
         let running = self.branches.iter().filter(|branch| branch.end.is_none()).count();
-        (running == 1 && !self.wants_guests()).then(|| self.leading().preempt(cache)).flatten()
+        (running == 1 && !self.wants_guests() && self.leading().draw.is_none())
+            .then(|| self.leading().preempt(cache))
+            .flatten()
     }
 
     /// Drops the running branch with the worst mean logprob; false if there is only one.

@@ -8,6 +8,7 @@ use ws_core::reply::Place;
 use ws_core::{Output, Token};
 
 use super::Sequence;
+use super::lookahead::Lookahead;
 use crate::cache::KvCache;
 use crate::control::{StepKind, StepView};
 use crate::search::Node;
@@ -20,7 +21,7 @@ impl Sequence {
         let mut view = self.draw.as_ref().map(|draw| StepView {
             kind: StepKind::Draw,
             step,
-            output: Some(draw.reader.clone()),
+            output: draw.reader.clone(),
             unsent: 0,
             place: Place { token: next, next },
             finished_calls: Vec::new(),
@@ -67,7 +68,8 @@ impl Sequence {
             prompt_logprobs: None,
             unsent: self.unsent.clone(),
             ending: None,
-            chunk: None,
+            chunks: Vec::new(),
+            lookahead: Lookahead::none(),
             ..*self
         })
     }

@@ -4,6 +4,7 @@
 //! on a worker.
 
 mod fork;
+mod lookahead;
 mod outbox;
 mod output;
 mod step;
@@ -16,10 +17,11 @@ use std::sync::mpsc::Sender;
 use ws_core::Token;
 use ws_core::reply::{OutputParser, Parsed};
 
+use self::lookahead::Lookahead;
 use self::outbox::Outbox;
 pub(crate) use self::output::{Draw, StepOutputs};
 use self::step::Chunk;
-pub(crate) use self::step::Plan;
+pub(crate) use self::step::{Offsets, Plan};
 use crate::cache::KvCache;
 use crate::channel::EngineCommand;
 use crate::guests::Guests;
@@ -29,7 +31,7 @@ use crate::sequence_kv::{ContextLimits, SequenceKv};
 use crate::steering::SteeringLog;
 use crate::taps::SequenceTaps;
 use crate::virtual_kv::VirtualKv;
-use crate::{ControlHandle, Error, Finish, Request, TokenLogprob};
+use crate::{ControlHandle, EngineOptions, Error, Finish, Request, Search, TokenLogprob};
 
 /// How a sequence gave up its pages.
 #[derive(PartialEq)]
@@ -82,11 +84,22 @@ pub(crate) struct Sequence {
     /// A digest of all that the model reads before the reply, once another choice has asked.
     opening: Option<[u8; 32]>,
     has_sampled: bool,
-    chunk: Option<Chunk>,
+    /// Its part in the step that is planned or under way: a chunk of its own tokens and any guesses,
+    /// or a deferred token.
+    chunks: Vec<Chunk>,
+    lookahead: Lookahead,
+    /// Whether the drawn token waits for its pass to be planned before the guests get it.
+    is_deferred: bool,
 }
 
 impl Sequence {
-    pub fn new(request: Request, limits: ContextLimits, engine: Sender<EngineCommand>) -> Self {
+    /// A request's first branch, and the search that may make more.
+    pub fn new(
+        mut request: Request,
+        options: &EngineOptions,
+        engine: Sender<EngineCommand>,
+    ) -> (Self, Option<Search>) {
+        let lookahead = Lookahead::new(&mut request, options);
         let Request { prompt, cache_scope, recall_at, control, gate, controllers, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
@@ -94,6 +107,7 @@ impl Sequence {
         let nvirt =
             adapter.filter(|_| can_append).map_or(0, |adapter| adapter.nvirt.min(hooks.nvirt));
         let virtual_kv = VirtualKv::new(hooks.max_entries, nvirt);
+        let limits = ContextLimits::new(control.info(), options, request.overflow, request.pinned);
         let limits = limits.widened(request.recalled);
         let mut kv = SequenceKv::new(limits, prompt, &cache_scope, recall_at, virtual_kv);
         let mut recall_queue = RecallQueue::new(request.memory, engine);
@@ -134,7 +148,9 @@ impl Sequence {
             rewound_to: None,
             opening: None,
             has_sampled: false,
-            chunk: None,
+            chunks: Vec::new(),
+            lookahead,
+            is_deferred: false,
         };
         sequence.apply(sequence.control.take_commands());
         let spares_prompt = sequence.steering.is_active() || sequence.taps.spares_prompt();
@@ -144,7 +160,7 @@ impl Sequence {
             reads_prompt && spares_prompt && !state.chain.has_required();
         drop(state);
         sequence.poll();
-        sequence
+        (sequence, request.search)
     }
 
     /// The coming step's number; none until a token has been sampled.
@@ -155,7 +171,8 @@ impl Sequence {
     /// Whether it has not ended, and its guests must run before it can go on. If one ended the turn
     /// in `start`, prompt logprobs come first.
     pub fn wants_guests(&self) -> bool {
-        self.draw.is_some() || (self.ending.is_some() && self.prompt_logprobs.is_none())
+        (self.draw.is_some() && !self.is_deferred)
+            || (self.ending.is_some() && self.prompt_logprobs.is_none())
     }
 
     /// Whether it could take part in a step, given pages.
@@ -163,8 +180,9 @@ impl Sequence {
         self.end.is_none() && !self.wants_guests() && !self.is_awaiting_recall()
     }
 
+    /// Whether handling a token takes only microseconds. A deferred one includes the next mask.
     pub fn has_trivial_guests(&self) -> bool {
-        self.guests.are_trivial()
+        self.guests.are_trivial() && (self.chunks.is_empty() || self.sampler.constraint.is_none())
     }
 
     pub fn len(&self) -> usize {
@@ -173,7 +191,7 @@ impl Sequence {
 
     /// Notes that the device clamped a value of the step that just ran. That KV stays out of the
     /// prefix cache, where another request would take it with no warning.
-    pub fn mark_clamped(&mut self) {
+    fn mark_clamped(&mut self) {
         self.control.state().warnings.clamped_steps += 1;
         self.kv.mark_uncacheable(self.kv.num_computed_tokens);
     }
@@ -184,7 +202,8 @@ impl Sequence {
 
     /// Tokens to run before the next one can be sampled.
     pub fn num_pending_tokens(&self) -> usize {
-        self.len() - self.kv.num_computed_tokens + self.recall_queue.queued_tokens()
+        let length = self.len() + usize::from(self.is_deferred);
+        length - self.kv.num_computed_tokens + self.recall_queue.queued_tokens()
     }
 
     /// About how many pending tokens one step could run, if it may have `outputs` outputs.

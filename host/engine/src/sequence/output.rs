@@ -1,8 +1,6 @@
 //! What a sequence does with a step's outputs, and with its pages once its guests have run.
 
-use std::iter::Enumerate;
 use std::sync::Arc;
-use std::vec::IntoIter;
 
 use ws_core::{Output, SamplingMetadata, Token, WorkspaceOutput};
 
@@ -17,7 +15,8 @@ use crate::{Error, Event, Finish, TokenLogprob};
 #[derive(Clone)]
 pub(crate) struct Draw {
     pub output: Output,
-    pub reader: OutputReader,
+    /// None if nothing will read it.
+    pub reader: Option<OutputReader>,
     /// The rules that it was sampled under.
     pub sampling: SamplingMetadata,
     stop_tokens: Arc<[Token]>,
@@ -31,23 +30,52 @@ impl Draw {
         self.is_last || self.stop_tokens.contains(&token)
     }
 
+    /// The step's `count` likeliest tokens.
+    pub fn top(&self, count: usize) -> Result<Vec<(Token, f32)>, ws_core::BackendError> {
+        self.reader.as_ref().map_or(Ok(Vec::new()), |reader| reader.top(count))
+    }
+
     /// The same step with another token.
     pub fn with(&self, token: Token, logprob: f32) -> Self {
         Self { output: Output { token, logprob, ..self.output }, ..self.clone() }
     }
 }
 
-/// What a step has left on the device, as the sequences take their shares in order.
+/// What a step has left, on the host and on the device.
 pub(crate) struct StepOutputs<'a> {
-    device: &'a Device,
-    outputs: Enumerate<IntoIter<Output>>,
-    /// How many readings are taken.
-    readings: usize,
+    pub device: &'a Device,
+    pub outputs: Vec<Output>,
+    /// The batch entries in which the device clamped a value.
+    pub clamped: Vec<usize>,
 }
 
-impl<'a> StepOutputs<'a> {
-    pub fn new(device: &'a Device, outputs: Vec<Output>) -> Self {
-        Self { device, outputs: outputs.into_iter().enumerate(), readings: 0 }
+/// What a chunk sampled, until it is drawn.
+pub(super) struct Sampled {
+    pub chunk: Chunk,
+    output: Output,
+    reader: OutputReader,
+    pub workspace: WorkspaceOutput,
+    /// Only a guess's are kept here.
+    readings: Vec<Vec<f32>>,
+    is_clamped: bool,
+}
+
+impl Sampled {
+    fn read(chunk: Chunk, step: &StepOutputs<'_>) -> Result<Self, Error> {
+        let (index, is_guess) = (chunk.offsets.output + chunk.targets, chunk.guess.is_some());
+        let reader = step.device.output(index);
+        let mut backend = step.device.backend();
+        let workspace = chunk.workspace.as_ref().map(|_| backend.workspace_output(index));
+        let readings = (chunk.offsets.reading..).take(chunk.taps.num_readings());
+        let readings = readings.filter(|_| is_guess).map(|at| Ok(backend.reading(at)?.to_vec()));
+        Ok(Self {
+            output: step.outputs[index],
+            reader,
+            workspace: workspace.transpose()?.unwrap_or_default(),
+            readings: readings.collect::<Result<_, Error>>()?,
+            is_clamped: is_guess && step.clamped.contains(&chunk.offsets.entry),
+            chunk,
+        })
     }
 }
 
@@ -59,37 +87,42 @@ impl Sequence {
     /// Takes this sequence's share of a step. True if it sampled a token.
     pub fn advance(
         &mut self,
-        step: &mut StepOutputs<'_>,
+        step: &StepOutputs<'_>,
         cache: &mut KvCache,
         client: &EventSender,
     ) -> bool {
-        let Some(chunk) = self.chunk.take() else { return false };
-        let own: Vec<_> = step.outputs.by_ref().take(chunk.outputs()).collect();
-        let read = self.take_readings(&chunk, step);
-        self.end = read
-            .and_then(|()| self.process_outputs(chunk, &own, step.device, cache, client))
-            .transpose();
+        if self.chunks.is_empty() {
+            return false;
+        }
+        self.end = self.take_outputs(step, cache, client).transpose();
         if self.draw.is_none() {
             self.settle(cache);
         }
         self.draw.is_some()
     }
 
-    fn take_readings(&mut self, chunk: &Chunk, step: &mut StepOutputs<'_>) -> Result<(), Error> {
-        let first = step.readings;
-        step.readings += chunk.taps.num_readings();
-        if step.readings == first {
-            return Ok(());
+    /// Returns how the turn ends, if it does.
+    fn take_outputs(
+        &mut self,
+        step: &StepOutputs<'_>,
+        cache: &mut KvCache,
+        client: &EventSender,
+    ) -> Result<Option<Finish>, Error> {
+        let mut chunks = std::mem::take(&mut self.chunks).into_iter();
+        let Some(first) = chunks.next() else { return Ok(None) };
+        if first.guess.is_none() {
+            let is_scoring = self.prompt_logprobs.is_some();
+            self.take_prefill(&first, step, cache, client)?;
+            if first.is_recall || (is_scoring && self.wants_guests()) {
+                return Ok(None);
+            }
+            if !first.samples {
+                return Ok((first.range.end == self.len()).then_some(Finish::Length));
+            }
         }
-        let (readouts, prompt) =
-            (&mut self.control.state().readouts, self.kv.tokens.real_prompt_length());
-        Ok(self.taps.take_readings(
-            &chunk.taps,
-            readouts,
-            &mut **step.device.backend(),
-            first,
-            prompt,
-        )?)
+        self.lookahead.sampled =
+            chunks.map(|chunk| Sampled::read(chunk, step)).collect::<Result<_, _>>()?;
+        self.draw_from(Sampled::read(first, step)?).map(|()| None)
     }
 
     /// Makes the pages follow the tokens, and collects what the guests have sent.
@@ -99,6 +132,10 @@ impl Sequence {
         }
         if let Some(step) = self.rewound_to.take() {
             self.kv.virtual_kv.rewind(cache, step);
+        }
+        if std::mem::take(&mut self.lookahead.has_spare_pages) {
+            let length = self.len();
+            cache.truncate(&mut self.kv.table, length, length);
         }
         let committed = self.num_committed_tokens();
         let cacheable = committed.min(self.cacheable_len());
@@ -127,24 +164,33 @@ impl Sequence {
         Ok(TokenLogprob { token, logprob, entropy, top })
     }
 
-    /// Returns how the turn ends, if it does.
-    fn process_outputs(
+    /// Takes all but the sample from a chunk of tokens that the sequence has.
+    fn take_prefill(
         &mut self,
-        chunk: Chunk,
-        outputs: &[(usize, Output)],
-        device: &Device,
+        chunk: &Chunk,
+        step: &StepOutputs<'_>,
         cache: &mut KvCache,
         client: &EventSender,
-    ) -> Result<Option<Finish>, Error> {
+    ) -> Result<(), Error> {
+        let (device, offsets) = (step.device, chunk.offsets);
+        if step.clamped.contains(&offsets.entry) {
+            self.mark_clamped();
+        }
+        if chunk.taps.num_readings() > 0 {
+            let (readouts, backend) = (&mut self.control.state().readouts, &mut **device.backend());
+            let prompt = self.kv.tokens.real_prompt_length();
+            self.taps.take_readings(&chunk.taps, readouts, backend, offsets.reading, prompt)?;
+        }
         if let Some(text) = self.recall_queue.texts.front().filter(|_| chunk.is_recall) {
             if self.kv.advance_recall_prefill(cache, text, chunk.range.end, self.step())? {
                 self.recall_queue.texts.pop_front();
                 self.max_tokens = self.max_tokens.min(self.kv.room());
             }
-            return Ok(None);
+            return Ok(());
         }
         self.kv.num_computed_tokens = chunk.range.end;
-        for &(index, output) in &outputs[..chunk.targets] {
+        for index in (offsets.output..).take(chunk.targets) {
+            let output = step.outputs[index];
             check_finite(&output)?;
             let logprob = self.with_top(output, |count| device.backend().top(index, count))?;
             self.prompt_logprobs.get_or_insert_default().push(logprob);
@@ -158,31 +204,33 @@ impl Sequence {
             let first = inserted.start.saturating_sub(1);
             logprobs.drain(first..first + inserted.len());
             client.send(Event::Prompt(logprobs));
-            if self.ending.is_some() {
-                return Ok(None);
-            }
         }
-        let Some((&(index, output), sampling)) = outputs.get(chunk.targets).zip(chunk.sampling)
-        else {
-            return Ok((chunk.range.end == self.len()).then_some(Finish::Length));
-        };
+        Ok(())
+    }
+
+    /// Makes a sample the token that the guests handle next. Its pass was the newest token's.
+    pub(super) fn draw_from(&mut self, sampled: Sampled) -> Result<(), Error> {
+        let Sampled { chunk, output, reader, mut workspace, readings, is_clamped } = sampled;
+        if is_clamped {
+            self.mark_clamped();
+        }
+        self.kv.num_computed_tokens = chunk.range.end;
         check_finite(&output)?;
-        let mut workspace = match chunk.workspace {
-            Some(_) => device.backend().workspace_output(index)?,
-            None => WorkspaceOutput::default(),
-        };
         self.control.note_clipping(&self.steering.current, &workspace.write_shares);
         if !self.control.hooks().probes {
             (workspace.probes, workspace.slots) = (Vec::new(), Vec::new());
         }
-        self.control.state().workspace.record_step(workspace);
+        let mut state = self.control.state();
+        chunk.taps.file(readings, &mut state.readouts);
+        state.workspace.entries = chunk.entries;
+        state.workspace.record_step(workspace);
         self.draw = Some(Draw {
             output,
-            reader: device.output(index),
-            sampling,
+            reader: Some(reader),
+            sampling: chunk.rules.unwrap_or_default(),
             stop_tokens: self.stop_tokens.clone(),
             is_last: self.kv.tokens.num_generated() + 1 == self.max_tokens,
         });
-        Ok(None)
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ws_core::{BatchEntry, SamplingMetadata, VirtualPage};
+use ws_core::{BatchEntry, SamplingMetadata, Token, VirtualPage};
 
 use super::Sequence;
 use crate::Error;
@@ -10,23 +10,39 @@ use crate::cache::KvCache;
 use crate::taps::TapPlan;
 use crate::workspace_step::{OutOfPages, WorkspaceStep, uses_adapter};
 
-/// The tokens that a sequence runs in one step, and what it wants back.
+/// How much of each kind comes before a chunk in its step.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Offsets {
+    pub entry: usize,
+    pub output: usize,
+    pub sample: usize,
+    pub reading: usize,
+}
+
+/// One batch entry of a sequence, and what it wants back.
 #[derive(Default)]
 pub(super) struct Chunk {
-    slot: usize,
+    pub slot: usize,
     /// Indexes the first queued text if `is_recall`, and the sequence's tokens otherwise.
     pub range: Range<usize>,
     pub is_recall: bool,
+    /// The token that `range` is expected to hold, if that is past the reply's end.
+    pub guess: Option<Token>,
     pub targets: usize,
-    pub sampling: Option<SamplingMetadata>,
-    virtual_pages: Vec<VirtualPage>,
+    pub samples: bool,
+    /// Known only once the pass has begun.
+    pub rules: Option<SamplingMetadata>,
+    pub virtual_pages: Vec<VirtualPage>,
+    /// The recalled and the synthesised entries that it sees.
+    pub entries: (usize, usize),
     pub workspace: Option<WorkspaceStep>,
     pub taps: TapPlan,
+    pub offsets: Offsets,
 }
 
 impl Chunk {
     pub fn outputs(&self) -> usize {
-        self.targets + usize::from(self.sampling.is_some())
+        self.targets + usize::from(self.samples)
     }
 }
 
@@ -38,8 +54,8 @@ pub(crate) enum Plan {
     },
     /// There is no page for even one token.
     OutOfPages,
-    /// It has just failed.
-    Ended,
+    /// It has just failed, or its guests must run first.
+    Skip,
 }
 
 impl Sequence {
@@ -51,37 +67,54 @@ impl Sequence {
         tokens: usize,
         outputs: usize,
     ) -> Plan {
-        match self.next_chunk(cache, tokens, outputs) {
-            Ok(Some(mut chunk)) => {
-                (chunk.slot, chunk.virtual_pages) = (slot, self.virtual_pages());
-                let (readouts, samples) =
-                    (&self.control.state().readouts, chunk.sampling.is_some());
-                let range = chunk.range.clone();
-                chunk.taps =
-                    self.taps.plan(readouts, &self.kv.tokens, range, chunk.is_recall, samples);
-                chunk
-                    .taps
-                    .taps
-                    .retain(|tap| self.depth.is_none_or(|depth| tap.point.layer < depth));
+        let is_deferred = std::mem::take(&mut self.is_deferred);
+        let chunk = match is_deferred {
+            true => self.deferred_chunk(cache),
+            false => self.next_chunk(cache, tokens, outputs),
+        };
+        match chunk {
+            Ok(Some(chunk)) => {
                 let plan = Plan::Run { tokens: chunk.range.len(), outputs: chunk.outputs() };
-                self.chunk = Some(chunk);
+                self.add_chunk(Chunk { slot, ..chunk });
                 plan
             }
+            Ok(None) if is_deferred => Plan::Skip,
             Ok(None) => Plan::OutOfPages,
             Err(error) => {
                 self.end = Some(Err(error));
-                Plan::Ended
+                Plan::Skip
             }
         }
     }
 
-    fn virtual_pages(&mut self) -> Vec<VirtualPage> {
-        let (step, virtual_kv) = (self.step().unwrap_or(0), &mut self.kv.virtual_kv);
-        let (recalled, synthesised) = virtual_kv.enforce_caps(step);
-        self.control.state().workspace.entries =
-            (recalled + self.kv.tokens.num_recalled(), synthesised);
+    /// The step that a pass which ends at this cache index is part of.
+    pub(super) fn step_at(&self, end: usize) -> u32 {
+        self.step().unwrap_or(0) + end.saturating_sub(self.len()) as u32
+    }
+
+    /// Gives a chunk its virtual KV and its taps, and adds it to the coming step.
+    pub(super) fn add_chunk(&mut self, mut chunk: Chunk) {
+        let step = self.step_at(if chunk.is_recall { 0 } else { chunk.range.end });
+        let (recalled, synthesised) = self.kv.virtual_kv.enforce_caps(step);
+        chunk.entries = (recalled + self.kv.tokens.num_recalled(), synthesised);
         let hooked = self.control.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
-        virtual_kv.visible(step, self.control.hooks().recall_layers, hooked)
+        chunk.virtual_pages =
+            self.kv.virtual_kv.visible(step, self.control.hooks().recall_layers, hooked);
+        let (readouts, range) = (&self.control.state().readouts, chunk.range.clone());
+        chunk.taps =
+            self.taps.plan(readouts, &self.kv.tokens, range, chunk.is_recall, chunk.samples);
+        chunk.taps.taps.retain(|tap| self.depth.is_none_or(|depth| tap.point.layer < depth));
+        self.chunks.push(chunk);
+    }
+
+    /// Makes a chunk sample; none if there is no page for that.
+    pub(super) fn sampling(&mut self, cache: &mut KvCache, chunk: Chunk) -> Option<Chunk> {
+        let (end, steered) = (chunk.range.end, self.steering.is_active());
+        let place = (self.step_at(end), end - 1);
+        match WorkspaceStep::plan(&self.control, &mut self.kv, cache, place, steered) {
+            Ok(workspace) => Some(Chunk { workspace, samples: true, ..chunk }),
+            Err(OutOfPages) => None,
+        }
     }
 
     fn next_chunk(
@@ -137,20 +170,28 @@ impl Sequence {
         if scored == Some(computed) {
             chunk.targets = end.min(self.len() - 1) - computed;
         }
-        if end == self.len() && self.max_tokens > 0 {
-            let steered = self.steering.is_active();
-            match WorkspaceStep::plan(&self.control, &mut self.kv, cache, step, steered) {
-                Ok(workspace) => chunk.workspace = workspace,
-                Err(OutOfPages) => return Ok(None),
-            }
-            chunk.sampling = Some(self.sampler.next(&self.control)?);
-        }
-        Ok(Some(chunk))
+        let samples = end == self.len() && self.max_tokens > 0;
+        Ok(if samples { self.sampling(cache, chunk) } else { Some(chunk) })
     }
 
-    /// The planned chunk, as the backend takes it.
-    pub fn batch_entry(&self) -> Option<BatchEntry<'_>> {
-        let (chunk, kv) = (self.chunk.as_ref()?, &self.kv);
+    /// Notes where its chunks are in the step, and moves `next` past them.
+    pub fn place_chunks(&mut self, next: &mut Offsets) {
+        for chunk in &mut self.chunks {
+            chunk.offsets = *next;
+            next.entry += 1;
+            next.output += chunk.outputs();
+            next.sample += usize::from(chunk.samples);
+            next.reading += chunk.taps.num_readings();
+        }
+    }
+
+    /// The planned chunks, as the backend takes them.
+    pub fn batch_entries(&self) -> impl Iterator<Item = BatchEntry<'_>> {
+        self.chunks.iter().map(|chunk| self.batch_entry(chunk))
+    }
+
+    fn batch_entry<'a>(&'a self, chunk: &'a Chunk) -> BatchEntry<'a> {
+        let (kv, start) = (&self.kv, chunk.range.start);
         let shared = BatchEntry {
             slot: chunk.slot,
             full_pages: &kv.table.full,
@@ -161,23 +202,48 @@ impl Sequence {
             depth: self.depth,
             ..BatchEntry::default()
         };
-        let (start, position) = (chunk.range.start, kv.position(kv.num_computed_tokens));
         if chunk.is_recall {
-            let tokens = &self.recall_queue.texts.front()?.tokens[chunk.range.clone()];
-            let cache_index = kv.num_computed_tokens + start;
-            return Some(BatchEntry { tokens, cache_index, position: position + start, ..shared });
+            let tokens = &self.recall_queue.texts[0].tokens[chunk.range.clone()];
+            let (cache_index, position) =
+                (kv.num_computed_tokens + start, kv.position(kv.num_computed_tokens) + start);
+            return BatchEntry { tokens, cache_index, position, ..shared };
         }
+        let (tokens, targets) = match chunk.guess {
+            Some(_) => (chunk.guess.as_slice(), &[][..]),
+            None => (&kv.tokens[chunk.range.clone()], &kv.tokens[start + 1..][..chunk.targets]),
+        };
         let steering = self.steering.span(start);
-        Some(BatchEntry {
-            tokens: &kv.tokens[chunk.range.clone()],
+        BatchEntry {
+            tokens,
             cache_index: start,
-            position,
+            position: kv.position(start),
             steering: steering.directions,
             steered_from: (steering.start - start).min(chunk.range.len()),
-            targets: &kv.tokens[start + 1..][..chunk.targets],
-            sampling: chunk.sampling.clone(),
+            targets,
+            samples: chunk.samples,
             workspace: chunk.workspace.as_ref().map(WorkspaceStep::input),
             ..shared
-        })
+        }
+    }
+
+    /// Fills in the rules for its samples. Guesses that those rule out are dropped.
+    pub fn write_rules(&mut self, rules: &mut [SamplingMetadata]) {
+        let Some(first) = self.chunks.first_mut().filter(|chunk| chunk.samples) else { return };
+        match self.sampler.next(&self.control) {
+            Ok(next) => first.rules = Some(next.clone()),
+            Err(error) => {
+                self.end = Some(Err(error));
+                return self.chunks.clear();
+            }
+        }
+        let guesses: Vec<_> = self.chunks[1..].iter().filter_map(|chunk| chunk.guess).collect();
+        if !guesses.is_empty() {
+            let foreseen = self.sampler.foresee(&self.control, &guesses);
+            self.chunks.truncate(1 + foreseen.len());
+            self.chunks[1..].iter_mut().zip(foreseen).for_each(|(it, own)| it.rules = Some(own));
+        }
+        for chunk in &self.chunks {
+            rules[chunk.offsets.sample] = chunk.rules.clone().unwrap_or_default();
+        }
     }
 }

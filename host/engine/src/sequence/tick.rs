@@ -10,7 +10,15 @@ use ws_core::reply::{FinishReason, Place};
 
 use super::{Draw, Sequence};
 use crate::control::{Commands, StepKind, StepView};
+use crate::draft::count_predicted;
 use crate::{Error, Finish, Outcome, Search};
+
+/// What the guests have changed for the next step.
+pub(super) struct Changes {
+    pass: bool,
+    /// How its token is sampled.
+    rules: bool,
+}
 
 impl Sequence {
     /// Takes the drawn token if there is one, and ends the sequence if that or a guest says so.
@@ -24,11 +32,14 @@ impl Sequence {
         let mut finish = draw.as_ref().map(|draw| self.append(draw)).transpose()?.flatten();
         if let Some(ending) = self.ending.take() {
             self.is_stopped_by_guard = self.control.state().chain.members[ending.0].is_required;
-            let (tokens, output) = (&mut self.kv.tokens, draw.map(|draw| draw.reader));
+            let (tokens, output) = (&mut self.kv.tokens, draw.and_then(|draw| draw.reader));
             finish = Some(self.guests.review(&self.control, ending, tokens, output)?);
         }
         self.commit(self.unsent.len().saturating_sub(self.withheld));
         self.end = finish.map(Ok);
+        if self.end.is_some() {
+            self.drop_lookahead();
+        }
         Ok(longest - self.len())
     }
 
@@ -39,13 +50,14 @@ impl Sequence {
     /// Returns how the token ends the turn, if it does.
     fn append(&mut self, draw: &Draw) -> Result<Option<Finish>, Error> {
         let Output { token, logprob, entropy } = draw.output;
-        let scored = self.with_top(draw.output, |count| draw.reader.top(count))?;
+        let scored = self.with_top(draw.output, |count| draw.top(count))?;
         let tick = Tick { step: self.kv.tokens.num_generated() as u32, token, logprob, entropy };
         let is_stop_token = self.stop_tokens.contains(&token);
         self.has_sampled = true;
         self.logprob += f64::from(logprob);
         self.kv.tokens.push(token);
         self.sampler.accept(token, is_stop_token)?;
+        self.lookahead.drafter.iter_mut().for_each(|drafter| drafter.push(token));
         let parsed = self.parser.as_mut().map(|parser| parser.push(token)).unwrap_or_default();
         let mut finish = match is_stop_token || parsed.stopped {
             true => Some(Finish::Stop),
@@ -55,7 +67,7 @@ impl Sequence {
         let view = StepView {
             kind: StepKind::Reply,
             step: tick.step,
-            output: Some(draw.reader.clone()),
+            output: draw.reader.clone(),
             unsent: self.unsent.len() + 1,
             place: self.place(),
             finished_calls: parsed.finished_calls.clone(),
@@ -72,7 +84,12 @@ impl Sequence {
             // Required guests would read a question after the stop string, and the client before it.
             commands.finish.take_if(|(_, finish)| matches!(finish, Finish::Asked(_)));
         }
-        self.apply(commands);
+        let changes = self.apply(commands);
+        self.lookahead.same_pass.observe(!changes.pass);
+        self.lookahead.same_rules.observe(!changes.rules);
+        if changes.pass {
+            self.drop_lookahead();
+        }
         Ok(finish)
     }
 
@@ -81,6 +98,7 @@ impl Sequence {
         let undone = self.kv.tokens.rewind(count);
         let kept = self.kv.tokens.num_generated();
         self.repeat_step();
+        self.lookahead.drafter.iter_mut().for_each(|drafter| drafter.rewind(count));
         let unsent = self.unsent.drain(self.unsent.len() - count..);
         self.logprob -= unsent.map(|(scored, _)| f64::from(scored.logprob)).sum::<f64>();
         self.parser.iter_mut().for_each(|parser| parser.rewind(count));
@@ -100,19 +118,26 @@ impl Sequence {
     }
 
     /// Applies every command but a rewind. They hold from the forward pass of the newest token on.
-    pub(super) fn apply(&mut self, mut commands: Commands) {
-        self.sampler.apply(&mut commands);
+    pub(super) fn apply(&mut self, mut commands: Commands) -> Changes {
+        let rules = self.sampler.apply(&mut commands);
         self.withheld = commands.withhold;
-        if commands.rewind > 0 || commands.steering.is_some() {
-            self.steering.current = commands.steering.unwrap_or(take(&mut self.steering.current));
+        let steering = commands.steering.filter(|steering| *steering != self.steering.current);
+        let mut pass = commands.rewind > 0 || steering.is_some();
+        if pass {
+            self.steering.current = steering.unwrap_or(take(&mut self.steering.current));
             self.steering.set(self.len() - 1);
         }
         if let Some(edits) = commands.edits {
             let (tokens, is_new) = (&self.kv.tokens, self.cached_tokens.is_none());
             let from = tokens.position(tokens.len() - 1).filter(|_| !is_new).unwrap_or(0);
-            self.taps.set_edits(edits, from, tokens.real_prompt_length());
+            pass |= self.taps.set_edits(edits, from, tokens.real_prompt_length());
+        }
+        if let Some((drafter, draft)) = self.lookahead.drafter.as_mut().zip(commands.draft) {
+            drafter.offer(draft);
         }
         self.ending = commands.finish;
+        pass |= commands.changes_workspace || self.control.state().workspace.has_queued();
+        Changes { pass, rules }
     }
 
     /// Moves the oldest `count` unsent tokens to the outbox. They can then no longer be rewound.
@@ -173,9 +198,14 @@ impl Sequence {
         let proposals = proposals.map(Arc::unwrap_or_clone).collect();
         let captures = state.readouts.iter_mut().filter(|readout| readout.member == 0);
         let activations = captures.map(|it| Arc::unwrap_or_clone(take(&mut it.prompt))).collect();
+        let tokens: Vec<_> = self.kv.tokens.generated().take(kept).collect();
+        let prediction = &self.lookahead.prediction;
+        let predicted =
+            if prediction.is_empty() { 0 } else { count_predicted(prediction, &tokens) };
         Ok(Outcome {
             activations,
-            tokens: self.kv.tokens.generated().take(kept).collect(),
+            tokens,
+            predicted_tokens: (predicted, prediction.len() - predicted),
             discarded_tokens,
             finish,
             reason,

@@ -3,6 +3,7 @@
 mod batching;
 mod choices;
 mod control;
+mod lookahead;
 mod prefix;
 mod recall;
 mod search;

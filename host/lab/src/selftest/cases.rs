@@ -25,15 +25,27 @@ pub struct Case {
     /// Gives value and up matrices another type than their neighbours, as K-quant mixes do.
     mixed: bool,
     pub variant: Variant,
+    pub is_deterministic: bool,
 }
 
 impl Case {
     pub fn new(name: &str, spec: ModelSpec, recipe: SynthOptions) -> Self {
-        Self { name: name.into(), spec, recipe, mixed: false, variant: Variant::Plain }
+        Self {
+            name: name.into(),
+            spec,
+            recipe,
+            mixed: false,
+            variant: Variant::Plain,
+            is_deterministic: false,
+        }
     }
 
     fn with_variant(self, variant: Variant) -> Self {
         Self { variant, ..self }
+    }
+
+    fn deterministic(self) -> Self {
+        Self { is_deterministic: true, ..self }
     }
 
     fn with_mixed_types(self) -> Self {
@@ -61,6 +73,7 @@ impl Case {
             kv_bytes: Some(if spec.student.is_some() { 4 << 30 } else { 2 << 30 }),
             hooked_layers,
             workspace: Some(workspace.into()),
+            deterministic: self.is_deterministic,
             ..BackendOptions::default()
         }
     }
@@ -137,7 +150,32 @@ pub fn all() -> Vec<Case> {
         Case::new("20b widths, portable kernels", real(), gguf)
             .with_variant(Variant::PortableKernels),
     ];
-    tiny.into_iter().chain(others).chain(students()).collect()
+    // The fused MoE kernel has branches for rows that end within a chunk, and for tiles whose chunks
+    // do not divide among its warps.
+    let ragged = ModelSpec { hidden_size: 1184, intermediate_size: 672, ..synth::tiny_gpt_oss() };
+    // Matrices of this size take the streaming GEMV.
+    let dense = ModelSpec {
+        intermediate_size: 10_240,
+        layers: vec![CacheKind::Full; 2],
+        ..llama(4096, 8, 2, 128)
+    };
+    let q4k = SynthOptions::uniform(DType::Q4K);
+    let ragged_types = SynthOptions::uniform(DType::Q8_0);
+    let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
+    let deterministic = [
+        Case::new("deterministic, ragged experts", ragged.clone(), ragged_types),
+        Case::new("deterministic, portable kernels", synth::tiny_gpt_oss(), gguf)
+            .with_variant(Variant::PortableKernels),
+        Case::new("deterministic, student", student, SynthOptions::uniform(DType::BF16)),
+        Case::new("deterministic, wide dense", dense.clone(), q4k),
+        Case::new("deterministic, 20b widths", real(), gguf),
+    ];
+    let shapes = [
+        Case::new("gpt-oss, ragged experts", ragged, ragged_types),
+        Case::new("llama, wide dense", dense, q4k),
+    ];
+    let deterministic = deterministic.map(Case::deterministic);
+    tiny.into_iter().chain(others).chain(shapes).chain(deterministic).chain(students()).collect()
 }
 
 fn students() -> [Case; 4] {

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use ws_core::{
-    Activation, Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, PageId,
-    SamplingMetadata, Token,
+    Activation, Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, PageId, Token,
 };
 use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Matrix, Weights};
@@ -102,7 +101,7 @@ fn clamped_entries(
             slot,
             tokens,
             full_pages,
-            sampling: Some(SamplingMetadata::default()),
+            samples: true,
             ..BatchEntry::default()
         })
         .collect();

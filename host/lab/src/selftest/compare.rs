@@ -205,7 +205,11 @@ impl Comparison<'_> {
             script::shuffle_pages(self.reference, &step.batch[0])?;
         }
         let batch: Vec<_> = step.batch.iter().map(OwnedEntry::as_batch_entry).collect();
-        let (found, expected) = (self.device.step(&batch)?, self.reference.step(&batch)?);
+        let sampled = step.batch.iter().filter(|entry| entry.depth.is_none());
+        let rules: Vec<_> = sampled.map(|entry| entry.sampling.clone()).collect();
+        self.device.forward(&batch)?;
+        self.reference.forward(&batch)?;
+        let (found, expected) = (self.device.sample(&rules)?, self.reference.sample(&rules)?);
         anyhow::ensure!(
             found.len() == expected.len(),
             "{}: expected {} outputs, found {}",

@@ -4,6 +4,7 @@
 mod cases;
 mod clamps;
 mod compare;
+mod invariance;
 mod oracle;
 mod script;
 mod taps;
@@ -79,7 +80,11 @@ pub fn run(args: Args) -> Result<()> {
             None => cpu(&weights, &options, Precision::Fast)?,
         };
         let mut reference = cpu(&weights, &options, Precision::F32)?;
-        let report = compare::compare(&weights, device.as_mut(), reference.as_mut(), tolerance)?;
+        let mut report =
+            compare::compare(&weights, device.as_mut(), reference.as_mut(), tolerance)?;
+        if case.is_deterministic {
+            report.faults.extend(invariance::check(device.as_mut())?);
+        }
         let verdict = if report.faults.is_empty() { "ok" } else { "FAILED" };
         println!(
             "{verdict:<6} {:<37} logprob {:.4}  residual {:.5}  {} outputs, {} routing ties, {} draws",

@@ -72,7 +72,7 @@ impl OwnedEntry {
             taps: &self.taps,
             depth: self.depth,
             targets: &self.tokens[1..][..self.targets],
-            sampling: self.depth.is_none().then(|| self.sampling.clone()),
+            samples: self.depth.is_none(),
             workspace: self.latent.as_ref().map(|latent| WorkspaceInput {
                 slots: &latent.slots,
                 offers: &latent.offers,
@@ -262,6 +262,22 @@ impl ScriptBuilder<'_> {
         });
     }
 
+    /// Adds a step in which entries carry one sequence on. Those share its directions, and have no
+    /// adapter.
+    fn guessed(&mut self, shapes: impl IntoIterator<Item = (usize, usize)>) {
+        let synthesised = self.synthesised.clone();
+        self.step("guesses", shapes);
+        self.synthesised = synthesised;
+        let batch = self.steps.last_mut().map(|step| &mut step.batch[..]).unwrap_or_default();
+        for entries in batch.chunk_by_mut(|a, b| a.slot == b.slot) {
+            let steering = entries[0].steering.clone();
+            for entry in entries {
+                (entry.steering, entry.latent) = (steering.clone(), None);
+                entry.virtual_pages.retain(|page| !page.synthesised);
+            }
+        }
+    }
+
     /// Adds a step in which three entries of four have taps, and returns its entries.
     fn tapped(
         &mut self,
@@ -315,6 +331,11 @@ pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
     builder.step("deep decode", [(0, 1)]);
     for size in [2, 3, 8, 13, 32, 50, 100, MAX_SEQUENCES] {
         builder.step("batched decode", (0..size).map(|slot| (slot, 1)));
+    }
+
+    if spec.student.is_none() {
+        builder.guessed([(0, 1); 6].into_iter().chain([(1, 1); 2]));
+        builder.guessed([(1, 20)].into_iter().chain([(1, 1); 40]));
     }
 
     builder.tapped("tapped prompts", [(0, 200), (2, 1), (100, 9), (101, 3)]);

@@ -19,6 +19,7 @@ const NEED_RESTART: &[&str] = &[
     "hooks.iterations",
     "recall",
     "kv",
+    "speculation",
     "memory.path",
     "memory.embedder",
     "memory.reranker",

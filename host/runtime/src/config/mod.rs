@@ -49,6 +49,8 @@ pub struct Config {
     pub retention: RetentionConfig,
     /// The KV cache.
     pub kv: KvConfig,
+    /// Drafts.
+    pub speculation: SpeculationConfig,
     /// The store of episodes, and its search.
     pub memory: ws_memory::Settings,
     /// HTTP and scheduling.
@@ -105,6 +107,8 @@ pub struct ModelConfig {
     pub quantize: Option<DType>,
     /// The arithmetic.
     pub precision: Precision,
+    /// Whether a GPU gives a reply the same bits whatever else is in the batch or the cache.
+    pub deterministic: bool,
     /// The most tokens in a prompt and its reply. None is the model's trained length.
     pub context_length: Option<usize>,
     /// The CPU backend's threads. None uses every core.
@@ -127,6 +131,7 @@ impl Default for ModelConfig {
             device_map: None,
             quantize: None,
             precision: Precision::Fast,
+            deterministic: false,
             context_length: None,
             threads: None,
             copy_chunk_kib: 1024,
@@ -152,6 +157,20 @@ impl ModelConfig {
             Device::Auto | Device::Cpu => None,
         };
         self.device_map.iter().flatten().filter_map(on_gpu).collect()
+    }
+}
+
+/// `speculation.*`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SpeculationConfig {
+    /// Whether steps verify drafts.
+    pub enabled: bool,
+}
+
+impl Default for SpeculationConfig {
+    fn default() -> Self {
+        Self { enabled: true }
     }
 }
 

@@ -132,6 +132,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
         hooked_layers: workspace.as_ref().map_or_else(Vec::new, |made| made.layers.clone()),
         max_write_ratio: config.hooks.max_write_ratio,
         workspace: workspace.map(Arc::new),
+        deterministic: config.model.deterministic,
     })
 }
 
@@ -164,6 +165,8 @@ fn start_engine(backend: Box<dyn Backend>, config: &Config) -> Result<Engine> {
         window: kv.window,
         keep_first: kv.keep_first,
         spill_bytes: kv.spill_bytes(),
+        drafts: config.speculation.enabled,
+        overlap: backend.info().gpu.is_some(),
         ..EngineOptions::default()
     };
     Engine::start(backend, options).context("cannot start the engine's thread")

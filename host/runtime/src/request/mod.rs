@@ -41,6 +41,8 @@ pub struct RequestBuilder<'a> {
     pub sampling: SamplingParams,
     /// None runs until the model stops, or for as long as one context holds.
     pub max_tokens: Option<usize>,
+    /// What the reply is expected to be.
+    pub prediction: Vec<Token>,
     /// Strings that end the reply.
     pub stops: Vec<String>,
     /// Whether to carry on past end-of-turn tokens.
@@ -96,6 +98,7 @@ impl<'a> RequestBuilder<'a> {
             stores_slots: true,
             sampling: SamplingParams { temperature: 0.0, ..SamplingParams::default() },
             max_tokens: None,
+            prediction: Vec::new(),
             stops: Vec::new(),
             ignore_eos: false,
             top_logprobs: 0,
@@ -230,6 +233,7 @@ impl<'a> RequestBuilder<'a> {
             evicted: prompt.whole.len().saturating_sub(prepared.prompt().len()),
             deadline: self.deadline,
             sampling: self.sampling.clone(),
+            prediction: self.prediction.clone(),
             stop_tokens: if self.ignore_eos { Vec::new() } else { prepared.stop_tokens().to_vec() },
             top_logprobs: self.top_logprobs,
             score_prompt: self.score_prompt,

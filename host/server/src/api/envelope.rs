@@ -1,5 +1,7 @@
 //! What chat and text completions put around their choices.
 
+use axum::Json;
+use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value, json};
 use ws_core::Token;
@@ -92,10 +94,10 @@ impl Envelope {
         choices: &[C],
         prompt_token_ids: Option<&[Token]>,
         summary: Summary,
-    ) -> Value {
+    ) -> Response {
         let (usage, extra) = (Some(usage(summary.usage)), Some(summary.extra));
         let reply = Chunk { object, prompt_token_ids, usage, extra, ..self.chunk(choices) };
-        json!(reply)
+        Json(reply).into_response()
     }
 }
 
@@ -105,6 +107,10 @@ fn usage(usage: Usage) -> Value {
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning,
+            "accepted_prediction_tokens": usage.accepted,
+            "rejected_prediction_tokens": usage.rejected,
+        },
     })
 }

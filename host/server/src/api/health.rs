@@ -187,8 +187,12 @@ mod tests {
             &self.0
         }
 
-        fn step(&mut self, _: &[BatchEntry<'_>]) -> Result<Vec<Output>, BackendError> {
+        fn forward(&mut self, _: &[BatchEntry<'_>]) -> Result<(), BackendError> {
             Err(self.1.clone())
+        }
+
+        fn sample(&mut self, _: &[SamplingMetadata]) -> Result<Vec<Output>, BackendError> {
+            unreachable!()
         }
 
         fn top(&mut self, _: usize, _: usize) -> Result<Vec<(Token, f32)>, BackendError> {

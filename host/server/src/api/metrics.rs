@@ -104,6 +104,8 @@ fn register_engine(stats: Stats, registry: &mut Registry) {
         ("prompt_tokens", "Prompt tokens of admitted sequences", stats.prompt_tokens),
         ("cached_tokens", "Prompt tokens that came from the prefix cache", stats.cached_tokens),
         ("generated_tokens", "Tokens drawn, the rewound ones included", stats.generated_tokens),
+        ("guessed_tokens", "Drafted and forced tokens that ran ahead", stats.guessed_tokens),
+        ("verified_tokens", "Those of them that saved a step", stats.verified_tokens),
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
 use ws_core::{
-    Backend, BackendOptions, BatchEntry, Entries, ModelSpec, SamplingMetadata, Token, VirtualPage,
-    Workspace, WorkspaceInput,
+    Backend, BackendOptions, BatchEntry, Entries, ModelSpec, Token, VirtualPage, Workspace,
+    WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
@@ -120,7 +120,7 @@ impl Case {
                     layers: 0b1011,
                     synthesised: true,
                 }],
-                sampling: Some(SamplingMetadata::default()),
+                samples: true,
                 workspace: Some(WorkspaceInput {
                     slots: &slots,
                     offers: &[],

@@ -139,6 +139,10 @@ impl decode::Host for State {
         self.command(Call::Temperature(Float(value)))
     }
 
+    fn draft(&mut self, tokens: Vec<Token>) -> Result<()> {
+        self.command(Call::Draft(tokens))
+    }
+
     fn force(&mut self, tokens: Vec<Token>) -> Result<()> {
         self.command(Call::Force(tokens))
     }

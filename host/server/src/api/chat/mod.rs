@@ -3,7 +3,6 @@
 mod buffer;
 mod request;
 
-use axum::Json;
 use axum::response::IntoResponse;
 use serde::Serialize;
 use serde_json::json;
@@ -126,6 +125,6 @@ impl Endpoint for Chat {
                 token_ids: self.options.token_ids.then_some(buffer.token_ids.as_slice()),
             })
             .collect();
-        Json(self.envelope.whole("chat.completion", &choices, self.prompt_token_ids(), summary))
+        self.envelope.whole("chat.completion", &choices, self.prompt_token_ids(), summary)
     }
 }

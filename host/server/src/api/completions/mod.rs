@@ -3,7 +3,6 @@
 mod logprobs;
 mod request;
 
-use axum::Json;
 use axum::response::IntoResponse;
 use serde::Serialize;
 use ws_core::Token;
@@ -122,6 +121,6 @@ impl Endpoint for Completions {
     }
 
     fn whole(self, summary: Summary) -> impl IntoResponse {
-        Json(self.envelope.whole(OBJECT, &self.choices, None, summary))
+        self.envelope.whole(OBJECT, &self.choices, None, summary)
     }
 }

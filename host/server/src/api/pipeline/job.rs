@@ -9,6 +9,7 @@ use ws_engine::{Pooling, SamplingParams};
 use ws_model::SamplingDefaults;
 use ws_runtime::config::extra::Extra;
 
+use crate::api::conversation;
 use crate::api::error::ApiError;
 use crate::api::fields::{Fields, at_most, decode};
 
@@ -62,6 +63,8 @@ pub struct Job {
     pub sampling: SamplingFields,
     /// None is random.
     pub seed: Option<u64>,
+    /// What the client expects the reply to be.
+    pub prediction: String,
     /// Strings that end the reply.
     pub stops: Vec<String>,
     /// Whether to carry on past end-of-turn tokens.
@@ -89,6 +92,7 @@ impl Job {
             max_tokens: None,
             sampling: sampling(body)?,
             seed: seed(body)?,
+            prediction: prediction(body)?,
             stops: stops(body, "stop")?,
             ignore_eos: body.flag("ignore_eos")?,
             top_logprobs: 0,
@@ -153,6 +157,14 @@ fn sampling(body: &mut Fields) -> Result<SamplingFields, ApiError> {
         frequency_penalty: body.within("frequency_penalty", -2.0..=2.0_f32)?,
         logit_bias: logit_bias(body)?,
     })
+}
+
+fn prediction(body: &mut Fields) -> Result<String, ApiError> {
+    let Some(mut prediction) = body.object("prediction")? else { return Ok(String::new()) };
+    if let Some(kind) = prediction.take::<String>("type")?.filter(|kind| kind != "content") {
+        return Err(prediction.invalid("type", format!("expected `content`, found `{kind}`")));
+    }
+    conversation::text(&mut prediction, "content")?.ok_or_else(|| prediction.missing("content"))
 }
 
 fn cache_salt(body: &mut Fields) -> Result<String, ApiError> {

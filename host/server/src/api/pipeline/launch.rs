@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::OwnedSemaphorePermit;
+use ws_core::Token;
 use ws_engine::{ControlHandle, ControlOptions, Generation, HookConfig};
 use ws_runtime::Runtime;
 use ws_runtime::activations::Selection;
@@ -107,6 +108,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         stores_slots: scoped.is_some(),
         sampling: job.sampling.over(runtime.sampling),
         max_tokens: job.max_tokens,
+        prediction: encode_prediction(&runtime, &job.prediction)?,
         stops: job.stops,
         ignore_eos: job.ignore_eos,
         top_logprobs: job.top_logprobs,
@@ -208,6 +210,16 @@ pub(in crate::api) fn launch<E: Endpoint>(
     let writers = writers.map(|session| TurnWriter::new(session.clone(), job.stream)).collect();
     let report = Report::new(&header, guests, sessions, ignored_fields, trace);
     Ok((header, Launched { generations, writers, report, share }))
+}
+
+/// Tokenises about as much of a prediction as a reply could use.
+fn encode_prediction(runtime: &Runtime, text: &str) -> Result<Vec<Token>, ApiError> {
+    let context = runtime.engine.context_length();
+    let usable = &text[..text.floor_char_boundary(context.saturating_mul(8))];
+    let tokens = runtime.tokenizer.encode(usable);
+    let mut tokens = tokens.map_err(|error| ApiError::invalid("prediction", error))?;
+    tokens.truncate(context);
+    Ok(tokens)
 }
 
 /// The config's hooks, under the request's switches. Those cannot take from a required guest what

@@ -22,6 +22,10 @@ pub struct Usage {
     pub completion: usize,
     /// Those of them that were reasoning.
     pub reasoning: usize,
+    /// The prediction's tokens that a choice holds.
+    pub accepted: usize,
+    /// Those that it does not.
+    pub rejected: usize,
 }
 
 /// The end of a reply.
@@ -99,6 +103,8 @@ impl Report {
             self.usage.cached += outcome.cached_tokens;
         }
         self.usage.completion += outcome.discarded_tokens;
+        self.usage.accepted += outcome.predicted_tokens.0;
+        self.usage.rejected += outcome.predicted_tokens.1;
         self.evicted_tokens += outcome.evicted_tokens;
         if let Some(recorder) =
             self.guests.recorders.get(choice).filter(|_| self.guests.has_required)

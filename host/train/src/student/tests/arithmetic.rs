@@ -2,9 +2,7 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{
-    Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, SamplingMetadata, StatePages, Token,
-};
+use ws_core::{Backend, BackendOptions, BatchEntry, CacheKind, ModelSpec, StatePages, Token};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
 
@@ -39,7 +37,7 @@ fn served(weights: &Weights, tokens: &[Token]) -> Vec<(Token, f32)> {
         full_pages: &pages,
         window_pages: &pages,
         state: weights.spec.student.map(|_| StatePages { from: None, to: 0 }),
-        sampling: Some(SamplingMetadata::default()),
+        samples: true,
         ..BatchEntry::default()
     };
     backend.step(&[row]).unwrap();

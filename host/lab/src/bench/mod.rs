@@ -1,20 +1,24 @@
 //! `ws-host bench`: times the real engine on random prompts.
 
+mod requests;
+
 use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use clap::ValueEnum;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use serde_json::{Value, json};
-use ws_engine::{ControlHandle, Event, Generation, HookConfig, Request, Stats};
+use serde_json::json;
+use ws_engine::{ControlHandle, Event, Generation, Stats};
 use ws_model::synth;
 use ws_runtime::config::Config;
-use ws_runtime::request::{Guests, RequestBuilder};
 use ws_runtime::{ModelArgs, Runtime, load};
-use ws_wasm::{Kind, Registry};
+use ws_wasm::Registry;
+
+use self::requests::BenchMode;
 
 /// The flags of `ws-host bench`.
 #[derive(clap::Args)]
@@ -39,30 +43,6 @@ pub struct Args {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum BenchMode {
-    /// The plain model
-    Off,
-    /// What a request that sets nothing gets: the default controller and gate
-    Default,
-    /// The worst case: controller and gate, a direction at every hooked layer, an adapter (a random
-    /// one unless hooks.adapter is set), the gate held open and the virtual cache full
-    On,
-    /// As `on`, but each sequence has a separately compiled controller and its own directions
-    Distinct,
-    /// The plain model on one prompt, which `best-of` forks into the whole batch
-    Fork,
-    /// As `default`, but each sequence is under its own `steer` that ablates and its own `tripwire`
-    Edits,
-}
-
-impl BenchMode {
-    fn is_adapted(self) -> bool {
-        matches!(self, Self::On | Self::Distinct)
-    }
 }
 
 /// Rates are summed over the batch.
@@ -118,73 +98,6 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 impl Bench {
-    /// Installs a copy of the default controller whose bytes differ, so that it shares no code.
-    fn own_controller(&self, index: u32) -> Result<String> {
-        let name = format!("controller-{index}");
-        if self.guests.get(Kind::Controller, &name).is_err() {
-            let bytes = ws_wasm::built_in_bytes(Kind::Controller, "default")
-                .context("there is no default controller")?;
-            let custom_section =
-                [&[0, name.len() as u8 + 1, name.len() as u8], name.as_bytes()].concat();
-            self.guests.put(&name, &[bytes, &custom_section].concat())?;
-        }
-        Ok(name)
-    }
-
-    /// Ablates a random direction in the middle of the model, and probes for another after that.
-    fn editing_chain(&mut self, index: u32) -> Result<Value> {
-        let spec = &self.runtime.engine.info().spec;
-        let (layer, asset) = (spec.layers.len() / 2, format!("probe-{index}"));
-        let [ablated, probed] = [(); 2].map(|()| {
-            (0..spec.hidden_size).map(|_| self.random.random_range(-0.1..0.1)).collect::<Vec<f32>>()
-        });
-        let layers = [json!({"layer": layer * 3 / 2, "vector": probed})];
-        let probe = json!({"version": 2, "kind": "probe", "site": "resid_post", "layers": layers});
-        self.guests.put_asset("tripwire", &asset, probe.to_string().as_bytes())?;
-        Ok(json!([
-            {"name": "steer", "options": {"mode": "ablate", "vector": ablated, "layer": layer, "prompt": true}},
-            {"name": "tripwire", "options": {"asset": asset, "threshold": 1}},
-        ]))
-    }
-
-    /// Samples at temperature 1 and never stops. Random prompts share no prefix, and vary the
-    /// routing.
-    fn request(&mut self, index: u32, depth: u32, batch: u32, hooks: BenchMode) -> Result<Request> {
-        let chain = (hooks == BenchMode::Edits).then(|| self.editing_chain(index)).transpose()?;
-        let mut builder = RequestBuilder::new(&self.runtime, &self.config);
-        (builder.control.seed, builder.sampling.temperature) = (self.random.random(), 1.0);
-        (builder.ignore_eos, builder.stores_slots) = (true, false);
-        let (controller, seed) = match hooks {
-            BenchMode::Distinct => (self.own_controller(index)?, index.into()),
-            _ => ("default".into(), 0),
-        };
-        if matches!(hooks, BenchMode::Off | BenchMode::Fork) {
-            builder.control.hooks = HookConfig::OFF;
-        }
-        let gate = json!({"name": "default", "options": {"threshold": 0}});
-        let search = json!({"name": "best-of", "options": {"n": batch, "margin": 1e9}});
-        let extra = match hooks {
-            BenchMode::Off => None,
-            BenchMode::Default => Some(json!({})),
-            BenchMode::Edits => Some(json!({"controller": chain})),
-            BenchMode::Fork => Some(json!({"controller": search})),
-            _ => Some(json!({"controller": controller, "gate": gate, "hooks": {"gate": true}})),
-        };
-        if let Some(extra) = extra {
-            builder.guests =
-                Guests::find(&serde_json::from_value(extra)?, &self.guests, &self.config)?;
-        }
-        let vocab = self.runtime.tokenizer.vocab_size() as u32;
-        let prompt = (0..depth).map(|_| self.random.random_range(0..vocab)).collect();
-        let request = builder.build(&builder.raw(prompt, [].into()))?;
-        let (control, mut random) = (&request.control, StdRng::seed_from_u64(seed));
-        for layer in control.hooked_layers().into_iter().filter(|_| hooks.is_adapted()) {
-            let direction = (0..control.hidden_size()).map(|_| random.random_range(-0.1..0.1));
-            control.steer(layer, Some(direction.collect()))?;
-        }
-        Ok(request)
-    }
-
     /// A search sends no token while its branches differ, so this one follows the engine's totals.
     fn forked(&mut self, depth: u32, batch: u32, tokens: u32) -> Result<Measurement> {
         let request = self.request(0, depth, batch, BenchMode::Fork)?;
@@ -220,6 +133,36 @@ impl Bench {
         })
     }
 
+    /// The step that ends a prompt may bring many tokens. So decoding is the whole time, less what
+    /// the same prompts take to their first token.
+    fn looking_ahead(
+        &mut self,
+        depth: u32,
+        batch: u32,
+        tokens: u32,
+        hooks: BenchMode,
+    ) -> Result<Measurement> {
+        let mut time = |tokens| -> Result<_> {
+            let (requests, engine) =
+                (self.foreknown(depth, batch, tokens, hooks)?, &self.runtime.engine);
+            let (before, submitted) = (engine.stats(), Instant::now());
+            let generations = engine.submit_all(requests)?;
+            generations.into_iter().try_for_each(|generation| generation.wait(drop).map(drop))?;
+            Ok((submitted.elapsed().as_secs_f64(), device_us(&before, &engine.stats())))
+        };
+        let ((prefill, _), (whole, device_us)) = (time(1)?, time(1 + tokens)?);
+        Ok(Measurement {
+            depth,
+            batch,
+            hooks,
+            prefill_tok_s: f64::from(batch * depth) / prefill,
+            decode_tok_s: f64::from(batch * tokens) / (whole - prefill),
+            virtual_entries: 0,
+            cache_bytes: 0,
+            device_us,
+        })
+    }
+
     /// Prefill lasts until the last sequence has its first token. Decoding is timed from there,
     /// with every sequence running, or with hooks on from when its virtual cache is full. So
     /// sequences are then somewhat deeper than `depth`.
@@ -232,6 +175,9 @@ impl Bench {
     ) -> Result<Measurement> {
         if hooks == BenchMode::Fork {
             return self.forked(depth, batch, tokens);
+        }
+        if matches!(hooks, BenchMode::Forced | BenchMode::RightDraft) {
+            return self.looking_ahead(depth, batch, tokens, hooks);
         }
         let requests: Vec<_> = (0..batch)
             .map(|index| self.request(index, depth, batch, hooks))
@@ -302,16 +248,15 @@ pub fn run(args: Args) -> Result<()> {
     let guests = LazyCell::new(Box::new(move || Registry::open(path, limits)) as Box<_>);
     let is_adapted = args.hooks.iter().any(|mode| mode.is_adapted());
     ensure!(
-        !is_adapted
-            || !args.hooks.iter().any(|mode| matches!(mode, BenchMode::Default | BenchMode::Edits)),
-        "--hooks: `on` and `distinct` load an adapter, so run `default` and `edits` apart from them"
+        !is_adapted || args.hooks.iter().all(|mode| mode.is_adapted() || mode.is_plain()),
+        "--hooks: `on` and `distinct` load an adapter, so run only the plain model beside them"
     );
     let runtime = load(&config, is_adapted)?;
     let mut bench = Bench { runtime, config, guests, random: StdRng::seed_from_u64(0) };
 
     if !args.json {
         println!(
-            "{:>7} {:>6} {:>8} {:>14} {:>13} {:>10} {:>15} {:>10}",
+            "{:>7} {:>6} {:>11} {:>14} {:>13} {:>10} {:>15} {:>10}",
             "depth",
             "batch",
             "hooks",
@@ -337,9 +282,10 @@ pub fn run(args: Args) -> Result<()> {
                 ..runs[0]
             };
             if !args.json {
-                let hooks = format!("{hooks:?}").to_lowercase();
+                let hooks = hooks.to_possible_value().map(|it| it.get_name().to_owned());
+                let hooks = hooks.unwrap_or_default();
                 println!(
-                    "{depth:>7} {batch:>6} {hooks:>8} {:>14.0} {:>13.1} {:>10.0} {:>15} {:>10.1}",
+                    "{depth:>7} {batch:>6} {hooks:>11} {:>14.0} {:>13.1} {:>10.0} {:>15} {:>10.1}",
                     row.prefill_tok_s,
                     row.decode_tok_s,
                     row.device_us,
