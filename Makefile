@@ -70,6 +70,7 @@ test-e2e: setup dist
 setup: setup-build setup-wasm setup-python
 	@scripts/setup-peers.sh
 	@scripts/setup-deploy.sh
+	@scripts/setup-postgres.sh
 
 setup-wasm: setup-build
 

@@ -39,3 +39,27 @@ apt_install() {
   as_root apt-get update --quiet --quiet || true
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "$@" || true
 }
+
+# apt_unpack FOLDER PATTERN...: unpacks packages, and the libraries for them that this system lacks, into a new FOLDER.
+# Installing a server's package would need root, and would start a service.
+apt_unpack() (
+  local folder=$1 package wanted libraries
+  shift
+  mkdir -p "$folder.apt"/{lists/partial,cache}
+  cd "$folder.apt" || exit
+  # With package lists of its own, apt needs no root.
+  local own=(-o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/cache" -o APT::Sandbox::User="$(id -un)")
+  # One unreachable source fails the update, though the others may have the packages.
+  apt-get "${own[@]}" --quiet --quiet update || true
+  for package in "$@"; do
+    package=$(apt-cache "${own[@]}" search --names-only "^$package\$" | cut -d' ' -f1 | sort -V | tail -n 1)
+    [ -n "$package" ] || exit 1
+    wanted+=("$package")
+  done
+  mapfile -t libraries < <(apt-get "${own[@]}" install --simulate --no-install-recommends "${wanted[@]}" |
+    awk '/^Inst lib/ { print $2 }')
+  apt-get "${own[@]}" --quiet download "${wanted[@]}" "${libraries[@]}" || exit
+  for package in *.deb; do
+    dpkg-deb --extract "$package" "$folder" || exit
+  done
+)

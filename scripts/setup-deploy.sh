@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Installs HAProxy for the deployment tests. Debian's package is unpacked into TOOLS, because installing it would
-# start a service.
+# Installs HAProxy for the deployment tests.
 source "$(dirname "$0")/common.sh"
 
 wanted=2.6
@@ -14,23 +13,9 @@ fi
 scratch=$(mktemp -d "$TOOLS/scratch.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-mkdir -p lists/partial cache kept
-
-# With package lists of its own, apt-get needs no root.
-apt_get() {
-  apt-get --quiet -o Dir::State::Lists="$scratch/lists" -o Dir::Cache="$scratch/cache" \
-    -o APT::Sandbox::User="$(id -un)" "$@"
-}
 
 say "unpacking the haproxy package into $TOOLS/haproxy"
-# One unreachable source fails the update, though the others may have the packages.
-apt_get --quiet update || true
-# The libraries that it needs and this system lacks.
-mapfile -t libraries < <(apt_get install --simulate --no-install-recommends haproxy | awk '/^Inst lib/ { print $2 }')
-apt_get --quiet download haproxy "${libraries[@]}"
-for package in *.deb; do
-  dpkg-deb --extract "$package" kept
-done
+apt_unpack "$scratch/kept" haproxy || fail "cannot fetch the haproxy package; put HAProxy $wanted or later on PATH"
 
 cat >kept/haproxy <<'SCRIPT'
 #!/bin/sh

@@ -7,6 +7,7 @@ import pytest
 
 from guests.conftest import built, probe  # noqa: F401 (the scripted controller, for every folder)
 from support import Server
+from support.postgres import Postgres
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -83,3 +84,16 @@ def harmony_encoding():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(O200K_FOLDER))
         return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared: a test that kills the database starts a `Postgres` of its own."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres) -> str:
+    """A new, empty database, in which pgvector is available but not yet created."""
+    return postgres.new_database()
