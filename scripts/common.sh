@@ -43,7 +43,7 @@ apt_install() {
 # apt_unpack FOLDER PATTERN...: unpacks packages, and the libraries for them that this system lacks, into a new FOLDER.
 # Installing a server's package would need root, and would start a service.
 apt_unpack() (
-  local folder=$1 package wanted libraries
+  local folder=$1 package names=() libraries
   shift
   mkdir -p "$folder.apt"/{lists/partial,cache}
   cd "$folder.apt" || exit
@@ -54,11 +54,11 @@ apt_unpack() (
   for package in "$@"; do
     package=$(apt-cache "${own[@]}" search --names-only "^$package\$" | cut -d' ' -f1 | sort -V | tail -n 1)
     [ -n "$package" ] || exit 1
-    wanted+=("$package")
+    names+=("$package")
   done
-  mapfile -t libraries < <(apt-get "${own[@]}" install --simulate --no-install-recommends "${wanted[@]}" |
+  mapfile -t libraries < <(apt-get "${own[@]}" install --simulate --no-install-recommends "${names[@]}" |
     awk '/^Inst lib/ { print $2 }')
-  apt-get "${own[@]}" --quiet download "${wanted[@]}" "${libraries[@]}" || exit
+  apt-get "${own[@]}" --quiet download "${names[@]}" "${libraries[@]}" || exit
   for package in *.deb; do
     dpkg-deb --extract "$package" "$folder" || exit
   done
