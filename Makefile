@@ -1,7 +1,7 @@
 # `make serve` runs the server, `make test` runs every check, `make check` the fast ones, `make lint` only the static
-# ones, `make guests` rebuilds the built-in guests, `make fuzz` fuzzes the parsers, and `make dist` packs a tarball.
-# Each installs what it needs: compilers, CMake, BLAS and Chromium with apt-get, and the rest into TOOLS, which is safe
-# to delete.
+# ones, `make guests` rebuilds the built-in guests, `make fuzz` fuzzes the parsers, `make dist` packs a tarball, and
+# `make wheel` a wheel too. Each installs what it needs: compilers, CMake, BLAS and Chromium with apt-get, and the rest
+# into TOOLS, which is safe to delete.
 #
 #   make serve ARGS='--config configs/server.yaml'
 #   make test-e2e ARGS='tests/api -k stream'
@@ -22,7 +22,7 @@ GUESTS := --manifest-path guests/Cargo.toml
 # Empty when the wasm target comes from rustup.
 WITH_WASM = WS_WASM_TOOLCHAIN="$${WS_WASM_TOOLCHAIN:-$$(ls -d "$(TOOLS)/rust-wasm/bin" 2>/dev/null)}"
 
-.PHONY: build serve dist guests fuzz check test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
+.PHONY: build serve dist wheel guests fuzz check test lint test-rust test-guests test-e2e setup setup-build setup-wasm setup-python
 .NOTPARALLEL:
 
 build: setup-build
@@ -33,6 +33,9 @@ serve: build
 
 dist: setup-build
 	@scripts/dist.sh
+
+wheel: dist
+	@python3 scripts/build_wheel.py
 
 guests: setup-wasm
 	$(WITH_WASM) guests/build.sh
@@ -63,7 +66,7 @@ test-guests: setup-wasm
 	cargo test $(WHOLE) $(GUESTS)
 	$(WITH_WASM) guests/build.sh --check
 
-test-e2e: setup dist
+test-e2e: setup wheel
 	cargo build $(WHOLE) --all-targets
 	$(WITH_WASM) "$(PYTHON)" -m pytest $(ARGS)
 
