@@ -8,9 +8,11 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 BINARY = os.environ.get("WS_HOST_BIN", "ws-host")
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ws-host-dev"
 
 # The server is on loopback, so no proxy applies.
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -1,0 +1,1 @@
+"""Has the real Codex CLI and Claude Code finish tasks against ws-host."""
