@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -44,7 +44,30 @@ fn candidates() -> Vec<PathBuf> {
     let toolkit = path_variable("CUDA_HOME").unwrap_or_else(|| "/usr/local/cuda".into());
     let folders = [PathBuf::new(), toolkit.join("lib64")];
     let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
-    folders.iter().flat_map(|folder| names.map(|name| folder.join(name))).collect()
+    let binary = std::env::current_exe().unwrap_or_default();
+    let mut paths = binary.ancestors().nth(2).map(in_python_prefix).unwrap_or_default();
+    paths.extend(folders.iter().flat_map(|folder| names.map(|name| folder.join(name))));
+    paths
+}
+
+/// The libraries of the wheel's `cuda` and `cuda12` extras, where the binary is `prefix/bin/ws-host`.
+fn in_python_prefix(prefix: &Path) -> Vec<PathBuf> {
+    let pythons: BTreeSet<PathBuf> = ["lib", "lib64"]
+        .into_iter()
+        .filter_map(|lib| prefix.join(lib).read_dir().ok())
+        .flatten()
+        .filter_map(|entry| entry.ok())
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"))
+        .map(|entry| entry.path())
+        .collect();
+    let mut paths = Vec::new();
+    for library in ["nvidia/cu13/lib/libnvrtc.so.13", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"] {
+        for packages in ["site-packages", "dist-packages"] {
+            paths.extend(pythons.iter().map(|python| python.join(packages).join(library)));
+        }
+    }
+    paths.retain(|path| path.is_file());
+    paths
 }
 
 impl Nvrtc {
@@ -65,10 +88,10 @@ impl Nvrtc {
         let advice = match driver_version {
             ..12000 => "update the NVIDIA driver to 525 or later",
             12000..13000 => {
-                "install PyPI's nvidia-cuda-nvrtc-cu12, and name its libnvrtc.so in WS_NVRTC"
+                "install the wheel's `cuda12` extra, or name CUDA 12's libnvrtc.so in WS_NVRTC"
             }
             _ => {
-                "install the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, and name its libnvrtc.so in WS_NVRTC"
+                "install the wheel's `cuda` extra or the CUDA toolkit, or name a libnvrtc.so in WS_NVRTC"
             }
         };
         let problems = Vec::from_iter(problems).join("; ");
@@ -167,5 +190,29 @@ impl Nvrtc {
             (self.destroy)(&mut program);
             result
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::in_python_prefix;
+
+    #[test]
+    fn the_extras_are_found_in_a_python_environment_newest_first() {
+        let prefix = std::env::temp_dir().join(format!("ws-nvrtc-{}", std::process::id()));
+        assert!(in_python_prefix(&prefix).is_empty());
+        let libraries = [
+            prefix.join("lib/python3.12/site-packages/nvidia/cu13/lib/libnvrtc.so.13"),
+            prefix.join("lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+        ];
+        for library in &libraries {
+            fs::create_dir_all(library.parent().unwrap()).unwrap();
+            fs::write(library, "").unwrap();
+        }
+        let found = in_python_prefix(&prefix);
+        fs::remove_dir_all(&prefix).unwrap();
+        assert_eq!(found, libraries);
     }
 }
