@@ -22,6 +22,14 @@ pub enum Error {
     /// The embedder could not be loaded or run.
     #[error("the embedder failed: {0}")]
     Embedder(String),
+    /// A text has more tokens than a model has positions.
+    #[error("expected at most {limit} tokens")]
+    TooLong {
+        /// Which of the texts.
+        index: usize,
+        /// The positions.
+        limit: usize,
+    },
     /// The reranker could not be loaded or run.
     #[error("the reranker failed: {0}")]
     Reranker(String),
@@ -53,6 +61,15 @@ pub enum Error {
     /// SQLite failed.
     #[error("the memory database failed: {0}")]
     Database(rusqlite::Error),
+    /// PostgreSQL refused something.
+    #[error("the database at memory.url failed: {0}")]
+    Postgres(String),
+    /// PostgreSQL cannot be reached for now. If it was lost during a commit, the write may stand.
+    #[error("the database at memory.url is unavailable: {0}")]
+    Unavailable(String),
+    /// A row does not hold what it should.
+    #[error("the memory database is damaged: {0}")]
+    Damaged(String),
     /// FAISS failed.
     #[error("the memory index failed: {0}")]
     Index(String),
@@ -68,6 +85,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the same call may work once the database is back.
+    pub fn is_unavailable(&self) -> bool {
+        match self {
+            Self::Fold(cause) | Self::Erase(cause) => cause.is_unavailable(),
+            other => matches!(other, Self::Unavailable(_)),
+        }
+    }
+
     /// Whether a full disk is the cause.
     pub fn is_no_room(&self) -> bool {
         match self {

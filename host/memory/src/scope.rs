@@ -30,6 +30,11 @@ impl Scope {
         )))
     }
 
+    /// One that was checked when it was stored.
+    pub(crate) fn stored(owner: String, namespace: String) -> Self {
+        Self { owner, namespace }
+    }
+
     /// Whose namespace it is.
     pub fn owner(&self) -> &str {
         &self.owner

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::postgres::Address;
 
 /// How episodes are kept and found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -12,6 +13,10 @@ use crate::Error;
 pub struct Settings {
     /// The database's file. If none, the caller that opens the store chooses it.
     pub path: Option<PathBuf>,
+    /// A PostgreSQL database with pgvector, in place of that file.
+    pub url: Option<String>,
+    /// The most connections to it.
+    pub connections: usize,
     /// A hub id or a folder with a BERT sentence embedder.
     pub embedder: String,
     /// A hub id or a folder with a BERT cross-encoder, or [`Settings::NO_RERANKER`].
@@ -32,6 +37,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             path: None,
+            url: None,
+            connections: 16,
             embedder: "sentence-transformers/all-MiniLM-L6-v2".into(),
             reranker: "cross-encoder/ms-marco-MiniLM-L6-v2".into(),
             capacity: 100_000,
@@ -59,6 +66,10 @@ impl Settings {
         }
         if self.reranker.is_empty() {
             return refuse("reranker", "a hub id, a folder or none", "nothing".into());
+        }
+        self.url.as_deref().map(Address::parse).transpose()?;
+        if self.connections == 0 {
+            return refuse("connections", "at least 1", "0".into());
         }
         if self.max_bytes == 0 {
             return refuse("max_bytes", "at least 1", "0".into());

@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use tokenizers::Encoding;
 use ws_core::lock;
 
 use super::load::Checkpoint;
 use super::network::Pooling;
 use super::ops::Linear;
-use super::{Bert, Failure, MAX_BYTES};
+use super::{Bert, Encoded, Failure, MAX_BYTES};
 use crate::text::head;
 use crate::{Error, Rerank};
 
@@ -57,12 +58,16 @@ impl Model {
             }
             pairs.push(pair);
         }
+        self.logits(&pairs)
+    }
+
+    fn logits(&self, pairs: &[Encoding]) -> Result<Vec<f32>, Failure> {
         let logit = |state: Vec<f32>| {
             let pooled: Vec<f32> = self.pooler.apply(&state).into_iter().map(f32::tanh).collect();
             let logit = self.classifier.apply(&pooled)[0];
             if logit.is_finite() { Ok(logit) } else { Err("expected a finite score".into()) }
         };
-        self.bert.run(&pairs, Pooling::First).into_iter().map(logit).collect()
+        self.bert.run(pairs, Pooling::First).into_iter().map(logit).collect()
     }
 }
 
@@ -70,6 +75,18 @@ impl CrossEncoder {
     /// `source` is a hub id or a folder.
     pub fn new(source: &str) -> Self {
         Self { source: source.into(), state: Mutex::new(State::Unloaded) }
+    }
+
+    /// The logit of each whole passage. A pair that is too long is refused, unless it may be cut.
+    pub fn score_whole(&self, query: &str, passages: &[String], truncates: bool) -> Result<Encoded<f32>, Error> {
+        let model = self.model().map_err(|cause| self.failed(cause))?;
+        let pairs = model.bert.encode_whole(Some(query), passages, truncates)?;
+        let results = model.logits(&pairs).map_err(|cause| self.failed(cause))?;
+        Ok(Encoded { results, tokens: pairs.iter().map(Encoding::len).sum() })
+    }
+
+    fn failed(&self, cause: Failure) -> Error {
+        Error::Reranker(format!("{}: {cause}", self.source))
     }
 
     fn model(&self) -> Result<Arc<Model>, Failure> {
@@ -96,6 +113,6 @@ impl CrossEncoder {
 impl Rerank for CrossEncoder {
     fn score(&self, cue: &str, passages: &[String]) -> Result<Vec<f32>, Error> {
         let scores = self.model().and_then(|model| model.score(cue, passages));
-        scores.map_err(|cause| Error::Reranker(format!("{}: {cause}", self.source)))
+        scores.map_err(|cause| self.failed(cause))
     }
 }

@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
+use tokenizers::Encoding;
 use ws_core::lock;
 
 use super::load::Checkpoint;
 use super::network::Pooling;
-use super::{Bert, Failure, MAX_BYTES};
+use super::{Bert, Encoded, Failure, MAX_BYTES};
+use crate::embed::normalise;
 use crate::text::head;
 use crate::{Embed, Error};
 
@@ -45,6 +47,15 @@ impl Embedder {
         }
         let model = Model::load(&self.source).map_err(|cause| self.failed(cause))?;
         Ok(slot.insert(Arc::new(model)).clone())
+    }
+
+    /// Vectors of length 1 for whole texts. One that is too long is refused, unless it may be cut.
+    pub fn embed_whole(&self, texts: &[String], truncates: bool) -> Result<Encoded<Vec<f32>>, Error> {
+        let bert = &self.model()?.bert;
+        let texts = bert.encode_whole(None, texts, truncates)?;
+        let mut results = bert.run(&texts, Pooling::Sum);
+        results.iter_mut().for_each(|vector| normalise(vector));
+        Ok(Encoded { results, tokens: texts.iter().map(Encoding::len).sum() })
     }
 
     fn failed(&self, cause: Failure) -> Error {

@@ -148,7 +148,10 @@ impl Checkpoint {
         let foreign = vocabulary.keys().filter(|token| token.contains(is_foreign)).count();
         // English BERT's vocabulary has about 5% of them, all single letters.
         let is_multilingual = 8 * foreign > vocabulary.len();
-        Ok(Bert { network, tokenizer: self.tokenizer, is_multilingual })
+        let mut whole_tokenizer = self.tokenizer.clone();
+        let max_length = config.max_position_embeddings;
+        whole_tokenizer.with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
+        Ok(Bert { network, tokenizer: self.tokenizer, whole_tokenizer, is_multilingual })
     }
 }
 

@@ -14,16 +14,20 @@ use std::num::NonZero;
 use std::sync::Mutex;
 use std::thread;
 
-use tokenizers::{Encoding, Tokenizer};
+use tokenizers::{EncodeInput, Encoding, Tokenizer};
 use unicode_script::{Script, UnicodeScript};
 use ws_core::lock;
 
 pub use self::cross_encoder::CrossEncoder;
 pub use self::embedder::Embedder;
 use self::network::{Network, Pooling};
+use crate::Error;
+use crate::text::head;
 
 /// More than the longest input of any ordinary text, so that a huge one is not tokenised whole.
 const MAX_BYTES: usize = 8192;
+/// The same for a text that fills every position.
+const MAX_WHOLE_BYTES: usize = 2 * MAX_BYTES;
 /// About the most tokens in one forward pass.
 const BATCH_TOKENS: usize = 768;
 const MAX_THREADS: usize = 8;
@@ -32,12 +36,45 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 struct Bert {
     network: Network,
+    /// Cuts a text to what memory reads of it.
     tokenizer: Tokenizer,
+    /// Cuts it only to the model's positions.
+    whole_tokenizer: Tokenizer,
     /// Whether its vocabulary holds more than stray letters of scripts other than Latin.
     is_multilingual: bool,
 }
 
+/// What a model makes of a client's texts.
+pub struct Encoded<T> {
+    /// One for each text.
+    pub results: Vec<T>,
+    /// The tokens that the model read.
+    pub tokens: usize,
+}
+
 impl Bert {
+    /// Tokenises texts, each after `first` if that is given. One that does not fit is refused, unless
+    /// it may be cut.
+    fn encode_whole(
+        &self,
+        first: Option<&str>,
+        texts: &[String],
+        truncates: bool,
+    ) -> Result<Vec<Encoding>, Error> {
+        let limit = self.whole_tokenizer.get_truncation().map_or(0, |rule| rule.max_length);
+        let encode = |(index, text): (usize, &String)| {
+            let is_huge = text.len().max(first.map_or(0, str::len)) > MAX_WHOLE_BYTES;
+            let text = head(text, MAX_WHOLE_BYTES);
+            let input: EncodeInput<'_> =
+                first.map_or(text.into(), |first| (head(first, MAX_WHOLE_BYTES), text).into());
+            let encoding = self.whole_tokenizer.encode(input, true);
+            let mut encoding = encoding.map_err(|cause| Error::Invalid(cause.to_string()))?;
+            let fits = encoding.take_overflowing().is_empty() && !is_huge;
+            (fits || truncates).then_some(encoding).ok_or(Error::TooLong { index, limit })
+        };
+        texts.iter().enumerate().map(encode).collect()
+    }
+
     fn reads(&self, text: &str) -> bool {
         let letters = text.chars().filter(|letter| letter.is_alphabetic());
         let latin = letters.clone().filter(|letter| letter.script() == Script::Latin).count();

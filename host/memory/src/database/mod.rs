@@ -1,239 +1,153 @@
-//! SQLite: connections and transactions here, and each table's statements in its module.
+//! What the store asks of a database, and each table's statements in SQL that SQLite and PostgreSQL
+//! both take.
 
 pub(crate) mod episodes;
-mod erasure;
 pub(crate) mod keys;
 pub(crate) mod namespaces;
 pub(crate) mod postings;
-mod reserve;
-mod schema;
+pub(crate) mod responses;
 pub(crate) mod turns;
+mod value;
 
 use std::ops::Deref;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, TryLockError};
-use std::time::{Duration, Instant};
 
-pub(crate) use erasure::{pending_erasure, schedule_erasure};
-pub(crate) use namespaces::NamespaceRow;
-use rusqlite::ErrorCode::DatabaseBusy;
-use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior};
-use ws_core::lock;
+pub(crate) use self::namespaces::NamespaceRow;
+pub(crate) use self::value::{Row, Value, to_blob, to_floats, values};
+use crate::{Error, Scope};
 
-use self::reserve::Reserve;
-use self::schema::OpenError;
-use crate::Error;
+/// Runs statements, whose parameters are written `?1`, `?2` and so on.
+pub(crate) trait Connection {
+    fn query(&self, sql: &str, values: &[Value<'_>]) -> Result<Vec<Row>, Error>;
 
-/// How long to wait for another process's write.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+    /// Returns how many rows it changed.
+    fn execute(&self, sql: &str, values: &[Value<'_>]) -> Result<usize, Error>;
 
-/// One file, with a connection for each thread that is using it.
-pub(crate) struct Database {
-    path: PathBuf,
-    /// The database and its log, each with the device and inode that it had when it was opened.
-    files: [(PathBuf, Option<(u64, u64)>); 2],
-    idle: Mutex<Vec<Connection>>,
-    /// Stays open because SQLite removes the write-ahead log when its last connection closes.
-    keep_alive: Mutex<Connection>,
-    /// Queues this process's writers, which SQLite would leave to sleep and poll.
-    writer: Mutex<()>,
-    /// The earliest time for the next rewrite. Rewrites block writers, so they get at most half of
-    /// the time.
-    next_rewrite: Mutex<Instant>,
-    reserve: Reserve,
+    /// The first column of each row.
+    fn ids(&self, sql: &str, values: &[Value<'_>]) -> Result<Vec<i64>, Error> {
+        self.query(sql, values)?.into_iter().map(|mut row| row.take()).collect()
+    }
+
+    /// The SQL that follows a column to say that it is among the [`Value::Ids`] of `?1`.
+    fn among(&self) -> &'static str;
+
+    /// The id that this transaction's next episode will get. It is above all of its namespace's.
+    fn next_id(&self) -> Result<i64, Error>;
+
+    /// The same, for an episode that is about to be inserted.
+    fn take_id(&self) -> Result<i64, Error> {
+        self.next_id()
+    }
+
+    /// Indexes a live episode under these terms, in place of whatever its id had.
+    fn put_terms(&self, ns: i64, id: i64, terms: &[String]) -> Result<(), Error>;
+
+    /// Up to `limit` live episodes that hold a term, newest first.
+    fn holders(&self, ns: i64, term: &str, limit: usize) -> Result<Vec<i64>, Error>;
+
+    /// Makes any separate index of the namespace's vectors stale, in every process.
+    fn renew_epoch(&self, _ns: i64) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Has [`Database::erase`] wipe what this transaction deletes.
+    fn schedule_erasure(&self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+/// A connection that goes back to its pool when dropped.
+pub(crate) trait Pooled {
+    fn connection(&self) -> &(dyn Connection + 'static);
 }
 
-impl Database {
-    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
-        let refuse = |reason: String| Error::Open { path: path.into(), reason };
-        let unwritable = |error: std::io::Error| match error.kind() {
-            std::io::ErrorKind::StorageFull => Error::NoRoom(error.to_string()),
-            _ => refuse(error.to_string()),
-        };
-        create_private(path).map_err(unwritable)?;
-        // SQLite gives names such as `:memory:` a meaning of their own, and follows links.
-        let path = path.canonicalize().map_err(unwritable)?;
-        let open = || {
-            let connection = connect(&path).map_err(OpenError::from);
-            let migrated = connection.and_then(|made| schema::migrate(&made).map(|()| made));
-            migrated.map_err(|cause| match cause {
-                OpenError::Store(error @ Error::NoRoom(_)) => error,
-                OpenError::Store(Error::Database(error)) => refuse(error.to_string()),
-                other => refuse(other.to_string()),
-            })
-        };
-        let reserve = Reserve::beside(&path);
-        let keep_alive = match open() {
-            Err(Error::NoRoom(_)) if reserve.release() => open(),
-            opened => opened,
-        }?;
-        // Reserve space now, so that a store that never writes can still delete on a full disk.
-        let _ = reserve.fill(&keep_alive);
-        let mut log = path.clone().into_os_string();
-        log.push("-wal");
-        Ok(Self {
-            files: [path.clone(), log.into()].map(|file| (file.clone(), identity(&file))),
-            path,
-            idle: Mutex::default(),
-            keep_alive: Mutex::new(keep_alive),
-            writer: Mutex::new(()),
-            next_rewrite: Mutex::new(Instant::now()),
-            reserve,
-        })
-    }
+impl Deref for dyn Pooled + '_ {
+    type Target = dyn Connection;
 
-    /// Fails if a commit would go to a file that no later process can find.
-    fn check_files(&self) -> Result<(), Error> {
-        let moved = self.files.iter().find(|(file, opened)| identity(file) != *opened);
-        let Some((file, _)) = moved else { return Ok(()) };
-        // A removed log holds acknowledged writes that would be lost at exit, so move them into the
-        // database. If the database itself was removed, leave its log for when it is put back.
-        if *file != self.path {
-            let _ = truncate_wal(&lock(&self.keep_alive));
-        }
-        Err(Error::Moved(file.clone()))
+    fn deref(&self) -> &Self::Target {
+        self.connection()
     }
+}
 
-    /// A connection to read with. Each statement sees the latest commit of any process.
-    pub(crate) fn connect(&self) -> Result<PooledConnection<'_>, Error> {
-        self.check_files()?;
-        let idle = lock(&self.idle).pop();
-        let connection = idle.map_or_else(|| connect(&self.path), Ok)?;
-        Ok(PooledConnection { database: self, connection: Some(connection) })
-    }
+/// What a transaction is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Writing,
+    /// It must work on a full disk too, where it may be run twice.
+    Deleting,
+    /// It is skipped if it would have to wait.
+    Counting,
+}
 
-    /// Runs `work` in one transaction, which is on disk if this succeeds and undone if not. It
-    /// fails rather than take the space that deleting needs.
-    pub(crate) fn write<T>(
+/// The other writers that a transaction shuts out, at least.
+#[derive(Clone, Copy)]
+pub(crate) enum Lock<'a> {
+    Nobody,
+    Namespace(&'a Scope),
+    Everybody,
+}
+
+pub(crate) type Work<'a> = &'a mut dyn FnMut(&dyn Connection) -> Result<(), Error>;
+
+/// Holds the tables, and finds the nearest vectors. Threads may share one.
+pub(crate) trait Database: Send + Sync {
+    /// A connection to read with. Each statement sees the latest commit of any process. A thread
+    /// must hold only one at a time.
+    fn connect(&self) -> Result<Box<dyn Pooled + '_>, Error>;
+
+    /// Runs `work` in one transaction, which is durable if this succeeds.
+    fn transact(&self, purpose: Purpose, lock: Lock<'_>, work: Work<'_>) -> Result<(), Error>;
+
+    /// The ids of about the `count` episodes nearest to a vector, best first. Some may no longer be
+    /// live, and those of an open transaction may be missing.
+    fn nearest(
         &self,
-        work: impl FnOnce(&Connection) -> Result<T, Error>,
+        connection: &dyn Connection,
+        ns: &NamespaceRow,
+        vector: &[f32],
+        count: usize,
+    ) -> Result<Vec<i64>, Error>;
+
+    /// Brings a separate index of vectors up to date, so that the next search need not. With
+    /// `to_the_end`, it also waits for any work in the background.
+    fn refresh_index(&self, _scope: &Scope, _to_the_end: bool) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Drops such an index from RAM.
+    fn close_index(&self, _scope: &Scope) {}
+
+    /// Wipes the traces of what was deleted from files of its own, if the disk has room.
+    fn erase(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn has_pending_erasure(&self) -> Result<bool, Error> {
+        Ok(false)
+    }
+}
+
+impl dyn Database {
+    pub fn write<T: Default>(
+        &self,
+        lock: Lock<'_>,
+        work: impl FnOnce(&dyn Connection) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let _writer = lock(&self.writer);
-        self.transact(&*self.connect()?, |transaction| {
-            let value = work(transaction)?;
-            self.reserve.fill(transaction).map(|()| value)
-        })
+        let (mut work, mut value) = (Some(work), T::default());
+        self.transact(Purpose::Writing, lock, &mut |transaction| {
+            work.take().map_or(Ok(()), |work| work(transaction).map(|made| value = made))
+        })?;
+        Ok(value)
     }
 
-    /// Runs `work` in one transaction, unless that would mean waiting for another writer.
-    pub(crate) fn try_write(
+    pub fn delete<T: Default>(
         &self,
-        work: impl FnOnce(&Connection) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let writer = self.writer.try_lock();
-        if matches!(writer, Err(TryLockError::WouldBlock)) {
-            return Ok(());
-        }
-        let connection = self.connect()?;
-        connection.busy_timeout(Duration::ZERO)?;
-        let outcome = self.transact(&connection, work);
-        connection.busy_timeout(BUSY_TIMEOUT)?;
-        match outcome {
-            Err(Error::Database(error)) if error.sqlite_error_code() == Some(DatabaseBusy) => {
-                Ok(())
-            }
-            outcome => outcome,
-        }
-    }
-
-    /// Runs a deletion in one transaction, with the reserve's space if the disk is full.
-    pub(crate) fn delete<T>(
-        &self,
-        work: impl Fn(&Connection) -> Result<T, Error>,
+        lock: Lock<'_>,
+        work: impl Fn(&dyn Connection) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let _writer = lock(&self.writer);
-        let connection = self.connect()?;
-        self.retry_with_reserve(&connection, || self.transact(&connection, &work))
-    }
-
-    fn retry_with_reserve<T>(
-        &self,
-        connection: &Connection,
-        work: impl Fn() -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        match work() {
-            Err(Error::NoRoom(_)) => {
-                self.reserve.release();
-                // Even if the log cannot be emptied, it may be able to grow now.
-                let _ = truncate_wal(connection);
-                work()
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn transact<T>(
-        &self,
-        connection: &Connection,
-        work: impl FnOnce(&Connection) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let transaction = Transaction::new_unchecked(connection, TransactionBehavior::Immediate)?;
-        let value = work(&transaction)?;
-        transaction.commit()?;
-        self.check_files().map(|()| value)
-    }
-}
-
-/// Checkpoints the write-ahead log into the database, and truncates the log.
-fn truncate_wal(connection: &Connection) -> Result<(), Error> {
-    let started = Instant::now();
-    // SQLite waits for readers and writers, but not for another process's checkpoint.
-    while connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))? {
-        if started.elapsed() > BUSY_TIMEOUT {
-            return Err(std::io::Error::other("another program is reading the database").into());
-        }
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    Ok(())
-}
-
-/// A connection that goes back to its pool.
-pub(crate) struct PooledConnection<'a> {
-    database: &'a Database,
-    connection: Option<Connection>,
-}
-
-impl Deref for PooledConnection<'_> {
-    type Target = Connection;
-
-    fn deref(&self) -> &Connection {
-        self.connection.as_ref().expect("only drop takes the connection")
-    }
-}
-
-impl Drop for PooledConnection<'_> {
-    fn drop(&mut self) {
-        // A connection that a failed rollback left inside a transaction is closed, not pooled.
-        let sound = self.connection.take().filter(Connection::is_autocommit);
-        lock(&self.database.idle).extend(sound);
-    }
-}
-
-fn connect(path: &Path) -> rusqlite::Result<Connection> {
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let connection = Connection::open_with_flags(path, flags)?;
-    connection.busy_timeout(BUSY_TIMEOUT)?;
-    connection.set_prepared_statement_cache_capacity(64);
-    connection.pragma_update(None, "synchronous", "FULL")?;
-    connection.pragma_update(None, "secure_delete", true)?;
-    connection.pragma_update(None, "foreign_keys", true)?;
-    Ok(connection)
-}
-
-/// Makes an empty file that only its user can read, unless there is one.
-fn create_private(path: &Path) -> std::io::Result<()> {
-    if let Some(folder) = path.parent() {
-        std::fs::create_dir_all(folder)?;
-    }
-    let mut options = std::fs::OpenOptions::new();
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    match options.write(true).create_new(true).open(path) {
-        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
+        let mut value = T::default();
+        self.transact(Purpose::Deleting, lock, &mut |transaction| {
+            work(transaction).map(|made| value = made)
+        })?;
+        Ok(value)
     }
 }

@@ -1,13 +1,11 @@
-//! The FTS5 table of terms. Triggers take out what is superseded or deleted.
+//! The table of terms. Triggers take out what is superseded or deleted.
 //!
-//! FTS5 only lists the episodes that hold a term. Its own BM25 would count over every owner's
-//! episodes, so that one's words would change, and could be read from, another's scores.
+//! It only lists the episodes that hold a term. A database's own ranking would count over every
+//! owner's episodes, so that one's words would change, and could be read from, another's scores.
 
 use std::collections::HashMap;
 
-use rusqlite::{Connection, params};
-
-use super::{NamespaceRow, episodes};
+use super::{Connection, NamespaceRow, episodes};
 use crate::episode::Key;
 use crate::search::candidate::Rarities;
 use crate::search::cue::Speaker;
@@ -40,7 +38,7 @@ pub(crate) fn of_speaker(name: &str) -> String {
 
 /// Indexes a live episode, in place of whatever its id had.
 pub(super) fn put(
-    transaction: &Connection,
+    transaction: &dyn Connection,
     ns: i64,
     id: i64,
     episode: &Episode,
@@ -51,15 +49,11 @@ pub(super) fn put(
     terms.extend((!episode.decision.is_empty()).then(|| of_call(&episode.decision)));
     let names = episode.lines.iter().map(|line| &line.name).chain([&episode.name]);
     terms.extend(names.flatten().map(|name| of_speaker(name)));
-    let words: Vec<String> = terms.iter().map(|term| format!("{ns}:{term}")).collect();
-    let mut insert = transaction
-        .prepare_cached("INSERT OR REPLACE INTO terms (rowid, words) VALUES (?1, ?2)")?;
-    insert.execute(params![id, words.join(" ")])?;
-    Ok(())
+    transaction.put_terms(ns, id, &terms)
 }
 
 /// Indexes the live episodes of the namespace `from` as those of `to`.
-pub(super) fn put_all(transaction: &Connection, from: i64, to: i64) -> Result<(), Error> {
+pub(super) fn put_all(transaction: &dyn Connection, from: i64, to: i64) -> Result<(), Error> {
     episodes::each(transaction, from, |episode| match episode.superseded_by {
         None => put(transaction, to, episode.id, &episode),
         Some(_) => Ok(()),
@@ -67,32 +61,15 @@ pub(super) fn put_all(transaction: &Connection, from: i64, to: i64) -> Result<()
 }
 
 /// Indexes every namespace anew.
-pub(super) fn rebuild(transaction: &Connection) -> Result<(), Error> {
-    let mut select = transaction.prepare("SELECT id FROM namespaces")?;
-    let namespaces: Vec<i64> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+pub(crate) fn rebuild(transaction: &dyn Connection) -> Result<(), Error> {
+    let namespaces = transaction.ids("SELECT id FROM namespaces", &[])?;
     namespaces.into_iter().try_for_each(|ns| put_all(transaction, ns, ns))
-}
-
-/// Up to `limit` live episodes that hold a term, newest first.
-pub(crate) fn holders(
-    connection: &Connection,
-    ns: i64,
-    term: &str,
-    limit: usize,
-) -> Result<Vec<i64>, Error> {
-    let mut select = connection.prepare_cached(
-        "SELECT rowid FROM terms WHERE terms MATCH ?1 ORDER BY rowid DESC LIMIT ?2",
-    )?;
-    // A term holds no quote, so this is one token and never FTS5's syntax.
-    let ids =
-        select.query_map(params![format!("\"{ns}:{term}\""), limit as i64], |row| row.get(0))?;
-    Ok(ids.collect::<Result<_, _>>()?)
 }
 
 /// The terms' rarities, and their holders from the best to the worst. Only the newest `limit`
 /// holders of a term are read, which bounds the cost of a common one.
 pub(crate) fn search(
-    connection: &Connection,
+    connection: &dyn Connection,
     ns: &NamespaceRow,
     terms: &[&str],
     limit: usize,
@@ -100,7 +77,7 @@ pub(crate) fn search(
     let (first, last) = episodes::id_range(connection, ns.id)?;
     let (mut rarities, mut scores) = (Vec::new(), HashMap::<i64, f32>::new());
     for &term in terms {
-        let ids = holders(connection, ns.id, term, limit)?;
+        let ids = connection.holders(ns.id, term, limit)?;
         // If some were not read, the term is taken to be as frequent among the older episodes.
         let unread = ids
             .get(limit - 1)

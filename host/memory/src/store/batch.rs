@@ -1,12 +1,10 @@
 //! The transaction of one write, in which the policy judges each episode.
 
-use rusqlite::Connection;
 
 use super::WriteReport;
 use super::search::Pool;
-use crate::database::{NamespaceRow, episodes, postings, turns};
+use crate::database::{Connection, Database, NamespaceRow, episodes, postings, turns};
 use crate::embed::dot;
-use crate::index::VectorIndex;
 use crate::policy::finite;
 use crate::search::candidate::Candidate;
 use crate::search::cue::Cue;
@@ -24,14 +22,14 @@ const ALIKE_SIMILARITY: f32 = 0.4;
 const ALIKE_OVERLAP: f32 = 0.5;
 
 pub(super) struct Batch<'a> {
-    pub transaction: &'a Connection,
+    pub transaction: &'a dyn Connection,
     pub ns: NamespaceRow,
     /// The turn and the conversation of the next episode. With none, it starts a new one.
     pub turn: Option<i64>,
     pub thread: Option<i64>,
     pub report: WriteReport,
-    indexed: &'a mut VectorIndex,
-    /// The episodes stored by this transaction, which the index cannot take until they are
+    database: &'a dyn Database,
+    /// The episodes stored by this transaction, which an index may not take until they are
     /// committed.
     unindexed: Vec<(i64, Vec<f32>)>,
     policy: &'a mut dyn Policy,
@@ -39,13 +37,13 @@ pub(super) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub fn new(
-        transaction: &'a Connection,
+        database: &'a dyn Database,
+        transaction: &'a dyn Connection,
         ns: NamespaceRow,
-        indexed: &'a mut VectorIndex,
         policy: &'a mut dyn Policy,
     ) -> Self {
         let (turn, thread, report, unindexed) = Default::default();
-        Self { transaction, ns, turn, thread, report, indexed, unindexed, policy }
+        Self { transaction, ns, turn, thread, report, database, unindexed, policy }
     }
 
     /// Stores an episode if the policy admits it. An assistant's draws on the stored episodes that
@@ -80,7 +78,7 @@ impl<'a> Batch<'a> {
             return Ok(());
         };
 
-        let next = turns::next_id(self.transaction)?;
+        let next = self.transaction.next_id()?;
         let episode = Episode {
             importance: finite("admit", Ok(admission.importance))?,
             turn: Some(*self.turn.get_or_insert(next)),
@@ -143,21 +141,20 @@ impl<'a> Batch<'a> {
         recent.sort_by(|a, b| b.1.total_cmp(&a.1));
         let same_call = match proposed.decision.is_empty() || proposed.continues {
             true => Vec::new(),
-            false => postings::holders(
-                self.transaction,
-                self.ns.id,
+            false => self.transaction.holders(self.ns.id,
                 &postings::of_call(&proposed.decision),
                 16 * CANDIDATES,
             )?,
         };
         let mut pool = Pool::new(self.transaction, self.ns.id, cue, rarities);
         let rankings = [
-            self.indexed.nearest(&cue.vector, 4 * CANDIDATES)?,
+            self.database.nearest(self.transaction, &self.ns, &cue.vector, 4 * CANDIDATES)?,
             holders,
             recent.into_iter().map(|(id, _)| id).collect(),
         ];
         for ranking in rankings {
             let mut live = 0;
+            pool.read_ahead(&ranking[..ranking.len().min(CANDIDATES)])?;
             for id in ranking {
                 live += pool.fetch(id)?.len();
                 if live >= CANDIDATES {
@@ -165,6 +162,7 @@ impl<'a> Batch<'a> {
                 }
             }
         }
+        pool.read_ahead(&same_call)?;
         same_call.iter().try_for_each(|&id| pool.fetch(id).map(drop))?;
 
         let mut candidates: Vec<Candidate> = pool.found.into_values().flatten().collect();

@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{BufRead, Write};
 
-use rusqlite::Connection;
 
 use super::{Imported, Store};
-use crate::database::{episodes, keys, namespaces, turns};
+use crate::database::{Connection, Lock, episodes, keys, namespaces, turns};
 use crate::embed::unit_vectors;
-use crate::index::IndexSlot;
 use crate::jsonl::{ImportEntry, Record, read_all};
 use crate::{Episode, Error, Scope};
 
@@ -19,13 +17,13 @@ impl Store {
     /// Writes each episode as a line of JSON, and returns how many.
     pub fn export(&self, scope: &Scope, out: &mut dyn Write) -> Result<usize, Error> {
         let connection = self.database.connect()?;
-        let Some(ns) = namespaces::find(&connection, scope)? else { return Ok(0) };
+        let Some(ns) = namespaces::find(&**connection, scope)? else { return Ok(0) };
         let mut count = 0;
-        episodes::each(&connection, ns.id, |mut episode| {
+        episodes::each(&**connection, ns.id, |mut episode| {
             // It may have been forgotten since its page was read.
-            let Some(key) = episodes::key(&connection, ns.id, episode.id)? else { return Ok(()) };
-            episode.snapshot = episodes::snapshot(&connection, episode.id)?;
-            let sources = turns::sources(&connection, &episode)?;
+            let Some(key) = episodes::key(&**connection, ns.id, episode.id)? else { return Ok(()) };
+            episode.snapshot = episodes::snapshot(&**connection, episode.id)?;
+            let sources = turns::sources(&**connection, &episode)?;
             let line = Record::new(scope, episode, key, sources);
             serde_json::to_writer(&mut *out, &line).map_err(std::io::Error::from)?;
             out.write_all(b"\n")?;
@@ -55,7 +53,9 @@ impl Store {
         };
         let embedder = self.embedder_info(width)?;
 
-        let added = self.database.write(|transaction| {
+        let scopes: HashSet<&Scope> = entries.iter().map(|entry| &entry.scope).collect();
+        let lock = if scopes.len() == 1 { Lock::Namespace(&entries[0].scope) } else { Lock::Everybody };
+        let added = self.database.write(lock, |transaction| {
             let mut added = 0;
             let mut renumbered: HashMap<&Scope, Renumbering> = HashMap::new();
             let mut stored = Vec::new();
@@ -70,7 +70,7 @@ impl Store {
                     }
                     (None, Some(vector)) => {
                         let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
-                        let episode = numbers.translate(episode, turns::next_id(transaction)?);
+                        let episode = numbers.translate(episode, transaction.next_id()?);
                         episodes::insert(transaction, ns.id, &episode, Some(*key), vector)?;
                         added += 1;
                         episode
@@ -98,9 +98,7 @@ impl Store {
             }
             Ok(added)
         })?;
-        for scope in entries.iter().map(|entry| &entry.scope).collect::<HashSet<_>>() {
-            self.refresh_index(scope, IndexSlot::complete);
-        }
+        scopes.into_iter().for_each(|scope| self.refresh_index(scope, true));
         Ok(Imported { added, repeated: entries.len() - added })
     }
 }
@@ -146,7 +144,7 @@ fn embed_new(
     let connection = store.database.connect()?;
     let mut new = Vec::new();
     for (at, entry) in entries.iter().enumerate() {
-        if stored_id(&connection, entry)?.is_none() {
+        if stored_id(&**connection, entry)?.is_none() {
             new.push(at);
         }
     }
@@ -162,7 +160,7 @@ fn embed_new(
 
 /// The id that the entry was once stored with. One that was forgotten has none, so an
 /// import brings it back.
-fn stored_id(connection: &Connection, entry: &ImportEntry) -> Result<Option<i64>, Error> {
+fn stored_id(connection: &dyn Connection, entry: &ImportEntry) -> Result<Option<i64>, Error> {
     let Some(ns) = namespaces::find(connection, &entry.scope)? else { return Ok(None) };
     keys::find(connection, ns.id, entry.key)
 }

@@ -3,10 +3,9 @@
 //! A stale fact must never outlast the statement that corrected it, and nothing tells which statement
 //! that is. So text is only ever lost oldest first.
 
-use rusqlite::Connection;
 
 use super::Store;
-use crate::database::{NamespaceRow, episodes, namespaces, turns};
+use crate::database::{Connection, Lock, NamespaceRow, episodes, namespaces, turns};
 use crate::policy::finite;
 use crate::summary::{CLUSTER_SIZE, clusters, listed, summarise};
 use crate::{Episode, Error, Kind, Policy, Scope};
@@ -35,14 +34,14 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
     let target = capacity - MAX_SLACK.min(capacity / 10);
     let mut folded = 0;
     loop {
-        let ns = namespaces::find(&*store.database.connect()?, scope)?;
+        let ns = namespaces::find(&**store.database.connect()?, scope)?;
         let Some(ns) = ns.filter(|ns| ns.stored > capacity) else { return Ok(folded) };
         let excess = ns.stored - target;
         let before = folded;
         if ns.stored > ns.live {
             // Superseded episodes are not summarised, because that would bring stale facts back.
             folded += (store.database)
-                .write(|transaction| episodes::delete_superseded(transaction, ns.id, excess))?;
+                .write(Lock::Namespace(scope), |transaction| episodes::delete_superseded(transaction, ns.id, excess))?;
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
@@ -52,7 +51,7 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
                 let horizon = census.summaries[surplus - 1].0;
                 folded += store
                     .database
-                    .write(|transaction| expire(transaction, ns.id, &census, horizon))?;
+                    .write(Lock::Namespace(scope), |transaction| expire(transaction, ns.id, &census, horizon))?;
             } else {
                 // Fold extra episodes, because each summary itself counts against the capacity.
                 let chosen =
@@ -71,7 +70,7 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
 
 fn census(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<Census, Error> {
     let mut census = Census::default();
-    episodes::each(&*store.database.connect()?, ns.id, |episode| {
+    episodes::each(&**store.database.connect()?, ns.id, |episode| {
         if episode.kind == Kind::Summary {
             let (moments, own) =
                 (episode.lines.iter().map(|line| (line.time, line.id)), (episode.time, episode.id));
@@ -96,7 +95,7 @@ fn census(store: &Store, ns: &NamespaceRow, policy: &mut dyn Policy) -> Result<C
 /// Deletes all that was said up to `horizon`, and returns how many episodes that made. It spares an
 /// episode that was given more importance than any of the folded lines that go.
 fn expire(
-    transaction: &Connection,
+    transaction: &dyn Connection,
     ns: i64,
     census: &Census,
     horizon: Moment,
@@ -129,7 +128,7 @@ fn expire(
 
 /// Replaces these episodes with summaries, unless another fold has made the room meanwhile.
 fn replace(store: &Store, scope: &Scope, ids: &[i64], target: usize) -> Result<usize, Error> {
-    store.database.write(|transaction| {
+    store.database.write(Lock::Namespace(scope), |transaction| {
         let ns = namespaces::find(transaction, scope)?;
         let Some(ns) = ns.filter(|ns| ns.stored > target) else { return Ok(0) };
         let remove = |episode: &Episode, heirs: &[i64]| {

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rusqlite::Connection;
 
 use super::Store;
-use crate::database::{episodes, keys, namespaces, pending_erasure, schedule_erasure, turns};
+use crate::database::{Connection, Lock, episodes, keys, namespaces, turns};
 use crate::embed::unit_vectors;
 use crate::terms::Terms;
 use crate::{Episode, Error, Role, Scope};
@@ -31,7 +30,7 @@ impl Store {
     /// Erases the episodes of `scope` with these ids, and their echoes, from every file. Returns how
     /// many that made. What they had superseded is recalled again.
     pub fn forget(&self, scope: &Scope, ids: &[i64]) -> Result<usize, Error> {
-        let count = self.database.delete(|transaction| {
+        let count = self.database.delete(Lock::Namespace(scope), |transaction| {
             let Some(ns) = namespaces::find(transaction, scope)? else { return Ok(0) };
             let mut doomed = BTreeSet::new();
             for &id in ids {
@@ -55,11 +54,11 @@ impl Store {
         id: i64,
         correction: Correction,
     ) -> Result<Option<(Episode, usize)>, Error> {
-        let find = |connection: &Connection| {
+        let find = |connection: &dyn Connection| {
             let Some(ns) = namespaces::find(connection, scope)? else { return Ok(None) };
             Ok::<_, Error>(episodes::get(connection, ns.id, id)?.map(|episode| (ns, episode)))
         };
-        let Some((_, old)) = find(&*self.database.connect()?)? else { return Ok(None) };
+        let Some((_, old)) = find(&**self.database.connect()?)? else { return Ok(None) };
         if !old.lines.is_empty() {
             return Err(Error::Invalid(
                 "a summary holds several episodes, and can only be forgotten".into(),
@@ -75,7 +74,7 @@ impl Store {
         };
         let vector = unit_vectors(&*self.embedder, &[new.text()])?.remove(0);
         let embedder = self.embedder_info(vector.len())?;
-        let corrected = self.database.write(|transaction| {
+        let corrected = self.database.write(Lock::Namespace(scope), |transaction| {
             let Some((ns, old)) = find(transaction)? else { return Ok(None) };
             let ns = ns.check_embedder(&embedder)?.id;
             let new = Episode { superseded_by: old.superseded_by, ..new };
@@ -97,7 +96,7 @@ impl Store {
 
     fn finish_forgetting(&self, scope: &Scope, count: usize) -> Result<usize, Error> {
         if count > 0 {
-            self.indexes.with(scope, |slot| slot.clear());
+            self.database.close_index(scope);
         }
         // Even if nothing was deleted now, an earlier call may have been cut short.
         self.erase().map(|()| count)
@@ -106,24 +105,23 @@ impl Store {
     /// Whether the files may still hold traces of forgotten episodes, because the disk had no room
     /// to rewrite them. The next `forget` tries again.
     pub fn has_pending_erasure(&self) -> Result<bool, Error> {
-        Ok(pending_erasure(&*self.database.connect()?)?.is_some())
+        self.database.has_pending_erasure()
     }
 
     /// Finishes any pending erasure, if the disk now has room.
     pub fn erase(&self) -> Result<(), Error> {
-        let swept = self.indexes.sweep(&*self.database.connect()?);
-        swept.and_then(|()| self.database.erase()).map_err(|error| Error::Erase(Box::new(error)))
+        self.database.erase().map_err(|error| Error::Erase(Box::new(error)))
     }
 }
 
 /// Deletes a namespace in batches. On a full disk, the batches shrink until their log fits.
 fn delete_namespace(store: &Store, scope: &Scope) -> Result<usize, Error> {
-    let Some(ns) = namespaces::find(&*store.database.connect()?, scope)? else { return Ok(0) };
+    let Some(ns) = namespaces::find(&**store.database.connect()?, scope)? else { return Ok(0) };
     let mut batch = BATCH;
     loop {
-        let has_more = store.database.delete(|transaction| {
-            schedule_erasure(transaction)?;
-            namespaces::renew_epoch(transaction, ns.id)?;
+        let has_more = store.database.delete(Lock::Namespace(scope), |transaction| {
+            transaction.schedule_erasure()?;
+            transaction.renew_epoch(ns.id)?;
             let any = namespaces::delete_some(transaction, ns.id, batch)?;
             if !any {
                 namespaces::delete(transaction, ns.id)?;
@@ -141,7 +139,7 @@ fn delete_namespace(store: &Store, scope: &Scope) -> Result<usize, Error> {
 }
 
 /// The replies that may repeat an episode, and the brief answers that quote them doing so.
-fn echoes(connection: &Connection, ns: i64, episode: &Episode) -> Result<BTreeSet<i64>, Error> {
+fn echoes(connection: &dyn Connection, ns: i64, episode: &Episode) -> Result<BTreeSet<i64>, Error> {
     let mut echoes: BTreeSet<i64> = turns::echoes(connection, episode.id)?.into_iter().collect();
     let terms = Terms::of(&episode.text());
     for id in echoes.clone().into_iter().chain([episode.id]) {
@@ -160,13 +158,13 @@ fn echoes(connection: &Connection, ns: i64, episode: &Episode) -> Result<BTreeSe
 }
 
 /// Deletes episodes, and has every trace of the namespace's old text erased.
-fn erase_episodes(transaction: &Connection, ns: i64, ids: &BTreeSet<i64>) -> Result<(), Error> {
+fn erase_episodes(transaction: &dyn Connection, ns: i64, ids: &BTreeSet<i64>) -> Result<(), Error> {
     for &id in ids {
         episodes::restore_predecessors(transaction, ns, id)?;
         keys::remove(transaction, ns, id)?;
         episodes::delete(transaction, id)?;
     }
     // Discard the index, because a vector reveals much of its text and HNSW cannot delete one.
-    namespaces::renew_epoch(transaction, ns)?;
-    schedule_erasure(transaction)
+    transaction.renew_epoch(ns)?;
+    transaction.schedule_erasure()
 }

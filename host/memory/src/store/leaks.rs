@@ -1,10 +1,9 @@
 //! Keeps a reply from storing what its prompt holds and the namespace does not: text that was
 //! forgotten or erased, or that was said before the chat named a namespace.
 
-use rusqlite::Connection;
 
 use super::Turn;
-use crate::database::{episodes, postings};
+use crate::database::{Connection, episodes, postings};
 use crate::embed::{dot, unit_vectors};
 use crate::terms::Terms;
 use crate::text::sentences;
@@ -22,7 +21,7 @@ const LONG_BYTES: usize = 5;
 
 /// The reply's passages that repeat no such text. `ns` is none if the namespace does not exist.
 pub(super) fn storable<'a>(
-    connection: &Connection,
+    connection: &dyn Connection,
     ns: Option<i64>,
     embedder: &dyn Embed,
     turn: &'a Turn<'_>,
@@ -75,12 +74,12 @@ pub(super) fn storable<'a>(
 
 /// Whether the namespace holds a sentence of a passage, or a later result of the same call.
 fn is_stored(
-    connection: &Connection,
+    connection: &dyn Connection,
     ns: i64,
     passage: &Episode,
     sentence: &str,
 ) -> Result<bool, Error> {
-    for id in postings::holders(connection, ns, &postings::of_sentence(sentence), HOLDERS)? {
+    for id in connection.holders(ns, &postings::of_sentence(sentence), HOLDERS)? {
         if episodes::get(connection, ns, id)?
             .is_some_and(|stored| stored.outcome.contains(sentence))
         {
@@ -89,6 +88,6 @@ fn is_stored(
     }
     let call = Some(&passage.decision).filter(|call| !call.is_empty());
     call.map_or(Ok(false), |call| {
-        Ok(!postings::holders(connection, ns, &postings::of_call(call), 1)?.is_empty())
+        Ok(!connection.holders(ns, &postings::of_call(call), 1)?.is_empty())
     })
 }

@@ -5,36 +5,38 @@ mod export;
 mod fold;
 mod forget;
 mod leaks;
+mod responses;
 mod search;
 mod write;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rusqlite::Connection;
 use serde::Serialize;
 use ws_core::lock;
 
 pub use self::forget::Correction;
+pub use self::responses::StoredResponse;
 pub use self::write::{Turn, UNFINISHED};
 use crate::database::episodes::Cursor;
 use crate::database::namespaces::EmbedderInfo;
-use crate::database::{Database, NamespaceRow, episodes, namespaces};
-use crate::index::{IndexSlot, Indexes};
+use crate::database::{self, Database, Lock, NamespaceRow, Purpose, episodes, namespaces};
+use crate::postgres::Postgres;
+use crate::sqlite::Sqlite;
 use crate::{Embed, Episode, Error, Scope, Settings};
 
 /// The warning for a user who forgot episodes, while [`Store::has_pending_erasure`] is true.
 pub const ERASURE_PENDING: &str = "the episodes are deleted, but the disk had no room to rewrite \
     the database, so its files may hold traces of them; forget again once there is room";
 
-/// Every owner's episodes. Threads may share one, and processes may open the same file.
+/// Every owner's episodes. Threads may share one, and processes may open the same database.
 pub struct Store {
-    database: Arc<Database>,
-    indexes: Indexes,
+    database: Box<dyn Database>,
     settings: Settings,
     embedder: Arc<dyn Embed>,
     /// Recalls that are not yet counted on disk.
-    recalls: Mutex<Vec<(Scope, Vec<i64>)>>,
+    recalls: Mutex<HashMap<Scope, Vec<i64>>>,
 }
 
 /// What a namespace holds.
@@ -71,32 +73,32 @@ pub struct Imported {
 }
 
 impl Store {
-    /// Opens or creates the database at `path`, with its folder. Index files go in the folder
-    /// `PATH.index`. Only writing, searching and importing use the embedder.
+    /// Opens or creates the database: the one at [`Settings::url`], or else the file `path`. Only
+    /// writing, searching and importing use the embedder.
     pub fn open(path: &Path, settings: Settings, embedder: Arc<dyn Embed>) -> Result<Self, Error> {
         settings.validate()?;
-        let database = Arc::new(Database::open(path)?);
-        let folder = path.with_added_extension("index");
-        let indexes = Indexes::new(database.clone(), folder, settings.open_indexes);
-        Ok(Self { database, indexes, settings, embedder, recalls: Mutex::default() })
+        let database: Box<dyn Database> = match &settings.url {
+            Some(url) => Box::new(Postgres::new(url, settings.connections)?),
+            None => Box::new(Sqlite::open(path, settings.open_indexes)?),
+        };
+        Ok(Self { database, settings, embedder, recalls: Mutex::default() })
     }
 
-    /// Counts a recall of each episode, without ever waiting or failing. While another thread or
-    /// process writes, the counts are kept for the next call. On a full disk they are lost.
+    /// Counts a recall of each episode, without waiting for a writer or failing. While another thread
+    /// or process writes, the counts are kept for the next call. On a full disk they are lost.
     pub fn count_recalls(&self, scope: &Scope, ids: &[i64]) {
         let mut recalls = lock(&self.recalls);
-        recalls.extend((!ids.is_empty()).then(|| (scope.clone(), ids.to_vec())));
-        if recalls.is_empty() {
-            return;
+        if !ids.is_empty() {
+            recalls.entry(scope.clone()).or_default().extend(ids);
         }
+        let scopes: Vec<Scope> = recalls.keys().cloned().collect();
         drop(recalls);
-        let counted = self.database.try_write(|transaction| {
-            let recalls = std::mem::take(&mut *lock(&self.recalls));
-            for (scope, ids) in recalls {
-                let Some(ns) = namespaces::find(transaction, &scope)? else { continue };
-                ids.iter().try_for_each(|&id| episodes::count_recall(transaction, ns.id, id))?;
-            }
-            Ok(())
+        let counted = scopes.iter().try_for_each(|scope| {
+            self.database.transact(Purpose::Counting, Lock::Namespace(scope), &mut |transaction| {
+                let ids = lock(&self.recalls).remove(scope).unwrap_or_default();
+                let ns = namespaces::find(transaction, scope)?;
+                ns.map_or(Ok(()), |ns| episodes::count_recalls(transaction, ns.id, &ids))
+            })
         });
         if let Err(error) = counted {
             tracing::warn!(%error, "cannot count recalls");
@@ -105,40 +107,41 @@ impl Store {
 
     /// Every owner that has a namespace.
     pub fn owners(&self) -> Result<Vec<String>, Error> {
-        namespaces::owners(&*self.database.connect()?)
+        namespaces::owners(&**self.database.connect()?)
     }
 
-    /// Gives all of one owner's namespaces to another, and returns how many. Two of one name become
+    /// Gives all that one owner has to another, and returns how many namespaces. Two of one name become
     /// one, which fails if their embedders differ.
     pub fn transfer(&self, from: &str, to: &str) -> Result<usize, Error> {
-        if from == to || self.namespaces(from)?.is_empty() {
+        let has_any = !self.namespaces(from)?.is_empty() || database::responses::any_of(&**self.database.connect()?, from)?;
+        if from == to || !has_any {
             return Ok(0);
         }
-        let count = self.database.write(|transaction| {
+        let count = self.database.write(Lock::Everybody, |transaction| {
+            database::responses::set_owner(transaction, from, to)?;
             let rows = namespaces::of_owner(transaction, from)?;
             let count = rows.len();
             for ns in rows {
-                match namespaces::find(transaction, &Scope::new(to, &ns.name)?)? {
+                match namespaces::find(transaction, &Scope::new(to, ns.scope.namespace())?)? {
                     Some(existing) => namespaces::merge(transaction, ns, &existing)?,
                     None => namespaces::set_owner(transaction, ns.id, to)?,
                 }
             }
             Ok(count)
         })?;
-        self.indexes.sweep(&*self.database.connect()?)?;
-        Ok(count)
+        self.erase().map(|()| count)
     }
 
     /// What `scope` holds; none if nothing was written to it.
     pub fn namespace(&self, scope: &Scope) -> Result<Option<Namespace>, Error> {
         let connection = self.database.connect()?;
-        Ok(namespaces::find(&connection, scope)?.map(Namespace::from))
+        Ok(namespaces::find(&**connection, scope)?.map(Namespace::from))
     }
 
     /// An owner's namespaces, by name.
     pub fn namespaces(&self, owner: &str) -> Result<Vec<Namespace>, Error> {
         let connection = self.database.connect()?;
-        Ok(namespaces::of_owner(&connection, owner)?.into_iter().map(Namespace::from).collect())
+        Ok(namespaces::of_owner(&**connection, owner)?.into_iter().map(Namespace::from).collect())
     }
 
     /// Up to `limit` episodes with ids above `after`, oldest first, superseded ones too.
@@ -153,8 +156,8 @@ impl Store {
 
     fn page(&self, scope: &Scope, cursor: Cursor, limit: usize) -> Result<Vec<Episode>, Error> {
         let connection = self.database.connect()?;
-        let ns = namespaces::find(&connection, scope)?;
-        ns.map_or(Ok(Vec::new()), |ns| episodes::page(&connection, ns.id, cursor, limit))
+        let ns = namespaces::find(&**connection, scope)?;
+        ns.map_or(Ok(Vec::new()), |ns| episodes::page(&**connection, ns.id, cursor, limit))
     }
 
     fn embedder_info(&self, width: usize) -> Result<EmbedderInfo<'_>, Error> {
@@ -163,13 +166,8 @@ impl Store {
     }
 
     /// Indexes what was just committed. If that fails the commit stands, and a search tries again.
-    fn refresh_index(
-        &self,
-        scope: &Scope,
-        refresh: fn(&mut IndexSlot, &Connection) -> Result<(), Error>,
-    ) {
-        let refreshed = self.indexes.with(scope, |slot| refresh(slot, &*self.database.connect()?));
-        if let Err(error) = refreshed {
+    fn refresh_index(&self, scope: &Scope, to_the_end: bool) {
+        if let Err(error) = self.database.refresh_index(scope, to_the_end) {
             tracing::warn!(namespace = scope.namespace(), %error, "cannot update a memory index");
         }
     }
@@ -178,6 +176,6 @@ impl Store {
 impl From<NamespaceRow> for Namespace {
     fn from(ns: NamespaceRow) -> Self {
         let superseded = ns.stored.saturating_sub(ns.live);
-        Self { name: ns.name, episodes: ns.stored, superseded }
+        Self { name: ns.scope.namespace().into(), episodes: ns.stored, superseded }
     }
 }

@@ -2,14 +2,12 @@
 
 use std::collections::HashSet;
 
-use rusqlite::Connection;
 
 use super::batch::Batch;
 use super::fold::fold;
 use super::{Store, WriteReport, leaks};
-use crate::database::{episodes, keys, namespaces, postings, turns};
+use crate::database::{Connection, Lock, episodes, keys, namespaces, postings, turns};
 use crate::embed::unit_vectors;
-use crate::index::IndexSlot;
 use crate::search::cue::Cue;
 use crate::text::sentences;
 use crate::{Episode, Error, Policy, Scope};
@@ -78,13 +76,13 @@ impl Store {
         policy: &mut dyn Policy,
     ) -> Result<WriteReport, Error> {
         let connection = self.database.connect()?;
-        let ns = namespaces::find(&connection, scope)?.map(|ns| ns.id);
-        let latest = ns.map_or(Ok(Vec::new()), |ns| turns::latest(&connection, ns))?;
+        let ns = namespaces::find(&**connection, scope)?.map(|ns| ns.id);
+        let latest = ns.map_or(Ok(Vec::new()), |ns| turns::latest(&**connection, ns))?;
         let mut added = turn.reply.iter().chain(&turn.notes);
         if turn.is_retry_of(&latest) && !added.any(|episode| is_missing(episode, &latest)) {
             return Ok(WriteReport::default());
         }
-        let reply = leaks::storable(&connection, ns, &*self.embedder, turn)?;
+        let reply = leaks::storable(&**connection, ns, &*self.embedder, turn)?;
         drop(connection);
         let proposed = || turn.messages.iter().chain(reply.iter().copied()).chain(&turn.notes);
         let history: HashSet<&str> =
@@ -132,7 +130,7 @@ impl Store {
     ) -> Result<WriteReport, Error> {
         self.write(scope, passages.iter(), policy, |batch, cues| {
             let latest = turns::latest(batch.transaction, batch.ns.id)?;
-            let first = turns::next_id(batch.transaction)?;
+            let first = batch.transaction.next_id()?;
             let mut previous = latest.iter().rfind(|episode| episode.role.is_some());
             (batch.turn, batch.thread) =
                 previous.map_or((None, None), |last| (last.turn, last.thread));
@@ -178,18 +176,15 @@ impl Store {
         let cues = texts.into_iter().zip(vectors).map(cue).collect::<Result<_, Error>>()?;
 
         // Loading or rebuilding can be slow, so it is done before other writers are shut out.
-        self.indexes.with(scope, |slot| slot.refresh(&*self.database.connect()?))?;
-        let mut report = self.database.write(|transaction| {
-            self.indexes.with(scope, |slot| {
-                let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
-                let indexed = slot.current(transaction, &ns)?;
-                let mut batch = Batch::new(transaction, ns, indexed, &mut *policy);
-                work(&mut batch, cues).map(|()| batch.report)
-            })
+        self.database.refresh_index(scope, false)?;
+        let mut report = self.database.write(Lock::Namespace(scope), |transaction| {
+            let ns = namespaces::find_or_create(transaction, scope, &embedder)?;
+            let mut batch = Batch::new(&*self.database, transaction, ns, &mut *policy);
+            work(&mut batch, cues).map(|()| batch.report)
         })?;
         if !report.stored.is_empty() {
             let folded = fold(self, scope, policy);
-            self.refresh_index(scope, IndexSlot::refresh);
+            self.refresh_index(scope, false);
             report.folded = folded.map_err(|error| Error::Fold(Box::new(error)))?;
         }
         Ok(report)
@@ -197,9 +192,9 @@ impl Store {
 }
 
 /// The conversation of the newest episode that holds the last sentence of `text`.
-fn thread_ending(connection: &Connection, ns: i64, text: &str) -> Result<Option<i64>, Error> {
+fn thread_ending(connection: &dyn Connection, ns: i64, text: &str) -> Result<Option<i64>, Error> {
     let Some(last) = sentences(text).next_back() else { return Ok(None) };
-    let Some(id) = postings::holders(connection, ns, &postings::of_sentence(last), 1)?.pop() else {
+    let Some(id) = connection.holders(ns, &postings::of_sentence(last), 1)?.pop() else {
         return Ok(None);
     };
     Ok(episodes::get(connection, ns, id)?.and_then(|episode| episode.thread))

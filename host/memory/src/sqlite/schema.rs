@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
-use super::postings;
 use crate::Error;
+use crate::database::postings;
 
 /// "wsHM", in the file's header.
 const APPLICATION_ID: i64 = 0x7773_484D;
 
 /// Entry `n` takes a database from version `n` to `n + 1`. A released entry is never edited.
-const MIGRATIONS: [&str; 2] = [include_str!("v1.sql"), include_str!("v2.sql")];
+const MIGRATIONS: [&str; 3] = [include_str!("v1.sql"), include_str!("v2.sql"), include_str!("v3.sql")];
 /// The version that last changed what a text's terms are.
 const TERMS_VERSION: usize = 2;
 
@@ -51,7 +51,7 @@ pub(super) fn migrate(connection: &Connection) -> Result<(), OpenError> {
         transaction.execute_batch(migration)?;
     }
     if found < TERMS_VERSION {
-        postings::rebuild(&transaction)?;
+        postings::rebuild(connection)?;
     }
     transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
     transaction.pragma_update(None, "user_version", MIGRATIONS.len() as i64)?;

@@ -9,20 +9,15 @@ use std::time::Instant;
 use rusqlite::Connection;
 use ws_core::lock;
 
-use super::{Database, truncate_wal};
+use super::file::{SqliteFile, truncate_wal};
 use crate::Error;
-
-/// Marks an erasure as pending for [`Database::erase`]. Call it in the transaction that deletes.
-pub(crate) fn schedule_erasure(transaction: &Connection) -> Result<(), Error> {
-    Ok(transaction.execute_batch("INSERT INTO erasures DEFAULT VALUES")?)
-}
 
 /// The id of the latest pending erasure.
 pub(crate) fn pending_erasure(connection: &Connection) -> Result<Option<i64>, Error> {
     Ok(connection.query_row("SELECT max(id) FROM erasures", [], |row| row.get(0))?)
 }
 
-impl Database {
+impl SqliteFile {
     /// Rewrites the files if an erasure is pending. If the disk has no room for that, it shrinks
     /// them instead, and the erasure stays pending.
     pub(crate) fn erase(&self) -> Result<(), Error> {

@@ -6,7 +6,8 @@ use std::thread::{self, JoinHandle};
 
 use super::{VectorIndex, read_batch};
 use crate::Error;
-use crate::database::{Database, NamespaceRow};
+use crate::database::NamespaceRow;
+use crate::sqlite::file::SqliteFile;
 
 /// A build in progress. Dropping it stops the work.
 pub(super) struct GraphBuild {
@@ -15,8 +16,8 @@ pub(super) struct GraphBuild {
 }
 
 impl GraphBuild {
-    pub(super) fn start(database: Arc<Database>, ns: &NamespaceRow) -> Result<Self, Error> {
-        tracing::info!(namespace = %ns.name, episodes = ns.live, "building a memory index");
+    pub(super) fn start(database: Arc<SqliteFile>, ns: &NamespaceRow) -> Result<Self, Error> {
+        tracing::info!(namespace = ns.scope.namespace(), episodes = ns.live, "building a memory index");
         let (wanted, id, width) = (Arc::new(()), ns.id, ns.width);
         let watched = Arc::downgrade(&wanted);
         let work = move || build(&database, id, width, &watched);
@@ -34,7 +35,7 @@ impl GraphBuild {
 }
 
 fn build(
-    database: &Database,
+    database: &SqliteFile,
     ns: i64,
     width: usize,
     wanted: &Weak<()>,

@@ -7,16 +7,17 @@ mod build;
 mod file;
 mod vectors;
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use rusqlite::Connection;
-pub(crate) use vectors::VectorIndex;
 use ws_core::lock;
 
 use self::build::GraphBuild;
-use crate::database::{Database, NamespaceRow, episodes, namespaces};
+use self::vectors::VectorIndex;
+use super::file::SqliteFile;
+use crate::database::{Connection, NamespaceRow, Row, episodes, namespaces};
 use crate::{Error, Scope};
 
 /// Vectors read from the database at a time.
@@ -28,7 +29,7 @@ type SharedSlot = Arc<Mutex<IndexSlot>>;
 
 /// The indexes in RAM, and the folder of their files.
 pub(crate) struct Indexes {
-    database: Arc<Database>,
+    database: Arc<SqliteFile>,
     folder: PathBuf,
     limit: usize,
     /// The most recently used is last.
@@ -36,7 +37,7 @@ pub(crate) struct Indexes {
 }
 
 impl Indexes {
-    pub(crate) fn new(database: Arc<Database>, folder: PathBuf, limit: usize) -> Self {
+    pub(crate) fn new(database: Arc<SqliteFile>, folder: PathBuf, limit: usize) -> Self {
         Self { database, folder, limit, slots: Mutex::default() }
     }
 
@@ -72,11 +73,12 @@ impl Indexes {
     }
 
     /// Deletes the files, finished or not, of every epoch that has passed.
-    pub(crate) fn sweep(&self, connection: &Connection) -> Result<(), Error> {
+    pub(crate) fn sweep(&self, connection: &dyn Connection) -> Result<(), Error> {
         if !self.folder.is_dir() {
             return Ok(());
         }
-        let current = namespaces::epochs(connection)?;
+        let mut rows = connection.query("SELECT epoch FROM namespaces", &[])?;
+        let current: HashSet<String> = rows.iter_mut().map(Row::take).collect::<Result<_, _>>()?;
         for entry in std::fs::read_dir(&self.folder)? {
             let entry = entry?;
             let name = entry.file_name();
@@ -94,7 +96,7 @@ impl Indexes {
 
 /// Holds one namespace's index, which is loaded on first use.
 pub(crate) struct IndexSlot {
-    database: Arc<Database>,
+    database: Arc<SqliteFile>,
     folder: PathBuf,
     scope: Scope,
     open: Option<LoadedIndex>,
@@ -126,7 +128,7 @@ impl LoadedIndex {
 }
 
 /// Adds the next live episodes to an index; false if there are none.
-fn read_batch(connection: &Connection, ns: i64, vectors: &mut VectorIndex) -> Result<bool, Error> {
+fn read_batch(connection: &dyn Connection, ns: i64, vectors: &mut VectorIndex) -> Result<bool, Error> {
     let rows = episodes::vectors(connection, ns, vectors.last_id(), BATCH)?;
     if !rows.is_empty() {
         vectors.add(&rows)?;
@@ -138,7 +140,7 @@ impl IndexSlot {
     /// The index, with every live episode in it. `connection` must have no insert uncommitted.
     pub(crate) fn current(
         &mut self,
-        connection: &Connection,
+        connection: &dyn Connection,
         ns: &NamespaceRow,
     ) -> Result<&mut VectorIndex, Error> {
         // Taken out, so that a failure leaves no half-changed index behind.
@@ -160,7 +162,7 @@ impl IndexSlot {
         } else if count - open.saved > MAX_UNSAVED.min(count / 8) {
             // The index can be rebuilt from the database, so a failed save costs only time.
             if let Err(error) = self.save(connection, ns, &open.vectors) {
-                tracing::warn!(namespace = %ns.name, %error, "cannot save a memory index");
+                tracing::warn!(namespace = ns.scope.namespace(), %error, "cannot save a memory index");
             }
             open.saved = count;
         }
@@ -168,7 +170,7 @@ impl IndexSlot {
     }
 
     /// Brings the index up to date now, so that the next search need not.
-    pub(crate) fn refresh(&mut self, connection: &Connection) -> Result<(), Error> {
+    pub(crate) fn refresh(&mut self, connection: &dyn Connection) -> Result<(), Error> {
         match namespaces::find(connection, &self.scope)? {
             Some(ns) => self.current(connection, &ns).map(|_| ()),
             None => Ok(()),
@@ -176,7 +178,7 @@ impl IndexSlot {
     }
 
     /// Refreshes the index and waits for any graph build, so that a process about to exit saves it.
-    pub(crate) fn complete(&mut self, connection: &Connection) -> Result<(), Error> {
+    pub(crate) fn complete(&mut self, connection: &dyn Connection) -> Result<(), Error> {
         self.refresh(connection)?;
         if let Some(open) = &mut self.open
             && let Some(build) = open.build.take()
@@ -195,7 +197,7 @@ impl IndexSlot {
         self.folder.join(format!("{}.faiss", ns.epoch))
     }
 
-    fn load(&self, connection: &Connection, ns: &NamespaceRow) -> Option<LoadedIndex> {
+    fn load(&self, connection: &dyn Connection, ns: &NamespaceRow) -> Option<LoadedIndex> {
         let path = self.path(ns);
         if !path.exists() {
             return None;
@@ -203,7 +205,7 @@ impl IndexSlot {
         match file::load(&path).and_then(|vectors| check_history(connection, ns, vectors)) {
             Ok(vectors) => Some(LoadedIndex::new(ns, vectors)),
             Err(error) => {
-                tracing::warn!(namespace = %ns.name, %error, "rebuilding a memory index");
+                tracing::warn!(namespace = ns.scope.namespace(), %error, "rebuilding a memory index");
                 None
             }
         }
@@ -211,7 +213,7 @@ impl IndexSlot {
 
     fn save(
         &self,
-        connection: &Connection,
+        connection: &dyn Connection,
         ns: &NamespaceRow,
         vectors: &VectorIndex,
     ) -> Result<(), Error> {
@@ -233,7 +235,7 @@ fn is_mostly_stale(vectors: &VectorIndex, ns: &NamespaceRow) -> bool {
 /// Rejects an index file that has the right epoch but other contents, as after a backup is
 /// restored. Its last id is then unused, or names another episode.
 fn check_history(
-    connection: &Connection,
+    connection: &dyn Connection,
     ns: &NamespaceRow,
     vectors: VectorIndex,
 ) -> Result<VectorIndex, Error> {
