@@ -105,10 +105,10 @@ def gpt_oss(*, full_vocabulary: bool = False, yarn: dict = YARN) -> Tiny:
     return _build(transformers.GptOssConfig, vocabulary, **shape, num_local_experts=8, rope_parameters=dict(yarn))
 
 
-def llama() -> Tiny:
+def llama(*, heads: int = 2, kv_heads: int = 1) -> Tiny:
     """ChatML with no tools in its template, and a head tied to the embedding."""
     fields = {"tie_word_embeddings": True, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
-    return _build(transformers.LlamaConfig, vocabularies.chatml(), **_shape(6, 64, 96, 2, 1), **fields)
+    return _build(transformers.LlamaConfig, vocabularies.chatml(), **_shape(6, 64, 96, heads, kv_heads), **fields)
 
 
 def around(vocabulary: Vocabulary) -> Tiny:

@@ -1,0 +1,1 @@
+"""Distils a teacher into its TPA/KDA student."""

@@ -1,0 +1,37 @@
+"""Frozen experts that stay in MXFP4: blocks of 32 four-bit codes that share a power of two."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def dequantize(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """From `[..., rows, cols / 32, 16]` and `[..., rows, cols / 32]` to `[..., rows, cols]`. BF16 holds it exactly."""
+    values = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.bfloat16, device=blocks.device)
+    # A byte's two weights, low bits first, are looked up as one 32-bit word.
+    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1).view(torch.int32).flatten()
+    weights = pairs.index_select(0, blocks.flatten().int()).view(torch.bfloat16).view(*scales.shape, BLOCK)
+    return weights.mul_((scales.float() - 127).exp2().bfloat16()[..., None]).flatten(-2).to(dtype)
+
+
+def grouped_product(rows: Tensor, counts: list[int], matrices: Tensor) -> Tensor:
+    """Multiplies the first `counts[0]` rows by the first of `[experts, inputs, outputs]`, and so on."""
+    return torch.cat([own @ matrix for own, matrix in zip(rows.split(counts), matrices.unbind(), strict=True)])
+
+
+class PackedProduct(torch.autograd.Function):
+    """`grouped_product` with MXFP4 matrices. The backward pass unpacks them again, so that no copy outlives a layer."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int], blocks: Tensor, scales: Tensor) -> Tensor:
+        ctx.counts, ctx.packed = counts, (blocks, scales)
+        return grouped_product(rows, counts, dequantize(blocks, scales, rows.dtype).mT)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        blocks, scales = ctx.packed
+        return grouped_product(gradient, ctx.counts, dequantize(blocks, scales, gradient.dtype)), None, None, None
