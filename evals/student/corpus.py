@@ -1,4 +1,4 @@
-"""Has a teacher write the conversations that its student is distilled on: train.jsonl and held_out.jsonl."""
+"""Has a teacher write the text that its student is distilled on: train.jsonl and held_out.jsonl."""
 
 import argparse
 import json
@@ -14,9 +14,12 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 from local_server import BINARY, call, serving
 
-CONCURRENCY = 32
-# Requests between two looks at the token count. It is fixed, so that a seed decides where a file ends.
-ROUND = 4 * CONCURRENCY
+# Requests between two looks at the token count. They are fixed, so that a seed decides where a file ends.
+HELD_OUT_ROUND = 32
+ROUND = 128
+DOCUMENT_ROUND = 512
+DOCUMENT_TOKENS = 1024
+PROSE = Path(__file__).resolve().parent.parent / "data/anchor.txt"
 
 TOPICS = """the ocean, volcanoes, gardening, ancient Rome, learning a language, bread, bicycles, the moon,
 honeybees, libraries, sleep, electricity, chess, rivers, saving money, photography, trains, winter, friendship,
@@ -43,11 +46,19 @@ Write a diary entry that mentions {topic}, {manner}.
 Compare {topic} with something else, {manner}.""".splitlines()
 MANNERS = """in simple words, for a child, for an expert, in one paragraph, step by step, with an example,
 in a friendly tone, in a formal tone, briefly, in detail"""
+BEGINNINGS = [
+    'Chapter {number}\n\nIt was late when they began to talk about {topic}. "',
+    "A novel, chapter {number}\n\nShe had never cared for {topic}, and",
+    "From a story of 18{number}:\n\nThe old man, who knew all about {topic},",
+    "An encyclopedia article on {topic}\n\n",
+    "The latest news about {topic}\n\n",
+    "Lesson {number}: {topic}\n\n",
+]
 
 
 @dataclass(frozen=True)
 class Request:
-    """A question, and the seed of its answer."""
+    """A question or a beginning, and the seed of what follows it."""
 
     question: str
     seed: int
@@ -58,13 +69,18 @@ def items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
 
 
+def topics(held_out: bool) -> list[str]:
+    """Every seventh topic is held out, and is in no training question."""
+    return [topic for index, topic in enumerate(items(TOPICS)) if (index % 7 == 3) == held_out]
+
+
 def rounds(held_out: bool, seed: int) -> Iterator[list[Request]]:
-    """A file's requests, all different. Every seventh topic is held out, and is in no training question."""
-    topics = [topic for index, topic in enumerate(items(TOPICS)) if (index % 7 == 3) == held_out]
-    questions = [task.format(topic=topic, manner=how) for task, topic, how in product(TASKS, topics, items(MANNERS))]
+    """A file's requests, all different."""
+    choices = product(TASKS, topics(held_out), items(MANNERS))
+    questions = [task.format(topic=topic, manner=how) for task, topic, how in choices]
     generator = random.Random(f"{held_out} {seed}")
     generator.shuffle(questions)
-    size = CONCURRENCY if held_out else ROUND
+    size = HELD_OUT_ROUND if held_out else ROUND
     for start in range(0, len(questions), size):
         yield [Request(question, generator.getrandbits(31)) for question in questions[start : start + size]]
 
@@ -86,7 +102,7 @@ def converse(url: str, request: Request, args: argparse.Namespace) -> tuple[str,
 def write(url: str, path: Path, held_out: bool, args: argparse.Namespace) -> None:
     """Adds rounds of conversations to a file until it has its tokens."""
     wanted, total = args.held_out_tokens if held_out else args.tokens, 0
-    with path.open("w", encoding="utf-8") as file, ThreadPoolExecutor(CONCURRENCY) as pool:
+    with path.open("w", encoding="utf-8") as file, ThreadPoolExecutor(args.concurrency) as pool:
         for requests in rounds(held_out, args.seed):
             if total >= wanted:
                 return
@@ -97,6 +113,33 @@ def write(url: str, path: Path, held_out: bool, args: argparse.Namespace) -> Non
             print(f"{path.name}: about {total} of {wanted} tokens", flush=True)
 
 
+def document(url: str, request: Request) -> tuple[str, int]:
+    """A line in which the teacher continues a beginning with its own distribution, and how many tokens it holds."""
+    sampling = {"temperature": 1, "top_p": 1, "top_k": 0, "seed": request.seed, "max_tokens": DOCUMENT_TOKENS}
+    reply = call(f"{url}/v1/completions", {"prompt": request.question, **sampling})
+    return json.dumps({"text": request.question + reply["choices"][0]["text"]}) + "\n", reply["usage"]["total_tokens"]
+
+
+def add_documents(url: str, path: Path, args: argparse.Namespace) -> None:
+    """Adds plain documents. Half begin with a few sentences of people's prose, and half with a heading."""
+    generator, total = random.Random(f"documents {args.seed}"), 0
+    sentences = re.split(r"(?<=[.!?])\s+", PROSE.read_text(encoding="utf-8"))
+
+    def request() -> Request:
+        start, fields = generator.randrange(len(sentences)), {"number": generator.randrange(10, 99)}
+        heading = generator.choice(BEGINNINGS).format(topic=generator.choice(topics(False)), **fields)
+        prose = " ".join(" ".join(sentences[start : start + 3]).split()[:60])
+        return Request(generator.choice([heading, prose]), generator.getrandbits(31))
+
+    with path.open("a", encoding="utf-8") as file, ThreadPoolExecutor(args.concurrency) as pool:
+        while total < args.document_tokens:
+            count = min(DOCUMENT_ROUND, 1 + (args.document_tokens - total) // (DOCUMENT_TOKENS // 2))
+            for line, tokens in pool.map(lambda own: document(url, own), [request() for _ in range(count)]):
+                file.write(line)
+                total += tokens
+            print(f"{path.name}: {total} of {args.document_tokens} tokens of documents", flush=True)
+
+
 def main() -> None:
     """Serves the teacher, and writes both files."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -105,16 +148,19 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--tokens", type=int, default=200_000)
     parser.add_argument("--held-out-tokens", type=int, default=10_000)
+    parser.add_argument("--document-tokens", type=int, default=0, help="plain text to add to train.jsonl")
+    parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--reply-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.8)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    settings = ["model.quantize=Q8_0", f"server.max_concurrency={CONCURRENCY}", "hooks.enabled=false"]
+    settings = ["model.quantize=Q8_0", f"server.max_concurrency={args.concurrency}", "hooks.enabled=false"]
     flags = ["--model", args.model, "--device", args.device, *(word for item in settings for word in ("--set", item))]
     with serving(BINARY, flags) as url:
         write(url, args.folder / "held_out.jsonl", True, args)
         write(url, args.folder / "train.jsonl", False, args)
+        add_documents(url, args.folder / "train.jsonl", args)
 
 
 if __name__ == "__main__":
