@@ -113,11 +113,23 @@ def write(url: str, path: Path, held_out: bool, args: argparse.Namespace) -> Non
             print(f"{path.name}: about {total} of {wanted} tokens", flush=True)
 
 
-def document(url: str, request: Request) -> tuple[str, int]:
+def with_codes(text: str, count: int, generator: random.Random) -> str:
+    """States each of some random numbers twice, between sentences. The teacher predicts the second from the first."""
+    sentences = re.split(r"(?<=[.!?] )", text)
+    for topic in generator.sample(topics(False), count):
+        name = f"{generator.choice(['number', 'code', 'reference'])} for {topic}"
+        fact = f"{name} is {generator.randrange(10 ** generator.randint(3, 7))}. "
+        for lead in ("The ", generator.choice(["The ", "Note that the ", "Recall that the "])):
+            sentences.insert(generator.randrange(len(sentences)), lead + fact)
+    return "".join(sentences)
+
+
+def document(url: str, request: Request, codes: int) -> tuple[str, int]:
     """A line in which the teacher continues a beginning with its own distribution, and how many tokens it holds."""
     sampling = {"temperature": 1, "top_p": 1, "top_k": 0, "seed": request.seed, "max_tokens": DOCUMENT_TOKENS}
     reply = call(f"{url}/v1/completions", {"prompt": request.question, **sampling})
-    return json.dumps({"text": request.question + reply["choices"][0]["text"]}) + "\n", reply["usage"]["total_tokens"]
+    text = with_codes(request.question + reply["choices"][0]["text"], codes, random.Random(request.seed))
+    return json.dumps({"text": text}) + "\n", reply["usage"]["total_tokens"]
 
 
 def add_documents(url: str, path: Path, args: argparse.Namespace) -> None:
@@ -134,7 +146,7 @@ def add_documents(url: str, path: Path, args: argparse.Namespace) -> None:
     with path.open("a", encoding="utf-8") as file, ThreadPoolExecutor(args.concurrency) as pool:
         while total < args.document_tokens:
             count = min(DOCUMENT_ROUND, 1 + (args.document_tokens - total) // (DOCUMENT_TOKENS // 2))
-            for line, tokens in pool.map(lambda own: document(url, own), [request() for _ in range(count)]):
+            for line, tokens in pool.map(lambda own: document(url, own, args.codes), [request() for _ in range(count)]):
                 file.write(line)
                 total += tokens
             print(f"{path.name}: {total} of {args.document_tokens} tokens of documents", flush=True)
@@ -149,6 +161,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200_000)
     parser.add_argument("--held-out-tokens", type=int, default=10_000)
     parser.add_argument("--document-tokens", type=int, default=0, help="plain text to add to train.jsonl")
+    parser.add_argument("--codes", type=int, choices=range(9), default=0, help="numbers to repeat in each document")
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--reply-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0.8)
