@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import run
+from ws_train.model.mxfp4 import dequantize
 
 
 def _written(out: Path, *args) -> Path:
@@ -29,7 +30,12 @@ def config_of(folder: Path) -> dict:
 
 
 def tensors_of(folder: Path) -> dict[str, torch.Tensor]:
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    """With any MXFP4 experts unpacked to BF16."""
+    tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    for stack in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        blocks, scales = tensors.pop(f"{stack}_blocks"), tensors.pop(f"{stack}_scales")
+        tensors[stack] = dequantize(blocks, scales, torch.bfloat16).mT.contiguous()
+    return tensors
 
 
 def differing(first: dict, second: dict) -> set[str]:
@@ -39,11 +45,13 @@ def differing(first: dict, second: dict) -> set[str]:
 
 
 def edited(folder: Path, out: Path, tensors: dict | None = None, **fields) -> Path:
-    """A copy with other tensors, or other fields in its config.json."""
+    """A copy with other tensors, which are unpacked, or other fields in its config.json."""
     shutil.copytree(folder, out)
-    (out / "config.json").write_text(json.dumps(config_of(folder) | fields))
+    config = config_of(folder)
     if tensors is not None:
         save_file(tensors, out / "model.safetensors", {"format": "pt"})
+        config.pop("quantization_config", None)
+    (out / "config.json").write_text(json.dumps(config | fields))
     return out
 
 

@@ -67,6 +67,7 @@ def load_student(folder: Path, **changes) -> transformers.PreTrainedModel:
     """In F32. Every tensor must have a place and every place a tensor. `changes` override config.json."""
     fields = json.loads((folder / "config.json").read_text()) | changes
     assert (fields.pop("model_type"), fields["student_format_version"]) == ("ws_student", 1)
+    fields = {key: value for key, value in fields.items() if key not in ("auto_map", "quantization_config")}
     # TPA makes its own mask, so the teacher's class need not know the schedule.
     masks, window = fields.pop("layer_types"), fields.pop("sliding_window")
     config = transformers.AutoConfig.for_model(fields["teacher_model_type"], **fields)

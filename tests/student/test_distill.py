@@ -4,6 +4,8 @@ import json
 import random
 import shutil
 import subprocess
+import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,12 @@ from reference import load_student
 from tokenizers import Tokenizer
 
 from models.scoring import EXACT, EXACT_TOLERANCE, random_prompt, score
-from support import binary, run, tiny
+from support import binary, gguf_files, run, tiny
 from support.server import environment, eventually
 
 WORDS = "the a one two sea land ship port wind rain goes comes sees has old new long short and but"
 SHORT = {"context": 24, "held_out_tokens": 48, "curve_tokens": 24, "reply_tokens": 3, "warm_up": 0}
+SHORT |= {"device": "cpu"}
 # Large enough for a step to show in BF16.
 RATES = {f"{kind}_rate": 0.05 for kind in ("input", "output", "vector", "expert", "router")}
 THREE_PHASES = {"steps_a": 2, "steps_b": 2, "steps_c": 2, "long_context": 40}
@@ -100,7 +103,7 @@ def test_the_report_has_every_stage_and_the_folder_serves_what_it_shows(trained,
     aligning, *later = (step["terms"] for step in report["steps"])
     assert aligning is None and [terms["router_kl"] > 0 for terms in later] == [False] * 3 + [True] * 2
     assert "Phase C" in (trained["out"] / "curve.svg").read_text()
-    server = serve(trained["out"], {"hooks.enabled": False})
+    server = serve(trained["out"], EXACT | {"hooks.enabled": False})
     for sample in report["stages"][-1]["samples"]:
         assert server.complete(sample["prompt"], max_tokens=3)["choices"][0]["text"] == sample["reply"]
 
@@ -277,6 +280,47 @@ def test_what_cannot_work_is_refused_before_anything_is_written(llama, inputs, t
         assert complaint in refusal(**llama | change, out=tmp_path / "out")
         assert not (tmp_path / "out").exists()
     assert "is not empty" in refusal(**llama, out=tmp_path)
+
+
+def losses_of(out: Path) -> list[float]:
+    return [step["loss"] for step in report_of(out)["steps"]]
+
+
+def test_two_sharded_processes_give_the_losses_of_one(inputs, tmp_path):
+    distil(**inputs | THREE_PHASES, out=tmp_path / "one")
+    assert ", sharded" in distil(**inputs | THREE_PHASES, processes=2, shard=True, out=tmp_path / "two")
+    assert losses_of(tmp_path / "two") == pytest.approx(losses_of(tmp_path / "one"), rel=1e-4)
+    complaint = refusal(**inputs, processes=2, batch=3, out=tmp_path / "odd")
+    assert "--batch: expected a multiple of the 2 processes" in complaint and "Traceback" not in complaint
+
+
+def test_a_gguf_teacher_gives_the_losses_of_its_folder_and_leaves_no_copy(inputs, tmp_path):
+    flags, scratch = inputs | THREE_PHASES, tmp_path / "scratch"
+    distil(**flags, out=tmp_path / "folder")
+    scratch.mkdir()
+    teacher = gguf_files.write(tiny.gpt_oss(), tmp_path / "tiny.gguf")
+    done = run(*words(**flags | {"teacher": teacher}, out=tmp_path / "gguf"), env={"TMPDIR": str(scratch)})
+    assert done.returncode == 0 and not list(scratch.glob("ws-host-job-*")), done.stderr
+    assert losses_of(tmp_path / "gguf") == pytest.approx(losses_of(tmp_path / "folder"), rel=1e-4)
+
+
+def test_a_written_job_runs_without_ws_host(llama, tmp_path):
+    assert "torchrun" in distil(**llama, write_job=tmp_path / "job", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    command = [sys.executable, "-m", "ws_train", "distill", tmp_path / "job/job.json"]
+    subprocess.run(command, env=environment({"PYTHONPATH": str(tmp_path / "job")}), check=True)
+    assert report_of(tmp_path / "out")["finished"] and (tmp_path / "out/phase-a/config.json").exists()
+
+
+def test_without_pytorch_the_error_gives_the_command_that_installs_it(llama, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    bare = tmp_path / "bare/bin/python"
+    for python, complaint in [
+        (bare, f"`{bare} -m pip install torch transformers`"),
+        (tmp_path / "no", "cannot be run"),
+    ]:
+        done = run(*words(**llama, out=tmp_path / "out"), env={"WS_PYTHON": str(python)})
+        assert done.returncode == 1 and complaint in done.stderr and not (tmp_path / "out").exists()
 
 
 def test_an_adapter_cannot_be_trained_on_a_student(llama, tmp_path):

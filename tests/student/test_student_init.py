@@ -6,7 +6,9 @@ import pytest
 import torch
 from folders import config_of, differing, export, init, tensors_of
 from reference import load_student
+from safetensors.torch import load_file
 from torch.nn.functional import softplus
+from transformers import AutoModelForCausalLM
 
 from models.scoring import EXACT, assert_matches, random_prompt
 from support import gguf_files, run, tiny
@@ -71,9 +73,28 @@ def test_the_config_lists_mechanisms_beside_the_mask_schedule(fresh_students, fa
         "tpa_v_rank": 4,
         "linear_conv_kernel_dim": 4,
         "tie_word_embeddings": family == "llama",
+        "quantization_config": {"quant_method": "mxfp4"} if family == "gpt_oss" else None,
     }
     assert {key: config.get(key) for key in expected} == expected
-    assert not config.keys() & {"quantization_config", "architectures"}
+    assert "architectures" not in config
+
+
+def test_mxfp4_experts_are_kept_as_they_are_from_either_format(fresh_students, tiny_gpt_oss, tmp_path):
+    packed = {name: own for name, own in load_file(tiny_gpt_oss / "model.safetensors").items() if ".experts." in name}
+    from_gguf = init(gguf_files.write(tiny.gpt_oss(), tmp_path / "tiny.gguf"), tmp_path / "student")
+    for student in (fresh_students["gpt_oss"], from_gguf):
+        stored = {name: own for name, own in load_file(student / "model.safetensors").items() if ".experts." in name}
+        assert not differing(stored, packed)
+
+
+def test_transformers_runs_the_folder_as_the_server_does(fresh_students, family, serve):
+    model = AutoModelForCausalLM.from_pretrained(fresh_students[family], trust_remote_code=True, dtype=torch.float32)
+    assert_matches(serve(fresh_students[family], EXACT), model, random_prompt(140))
+
+
+def test_tpa_layers_can_be_given_full_attention(tiny_llama, tmp_path):
+    student = init(tiny_llama, tmp_path / "student", "--tpa-attention", "full")
+    assert config_of(student)["layer_types"] == [FULL, SLIDING, SLIDING, SLIDING, FULL, SLIDING]
 
 
 def test_tpa_factors_are_xavier_uniform(tensors):
@@ -115,7 +136,8 @@ def test_the_seed_decides_the_drawn_tensors_and_the_threads_do_not(tensors, fami
 def test_the_teachers_format_makes_no_difference(fresh_students, tensors, teacher, family, request, tmp_path):
     from_export = init(export(request.getfixturevalue(f"tiny_{family}"), tmp_path / "bf16"), tmp_path / "of-export")
     assert not differing(tensors_of(from_export), tensors)
-    assert config_of(from_export) == config_of(fresh_students[family])
+    unpacked = {"quantization_config": None}
+    assert config_of(from_export) | unpacked == config_of(fresh_students[family]) | unpacked
     from_gguf = init(gguf_files.write(teacher, tmp_path / "tiny.gguf"), tmp_path / "of-gguf")
     assert not differing(tensors_of(from_gguf), tensors)
 

@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,9 +21,9 @@ PATIENCE_SECONDS = 180
 
 
 def environment(extra: dict[str, str] | None = None) -> dict[str, str]:
-    """This process's environment, without the developer's own settings for the server."""
+    """This process's environment, without the developer's own settings for the server. Training uses this Python."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("WS_HOST_", "RUST_LOG"))}
-    return kept | (extra or {})
+    return kept | {"WS_PYTHON": sys.executable} | (extra or {})
 
 
 def run(*args, env: dict[str, str] | None = None, cwd: Path | None = None, timeout: float = PATIENCE_SECONDS):

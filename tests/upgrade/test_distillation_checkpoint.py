@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from support import jobs
+from support import jobs, run
 
 STORED = Path(__file__).parent / "fixtures/checkpoint-1"
 UNBROKEN = json.loads((STORED / "unbroken-report.json").read_text())
@@ -40,6 +40,15 @@ def test_it_resumes_with_the_losses_of_the_unbroken_run(job, capsys):
     shutil.copy(STORED / "checkpoint.bin", job.parent / "out")
     assert_unbroken(jobs.distil(job))
     assert "resuming after step 10" in capsys.readouterr().out
+
+
+def test_the_command_takes_it_for_its_own_run(tmp_path):
+    shutil.copy(STORED / "checkpoint.bin", tmp_path)
+    files = ["--teacher", STORED / "teacher", "--student", STORED / "student", "--data", STORED / "prose.txt"]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in FLAGS.items()]
+    done = run("student", "distill", *files, *flags, "--device=cpu", "--out", tmp_path)
+    assert "resuming after step 10" in done.stdout, done.stderr
+    assert_unbroken(json.loads((tmp_path / "report.json").read_text()))
 
 
 def test_a_new_run_has_those_losses_too(job):

@@ -40,17 +40,17 @@ def turns(seed: int) -> list[dict]:
 CHATS = {"replies": [turns(seed) for seed in (1, 2, 3, 5)], "held_out_replies": [turns(seed) for seed in (4, 6)]}
 
 
-def embedded(model: Path, folder: Path, *flags) -> dict:
-    """Trains `folder / "candle.safetensors"`, and returns the log."""
+def train(model: Path, folder: Path, stem: str, *flags) -> dict:
+    """Runs `ws-host train`, and returns the log."""
     for name, chats in CHATS.items():
         (folder / name).write_text("\n".join(json.dumps({"messages": messages}) for messages in chats))
     (folder / "anchor").write_text(prose(130, 0))
     files = ["--conversations", folder / "replies", "--held-out", folder / "held_out_replies", "--data", folder]
-    files += ["--anchor", folder / "anchor", "--out", folder / "candle.safetensors"]
+    files += ["--anchor", folder / "anchor", "--out", folder / f"{stem}.safetensors"]
     hooks = [word for key, value in HOOKS.items() for word in ("--set", f"hooks.{key}={value}")]
     done = run("train", "--model", model, "--device", "cpu", *files, *hooks, *FLAGS, *flags)
     assert done.returncode == 0, done.stderr
-    return json.loads((folder / "candle.log.json").read_text())
+    return json.loads((folder / f"{stem}.log.json").read_text())
 
 
 def examples(model: Path) -> dict:
@@ -77,7 +77,7 @@ def metadata_of(adapter: Path) -> dict:
 def both(request, tmp_path_factory) -> tuple[Path, dict, dict]:
     """The folder with both adapters, the embedded trainer's log, and the job."""
     model, folder = request.getfixturevalue(f"tiny_{request.param}"), tmp_path_factory.mktemp("adapters")
-    log = embedded(model, folder, *["--shared-projector"] * (request.param == "llama"))
+    log = train(model, folder, "candle", *["--shared-projector"] * (request.param == "llama"))
     base = {key: text for key, text in metadata_of(folder / "candle.safetensors").items() if key.startswith("base_")}
     settings = {key: value for key, value in log["settings"].items() if key != "memory_mib"}
     job = {"model": model, "data": examples(model), "hooks": HOOKS, "settings": settings, "evaluate_every": None}
@@ -138,6 +138,16 @@ def test_the_controllers_features_are_those_of_the_plain_model(both, serve):
         first, second, *_ = sorted(top.values(), reverse=True)
         assert (step["top_logprob"], step["margin"]) == pytest.approx((first, first - second), abs=EXACT_TOLERANCE)
         assert step["missed"] == (max(top, key=top.get) != f"token_id:{token}")
+
+
+def test_the_command_writes_the_same_files_with_either_trainer(both, tmp_path):
+    folder, log, job = both
+    flags = ["--shared-projector"] * job["settings"]["shared_projector"]
+    found = train(job["model"], tmp_path, "torch", "--trainer=pytorch", *flags)
+    assert (found["hardware"]["device"], log["hardware"]) == ("cpu", None)
+    assert found["steps"] == [pytest.approx(step, rel=1e-3, abs=1e-5) for step in log["steps"]]
+    assert found["controller"] == pytest.approx(log["controller"], abs=0.05)
+    assert metadata_of(tmp_path / "torch.safetensors") == metadata_of(folder / "candle.safetensors")
 
 
 def test_in_bf16_the_losses_stay_close(both, tmp_path):

@@ -9,6 +9,7 @@ mod evaluation;
 pub mod fluency_guard;
 mod observer;
 mod progress;
+mod pytorch;
 pub mod selftest;
 pub mod student;
 pub mod train;

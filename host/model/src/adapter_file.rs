@@ -31,6 +31,15 @@ pub fn save(workspace: &Workspace, path: &Path, base: &Weights, base_name: &str)
     ws_core::files::write_atomically(path, &bytes, 0o666).map_err(|cause| failed(cause.to_string()))
 }
 
+/// The metadata that ties an adapter to its base model.
+pub fn base_metadata(base: &Weights, base_name: &str) -> [(&'static str, String); 3] {
+    [
+        ("base_name", base_name.to_owned()),
+        ("base_fingerprint", base.fingerprint()),
+        ("base_sample", base.sample()),
+    ]
+}
+
 fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec<u8>> {
     let WorkspaceShape { probe_dim, slots, slot_dim, iterations } = workspace.shape;
     let mut sizes = vec![
@@ -46,13 +55,11 @@ fn encode(workspace: &Workspace, base: &Weights, base_name: &str) -> Checked<Vec
     let texts = [
         ("format", FORMAT.to_owned()),
         ("version", VERSION.to_owned()),
-        ("base_name", base_name.to_owned()),
-        ("base_fingerprint", base.fingerprint()),
-        ("base_sample", base.sample()),
         ("layers", layers.join(",")),
     ];
     let sizes = sizes.into_iter().map(|(key, size)| (key, size.to_string()));
-    let metadata = texts.into_iter().chain(sizes).map(|(key, text)| (key.to_owned(), text));
+    let metadata = texts.into_iter().chain(base_metadata(base, base_name)).chain(sizes);
+    let metadata = metadata.map(|(key, text)| (key.to_owned(), text));
 
     let mut views = Vec::new();
     for (name, shape, values) in workspace.tensors(&base.spec) {

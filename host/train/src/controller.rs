@@ -6,10 +6,12 @@
 
 use candle_core::{Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer};
+use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::Error;
 use crate::corpus::{Corpus, Sequence};
 use crate::ops::{indices, tensor, to_floats};
 use crate::parameters::random;
@@ -32,32 +34,64 @@ pub struct FittedController {
     pub majority: Option<f32>,
 }
 
+/// How sure the unhooked model was at one step of a reply.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct StepPrediction {
+    entropy: f32,
+    top_logprob: f32,
+    /// How far the second likeliest token is behind.
+    margin: f32,
+    /// Whether the likeliest token is not the reply's.
+    missed: bool,
+}
+
+/// Each step of each sequence.
+pub(crate) fn predictions(seqs: &[Sequence], corpus: &Corpus) -> Vec<Vec<StepPrediction>> {
+    let predict = |seq: &Sequence, at: usize| {
+        let prediction = &corpus.step(seq, at).prediction;
+        let (token, top_logprob) = prediction.top[0];
+        StepPrediction {
+            entropy: prediction.entropy,
+            top_logprob,
+            margin: prediction.top.get(1).map_or(0.0, |second| top_logprob - second.1),
+            missed: token != seq.tokens[at + 1],
+        }
+    };
+    seqs.iter().map(|seq| seq.steps().map(|at| predict(seq, at)).collect()).collect()
+}
+
 /// `[steps, features]`, and for each step 1 if the model missed.
-fn samples(seqs: &[Sequence], corpus: &Corpus) -> Result<(Tensor, Vec<usize>)> {
+fn samples(replies: &[Vec<StepPrediction>]) -> Result<(Tensor, Vec<usize>)> {
     let (mut features, mut missed) = (Vec::<f32>::new(), Vec::new());
-    for seq in seqs {
+    for reply in replies {
         let mut total = 0.0;
-        for (step, at) in seq.steps().enumerate().take(MAX_SAMPLES - missed.len()) {
-            let prediction = &corpus.step(seq, at).prediction;
-            let (token, best) = prediction.top[0];
-            let margin = prediction.top.get(1).map_or(0.0, |second| best - second.1);
-            total += prediction.entropy;
-            features.extend([prediction.entropy, total / (step + 1) as f32, best, margin]);
-            missed.push(usize::from(token != seq.tokens[at + 1]));
+        for (index, step) in reply.iter().enumerate().take(MAX_SAMPLES - missed.len()) {
+            total += step.entropy;
+            features.extend([
+                step.entropy,
+                total / (index + 1) as f32,
+                step.top_logprob,
+                step.margin,
+            ]);
+            missed.push(usize::from(step.missed));
         }
     }
     Ok((tensor(features, (missed.len(), FEATURES.len()))?, missed))
 }
 
 impl FittedController {
-    pub(crate) fn fit(
-        seqs: &[Sequence],
-        held_out: &[Sequence],
-        corpus: &Corpus,
-        rng: &mut SmallRng,
-    ) -> Result<Self> {
+    /// Fits it to the steps of some replies, and judges it on those of others.
+    pub fn fit(
+        replies: &[Vec<StepPrediction>],
+        held_out: &[Vec<StepPrediction>],
+        seed: u64,
+    ) -> std::result::Result<Self, Error> {
+        let mut rng = SmallRng::seed_from_u64(seed);
         let mut layer = |outputs: usize, inputs: usize| -> Result<[Var; 2]> {
-            Ok([random(rng, &[outputs, inputs], 0.0, 0.3)?, random(rng, &[outputs], 0.0, 0.3)?])
+            Ok([
+                random(&mut rng, &[outputs, inputs], 0.0, 0.3)?,
+                random(&mut rng, &[outputs], 0.0, 0.3)?,
+            ])
         };
         let layers = [layer(HIDDEN, FEATURES.len())?, layer(2, HIDDEN)?];
         let apply = |[weights, bias]: &[Var; 2], input: &Tensor| -> Result<Tensor> {
@@ -67,7 +101,7 @@ impl FittedController {
             apply(&layers[1], &apply(&layers[0], input)?.relu()?)
         };
 
-        let (features, missed) = samples(seqs, corpus)?;
+        let (features, missed) = samples(replies)?;
         let targets = indices(missed)?;
         let mut optimiser = AdamW::new_lr(layers.concat(), LEARNING_RATE)?;
         for _ in 0..STEPS {
@@ -77,7 +111,7 @@ impl FittedController {
 
         let (mut accuracy, mut majority) = (None, None);
         if !held_out.is_empty() {
-            let (features, missed) = samples(held_out, corpus)?;
+            let (features, missed) = samples(held_out)?;
             let outputs = logits(&features)?.to_vec2::<f32>()?;
             let answers = outputs.iter().map(|output| usize::from(output[1] > output[0]));
             let right = answers.zip(&missed).filter(|&(answer, &truth)| answer == truth).count();

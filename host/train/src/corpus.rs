@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
+use serde::Serialize;
 use ws_core::{ModelSpec, Token};
 
 use crate::Error;
@@ -20,7 +21,7 @@ use crate::ops::{indices, to_floats};
 const BATCH_TOKENS: usize = 512;
 
 /// A prompt and what follows it. Neither may be empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Example {
     /// The adapter acts from the last of these tokens on.
     pub prompt: Vec<Token>,
@@ -28,8 +29,21 @@ pub struct Example {
     pub reply: Vec<Token>,
 }
 
+impl Example {
+    fn check(&self, spec: &ModelSpec) -> std::result::Result<(), Error> {
+        let mut tokens = self.prompt.iter().chain(&self.reply);
+        let unknown = tokens.any(|&token| token as usize >= spec.vocab_size);
+        if self.prompt.is_empty() || self.reply.is_empty() || unknown {
+            let expected =
+                "expected each example to have a prompt and a reply, of the model's tokens";
+            return Err(Error::Invalid(expected.to_owned()));
+        }
+        Ok(())
+    }
+}
+
 /// What an adapter is fitted to and judged on.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Data {
     /// Replies to learn; at least one.
     pub replies: Vec<Example>,
@@ -39,6 +53,17 @@ pub struct Data {
     pub anchors: Vec<Example>,
     /// Such text to judge it on.
     pub held_out_anchors: Vec<Example>,
+}
+
+impl Data {
+    /// Refuses data that has nothing to learn, or an example that the model cannot read.
+    pub fn check(&self, spec: &ModelSpec) -> std::result::Result<(), Error> {
+        if self.replies.is_empty() {
+            return Err(Error::Invalid("expected at least one reply to learn, found none".into()));
+        }
+        let parts = [&self.replies, &self.held_out_replies, &self.anchors, &self.held_out_anchors];
+        parts.into_iter().flatten().try_for_each(|example| example.check(spec))
+    }
 }
 
 /// An example, with the node of each token but the last.
@@ -85,13 +110,8 @@ impl Trie {
         example: &Example,
         spec: &ModelSpec,
     ) -> std::result::Result<Sequence, Error> {
+        example.check(spec)?;
         let tokens = [example.prompt.as_slice(), example.reply.as_slice()].concat();
-        let unknown = tokens.iter().any(|&token| token as usize >= spec.vocab_size);
-        if example.prompt.is_empty() || example.reply.is_empty() || unknown {
-            let expected =
-                "expected each example to have a prompt and a reply, of the model's tokens";
-            return Err(Error::Invalid(expected.to_owned()));
-        }
         let (known, mut nodes) = (self.children.len(), Vec::<usize>::new());
         for &token in &tokens[..tokens.len() - 1] {
             let next = self.children.len();

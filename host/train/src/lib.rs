@@ -4,7 +4,7 @@
 //! residuals and predictions. Each [`Trainer::step`] then makes slots from those residuals, and
 //! runs only reply tokens through the hooked model. `docs/training.md` describes the method.
 //!
-//! [`student`] distils the hybrid student, and shares little with the rest.
+//! [`student`] has the settings and checks of distillation, which runs on PyTorch.
 
 mod attention;
 mod controller;
@@ -22,7 +22,7 @@ pub mod student;
 mod tests;
 mod trainer;
 
-pub use controller::FittedController;
+pub use controller::{FittedController, StepPrediction};
 pub use corpus::{Data, Example};
 pub use settings::{HookSettings, Settings};
 pub use trainer::{Evaluation, Gating, Losses, Scores, Trainer};

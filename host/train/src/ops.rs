@@ -205,7 +205,7 @@ impl Rotation {
 
     /// Rotates some heads of one row. A `sign` of -1 gives the inverse, for the backward pass.
     #[inline(always)]
-    pub fn turn_row(&self, row: usize, heads: &mut [f32], sign: f32) {
+    fn turn_row(&self, row: usize, heads: &mut [f32], sign: f32) {
         let sin_cos = &self.sin_cos[row * self.pairs..][..self.pairs];
         for head in heads.chunks_exact_mut(2 * self.pairs) {
             let (first, second) = head.split_at_mut(self.pairs);
@@ -234,7 +234,7 @@ pub fn choose_experts(logits: &[f32], active: usize) -> Vec<usize> {
 }
 
 /// The sigmoid's slope, the clamp, and what is added to the up projection.
-pub fn activation_terms(activation: Activation) -> (f32, f32, f32) {
+fn activation_terms(activation: Activation) -> (f32, f32, f32) {
     match activation {
         Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
         Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),

@@ -79,9 +79,9 @@ pub struct Settings {
     /// The most such steps
     #[arg(long, default_value_t = 384)]
     pub crowd_steps: usize,
-    /// Refuse to start if the F32 weights and the cached pass need more MiB than this
-    #[arg(long, default_value_t = 12288)]
-    pub memory_mib: usize,
+    /// Refuse to start if training needs more MiB than this [default: 12288, or a GPU's free memory]
+    #[arg(long)]
+    pub memory_mib: Option<usize>,
 }
 
 impl Default for Settings {
@@ -117,7 +117,8 @@ impl Settings {
 }
 
 impl HookSettings {
-    pub(crate) fn check(&self, spec: &ModelSpec) -> Result<(), Error> {
+    /// Refuses a model that cannot take an adapter, and settings that do not fit it.
+    pub fn check(&self, spec: &ModelSpec) -> Result<(), Error> {
         if spec.student.is_some() {
             let message = "expected a model with plain attention, found a TPA/KDA student; \
                            an adapter cannot be trained on one";

@@ -5,7 +5,7 @@ use candle_core::{Result as TensorResult, Tensor};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use ws_core::Workspace;
 use ws_model::Weights;
 
@@ -16,7 +16,7 @@ use crate::latent::WorkspaceTensors;
 use crate::loss::{self, LossTerm, Score};
 use crate::parameters::{Group, Parameters};
 use crate::sampler::BatchSampler;
-use crate::{Data, Error, Example, FittedController, HookSettings, Settings};
+use crate::{Data, Error, Example, FittedController, HookSettings, Settings, controller};
 
 /// Steps over which the learning rates rise at the start.
 const WARMUP_STEPS: f64 = 8.0;
@@ -26,9 +26,11 @@ const FINAL_LR_SCALE: f64 = 0.05;
 const MAX_GRAD_NORM: f32 = 1.0;
 /// Held-out texts that are run together.
 const EVALUATION_BATCH: usize = 8;
+/// The default of `--memory-mib`.
+const MEMORY_MIB: usize = 12288;
 
 /// One step's terms before their weights, measured before its update.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Losses {
     /// Counts from 1.
     pub step: usize,
@@ -47,7 +49,7 @@ pub struct Losses {
 }
 
 /// Which steps of an evaluation the adapter acts at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gating {
     /// None: the base model.
@@ -59,7 +61,7 @@ pub enum Gating {
 }
 
 /// How some held-out texts are predicted, with their own tokens as the input.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Scores {
     /// Cross-entropy, in nats a token.
     pub loss: f32,
@@ -70,7 +72,7 @@ pub struct Scores {
 }
 
 /// The held-out scores under one gating.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Evaluation {
     /// Steps taken so far.
     pub step: usize,
@@ -116,9 +118,7 @@ impl Trainer {
         let spec = &weights.spec;
         settings.check()?;
         hooking.check(spec)?;
-        if data.replies.is_empty() {
-            return Err(Error::Invalid("expected at least one reply to learn, found none".into()));
-        }
+        data.check(spec)?;
         let mut trie = Trie::default();
         let mut add = |examples: &[Example]| -> Result<Vec<Sequence>, Error> {
             examples.iter().map(|example| trie.add(example, spec)).collect()
@@ -127,11 +127,11 @@ impl Trainer {
         let (anchors, held_out_anchors) = (add(&data.anchors)?, add(&data.held_out_anchors)?);
         let model = Decoder::bytes(spec).div_ceil(1 << 20);
         let cache = trie.bytes(spec, hooking.layers.len()).div_ceil(1 << 20);
-        if model + cache > settings.memory_mib {
+        let allowed = settings.memory_mib.unwrap_or(MEMORY_MIB);
+        if model + cache > allowed {
             return Err(Error::Invalid(format!(
                 "the model in F32 needs {model} MiB and the cached examples {cache} MiB, \
-                 and --memory-mib allows {}",
-                settings.memory_mib
+                 and --memory-mib allows {allowed}"
             )));
         }
 
@@ -230,8 +230,9 @@ impl Trainer {
 
     /// Fits the `mlp` controller to the replies' unhooked pass.
     pub fn controller(&self) -> Result<FittedController, Error> {
-        let mut rng = SmallRng::seed_from_u64(self.settings.seed);
-        Ok(FittedController::fit(&self.replies, &self.held_out_replies, &self.corpus, &mut rng)?)
+        let [replies, held_out] = [&self.replies, &self.held_out_replies]
+            .map(|seqs| controller::predictions(seqs, &self.corpus));
+        FittedController::fit(&replies, &held_out, self.settings.seed)
     }
 
     /// A loss term for each step. The weights are divided evenly among the steps.

@@ -28,5 +28,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     export::check_vacant(&args.out)?;
     let (checkpoint, origin) = export::open(&args.model)?;
-    super::write(&args.out, &origin, &checkpoint.weights)
+    super::write(&args.out, &origin, &checkpoint.weights, export::Storage::Bf16)
 }

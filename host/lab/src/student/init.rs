@@ -28,16 +28,32 @@ pub struct Args {
     /// Decides the random tensors
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// What a query of a TPA layer sees
+    #[arg(long, value_enum, default_value = "sliding")]
+    tpa_attention: TpaAttention,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum TpaAttention {
+    /// The last 128 tokens, so that the cache does not grow
+    Sliding,
+    /// Every token
+    Full,
 }
 
 /// Makes the student and writes its folder.
 pub fn run(args: Args) -> Result<()> {
     export::check_vacant(&args.out)?;
     let (teacher, origin) = export::open(&args.teacher)?;
-    let weights = student::init(&teacher.weights, args.seed)
+    let mut weights = student::init(&teacher.weights, args.seed)
         .with_context(|| format!("--teacher {}", args.teacher))?;
+    if args.tpa_attention == TpaAttention::Full {
+        for cache in weights.spec.layers.iter_mut().filter(|cache| **cache == CacheKind::Window) {
+            *cache = CacheKind::Full;
+        }
+    }
     let kda = weights.spec.count_layers(CacheKind::State);
     let tpa = weights.layers.len() - kda;
     println!("made a student of {}: {tpa} TPA and {kda} KDA layers", teacher.name);
-    super::write(&args.out, &origin, &weights)
+    super::write(&args.out, &origin, &weights, export::Storage::KeepMxfp4)
 }

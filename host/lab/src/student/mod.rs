@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use ws_model::Weights;
-use ws_model::export::{self, Origin};
+use ws_model::export::{self, Origin, Storage};
 
 use crate::progress;
 
@@ -50,15 +50,17 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Writes a folder under a progress bar, and says so.
-fn write(out: &Path, origin: &Origin, weights: &Weights) -> Result<()> {
+fn write(out: &Path, origin: &Origin, weights: &Weights, storage: Storage) -> Result<()> {
     let template = "writing {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
     let bar = progress::bar(template, 0)?;
-    export::write_folder(out, origin, weights, &|done, total| {
+    export::write_folder(out, origin, weights, storage, &|done, total| {
         bar.set_length(total);
         bar.set_position(done);
     })?;
     let size = DecimalBytes(bar.position());
     drop(bar);
-    println!("wrote {}: {size} of BF16", out.display());
+    let packed = storage == Storage::KeepMxfp4 && export::has_mxfp4_experts(weights);
+    let types = if packed { "BF16 and MXFP4" } else { "BF16" };
+    println!("wrote {}: {size} of {types}", out.display());
     Ok(())
 }

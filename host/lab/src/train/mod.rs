@@ -2,6 +2,8 @@
 
 mod anchors;
 mod conversations;
+mod on_candle;
+mod on_pytorch;
 pub mod replies;
 
 use std::path::{Path, PathBuf};
@@ -14,12 +16,12 @@ use rand::seq::SliceRandom;
 use serde_json::{Value, json};
 use ws_chat::{ChatFormat, FormatOptions};
 use ws_model::Checkpoint;
-use ws_runtime::config::{Config, Override};
+use ws_runtime::config::{Config, Device, Override};
 use ws_runtime::{ModelArgs, load};
-use ws_train::{Data, Evaluation, Gating, HookSettings, Losses, Settings, Trainer};
+use ws_train::{Data, Evaluation, FittedController, Gating, HookSettings, Losses, Settings};
 
 use self::replies::Renderer;
-use crate::progress;
+use crate::pytorch::Python;
 
 const EXAMPLES: &str = r#"Each line of the conversations is a chat completion request that includes its answers:
   {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
@@ -66,10 +68,38 @@ pub struct Args {
     /// Also score the held-out texts every N steps
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     evaluate_every: Option<u32>,
+    /// What does the training [default: pytorch if --device names a GPU, and otherwise candle]
+    #[arg(long, value_enum)]
+    trainer: Option<Library>,
     #[command(flatten)]
     training: Settings,
     #[command(flatten)]
     model: ModelArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Library {
+    /// Embedded, on the CPU in F32
+    Candle,
+    /// Needs a Python with PyTorch and transformers, which WS_PYTHON may name
+    Pytorch,
+}
+
+/// What either trainer is given.
+struct Task<'a> {
+    args: &'a Args,
+    checkpoint: &'a Checkpoint,
+    data: &'a Data,
+    hooking: HookSettings,
+}
+
+/// What either trainer gives back, once it has written the adapter.
+struct Fitted {
+    steps: Vec<Losses>,
+    evaluations: Vec<Evaluation>,
+    controller: FittedController,
+    /// PyTorch's device, memory and speed.
+    hardware: Option<Value>,
 }
 
 /// Reads the data, trains, and writes the adapter, the controller's weights and the log.
@@ -85,6 +115,9 @@ pub fn run(args: Args) -> Result<()> {
     for path in [&args.out, &controller_file, &log_file] {
         create_parent(path)?;
     }
+    let on_gpu = matches!(config.model.device, Device::Cuda(_));
+    let on_pytorch = args.trainer.map_or(on_gpu, |library| library == Library::Pytorch);
+    let python = on_pytorch.then(Python::find).transpose()?;
     let (checkpoint, data) = load(&args, &config)?;
 
     let hooking = HookSettings {
@@ -93,23 +126,11 @@ pub fn run(args: Args) -> Result<()> {
         nvirt: config.hooks.nvirt,
         max_write_ratio: config.hooks.max_write_ratio,
     };
-    let bar = progress::steps("reading tokens", 1)?;
-    let report = |done: usize, total: usize| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
+    let task = Task { args: &args, checkpoint: &checkpoint, data: &data, hooking };
+    let Fitted { steps, evaluations, controller, hardware } = match python {
+        Some(python) => on_pytorch::train(task, &config.model, &python)?,
+        None => on_candle::train(task)?,
     };
-    let mut trainer =
-        Trainer::new(&checkpoint.weights, &data, hooking, args.training.clone(), report)?;
-    drop(bar);
-    let (steps, evaluations) = fit(&mut trainer, &args)?;
-
-    ws_model::adapter_file::save(
-        &trainer.workspace()?,
-        &args.out,
-        &checkpoint.weights,
-        &checkpoint.name,
-    )?;
-    let controller = trainer.controller()?;
     write(&controller_file, &controller.asset)?;
     let log = json!({
         "version": 1,
@@ -126,6 +147,7 @@ pub fn run(args: Args) -> Result<()> {
         "steps": steps,
         "evaluations": evaluations,
         "controller": controller,
+        "hardware": hardware,
         "seconds": started.elapsed().as_secs_f64(),
     });
     write(&log_file, &log)?;
@@ -176,27 +198,6 @@ fn load(args: &Args, config: &Config) -> Result<(Checkpoint, Data)> {
         tracing::warn!("without --anchor, nothing keeps the adapter from harming other text");
     }
     Ok((checkpoint, data))
-}
-
-fn fit(trainer: &mut Trainer, args: &Args) -> Result<(Vec<Losses>, Vec<Evaluation>)> {
-    let (mut steps, mut evaluations) = (Vec::new(), vec![trainer.evaluate(Gating::Off)?]);
-    print(&evaluations[0]);
-    let bar = progress::steps("training", args.training.steps)?;
-    for step in 1..=args.training.steps {
-        let losses = trainer.step()?;
-        bar.set_message(format!("loss {:.3}, anchor KL {:.4}", losses.reply, losses.anchor_kl));
-        bar.inc(1);
-        steps.push(losses);
-        let due = args.evaluate_every.is_some_and(|every| step.is_multiple_of(every as usize));
-        if due || step == args.training.steps {
-            for gating in [Gating::FirstStep, Gating::Open] {
-                let evaluation = trainer.evaluate(gating)?;
-                bar.suspend(|| print(&evaluation));
-                evaluations.push(evaluation);
-            }
-        }
-    }
-    Ok((steps, evaluations))
 }
 
 fn print(evaluation: &Evaluation) {

@@ -85,11 +85,17 @@ pub(super) fn shortest(number: f32) -> f64 {
     number.to_string().parse().unwrap_or(f64::from(number))
 }
 
-/// The origin's configuration, updated to describe these weights in BF16.
-pub(super) fn for_weights(origin: &Config, weights: &Weights) -> Result<Value> {
+/// The origin's configuration, updated to describe these weights in BF16, with MXFP4 experts if
+/// they are `packed`.
+pub(super) fn for_weights(origin: &Config, weights: &Weights, packed: bool) -> Result<Value> {
     let mut config = origin.clone();
     // `auto_map` names Python files, which are not copied.
-    config.retain(|key, _| !matches!(key.as_str(), "quantization_config" | "auto_map"));
+    config.retain(|key, _| {
+        !matches!(key.as_str(), "quantization_config" | "packed_experts" | "auto_map")
+    });
+    if packed {
+        set(&mut config, json!({"quantization_config": {"quant_method": "mxfp4"}}));
+    }
     // transformers 4 reads `torch_dtype`.
     let storage = json!({
         "dtype": "bfloat16",

@@ -1,4 +1,4 @@
-//! A tensor that is yet to be written, in pieces that threads turn into BF16 one at a time.
+//! A tensor that is yet to be written, in pieces that threads encode one at a time.
 
 use crate::{DType, Matrix};
 
@@ -9,6 +9,8 @@ pub(super) type Bf16Bytes = [u8; 2];
 const PIECE_LEN: usize = 1 << 22;
 /// Rows that are transposed together, so that each write fills a cache line.
 const BAND: usize = 32;
+/// Weights that share a scale in MXFP4.
+const MXFP4_BLOCK: usize = 32;
 
 pub(super) struct Entry {
     pub(super) name: String,
@@ -23,6 +25,10 @@ pub(super) enum Piece {
     Rows(Matrix),
     /// Matrices of one shape, whose rows are interleaved and then transposed.
     Columns(Vec<Matrix>),
+    /// The codes of MXFP4 matrices of one shape, whose rows are interleaved: two in each byte.
+    Codes(Vec<Matrix>),
+    /// Their exponents: one byte for each block.
+    Scales(Vec<Matrix>),
 }
 
 impl Entry {
@@ -50,17 +56,47 @@ impl Entry {
         Self { name, shape, pieces: experts.into_iter().map(Piece::Columns).collect() }
     }
 
+    /// `NAME_blocks` and `NAME_scales`, with one piece for each expert's MXFP4 matrices.
+    pub(super) fn mxfp4(name: &str, experts: Vec<Vec<Matrix>>) -> [Self; 2] {
+        let parts = &experts[0];
+        let (rows, blocks) = (parts.len() * parts[0].rows(), parts[0].cols() / MXFP4_BLOCK);
+        [
+            Self {
+                name: format!("{name}_blocks"),
+                shape: vec![experts.len(), rows, blocks, MXFP4_BLOCK / 2],
+                pieces: experts.iter().cloned().map(Piece::Codes).collect(),
+            },
+            Self {
+                name: format!("{name}_scales"),
+                shape: vec![experts.len(), rows, blocks],
+                pieces: experts.into_iter().map(Piece::Scales).collect(),
+            },
+        ]
+    }
+
+    /// Its type's name in safetensors.
+    pub(super) fn dtype(&self) -> &'static str {
+        match self.pieces.first() {
+            Some(Piece::Codes(_) | Piece::Scales(_)) => "U8",
+            _ => "BF16",
+        }
+    }
+
     pub(super) fn size_bytes(&self) -> u64 {
         self.pieces.iter().map(Piece::size_bytes).sum()
     }
 }
 
 impl Piece {
+    /// Its size in pairs of bytes. An MXFP4 expert's two widths are whole blocks, so none is split.
     fn count(&self) -> usize {
+        let weights = |parts: &[Matrix]| parts.len() * parts[0].rows() * parts[0].cols();
         match self {
             Self::Values(values) => values.len(),
             Self::Rows(matrix) => matrix.rows() * matrix.cols(),
-            Self::Columns(parts) => parts.len() * parts[0].rows() * parts[0].cols(),
+            Self::Columns(parts) => weights(parts),
+            Self::Codes(parts) => weights(parts) / 4,
+            Self::Scales(parts) => weights(parts) / (2 * MXFP4_BLOCK),
         }
     }
 
@@ -84,8 +120,31 @@ impl Piece {
                 }
             }
             Self::Columns(parts) => transpose(parts, out),
+            Self::Codes(parts) => each_mxfp4_row(parts, out, |codes, _, out| {
+                for (byte, [low, high]) in out.iter_mut().zip(codes.as_chunks::<2>().0) {
+                    *byte = low | (high << 4);
+                }
+            }),
+            Self::Scales(parts) => {
+                each_mxfp4_row(parts, out, |_, exponents, out| out.copy_from_slice(exponents));
+            }
         }
         buffer[..count].as_flattened()
+    }
+}
+
+/// Calls `write` with the codes and exponents of each interleaved row, and its share of `out`.
+fn each_mxfp4_row(
+    parts: &[Matrix],
+    out: &mut [Bf16Bytes],
+    write: impl Fn(&[u8], &[u8], &mut [u8]),
+) {
+    let (out, cols) = (out.as_flattened_mut(), parts[0].cols());
+    let row_bytes = out.len() / (parts.len() * parts[0].rows());
+    let (mut codes, mut exponents) = (vec![0; cols], vec![0; cols / MXFP4_BLOCK]);
+    for (output, out) in out.chunks_exact_mut(row_bytes).enumerate() {
+        parts[output % parts.len()].mxfp4_row(output / parts.len(), &mut codes, &mut exponents);
+        write(&codes, &exponents, out);
     }
 }
 

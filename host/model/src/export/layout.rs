@@ -6,12 +6,13 @@ use super::entry::Entry;
 use crate::names::{Experts, HF};
 use crate::{Expert, Layer, Linear, Mixer, Weights};
 
-/// Every tensor of the folder, in the order of the forward pass.
-pub(super) fn entries(weights: &Weights) -> Vec<Entry> {
+/// Every tensor of the folder, in the order of the forward pass. Experts must be MXFP4 to be
+/// `packed`.
+pub(super) fn entries(weights: &Weights, packed: bool) -> Vec<Entry> {
     let Weights { spec, embedding, layers, output_norm, head } = weights;
     let mut entries = vec![Entry::rows(HF.embedding.to_owned(), &[embedding])];
     for (index, layer) in layers.iter().enumerate() {
-        LayerWriter { spec, index, entries: &mut entries }.layer(layer);
+        LayerWriter { spec, index, packed, entries: &mut entries }.layer(layer);
     }
     entries.push(Entry::values(HF.output_norm.to_owned(), &[output_norm.len()], output_norm));
     entries.extend(head.as_ref().map(|head| Entry::rows(HF.head.to_owned(), &[head])));
@@ -21,6 +22,7 @@ pub(super) fn entries(weights: &Weights) -> Vec<Entry> {
 pub(super) struct LayerWriter<'a> {
     spec: &'a ModelSpec,
     index: usize,
+    packed: bool,
     entries: &'a mut Vec<Entry>,
 }
 
@@ -88,7 +90,7 @@ impl LayerWriter<'_> {
         self.stack(down, experts.iter().map(|expert| [&expert.down]).collect());
     }
 
-    /// `[experts, inputs, outputs]`, in which the outputs of an expert's `N` projections alternate.
+    /// One stack for all experts, in which the outputs of an expert's `N` projections alternate.
     fn stack<const N: usize>(&mut self, stem: &str, experts: Vec<[&Linear; N]>) {
         let rows = experts[0][0].weight.rows();
         let mut biases = Vec::new();
@@ -98,8 +100,12 @@ impl LayerWriter<'_> {
             }
         }
         let weights = experts.iter().map(|parts| parts.map(|part| part.weight.clone()).to_vec());
-        let entry = Entry::transposed(self.name(stem), weights.collect());
-        self.entries.push(entry);
+        let name = self.name(stem);
+        if self.packed {
+            self.entries.extend(Entry::mxfp4(&name, weights.collect()));
+        } else {
+            self.entries.push(Entry::transposed(name, weights.collect()));
+        }
         self.values(&format!("{stem}_bias"), &[experts.len(), N * rows], &biases);
     }
 

@@ -1,4 +1,4 @@
-//! Writing a model as a Hugging Face folder of BF16 safetensors.
+//! Writing a model as a Hugging Face folder of safetensors: BF16, and perhaps MXFP4 experts.
 //!
 //! [`open`] reads a checkpoint together with its [`Origin`]. [`write_folder`] then saves its
 //! weights, or those of its student, without ever holding them all dequantised.
@@ -25,7 +25,26 @@ pub use self::origin::Origin;
 use self::staging::StagingDir;
 pub use self::staging::check_vacant;
 use crate::loaded::Format;
-use crate::{Checkpoint, LoadOptions, Weights};
+use crate::student::MODEL_CODE;
+use crate::{Checkpoint, DType, LoadOptions, Weights};
+
+/// How a folder stores its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    /// All in BF16.
+    Bf16,
+    /// The same, except that experts which are all MXFP4 stay so.
+    KeepMxfp4,
+}
+
+/// Whether the model has routed experts, and all are MXFP4.
+pub fn has_mxfp4_experts(weights: &Weights) -> bool {
+    weights.layers.iter().all(|layer| {
+        let mut parts = layer.experts.iter().flat_map(|own| [&own.gate, &own.up, &own.down]);
+        layer.router.is_some()
+            && parts.all(|part| matches!(part.weight.dtype(), DType::Mxfp4 | DType::Mxfp4Hf))
+    })
+}
 
 /// Opens a GGUF file, a Hugging Face folder or a hub id, with its matrices as they are stored.
 pub fn open(source: &str) -> Result<(Checkpoint, Origin)> {
@@ -45,15 +64,22 @@ pub fn write_folder(
     out: &Path,
     origin: &Origin,
     weights: &Weights,
+    storage: Storage,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<()> {
-    let config = config::for_weights(&origin.config, weights)?;
-    let entries = layout::entries(weights);
+    let packed = storage == Storage::KeepMxfp4 && has_mxfp4_experts(weights);
+    let config = config::for_weights(&origin.config, weights, packed)?;
+    let entries = layout::entries(weights, packed);
     let staging = StagingDir::begin(out)?;
     let write = || -> io::Result<()> {
         write_file(&staging.path().join(hf_folder::CONFIG), format!("{config:#}\n").as_bytes())?;
         for (name, bytes) in &origin.files {
             write_file(&staging.path().join(name), bytes)?;
+        }
+        if weights.spec.student.is_some() {
+            for (name, text) in MODEL_CODE {
+                write_file(&staging.path().join(name), text.as_bytes())?;
+            }
         }
         shards::write(staging.path(), &entries, shards::SHARD_BYTES, progress)?;
         staging.publish()

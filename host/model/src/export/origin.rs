@@ -1,7 +1,7 @@
 //! The files that an exported folder needs besides its tensors.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use ws_core::files::hf_folder::{
@@ -33,9 +33,15 @@ const COPIED_FILES: [&str; 9] = [
 pub struct Origin {
     pub(super) config: Config,
     pub(super) files: Vec<(&'static str, Vec<u8>)>,
+    folder: Option<PathBuf>,
 }
 
 impl Origin {
+    /// The Hugging Face folder that it was read from; none for a GGUF file.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
     pub(super) fn of_folder(folder: &Path) -> Result<Self> {
         let path = folder.join(CONFIG);
         let config = serde_json::from_str(&read_text(&path)?)
@@ -44,7 +50,7 @@ impl Origin {
         for name in COPIED_FILES.into_iter().filter(|name| folder.join(name).exists()) {
             files.push((name, Bytes::map(&folder.join(name))?.to_vec()));
         }
-        Ok(Self { config, files })
+        Ok(Self { config, files, folder: Some(folder.to_owned()) })
     }
 
     pub(super) fn of_gguf(file: &str, checkpoint: &Checkpoint, rope: RopeSettings) -> Result<Self> {
@@ -56,7 +62,7 @@ impl Origin {
         let texts = checkpoint.tokenizer.to_files();
         let texts = texts.map_err(|cause| Error::invalid(file, format!("tokenizer: {cause}")))?;
         let files = texts.into_iter().map(|(name, text)| (name, text.into_bytes())).collect();
-        Ok(Self { config, files })
+        Ok(Self { config, files, folder: None })
     }
 }
 

@@ -99,7 +99,7 @@ fn header(entries: &[Entry]) -> Vec<u8> {
     for entry in entries {
         let end = start + entry.size_bytes();
         table[entry.name.as_str()] =
-            json!({"dtype": "BF16", "shape": entry.shape, "data_offsets": [start, end]});
+            json!({"dtype": entry.dtype(), "shape": entry.shape, "data_offsets": [start, end]});
         start = end;
     }
     let mut text = table.to_string().into_bytes();

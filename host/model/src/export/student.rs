@@ -28,6 +28,10 @@ pub(super) fn describe(config: &mut Config, spec: &ModelSpec, sizes: StudentSpec
         "sliding_window": window,
         "head_dim": spec.head_dim,
         (names::TAPS_KEY): sizes.taps,
+        "auto_map": {
+            "AutoConfig": "modeling_ws_student.WsStudentConfig",
+            "AutoModelForCausalLM": "modeling_ws_student.WsStudentForCausalLM",
+        },
     });
     config.retain(|key, _| !DROPPED.contains(&key.as_str()));
     set(config, fields);

@@ -4,11 +4,13 @@
 //! A layer whose cache is [`ws_core::CacheKind::State`] is KDA, and any other is TPA. Below, `H` is
 //! the number of heads, `D` the head size and `W` is `H * D`.
 
+mod code;
 pub mod delta;
 mod init;
 mod load;
 pub(crate) mod names;
 
+pub use self::code::MODEL_CODE;
 pub use self::init::init;
 pub(crate) use self::load::{describe, read_mixer};
 pub(crate) use self::names::MODEL_TYPE;

@@ -23,7 +23,11 @@ pub fn identity(
     // By way of text, in which an F32 has its shortest spelling.
     let text = serde_json::to_string(settings).unwrap_or_default();
     for (name, value) in serde_json::from_str::<Map<String, Value>>(&text).unwrap_or_default() {
-        let value = if value.is_null() { "unset".to_owned() } else { value.to_string() };
+        let value = match value {
+            Value::Null => "unset".to_owned(),
+            Value::String(word) => word,
+            other => other.to_string(),
+        };
         identity.insert(format!("--{}", name.replace('_', "-")), value.into());
     }
     for (flag, weights) in [("--teacher", teacher), ("--student", student)] {
@@ -35,17 +39,6 @@ pub fn identity(
     identity.insert("--data".to_owned(), describe(&data.training).into());
     identity.insert("--held-out".to_owned(), describe(&data.held_out).into());
     identity
-}
-
-/// A phrase for each flag that differs.
-pub fn differences(saved: &Map<String, Value>, now: &Map<String, Value>) -> Vec<String> {
-    let spell = |value: Option<&Value>| value.and_then(Value::as_str).unwrap_or("unset").to_owned();
-    let changed = now.iter().filter(|&(flag, value)| saved.get(flag) != Some(value));
-    changed
-        .map(|(flag, value)| {
-            format!("{flag} was {} and is now {}", spell(saved.get(flag)), spell(Some(value)))
-        })
-        .collect()
 }
 
 /// Tells apart files that differ by accident. It is fast, and no defence against forgery.

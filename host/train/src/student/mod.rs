@@ -1,27 +1,23 @@
-//! Distils a teacher into its TPA/KDA student. `docs/training.md` describes the method.
-//!
-//! The graph is the same at every step, so there is no autograd here. Each layer's `forward` gives
-//! its output and a *trace* of what its `backward` will need. `backward` takes the output's
-//! gradient, sets the gradients of whichever parameters are free, and gives the input's.
+//! What a distillation is asked to do, and the checks that come before it. The training itself is
+//! in `python/ws_train/distill`, and `docs/training.md` describes the method.
 
-mod alignment;
-mod checkpoint;
-mod control;
-mod distiller;
 mod identity;
-mod layers;
-mod log;
-mod loss;
-mod math;
-mod network;
-mod optimiser;
-mod parameter;
-mod passages;
 mod preflight;
 mod settings;
-#[cfg(test)]
-mod tests;
 
-pub use self::distiller::{Data, Distiller};
-pub use self::log::{Log, Losses, Sample, Scores, Stage, StepTerms};
-pub use self::settings::{Phase, Settings};
+use ws_core::Token;
+
+pub use self::identity::identity;
+pub use self::preflight::{check_data, check_models};
+pub use self::settings::{Phase, Settings, Start};
+
+/// What a student is trained and judged on. Each stream is documents, one after another.
+#[derive(Clone, Debug)]
+pub struct Data {
+    /// The stream to learn from.
+    pub training: Vec<Token>,
+    /// The stream to score on.
+    pub held_out: Vec<Token>,
+    /// The token that starts every passage that is cut from them.
+    pub lead: Token,
+}

@@ -1,11 +1,9 @@
 //! What must hold before a distillation starts.
 
 use ws_core::ModelSpec;
-use ws_model::student::delta::CHUNK;
-use ws_model::{Layer, Linear, Weights};
+use ws_model::Weights;
 
-use super::loss::HEAD_TOKENS;
-use super::{Data, Phase, Settings};
+use super::{Data, Settings};
 use crate::Error;
 
 fn refuse(complaint: impl Into<String>) -> Result<(), Error> {
@@ -63,6 +61,7 @@ fn contexts(settings: &Settings) -> impl Iterator<Item = (&'static str, usize)> 
     std::iter::once(("--context", settings.context)).chain(long.map(|len| ("--long-context", len)))
 }
 
+/// Refuses streams that are too short for a passage, or that have tokens which the model lacks.
 pub fn check_data(data: &Data, spec: &ModelSpec, settings: &Settings) -> Result<(), Error> {
     let training = contexts(settings).map(|context| ("training", data.training.len(), context));
     let held_out = ("held-out", data.held_out.len(), ("--context", settings.context));
@@ -80,68 +79,4 @@ pub fn check_data(data: &Data, spec: &ModelSpec, settings: &Settings) -> Result<
         return refuse(format!("expected tokens below the model's {count}, found {highest}"));
     }
     Ok(())
-}
-
-/// The numbers in the projections that a phase is the first to train.
-fn freed_by(weights: &Weights, phase: Phase) -> usize {
-    let size = |linear: &Linear| linear.weight.rows() * linear.weight.cols();
-    let in_layer = |layer: &Layer| -> usize {
-        match phase {
-            Phase::A => layer.mixer.inputs().into_iter().chain([&layer.output]).map(size).sum(),
-            Phase::B => layer
-                .experts
-                .iter()
-                .map(|own| size(&own.gate) + size(&own.up) + size(&own.down))
-                .sum(),
-            Phase::C => layer.router.iter().map(size).sum(),
-        }
-    };
-    weights.layers.iter().map(in_layer).sum()
-}
-
-/// About how many numbers a step of a phase holds at its peak, beside the weights.
-fn activations(student: &Weights, settings: &Settings, phase: Phase) -> usize {
-    let spec = &student.spec;
-    let (hidden, width) = (spec.hidden_size, spec.heads * spec.head_dim);
-    let experts = spec.active_experts * (2 * hidden + 3 * spec.intermediate_size);
-    // KDA keeps more than TPA does between its projections.
-    let core = width * (11 + spec.head_dim.div_ceil(CHUNK));
-    let in_layer = |layer: &Layer| {
-        let projected: usize = layer.mixer.inputs().iter().map(|linear| linear.weight.rows()).sum();
-        6 * hidden + projected + core + experts
-    };
-    let token: usize = student.layers.iter().map(in_layer).sum();
-    let tokens = settings.batch_in(phase) * settings.context_in(phase);
-    tokens.saturating_mul(token) + 2 * tokens.min(HEAD_TOKENS) * spec.vocab_size
-}
-
-/// The MiB that a distillation needs, unless that is more than `allowed`.
-pub fn check_memory(
-    teacher: &Weights,
-    student: &Weights,
-    settings: &Settings,
-    allowed: usize,
-) -> Result<usize, Error> {
-    let numbers = |weights: &Weights, last: Phase| -> usize {
-        let phases = Phase::ALL.into_iter().filter(|&phase| phase <= last);
-        phases.map(|phase| freed_by(weights, phase)).sum()
-    };
-    let head = student.spec.vocab_size * student.spec.hidden_size;
-    let last = settings.phases().last().unwrap_or(Phase::A);
-    let step = settings.phases().map(|phase| activations(student, settings, phase)).max();
-    let [models, optimiser, step] = [
-        numbers(teacher, Phase::C) + numbers(student, Phase::C) + 2 * head,
-        // A gradient, two moments, and the copy from which a student is written.
-        4 * numbers(student, last),
-        step.unwrap_or(0),
-    ]
-    .map(|count| count.div_ceil(1 << 18));
-    let total = models + optimiser + step;
-    if total > allowed {
-        refuse(format!(
-            "this needs {total} MiB: {models} for both models in F32, {optimiser} for the optimiser \
-             and {step} for a batch; --memory-mib allows {allowed}"
-        ))?;
-    }
-    Ok(total)
 }

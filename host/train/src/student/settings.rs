@@ -2,15 +2,14 @@
 
 use std::fmt;
 
-use clap::Parser;
-use serde::{Deserialize, Serialize};
+use clap::{Parser, ValueEnum};
+use serde::Serialize;
 
-use super::loss::Mix;
 use crate::Error;
 use crate::settings::within;
 
 /// A stretch of training. Each also trains all that those before it do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     /// The TPA and KDA layers.
     A,
@@ -31,10 +30,23 @@ impl fmt::Display for Phase {
     }
 }
 
+/// What the TPA and KDA layers hold before the first step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Start {
+    /// The teacher's attention weights
+    Teacher,
+    /// The student's own weights
+    Student,
+}
+
 /// All that decides a distillation's results, beside its models and data.
 #[derive(Clone, Debug, Parser, Serialize)]
 #[group(id = "distillation")]
 pub struct Settings {
+    /// What the TPA and KDA layers start from [default: teacher, unless the student has been trained]
+    #[arg(long, value_enum)]
+    pub start: Option<Start>,
     /// Steps of phase A, which trains the TPA and KDA layers alone
     #[arg(long, default_value_t = 400)]
     pub steps_a: usize,
@@ -56,7 +68,7 @@ pub struct Settings {
     /// The same in phases B and C [default: --context]
     #[arg(long)]
     pub long_context: Option<usize>,
-    /// Passages in a step
+    /// Passages in a step, over all processes
     #[arg(long, default_value_t = 2)]
     pub batch: usize,
     /// The same in phases B and C [default: --batch]
@@ -124,12 +136,6 @@ pub struct Settings {
     pub cut_mixing: bool,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self::parse_from(["distill"])
-    }
-}
-
 impl Settings {
     /// Refuses a value that is out of range, by its flag.
     pub fn check(&self) -> Result<(), Error> {
@@ -188,24 +194,9 @@ impl Settings {
         start..start + counts[phase as usize]
     }
 
-    /// Steps at the start of phase A in which layers are aligned.
-    pub fn align_steps(&self) -> usize {
-        (self.steps_a as f32 * self.align_share) as usize
-    }
-
     /// The phases that have any steps.
     pub fn phases(&self) -> impl Iterator<Item = Phase> {
         Phase::ALL.into_iter().filter(|&phase| !self.span(phase).is_empty())
-    }
-
-    /// The phase of a step; none past the end.
-    pub fn phase_of(&self, step: usize) -> Option<Phase> {
-        self.phases().find(|&phase| self.span(phase).contains(&step))
-    }
-
-    /// Whether this many steps are none, or complete a phase.
-    pub fn is_stage(&self, steps: usize) -> bool {
-        steps == 0 || self.phases().any(|phase| self.span(phase).end == steps)
     }
 
     /// Tokens in one of a phase's passages.
@@ -218,29 +209,12 @@ impl Settings {
         self.long_batch.filter(|_| phase > Phase::A).unwrap_or(self.batch)
     }
 
-    /// The sum of `each` over the first `steps` steps.
-    fn total(&self, steps: usize, each: impl Fn(Phase) -> usize) -> usize {
-        let taken =
-            |phase: Phase| steps.min(self.span(phase).end).saturating_sub(self.span(phase).start);
-        self.phases().map(|phase| taken(phase) * each(phase)).sum()
-    }
-
-    /// Passages that the first `steps` steps read.
-    pub(super) fn passages_in(&self, steps: usize) -> usize {
-        self.total(steps, |phase| self.batch_in(phase))
-    }
-
     /// Tokens that the first `steps` steps read.
     pub fn tokens_in(&self, steps: usize) -> usize {
-        self.total(steps, |phase| self.batch_in(phase) * self.context_in(phase))
-    }
-
-    pub(super) fn mix(&self, phase: Phase) -> Mix {
-        Mix {
-            cross_entropy: self.cross_entropy_weight,
-            kl: self.kl_weight,
-            cosine: self.cosine_weight,
-            router: (phase == Phase::C).then_some(self.router_weight),
-        }
+        let taken =
+            |phase: Phase| steps.min(self.span(phase).end).saturating_sub(self.span(phase).start);
+        self.phases()
+            .map(|phase| taken(phase) * self.batch_in(phase) * self.context_in(phase))
+            .sum()
     }
 }

@@ -107,7 +107,7 @@ fn bad_settings_are_refused_by_their_flags() {
     for (settings, cause) in [
         (Settings { rank: 17, ..settings(1) }, "--rank: expected 1 to 16, found 17"),
         (Settings { kl: f32::NAN, ..settings(1) }, "--kl"),
-        (Settings { memory_mib: 1, ..settings(1) }, "--memory-mib allows 1"),
+        (Settings { memory_mib: Some(1), ..settings(1) }, "--memory-mib allows 1"),
     ] {
         let error = start(&gpt_oss(), settings).map(drop).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

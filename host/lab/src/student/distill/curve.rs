@@ -6,11 +6,39 @@ use plotters::prelude::{
     Text, WHITE,
 };
 use plotters::style::{Color, RGBColor};
-use ws_train::student::{Log, Settings};
+use serde::Deserialize;
+use ws_train::student::Settings;
 
 use crate::evaluation::plot::{DATA_COLOR, SIZE};
 
 const FAINT: RGBColor = RGBColor(190, 190, 190);
+
+/// The part of `report.json` that is drawn.
+#[derive(Deserialize)]
+pub struct Log {
+    steps: Vec<Step>,
+    curve: Vec<Point>,
+}
+
+#[derive(Deserialize)]
+struct Step {
+    /// Counts from 1.
+    step: usize,
+    /// None while layers are aligned.
+    terms: Option<Terms>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+struct Terms {
+    kl: f32,
+}
+
+/// A held-out score.
+#[derive(Deserialize)]
+struct Point {
+    step: usize,
+    kl: f32,
+}
 
 /// The divergence from the teacher against the tokens trained on, with each phase's start marked.
 pub fn svg(log: &Log, settings: &Settings) -> Result<String> {

@@ -15,6 +15,8 @@ const CONFIG: &str = "config.json";
 /// Holds the lock until it is dropped, or the process ends.
 pub struct Folder {
     path: PathBuf,
+    /// Whether this run made it.
+    made: bool,
     _lock: File,
 }
 
@@ -40,38 +42,31 @@ impl Folder {
 
     /// Makes the folder if need be, and locks it.
     pub fn lock(path: &Path) -> Result<Self> {
+        let made = !path.exists();
         let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK)));
         let lock = lock.with_context(|| format!("--out: cannot write in {}", path.display()))?;
         // A file system that has no locks is no reason to stop.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("--out: another distillation is running in {}", path.display());
         }
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        Ok(Self { path: path.to_owned(), made, _lock: lock })
     }
 
-    /// The file that a run is resumed from.
-    pub fn checkpoint(&self) -> PathBuf {
-        self.path.join(CHECKPOINT)
-    }
-
-    /// The folder of the student after a phase. With none, it is the untrained student's temporary
-    /// one.
-    pub fn student(&self, phase: Option<Phase>) -> PathBuf {
-        self.path.join(student_name(phase))
-    }
-
-    /// Removes that folder, and any partial copy that a killed run left.
-    pub fn remove_student(&self, phase: Option<Phase>) -> Result<()> {
-        let name = student_name(phase);
-        let temp = format!("{name}.partial-");
-        for entry in fs::read_dir(&self.path)?.flatten() {
-            if entry.file_name().to_str().is_some_and(|own| own == name || own.starts_with(&temp)) {
-                let path = entry.path();
-                fs::remove_dir_all(&path)
-                    .with_context(|| format!("cannot remove {}", path.display()))?;
+    /// Leaves things as they were before the lock, unless the run has written a checkpoint.
+    pub fn discard_if_unused(self) {
+        if !self.path.join(CHECKPOINT).exists() {
+            // The caller is about to report a more useful error.
+            let _ = fs::remove_file(self.path.join(LOCK));
+            if self.made {
+                let _ = fs::remove_dir(&self.path);
             }
         }
-        Ok(())
+    }
+
+    /// A file's text.
+    pub fn read(&self, name: &str) -> Result<String> {
+        let path = self.path.join(name);
+        fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Replaces a file whole.
@@ -93,7 +88,7 @@ impl Folder {
         if self.path.join(CONFIG).exists() {
             return Ok(());
         }
-        let source = self.student(Some(phase));
+        let source = self.path.join(format!("phase-{phase}").to_lowercase());
         let entries =
             fs::read_dir(&source).with_context(|| format!("cannot read {}", source.display()))?;
         let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
@@ -108,8 +103,4 @@ impl Folder {
         }
         Ok(())
     }
-}
-
-fn student_name(phase: Option<Phase>) -> String {
-    phase.map_or_else(|| "start".to_owned(), |phase| format!("phase-{phase}").to_lowercase())
 }

@@ -3,20 +3,20 @@
 mod curve;
 mod documents;
 mod folder;
-mod generation;
-mod session;
+mod prompts;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
 use ws_chat::{ChatFormat, FormatOptions};
-use ws_model::{Checkpoint, LoadOptions, export};
-use ws_train::student::{Data, Distiller, Settings};
+use ws_model::export;
+use ws_train::student::{self, Data, Phase, Settings};
 
 use self::documents::Documents;
 use self::folder::Folder;
-use self::generation::Prompts;
-use self::session::Session;
+use crate::pytorch::job::{self, Hardware, JobFolder, Precision};
+use crate::pytorch::{Event, Python, package};
 use crate::train::replies::Renderer;
 
 const EXAMPLES: &str = r#"The data is plain text, or JSONL in which each line is one of these:
@@ -24,13 +24,11 @@ const EXAMPLES: &str = r#"The data is plain text, or JSONL in which each line is
   {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
 --out becomes the trained student, with report.json and curve.svg. The student after each phase is in
 phase-a, phase-b and phase-c there. After a crash or Ctrl-C, run the same command again to resume.
+It needs a Python with PyTorch and transformers, which WS_PYTHON may name.
 
 Examples:
   ws-host student distill --teacher MODEL --student fresh --data text.jsonl --out trained
   ws-host serve --model trained"#;
-
-const CONTROL_NOTICE: &str = "This is only a control: no token can read another. Compare a real \
-                              student's scores with it, and do not serve it.";
 
 /// The flags of `student distill`.
 #[derive(clap::Args)]
@@ -63,24 +61,100 @@ pub struct Args {
     /// Steps between checkpoints; each phase also ends with one
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     checkpoint_every: u32,
-    /// Refuse to start if the models, the optimiser and a batch need more MiB than this
-    #[arg(long, value_name = "N", default_value_t = 12288)]
-    memory_mib: usize,
+    /// Refuse to start if a process needs more MiB than this [default: 12288, or a GPU's free memory]
+    #[arg(long, value_name = "N")]
+    memory_mib: Option<usize>,
+    /// auto, cpu, cuda or cuda:N. Each further process takes the next GPU
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// The type of frozen weights and of products [default: bf16 on a GPU, f32 on the CPU]
+    #[arg(long, value_enum)]
+    precision: Option<Precision>,
+    /// Processes that share each batch, under torchrun
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    processes: u16,
+    /// Shard the trained tensors over the processes, even if each could hold them all
+    #[arg(long)]
+    shard: bool,
+    /// Compile the TPA and KDA layers and the loss with torch.compile, which delays the first steps
+    #[arg(long)]
+    compile: bool,
+    /// Do not train, but write the job and the trainer's code here, for torchrun on several nodes
+    #[arg(long, value_name = "DIR", conflicts_with = "processes")]
+    write_job: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Training (a resumed run must keep these)")]
     training: Settings,
 }
 
-/// Reads the data, trains from the start or from a checkpoint, and writes the results.
+/// Reads the data, has the trainer go from the start or from a checkpoint, and writes the results.
 pub fn run(args: Args) -> Result<()> {
-    keep_freed_memory();
     args.training.check()?;
-    // The files are read first, so that their errors show before any download.
+    // These come first, so that their errors show before any download.
     let documents = Documents::read(&args.data)?;
     let held_out = args.held_out.as_deref().map(Documents::read).transpose()?;
     Folder::check(&args.out)?;
-    let (student, origin) = export::open(&args.student)
+    if let Some(path) = &args.write_job {
+        let inputs = JobFolder::lasting(path)?;
+        let job = inputs.job(describe(&args, documents, held_out, &inputs)?)?;
+        package::write(path)?;
+        println!(
+            "on each node, run: PYTHONPATH={} torchrun FLAGS -m ws_train distill {}",
+            job::absolute(path)?,
+            job::absolute(&job)?
+        );
+        return Ok(());
+    }
+    let (python, inputs) = (Python::find()?, JobFolder::temporary()?);
+    let job = inputs.job(describe(&args, documents, held_out, &inputs)?)?;
+
+    let folder = Folder::lock(&args.out)?;
+    if let Err(error) = train(&args, &python, &job, inputs, &folder) {
+        folder.discard_if_unused();
+        return Err(error);
+    }
+    let last = args.training.phases().last().unwrap_or(Phase::A);
+    folder.publish(last)?;
+    let what = if args.training.cut_mixing { "the control" } else { "the student" };
+    println!(
+        "wrote {}: {what} after phase {last}, with report.json and curve.svg",
+        args.out.display()
+    );
+    Ok(())
+}
+
+/// Runs the trainer, and draws the curve whenever it reports.
+fn train(
+    args: &Args,
+    python: &Python,
+    job: &Path,
+    inputs: JobFolder,
+    folder: &Folder,
+) -> Result<()> {
+    let mut inputs = Some(inputs);
+    python.run("distill", job, args.processes.into(), |event| {
+        match event {
+            // A converted teacher may be as large as the checkpoint that needs the disk next.
+            Event::Loaded => drop(inputs.take()),
+            Event::Reported => {
+                let log: curve::Log = serde_json::from_str(&folder.read("report.json")?)?;
+                folder.write("curve.svg", &curve::svg(&log, &args.training)?)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    })
+}
+
+/// Checks the models and the data, writes the job's inputs, and returns the job.
+fn describe(
+    args: &Args,
+    documents: Documents,
+    held_out: Option<Documents>,
+    inputs: &JobFolder,
+) -> Result<Value> {
+    let (student, student_origin) = export::open(&args.student)
         .with_context(|| format!("cannot load the student {}", args.student))?;
-    let teacher = Checkpoint::open(&args.teacher, &LoadOptions::default())
+    let (teacher, teacher_origin) = export::open(&args.teacher)
         .with_context(|| format!("cannot load the teacher {}", args.teacher))?;
 
     let (family, tokenizer) = (teacher.weights.spec.family, teacher.tokenizer.clone());
@@ -89,32 +163,33 @@ pub fn run(args: Args) -> Result<()> {
     let chat = ChatFormat::new(tokenizer.clone(), family, options);
     let renderer =
         Renderer { chat, tokenizer, family, context_length: usize::MAX, reply_tokens: usize::MAX };
-    let data = tokenise(&args, &documents, held_out.as_ref(), &renderer)?;
-    let prompts = Prompts::new(
-        &args.prompt,
-        documents.has_conversations(),
-        &renderer,
-        args.reply_tokens.into(),
-    )?;
+    let data = tokenise(args, &documents, held_out.as_ref(), &renderer)?;
+    let prompts = prompts::tokenise(&args.prompt, documents.has_conversations(), &renderer)?;
     drop((documents, held_out));
 
-    let (settings, data_tokens) = (args.training.clone(), data.training.len());
-    let mut distiller =
-        Distiller::new(teacher.weights, student.weights, data, settings, args.memory_mib)?;
-    let folder = Folder::lock(&args.out)?;
-    if folder.checkpoint().exists() {
-        distiller = distiller.resume(&folder.checkpoint())?;
-        println!("resuming after step {}", distiller.log().steps.len());
-    } else {
-        distiller.save(&folder.checkpoint())?;
-    }
-    let steps = args.training.steps();
-    println!(
-        "{steps} steps read {} tokens from data that has {data_tokens}, in about {} MiB of memory",
-        args.training.tokens_in(steps),
-        distiller.memory_mib()
-    );
-    Session { args: &args, distiller, folder, origin, prompts, teacher: teacher.name }.run()
+    let settings = &args.training;
+    student::check_models(&teacher.weights, &student.weights, settings)?;
+    student::check_data(&data, &teacher.weights.spec, settings)?;
+    let (device, precision, memory_mib) = (args.device.clone(), args.precision, args.memory_mib);
+    let hardware = Hardware { device, precision, memory_mib };
+    Ok(json!({
+        "teacher": inputs.model("teacher", &teacher_origin, &teacher.weights)?,
+        "student": inputs.model("student", &student_origin, &student.weights)?,
+        "teacher_name": teacher.name,
+        "data": inputs.tokens("data.bin", &data.training)?,
+        "held_out": inputs.tokens("held-out.bin", &data.held_out)?,
+        "lead": data.lead,
+        "prompts": prompts,
+        "reply_tokens": args.reply_tokens,
+        "stop_tokens": teacher.tokenizer.stop_tokens(),
+        "out": job::absolute(&args.out)?,
+        "checkpoint_every": args.checkpoint_every,
+        "identity": student::identity(&teacher.weights, &student.weights, &data, settings),
+        "settings": settings,
+        "hardware": hardware,
+        "shard": args.shard,
+        "compile": args.compile,
+    }))
 }
 
 fn tokenise(
@@ -140,16 +215,4 @@ fn tokenise(
     };
     let lead = renderer.tokenizer.bos().or(renderer.tokenizer.eos()).unwrap_or_default();
     Ok(Data { training, held_out, lead })
-}
-
-/// Each step frees hundreds of megabytes that the next one needs again. glibc would hand them back
-/// to the system, and then take a page fault for every 4 KiB.
-fn keep_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointer, and no other thread has been started.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
-    }
 }
