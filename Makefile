@@ -60,7 +60,9 @@ lint: setup-build setup-python
 	cargo clippy $(WHOLE) $(GUESTS) --all-targets -- -D warnings
 
 test-rust: setup-build setup-python
+	@scripts/setup-postgres.sh
 	scripts/with-nvrtc.sh cargo test $(WHOLE)
+	"$(PYTHON)" tests/with_postgres.py cargo test $(WHOLE) --test store -- --skip files:: --skip waiting::
 
 test-guests: setup-wasm
 	cargo test $(WHOLE) $(GUESTS)

@@ -104,6 +104,11 @@ speculation:
 memory:
   # The database of episodes. null: memory.sqlite in the data folder.
   path: null
+  # A PostgreSQL database with pgvector, in place of that file, for replicas to share. For example
+  # "postgresql://ws:${DB_PASSWORD}@db.example/ws".
+  url: null
+  # The most connections to it.
+  connections: 16
   # A hub id or a folder with a BERT sentence embedder. It is loaded when it is first needed.
   embedder: sentence-transformers/all-MiniLM-L6-v2
   # The same for a BERT cross-encoder, which reranks the best hits; or `none`.
@@ -146,6 +151,14 @@ server:
   max_body_bytes: 8388608
   # The most choices in one request.
   max_n: 16
+  # The most prompts in one request to /v1/completions.
+  max_prompts: 256
+  # Where a chat completion has its reasoning: both, reasoning or reasoning_content.
+  reasoning_field: both
+  # Whether /v1/responses stores a response whose request has no `store`.
+  store_responses: false
+  # How long a stored response is kept.
+  response_ttl_s: 2592000
   # Whether /v1/activations answers.
   activations: true
   # The largest JSON schema.

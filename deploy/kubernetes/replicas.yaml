@@ -1,11 +1,11 @@
-# A replica keeps its name and its volume, and so its namespaces, wherever it is scheduled.
+# A replica keeps its name, and the volume with its downloaded models, wherever it is scheduled.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: ws-host
 spec:
   serviceName: ws-host-replicas
-  # Each needs a Service below, an address in router.yaml and two lines in haproxy.cfg. Do not autoscale.
+  # Each needs a Service below, an address in router.yaml and a line in haproxy.cfg.
   replicas: 2
   podManagementPolicy: Parallel
   # Time for the routers to see that one replica is back before the next one stops.
@@ -37,6 +37,10 @@ spec:
             - name: WS_HOST_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: ws-host-keys, key: admin, optional: true}
+            # For memory.url in server.yaml.
+            - name: WS_MEMORY_URL
+              valueFrom:
+                secretKeyRef: {name: ws-host-keys, key: memory, optional: true}
           ports:
             - {name: http, containerPort: 8000}
           # Half an hour to download and load the model.
@@ -100,8 +104,7 @@ spec:
   ports:
     - {name: http, port: 8000}
 ---
-# A Service for each replica gives it an address that outlasts its pod. With the pods' own DNS names, HAProxy would
-# give an absent replica's namespaces to the others.
+# A Service for each replica gives it an address that outlasts its pod.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# HAProxy with deploy/haproxy.cfg. The routers share no state, and agree on each namespace's owner.
+# HAProxy with deploy/haproxy.cfg. The routers share no state, and agree on each conversation's replica.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -7,3 +7,6 @@ server:
   drain_timeout_s: 600
 guests:
   dir: /guests
+# Namespaces and stored responses are refused until the replicas share a PostgreSQL database:
+# memory:
+#   url: ${WS_MEMORY_URL}

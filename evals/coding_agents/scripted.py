@@ -1,6 +1,6 @@
 """A controller that speaks for a gpt-oss with random weights: it makes a task's calls, and then quotes their results.
 
-Its options map the text of each task to its calls, as `[name, arguments]` pairs.
+Its options map the text of each task to its calls, as `[name, arguments]` pairs. A custom tool's are text.
 """
 
 import json
@@ -38,10 +38,11 @@ class Lifecycle(exports.Lifecycle):
             force("<|channel|>", "final", "<|message|>", "\n".join(results), "<|return|>")
             return
         name, arguments = calls[len(results)]
+        body = arguments if isinstance(arguments, str) else json.dumps(arguments)
         # Clients send reasoning back, so the next turn tests that too.
         force(
             *("<|channel|>", "analysis", "<|message|>", "This needs a tool.", "<|end|>", "", "<|start|>", "assistant"),
-            *("<|channel|>", f"commentary to=functions.{name}", "<|message|>", json.dumps(arguments), "<|call|>"),
+            *("<|channel|>", f"commentary to=functions.{name}", "<|message|>", body, "<|call|>"),
         )
 
 

@@ -18,7 +18,7 @@ class Task:
     # Codex chooses its tools by this name. The server answers to any.
     model: str | None
     prompt: str
-    calls: list[tuple[str, dict[str, str]]]
+    calls: list[tuple[str, dict[str, str] | str]]
     # What the answer must quote from the results, besides the code.
     quotes: list[str] = field(default_factory=list)
     writes: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ def tasks(scratch: Path) -> dict[str, Task]:
             clients.codex,
             "gpt-5.5",
             f"Read {SOURCE}, and add note.txt.",
-            [("exec_command", read), ("apply_patch", {"input": PATCH})],
+            [("exec_command", read), ("apply_patch", PATCH)],
             quotes=["A note.txt"],
             writes={"note.txt": "patched\n"},
         ),
@@ -67,6 +67,6 @@ def tasks(scratch: Path) -> dict[str, Task]:
             clients.codex,
             None,
             f"Print {SOURCE} from a script.",
-            [("exec", {"input": f"text(await tools.exec_command({json.dumps(read)}))"})],
+            [("exec", f"text(await tools.exec_command({json.dumps(read)}))")],
         ),
     }

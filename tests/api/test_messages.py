@@ -22,7 +22,7 @@ def test_null_absent_and_empty_assistant_content_are_the_same(chat_format):
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
-def test_text_parts_reach_the_prompt_in_order_and_an_image_is_refused(chat_format, tokenizer, role):
+def test_text_parts_reach_the_prompt_in_order_and_an_image_is_refused_outside_a_result(chat_format, tokenizer, role):
     def holding(content):
         if role == "tool":
             return tool_exchange(content)
@@ -33,6 +33,11 @@ def test_text_parts_reach_the_prompt_in_order_and_an_image_is_refused(chat_forma
     assert "High at 06:40" in tokenizer.decode(ids)
 
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    if role == "tool":
+        reply = chat_format.server.chat(holding([*parts("See:"), image]), max_tokens=1, return_token_ids=True)
+        assert "See:\n[The tool also returned a block of type image_url" in tokenizer.decode(reply["prompt_token_ids"])
+        assert [warning["code"] for warning in reply["extra"]["warnings"]] == ["result_not_text"]
+        return
     error = refusal(chat_format.server.post(CHAT, messages=holding([*parts("See:"), image])))
     assert "image_url" in error["message"] and "content[1]" in error["param"]
 

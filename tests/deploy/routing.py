@@ -25,19 +25,20 @@ def haproxy() -> Path:
     return unpacked if unpacked.exists() else required(Path(shutil.which("haproxy") or unpacked))
 
 
-def replica(model: Path) -> Server:
+def replica(model: Path, memory_url: str | None = None) -> Server:
     settings = {"server.api_keys": [API_KEY], "server.admin_key": ADMIN_KEY, "model.threads": 1}
+    settings |= {"memory.url": memory_url}
     return Server(model, settings | {"server.drain_timeout_s": PATIENCE_SECONDS}, api_key=API_KEY)
 
 
 @contextmanager
-def route(replicas: list[Server], config: Path = CONFIG) -> Iterator[httpx.Client]:
+def route(replicas: list[Server]) -> Iterator[httpx.Client]:
     """Gives a client of the router. HAProxy inherits a socket that already listens, so there is nothing to wait for."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         env = {f"WS_REPLICA_{number}": f"127.0.0.1:{each.port}" for number, each in enumerate(replicas, 1)}
         env["WS_LISTEN"] = f"fd@{listener.fileno()}"
-        command = [haproxy(), "-db", "-f", config]
+        command = [haproxy(), "-db", "-f", CONFIG]
         process = subprocess.Popen(command, env=environment(env), pass_fds=[listener.fileno()])
     headers = {"Authorization": f"Bearer {API_KEY}"}
     try:
@@ -53,17 +54,7 @@ def served_by(response: httpx.Response) -> str:
     return response.headers["x-replica"]
 
 
-def owner(router: httpx.Client, namespace: str) -> str:
-    return served_by(router.get(f"/v1/memory/{namespace}"))
-
-
-def one_namespace_each(router: httpx.Client) -> dict[str, str]:
-    """For each replica's name, a namespace that it owns."""
-    found = {owner(router, f"team-{number}"): f"team-{number}" for number in range(16)}
-    assert sorted(found) == NAMES
-    return found
-
-
-def naming(namespace: str | None) -> dict:
-    """A body's `extra`, for a request that needs no embedder."""
-    return {"extra": {"memory": {"namespace": namespace, "recall": False, "write": False}}}
+def one_session_each(router: httpx.Client) -> dict[str, dict[str, str]]:
+    """For each replica's name, headers that lead to it."""
+    sessions = [{"Session-Id": f"session-{number}"} for number in range(32)]
+    return {served_by(router.get("/health", headers=headers)): headers for headers in sessions}

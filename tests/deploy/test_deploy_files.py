@@ -23,7 +23,7 @@ def manifest(kind: str, name: str) -> dict:
 def test_the_router_has_an_address_and_a_service_for_each_pod():
     (container,) = manifest("Deployment", "ws-host-router")["template"]["spec"]["containers"]
     addresses = {each["name"]: each["value"] for each in container["env"] if each["name"] != "WS_LISTEN"}
-    assert sorted(re.findall(r"\$\{(WS_REPLICA_\d+)", CONFIG.read_text())) == sorted([*addresses] * 2)
+    assert re.findall(r"\$\{(WS_REPLICA_\d+)-", CONFIG.read_text()) == [*addresses]
     pods = [f"ws-host-{index}" for index in range(manifest("StatefulSet", "ws-host")["replicas"])]
     assert list(addresses.values()) == [f"{pod}:8000" for pod in pods]
     for pod in pods:

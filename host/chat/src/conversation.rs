@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use ws_core::files::json::{MAX_VALUES, depth_and_values};
 
-use crate::Error;
+use crate::{Error, Grammar};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -52,6 +52,8 @@ pub struct ToolCall {
     pub name: String,
     /// Usually a JSON object, though a model may write anything.
     pub arguments: String,
+    /// Whether the tool takes [`ToolInput::Text`].
+    pub is_text: bool,
 }
 
 /// One message of a conversation.
@@ -69,6 +71,8 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a result answers.
     pub tool_call_id: Option<String>,
+    /// How many parts of a result were not text. The content has a line in place of each.
+    pub unread_parts: usize,
 }
 
 impl Message {
@@ -89,6 +93,46 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Whether the arguments must fit the schema even when the call is optional.
     pub strict: bool,
+    /// What its arguments are.
+    pub input: ToolInput,
+    /// Where the request declares it, unless that is its own index in `tools`.
+    pub path: Option<String>,
+}
+
+impl Tool {
+    /// The path of one of the fields of the tool at `index`.
+    pub(crate) fn field(&self, index: usize, leaf: &str) -> String {
+        match &self.path {
+            Some(path) => format!("{path}{leaf}"),
+            None => format!("tools[{index}].function.{leaf}"),
+        }
+    }
+
+    pub(crate) fn takes_text(&self) -> bool {
+        self.input != ToolInput::Json
+    }
+
+    /// Its description, and how to write its input if that is text.
+    pub(crate) fn explanation(&self) -> Option<String> {
+        let ToolInput::Text(grammar) = &self.input else { return self.description.clone() };
+        let form = match grammar {
+            Some(Grammar::Lark(rules)) => format!(" It follows this Lark grammar:\n{rules}"),
+            Some(Grammar::Regex(pattern)) => format!(" It matches this regex:\n{pattern}"),
+            _ => String::new(),
+        };
+        let about = self.description.as_deref().unwrap_or_default();
+        Some(format!("{about}\nThe input is plain text, not JSON.{form}").trim().to_owned())
+    }
+}
+
+/// What a tool is called with.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolInput {
+    /// An object, as its parameters describe.
+    #[default]
+    Json,
+    /// Text, which follows the grammar if there is one.
+    Text(Option<Grammar>),
 }
 
 /// Whether the model must call a tool.
@@ -122,6 +166,8 @@ pub enum ResponseFormat {
         /// The schema.
         schema: Value,
     },
+    /// Text that follows a grammar, of which the prompt says nothing.
+    Grammar(Grammar),
 }
 
 /// How long a Harmony model thinks. Other models ignore it.
@@ -153,6 +199,10 @@ pub struct Conversation {
     pub reasoning_effort: ReasoningEffort,
     /// How many tokens of the last turn are recalled text, which a sliding window holds on top.
     pub recalled_tokens: usize,
+    /// Whether the reply carries on from the last message, which is the assistant's.
+    pub continues: bool,
+    /// More variables for the model's Jinja template.
+    pub template_variables: Map<String, Value>,
 }
 
 impl Default for Conversation {
@@ -164,6 +214,8 @@ impl Default for Conversation {
             parallel_tool_calls: true,
             response_format: ResponseFormat::Text,
             recalled_tokens: 0,
+            continues: false,
+            template_variables: Map::new(),
             reasoning_effort: ReasoningEffort::Medium,
         }
     }
@@ -211,6 +263,8 @@ impl Conversation {
     /// The same request with other messages.
     pub(crate) fn with_messages(&self, messages: Vec<Message>) -> Self {
         Self {
+            continues: self.continues && can_continue(&messages),
+            template_variables: self.template_variables.clone(),
             messages,
             tools: self.tools.clone(),
             tool_choice: self.tool_choice.clone(),
@@ -236,6 +290,10 @@ impl Conversation {
         if self.messages.is_empty() {
             return Err(Error::new("messages", "expected at least one message, found none"));
         }
+        if self.continues && !can_continue(&self.messages) {
+            let expected = "expected the last message to be the assistant's, with no calls";
+            return Err(Error::new("continue_final_message", expected));
+        }
         for (index, (message, answered)) in self.with_answered_calls().enumerate() {
             if message.role == Role::Tool && answered.is_none() && message.name.is_none() {
                 let found = message.tool_call_id.as_deref().unwrap_or_default();
@@ -253,7 +311,7 @@ impl Conversation {
         }
         let mut names = HashSet::new();
         for (index, tool) in self.tools.iter().enumerate() {
-            let field = |leaf: &str| format!("tools[{index}].function.{leaf}");
+            let field = |leaf: &str| tool.field(index, leaf);
             let name = tool.name.as_str();
             if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_char) {
                 let expected = format!("1 to {MAX_NAME_BYTES} letters, digits, `_`, `-` or `.`");
@@ -278,6 +336,10 @@ impl Conversation {
             _ => Ok(()),
         }
     }
+}
+
+fn can_continue(messages: &[Message]) -> bool {
+    messages.last().is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty())
 }
 
 /// Whether a function's name may hold this character.

@@ -10,7 +10,7 @@ use crate::grammar::Grammars;
 use crate::harmony::Harmony;
 use crate::reply::Syntax;
 use crate::template::Template;
-use crate::{Conversation, Error, Prepared, ReplyParser, Schemas};
+use crate::{Conversation, Error, Grammar, Prepared, ReplyParser, ResponseFormat, Schemas};
 
 /// Settings of a [`ChatFormat`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,7 +49,11 @@ impl ChatFormat {
             _ => Template::new(tokenizer.clone(), options.date)
                 .map(|template| Renderer::Template(Box::new(template))),
         };
-        Self { grammars: Grammars::new(tokenizer.clone()), tokenizer, renderer }
+        let syntax = match &renderer {
+            Ok(Renderer::Harmony(harmony)) => Syntax::Harmony(harmony.markers),
+            _ => Syntax::Plain,
+        };
+        Self { grammars: Grammars::new(tokenizer.clone(), syntax), tokenizer, renderer }
     }
 
     /// Prepares a chat request. This tokenises and may compile a grammar, so it can block.
@@ -88,7 +92,11 @@ impl ChatFormat {
         stops: &[String],
     ) -> Result<Prepared, Error> {
         let syntax = self.syntax(conversation)?;
-        let parser = ReplyParser::new(self.tokenizer.clone(), syntax, stops, true);
+        let mut parser =
+            ReplyParser::new(self.tokenizer.clone(), syntax, stops, !conversation.continues);
+        if conversation.continues {
+            parser.start_in_content();
+        }
         let constraint = self.grammars.constraint(conversation, syntax)?;
         let recall_at = self.recall_at(&prompt, last_turn_at);
         Ok(Prepared { prompt, recall_at, parser, sections: None, constraint })
@@ -138,8 +146,30 @@ impl ChatFormat {
         Prepared { prompt, recall_at, parser, sections, constraint: None }
     }
 
+    /// The schema that [`Self::constrain_completions`] will compile.
+    pub fn completion_schemas(&self, grammar: &Grammar) -> Result<Option<Schemas>, Error> {
+        Schemas::of(&completion(grammar), Syntax::Plain)
+    }
+
+    /// Makes plain completions follow a grammar.
+    pub fn constrain_completions<'a>(
+        &self,
+        completions: impl Iterator<Item = &'a mut Prepared>,
+        grammar: &Grammar,
+    ) -> Result<(), Error> {
+        let constraint = self.grammars.constraint(&completion(grammar), Syntax::Plain)?;
+        completions.for_each(|prepared| prepared.constraint.clone_from(&constraint));
+        Ok(())
+    }
+
     fn recall_at(&self, prompt: &[Token], last_turn_at: Option<usize>) -> usize {
         let after_bos = usize::from(prompt.first().copied() == self.tokenizer.bos());
         last_turn_at.unwrap_or(after_bos).min(prompt.len().saturating_sub(1))
     }
+}
+
+/// A conversation of no messages stands for a plain completion.
+fn completion(grammar: &Grammar) -> Conversation {
+    let response_format = ResponseFormat::Grammar(grammar.clone());
+    Conversation { response_format, ..Conversation::default() }
 }

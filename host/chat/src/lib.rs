@@ -17,10 +17,11 @@ mod template;
 
 pub use conversation::{
     Conversation, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice,
+    ToolInput,
 };
 pub use error::Error;
 pub use format::{ChatFormat, FormatOptions, Prompt};
-pub use grammar::Schemas;
+pub use grammar::{Grammar, Schemas};
 pub use prepared::Prepared;
 pub use reply::{Reply, ReplyParser};
 pub use slide::{TruncatedPrompt, Truncation};

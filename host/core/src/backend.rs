@@ -251,6 +251,11 @@ pub struct SamplingMetadata {
     pub min_p: f32,
     /// Fresh random bits.
     pub noise: u64,
+    /// Divides the positive logits of the tokens in [`Self::seen`], and multiplies their others.
+    /// It comes before the offsets.
+    pub repetition_penalty: f32,
+    /// A set of tokens, laid out as [`Self::mask`] is.
+    pub seen: Option<Arc<[u32]>>,
     /// Finite logit offsets, sorted by token, each token once.
     pub logit_bias: Option<Arc<[(Token, f32)]>>,
     /// [`ModelSpec::mask_words`] words; token `i` may be picked if bit `i % 32` of word `i / 32` is
@@ -274,6 +279,8 @@ impl Default for SamplingMetadata {
             top_p: 1.0,
             min_p: 0.0,
             noise: 0,
+            repetition_penalty: 1.0,
+            seen: None,
             logit_bias: None,
             mask: None,
         }

@@ -79,9 +79,17 @@ pub struct Recalled {
     pub features: Vec<Vec<f32>>,
 }
 
-/// Takes the result of a recall, on any thread: the picks as one text, or a message for the
-/// client. Dropping it counts as a failure.
-pub type RecallReply = Box<dyn FnOnce(Result<Recalled, String>) + Send>;
+/// Why a recall failed, as a message for the client.
+#[derive(Debug)]
+pub enum RecallFailure {
+    /// The store cannot be reached for now.
+    Unavailable(String),
+    /// Any other cause.
+    Other(String),
+}
+
+/// Takes the result of a recall, on any thread. Dropping it counts as a failure.
+pub type RecallReply = Box<dyn FnOnce(Result<Recalled, RecallFailure>) + Send>;
 
 /// One sequence's access to memory. Its methods must only hand work to another thread.
 pub trait Memory: Send {

@@ -14,6 +14,12 @@ use crate::simd::{Isa, Kernel, LANES, Simd};
 /// Samples from finite logits. [`SamplingMetadata::forced`] is left to the caller.
 pub(crate) fn sample(isa: Isa, logits: &[f32], sampling: &SamplingMetadata) -> Token {
     let mut scores = logits.to_vec();
+    let penalty = sampling.repetition_penalty;
+    for (scores, word) in scores.chunks_mut(32).zip(sampling.seen.as_deref().unwrap_or_default()) {
+        for (_, score) in scores.iter_mut().enumerate().filter(|(bit, _)| (word >> bit) & 1 == 1) {
+            *score = if *score > 0.0 { *score / penalty } else { *score * penalty };
+        }
+    }
     for &(token, bias) in sampling.logit_bias.as_deref().unwrap_or_default() {
         scores[token as usize] = (scores[token as usize] + bias).clamp(f32::MIN, f32::MAX);
     }

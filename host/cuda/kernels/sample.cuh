@@ -7,12 +7,13 @@ struct LogitBias {
 
 struct SamplingInfo {
     const LogitBias* logit_bias;
-    const u32* mask;
+    const u32 *mask, *seen;
     u64 noise;
     u32 bias_count;
     int forced;  // -1 to sample.
     float temperature, top_p, min_p;
     u32 top_k;
+    float repetition_penalty;
 
     DEVICE bool has_filters() const { return forced < 0 && temperature > 0.f && (top_k || top_p < 1.f || min_p > 0.f); }
 };

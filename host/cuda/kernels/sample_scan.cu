@@ -45,10 +45,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(SampleArgs args, u6
         float below = logits[i] - peak, share = __expf(below);
         total += share, weighted += share * below;
         float bias = sampling.bias_count ? logit_bias[i * THREADS + threadIdx.x] : 0.f;
-        float tempered = gains[i] == NEG_INF ? NEG_INF : (logits[i] + bias) * inverse;
+        u32 token = first + i * THREADS + threadIdx.x;
+        float logit = logits[i];
+        if (sampling.seen && sampling.seen[token / 32] >> token % 32 & 1)
+            logit = logit > 0.f ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+        float tempered = gains[i] == NEG_INF ? NEG_INF : (logit + bias) * inverse;
         if (sampling.has_filters()) args.tempered[row + i * THREADS] = tempered;
         tempered_peak = fmaxf(tempered_peak, tempered);
-        winner = max(winner, candidate(tempered + gains[i], first + i * THREADS + threadIdx.x));
+        winner = max(winner, candidate(tempered + gains[i], token));
     }
     Segment segment = {block_reduce(winner, Max(), 0ull), peak, block_reduce(total, Sum(), 0.f), block_reduce(weighted, Sum(), 0.f),
                        sampling.has_filters() ? block_reduce(tempered_peak, Max(), NEG_INF) : 0.f};

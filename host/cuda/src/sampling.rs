@@ -13,6 +13,7 @@ use crate::driver::{Address, Buffer, Gpu, Result};
 pub struct SamplingInfo {
     logit_bias: Address,
     mask: Address,
+    seen: Address,
     noise: u64,
     bias_count: u32,
     forced: i32,
@@ -20,6 +21,8 @@ pub struct SamplingInfo {
     top_p: f32,
     min_p: f32,
     top_k: u32,
+    repetition_penalty: f32,
+    padding: u32,
 }
 
 /// The last value sent. Holding the `Arc` keeps its address from being reused for another.
@@ -55,6 +58,7 @@ impl<T> DeviceCopy<T> {
 struct Lists {
     logit_bias: DeviceCopy<(Token, f32)>,
     mask: DeviceCopy<u32>,
+    seen: DeviceCopy<u32>,
 }
 
 impl Lists {
@@ -63,6 +67,7 @@ impl Lists {
         Ok(SamplingInfo {
             logit_bias: self.logit_bias.sync(gpu, bias, |&(id, bias)| [id, bias.to_bits()])?,
             mask: self.mask.sync(gpu, rules.mask.as_ref(), |&word| word)?,
+            seen: self.seen.sync(gpu, rules.seen.as_ref(), |&word| word)?,
             noise: rules.noise,
             bias_count: bias.map_or(0, |bias| bias.len() as u32),
             forced: rules.forced.map_or(-1, |token| token as i32),
@@ -70,6 +75,8 @@ impl Lists {
             top_p: rules.top_p,
             min_p: rules.min_p,
             top_k: rules.top_k,
+            repetition_penalty: rules.repetition_penalty,
+            padding: 0,
         })
     }
 }

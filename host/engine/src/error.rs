@@ -46,6 +46,9 @@ pub enum Error {
     /// A search of the memory failed.
     #[error("memory failed: {0}")]
     Memory(String),
+    /// The memory's store cannot be reached for now.
+    #[error("{0}")]
+    MemoryUnavailable(String),
     /// The client stopped reading without leaving.
     #[error("the client fell {0} tokens behind")]
     Stalled(usize),

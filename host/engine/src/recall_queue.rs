@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 
 use ws_core::Token;
-use ws_core::policy::{Memory, Recalled};
+use ws_core::policy::{Memory, RecallFailure, Recalled};
 
 use crate::channel::EngineCommand;
 use crate::{ControlHandle, Error};
 
-type Answer = Result<Recalled, String>;
+type Answer = Result<Recalled, RecallFailure>;
 
 /// Wakes the engine when a search is answered or abandoned. Fields drop in order, so the engine
 /// never wakes to a channel that is about to close.
@@ -80,7 +80,10 @@ impl RecallQueue {
     pub fn poll(&mut self, control: &ControlHandle, room: usize) -> Result<(), Error> {
         if let Some(awaited) = &self.awaited {
             let picks = match awaited.try_recv() {
-                Ok(answer) => answer.map_err(Error::Memory)?,
+                Ok(answer) => answer.map_err(|failure| match failure {
+                    RecallFailure::Unavailable(cause) => Error::MemoryUnavailable(cause),
+                    RecallFailure::Other(cause) => Error::Memory(cause),
+                })?,
                 Err(TryRecvError::Empty) => return Ok(()),
                 Err(TryRecvError::Disconnected) => {
                     return Err(Error::Memory("the search was abandoned".into()));

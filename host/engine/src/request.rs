@@ -23,6 +23,10 @@ pub struct SamplingParams {
     pub presence_penalty: f32,
     /// Subtracted from a token's logit for each time that it was generated.
     pub frequency_penalty: f32,
+    /// Scales down the logit of each token of the prompt and the reply; 1 does nothing.
+    pub repetition_penalty: f32,
+    /// No stop token is picked until the reply has this many others, unless a mask allows no more.
+    pub min_tokens: usize,
     /// Added to logits.
     pub logit_bias: Vec<(Token, f32)>,
 }
@@ -36,6 +40,8 @@ impl Default for SamplingParams {
             min_p: 0.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            min_tokens: 0,
             logit_bias: Vec::new(),
         }
     }

@@ -7,7 +7,7 @@ use ws_core::{SamplingMetadata, SplitMix64, Token};
 
 use crate::control::{Commands, Masks};
 use crate::logit_bias::LogitBias;
-use crate::{ControlHandle, Error, SamplingParams};
+use crate::{ControlHandle, Error, Request, SamplingParams};
 
 /// A grammar that allows more tokens than this is not asked whether it forces any.
 const NARROW_MASK: u32 = 32;
@@ -34,15 +34,13 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(
-        params: SamplingParams,
-        constraint: Option<Box<dyn Constraint>>,
-        control: &ControlHandle,
-    ) -> Self {
+    /// Takes the request's settings and grammar.
+    pub fn new(request: &mut Request) -> Self {
+        let control = &request.control;
         Self {
-            params,
-            constraint,
-            logit_bias: LogitBias::default(),
+            logit_bias: LogitBias::new(request),
+            params: std::mem::take(&mut request.sampling),
+            constraint: request.constraint.take(),
             masks: Masks::default(),
             mask_words: control.info().spec.mask_words(),
             temperature: None,
@@ -193,7 +191,7 @@ impl Sampler {
             }
             mask = Some(words.into());
         }
-        let SamplingParams { top_k, top_p, min_p, .. } = self.params;
+        let SamplingParams { top_k, top_p, min_p, repetition_penalty, .. } = self.params;
         let temperature = self.temperature.unwrap_or(self.params.temperature);
         Ok(SamplingMetadata {
             forced: None,
@@ -203,6 +201,8 @@ impl Sampler {
             top_p,
             min_p,
             noise: self.random.bits(),
+            repetition_penalty,
+            seen: self.logit_bias.seen(),
             logit_bias: self.logit_bias.sum(&self.params),
             mask,
         })

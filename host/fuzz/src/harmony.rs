@@ -38,7 +38,7 @@ fn markers(prompt: &[Token]) -> Vec<Token> {
 
 /// A conversation with a text in every place where a client can put one.
 fn agent_loop(text: impl Fn(usize) -> String) -> Conversation {
-    let call = ToolCall { id: "1".into(), name: text(0), arguments: text(1) };
+    let call = ToolCall { id: "1".into(), name: text(0), arguments: text(1), is_text: false };
     let mut conversation = question();
     conversation.messages = vec![
         Message::new(Role::System, text(2)),

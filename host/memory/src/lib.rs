@@ -33,5 +33,6 @@ pub use scope::Scope;
 pub use search::{Found, InMemoryStore, Presence, Query, Retriever};
 pub use settings::Settings;
 pub use store::{
-    Correction, ERASURE_PENDING, Imported, Namespace, Store, StoredResponse, Turn, UNFINISHED, WriteReport,
+    Correction, ERASURE_PENDING, Imported, Namespace, Store, StoredResponse, Turn, UNFINISHED,
+    WriteReport,
 };

@@ -17,6 +17,8 @@ pub struct SamplingDefaults {
     pub presence_penalty: f64,
     /// OpenAI's.
     pub frequency_penalty: f64,
+    /// transformers'.
+    pub repetition_penalty: f64,
 }
 
 impl Default for SamplingDefaults {
@@ -29,6 +31,7 @@ impl Default for SamplingDefaults {
             min_p: 0.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
         }
     }
 }
@@ -57,8 +60,6 @@ impl SamplingDefaults {
             }
             usable
         };
-        // The sampler has no such penalty, so any value but the neutral one is reported.
-        number(repetition_penalty, 1.0, 1.0);
         let plain = Self::default();
         Self {
             temperature: number(temperature, 0.0, 100.0).unwrap_or(plain.temperature),
@@ -70,6 +71,8 @@ impl SamplingDefaults {
                 .unwrap_or(plain.presence_penalty),
             frequency_penalty: number("frequency_penalty", -2.0, 2.0)
                 .unwrap_or(plain.frequency_penalty),
+            repetition_penalty: number(repetition_penalty, 0.1, 10.0)
+                .unwrap_or(plain.repetition_penalty),
         }
     }
 }

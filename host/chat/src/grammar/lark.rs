@@ -3,21 +3,24 @@
 use serde_json::Value;
 use ws_tokenizer::Tokenizer;
 
+use crate::Tool;
 use crate::harmony::Markers;
-use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax};
+use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax, text_call_head};
 
 /// The name of the answer's schema.
 pub(super) const ANSWER: &str = "answer_schema";
 
-/// The name of the schema for the function at this index in [`ReplyShape::functions`].
+/// The name of the schema for the tool at this index in [`ReplyShape::tools`].
 pub(super) fn arguments_name(index: usize) -> String {
     format!("arguments_{index}")
 }
 
 /// What a reply may consist of.
 pub(super) struct ReplyShape<'a> {
-    /// The names of the functions that may be called.
-    pub functions: Vec<&'a str>,
+    /// The tools that may be called.
+    pub tools: Vec<&'a Tool>,
+    /// False for a plain completion, in which a first space would show.
+    pub starts_text: bool,
     pub must_call: bool,
     /// Whether an answer is any text, rather than JSON.
     pub free_answer: bool,
@@ -28,7 +31,7 @@ impl ReplyShape<'_> {
         let mut rules = match syntax {
             Syntax::Harmony(markers) => self.harmony(markers),
             Syntax::Tagged(rules) => self.tagged(rules.several, tokenizer),
-            Syntax::Plain => vec![format!("start: {} @{ANSWER}", added_space(tokenizer))],
+            Syntax::Plain => vec![format!("start: {} @{ANSWER}", self.added_space(tokenizer))],
         };
         rules.push("TEXT: /(?s:.*)/\n".to_owned());
         rules.join("\n")
@@ -51,7 +54,7 @@ impl ReplyShape<'_> {
                 format!(r#"{channel} "final" as_json? {message} @{ANSWER}"#)
             });
         }
-        if !self.functions.is_empty() {
+        if !self.tools.is_empty() {
             // A preamble is content, so it can only stand where content is free.
             let has_preamble = self.free_answer && !self.must_call;
             endings.push(if has_preamble {
@@ -59,12 +62,14 @@ impl ReplyShape<'_> {
             } else {
                 "call".to_owned()
             });
-            rules.push(self.call_rule(|name, arguments| {
-                let to = format!("to=functions.{name}");
+            let calls = self.calls(|tool, arguments| {
+                let to = format!("to=functions.{}", tool.name);
+                let kind = if tool.takes_text() { "" } else { "as_json?" };
                 let first = format!(r#"" {to}" {channel} "commentary""#);
                 let last = format!(r#"{channel} "commentary {to}""#);
-                format!("({first} | {last}) as_json? {message} @{arguments}")
-            }));
+                format!("({first} | {last}) {kind} {message} @{arguments}")
+            });
+            rules.push(format!("call: {calls}"));
         }
         rules.push(format!("start: {} ({})", optional_message("analysis"), endings.join(" | ")));
         rules
@@ -75,37 +80,41 @@ impl ReplyShape<'_> {
         let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| {
             tokenizer.special(tag).map_or_else(|| literal(tag), |token| format!("<[{token}]>"))
         });
-        let more = if several { format!(r#"("\n" {open} call)*"#) } else { String::new() };
-        let space = added_space(tokenizer);
-        let mut rules = vec![self.call_rule(|name, arguments| {
-            let head = literal(&format!("\n{{\"name\": \"{name}\", \"arguments\": "));
-            format!(r#"{head} @{arguments} "}}\n" {close}"#)
-        })];
+        let more = if several { format!(r#"("\n" {open} call)?"#) } else { String::new() };
+        let space = self.added_space(tokenizer);
+        let calls = self.calls(|tool, arguments| {
+            if tool.takes_text() {
+                return format!("{} @{arguments} {close}?", literal(&text_call_head(&tool.name)));
+            }
+            let head = literal(&format!("\n{{\"name\": \"{}\", \"arguments\": ", tool.name));
+            format!(r#"{head} @{arguments} "}}\n" {close} {more}"#)
+        });
+        let mut rules = vec![format!("call: {calls}")];
         if self.must_call {
-            rules.push(format!("start: {space} {open} call {more}"));
+            rules.push(format!("start: {space} {open} call"));
         } else if self.free_answer {
             // A lazy rule ends at the first tag, where a greedy one would take it for more text.
             let lazy = if tokenizer.special(CALL_OPEN).is_some() { "" } else { "[lazy]" };
             rules.push(format!("opening{lazy}: TEXT {open}"));
-            rules.push(format!("start: TEXT | opening call {more}"));
+            rules.push("start: TEXT | opening call".to_owned());
         } else {
-            rules.push(format!("start: {space} (@{ANSWER} | {open} call {more})"));
+            rules.push(format!("start: {space} (@{ANSWER} | {open} call)"));
         }
         rules
     }
 
-    /// One alternative for each function, written from its name and its schema's.
-    fn call_rule(&self, write: impl Fn(&str, &str) -> String) -> String {
-        let functions = self.functions.iter().enumerate();
+    /// One alternative for each tool, written from it and its schema's name.
+    fn calls(&self, write: impl Fn(&Tool, &str) -> String) -> String {
+        let tools = self.tools.iter().enumerate();
         let calls: Vec<String> =
-            functions.map(|(index, name)| write(name, &arguments_name(index))).collect();
-        format!("call: {}", calls.join(" | "))
+            tools.map(|(index, tool)| write(tool, &arguments_name(index))).collect();
+        calls.join(" | ")
     }
-}
 
-/// SentencePiece starts a text with a space, which the reply does not show.
-fn added_space(tokenizer: &Tokenizer) -> &'static str {
-    if tokenizer.adds_leading_space() { r#"" "?"# } else { "" }
+    /// SentencePiece starts a text with a space, which the reply does not show.
+    fn added_space(&self, tokenizer: &Tokenizer) -> &'static str {
+        if self.starts_text && tokenizer.adds_leading_space() { r#"" "?"# } else { "" }
+    }
 }
 
 fn literal(text: &str) -> String {

@@ -1,6 +1,7 @@
 //! Structured output: schemas and forced calls as llguidance grammars.
 
 mod constraint;
+mod gbnf;
 mod lark;
 mod schema;
 mod vocabulary;
@@ -17,6 +18,7 @@ use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
 use self::lark::ReplyShape;
+pub use self::schema::Grammar;
 use self::schema::{MAX_OPTIONAL, Schema};
 use self::vocabulary::Vocabulary;
 use crate::reply::Syntax;
@@ -28,13 +30,15 @@ const TRIAL_STACK_BYTES: usize = 32 << 20;
 /// Compiles the grammars of one model.
 pub(crate) struct Grammars {
     tokenizer: Arc<Tokenizer>,
+    /// How the model writes a chat's reply.
+    syntax: Syntax,
     /// Holds the token trie, which only a request with a grammar needs.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
 impl Grammars {
-    pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
-        Self { tokenizer, factory: OnceLock::new() }
+    pub fn new(tokenizer: Arc<Tokenizer>, syntax: Syntax) -> Self {
+        Self { tokenizer, syntax, factory: OnceLock::new() }
     }
 
     /// Compiles the reply's grammar; none if the reply is unconstrained.
@@ -45,12 +49,14 @@ impl Grammars {
     ) -> Result<Option<ReplyConstraint>, Error> {
         let Some(schemas) = Schemas::of(conversation, syntax)? else { return Ok(None) };
         let shape = ReplyShape {
-            functions: callable(conversation).map(|(_, tool)| tool.name.as_str()).collect(),
+            tools: callable(conversation).map(|(_, tool)| tool).collect(),
+            starts_text: !conversation.messages.is_empty(),
             must_call: conversation.must_call(),
             free_answer: conversation.response_format == ResponseFormat::Text,
         };
         let stop_tokens = syntax.stop_tokens(&self.tokenizer);
-        let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer, &stop_tokens));
+        let build = || build_factory(&self.tokenizer, &self.syntax.stop_tokens(&self.tokenizer));
+        let factory = self.factory.get_or_init(build);
         let factory = factory.as_ref().map_err(|cause| Error::new(&schemas.field, cause))?;
         let lark = shape.lark(syntax, &self.tokenizer);
         let matcher = schemas.compile(factory, lark, 2 * TRIAL_STACK_BYTES)?;
@@ -74,6 +80,10 @@ impl Schemas {
     /// Collects the request's schemas; none if the reply is unconstrained.
     pub(crate) fn of(conversation: &Conversation, syntax: Syntax) -> Result<Option<Self>, Error> {
         let Some(field) = constraining_field(conversation, syntax) else { return Ok(None) };
+        if conversation.continues {
+            let problem = format!("a message cannot be continued under the grammar for `{field}`");
+            return Err(Error::new("continue_final_message", problem));
+        }
         let mut schemas = Vec::new();
         for (index, tool) in callable(conversation) {
             schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
@@ -107,10 +117,17 @@ impl Schemas {
             compile(factory, grammars).map_err(|cause| {
                 // The compiler does not say which schema it failed on.
                 let alone = self.schemas.iter().find_map(|schema| {
-                    Some((&schema.field, compile(factory, vec![schema.grammar.clone()]).err()?))
+                    Some((schema, compile(factory, vec![schema.grammar.clone()]).err()?))
                 });
-                let (field, cause) = alone.unwrap_or((&self.field, cause));
-                Error::new(field, format!("the schema cannot be enforced: {cause}"))
+                let (field, what, cause) =
+                    alone.map_or((&self.field, "schema", cause), |(it, cause)| {
+                        (
+                            &it.field,
+                            it.grammar.lark_grammar.as_ref().map_or("schema", |_| "grammar"),
+                            cause,
+                        )
+                    });
+                Error::new(field, format!("the {what} cannot be enforced: {cause}"))
             })
         };
         thread::scope(|scope| {
@@ -134,10 +151,14 @@ fn callable(conversation: &Conversation) -> impl Iterator<Item = (usize, &Tool)>
 fn constraining_field(conversation: &Conversation, syntax: Syntax) -> Option<&'static str> {
     // Earlier calls tempt a Harmony model to call again, even with no tools in its prompt.
     let must_not_call = conversation.tool_choice == ToolChoice::None
+        && !conversation.continues
         && matches!(syntax, Syntax::Harmony(_))
         && conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
-    if conversation.must_call() || conversation.offered_tools().iter().any(|tool| tool.strict) {
+    let is_strict = |tool: &Tool| tool.strict || tool.takes_text();
+    if conversation.must_call() || conversation.offered_tools().iter().any(is_strict) {
         Some("tools")
+    } else if matches!(conversation.response_format, ResponseFormat::Grammar(_)) {
+        Some("structured_outputs")
     } else if conversation.response_format != ResponseFormat::Text {
         Some("response_format")
     } else {

@@ -1,12 +1,14 @@
-//! The client's schemas, made ready for the grammar compiler.
+//! The client's schemas and grammars, made ready for the grammar compiler.
 
 use std::collections::HashSet;
 
 use llguidance::api::GrammarWithLexer;
+use llguidance::regex_to_lark;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, ResponseFormat, Tool};
+use super::gbnf;
+use crate::{Error, ResponseFormat, Tool, ToolInput};
 
 const MAX_SCHEMA_BYTES: usize = 256 * 1024;
 /// Any of an object's optional properties may come next, so a step's work grows with their number.
@@ -17,6 +19,28 @@ const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 /// Keywords by which an object can need properties that it does not list.
 const EXTENDING_KEYWORDS: [&str; 6] =
     ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
+
+/// The texts that are allowed somewhere.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Grammar {
+    /// JSON that fits this schema.
+    Json(Value),
+    /// One of these.
+    Choice(Vec<String>),
+    /// Those that match this whole, in the syntax of Rust's `regex`.
+    Regex(String),
+    /// Rules in llguidance's Lark, from `start`.
+    Lark(String),
+    /// Rules in llama.cpp's GBNF, from `root`.
+    Gbnf(String),
+}
+
+impl Grammar {
+    /// Rules in either notation.
+    pub fn of_rules(rules: String) -> Self {
+        if gbnf::has_root(&rules) { Self::Gbnf(rules) } else { Self::Lark(rules) }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Schema {
@@ -31,6 +55,16 @@ impl Schema {
         let field = "response_format.json_schema.schema";
         let schema = match format {
             ResponseFormat::Text => return Ok(None),
+            ResponseFormat::Grammar(grammar) => {
+                let leaf = match grammar {
+                    Grammar::Json(_) => "json",
+                    Grammar::Choice(_) => "choice",
+                    Grammar::Regex(_) => "regex",
+                    Grammar::Lark(_) | Grammar::Gbnf(_) => "grammar",
+                };
+                return Self::of(name.into(), format!("structured_outputs.{leaf}"), grammar)
+                    .map(Some);
+            }
             ResponseFormat::JsonObject => Map::from_iter([("type".to_owned(), json!("object"))]),
             ResponseFormat::JsonSchema { schema: Value::Bool(true), .. } => Map::new(),
             ResponseFormat::JsonSchema { schema, .. } => schema
@@ -41,9 +75,41 @@ impl Schema {
         Self::new(name.to_owned(), field.to_owned(), schema, true).map(Some)
     }
 
+    fn of(name: String, field: String, grammar: &Grammar) -> Result<Self, Error> {
+        let lark = match grammar {
+            Grammar::Json(Value::Object(schema)) => {
+                return Self::new(name, field, schema.clone(), true);
+            }
+            Grammar::Json(_) => return Err(Error::new(field, "expected a JSON schema object")),
+            Grammar::Choice(texts) if texts.is_empty() => {
+                return Err(Error::new(field, "expected at least one choice, found none"));
+            }
+            Grammar::Choice(texts) => {
+                let literals: Vec<String> =
+                    texts.iter().map(|text| json!(text).to_string()).collect();
+                format!("start: CHOICE\nCHOICE: {}\n", literals.join(" | "))
+            }
+            Grammar::Regex(pattern) => {
+                format!("start: /{}/\n", regex_to_lark(unanchored(pattern), ""))
+            }
+            Grammar::Lark(rules) => rules.clone(),
+            Grammar::Gbnf(rules) => {
+                gbnf::to_lark(rules).map_err(|cause| Error::new(&field, cause))?
+            }
+        };
+        Ok(Self {
+            field,
+            grammar: GrammarWithLexer { name: Some(name), ..GrammarWithLexer::from_lark(lark) },
+        })
+    }
+
     /// The arguments of the request's tool at `index`: an object, with only the listed properties
     /// unless the schema provides for others.
     pub fn arguments(name: String, index: usize, tool: &Tool) -> Result<Self, Error> {
+        if let ToolInput::Text(grammar) = &tool.input {
+            let any = Grammar::Regex("(?s:.+)".into());
+            return Self::of(name, tool.field(index, "format"), grammar.as_ref().unwrap_or(&any));
+        }
         let given = tool.parameters.as_ref().unwrap_or(&Value::Null);
         let mut schema = given.as_object().cloned().unwrap_or_default();
         let mut required =
@@ -54,7 +120,7 @@ impl Schema {
         if lists_all {
             schema.entry("additionalProperties").or_insert(Value::Bool(false));
         }
-        let field = format!("tools[{index}].function.parameters");
+        let field = tool.field(index, "parameters");
         // The reply parser takes a string for encoded arguments, and would send it without quotes.
         let kind = schema.entry("type").or_insert_with(|| json!("object"));
         if *kind == "string" || kind.as_array().is_some_and(|all| all.contains(&json!("string"))) {
@@ -91,6 +157,14 @@ impl Schema {
             GrammarWithLexer { name: Some(name), json_schema: Some(schema), lark_grammar: None };
         Ok(Self { field, grammar })
     }
+}
+
+/// A pattern without the `^` and `$` around it, which the compiler refuses.
+fn unanchored(pattern: &str) -> &str {
+    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+    let is_unescaped =
+        |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
+    pattern.strip_suffix('$').filter(is_unescaped).unwrap_or(pattern)
 }
 
 /// The most optional properties that any one object of a schema lists.

@@ -4,6 +4,8 @@ use crate::conversation::is_name_char;
 
 const CHANNELS: [&str; 3] = ["analysis", "commentary", "final"];
 const OTHER_WORDS: [&str; 2] = ["assistant", "json"];
+/// Tools that gpt-oss knows from its training. No client declares them.
+const BUILT_IN_TOOLS: [&str; 3] = ["browser", "python", "container"];
 const RECIPIENT: &str = "to=";
 
 /// What a header's words say. Its markers have been replaced by spaces.
@@ -12,6 +14,8 @@ pub(super) struct Header<'a> {
     pub channel: Option<&'static str>,
     /// The function that the message is sent to.
     pub function: Option<&'a str>,
+    /// Whether it is sent to a built-in tool instead.
+    pub is_to_built_in: bool,
     /// The text from the first word that is not a header's.
     pub rest: &'a str,
 }
@@ -49,7 +53,10 @@ impl<'a> Header<'a> {
                 let length = after.find(|next| !is_name_char(next)).unwrap_or(after.len());
                 let (recipient, rest) = after.split_at(length);
                 let name = recipient.strip_prefix("functions.").unwrap_or(recipient);
-                if !name.is_empty() && !matches!(recipient, "assistant" | "user" | "all") {
+                let family = recipient.split('.').next().unwrap_or_default();
+                if BUILT_IN_TOOLS.contains(&family) {
+                    self.is_to_built_in = true;
+                } else if !name.is_empty() && !matches!(recipient, "assistant" | "user" | "all") {
                     self.function = self.function.or(Some(name));
                 }
                 self.rest = rest;

@@ -126,6 +126,7 @@ impl HarmonyParser {
                 Section::Call(self.calls - 1)
             }
             (None, Some("analysis")) => Section::Reasoning,
+            (None, _) if header.is_to_built_in => Section::Reasoning,
             // The answer, a preamble, or text on no known channel.
             (None, _) => Section::Content,
         });

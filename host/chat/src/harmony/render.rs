@@ -37,7 +37,7 @@ impl Harmony {
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
         let messages = &conversation.messages;
         let leading = messages.iter().take_while(|message| message.role.is_instruction()).count();
-        let last_answer = messages
+        let last_answer = messages[..messages.len() - usize::from(conversation.continues)]
             .iter()
             .rposition(|message| message.role == Role::Assistant && message.tool_calls.is_empty());
 
@@ -82,7 +82,12 @@ impl Harmony {
                 last_turn_at = Some(prompt.body_at);
             }
         }
-        prompt.header(MessageHeader::by("assistant"))?;
+        if conversation.continues {
+            // The last message stays open.
+            prompt.tokens.pop();
+        } else {
+            prompt.header(MessageHeader::by("assistant"))?;
+        }
         Ok((prompt.tokens, last_turn_at))
     }
 
@@ -176,9 +181,11 @@ impl PromptWriter<'_> {
                 recipient: Some(&recipient),
                 ..MessageHeader::on("commentary")
             })?;
-            self.text(" ")?;
-            self.tokens.push(markers.constrain);
-            self.text("json")?;
+            if !call.is_text {
+                self.text(" ")?;
+                self.tokens.push(markers.constrain);
+                self.text("json")?;
+            }
             self.body(&call.arguments, markers.call)?;
         }
         Ok(())

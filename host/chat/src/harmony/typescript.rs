@@ -10,9 +10,10 @@ use crate::Tool;
 pub(super) fn namespace(tools: &[Tool]) -> String {
     let mut text = "namespace functions {\n\n".to_owned();
     for tool in tools {
-        text += &comment(tool.description.as_deref().unwrap_or_default());
-        let parameter =
-            tool.parameters.as_ref().map(|schema| format!("_: {}", type_of(schema, "")));
+        text += &comment(&tool.explanation().unwrap_or_default());
+        let kind = tool.parameters.as_ref().map(|schema| type_of(schema, ""));
+        let kind = if tool.takes_text() { Some("string".to_owned()) } else { kind };
+        let parameter = kind.map(|kind| format!("_: {kind}"));
         text += &format!("type {} = ({}) => any;\n\n", tool.name, parameter.unwrap_or_default());
     }
     text + "} // namespace functions"

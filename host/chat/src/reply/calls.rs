@@ -9,6 +9,14 @@ use crate::deltas::Deltas;
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 
+/// What comes between the opening tag and a tool's input, if that is text. The input runs to the end
+/// of the turn, so it may hold any tag.
+pub(crate) fn text_call_head(name: &str) -> String {
+    format!("\n{{\"name\": \"{name}\", \"{TEXT_KEY}\":\n")
+}
+
+const TEXT_KEY: &str = "input";
+
 /// Where calls may stand in a reply.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct CallRules {
@@ -16,6 +24,8 @@ pub(crate) struct CallRules {
     pub several: bool,
     /// Whether a call may follow content. False for a JSON answer, whose strings may contain a tag.
     pub after_text: bool,
+    /// Whether any tool takes text.
+    pub with_text: bool,
 }
 
 /// Splits text into content and calls. Whitespace around a call belongs to neither.
@@ -91,7 +101,8 @@ impl CallParser {
             self.tag.clear();
             self.stopped = self.calls > 0 && !self.rules.several;
             let index = self.calls;
-            self.open = (!self.stopped).then(|| OpenCall { index, ..OpenCall::default() });
+            let call = OpenCall { index, may_be_text: self.rules.with_text, ..OpenCall::default() };
+            self.open = (!self.stopped).then_some(call);
         } else if self.after_call && self.tag == CALL_CLOSE {
             self.tag.clear();
         } else if !((may_open && CALL_OPEN.starts_with(&self.tag))
@@ -120,6 +131,9 @@ impl CallParser {
 
     fn close(&mut self, out: &mut Deltas) {
         let Some(call) = self.open.take() else { return };
+        if let Some(held) = call.held.as_deref().filter(|held| *held != CALL_CLOSE) {
+            out.text(Section::Call(call.index), held);
+        }
         if call.named {
             if !call.sent_arguments {
                 out.text(Section::Call(call.index), "{}");
@@ -160,10 +174,26 @@ struct OpenCall {
     waiting: Option<String>,
     streaming: bool,
     sent_arguments: bool,
+    may_be_text: bool,
+    /// Within an input that is text: its end, as far as that looks like the closing tag.
+    held: Option<String>,
 }
 
 impl OpenCall {
     fn push(&mut self, character: char, out: &mut Deltas) -> Progress {
+        if let Some(held) = &mut self.held {
+            held.push(character);
+            if !CALL_CLOSE.starts_with(held.as_str()) {
+                let kept = held.split_off(held.len() - usize::from(character == '<'));
+                out.text(Section::Call(self.index), &std::mem::replace(held, kept));
+            }
+            return Progress::Open;
+        }
+        let is_at_input = self.key.as_deref() == Some(TEXT_KEY) && self.item == self.raw.len();
+        if self.may_be_text && self.named && is_at_input && character == '\n' {
+            (self.held, self.streaming, self.sent_arguments) = (Some(String::new()), true, true);
+            return Progress::Open;
+        }
         let mut progress = Progress::Open;
         let next = self.raw.len() + character.len_utf8();
         if self.in_string {

@@ -6,7 +6,7 @@ mod rewind;
 mod stops;
 mod utf8;
 
-pub(crate) use calls::{CALL_CLOSE, CALL_OPEN, CallRules};
+pub(crate) use calls::{CALL_CLOSE, CALL_OPEN, CallRules, text_call_head};
 pub use parser::ReplyParser;
 pub(crate) use parser::Syntax;
 pub(crate) use rewind::RewindableParser;
@@ -58,9 +58,9 @@ impl From<Reply> for ws_core::policy::Message {
 impl From<&ws_core::policy::Message> for Reply {
     fn from(message: &ws_core::policy::Message) -> Self {
         let calls = message.calls.iter().map(|(name, arguments)| ToolCall {
-            id: String::new(),
             name: name.to_string(),
             arguments: arguments.to_string(),
+            ..ToolCall::default()
         });
         let reasoning = message.reasoning.clone().unwrap_or_default();
         Self { reasoning, content: message.text.clone(), calls: calls.collect() }

@@ -110,6 +110,13 @@ impl ReplyParser {
         }
     }
 
+    /// For a prompt that ends inside the answer.
+    pub(crate) fn start_in_content(&mut self) {
+        if let SectionParser::Harmony(parser) = &mut self.sections {
+            parser.treat_header_as_text(&mut Deltas::default());
+        }
+    }
+
     /// Takes the next token, one that ends the turn included. Tokens are ignored once
     /// [`Self::stopped`] is true.
     pub fn push(&mut self, token: Token) -> Vec<Delta> {

@@ -2,7 +2,7 @@
 
 use super::pyjson::Style;
 use super::{call_json, function_json};
-use crate::reply::{CALL_CLOSE, CALL_OPEN};
+use crate::reply::{CALL_CLOSE, CALL_OPEN, text_call_head};
 use crate::{Conversation, Message, Role, Tool};
 
 const HOW_TO_CALL: &str = r#"You can call functions.
@@ -43,12 +43,8 @@ pub(super) fn rewrite(conversation: &Conversation, supports_system: bool) -> Vec
                 _ => messages.push(Message::new(Role::User, result)),
             }
         } else {
-            let mut message = message.clone();
-            for call in std::mem::take(&mut message.tool_calls) {
-                let json = Style::default().dump(&call_json(&call));
-                append(&mut message.content, "\n", &format!("{CALL_OPEN}\n{json}\n{CALL_CLOSE}"));
-            }
-            messages.push(message);
+            let content = with_calls(message);
+            messages.push(Message { content, tool_calls: Vec::new(), ..message.clone() });
         }
         after_result = message.role == Role::Tool;
     }
@@ -68,6 +64,19 @@ pub(super) fn rewrite(conversation: &Conversation, supports_system: bool) -> Vec
         messages.insert(0, Message::new(Role::System, tool_prompt));
     }
     messages
+}
+
+/// A message's content, and then its calls as the model would write them.
+pub(super) fn with_calls(message: &Message) -> String {
+    let mut content = message.content.clone();
+    for call in &message.tool_calls {
+        let body = match call.is_text {
+            true => text_call_head(&call.name) + &call.arguments,
+            false => format!("\n{}\n", Style::default().dump(&call_json(call))),
+        };
+        append(&mut content, "\n", &format!("{CALL_OPEN}{body}{CALL_CLOSE}"));
+    }
+    content
 }
 
 fn tool_prompt(tools: &[Tool]) -> String {

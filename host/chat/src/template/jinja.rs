@@ -41,13 +41,18 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    /// `tools` is null if there are none.
+    /// `tools` is null if there are none. `variables` is an object, whose members cannot replace
+    /// the others.
     pub fn render(
         &self,
         messages: serde_json::Value,
         tools: serde_json::Value,
+        variables: serde_json::Value,
+        opens_reply: bool,
     ) -> Result<String, Error> {
-        let mut context = json!({"documents": null, "add_generation_prompt": true});
+        let mut context = variables;
+        context["documents"] = context["documents"].take();
+        context["add_generation_prompt"] = json!(opens_reply);
         context["messages"] = messages;
         context["tools"] = tools;
         self.0.get_template(NAME)?.render(context)

@@ -17,6 +17,9 @@ use self::markup::Markup;
 use crate::reply::{CALL_OPEN, CallRules, Syntax};
 use crate::{Conversation, Error, Message, ResponseFormat, Role, Tool, ToolCall};
 
+/// Marks where a message that is continued ends. The space shows whether the template trims it.
+const CONTINUE_HERE: &str = "CONTINUE_FROM_HERE ";
+
 pub(crate) struct Template {
     tokenizer: Arc<Tokenizer>,
     jinja: Jinja,
@@ -40,8 +43,9 @@ impl Template {
         })?;
         let probe =
             json!([{"role": "system", "content": "PROBE"}, {"role": "user", "content": "?"}]);
-        let supports_system =
-            jinja.render(probe, Value::Null).is_ok_and(|text| text.contains("PROBE"));
+        let supports_system = jinja
+            .render(probe, Value::Null, json!({}), true)
+            .is_ok_and(|text| text.contains("PROBE"));
         let markup = Markup::new(tokenizer.specials());
         Ok(Self { tokenizer, jinja, markup, supports_tools, supports_system })
     }
@@ -74,11 +78,29 @@ impl Template {
             rewritten = generic::rewrite(conversation, self.supports_system);
             (&rewritten, Value::Null)
         };
-        let messages = messages.iter().map(|message| self.message_json(message)).collect();
-        self.jinja.render(messages, self.markup.escape_json(tools)).map_err(|error| {
+        let mut messages: Vec<Value> = messages.iter().map(|it| self.message_json(it)).collect();
+        if let Some(Value::String(content)) =
+            messages.last_mut().filter(|_| conversation.continues).map(|last| &mut last["content"])
+        {
+            content.push_str(CONTINUE_HERE);
+        }
+        let [tools, variables] = [tools, conversation.template_variables.clone().into()]
+            .map(|value| self.markup.escape_json(value));
+        let text = self.jinja.render(messages.into(), tools, variables, !conversation.continues);
+        let text = text.map_err(|error| {
             let cause = markup::unescape(&error.to_string());
             Error::new("messages", format!("the model's chat template refused them: {cause}"))
-        })
+        })?;
+        if !conversation.continues {
+            return Ok(text);
+        }
+        let (kept, rest) = text.rsplit_once(CONTINUE_HERE.trim_end()).ok_or_else(|| {
+            Error::new(
+                "continue_final_message",
+                "the model's chat template leaves that message out",
+            )
+        })?;
+        Ok(if rest.starts_with(' ') { kept } else { kept.trim_end() }.to_owned())
     }
 
     /// The rendered text from the last turn's content on. A template may trim, quote or wrap
@@ -105,13 +127,17 @@ impl Template {
         Syntax::Tagged(CallRules {
             several: conversation.may_call_several(),
             after_text: conversation.response_format == ResponseFormat::Text,
+            with_text: conversation.offered_tools().iter().any(Tool::takes_text),
         })
     }
 
     /// A message as transformers takes it, with all of the client's text escaped.
     fn message_json(&self, message: &Message) -> Value {
         let role = if message.role == Role::Developer { Role::System } else { message.role };
-        let mut object = json!({"role": role.name(), "content": message.content});
+        // A template can write only calls whose arguments are JSON.
+        let as_text = message.tool_calls.iter().any(|call| call.is_text);
+        let content = if as_text { generic::with_calls(message) } else { message.content.clone() };
+        let mut object = json!({"role": role.name(), "content": content});
         for (key, text) in [
             ("name", &message.name),
             ("reasoning_content", &message.reasoning),
@@ -121,7 +147,7 @@ impl Template {
                 object[key] = json!(text);
             }
         }
-        if !message.tool_calls.is_empty() {
+        if !(as_text || message.tool_calls.is_empty()) {
             let calls = message.tool_calls.iter();
             object["tool_calls"] = calls
                 .map(|call| json!({"id": call.id, "type": "function", "function": call_json(call)}))
@@ -149,7 +175,7 @@ fn tool_json(tool: &Tool) -> Value {
 
 fn function_json(tool: &Tool) -> Value {
     let mut function = json!({"name": tool.name});
-    if let Some(description) = &tool.description {
+    if let Some(description) = tool.explanation() {
         function["description"] = json!(description);
     }
     if let Some(parameters) = &tool.parameters {

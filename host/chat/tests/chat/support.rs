@@ -97,6 +97,7 @@ pub fn read(prepared: &Prepared, tokens: &[Token]) -> Reply {
 
 pub fn reply(reasoning: &str, content: &str, calls: &[(&str, &str)]) -> Reply {
     let calls = calls.iter().map(|&(name, arguments)| ToolCall {
+        is_text: false,
         id: String::new(),
         name: name.to_owned(),
         arguments: arguments.to_owned(),
@@ -119,8 +120,12 @@ pub fn ask_tide() -> Conversation {
 /// That question, a call with reasoning and a preamble, and its result.
 pub fn tide_loop(result: &str) -> Conversation {
     let mut conversation = ask_tide();
-    let call =
-        ToolCall { id: "c1".to_owned(), name: "tide".to_owned(), arguments: OBAN.to_owned() };
+    let call = ToolCall {
+        id: "c1".to_owned(),
+        name: "tide".to_owned(),
+        arguments: OBAN.to_owned(),
+        is_text: false,
+    };
     conversation.messages.extend([
         Message {
             reasoning: Some("Use the tool.".to_owned()),

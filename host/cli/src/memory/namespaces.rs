@@ -26,7 +26,7 @@ fn open(config: &Config) -> Result<Store> {
 
 /// The store, unless opening it would create it.
 pub fn existing(config: &Config) -> Result<Option<Store>> {
-    config.memory_file().exists().then(|| open(config)).transpose()
+    (config.memory.url.is_some() || config.memory_file().exists()).then(|| open(config)).transpose()
 }
 
 /// One owner's part of the store.
@@ -45,11 +45,8 @@ impl OwnerStore {
     }
 
     fn not_found(&self, what: &str) -> String {
-        let (file, whose) = (self.config.memory_file(), owners::describe(&self.owner));
-        format!(
-            "{} has no {what} for {whose}; `ws-host memory owners` lists who has any",
-            file.display()
-        )
+        let (place, whose) = (self.config.memory_place(), owners::describe(&self.owner));
+        format!("{place} has no {what} for {whose}; `ws-host memory owners` lists who has any")
     }
 
     pub fn namespaces(&self, json: bool) -> Result<()> {
@@ -118,9 +115,9 @@ impl OwnerStore {
         };
         let count = match file {
             Some(file) => {
-                let database = self.config.memory_file().canonicalize()?;
+                let database = self.config.memory_file().canonicalize().ok();
                 ensure!(
-                    !file.canonicalize().is_ok_and(|file| file == database),
+                    !file.canonicalize().is_ok_and(|file| Some(file) == database),
                     "--out: expected a file for the export, found the database itself"
                 );
                 replace(file, write).with_context(|| format!("cannot write {}", file.display()))?

@@ -120,7 +120,7 @@ pub fn list(config: &Config, json: bool) -> Result<()> {
     if json {
         writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?;
     } else if rows.is_empty() {
-        eprintln!("{} has no namespaces", config.memory_file().display());
+        eprintln!("{} has no namespaces", config.memory_place());
     } else {
         let width = rows.iter().map(|row| row.owner.len()).fold(5, usize::max);
         writeln!(out, "{:width$}  NAMESPACES  EPISODES  IN THE SETTINGS", "OWNER")?;

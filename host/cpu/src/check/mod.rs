@@ -124,7 +124,7 @@ pub(crate) fn sampling(spec: &ModelSpec, sampling: &SamplingMetadata) -> Result<
     let logit_bias = sampling.logit_bias.as_deref().unwrap_or_default();
     let mut named = logit_bias.iter().map(|&(id, _)| id).chain(sampling.forced);
     named.try_for_each(|id| token(spec, id))?;
-    if let Some(mask) = &sampling.mask {
+    for mask in sampling.mask.iter().chain(&sampling.seen) {
         let (words, found) = (spec.mask_words(), mask.len());
         require!(found == words, "expected a mask of {words} words, found {found}");
     }

@@ -100,6 +100,7 @@ impl Sequence {
         engine: Sender<EngineCommand>,
     ) -> (Self, Option<Search>) {
         let lookahead = Lookahead::new(&mut request, options);
+        let sampler = Sampler::new(&mut request);
         let Request { prompt, cache_scope, recall_at, control, gate, controllers, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
@@ -131,7 +132,7 @@ impl Sequence {
             is_stopped_by_guard: false,
             has_followers: false,
             guests: Guests { gate, controllers },
-            sampler: Sampler::new(request.sampling, request.constraint, &control),
+            sampler,
             control,
             steering: SteeringLog::default(),
             taps: SequenceTaps::new(),

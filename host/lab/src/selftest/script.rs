@@ -193,6 +193,7 @@ impl ScriptBuilder<'_> {
             noise: random.random(),
             logit_bias: random.random_bool(0.5).then_some(logit_bias),
             mask: random.random_bool(0.5).then_some(mask),
+            ..SamplingMetadata::default()
         }
     }
 

@@ -66,10 +66,12 @@ impl Renderer {
         let render = |messages: Vec<Message>| -> Result<Prepared> {
             let bare = Conversation {
                 messages,
-                tools: conversation.tools.clone(),
                 tool_choice: ToolChoice::Auto,
                 response_format: ResponseFormat::Text,
-                ..*conversation
+                tools: conversation.tools.clone(),
+                reasoning_effort: conversation.reasoning_effort,
+                template_variables: conversation.template_variables.clone(),
+                ..Conversation::default()
             };
             Ok(self.chat.prepare(&bare, &[])?)
         };
@@ -146,7 +148,12 @@ pub(super) mod tests {
 
     /// The prompts and replies of a call, its result and an answer.
     fn decoded(family: Family) -> Vec<(String, String)> {
-        let call = ToolCall { id: "1".into(), name: "tide".into(), arguments: "{}".into() };
+        let call = ToolCall {
+            id: "1".into(),
+            name: "tide".into(),
+            arguments: "{}".into(),
+            is_text: false,
+        };
         let messages = vec![
             Message::new(Role::User, "When?"),
             Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") },

@@ -78,7 +78,12 @@ impl CrossEncoder {
     }
 
     /// The logit of each whole passage. A pair that is too long is refused, unless it may be cut.
-    pub fn score_whole(&self, query: &str, passages: &[String], truncates: bool) -> Result<Encoded<f32>, Error> {
+    pub fn score_whole(
+        &self,
+        query: &str,
+        passages: &[String],
+        truncates: bool,
+    ) -> Result<Encoded<f32>, Error> {
         let model = self.model().map_err(|cause| self.failed(cause))?;
         let pairs = model.bert.encode_whole(Some(query), passages, truncates)?;
         let results = model.logits(&pairs).map_err(|cause| self.failed(cause))?;

@@ -50,7 +50,11 @@ impl Embedder {
     }
 
     /// Vectors of length 1 for whole texts. One that is too long is refused, unless it may be cut.
-    pub fn embed_whole(&self, texts: &[String], truncates: bool) -> Result<Encoded<Vec<f32>>, Error> {
+    pub fn embed_whole(
+        &self,
+        texts: &[String],
+        truncates: bool,
+    ) -> Result<Encoded<Vec<f32>>, Error> {
         let bert = &self.model()?.bert;
         let texts = bert.encode_whole(None, texts, truncates)?;
         let mut results = bert.run(&texts, Pooling::Sum);

@@ -150,7 +150,8 @@ impl Checkpoint {
         let is_multilingual = 8 * foreign > vocabulary.len();
         let mut whole_tokenizer = self.tokenizer.clone();
         let max_length = config.max_position_embeddings;
-        whole_tokenizer.with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
+        whole_tokenizer
+            .with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
         Ok(Bert { network, tokenizer: self.tokenizer, whole_tokenizer, is_multilingual })
     }
 }

@@ -63,7 +63,11 @@ pub(crate) fn insert(
 }
 
 /// Writes a stored episode's time and text anew.
-pub(crate) fn rewrite(transaction: &dyn Connection, ns: i64, episode: &Episode) -> Result<(), Error> {
+pub(crate) fn rewrite(
+    transaction: &dyn Connection,
+    ns: i64,
+    episode: &Episode,
+) -> Result<(), Error> {
     let sql = "UPDATE episodes SET time = ?2, goal = ?3, decision = ?4, outcome = ?5, lines = ?6 WHERE id = ?1";
     let Episode { id, time, goal, decision, outcome, .. } = episode;
     transaction.execute(sql, values![*id, *time, goal, decision, outcome, lines(episode)])?;
@@ -129,7 +133,10 @@ pub(crate) fn vectors_among(
 
 /// The `+ 0` keeps a planner from walking the whole namespace for a few ids.
 fn live_rows(connection: &dyn Connection) -> String {
-    format!("episodes WHERE id {} AND namespace + 0 = ?2 AND superseded_by IS NULL", connection.among())
+    format!(
+        "episodes WHERE id {} AND namespace + 0 = ?2 AND superseded_by IS NULL",
+        connection.among()
+    )
 }
 
 /// The ids of the episodes from these times, including superseded ones.
@@ -201,7 +208,11 @@ pub(crate) fn vectors(
 }
 
 /// The vector of an episode, live or not.
-pub(crate) fn vector(connection: &dyn Connection, ns: i64, id: i64) -> Result<Option<Vec<f32>>, Error> {
+pub(crate) fn vector(
+    connection: &dyn Connection,
+    ns: i64,
+    id: i64,
+) -> Result<Option<Vec<f32>>, Error> {
     let sql = "SELECT vector FROM episodes WHERE id = ?1 AND namespace = ?2";
     connection.query(sql, values![id, ns])?.first_mut().map(Row::take).transpose()
 }
@@ -240,7 +251,11 @@ pub(crate) fn restore_predecessors(
     Ok(())
 }
 
-pub(crate) fn count_recalls(transaction: &dyn Connection, ns: i64, ids: &[i64]) -> Result<(), Error> {
+pub(crate) fn count_recalls(
+    transaction: &dyn Connection,
+    ns: i64,
+    ids: &[i64],
+) -> Result<(), Error> {
     let sql = "UPDATE episodes SET recalls = recalls + 1
                WHERE id = ?1 AND namespace = ?2 AND recalls < 4294967295";
     ids.iter().try_for_each(|&id| transaction.execute(sql, values![id, ns]).map(drop))
@@ -292,7 +307,8 @@ fn id_and_vector(row: &mut Row) -> Result<(i64, Vec<f32>), Error> {
 /// A JSON list, which is empty if the column is null.
 fn list<T: DeserializeOwned>(row: &mut Row) -> Result<Vec<T>, Error> {
     let json: Option<String> = row.take()?;
-    serde_json::from_str(json.as_deref().unwrap_or("[]")).map_err(|error| Error::Damaged(error.to_string()))
+    serde_json::from_str(json.as_deref().unwrap_or("[]"))
+        .map_err(|error| Error::Damaged(error.to_string()))
 }
 
 fn lines(episode: &Episode) -> Option<String> {

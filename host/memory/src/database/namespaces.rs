@@ -43,11 +43,17 @@ impl NamespaceRow {
         if self.embedder == embedder.identity && self.width == embedder.width {
             return Ok(self);
         }
-        Err(Error::OtherEmbedder { namespace: self.scope.namespace().into(), stored: self.embedder_name })
+        Err(Error::OtherEmbedder {
+            namespace: self.scope.namespace().into(),
+            stored: self.embedder_name,
+        })
     }
 }
 
-pub(crate) fn find(connection: &dyn Connection, scope: &Scope) -> Result<Option<NamespaceRow>, Error> {
+pub(crate) fn find(
+    connection: &dyn Connection,
+    scope: &Scope,
+) -> Result<Option<NamespaceRow>, Error> {
     let sql = format!("SELECT {COLUMNS} FROM namespaces WHERE owner = ?1 AND name = ?2");
     let mut rows = connection.query(&sql, values![scope.owner(), scope.namespace()])?;
     rows.pop().map(NamespaceRow::read).transpose()
@@ -71,7 +77,10 @@ pub(crate) fn find_or_create(
     }
 }
 
-pub(crate) fn of_owner(connection: &dyn Connection, owner: &str) -> Result<Vec<NamespaceRow>, Error> {
+pub(crate) fn of_owner(
+    connection: &dyn Connection,
+    owner: &str,
+) -> Result<Vec<NamespaceRow>, Error> {
     let sql = format!("SELECT {COLUMNS} FROM namespaces WHERE owner = ?1 ORDER BY name");
     connection.query(&sql, values![owner])?.into_iter().map(NamespaceRow::read).collect()
 }
@@ -83,7 +92,9 @@ pub(crate) fn owners(connection: &dyn Connection) -> Result<Vec<String>, Error> 
 }
 
 pub(crate) fn set_owner(transaction: &dyn Connection, id: i64, owner: &str) -> Result<(), Error> {
-    transaction.execute("UPDATE namespaces SET owner = ?2 WHERE id = ?1", values![id, owner]).map(drop)
+    transaction
+        .execute("UPDATE namespaces SET owner = ?2 WHERE id = ?1", values![id, owner])
+        .map(drop)
 }
 
 /// Moves the episodes and keys of `from` into `to`, and deletes `from`. Ids stay as they are.
@@ -116,7 +127,11 @@ pub(crate) fn merge(
 }
 
 /// Deletes up to `limit` of a namespace's episodes, or else of its keys; false if it had neither.
-pub(crate) fn delete_some(transaction: &dyn Connection, id: i64, limit: usize) -> Result<bool, Error> {
+pub(crate) fn delete_some(
+    transaction: &dyn Connection,
+    id: i64,
+    limit: usize,
+) -> Result<bool, Error> {
     let episodes = "DELETE FROM episodes WHERE id IN
                         (SELECT id FROM episodes WHERE namespace = ?1 LIMIT ?2)";
     let keys = "DELETE FROM keys WHERE namespace = ?1 AND key IN

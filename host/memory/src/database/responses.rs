@@ -20,7 +20,8 @@ pub(crate) fn get(
     owner: &str,
     id: &str,
 ) -> Result<Option<StoredResponse>, Error> {
-    let sql = "SELECT body, items, expires FROM responses WHERE owner = ?1 AND id = ?2 AND expires > ?3";
+    let sql =
+        "SELECT body, items, expires FROM responses WHERE owner = ?1 AND id = ?2 AND expires > ?3";
     let Some(mut row) = connection.query(sql, values![owner, id, time::now()])?.pop() else {
         return Ok(None);
     };
@@ -38,7 +39,9 @@ pub(crate) fn delete_expired(transaction: &dyn Connection) -> Result<(), Error> 
 }
 
 pub(crate) fn set_owner(transaction: &dyn Connection, from: &str, to: &str) -> Result<(), Error> {
-    transaction.execute("UPDATE responses SET owner = ?2 WHERE owner = ?1", values![from, to]).map(drop)
+    transaction
+        .execute("UPDATE responses SET owner = ?2 WHERE owner = ?1", values![from, to])
+        .map(drop)
 }
 
 pub(crate) fn any_of(connection: &dyn Connection, owner: &str) -> Result<bool, Error> {

@@ -32,7 +32,11 @@ pub(crate) fn rest_of_message(connection: &dyn Connection, id: i64) -> Result<Ve
 }
 
 /// Notes that a turn's reply drew on an episode, if both exist.
-pub(crate) fn add_source(transaction: &dyn Connection, turn: i64, episode: i64) -> Result<(), Error> {
+pub(crate) fn add_source(
+    transaction: &dyn Connection,
+    turn: i64,
+    episode: i64,
+) -> Result<(), Error> {
     let sql = "INSERT INTO sources SELECT CAST(?1 AS bigint), id FROM episodes WHERE id = ?2
                AND EXISTS (SELECT 1 FROM episodes WHERE turn = ?1 AND role = 'assistant')
                ON CONFLICT DO NOTHING";
@@ -65,7 +69,8 @@ pub(crate) fn bequeath(
     episode: &Episode,
     heirs: &[i64],
 ) -> Result<(), Error> {
-    let mut turns = transaction.ids("SELECT turn FROM sources WHERE episode = ?1", values![episode.id])?;
+    let mut turns =
+        transaction.ids("SELECT turn FROM sources WHERE episode = ?1", values![episode.id])?;
     turns.extend(episode.turn.filter(|_| !episode.is_assistants()));
     turns.iter().try_for_each(|&turn| {
         heirs.iter().try_for_each(|&heir| add_source(transaction, turn, heir))

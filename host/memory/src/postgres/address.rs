@@ -35,7 +35,9 @@ impl Address {
             return Err(refuse("no host"));
         }
         let is_local = |host: &Host| match host {
-            Host::Tcp(name) => name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()),
+            Host::Tcp(name) => {
+                name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+            }
             Host::Unix(_) => true,
         };
         if config.get_ssl_mode() == SslMode::Prefer {
@@ -45,7 +47,10 @@ impl Address {
         if config.get_connect_timeout().is_none() {
             config.connect_timeout(PATIENCE);
         }
-        config.tcp_user_timeout(3 * PATIENCE).keepalives_idle(PATIENCE).keepalives_interval(PATIENCE);
+        config
+            .tcp_user_timeout(3 * PATIENCE)
+            .keepalives_idle(PATIENCE)
+            .keepalives_interval(PATIENCE);
         config.application_name("ws-host");
         Ok(Self(config))
     }
@@ -56,7 +61,12 @@ impl Address {
         }
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs()?);
-        let tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        #[expect(deprecated, reason = "the hub's client uses ring, and one provider is enough")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions();
+        let tls =
+            tls.map_err(std::io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
         self.0.connect(MakeRustlsConnect::new(tls)).map_err(unreachable)
     }
 }

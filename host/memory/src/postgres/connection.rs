@@ -31,7 +31,9 @@ impl ToSql for Value<'_> {
     fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, Failure> {
         match self {
             Self::Null => Ok(IsNull::Yes),
-            Self::Integer(number) if *kind == Type::INT4 => i32::try_from(*number)?.to_sql(kind, out),
+            Self::Integer(number) if *kind == Type::INT4 => {
+                i32::try_from(*number)?.to_sql(kind, out)
+            }
             Self::Integer(number) => number.to_sql_checked(kind, out),
             Self::Real(number) => number.to_sql_checked(kind, out),
             Self::Text(text) => escape(text).to_sql_checked(kind, out),
@@ -61,7 +63,13 @@ impl FromSql<'_> for Value<'static> {
             "float8" => Self::Real(f64::from_sql(kind, raw)?),
             "text" => unescape(str::from_utf8(raw)?).into(),
             "bytea" => raw.to_vec().into(),
-            "vector" => raw.chunks(4).skip(1).flat_map(|word| word.iter().rev()).copied().collect::<Vec<_>>().into(),
+            "vector" => raw
+                .chunks(4)
+                .skip(1)
+                .flat_map(|word| word.iter().rev())
+                .copied()
+                .collect::<Vec<_>>()
+                .into(),
             other => return Err(format!("no column has the type {other}").into()),
         })
     }
@@ -121,7 +129,9 @@ impl Connection for Session {
     fn query(&self, sql: &str, values: &[Value<'_>]) -> Result<Vec<Row>, Error> {
         let statement = self.statement(sql)?;
         let rows = self.client.borrow_mut().query(&statement, &parameters(values));
-        let read = |row: postgres::Row| (0..row.len()).map(|column| row.try_get::<_, Value<'_>>(column)).collect();
+        let read = |row: postgres::Row| {
+            (0..row.len()).map(|column| row.try_get::<_, Value<'_>>(column)).collect()
+        };
         rows.and_then(|rows| rows.into_iter().map(read).collect()).map_err(failure)
     }
 

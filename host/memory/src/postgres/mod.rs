@@ -43,7 +43,9 @@ fn failure(error: postgres::Error) -> Error {
     match (code, code.get(..2)) {
         ("53100", _) => Error::NoRoom(message),
         // A lost connection, a deadlock, scarce resources, a shutdown, a standby or a lock's timeout.
-        (_, Some("08" | "40" | "53" | "57")) | ("25006" | "25P03" | "55P03", _) => Error::Unavailable(message),
+        (_, Some("08" | "40" | "53" | "57")) | ("25006" | "25P03" | "55P03", _) => {
+            Error::Unavailable(message)
+        }
         _ => Error::Postgres(message),
     }
 }
@@ -74,7 +76,10 @@ impl Database for Postgres {
         }
         session.control(&begin, true)?;
         for (key, is_shared) in locks(lock) {
-            let call = format!("advisory_xact_lock{}({LOCK_CLASS}, ?1)", if is_shared { "_shared" } else { "" });
+            let call = format!(
+                "advisory_xact_lock{}({LOCK_CLASS}, ?1)",
+                if is_shared { "_shared" } else { "" }
+            );
             let sql = match is_optional {
                 true => format!("SELECT 1::bigint WHERE pg_try_{call}"),
                 false => format!("SELECT 1::bigint FROM pg_{call}"),

@@ -35,7 +35,9 @@ impl Pool {
         let waited = self.returned.wait_timeout_while(lock(&self.state), MAX_WAIT, is_full);
         let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
-            return Err(Error::Unavailable("all of memory.connections stayed busy for a minute".into()));
+            return Err(Error::Unavailable(
+                "all of memory.connections stayed busy for a minute".into(),
+            ));
         }
         state.lent += 1;
         let idle = state.idle.pop();

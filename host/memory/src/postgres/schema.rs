@@ -18,7 +18,8 @@ const SETTINGS: &str = "
     SET client_min_messages = error;
     SET jit = off";
 /// pgvector may have been installed in any schema.
-const SEARCH_PATH: &str = "SELECT set_config('search_path', 'ws_host, ' || extnamespace::regnamespace, false)
+const SEARCH_PATH: &str =
+    "SELECT set_config('search_path', 'ws_host, ' || extnamespace::regnamespace, false)
                            FROM pg_extension WHERE extname = 'vector'";
 
 pub(super) fn prepare(client: &mut Client) -> Result<(), Error> {
@@ -36,7 +37,9 @@ fn version(client: &mut Client) -> Result<usize, Error> {
     };
     let newest = MIGRATIONS.len();
     usize::try_from(found).ok().filter(|&found| found <= newest).ok_or_else(|| {
-        Error::Postgres(format!("expected schema version {newest} or older, found {found}; use a newer ws-host"))
+        Error::Postgres(format!(
+            "expected schema version {newest} or older, found {found}; use a newer ws-host"
+        ))
     })
 }
 
@@ -59,6 +62,7 @@ fn migrate(client: &mut Client) -> Result<(), Error> {
     let schema = "DO $$ BEGIN IF to_regnamespace('ws_host') IS NULL THEN CREATE SCHEMA ws_host; END IF; END $$";
     let done = format!("UPDATE version SET number = {}", MIGRATIONS.len());
     let unlock = format!("SELECT pg_advisory_unlock({LOCK_CLASS}, 0)");
-    let steps = [&["BEGIN", schema, SEARCH_PATH], &MIGRATIONS[found..], &[&done, "COMMIT", &unlock]];
+    let steps =
+        [&["BEGIN", schema, SEARCH_PATH], &MIGRATIONS[found..], &[&done, "COMMIT", &unlock]];
     steps.concat().into_iter().try_for_each(|sql| client.batch_execute(sql)).map_err(failure)
 }

@@ -11,7 +11,8 @@ use crate::database::postings;
 const APPLICATION_ID: i64 = 0x7773_484D;
 
 /// Entry `n` takes a database from version `n` to `n + 1`. A released entry is never edited.
-const MIGRATIONS: [&str; 3] = [include_str!("v1.sql"), include_str!("v2.sql"), include_str!("v3.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("v1.sql"), include_str!("v2.sql"), include_str!("v3.sql")];
 /// The version that last changed what a text's terms are.
 const TERMS_VERSION: usize = 2;
 

@@ -1,6 +1,5 @@
 //! The transaction of one write, in which the policy judges each episode.
 
-
 use super::WriteReport;
 use super::search::Pool;
 use crate::database::{Connection, Database, NamespaceRow, episodes, postings, turns};
@@ -141,7 +140,8 @@ impl<'a> Batch<'a> {
         recent.sort_by(|a, b| b.1.total_cmp(&a.1));
         let same_call = match proposed.decision.is_empty() || proposed.continues {
             true => Vec::new(),
-            false => self.transaction.holders(self.ns.id,
+            false => self.transaction.holders(
+                self.ns.id,
                 &postings::of_call(&proposed.decision),
                 16 * CANDIDATES,
             )?,

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{BufRead, Write};
 
-
 use super::{Imported, Store};
 use crate::database::{Connection, Lock, episodes, keys, namespaces, turns};
 use crate::embed::unit_vectors;
@@ -54,7 +53,8 @@ impl Store {
         let embedder = self.embedder_info(width)?;
 
         let scopes: HashSet<&Scope> = entries.iter().map(|entry| &entry.scope).collect();
-        let lock = if scopes.len() == 1 { Lock::Namespace(&entries[0].scope) } else { Lock::Everybody };
+        let lock =
+            if scopes.len() == 1 { Lock::Namespace(&entries[0].scope) } else { Lock::Everybody };
         let added = self.database.write(lock, |transaction| {
             let mut added = 0;
             let mut renumbered: HashMap<&Scope, Renumbering> = HashMap::new();

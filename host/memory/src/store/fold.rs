@@ -3,7 +3,6 @@
 //! A stale fact must never outlast the statement that corrected it, and nothing tells which statement
 //! that is. So text is only ever lost oldest first.
 
-
 use super::Store;
 use crate::database::{Connection, Lock, NamespaceRow, episodes, namespaces, turns};
 use crate::policy::finite;
@@ -40,8 +39,9 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
         let before = folded;
         if ns.stored > ns.live {
             // Superseded episodes are not summarised, because that would bring stale facts back.
-            folded += (store.database)
-                .write(Lock::Namespace(scope), |transaction| episodes::delete_superseded(transaction, ns.id, excess))?;
+            folded += (store.database).write(Lock::Namespace(scope), |transaction| {
+                episodes::delete_superseded(transaction, ns.id, excess)
+            })?;
         }
         let excess = excess.saturating_sub(folded - before);
         if excess > 0 {
@@ -49,9 +49,9 @@ pub(super) fn fold(store: &Store, scope: &Scope, policy: &mut dyn Policy) -> Res
             let surplus = census.summaries.len().saturating_sub(capacity / 2).min(excess);
             if surplus > 0 {
                 let horizon = census.summaries[surplus - 1].0;
-                folded += store
-                    .database
-                    .write(Lock::Namespace(scope), |transaction| expire(transaction, ns.id, &census, horizon))?;
+                folded += store.database.write(Lock::Namespace(scope), |transaction| {
+                    expire(transaction, ns.id, &census, horizon)
+                })?;
             } else {
                 // Fold extra episodes, because each summary itself counts against the capacity.
                 let chosen =

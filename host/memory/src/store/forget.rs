@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-
 use super::Store;
 use crate::database::{Connection, Lock, episodes, keys, namespaces, turns};
 use crate::embed::unit_vectors;

@@ -1,7 +1,6 @@
 //! Keeps a reply from storing what its prompt holds and the namespace does not: text that was
 //! forgotten or erased, or that was said before the chat named a namespace.
 
-
 use super::Turn;
 use crate::database::{Connection, episodes, postings};
 use crate::embed::{dot, unit_vectors};

@@ -105,6 +105,11 @@ impl Store {
         }
     }
 
+    /// Fails unless the database answers.
+    pub fn ping(&self) -> Result<(), Error> {
+        self.database.connect()?.ids("SELECT id FROM namespaces LIMIT 1", &[]).map(drop)
+    }
+
     /// Every owner that has a namespace.
     pub fn owners(&self) -> Result<Vec<String>, Error> {
         namespaces::owners(&**self.database.connect()?)
@@ -113,7 +118,8 @@ impl Store {
     /// Gives all that one owner has to another, and returns how many namespaces. Two of one name become
     /// one, which fails if their embedders differ.
     pub fn transfer(&self, from: &str, to: &str) -> Result<usize, Error> {
-        let has_any = !self.namespaces(from)?.is_empty() || database::responses::any_of(&**self.database.connect()?, from)?;
+        let has_any = !self.namespaces(from)?.is_empty()
+            || database::responses::any_of(&**self.database.connect()?, from)?;
         if from == to || !has_any {
             return Ok(0);
         }

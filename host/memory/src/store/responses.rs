@@ -16,7 +16,12 @@ pub struct StoredResponse {
 
 impl Store {
     /// Stores a response durably, and deletes those that have expired.
-    pub fn put_response(&self, owner: &str, id: &str, response: &StoredResponse) -> Result<(), Error> {
+    pub fn put_response(
+        &self,
+        owner: &str,
+        id: &str,
+        response: &StoredResponse,
+    ) -> Result<(), Error> {
         self.database.write(Lock::Nobody, |transaction| {
             responses::delete_expired(transaction)?;
             responses::insert(transaction, owner, id, response)

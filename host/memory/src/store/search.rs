@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-
 use super::Store;
 use crate::database::episodes::{Cursor, EmbeddedEpisode};
 use crate::database::{Connection, NamespaceRow, Pooled, episodes, namespaces, postings, turns};
@@ -46,11 +45,7 @@ impl Store {
             return Ok(None);
         };
         let embedder = self.embedder_info(ns.width)?;
-        Ok(Some(NamespaceSource {
-            store: self,
-            connection,
-            ns: ns.check_embedder(&embedder)?,
-        }))
+        Ok(Some(NamespaceSource { store: self, connection, ns: ns.check_embedder(&embedder)? }))
     }
 }
 
@@ -156,8 +151,10 @@ impl NamespaceSource<'_> {
 
         let vector = &pool.cue.vector;
         if let Some(ids) = timely.as_ref().filter(|ids| ids.len() <= MAX_SCANNED) {
-            let vectors = episodes::vectors_among(connection, ns.id, &Vec::from_iter(ids.iter().copied()))?;
-            let mut ranked: Vec<_> = vectors.iter().map(|(id, own)| (dot(vector, own), *id)).collect();
+            let vectors =
+                episodes::vectors_among(connection, ns.id, &Vec::from_iter(ids.iter().copied()))?;
+            let mut ranked: Vec<_> =
+                vectors.iter().map(|(id, own)| (dot(vector, own), *id)).collect();
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.cmp(&a.1)));
             return pool.take(ranked.into_iter().map(|(_, id)| id)).map(drop);
         }
@@ -174,13 +171,11 @@ impl NamespaceSource<'_> {
 
 impl Source for NamespaceSource<'_> {
     fn repeats(&self, sentence: &str) -> Result<usize, Error> {
-        Ok(self.connection.holders(self.ns.id, &postings::of_sentence(sentence), 64)?
-            .len())
+        Ok(self.connection.holders(self.ns.id, &postings::of_sentence(sentence), 64)?.len())
     }
 
     fn speaker(&self, name: &str) -> Result<Option<Speaker>, Error> {
-        let holders =
-            |term: &str, limit| self.connection.holders(self.ns.id, term, limit);
+        let holders = |term: &str, limit| self.connection.holders(self.ns.id, term, limit);
         if !holders(&postings::of_speaker(name), 1)?.is_empty() {
             return Ok(Some(Speaker { name: name.into(), role: None }));
         }

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-
 use super::batch::Batch;
 use super::fold::fold;
 use super::{Store, WriteReport, leaks};

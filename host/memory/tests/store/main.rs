@@ -1,4 +1,5 @@
-//! The store, through its facade, with a cheap embedder.
+//! The store, through its facade, with a cheap embedder. `make test-rust` runs all but `files` and
+//! `waiting` a second time, on PostgreSQL.
 
 mod files;
 mod folding;

@@ -72,11 +72,22 @@ impl Policy for Plain {
     }
 }
 
-/// A store in a folder of its own.
+/// An empty database on the PostgreSQL server that `WS_TEST_POSTGRES` names, if it names one.
+fn new_database() -> Option<String> {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let server = std::env::var("WS_TEST_POSTGRES").ok()?;
+    let name = format!("store_{}_{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+    let mut client = postgres::Client::connect(&server, postgres::NoTls).unwrap();
+    client.batch_execute(&format!("CREATE DATABASE {name}")).unwrap();
+    Some(format!("{}/{name}", server.rsplit_once('/').unwrap().0))
+}
+
+/// A store in a folder or a database of its own.
 pub struct Fixture {
     pub store: Store,
     pub embedder: Arc<HashedWords>,
     pub folder: TempDir,
+    url: Option<String>,
 }
 
 impl Fixture {
@@ -86,17 +97,20 @@ impl Fixture {
 
     pub fn with(settings: Settings) -> Self {
         let (folder, embedder) = (TempDir::new().unwrap(), Arc::new(HashedWords::default()));
+        let url = new_database();
+        let settings = Settings { url: url.clone(), ..settings };
         let store = Store::open(&folder.path().join("m.db"), settings, embedder.clone()).unwrap();
-        Self { store, embedder, folder }
+        Self { store, embedder, folder, url }
     }
 
     pub fn path(&self) -> PathBuf {
         self.folder.path().join("m.db")
     }
 
-    /// The same files, as another process or a restarted one has them.
+    /// The same store, as another process or a restarted one has it.
     pub fn other(&self) -> Store {
-        Store::open(&self.path(), Settings::default(), self.embedder.clone()).unwrap()
+        let settings = Settings { url: self.url.clone(), ..Settings::default() };
+        Store::open(&self.path(), settings, self.embedder.clone()).unwrap()
     }
 
     pub fn is_on_disk(&self, text: &str) -> bool {

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::ServerConfig;
 use super::keys::Problem;
+use super::{Config, ServerConfig};
 
 /// What an owner's name in the store begins with if it is a tenant. No digest has a colon.
 pub const TENANT_PREFIX: &str = "tenant:";
@@ -82,13 +82,15 @@ pub fn check_tenant(name: &str) -> Result<(), String> {
     Err("expected a tenant's name of 1 to 128 ASCII letters, digits and `-_.:@`".into())
 }
 
-/// Expands environment variables in every key and tenant.
-pub(super) fn expand_variables(server: &mut ServerConfig) -> Result<(), Problem> {
+/// Expands environment variables in every key and tenant, and in the database's URL.
+pub(super) fn expand_variables(config: &mut Config) -> Result<(), Problem> {
+    let (server, url) = (&mut config.server, config.memory.url.as_mut());
     let in_keys = server.api_keys.iter_mut().flat_map(|entry| match entry {
         ApiKey::Alone(key) => vec![key],
         ApiKey::OfTenant { key, tenant } => vec![key, tenant],
     });
     let texts = in_keys.map(|text| ("server.api_keys", text));
+    let texts = texts.chain(url.map(|url| ("memory.url", url)));
     for (setting, text) in
         texts.chain(server.admin_key.as_mut().map(|key| ("server.admin_key", key)))
     {

@@ -21,6 +21,8 @@ const NEED_RESTART: &[&str] = &[
     "kv",
     "speculation",
     "memory.path",
+    "memory.url",
+    "memory.connections",
     "memory.embedder",
     "memory.reranker",
     "memory.max_bytes",

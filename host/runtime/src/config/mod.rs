@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use source::{Override, Source};
 pub use tenants::{GENERATED_TENANT, TenantConfig};
-pub use values::{Device, HooksDevice, LogFormat, Precision, Shard};
+pub use values::{Device, HooksDevice, LogFormat, Precision, ReasoningField, Shard};
 pub use workspace::{HooksConfig, KvConfig, RecallConfig, RetentionConfig};
 use ws_engine::ControlOptions;
 pub use ws_engine::Overflow;
@@ -82,7 +82,15 @@ impl Config {
         self.had_profiles || !self.profiles.is_empty()
     }
 
-    /// The database of episodes.
+    /// The store, as a message names it.
+    pub fn memory_place(&self) -> String {
+        match self.memory.url {
+            Some(_) => "the database at memory.url".into(),
+            None => self.memory_file().display().to_string(),
+        }
+    }
+
+    /// The database of episodes, unless `memory.url` is set.
     pub fn memory_file(&self) -> PathBuf {
         self.memory.path.clone().unwrap_or_else(|| self.data_folder().join("memory.sqlite"))
     }
@@ -209,6 +217,15 @@ pub struct ServerConfig {
     pub max_body_bytes: usize,
     /// The most choices in one request.
     pub max_n: usize,
+    /// The most prompts in one request.
+    pub max_prompts: usize,
+    /// Where a chat completion has its reasoning.
+    pub reasoning_field: ReasoningField,
+    /// Whether a response is stored if its request does not say.
+    pub store_responses: bool,
+    /// How long a stored response is kept, in seconds.
+    #[serde(rename = "response_ttl_s")]
+    pub response_ttl: u32,
     /// Whether `/v1/activations` answers.
     pub activations: bool,
     /// The largest JSON schema.
@@ -241,6 +258,10 @@ impl Default for ServerConfig {
             drain_timeout: Duration::from_secs(30),
             max_body_bytes: 8 << 20,
             max_n: 16,
+            max_prompts: 256,
+            reasoning_field: ReasoningField::Both,
+            store_responses: false,
+            response_ttl: 30 * 24 * 3600,
             activations: true,
             max_schema_bytes: 128 << 10,
             api_keys: Vec::new(),

@@ -109,7 +109,7 @@ impl Source {
                     key,
                     "expected a list of strings, or of objects with `key` and `tenant`",
                 ),
-                key @ "server.admin_key" => Problem::new(key, "expected a string"),
+                key @ ("server.admin_key" | "memory.url") => Problem::new(key, "expected a string"),
                 key => Problem::new(key, error.inner()),
             }
         })?;
@@ -120,7 +120,7 @@ impl Source {
                 *profile = respelt;
             }
         }
-        access::expand_variables(&mut config.server)?;
+        access::expand_variables(&mut config)?;
         config.server.api_keys.extend(self.api_key.clone().map(ApiKey::Alone));
         if self.admin_key.is_some() {
             config.server.admin_key.clone_from(&self.admin_key);

@@ -137,6 +137,8 @@ fn check_sizes(server: &ServerConfig) -> Checked {
     within("server.max_queue", Some(server.max_queue), 0..=1 << 20)?;
     within("server.max_body_bytes", Some(server.max_body_bytes), 1..=1 << 30)?;
     within("server.max_n", Some(server.max_n), 1..=1024)?;
+    within("server.max_prompts", Some(server.max_prompts), 1..=65_536)?;
+    within("server.response_ttl_s", Some(server.response_ttl as usize), 1..=u32::MAX as usize)?;
     within("server.max_schema_bytes", Some(server.max_schema_bytes), 1..=1 << 30)
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use ws_core::lock;
-use ws_memory::{CrossEncoder, Embed, Embedder, InMemoryStore, Rerank, Retriever, Settings, Store};
+use ws_memory::{CrossEncoder, Embedder, InMemoryStore, Rerank, Retriever, Settings, Store};
 
 use super::Error;
 use super::workers::WorkerPool;
@@ -18,7 +18,8 @@ pub struct Memories(Arc<Shared>);
 struct Shared {
     path: PathBuf,
     settings: Settings,
-    embedder: Arc<dyn Embed>,
+    embedder: Arc<Embedder>,
+    reranker: Option<Arc<CrossEncoder>>,
     retriever: Retriever,
     store: Mutex<Option<Arc<Store>>>,
     /// By owner.
@@ -28,14 +29,47 @@ struct Shared {
 }
 
 impl Memories {
-    /// Memory whose database is the file `path`.
+    /// Memory whose database is at `memory.url`, or else the file `path`.
     pub fn new(path: PathBuf, settings: Settings) -> Self {
-        let embedder: Arc<dyn Embed> = Arc::new(Embedder::new(&settings.embedder));
+        let embedder = Arc::new(Embedder::new(&settings.embedder));
         let reranker = (settings.reranker != Settings::NO_RERANKER)
-            .then(|| Arc::new(CrossEncoder::new(&settings.reranker)) as Arc<dyn Rerank>);
-        let retriever = Retriever::new(settings.clone(), embedder.clone(), reranker);
+            .then(|| Arc::new(CrossEncoder::new(&settings.reranker)));
+        let reranks = reranker.clone().map(|reranker| reranker as Arc<dyn Rerank>);
+        let retriever = Retriever::new(settings.clone(), embedder.clone(), reranks);
         let (store, workers, tenants) = Default::default();
-        Self(Arc::new(Shared { path, settings, embedder, retriever, store, workers, tenants }))
+        Self(Arc::new(Shared {
+            path,
+            settings,
+            embedder,
+            reranker,
+            retriever,
+            store,
+            workers,
+            tenants,
+        }))
+    }
+
+    /// The model that `memory.embedder` names.
+    pub fn embedder(&self) -> &Embedder {
+        &self.0.embedder
+    }
+
+    /// The model that `memory.reranker` names, if it names one.
+    pub fn reranker(&self) -> Option<&CrossEncoder> {
+        self.0.reranker.as_deref()
+    }
+
+    /// Whether the store is one that other machines can use too.
+    pub fn is_shared(&self) -> bool {
+        self.0.settings.url.is_some()
+    }
+
+    /// Fails if the store is shared and cannot be reached. It blocks.
+    pub fn check_available(&self) -> Result<(), Error> {
+        if self.is_shared() {
+            self.store()?.ping()?;
+        }
+        Ok(())
     }
 
     /// The store, opened or created by the first call that succeeds. It blocks.
@@ -54,7 +88,7 @@ impl Memories {
         for key in keys {
             let Some(tenant) = key.tenant() else { continue };
             lock(&self.0.tenants).insert(key.digest(), key.owner());
-            if !self.0.path.exists() {
+            if !(self.is_shared() || self.0.path.exists()) {
                 continue;
             }
             match self.store().and_then(|store| Ok(store.transfer(&key.digest(), &key.owner())?)) {

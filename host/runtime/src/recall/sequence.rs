@@ -5,9 +5,10 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use ws_core::policy::{Memory, RecallReply, Recalled};
+use ws_core::policy::{Memory, RecallFailure, RecallReply, Recalled};
 use ws_core::{Token, lock};
 
+use super::Error;
 use super::search::Searcher;
 use super::workers::WorkerPool;
 
@@ -82,8 +83,15 @@ impl SearchQueue {
         let Some(Query { evicted, cue, reply }) = next else { return };
         let search = || Arc::make_mut(&mut searcher).recall(&evicted, &cue);
         reply(match catch_unwind(AssertUnwindSafe(search)) {
-            Ok(answer) => answer.map_err(|error| error.to_string()),
-            Err(_) => Err("the search failed unexpectedly; the server's log has the cause".into()),
+            Ok(answer) => answer.map_err(|error| match error {
+                Error::Store(error) if error.is_unavailable() => {
+                    RecallFailure::Unavailable(error.to_string())
+                }
+                error => RecallFailure::Other(error.to_string()),
+            }),
+            Err(_) => Err(RecallFailure::Other(
+                "the search failed unexpectedly; the server's log has the cause".into(),
+            )),
         });
     }
 }

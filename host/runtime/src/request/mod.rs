@@ -45,6 +45,8 @@ pub struct RequestBuilder<'a> {
     pub prediction: Vec<Token>,
     /// Strings that end the reply.
     pub stops: Vec<String>,
+    /// Tokens that end it, besides the model's own.
+    pub stop_tokens: Vec<Token>,
     /// Whether to carry on past end-of-turn tokens.
     pub ignore_eos: bool,
     /// Alternatives to report with each token.
@@ -100,6 +102,7 @@ impl<'a> RequestBuilder<'a> {
             max_tokens: None,
             prediction: Vec::new(),
             stops: Vec::new(),
+            stop_tokens: Vec::new(),
             ignore_eos: false,
             top_logprobs: 0,
             score_prompt: false,
@@ -223,6 +226,7 @@ impl<'a> RequestBuilder<'a> {
             return Err(Error::IgnoredEos);
         }
         let Started { controllers, search, gate } = self.guests.start(&context)?;
+        let own_stops = if self.ignore_eos { &[] } else { prepared.stop_tokens() };
         let mut request = Request {
             prompt: prepared.prompt().to_vec(),
             control,
@@ -234,7 +238,7 @@ impl<'a> RequestBuilder<'a> {
             deadline: self.deadline,
             sampling: self.sampling.clone(),
             prediction: self.prediction.clone(),
-            stop_tokens: if self.ignore_eos { Vec::new() } else { prepared.stop_tokens().to_vec() },
+            stop_tokens: [own_stops, &self.stop_tokens].concat(),
             top_logprobs: self.top_logprobs,
             score_prompt: self.score_prompt,
             // No owner's name holds a line break, so no salt can spell another's scope.

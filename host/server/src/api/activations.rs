@@ -11,7 +11,9 @@ use super::chat::read_conversation;
 use super::completions::read_prompt;
 use super::error::ApiError;
 use super::fields::{Fields, at_most};
-use super::pipeline::{ChoiceUpdate, Endpoint, Input, Job, ReplyHeader, SseWriter, Summary};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Input, Job, ReplyHeader, RequestContext, SseWriter, Summary,
+};
 
 const MAX_INPUTS: usize = 256;
 
@@ -46,7 +48,8 @@ impl Endpoint for Activations {
     const INPUT: &'static str = "input";
     type Options = ();
 
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, ()), ApiError> {
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, ()), ApiError> {
+        let limits = &context.config.server;
         let inputs = inputs(body.value("input").ok_or_else(|| body.missing("input"))?, limits)?;
         let site = body.take("site")?.unwrap_or(Site::ResidPost);
         let capture =

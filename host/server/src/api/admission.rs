@@ -36,6 +36,8 @@ pub struct Admission {
     large_bodies: Arc<Semaphore>,
     /// Permits to compile schemas that are new or slow.
     compilers: Arc<Semaphore>,
+    /// Permits to embed or rerank a request's texts.
+    encoders: Arc<Semaphore>,
     /// By the schemas' digest: what their trial took, or why they failed it.
     trials: Mutex<HashMap<[u8; 32], Result<Cost, String>>>,
 }
@@ -115,6 +117,7 @@ impl Admission {
             working_bytes: Arc::default(),
             large_bodies: permits(),
             compilers: permits(),
+            encoders: permits(),
             trials: Mutex::default(),
         }
     }
@@ -135,6 +138,11 @@ impl Admission {
             return None;
         }
         self.large_bodies.clone().acquire_owned().await.ok()
+    }
+
+    /// Waits for a turn at the embedder or the reranker.
+    pub async fn encoder_permit(&self) -> Option<OwnedSemaphorePermit> {
+        self.encoders.clone().acquire_owned().await.ok()
     }
 
     /// Makes sure that this process survives compiling the schemas, and takes a permit to do so if

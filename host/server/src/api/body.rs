@@ -5,10 +5,30 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::admission::BudgetShare;
 use super::error::ApiError;
+use super::fields::Fields;
+use super::{Api, blocking};
+
+/// A parsed body, with what it holds of the server's limits.
+pub struct JsonBody {
+    pub fields: Fields,
+    pub share: BudgetShare,
+    /// A large body's permit, for work that takes many times its size.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+/// Reads a JSON body within the server's limits.
+pub(super) async fn read_json(api: &Api, body: Body) -> Result<JsonBody, ApiError> {
+    let (config, mut share) = (api.app.config(), api.admission.body_share());
+    let bytes =
+        read(body, config.server.max_body_bytes, config.server.body_timeout, &mut share).await?;
+    let permit = api.admission.parse_permit(bytes.len()).await;
+    blocking(move || Ok(JsonBody { fields: Fields::parse(&bytes)?, share, permit })).await
+}
 
 /// The whole body. One that declares itself too large is refused before any of it is read.
 pub async fn read(

@@ -1,13 +1,13 @@
 //! The parts of a conversation that several routes write alike.
 
 use serde_json::{Value, json};
-use ws_chat::{ReasoningEffort, ResponseFormat, Role, Tool, ToolChoice};
+use ws_chat::{Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolChoice};
 
 use super::error::ApiError;
 use super::fields::{Fields, at_most, kind};
 
 /// The most tools in a request.
-pub const MAX_TOOLS: usize = 128;
+pub const MAX_TOOLS: usize = 512;
 
 /// Where a route keeps the details of a tool, a tool choice or a format.
 #[derive(Clone, Copy)]
@@ -26,10 +26,11 @@ impl Layout {
         }
     }
 
-    /// The details of something whose type must be `function`.
+    /// The details of something whose type must be `function`. A flat one may be `custom` too.
     pub fn function(self, mut fields: Fields) -> Result<Fields, ApiError> {
         match fields.take::<String>("type")?.as_deref() {
             None | Some("function") => self.details(fields, "function"),
+            Some("custom") if matches!(self, Self::Flat) => Ok(fields),
             Some(other) => Err(ApiError::unsupported(
                 fields.path("type"),
                 format!("expected `function`, found `{other}`"),
@@ -65,16 +66,45 @@ pub fn text(owner: &mut Fields, name: &str) -> Result<Option<String>, ApiError> 
     }
 }
 
+/// The line that stands for a part of a tool's result that is not text. A refusal would recur on
+/// every later turn.
+pub fn unread_part(kind: &str) -> String {
+    format!("[The tool also returned a block of type {kind:.64}, which cannot be shown.]")
+}
+
+/// Reads a tool's result as [`text`] does, but takes parts of any type.
+pub fn result(owner: &mut Fields, name: &str) -> Result<Message, ApiError> {
+    let mut message = Message::new(Role::Tool, "");
+    let Some(Value::Array(parts)) = owner.peek(name) else {
+        message.content = text(owner, name)?.unwrap_or_default();
+        return Ok(message);
+    };
+    for (index, part) in parts.iter().enumerate() {
+        match part["type"].as_str().filter(|kind| !TEXT_PARTS.contains(kind)) {
+            Some(kind) => {
+                message.content += &format!("\n{}\n", unread_part(kind));
+                message.unread_parts += 1;
+            }
+            None => {
+                message.content +=
+                    &part_text(&format!("{}[{index}]", owner.path(name)), part.clone())?
+            }
+        }
+    }
+    Ok(message)
+}
+
+const TEXT_PARTS: [&str; 6] =
+    ["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"];
+
 fn part_text(path: &str, part: Value) -> Result<String, ApiError> {
     if let Value::String(text) = part {
         return Ok(text);
     }
     let mut part = Fields::at(path, part)?;
     match part.require::<String>("type")?.as_str() {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-            part.require("text")
-        }
         "refusal" => part.require("refusal"),
+        kind if TEXT_PARTS.contains(&kind) => part.require("text"),
         other => Err(ApiError::unsupported(
             part.path("type"),
             format!("this server reads only text parts, found `{other}`"),
@@ -98,24 +128,19 @@ pub fn schema(owner: &mut Fields, name: &str, max_bytes: usize) -> Result<Option
     Ok(Some(schema))
 }
 
-/// Reads `tools`.
-pub fn tools(
-    body: &mut Fields,
-    layout: Layout,
+/// Reads a function's details, with its schema under `parameters`.
+pub fn function(
+    details: &mut Fields,
+    parameters: &str,
     max_schema_bytes: usize,
-) -> Result<Vec<Tool>, ApiError> {
-    let tools = body.objects("tools")?;
-    at_most("tools", tools.len(), MAX_TOOLS, "tools")?;
-    let read = |tool: Fields| -> Result<Tool, ApiError> {
-        let mut function = layout.function(tool)?;
-        Ok(Tool {
-            name: function.require("name")?,
-            description: function.take("description")?,
-            parameters: schema(&mut function, "parameters", max_schema_bytes)?,
-            strict: function.flag("strict")?,
-        })
-    };
-    tools.into_iter().map(read).collect()
+) -> Result<Tool, ApiError> {
+    Ok(Tool {
+        name: details.require("name")?,
+        description: details.take("description")?,
+        parameters: schema(details, parameters, max_schema_bytes)?,
+        strict: details.flag("strict")?,
+        ..Tool::default()
+    })
 }
 
 /// Reads `tool_choice`. The form that lists allowed tools removes the others from `tools`.
@@ -130,13 +155,13 @@ pub fn tool_choice(
         Some(other) => Fields::at("tool_choice", other)?,
     };
     if choice.peek("type").and_then(Value::as_str) != Some("allowed_tools") {
-        return Ok(ToolChoice::Function(layout.function(choice)?.require("name")?));
+        return Ok(ToolChoice::Function(tool_name(&mut layout.function(choice)?)?));
     }
     choice = layout.details(choice, "allowed_tools")?;
     let mut allowed = Vec::new();
     for entry in choice.objects("tools")? {
         let mut function = layout.function(entry)?;
-        let name: String = function.require("name")?;
+        let name = tool_name(&mut function)?;
         if !tools.iter().any(|tool| tool.name == name) {
             let problem = format!("expected the name of one of the tools, found {name:?}");
             return Err(function.invalid("name", problem));
@@ -146,6 +171,20 @@ pub fn tool_choice(
     tools.retain(|tool| allowed.contains(&tool.name));
     let mode: Option<String> = choice.take("mode")?;
     tool_mode(&choice.path("mode"), mode.as_deref().unwrap_or("auto"))
+}
+
+/// The name by which the model knows a tool. Its prompt has only the namespace `functions`.
+pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        None | Some("" | "functions") => name.into(),
+        Some(namespace) => format!("{namespace}__{name}"),
+    }
+}
+
+/// Reads a `name`, and any `namespace` beside it.
+pub fn tool_name(owner: &mut Fields) -> Result<String, ApiError> {
+    let namespace: Option<String> = owner.take("namespace")?;
+    Ok(flat_name(namespace.as_deref(), &owner.require::<String>("name")?))
 }
 
 fn tool_mode(path: &str, mode: &str) -> Result<ToolChoice, ApiError> {
@@ -195,7 +234,7 @@ pub fn effort(owner: &mut Fields, name: &str) -> Result<Option<ReasoningEffort>,
         None => Ok(None),
         Some("none" | "minimal" | "low") => Ok(Some(ReasoningEffort::Low)),
         Some("medium") => Ok(Some(ReasoningEffort::Medium)),
-        Some("high" | "xhigh" | "max") => Ok(Some(ReasoningEffort::High)),
+        Some("high" | "xhigh" | "max" | "ultra" | "persistent") => Ok(Some(ReasoningEffort::High)),
         Some(other) => {
             Err(owner.invalid(name, format!("expected `low`, `medium` or `high`, found `{other}`")))
         }
@@ -234,10 +273,10 @@ mod tests {
     #[test]
     fn a_list_of_allowed_tools_removes_the_others() {
         let mut body = body(json!({
-            "tools": [{"type": "function", "name": "tide"}, {"type": "function", "name": "wind"}],
             "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"name": "wind"}]},
         }));
-        let mut offered = tools(&mut body, Layout::Flat, 0).unwrap();
+        let mut offered =
+            Vec::from(["tide", "wind"].map(|name| Tool { name: name.into(), ..Tool::default() }));
         assert_eq!(
             tool_choice(&mut body, Layout::Flat, &mut offered).unwrap(),
             ToolChoice::Required

@@ -117,6 +117,7 @@ impl ApiError {
             Error::Stalled(_) => with(StatusCode::REQUEST_TIMEOUT, "client_stalled"),
             Error::Stopped => Self::unavailable("engine_stopped", &error),
             Error::Memory(_) => Self::internal(&error).with_code("memory_error"),
+            Error::MemoryUnavailable(_) => Self::unavailable("memory_unavailable", &error),
             Error::Timeout => Self::timeout(),
             Error::NotFinite | Error::Panic | Error::Backend(_) => Self::internal(&error),
         }
@@ -134,6 +135,10 @@ impl ApiError {
             }
             recall::Error::Store(error @ ws_memory::Error::OtherEmbedder { .. }) => {
                 Self::new(StatusCode::CONFLICT, "other_embedder", error.to_string())
+            }
+            recall::Error::Store(error) if error.is_unavailable() => {
+                tracing::warn!(%error, "a request cannot reach the store");
+                Self::unavailable("memory_unavailable", error)
             }
             recall::Error::Store(error) if error.is_no_room() => Self {
                 status: StatusCode::INSUFFICIENT_STORAGE,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use ws_core::Token;
 use ws_core::files::json::{MAX_VALUES, depth_and_values, mend_surrogates};
 
 use super::error::ApiError;
@@ -161,6 +162,17 @@ pub fn at_most(path: &str, found: usize, limit: usize, unit: &str) -> Result<(),
         return Ok(());
     }
     Err(ApiError::invalid(path, format!("expected at most {limit} {unit}, found {found}")))
+}
+
+/// Refuses a token that the vocabulary does not have.
+pub fn check_tokens(path: &str, tokens: &[Token], vocab_size: usize) -> Result<(), ApiError> {
+    match tokens.iter().find(|&&token| token as usize >= vocab_size) {
+        Some(token) => Err(ApiError::invalid(
+            path,
+            format!("expected token ids below {vocab_size}, found {token}"),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// A value's JSON type, for messages.

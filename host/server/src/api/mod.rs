@@ -6,6 +6,7 @@ mod body;
 mod chat;
 mod completions;
 mod conversation;
+mod encoders;
 mod envelope;
 mod error;
 mod fields;
@@ -20,6 +21,8 @@ mod middleware;
 mod models;
 mod pipeline;
 mod responses;
+mod structured;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -77,9 +80,20 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/v1/chat/completions", post(pipeline::generate::<chat::Chat>))
         .route("/v1/completions", post(pipeline::generate::<completions::Completions>))
         .route("/v1/responses", post(pipeline::generate::<responses::Responses>))
+        .route(
+            "/v1/responses/{id}",
+            get(responses::stored::retrieve).delete(responses::stored::delete),
+        )
         .route("/v1/messages", post(pipeline::generate::<messages::Messages>))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/activations", post(pipeline::generate::<activations::Activations>))
+        .route("/v1/embeddings", post(encoders::embeddings))
+        .route("/v1/rerank", post(encoders::rerank))
+        .route("/v2/rerank", post(encoders::rerank))
+        .route("/rerank", post(encoders::rerank))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::info))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/v1/guests", get(guests::list))

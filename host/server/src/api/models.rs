@@ -1,9 +1,9 @@
 //! `/v1/models`, and what a request's `model` means.
 
-use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use ws_runtime::Runtime;
@@ -12,6 +12,7 @@ use ws_runtime::config::extra::Extra;
 
 use super::Api;
 use super::error::ApiError;
+use super::middleware::Caller;
 
 /// What serves a request.
 pub struct ServedModel {
@@ -55,30 +56,39 @@ pub fn resolve(
     }
 }
 
-fn describe(api: &Api, runtime: &Runtime, id: &str) -> Value {
+fn describe(api: &Api, caller: &Caller, runtime: &Runtime, id: &str) -> Value {
+    // Clients load a tokenizer from `root`. A path is of use only on this machine.
+    let config = api.app.config();
+    let source = config.model.checkpoint().0;
+    let is_shown = caller.is_operator || !std::path::Path::new(source).exists();
     let started = chrono::Utc::now() - api.app.uptime();
     json!({
         "id": id,
         "object": "model",
         "created": started.timestamp(),
         "owned_by": "ws-host",
+        "root": if is_shown { source } else { &runtime.name },
         "max_model_len": runtime.engine.context_length(),
     })
 }
 
 /// `GET /v1/models`.
-pub(super) async fn list(State(api): State<Api>) -> Result<Json<Value>, ApiError> {
+pub(super) async fn list(
+    State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
+) -> Result<Json<Value>, ApiError> {
     let (runtime, config) = (api.runtime()?, api.app.config());
     let profiles = config.profiles.keys().map(|profile| format!("{}:{profile}", runtime.name));
     let ids =
         std::iter::once(runtime.name.clone()).chain(config.model.aliases.clone()).chain(profiles);
-    let data: Vec<Value> = ids.map(|id| describe(&api, &runtime, &id)).collect();
+    let data: Vec<Value> = ids.map(|id| describe(&api, &caller, &runtime, &id)).collect();
     Ok(Json(json!({"object": "list", "data": data})))
 }
 
 /// `GET /v1/models/ID`.
 pub(super) async fn retrieve(
     State(api): State<Api>,
+    Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|rejection| ApiError::invalid("model", rejection))?;
@@ -86,7 +96,7 @@ pub(super) async fn retrieve(
     let config = api.app.config();
     let served = resolve(Some(&id), &runtime.name, &config)?;
     let name = if config.model.aliases.contains(&id) { id } else { served.name };
-    Ok(Json(describe(&api, &runtime, &name)))
+    Ok(Json(describe(&api, &caller, &runtime, &name)))
 }
 
 #[cfg(test)]

@@ -40,6 +40,7 @@ enum Action {
     Allow(Option<Vec<u32>>),
     Temperature(f32),
     Force(Vec<Token>),
+    Draft(Vec<Token>),
     Say(String),
     /// Forces a special token.
     Mark(String),
@@ -96,6 +97,7 @@ impl Action {
             Self::Allow(mask) => decode::allow(mask.as_deref()),
             Self::Temperature(value) => decode::temperature(value),
             Self::Force(tokens) => decode::force(&tokens),
+            Self::Draft(tokens) => decode::draft(&tokens),
             Self::Say(text) => decode::force(&request::encode(&text)),
             Self::Mark(name) => decode::force(request::special(&name).as_slice()),
             Self::Withhold(count) => decode::withhold(count),

@@ -28,7 +28,8 @@ fn in_order<T: ValueEnum + Copy + PartialEq>(chosen: &[T]) -> Vec<T> {
 pub fn run(setup: &Setup) -> Result<()> {
     let plan = &setup.plan.eval;
     let scratch = tempfile::tempdir().context("cannot make a folder for the store")?;
-    let memories = Memories::new(scratch.path().join("memory.db"), setup.config.memory.clone());
+    let settings = ws_memory::Settings { url: None, ..setup.config.memory.clone() };
+    let memories = Memories::new(scratch.path().join("memory.db"), settings);
     let conditions = in_order(&plan.conditions);
     let talk = small_talk(&setup.checkpoint.tokenizer, plan.window_tokens)?;
     let make = |task: Task| {

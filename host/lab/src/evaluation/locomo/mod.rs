@@ -41,6 +41,9 @@ pub struct Args {
     /// Store the messages without their speakers' names
     #[arg(long)]
     no_names: bool,
+    /// An empty PostgreSQL database to store them in, in place of a temporary file
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
     #[command(flatten)]
     common: CommonArgs,
 }
@@ -64,7 +67,10 @@ pub fn run(args: Args) -> Result<()> {
     messages.filter(|_| args.no_names).for_each(|message| message.name = None);
     let setup = args.common.open(false, |_| ())?;
     let scratch = tempfile::tempdir().context("cannot make a folder for the store")?;
-    let memories = Memories::new(scratch.path().join("memory.db"), setup.config.memory.clone());
+    let settings = ws_memory::Settings { url: args.database, ..setup.config.memory.clone() };
+    let memories = Memories::new(scratch.path().join("memory.db"), settings);
+    let is_empty = memories.store()?.owners()?.is_empty();
+    anyhow::ensure!(is_empty, "--database: expected an empty database, found one with episodes");
     let run = Run { harness: Harness::start(&setup, None)?, memories, samples: &samples };
     (0..samples.len()).try_for_each(|sample| run.store(sample))?;
 

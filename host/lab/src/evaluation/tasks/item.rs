@@ -55,6 +55,7 @@ impl Function {
             description: Some(self.description.into()),
             parameters: Some(schema),
             strict: false,
+            ..Tool::default()
         }
     }
 
@@ -65,7 +66,8 @@ impl Function {
 
     fn called(&self, arguments: String, result: String) -> [Message; 2] {
         // A result answers the latest call that has its id.
-        let call = ToolCall { id: self.name.into(), name: self.name.into(), arguments };
+        let call =
+            ToolCall { id: self.name.into(), name: self.name.into(), arguments, is_text: false };
         [
             Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") },
             Message { tool_call_id: Some(self.name.into()), ..Message::new(Role::Tool, result) },

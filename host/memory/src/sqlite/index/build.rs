@@ -17,7 +17,11 @@ pub(super) struct GraphBuild {
 
 impl GraphBuild {
     pub(super) fn start(database: Arc<SqliteFile>, ns: &NamespaceRow) -> Result<Self, Error> {
-        tracing::info!(namespace = ns.scope.namespace(), episodes = ns.live, "building a memory index");
+        tracing::info!(
+            namespace = ns.scope.namespace(),
+            episodes = ns.live,
+            "building a memory index"
+        );
         let (wanted, id, width) = (Arc::new(()), ns.id, ns.width);
         let watched = Arc::downgrade(&wanted);
         let work = move || build(&database, id, width, &watched);

@@ -128,7 +128,11 @@ impl LoadedIndex {
 }
 
 /// Adds the next live episodes to an index; false if there are none.
-fn read_batch(connection: &dyn Connection, ns: i64, vectors: &mut VectorIndex) -> Result<bool, Error> {
+fn read_batch(
+    connection: &dyn Connection,
+    ns: i64,
+    vectors: &mut VectorIndex,
+) -> Result<bool, Error> {
     let rows = episodes::vectors(connection, ns, vectors.last_id(), BATCH)?;
     if !rows.is_empty() {
         vectors.add(&rows)?;

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use ws_core::Token;
 use ws_core::reply::{Delta, FinishReason};
+use ws_runtime::config::ReasoningField;
 use ws_tokenizer::Tokenizer;
 
 use super::request::Options;
@@ -29,6 +30,8 @@ pub struct ChoiceBuffer {
 pub struct Parts {
     #[serde(skip_serializing_if = "String::is_empty")]
     content: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     reasoning_content: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -64,7 +67,7 @@ impl ChoiceBuffer {
                 self.token_ids.push(scored.token);
             }
         }
-        update.deltas.into_iter().for_each(|delta| self.parts.add(delta));
+        update.deltas.into_iter().for_each(|delta| self.parts.add(delta, options.reasoning_field));
         self.finish = update.finish;
     }
 
@@ -78,10 +81,17 @@ impl ChoiceBuffer {
 }
 
 impl Parts {
-    fn add(&mut self, delta: Delta) {
+    fn add(&mut self, delta: Delta, field: ReasoningField) {
         match delta {
             Delta::Content(text) => self.content.push_str(&text),
-            Delta::Reasoning(text) => self.reasoning_content.push_str(&text),
+            Delta::Reasoning(text) => {
+                if field != ReasoningField::ReasoningContent {
+                    self.reasoning.push_str(&text);
+                }
+                if field != ReasoningField::Reasoning {
+                    self.reasoning_content.push_str(&text);
+                }
+            }
             Delta::CallStart { index, name } => self.tool_calls.push(Call {
                 index,
                 id: Some(format!("call_{}", random_id())),
@@ -101,7 +111,9 @@ impl Parts {
     }
 
     fn has_more_than_content(&self) -> bool {
-        !self.reasoning_content.is_empty() || !self.tool_calls.is_empty()
+        !(self.reasoning.is_empty()
+            && self.reasoning_content.is_empty()
+            && self.tool_calls.is_empty())
     }
 
     /// A whole reply's `message`.
@@ -109,8 +121,12 @@ impl Parts {
         let content =
             Some(&self.content).filter(|text| !text.is_empty() || !self.has_more_than_content());
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
-        if !self.reasoning_content.is_empty() {
-            message["reasoning_content"] = json!(self.reasoning_content);
+        for (name, text) in
+            [("reasoning", &self.reasoning), ("reasoning_content", &self.reasoning_content)]
+        {
+            if !text.is_empty() {
+                message[name] = json!(text);
+            }
         }
         if !self.tool_calls.is_empty() {
             message["tool_calls"] = (self.tool_calls.iter())
@@ -127,7 +143,7 @@ mod tests {
 
     fn parts(deltas: Vec<Delta>) -> Parts {
         let mut parts = Parts::default();
-        deltas.into_iter().for_each(|delta| parts.add(delta));
+        deltas.into_iter().for_each(|delta| parts.add(delta, ReasoningField::Both));
         parts
     }
 

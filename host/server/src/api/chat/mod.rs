@@ -8,7 +8,6 @@ use serde::Serialize;
 use serde_json::json;
 use ws_core::Token;
 use ws_core::reply::FinishReason;
-use ws_runtime::config::ServerConfig;
 
 use self::buffer::ChoiceBuffer;
 use self::request::Options;
@@ -17,7 +16,9 @@ use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::LogprobEntry;
-use super::pipeline::{ChoiceUpdate, Endpoint, Job, ReplyHeader, SseWriter, Summary};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Job, ReplyHeader, RequestContext, SseWriter, Summary,
+};
 
 /// The state of a chat completion's reply.
 pub struct Chat {
@@ -70,8 +71,8 @@ impl Endpoint for Chat {
     const INPUT: &'static str = "messages";
     type Options = Options;
 
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
-        request::read(body, limits)
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Options), ApiError> {
+        request::read(body, &context.config.server)
     }
 
     fn new(options: Options, header: ReplyHeader) -> Self {

@@ -1,12 +1,14 @@
 //! Reads a chat completion request.
 
-use ws_chat::{Conversation, Message, Role, ToolCall};
-use ws_runtime::config::ServerConfig;
+use serde_json::Map;
+use ws_chat::{Conversation, Message, ResponseFormat, Role, Tool, ToolCall};
+use ws_runtime::config::{ReasoningField, ServerConfig};
 
-use crate::api::conversation::{self, Layout};
+use crate::api::conversation::{self, Layout, MAX_TOOLS};
 use crate::api::error::ApiError;
-use crate::api::fields::Fields;
+use crate::api::fields::{Fields, at_most};
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, include_usage, token_limit};
+use crate::api::structured;
 
 /// What the reply holds besides its messages.
 #[derive(Clone, Copy)]
@@ -17,6 +19,7 @@ pub struct Options {
     pub token_ids: bool,
     /// In a stream, a chunk with the usage.
     pub include_usage: bool,
+    pub reasoning_field: ReasoningField,
 }
 
 /// Takes the route's fields from `body`.
@@ -26,6 +29,7 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
         logprobs: body.flag("logprobs")?,
         token_ids: body.flag("return_token_ids")?,
         include_usage: include_usage(body)?,
+        reasoning_field: limits.reasoning_field,
     };
     let top_logprobs = body.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     if top_logprobs > 0 && !options.logprobs {
@@ -53,19 +57,53 @@ pub fn read_conversation(
     max_schema_bytes: usize,
 ) -> Result<Conversation, ApiError> {
     let messages = read_messages(body)?;
-    let mut tools = conversation::tools(body, Layout::Nested, max_schema_bytes)?;
+    let mut tools = tools(body, max_schema_bytes)?;
     let tool_choice = conversation::tool_choice(body, Layout::Nested, &mut tools)?;
-    let format = body.object("response_format")?;
-    let effort = conversation::effort(body, "reasoning_effort")?;
+    let template_variables: Map<_, _> = body.take("chat_template_kwargs")?.unwrap_or_default();
+    // gpt-oss's template has this variable, and other servers' clients set the effort by it.
+    let mut variables = Fields::at("chat_template_kwargs", template_variables.clone().into())?;
+    let effort = (conversation::effort(body, "reasoning_effort")?)
+        .or(conversation::nested_effort(body)?)
+        .or(conversation::effort(&mut variables, "reasoning_effort").unwrap_or_default());
+    let continues = body.flag("continue_final_message")?;
+    if continues && body.flag("add_generation_prompt")? {
+        return Err(
+            body.invalid("add_generation_prompt", "expected false, with `continue_final_message`")
+        );
+    }
     Ok(Conversation {
         recalled_tokens: 0,
         messages,
         tools,
         tool_choice,
         parallel_tool_calls: body.take("parallel_tool_calls")?.unwrap_or(true),
-        response_format: conversation::response_format(format, Layout::Nested, max_schema_bytes)?,
-        reasoning_effort: effort.or(conversation::nested_effort(body)?).unwrap_or_default(),
+        response_format: response_format(body, max_schema_bytes)?,
+        reasoning_effort: effort.unwrap_or_default(),
+        continues,
+        template_variables,
     })
+}
+
+fn tools(body: &mut Fields, max_schema_bytes: usize) -> Result<Vec<Tool>, ApiError> {
+    let tools = body.objects("tools")?;
+    at_most("tools", tools.len(), MAX_TOOLS, "tools")?;
+    let read = |tool| {
+        conversation::function(&mut Layout::Nested.function(tool)?, "parameters", max_schema_bytes)
+    };
+    tools.into_iter().map(read).collect()
+}
+
+fn response_format(body: &mut Fields, max_schema_bytes: usize) -> Result<ResponseFormat, ApiError> {
+    let format = body.object("response_format")?;
+    let format = conversation::response_format(format, Layout::Nested, max_schema_bytes)?;
+    match (structured::read(body, max_schema_bytes)?, format) {
+        (None, format) => Ok(format),
+        (Some(grammar), ResponseFormat::Text) => Ok(ResponseFormat::Grammar(grammar)),
+        _ => {
+            Err(body
+                .invalid("structured_outputs", "expected this or `response_format`, found both"))
+        }
+    }
 }
 
 /// Takes `messages` from `body`.
@@ -78,6 +116,10 @@ pub fn read_messages(body: &mut Fields) -> Result<Vec<Message>, ApiError> {
 
 fn message(mut fields: Fields) -> Result<Message, ApiError> {
     let role = conversation::role(&mut fields)?;
+    if role == Role::Tool {
+        let (name, tool_call_id) = (fields.take("name")?, fields.take("tool_call_id")?);
+        return Ok(Message { name, tool_call_id, ..conversation::result(&mut fields, "content")? });
+    }
     let content = conversation::text(&mut fields, "content")?;
     let mut message = Message { role, name: fields.take("name")?, ..Message::default() };
     match role {
@@ -94,7 +136,6 @@ fn message(mut fields: Fields) -> Result<Message, ApiError> {
             message.tool_calls =
                 fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<_, _>>()?;
         }
-        Role::Tool => message.tool_call_id = fields.take("tool_call_id")?,
         _ if content.is_none() => return Err(fields.missing("content")),
         _ => {}
     }
@@ -109,5 +150,6 @@ fn call(mut fields: Fields) -> Result<ToolCall, ApiError> {
         id,
         name: function.require("name")?,
         arguments: conversation::arguments(&mut function),
+        is_text: false,
     })
 }

@@ -7,7 +7,6 @@ use axum::response::IntoResponse;
 use serde::Serialize;
 use ws_core::Token;
 use ws_core::reply::{Delta, FinishReason};
-use ws_runtime::config::ServerConfig;
 
 use self::logprobs::{Logprobs, TokenFormatter};
 use self::request::Options;
@@ -15,7 +14,9 @@ pub use self::request::read_prompt;
 use super::envelope::Envelope;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::pipeline::{ChoiceUpdate, Endpoint, Job, Prompt, ReplyHeader, SseWriter, Summary};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Job, Prompt, ReplyHeader, RequestContext, SseWriter, Summary,
+};
 
 const OBJECT: &str = "text_completion";
 
@@ -61,8 +62,8 @@ impl Endpoint for Completions {
     const INPUT: &'static str = "prompt";
     type Options = Options;
 
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
-        request::read(body, limits)
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Options), ApiError> {
+        request::read(body, &context.config.server)
     }
 
     fn new(options: Options, header: ReplyHeader) -> Self {

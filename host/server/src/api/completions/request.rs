@@ -6,6 +6,7 @@ use ws_runtime::config::ServerConfig;
 use crate::api::error::ApiError;
 use crate::api::fields::{Fields, at_most, decode, kind};
 use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, token_limit};
+use crate::api::structured;
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -28,8 +29,9 @@ pub struct Options {
 pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
     let prompts = prompts(body.value("prompt").ok_or_else(|| body.missing("prompt"))?)?;
     let n = body.within("n", 1..=limits.max_n)?.unwrap_or(1);
-    let choices = prompts.len().saturating_mul(n);
-    at_most("prompt", choices, limits.max_n, "choices (prompts times `n`)")?;
+    at_most("prompt", prompts.len(), limits.max_prompts, "prompts (server.max_prompts)")?;
+    let most = limits.max_prompts.max(limits.max_n);
+    at_most("prompt", prompts.len() * n, most, "choices (prompts times `n`)")?;
     if body.peek("best_of").is_some_and(|best_of| *best_of == n) {
         // The best `n` of `n` are all of them.
         body.value("best_of");
@@ -48,6 +50,7 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
         n,
         max_tokens: token_limit(body, "max_completion_tokens", 0)?.or(Some(older_limit)),
         top_logprobs: logprobs.unwrap_or(0),
+        grammar: structured::read(body, limits.max_schema_bytes)?,
         score_prompt: echo && options.logprobs,
         ..Job::read(Input::Prompts(prompts), body)?
     };

@@ -49,6 +49,7 @@ pub(super) async fn namespaces(
     State(api): State<Api>,
     Extension(caller): Extension<Caller>,
 ) -> Result<Json<Value>, ApiError> {
+    caller.check_store()?;
     blocking(move || {
         let store = api.app.memories.store().map_err(ApiError::from_memory)?;
         let data = store.namespaces(&caller.owner).map_err(ApiError::from_memory)?;

@@ -11,6 +11,7 @@ use axum::routing::{get, post};
 use serde_json::Value;
 use ws_memory::Scope;
 
+use super::body::JsonBody;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::middleware::Caller;
@@ -28,6 +29,7 @@ pub(super) fn routes() -> Router<Api> {
 }
 
 fn scope(caller: &Caller, namespace: Namespace) -> Result<Scope, ApiError> {
+    caller.check_store()?;
     let Path(name) = namespace.map_err(|rejection| ApiError::invalid("namespace", rejection))?;
     Scope::new(&caller.owner, &name).map_err(|error| ApiError::invalid("namespace", error))
 }
@@ -38,19 +40,11 @@ async fn with_body(
     request_body: Body,
     work: impl FnOnce(&Api, Fields) -> Result<Value, ApiError> + Send + 'static,
 ) -> Result<axum::Json<Value>, ApiError> {
-    let (config, mut share) = (api.app.config(), api.admission.body_share());
-    let bytes = body::read(
-        request_body,
-        config.server.max_body_bytes,
-        config.server.body_timeout,
-        &mut share,
-    )
-    .await?;
-    let permit = api.admission.parse_permit(bytes.len()).await;
+    let JsonBody { fields, share, permit } = body::read_json(&api, request_body).await?;
+    drop(permit);
     blocking(move || {
-        let (fields, _share) = (Fields::parse(&bytes), share);
-        drop((bytes, permit));
-        work(&api, fields?).map(axum::Json)
+        let _held = share;
+        work(&api, fields).map(axum::Json)
     })
     .await
 }

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::{Messages, request};
 use crate::api::admission::Cancellation;
+use crate::api::body::JsonBody;
 use crate::api::error::ApiError;
-use crate::api::fields::Fields;
 use crate::api::pipeline::Endpoint;
 use crate::api::{Api, blocking, body};
 
@@ -17,15 +17,11 @@ pub(in crate::api) async fn count_tokens(
     State(api): State<Api>,
     request_body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let (config, mut share) = (api.app.config(), api.admission.body_share());
-    let limits = &config.server;
-    let bytes =
-        body::read(request_body, limits.max_body_bytes, limits.body_timeout, &mut share).await?;
+    let JsonBody { mut fields, share, permit } = body::read_json(&api, request_body).await?;
     let (runtime, (cancel, _cancel_on_drop)) = (api.runtime()?, Cancellation::new());
-    let permit = api.admission.parse_permit(bytes.len()).await;
     blocking(move || {
         let _held = (share, permit);
-        let (conversation, _) = request::conversation(&mut Fields::parse(&bytes)?, &config.server)?;
+        let (conversation, _) = request::conversation(&mut fields, &api.app.config().server)?;
         let prompt = runtime.chat.render(&conversation, &|_| !cancel.is_cancelled());
         let prompt = prompt
             .map_err(|error| ApiError::invalid(Messages::param(error.field), error.message))?;

@@ -3,6 +3,7 @@
 use serde_json::Value;
 use ws_chat::{Message, Role, ToolCall};
 
+use crate::api::conversation::unread_part;
 use crate::api::error::ApiError;
 use crate::api::fields::Fields;
 
@@ -14,8 +15,6 @@ const BETWEEN_BLOCKS: &str = "\n\n";
 #[derive(Default)]
 pub struct History {
     pub messages: Vec<Message>,
-    /// Blocks of tools' results that are not text.
-    pub unread_blocks: usize,
 }
 
 /// Each block with its type. A string is one block of text.
@@ -70,6 +69,7 @@ impl History {
                     id: block.require("id")?,
                     name: block.require("name")?,
                     arguments: block.value("input").map_or("{}".into(), |input| input.to_string()),
+                    is_text: false,
                 }),
                 ("tool_result", Role::User) => self.add_result(block)?,
                 _ => {
@@ -96,22 +96,19 @@ impl History {
         Ok(())
     }
 
-    /// A block that is not text becomes a line that says so, since a refusal would recur on every later turn.
     fn add_result(&mut self, mut result: Fields) -> Result<(), ApiError> {
-        let mut texts = Vec::<String>::new();
+        let (mut texts, mut unread_parts) = (Vec::<String>::new(), 0);
         for (kind, mut block) in blocks(&mut result, "content")? {
-            self.unread_blocks += usize::from(kind != "text");
-            texts.push(match kind.as_str() {
-                "text" => block.require("text")?,
-                _ => format!(
-                    "[The tool also returned a block of type {kind}, which cannot be shown.]"
-                ),
-            });
+            unread_parts += usize::from(kind != "text");
+            texts.push(if kind == "text" { block.require("text")? } else { unread_part(&kind) });
         }
         let mark = if result.flag("is_error")? { "Error: " } else { "" };
         let message = Message::new(Role::Tool, format!("{mark}{}", texts.join(BETWEEN_BLOCKS)));
-        self.messages
-            .push(Message { tool_call_id: Some(result.require("tool_use_id")?), ..message });
+        self.messages.push(Message {
+            tool_call_id: Some(result.require("tool_use_id")?),
+            unread_parts,
+            ..message
+        });
         Ok(())
     }
 }

@@ -10,7 +10,6 @@ use axum::Json;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 use ws_core::reply::{Delta, FinishReason};
-use ws_runtime::config::ServerConfig;
 
 use self::content::Content;
 pub(super) use self::count::count_tokens;
@@ -18,7 +17,9 @@ pub(super) use self::errors::reshape_errors;
 use self::request::Options;
 use super::error::ApiError;
 use super::fields::Fields;
-use super::pipeline::{ChoiceUpdate, Endpoint, Job, ReplyHeader, SseWriter, Summary, Usage};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Job, ReplyHeader, RequestContext, SseWriter, Summary, Usage,
+};
 
 /// The state of a message's reply.
 pub struct Messages {
@@ -67,32 +68,19 @@ impl Messages {
             "stop_reason": self.ending.0, "stop_sequence": self.ending.1, "usage": usage(counts),
         })
     }
-
-    fn extra(&self, mut extra: Value) -> Value {
-        if self.options.unread_blocks > 0 {
-            let message = format!(
-                "this server reads only text, so the model was told that {} blocks of tools' results are missing",
-                self.options.unread_blocks
-            );
-            let others = extra["warnings"].as_array().into_iter().flatten().cloned();
-            let own = json!({"code": "result_not_text", "message": message});
-            extra["warnings"] = others.chain([own]).collect();
-        }
-        extra
-    }
 }
 
 impl Endpoint for Messages {
     const INPUT: &'static str = "messages";
     type Options = Options;
 
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
-        request::read(body, limits)
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Options), ApiError> {
+        request::read(body, &context.config.server)
     }
 
     fn param(chat_field: String) -> String {
         // A message with results became several, so their indexes are not the client's.
-        if chat_field.starts_with(Self::INPUT) {
+        if chat_field.starts_with(Self::INPUT) || chat_field == "continue_final_message" {
             return Self::INPUT.into();
         }
         if chat_field.starts_with("response_format") {
@@ -115,7 +103,7 @@ impl Endpoint for Messages {
         self.add(update).iter().for_each(|event| send(event, out));
         if let Some(summary) = summary {
             let delta = json!({"stop_reason": self.ending.0, "stop_sequence": self.ending.1});
-            let (usage, extra) = (usage(summary.usage), self.extra(summary.extra));
+            let (usage, extra) = (usage(summary.usage), summary.extra);
             send(
                 &json!({"type": "message_delta", "delta": delta, "usage": usage, "extra": extra}),
                 out,
@@ -134,7 +122,7 @@ impl Endpoint for Messages {
 
     fn whole(self, summary: Summary) -> impl IntoResponse {
         let mut message = self.message(summary.usage);
-        message["extra"] = self.extra(summary.extra);
+        message["extra"] = summary.extra;
         Json(message)
     }
 }

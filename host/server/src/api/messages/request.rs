@@ -13,18 +13,11 @@ use crate::api::pipeline::{Input, Job, stops, token_limit};
 pub struct Options {
     /// The reasoning. A client that has not asked for it expects the first block to be text.
     pub thinking: bool,
-    /// A warning, if so many blocks of tools' results were left out.
-    pub unread_blocks: usize,
 }
 
 /// Takes the route's fields from `body`.
 pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
     let (conversation, options) = conversation(body, limits)?;
-    let last = conversation.messages.iter().rfind(|message| message.role != Role::System);
-    if last.is_some_and(|message| message.role == Role::Assistant) {
-        let problem = "this server does not continue the assistant's message; end with the user's";
-        return Err(ApiError::unsupported("messages", problem));
-    }
     if !body.objects("mcp_servers")?.is_empty() {
         return Err(ApiError::unsupported("mcp_servers", "this server has no built-in tools"));
     }
@@ -42,7 +35,9 @@ pub fn conversation(
     body: &mut Fields,
     limits: &ServerConfig,
 ) -> Result<(Conversation, Options), ApiError> {
-    let History { messages, unread_blocks } = History::read(body)?;
+    let History { messages } = History::read(body)?;
+    let last = messages.iter().rfind(|message| message.role != Role::System);
+    let continues = last.is_some_and(|message| message.role == Role::Assistant);
     let tools = body.objects("tools")?;
     at_most("tools", tools.len(), MAX_TOOLS, "tools")?;
     let tools = tools.into_iter().map(|fields| tool(fields, limits.max_schema_bytes));
@@ -65,9 +60,10 @@ pub fn conversation(
             limits.max_schema_bytes,
         )?,
         reasoning_effort: effort.unwrap_or(implied_effort),
-        recalled_tokens: 0,
+        continues,
+        ..Conversation::default()
     };
-    Ok((conversation, Options { thinking, unread_blocks }))
+    Ok((conversation, Options { thinking }))
 }
 
 fn tool(mut fields: Fields, max_schema_bytes: usize) -> Result<Tool, ApiError> {
@@ -75,12 +71,7 @@ fn tool(mut fields: Fields, max_schema_bytes: usize) -> Result<Tool, ApiError> {
         let problem = format!("this server has no built-in tools, such as `{kind}`");
         return Err(ApiError::unsupported(fields.path("type"), problem));
     }
-    Ok(Tool {
-        name: fields.require("name")?,
-        description: fields.take("description")?,
-        parameters: conversation::schema(&mut fields, "input_schema", max_schema_bytes)?,
-        strict: fields.flag("strict")?,
-    })
+    conversation::function(&mut fields, "input_schema", max_schema_bytes)
 }
 
 /// The choice, and whether a reply may hold several calls.

@@ -17,6 +17,21 @@ pub struct Caller {
     pub owner: String,
     /// Whether it may see the guests' assets and the profiles' options.
     pub is_operator: bool,
+    /// Whether a router picked this replica, and the others cannot see its store.
+    pub lacks_store: bool,
+}
+
+impl Caller {
+    /// Refuses the use of a store that the caller's next request might not reach.
+    pub fn check_store(&self) -> Result<(), ApiError> {
+        if !self.lacks_store {
+            return Ok(());
+        }
+        let message = "behind the router, namespaces and stored responses need one store for all \
+                       replicas: set memory.url to a PostgreSQL database on each, and move their \
+                       episodes there with `ws-host memory export` and `import`";
+        Err(ApiError::new(StatusCode::BAD_REQUEST, "memory_not_shared", message))
+    }
 }
 
 /// Refuses a request without the key that its route needs, and gives the rest a [`Caller`].
@@ -31,7 +46,8 @@ pub(in crate::api) async fn authenticate(
     let admin_key = headers.get("x-admin-key").and_then(|key| key.to_str().ok());
     let is_operator = admin_key.is_some_and(|key| server.is_admin_key(key))
         || (api.app.loopback && is_private(server, headers));
-    let caller = Caller { owner, is_operator };
+    let lacks_store = headers.contains_key("x-ws-router") && !api.app.memories.is_shared();
+    let caller = Caller { owner, is_operator, lacks_store };
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Number, Value};
-use ws_chat::Conversation;
+use serde_json::{Number, Value, json};
+use ws_chat::{Conversation, Grammar};
 use ws_core::{Site, Token};
 use ws_engine::{Pooling, SamplingParams};
 use ws_model::SamplingDefaults;
@@ -17,6 +17,7 @@ use crate::api::fields::{Fields, at_most, decode};
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 256;
 const MAX_SALT_BYTES: usize = 1024;
 const MAX_LOGIT_BIASES: usize = 4096;
 
@@ -67,6 +68,12 @@ pub struct Job {
     pub prediction: String,
     /// Strings that end the reply.
     pub stops: Vec<String>,
+    /// Tokens that end it.
+    pub stop_tokens: Vec<Token>,
+    /// What the replies to raw prompts must follow.
+    pub grammar: Option<Grammar>,
+    /// What the reply says was left out of the request.
+    pub warnings: Vec<Value>,
     /// Whether to carry on past end-of-turn tokens.
     pub ignore_eos: bool,
     /// Alternatives to report with each token.
@@ -85,6 +92,9 @@ impl Job {
     /// Reads the fields that all routes share. The others start as one choice with no limit.
     pub fn read(input: Input, body: &mut Fields) -> Result<Self, ApiError> {
         Ok(Self {
+            warnings: unread_parts(&input).into_iter().collect(),
+            grammar: None,
+            stop_tokens: stop_tokens(body)?,
             input,
             model: body.take("model")?,
             stream: body.flag("stream")?,
@@ -102,6 +112,20 @@ impl Job {
             extra: body.object_as("extra")?.unwrap_or_default(),
         })
     }
+}
+
+fn unread_parts(input: &Input) -> Option<Value> {
+    let Input::Chat(conversation) = input else { return None };
+    let count: usize = conversation.messages.iter().map(|message| message.unread_parts).sum();
+    let message = format!(
+        "this server reads only text, so the model was told that {count} blocks of tools' results are missing"
+    );
+    (count > 0).then(|| json!({"code": "result_not_text", "message": message}))
+}
+
+fn stop_tokens(body: &mut Fields) -> Result<Vec<Token>, ApiError> {
+    let tokens: Vec<Token> = body.take("stop_token_ids")?.unwrap_or_default();
+    at_most("stop_token_ids", tokens.len(), MAX_STOP_TOKENS, "tokens").map(|()| tokens)
 }
 
 /// Reads a limit on generated tokens, which must be at least `least`.
@@ -127,6 +151,8 @@ pub struct SamplingFields {
     min_p: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
+    min_tokens: usize,
     logit_bias: Vec<(Token, f32)>,
 }
 
@@ -140,6 +166,8 @@ impl SamplingFields {
             min_p: self.min_p.unwrap_or(model.min_p as f32),
             presence_penalty: self.presence_penalty.unwrap_or(model.presence_penalty as f32),
             frequency_penalty: self.frequency_penalty.unwrap_or(model.frequency_penalty as f32),
+            repetition_penalty: self.repetition_penalty.unwrap_or(model.repetition_penalty as f32),
+            min_tokens: self.min_tokens,
             logit_bias: self.logit_bias,
         }
     }
@@ -155,6 +183,8 @@ fn sampling(body: &mut Fields) -> Result<SamplingFields, ApiError> {
         min_p: body.within("min_p", 0.0..=1.0_f32)?,
         presence_penalty: body.within("presence_penalty", -2.0..=2.0_f32)?,
         frequency_penalty: body.within("frequency_penalty", -2.0..=2.0_f32)?,
+        repetition_penalty: body.within("repetition_penalty", 0.1..=10.0_f32)?,
+        min_tokens: body.take("min_tokens")?.unwrap_or(0),
         logit_bias: logit_bias(body)?,
     })
 }

@@ -24,6 +24,7 @@ use super::turn::TurnWriter;
 use super::{Endpoint, Job, ReplyHeader, refusal};
 use crate::api::admission::{BudgetShare, Cancellation};
 use crate::api::error::ApiError;
+use crate::api::fields::check_tokens;
 use crate::api::middleware::Caller;
 use crate::api::{Api, models, random_id};
 
@@ -40,9 +41,9 @@ pub struct Launched {
 }
 
 /// What a request needs besides its body.
-pub(in crate::api) struct RequestContext {
+pub struct RequestContext {
     /// The guests, the memory and the admission limits.
-    pub api: Api,
+    pub(in crate::api) api: Api,
     /// The settings as they were when the request arrived.
     pub config: Arc<Config>,
     pub runtime: Arc<Runtime>,
@@ -101,6 +102,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
     }
     let memory = MemoryPlan::plan(&extra, &caller, &app.guests, &config)?;
     let scoped = memory.as_ref().filter(|plan| plan.is_scoped());
+    check_tokens("stop_token_ids", &job.stop_tokens, engine.info().spec.vocab_size)?;
     let builder = RequestBuilder {
         runtime: &runtime,
         control: ControlOptions { seed, trace, hooks, ..config.control_options() },
@@ -110,6 +112,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         max_tokens: job.max_tokens,
         prediction: encode_prediction(&runtime, &job.prediction)?,
         stops: job.stops,
+        stop_tokens: job.stop_tokens,
         ignore_eos: job.ignore_eos,
         top_logprobs: job.top_logprobs,
         score_prompt: job.score_prompt,
@@ -152,6 +155,9 @@ pub(in crate::api) fn launch<E: Endpoint>(
         ready.push((rendered, handles, session));
     }
     drop(permit);
+    if let Some(grammar) = &job.grammar {
+        renderer.constrain::<E>(ready.iter_mut().map(|it| &mut it.0), grammar)?;
+    }
     if job.score_prompt {
         let tokens = ready.iter().map(|(rendered, ..)| rendered.whole.len()).sum();
         renderer.admit_scores(tokens, job.top_logprobs)?;
@@ -208,7 +214,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
     };
     let writers = sessions.iter().filter(|_| scoped.is_some());
     let writers = writers.map(|session| TurnWriter::new(session.clone(), job.stream)).collect();
-    let report = Report::new(&header, guests, sessions, ignored_fields, trace);
+    let report = Report::new(&header, guests, sessions, ignored_fields, job.warnings, trace);
     Ok((header, Launched { generations, writers, report, share }))
 }
 

@@ -39,6 +39,7 @@ impl MemoryPlan {
         let options = asked.options(config.memory.top_k);
         let scope = (asked.namespace.map(|name| Scope::new(&caller.owner, &name)).transpose())
             .map_err(|error| ApiError::invalid("extra.memory.namespace", error))?;
+        scope.iter().try_for_each(|_| caller.check_store())?;
         let budget = config.retention.virt_kv_max_tokens_per_layer;
         if options.prompt_tokens > budget {
             let problem = format!("expected 0 to {budget}, found {}", options.prompt_tokens);
@@ -73,6 +74,10 @@ impl MemoryPlan {
         context: Context,
         caller: &Caller,
     ) -> Result<Session, ApiError> {
+        // A stream's status is sent before its first search.
+        if self.is_scoped() && (self.options.recall || self.options.write) {
+            memories.check_available().map_err(ApiError::from_memory)?;
+        }
         let SelectedGuest { guest, options, .. } = &self.policy;
         Session::open(memories, self.scope.clone(), self.options, guest, options, context)
             .map_err(|error| redact_guest_error(&self.policy, ApiError::from_memory(error), caller))

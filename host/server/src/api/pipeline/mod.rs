@@ -37,7 +37,7 @@ use ws_tokenizer::Tokenizer;
 
 pub use self::guests::redact_guest_error;
 pub use self::job::{Input, Job, MAX_TOP_LOGPROBS, Prompt, include_usage, stops, token_limit};
-use self::launch::RequestContext;
+pub use self::launch::RequestContext;
 pub use self::report::{Summary, Usage};
 pub use self::run::ChoiceUpdate;
 use self::run::RunningRequest;
@@ -82,8 +82,8 @@ pub trait Endpoint: Sized + Send + 'static {
     /// What a request says about the form of its reply.
     type Options;
 
-    /// Takes the fields that the route knows from `body`.
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Self::Options), ApiError>;
+    /// Takes the fields that the route knows from `body`. It may block.
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Self::Options), ApiError>;
 
     /// The route's name for a field of a chat completion request.
     fn param(chat_field: String) -> String {
@@ -98,6 +98,21 @@ pub trait Endpoint: Sized + Send + 'static {
 
     /// Streams an update. The last one comes with the summary.
     fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter);
+
+    /// Streams the last update.
+    fn write_last(
+        &mut self,
+        update: ChoiceUpdate,
+        summary: Summary,
+        out: &mut SseWriter,
+    ) -> impl Future<Output = ()> + Send {
+        async { self.write(update, Some(summary), out) }
+    }
+
+    /// Stores a reply that is complete, before its client is told so.
+    fn store(&mut self, _summary: &Summary) -> impl Future<Output = Result<(), ApiError>> + Send {
+        async { Ok(()) }
+    }
 
     /// Ends a stream early.
     fn fail(&mut self, error: &ApiError, out: &mut SseWriter) {
@@ -159,7 +174,7 @@ pub(super) async fn generate<E: Endpoint>(
         blocking(move || {
             let mut fields = Fields::parse(&bytes)?;
             drop(bytes);
-            let (job, options) = E::read(&mut fields, &context.config.server)?;
+            let (job, options) = E::read(&mut fields, &context)?;
             let ignored = unknown_fields::ignored(fields)?;
             let streamed = job.stream;
             let (header, launched) = launch::launch::<E>(job, ignored, context)?;
@@ -181,6 +196,7 @@ async fn whole_reply<E: Endpoint>(
         let (update, summary) = run.next().await?;
         endpoint.accumulate(update);
         if let Some(summary) = summary {
+            endpoint.store(&summary).await?;
             return Ok(endpoint.whole(summary).into_response());
         }
     }
@@ -216,8 +232,8 @@ async fn fill<E: Endpoint>(
         };
         match next {
             Some(Ok((update, None))) => endpoint.write(update, None, out),
-            Some(Ok((update, summary))) => {
-                endpoint.write(update, summary, out);
+            Some(Ok((update, Some(summary)))) => {
+                endpoint.write_last(update, summary, out).await;
                 return false;
             }
             Some(Err(error)) => {

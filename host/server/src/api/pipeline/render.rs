@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use ws_chat::Conversation;
+use tokio::sync::OwnedSemaphorePermit;
+use ws_chat::{Conversation, Grammar, Schemas};
 use ws_core::Token;
 use ws_core::policy::Message;
 use ws_runtime::config::{Config, Overflow};
@@ -125,14 +126,31 @@ impl Renderer<'_> {
         let (whole, proceed) = (prompt.tokens.clone(), |_| !self.cancel.is_cancelled());
         let truncated =
             self.builder.truncate(conversation, prompt, &proceed).map_err(refusal::<E>)?;
-        let _permit = match chat.schemas(conversation).map_err(refusal::<E>)? {
-            Some(schemas) => {
-                let param = E::param(schemas.field.clone());
-                self.admission.compile_permit(&schemas, param, self.cancel, &mut self.share)?
-            }
-            None => None,
-        };
+        let _permit =
+            self.compile_permit::<E>(chat.schemas(conversation).map_err(refusal::<E>)?)?;
         self.builder.prepare(conversation, whole, truncated, messages).map_err(refusal::<E>)
+    }
+
+    /// Makes the replies to raw prompts follow a grammar.
+    pub fn constrain<'a, E: Endpoint>(
+        &mut self,
+        prompts: impl Iterator<Item = &'a mut RenderedPrompt>,
+        grammar: &Grammar,
+    ) -> Result<(), ApiError> {
+        let chat = &self.builder.runtime.chat;
+        let _permit =
+            self.compile_permit::<E>(chat.completion_schemas(grammar).map_err(refusal::<E>)?)?;
+        chat.constrain_completions(prompts.map(|prompt| &mut prompt.prepared), grammar)
+            .map_err(refusal::<E>)
+    }
+
+    fn compile_permit<E: Endpoint>(
+        &mut self,
+        schemas: Option<Schemas>,
+    ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
+        let Some(schemas) = schemas else { return Ok(None) };
+        let param = E::param(schemas.field.clone());
+        self.admission.compile_permit(&schemas, param, self.cancel, &mut self.share)
     }
 
     /// Runs `work`, and has it stop once the prompt is far too long or nobody waits for it.

@@ -29,6 +29,7 @@ pub struct Usage {
 }
 
 /// The end of a reply.
+#[derive(Clone)]
 pub struct Summary {
     pub usage: Usage,
     pub extra: Value,
@@ -78,6 +79,7 @@ impl Report {
         guests: GuestReport,
         sessions: Vec<Session>,
         ignored_fields: Vec<String>,
+        warnings: Vec<Value>,
         traced: bool,
     ) -> Self {
         let prompt = header.prompts.iter().map(Vec::len).sum();
@@ -90,7 +92,7 @@ impl Report {
             guests,
             sessions,
             ignored_fields,
-            warnings: Vec::new(),
+            warnings,
             traced,
             tokenizer: Arc::clone(&header.tokenizer),
             choices: vec![Value::Null; header.prompts.len() * header.n],

@@ -14,10 +14,7 @@ const MAX_LISTED: usize = 64;
 /// Why this field cannot be ignored with this value.
 fn objection(name: &str, value: &Value) -> Option<&'static str> {
     let asks_nothing = match name {
-        "n" | "best_of" | "repetition_penalty" | "repeat_penalty" | "typical_p" => {
-            value.as_f64() == Some(1.0)
-        }
-        "min_tokens" => value.as_f64() == Some(0.0),
+        "n" | "best_of" | "repeat_penalty" | "typical_p" => value.as_f64() == Some(1.0),
         "modalities" => {
             value.as_array().is_some_and(|kinds| kinds.iter().all(|kind| kind == "text"))
         }
@@ -41,14 +38,10 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
         "functions" | "function_call" => "use `tools` and `tool_choice`",
         "audio" | "modalities" => "this server writes only text",
         "web_search_options" => "this server has no built-in tools",
-        "previous_response_id" | "conversation" | "background" => {
-            "this server stores nothing; send the whole conversation with each request"
-        }
-        "guided_json" | "guided_regex" | "guided_choice" | "guided_grammar"
-        | "structured_outputs" | "grammar" | "json_schema" => {
-            "use `response_format` in a chat completion"
-        }
-        "repetition_penalty" | "repeat_penalty" => "use `frequency_penalty` or `presence_penalty`",
+        "conversation" | "background" => "use `store` and `previous_response_id` in /v1/responses",
+        "guided_json" | "guided_regex" | "guided_choice" | "guided_grammar" | "grammar"
+        | "json_schema" => "use `structured_outputs` in a completion or a chat completion",
+        "repeat_penalty" => "use `repetition_penalty`",
         "n"
         | "echo"
         | "tools"
@@ -56,15 +49,12 @@ fn objection(name: &str, value: &Value) -> Option<&'static str> {
         | "prompt"
         | "messages"
         | "max_tokens"
+        | "previous_response_id"
+        | "structured_outputs"
+        | "continue_final_message"
         | "max_completion_tokens"
         | "max_output_tokens" => "this route does not take it",
-        "best_of"
-        | "suffix"
-        | "min_tokens"
-        | "typical_p"
-        | "use_beam_search"
-        | "stop_token_ids"
-        | "continue_final_message" => "this server does not support it",
+        "best_of" | "suffix" | "typical_p" | "use_beam_search" => "this server does not support it",
         _ => return None,
     })
 }

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::tools::Callee;
 use crate::api::logprobs::LogprobEntry;
 use crate::api::random_id;
 
@@ -15,8 +16,8 @@ pub enum Kind {
     Call {
         /// What the call's result refers to.
         call_id: String,
-        /// The function.
-        name: String,
+        /// The tool.
+        callee: Callee,
     },
 }
 
@@ -35,6 +36,7 @@ impl Item {
         let prefix = match kind {
             Kind::Reasoning => "rs",
             Kind::Message => "msg",
+            Kind::Call { callee: Callee { is_custom: true, .. }, .. } => "ctc",
             Kind::Call { .. } => "fc",
         };
         Self {
@@ -50,6 +52,9 @@ impl Item {
         match self.kind {
             Kind::Reasoning => "response.reasoning_text.delta",
             Kind::Message => "response.output_text.delta",
+            Kind::Call { callee: Callee { is_custom: true, .. }, .. } => {
+                "response.custom_tool_call_input.delta"
+            }
             Kind::Call { .. } => "response.function_call_arguments.delta",
         }
     }
@@ -61,9 +66,12 @@ impl Item {
             Kind::Message => {
                 ("response.output_text.done", json!({"text": self.text, "logprobs": self.logprobs}))
             }
-            Kind::Call { name, .. } => (
+            Kind::Call { callee, .. } if callee.is_custom => {
+                ("response.custom_tool_call_input.done", json!({"input": self.text}))
+            }
+            Kind::Call { callee, .. } => (
                 "response.function_call_arguments.done",
-                json!({"name": name, "arguments": self.text}),
+                json!({"name": callee.name, "arguments": self.text}),
             ),
         }
     }
@@ -89,10 +97,20 @@ impl Item {
             Kind::Message => {
                 json!({"id": id, "type": "message", "status": status, "role": "assistant", "content": content})
             }
-            Kind::Call { call_id, name } => json!({
-                "id": id, "type": "function_call", "status": status,
-                "call_id": call_id, "name": name, "arguments": self.text,
-            }),
+            Kind::Call { call_id, callee: Callee { namespace, name, is_custom } } => {
+                let (kind, field) = if *is_custom {
+                    ("custom_tool_call", "input")
+                } else {
+                    ("function_call", "arguments")
+                };
+                let mut call = json!({
+                    "id": id, "type": kind, "status": status, "call_id": call_id, "name": name, field: self.text,
+                });
+                if let Some(namespace) = namespace {
+                    call["namespace"] = json!(namespace);
+                }
+                call
+            }
         }
     }
 }

@@ -1,21 +1,25 @@
-//! `POST /v1/responses`, with nothing stored between requests.
+//! `POST /v1/responses`.
 
 mod item;
 mod output;
 mod request;
+pub mod stored;
+mod tools;
 
 use axum::Json;
 use axum::response::IntoResponse;
 use serde_json::{Map, Value, json};
 use ws_core::reply::FinishReason;
-use ws_runtime::config::{Overflow, ServerConfig};
+use ws_runtime::config::Overflow;
 
 use self::output::{Output, Sink};
 use self::request::Options;
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::LogprobEntry;
-use super::pipeline::{ChoiceUpdate, Endpoint, Job, ReplyHeader, SseWriter, Summary};
+use super::pipeline::{
+    ChoiceUpdate, Endpoint, Job, ReplyHeader, RequestContext, SseWriter, Summary,
+};
 
 /// The state of a response that is being generated.
 pub struct Responses {
@@ -58,8 +62,6 @@ impl Responses {
             "incomplete_details": self.cut_short.then(|| json!({"reason": "max_output_tokens"})),
             "output": self.output.items,
             "usage": null,
-            "previous_response_id": null,
-            "store": false,
             "truncation": if self.header.overflow == Overflow::Slide { "auto" } else { "disabled" },
         });
         let settings: Map<String, Value> = serde_json::from_str(&self.settings).unwrap_or_default();
@@ -94,8 +96,8 @@ impl Endpoint for Responses {
     const INPUT: &'static str = "input";
     type Options = Options;
 
-    fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
-        request::read(body, limits)
+    fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Options), ApiError> {
+        request::read(body, context)
     }
 
     fn param(chat_field: String) -> String {
@@ -116,7 +118,8 @@ impl Endpoint for Responses {
             }
         }
         let settings = Value::Object(std::mem::take(&mut options.settings)).to_string();
-        Self { options, settings, header, output: Output::default(), cut_short: false }
+        let output = Output::new(std::mem::take(&mut options.callees));
+        Self { options, settings, header, output, cut_short: false }
     }
 
     fn open(&mut self, out: &mut SseWriter) {
@@ -125,13 +128,23 @@ impl Endpoint for Responses {
         self.announce("response.in_progress", response, out);
     }
 
-    fn write(&mut self, update: ChoiceUpdate, summary: Option<Summary>, out: &mut SseWriter) {
-        self.add(update, &mut Some(&mut *out));
-        if let Some(summary) = summary {
-            let name = if self.cut_short { "response.incomplete" } else { "response.completed" };
-            let response = self.finished(summary);
-            self.announce(name, response, out);
+    fn write(&mut self, update: ChoiceUpdate, _: Option<Summary>, out: &mut SseWriter) {
+        self.add(update, &mut Some(out));
+    }
+
+    async fn write_last(&mut self, update: ChoiceUpdate, summary: Summary, out: &mut SseWriter) {
+        self.write(update, None, out);
+        if let Err(error) = self.store(&summary).await {
+            return self.fail(&error, out);
         }
+        let name = if self.cut_short { "response.incomplete" } else { "response.completed" };
+        let response = self.finished(summary);
+        self.announce(name, response, out);
+    }
+
+    async fn store(&mut self, summary: &Summary) -> Result<(), ApiError> {
+        let Some(keeper) = self.options.keeper.take() else { return Ok(()) };
+        keeper.keep(self.finished(summary.clone())).await
     }
 
     fn fail(&mut self, error: &ApiError, out: &mut SseWriter) {

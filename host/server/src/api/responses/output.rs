@@ -1,10 +1,13 @@
 //! Builds a response's output item by item, with the events that announce each change.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 use ws_core::reply::Delta;
 
 use super::item::{Item, Kind};
+use super::tools::Callee;
 use crate::api::logprobs::LogprobEntry;
 use crate::api::pipeline::SseWriter;
 use crate::api::random_id;
@@ -46,11 +49,17 @@ pub struct Output {
     pub items: Vec<Value>,
     /// The logprobs of tokens whose text has not been added yet.
     pub pending_logprobs: Vec<LogprobEntry>,
+    /// The tools, by the names that the model knows.
+    callees: HashMap<String, Callee>,
     open: Option<Item>,
     events_sent: u64,
 }
 
 impl Output {
+    pub fn new(callees: HashMap<String, Callee>) -> Self {
+        Self { callees, ..Self::default() }
+    }
+
     /// Sends an event whose other fields are those of `fields`.
     pub fn emit(&mut self, name: &'static str, fields: impl Serialize, sink: &mut Sink<'_>) {
         if let Some(out) = sink {
@@ -77,8 +86,13 @@ impl Output {
             Delta::Reasoning(text) => (Kind::Reasoning, text),
             Delta::Content(text) => (Kind::Message, text),
             Delta::CallStart { name, .. } => {
+                let callee = self
+                    .callees
+                    .get(&name)
+                    .cloned()
+                    .unwrap_or(Callee { name, ..Callee::default() });
                 return self
-                    .begin(Kind::Call { call_id: format!("call_{}", random_id()), name }, sink);
+                    .begin(Kind::Call { call_id: format!("call_{}", random_id()), callee }, sink);
             }
             // A call's arguments follow its start, with nothing between.
             Delta::CallArguments { text, .. } => return self.append(&text, sink),

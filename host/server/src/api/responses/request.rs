@@ -1,13 +1,17 @@
 //! Reads a request for a response.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 use ws_chat::{Conversation, Message, Role, ToolCall};
-use ws_runtime::config::{Overflow, ServerConfig};
+use ws_runtime::config::Overflow;
 
+use super::stored::{Keeper, earlier_items};
+use super::tools::{Callee, Tools};
 use crate::api::conversation::{self, Layout};
 use crate::api::error::ApiError;
-use crate::api::fields::Fields;
-use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, token_limit};
+use crate::api::fields::{Fields, decode};
+use crate::api::pipeline::{Input, Job, MAX_TOP_LOGPROBS, RequestContext, token_limit};
 
 /// What the reply holds besides its output.
 pub struct Options {
@@ -15,13 +19,31 @@ pub struct Options {
     pub settings: Map<String, Value>,
     /// The logprobs of the text's tokens.
     pub logprobs: bool,
+    /// The tools, by the names that the model knows.
+    pub callees: HashMap<String, Callee>,
+    /// None unless the response is to be stored.
+    pub keeper: Option<Keeper>,
 }
 
-/// Takes the route's fields from `body`.
-pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), ApiError> {
-    let settings = settings(body);
+/// Takes the route's fields from `body`. It blocks.
+pub fn read(body: &mut Fields, context: &RequestContext) -> Result<(Job, Options), ApiError> {
+    let (limits, mut settings) = (&context.config.server, settings(body));
     body.take::<Map<String, Value>>("metadata")?;
-    let input = Input::Chat(Box::new(read_conversation(body, limits.max_schema_bytes)?));
+    let previous = body.take::<String>("previous_response_id")?.filter(|id| !id.is_empty());
+    let mut items = previous.map_or(Ok(Vec::new()), |id| earlier_items(context, &id))?;
+    let earlier = items.len();
+    match body.value("input").ok_or_else(|| body.missing("input"))? {
+        Value::String(text) => items.push(json!({"role": "user", "content": text})),
+        other => items.extend(decode::<Vec<Value>>("input", other)?),
+    }
+    let wants_store = body.take("store")?.unwrap_or(limits.store_responses);
+    // Many clients ask for this and never come back for the response, so they are only warned.
+    let unstored = context.caller.check_store().err().filter(|_| wants_store);
+    let keeper =
+        (wants_store && unstored.is_none()).then(|| Keeper::new(context, &items)).transpose()?;
+    settings.insert("store".into(), keeper.is_some().into());
+    let (conversation, tools) = read_conversation(body, items, earlier, limits.max_schema_bytes)?;
+    let input = Input::Chat(conversation.into());
     let include: Vec<String> = body.take("include")?.unwrap_or_default();
     let top_logprobs = body.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let logprobs =
@@ -33,7 +55,10 @@ pub fn read(body: &mut Fields, limits: &ServerConfig) -> Result<(Job, Options), 
         ..Job::read(input, body)?
     };
     job.extra.overflow = job.extra.overflow.or(overflow);
-    Ok((job, Options { settings, logprobs }))
+    job.warnings.extend(tools.warning());
+    job.warnings
+        .extend(unstored.map(|error| json!({"code": error.code(), "message": error.message()})));
+    Ok((job, Options { settings, logprobs, callees: tools.callees, keeper }))
 }
 
 fn truncation(body: &mut Fields) -> Result<Option<Overflow>, ApiError> {
@@ -54,6 +79,7 @@ fn settings(body: &Fields) -> Map<String, Value> {
         ("max_output_tokens", Value::Null),
         ("metadata", json!({})),
         ("parallel_tool_calls", json!(true)),
+        ("previous_response_id", Value::Null),
         ("reasoning", Value::Null),
         ("temperature", Value::Null),
         ("text", json!({"format": {"type": "text"}})),
@@ -66,35 +92,38 @@ fn settings(body: &Fields) -> Map<String, Value> {
         .collect()
 }
 
-fn read_conversation(body: &mut Fields, max_schema_bytes: usize) -> Result<Conversation, ApiError> {
-    let messages = messages(body)?;
-    let mut tools = conversation::tools(body, Layout::Flat, max_schema_bytes)?;
-    let tool_choice = conversation::tool_choice(body, Layout::Flat, &mut tools)?;
+/// The first `earlier` items are those of stored responses.
+fn read_conversation(
+    body: &mut Fields,
+    items: Vec<Value>,
+    earlier: usize,
+    max_schema_bytes: usize,
+) -> Result<(Conversation, Tools), ApiError> {
+    let instructions = body.take::<String>("instructions")?.filter(|text| !text.is_empty());
+    let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
+    let mut tools = Tools::default();
+    tools.read(body, max_schema_bytes)?;
+    for (index, item) in items.into_iter().enumerate() {
+        let path = index
+            .checked_sub(earlier)
+            .map_or("previous_response_id".into(), |at| format!("input[{at}]"));
+        let mut item = Fields::at(&path, item)?;
+        match item.peek("type").is_some_and(|kind| kind == "additional_tools") {
+            true => tools.read(&mut item, max_schema_bytes)?,
+            false => add_item(&mut messages, item)?,
+        }
+    }
     let format = body.object("text")?.map_or(Ok(None), |mut text| text.object("format"))?;
-    Ok(Conversation {
-        recalled_tokens: 0,
+    let conversation = Conversation {
         messages,
-        tools,
-        tool_choice,
+        tool_choice: conversation::tool_choice(body, Layout::Flat, &mut tools.offered)?,
+        tools: std::mem::take(&mut tools.offered),
         parallel_tool_calls: body.take("parallel_tool_calls")?.unwrap_or(true),
         response_format: conversation::response_format(format, Layout::Flat, max_schema_bytes)?,
         reasoning_effort: conversation::nested_effort(body)?.unwrap_or_default(),
-    })
-}
-
-fn messages(body: &mut Fields) -> Result<Vec<Message>, ApiError> {
-    let instructions = body.take::<String>("instructions")?.filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    match body.peek("input").map(Value::is_string) {
-        None => return Err(body.missing("input")),
-        Some(true) => messages.push(Message::new(Role::User, body.require::<String>("input")?)),
-        Some(false) => {
-            for item in body.objects("input")? {
-                add_item(&mut messages, item)?;
-            }
-        }
-    }
-    Ok(messages)
+        ..Conversation::default()
+    };
+    Ok((conversation, tools))
 }
 
 /// The items of one turn of the assistant (reasoning, text, calls) make up one message.
@@ -125,17 +154,24 @@ fn add_item(messages: &mut Vec<Message>, mut item: Fields) -> Result<(), ApiErro
                     .push_str(&text);
             }
         }
-        "function_call" => {
-            let (id, name) = (item.require("call_id")?, item.require("name")?);
-            let call = ToolCall { id, name, arguments: conversation::arguments(&mut item) };
-            assistant(messages, |_| true).tool_calls.push(call);
+        kind @ ("function_call" | "custom_tool_call") => {
+            let (id, name) = (item.require("call_id")?, conversation::tool_name(&mut item)?);
+            let is_text = kind == "custom_tool_call";
+            let arguments =
+                if is_text { item.require("input")? } else { conversation::arguments(&mut item) };
+            assistant(messages, |_| true).tool_calls.push(ToolCall {
+                id,
+                name,
+                arguments,
+                is_text,
+            });
         }
-        "function_call_output" => messages.push(Message {
+        "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(item.require("call_id")?),
-            ..Message::new(Role::Tool, conversation::text(&mut item, "output")?.unwrap_or_default())
+            ..conversation::result(&mut item, "output")?
         }),
         other => {
-            let expected = "`message`, `reasoning`, `function_call` or `function_call_output`";
+            let expected = "`message`, `reasoning`, `additional_tools`, or a function's or a custom tool's call or output";
             return Err(ApiError::unsupported(
                 item.path("type"),
                 format!("expected {expected}, found `{other}`"),
@@ -160,14 +196,15 @@ mod tests {
 
     #[test]
     fn the_items_of_one_turn_become_one_message() {
-        let body = json!({"instructions": "Be brief.", "input": [
-            {"role": "user", "content": "Tide at Oban?"},
-            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look."}]},
-            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Checking."}]},
-            {"type": "function_call", "call_id": "c1", "name": "tide", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "c1", "output": "2.1 m"},
-        ]});
-        let messages = messages(&mut Fields::parse(body.to_string().as_bytes()).unwrap()).unwrap();
+        let items = vec![
+            json!({"role": "user", "content": "Tide at Oban?"}),
+            json!({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look."}]}),
+            json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Checking."}]}),
+            json!({"type": "function_call", "call_id": "c1", "name": "tide", "arguments": "{}"}),
+            json!({"type": "function_call_output", "call_id": "c1", "output": "2.1 m"}),
+        ];
+        let mut body = Fields::parse(br#"{"instructions": "Be brief."}"#).unwrap();
+        let messages = read_conversation(&mut body, items, 0, 0).unwrap().0.messages;
         let roles: Vec<Role> = messages.iter().map(|message| message.role).collect();
         assert_eq!(roles, [Role::System, Role::User, Role::Assistant, Role::Tool]);
         let turn = &messages[2];

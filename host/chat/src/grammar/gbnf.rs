@@ -1,0 +1,148 @@
+//! Rewrites llama.cpp's GBNF as llguidance's Lark.
+
+use std::collections::HashMap;
+use std::iter::Peekable;
+use std::str::Chars;
+
+use serde_json::Value;
+
+const ROOT: &str = "root";
+
+enum Item {
+    Name(String),
+    /// `::=`.
+    Defines,
+    /// Anything else, already in Lark.
+    Lark(String),
+}
+
+/// Whether a line defines GBNF's first rule.
+pub(super) fn has_root(rules: &str) -> bool {
+    let after = rules.lines().filter_map(|line| line.trim_start().strip_prefix(ROOT));
+    after.map(str::trim_start).any(|rest| rest.starts_with("::="))
+}
+
+/// The character that a backslash introduces.
+fn escaped(text: &mut Peekable<Chars<'_>>) -> Result<char, String> {
+    let digits = match text.next().ok_or("expected a character after a backslash")? {
+        'n' => return Ok('\n'),
+        'r' => return Ok('\r'),
+        't' => return Ok('\t'),
+        'x' => 2,
+        'u' => 4,
+        'U' => 8,
+        other if other.is_alphanumeric() => return Err(format!("GBNF has no escape `\\{other}`")),
+        other => return Ok(other),
+    };
+    let code: String = text.take(digits).collect();
+    let character = u32::from_str_radix(&code, 16).ok().and_then(char::from_u32);
+    character.ok_or_else(|| format!("expected {digits} hexadecimal digits, found `{code}`"))
+}
+
+/// The characters up to `end`, each with whether it was escaped.
+fn until(text: &mut Peekable<Chars<'_>>, end: char) -> Result<Vec<(char, bool)>, String> {
+    let mut found = Vec::new();
+    loop {
+        match text.next().ok_or_else(|| format!("expected a closing `{end}`"))? {
+            '\\' => found.push((escaped(text)?, true)),
+            next if next == end => return Ok(found),
+            next => found.push((next, false)),
+        }
+    }
+}
+
+fn class(members: &[(char, bool)]) -> String {
+    let first = usize::from(members.first() == Some(&('^', false)));
+    let spell = |(index, &member): (usize, &(char, bool))| match member {
+        ('^', false) if index == 0 => "^".to_owned(),
+        ('-', false) if index > first && index + 1 < members.len() => "-".to_owned(),
+        (character, _) => format!("\\x{{{:x}}}", u32::from(character)),
+    };
+    format!("/[{}]/", members.iter().enumerate().map(spell).collect::<String>())
+}
+
+fn items(rules: &str) -> Result<Vec<Item>, String> {
+    let is_name = |next: &char| next.is_ascii_alphanumeric() || matches!(next, '-' | '_');
+    let plain = |found: Vec<(char, bool)>| found.into_iter().map(|it| it.0).collect::<String>();
+    let (mut text, mut items) = (rules.chars().peekable(), Vec::new());
+    while let Some(next) = text.next() {
+        items.push(match next {
+            _ if next.is_whitespace() => continue,
+            '#' => {
+                text.find(|next| *next == '\n');
+                continue;
+            }
+            ':' if text.by_ref().take(2).eq(":=".chars()) => Item::Defines,
+            '"' => Item::Lark(Value::from(plain(until(&mut text, '"')?)).to_string()),
+            '[' => Item::Lark(class(&until(&mut text, ']')?)),
+            '{' => Item::Lark(format!("{{{}}}", plain(until(&mut text, '}')?).replace(' ', ""))),
+            '.' => Item::Lark("/(?s:.)/".into()),
+            '(' | ')' | '|' | '*' | '+' | '?' => Item::Lark(next.into()),
+            _ if is_name(&next) => {
+                let rest = std::iter::from_fn(|| text.next_if(is_name));
+                Item::Name(std::iter::once(next).chain(rest).collect())
+            }
+            _ => return Err(format!("expected GBNF, found `{next}`")),
+        });
+    }
+    Ok(items)
+}
+
+/// Whether each rule is regular: none of the rules that it leads to is recursive.
+fn regular(uses: &[Vec<usize>]) -> Vec<bool> {
+    let mut waiting: Vec<usize> = uses.iter().map(Vec::len).collect();
+    let mut users = vec![Vec::new(); uses.len()];
+    for (user, used) in uses.iter().enumerate() {
+        used.iter().for_each(|&rule| users[rule].push(user));
+    }
+    let mut ready: Vec<usize> = (0..uses.len()).filter(|&rule| waiting[rule] == 0).collect();
+    while let Some(rule) = ready.pop() {
+        for &user in &users[rule] {
+            waiting[user] -= 1;
+            ready.extend((waiting[user] == 0).then_some(user));
+        }
+    }
+    waiting.into_iter().map(|count| count == 0).collect()
+}
+
+/// A regular rule becomes a terminal, which is matched far faster.
+pub(super) fn to_lark(rules: &str) -> Result<String, String> {
+    let items = items(rules)?;
+    let (mut bodies, mut indexes, mut rest) = (Vec::new(), HashMap::new(), &items[..]);
+    while !rest.is_empty() {
+        let [Item::Name(name), Item::Defines, after @ ..] = rest else {
+            return Err("expected a rule's name and `::=`".into());
+        };
+        let next = after.iter().position(|item| matches!(item, Item::Defines));
+        let body;
+        (body, rest) = after.split_at(next.map_or(after.len(), |at| at.saturating_sub(1)));
+        if indexes.insert(name.as_str(), bodies.len()).is_some() {
+            return Err(format!("two rules are named `{name}`"));
+        }
+        bodies.push(body);
+    }
+    let find = |name: &str| indexes.get(name).copied().ok_or(format!("no rule is named `{name}`"));
+    let used_by = |body: &&[Item]| -> Result<Vec<usize>, String> {
+        let names = body.iter().filter_map(|item| match item {
+            Item::Name(name) => Some(find(name)),
+            _ => None,
+        });
+        names.collect()
+    };
+    let is_regular = regular(&bodies.iter().map(used_by).collect::<Result<Vec<_>, _>>()?);
+    let name = |rule: usize| format!("{}{rule}", if is_regular[rule] { "R" } else { "r" });
+    let mut lark = format!("start: {}\n", name(find(ROOT)?));
+    for (rule, body) in bodies.iter().enumerate() {
+        lark += &format!("{}:", name(rule));
+        for item in *body {
+            lark.push(' ');
+            match item {
+                Item::Name(used) => lark += &name(find(used)?),
+                Item::Lark(text) => lark += text,
+                Item::Defines => {}
+            }
+        }
+        lark.push('\n');
+    }
+    Ok(lark)
+}
