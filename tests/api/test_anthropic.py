@@ -142,7 +142,7 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_look_for_and_can_be_
     ("fields", "param"),
     [
         ({"messages": [user([IMAGE])]}, "messages[0].content[0].type"),
-        ({"messages": [user("Hi."), said("assistant", "Well")]}, "messages"),
+        ({"messages": exchange()[:2]}, "messages"),
         ({"messages": [said("tool", "Hi.")]}, "messages[0].role"),
         ({"messages": exchange(tool_use_id="other")}, "messages"),
         ({"messages": []}, "messages"),

@@ -33,7 +33,7 @@ ON_EVERY_ROUTE = [
     ({"logit_bias": {"tide": 1}}, "logit_bias"),
     ({"logit_bias": {"5": 101}}, "logit_bias"),
     ({"logit_bias": {"1024": 1}}, "logit_bias"),
-    ({"repetition_penalty": 1.3}, "repetition_penalty"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
     ({"controller": "default"}, "controller"),
     ({"extra_body": {"extra": {"controller": "default"}}}, "extra_body"),
     ({"extra": {"memory": {"namespace": ""}}}, "extra.memory.namespace"),
@@ -62,11 +62,11 @@ ON_ONE_ROUTE = [
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (COMPLETIONS, {"prompt": ""}, "prompt"),
     (COMPLETIONS, {"prompt": [1024]}, "prompt"),
-    (COMPLETIONS, {"prompt": ["a", "b"], "n": 2}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a"] * 200, "n": 2}, "prompt"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"tools": [{"type": "telescope"}]}, "tools[0].type"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
 ]
 

@@ -62,7 +62,12 @@ def test_a_response_reports_the_values_that_it_was_sampled_with(stating):
 
 
 def test_a_default_that_cannot_be_applied_is_logged_and_passed_over(stating):
-    server = stating({"top_p": 7, "repetition_penalty": 1.1})
+    server = stating({"top_p": 7, "repetition_penalty": -1})
     assert sampled(server) == sampled(server, **NEUTRAL)
     lines = [line for line in server.logs().splitlines() if "is not applied" in line]
     assert sorted(json.loads(line)["key"] for line in lines) == ["repetition_penalty", "top_p"]
+
+
+def test_the_checkpoints_repetition_penalty_is_the_default(stating):
+    server = stating({"repetition_penalty": 5})
+    assert sampled(server) == sampled(server, repetition_penalty=5) != sampled(server, repetition_penalty=1)

@@ -4,7 +4,7 @@ import openai
 import pytest
 from exchanges import RESPONSES, refusal, user
 
-from support import Server
+from support import Server, run
 from support.server import eventually
 
 KEYS = [{"key": "first", "tenant": "team"}, {"key": "second", "tenant": "team"}, "stranger"]
@@ -45,7 +45,7 @@ def test_a_response_belongs_to_its_tenant_until_it_is_deleted(server):
     for call in [stranger.retrieve, stranger.delete]:
         with pytest.raises(openai.NotFoundError):
             call(made)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match="previous_response_id: no response"):
         stranger.create(input="And?", previous_response_id=made, **SHORT)
     assert colleague.retrieve(made).id == made
     colleague.delete(made)
@@ -64,3 +64,17 @@ def test_the_operator_can_store_by_default_and_responses_expire(serve, tiny_llam
     made, unkept = (server.respond("Hello.", max_output_tokens=1, store=store) for store in [None, False])
     assert (made["store"], unkept["store"]) == (True, False)
     eventually(lambda: server.http.get(f"{RESPONSES}/{made['id']}").status_code == 404, "it to expire")
+
+
+def test_deleting_a_response_or_all_of_an_owner_erases_its_text(serve, tiny_llama):
+    def on_disk(word: str) -> bool:
+        return any(
+            word.encode() in file.read_bytes() for file in server.data_dir.glob("memory.sqlite*") if file.is_file()
+        )
+
+    server = serve(tiny_llama)
+    first, second = (server.respond(word, max_output_tokens=1, store=True)["id"] for word in ["marmalade", "porridge"])
+    server.http.delete(f"{RESPONSES}/{first}").raise_for_status()
+    assert (on_disk("marmalade"), on_disk("porridge")) == (False, True)
+    assert run("memory", "forget", "--all", "--data", server.data_dir).returncode == 0
+    assert not on_disk("porridge") and server.http.get(f"{RESPONSES}/{second}").status_code == 404

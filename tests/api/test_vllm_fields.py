@@ -29,11 +29,12 @@ def copy_with(folder, tmp_path, name: str, text: str):
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.8])
-def test_a_repetition_penalty_gives_transformers_tokens(probe_server, tiny_llama, penalty):
+def test_a_repetition_penalty_gives_transformers_tokens(serve, tiny_llama, penalty):
+    server = serve(tiny_llama, {"model.precision": "f32"})
     model = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
     wanted = model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=60, repetition_penalty=penalty)
-    found = generated(probe_server, repetition_penalty=penalty, max_tokens=60)
-    assert found == wanted[0, len(PROMPT) :].tolist() != generated(probe_server, max_tokens=60)
+    found = generated(server, repetition_penalty=penalty, max_tokens=60)
+    assert found == wanted[0, len(PROMPT) :].tolist() != generated(server, max_tokens=60)
 
 
 def test_min_tokens_holds_back_every_stop_token(tiny_server, tiny_llama):

@@ -27,7 +27,12 @@ def code(response: httpx.Response) -> tuple[int, str]:
 
 
 def listed(client: httpx.Client, namespace: str) -> list[dict]:
-    return client.get(f"/v1/memory/{namespace}", params={"limit": 1000}).raise_for_status().json()["data"]
+    episodes, has_more = [], True
+    while has_more:
+        after = {"after": episodes[-1]["id"]} if episodes else {}
+        page = client.get(f"/v1/memory/{namespace}", params=after).raise_for_status().json()
+        episodes, has_more = episodes + page["data"], page["has_more"]
+    return episodes
 
 
 def recalls_secret(server) -> bool:

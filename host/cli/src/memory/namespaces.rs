@@ -151,7 +151,7 @@ impl OwnerStore {
         Ok(())
     }
 
-    /// With no namespace, it erases all of them.
+    /// With no namespace, it erases all of them, and the stored responses.
     pub fn forget(&self, namespace: Option<String>, ids: &[i64]) -> Result<()> {
         let wanted = match (&namespace, ids) {
             (None, _) => "episodes".to_owned(),
@@ -159,14 +159,13 @@ impl OwnerStore {
             (Some(name), _) => format!("such episode in `{name}`"),
         };
         let store = existing(&self.config)?.with_context(|| self.not_found(&wanted))?;
+        let (mut count, was_pending) = (0, store.has_pending_erasure()?);
+        let responses =
+            if namespace.is_none() { store.delete_responses(&self.owner, None)? } else { 0 };
         let names = match namespace {
             Some(name) => vec![name],
             None => store.namespaces(&self.owner)?.into_iter().map(|info| info.name).collect(),
         };
-        let (mut count, was_pending) = (0, store.has_pending_erasure()?);
-        if names.is_empty() {
-            store.erase()?;
-        }
         for name in names {
             let scope = Scope::new(&self.owner, &name)?;
             // This runs even if the namespace is gone, to finish an interrupted erasure.
@@ -176,8 +175,11 @@ impl OwnerStore {
                 store.forget(&scope, ids)?
             };
         }
-        ensure!(count > 0 || was_pending, "{}", self.not_found(&wanted));
+        ensure!(count + responses > 0 || was_pending, "{}", self.not_found(&wanted));
         println!("forgot {}", counted(count));
+        if responses > 0 {
+            println!("stored responses erased: {responses}");
+        }
         if store.has_pending_erasure()? {
             eprintln!("warning: {ERASURE_PENDING}");
         }

@@ -28,10 +28,17 @@ pub(crate) fn get(
     Ok(Some(StoredResponse { body: row.take()?, items: row.take()?, expires: row.take()? }))
 }
 
-/// Returns whether there was one.
-pub(crate) fn delete(transaction: &dyn Connection, owner: &str, id: &str) -> Result<bool, Error> {
-    let sql = "DELETE FROM responses WHERE owner = ?1 AND id = ?2 AND expires > ?3";
-    Ok(transaction.execute(sql, values![owner, id, time::now()])? > 0)
+/// With no id, all of the owner's. Returns how many.
+pub(crate) fn delete(
+    transaction: &dyn Connection,
+    owner: &str,
+    id: Option<&str>,
+) -> Result<usize, Error> {
+    match id {
+        Some(id) => transaction
+            .execute("DELETE FROM responses WHERE owner = ?1 AND id = ?2", values![owner, id]),
+        None => transaction.execute("DELETE FROM responses WHERE owner = ?1", values![owner]),
+    }
 }
 
 pub(crate) fn delete_expired(transaction: &dyn Connection) -> Result<(), Error> {

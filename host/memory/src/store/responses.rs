@@ -33,11 +33,16 @@ impl Store {
         responses::get(&**self.database.connect()?, owner, id)
     }
 
-    /// Returns whether there was one.
-    pub fn delete_response(&self, owner: &str, id: &str) -> Result<bool, Error> {
-        self.database.delete(Lock::Nobody, |transaction| {
+    /// Erases one response of an owner's, or with no id all of them. Returns how many.
+    pub fn delete_responses(&self, owner: &str, id: Option<&str>) -> Result<usize, Error> {
+        let count = self.database.delete(Lock::Nobody, |transaction| {
             responses::delete_expired(transaction)?;
-            responses::delete(transaction, owner, id)
-        })
+            let count = responses::delete(transaction, owner, id)?;
+            if count > 0 {
+                transaction.schedule_erasure()?;
+            }
+            Ok(count)
+        })?;
+        self.erase().map(|()| count)
     }
 }

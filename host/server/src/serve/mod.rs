@@ -83,7 +83,9 @@ async fn serve(source: Source, mut config: Config) -> Result<()> {
     let guests = Registry::open(folder, config.guests.limits);
     let state = Arc::new(AppState::new(config, guests, loopback));
     state.check_default_guests()?;
-    state.memories.migrate_to_tenants(&state.config().server.api_keys);
+    tokio::task::block_in_place(|| {
+        state.memories.migrate_to_tenants(&state.config().server.api_keys)
+    });
     let watcher = reload::watch(source, keys, state.clone())?;
     let mut loader = std::pin::pin!(load(&state));
     let mut loading = true;

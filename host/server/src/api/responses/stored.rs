@@ -116,9 +116,9 @@ pub(in crate::api) async fn delete(
     caller.check_store()?;
     blocking(move || {
         let store = api.app.memories.store().map_err(ApiError::from_memory)?;
-        match is_id(&id)
-            && store.delete_response(&caller.owner, &id).map_err(ApiError::from_memory)?
-        {
+        let delete =
+            || store.delete_responses(&caller.owner, Some(&id)).map_err(ApiError::from_memory);
+        match is_id(&id) && delete()? > 0 {
             true => Ok(Json(json!({"id": id, "object": "response", "deleted": true}))),
             false => Err(not_found(&id)),
         }
