@@ -170,9 +170,11 @@ pub enum ResponseFormat {
     Grammar(Grammar),
 }
 
-/// How long a Harmony model thinks. Other models ignore it.
+/// How long a model thinks. Only Harmony has degrees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReasoningEffort {
+    /// Not at all, if its template has a switch for that. To Harmony, this is `Low`.
+    Off,
     /// Briefly.
     Low,
     /// The model's default.

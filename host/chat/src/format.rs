@@ -81,7 +81,7 @@ impl ChatFormat {
 
     /// The schemas that [`Self::prepare_rendered`] will compile, if there are any.
     pub fn schemas(&self, conversation: &Conversation) -> Result<Option<Schemas>, Error> {
-        Schemas::of(conversation, self.syntax(conversation)?)
+        Schemas::of(conversation, self.syntax(conversation, &[])?)
     }
 
     /// Prepares a chat request whose prompt is already rendered.
@@ -91,9 +91,10 @@ impl ChatFormat {
         Prompt { tokens: prompt, last_turn_at }: Prompt,
         stops: &[String],
     ) -> Result<Prepared, Error> {
-        let syntax = self.syntax(conversation)?;
+        let syntax = self.syntax(conversation, &prompt)?;
         let mut parser =
             ReplyParser::new(self.tokenizer.clone(), syntax, stops, !conversation.continues);
+        parser.learn_types(conversation.offered_tools());
         if conversation.continues {
             parser.start_in_content();
         }
@@ -102,17 +103,22 @@ impl ChatFormat {
         Ok(Prepared { prompt, recall_at, parser, sections: None, constraint })
     }
 
-    /// The tokens between a prompt and a visible answer. A Harmony prompt stops before the channel.
+    /// The tokens between a prompt and a visible answer. A Harmony prompt stops before the channel,
+    /// and a template may have opened the reasoning.
     pub fn answer_prefix(&self) -> ws_core::Result<Vec<Token>> {
-        match self.renderer {
-            Ok(Renderer::Harmony(_)) => self.tokenizer.encode_markup("<|channel|>final<|message|>"),
-            _ => Ok(Vec::new()),
+        if self.harmony().is_some() {
+            return self.tokenizer.encode_markup("<|channel|>final<|message|>");
         }
+        let opened = self.reasoning_markup().filter(|markup| markup.open.is_empty());
+        Ok(opened.map(|markup| markup.close.clone()).unwrap_or_default())
     }
 
     /// The tokens that open and close reasoning; none if the format has no such part.
     pub fn reasoning_markup(&self) -> Option<Arc<ReasoningMarkup>> {
-        self.harmony().map(|harmony| harmony.reasoning.clone())
+        match self.renderer.as_ref().ok()? {
+            Renderer::Harmony(harmony) => Some(harmony.reasoning.clone()),
+            Renderer::Template(template) => template.reasoning.clone(),
+        }
     }
 
     fn harmony(&self) -> Option<&Harmony> {
@@ -126,10 +132,10 @@ impl ChatFormat {
         self.renderer.as_ref().map_err(Error::clone)
     }
 
-    fn syntax(&self, conversation: &Conversation) -> Result<Syntax, Error> {
+    fn syntax(&self, conversation: &Conversation, prompt: &[Token]) -> Result<Syntax, Error> {
         Ok(match self.renderer()? {
             Renderer::Harmony(harmony) => Syntax::Harmony(harmony.markers),
-            Renderer::Template(template) => template.syntax(conversation),
+            Renderer::Template(template) => template.syntax(conversation, prompt),
         })
     }
 
@@ -140,9 +146,10 @@ impl ChatFormat {
         let starts_text = prompt.last().is_none_or(|&token| self.tokenizer.is_special(token));
         let parser = ReplyParser::new(self.tokenizer.clone(), Syntax::Plain, stops, starts_text);
         let recall_at = self.recall_at(&prompt, None);
-        let sections = self.harmony().map(|harmony| {
-            ReplyParser::new(self.tokenizer.clone(), Syntax::Harmony(harmony.markers), &[], false)
-        });
+        let own = self.syntax(&Conversation::default(), &prompt).ok();
+        let sections = own
+            .filter(|syntax| !matches!(syntax, Syntax::Plain))
+            .map(|syntax| ReplyParser::new(self.tokenizer.clone(), syntax, &[], false));
         Prepared { prompt, recall_at, parser, sections, constraint: None }
     }
 

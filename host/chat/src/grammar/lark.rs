@@ -5,7 +5,10 @@ use ws_tokenizer::Tokenizer;
 
 use crate::Tool;
 use crate::harmony::Markers;
-use crate::reply::{CALL_CLOSE, CALL_OPEN, Syntax, text_call_head};
+use crate::reply::{
+    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CallFormat, CallRules, ID_MARKER, ReasoningRules,
+    ReasoningStart, Syntax, TaggedRules, text_call_head,
+};
 
 /// The name of the answer's schema.
 pub(super) const ANSWER: &str = "answer_schema";
@@ -30,7 +33,7 @@ impl ReplyShape<'_> {
     pub fn lark(&self, syntax: Syntax, tokenizer: &Tokenizer) -> String {
         let mut rules = match syntax {
             Syntax::Harmony(markers) => self.harmony(markers),
-            Syntax::Tagged(rules) => self.tagged(rules.several, tokenizer),
+            Syntax::Tagged(rules) => self.tagged(rules, tokenizer),
             Syntax::Plain => vec![format!("start: {} @{ANSWER}", self.added_space(tokenizer))],
         };
         rules.push("TEXT: /(?s:.*)/\n".to_owned());
@@ -75,32 +78,99 @@ impl ReplyShape<'_> {
         rules
     }
 
-    /// Calls in tags, or else the answer.
-    fn tagged(&self, several: bool, tokenizer: &Tokenizer) -> Vec<String> {
-        let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| {
-            tokenizer.special(tag).map_or_else(|| literal(tag), |token| format!("<[{token}]>"))
-        });
-        let more = if several { format!(r#"("\n" {open} call)?"#) } else { String::new() };
-        let space = self.added_space(tokenizer);
-        let calls = self.calls(|tool, arguments| {
-            if tool.takes_text() {
-                return format!("{} @{arguments} {close}?", literal(&text_call_head(&tool.name)));
-            }
-            let head = literal(&format!("\n{{\"name\": \"{}\", \"arguments\": ", tool.name));
-            format!(r#"{head} @{arguments} "}}\n" {close} {more}"#)
-        });
-        let mut rules = vec![format!("call: {calls}")];
-        if self.must_call {
-            rules.push(format!("start: {space} {open} call"));
-        } else if self.free_answer {
-            // A lazy rule ends at the first tag, where a greedy one would take it for more text.
-            let lazy = if tokenizer.special(CALL_OPEN).is_some() { "" } else { "[lazy]" };
-            rules.push(format!("opening{lazy}: TEXT {open}"));
-            rules.push("start: TEXT | opening call".to_owned());
-        } else {
-            rules.push(format!("start: {space} (@{ANSWER} | {open} call)"));
+    /// Reasoning is free; then come calls, or else the answer.
+    fn tagged(&self, syntax: TaggedRules, tokenizer: &Tokenizer) -> Vec<String> {
+        let mut rules = Vec::new();
+        let mut lead = self.added_space(tokenizer).to_owned();
+        if let Some(ReasoningRules { tags, start }) = syntax.reasoning {
+            rules.push(text_until("thought", tags.close, tokenizer));
+            rules.push(r"GAP: /\n\n?/".to_owned());
+            lead = match start {
+                ReasoningStart::Optional => {
+                    format!("{lead} ({} thought GAP?)?", marker(tags.open, tokenizer))
+                }
+                ReasoningStart::Opened => "thought GAP?".to_owned(),
+                ReasoningStart::Closed => format!("{lead} GAP?"),
+            };
         }
+        let Some(calls) = syntax.calls else {
+            rules.push(format!("start: {lead} @{ANSWER}"));
+            return rules;
+        };
+        rules.extend(self.call_rules(calls, tokenizer));
+        let opening = calls.format.opening();
+        let open = match (calls.format, tokenizer.special("<|python_tag|>")) {
+            (CallFormat::Bare, Some(token)) => format!("<[{token}]>?"),
+            (CallFormat::Bare, None) => String::new(),
+            _ => marker(opening, tokenizer),
+        };
+        let body = if self.must_call {
+            format!("{open} call")
+        } else if !self.free_answer {
+            format!("@{ANSWER} | {open} call")
+        } else if calls.format == CallFormat::Bare {
+            rules.push(r"PROSE: /\s*([^{\s](?s:.*))?/".to_owned());
+            format!("PROSE | {open} call")
+        } else {
+            rules.push(text_until("opening", opening, tokenizer));
+            "TEXT | opening call".to_owned()
+        };
+        rules.push(format!("start: {lead} ({body})"));
         rules
+    }
+
+    /// Defines `call`: all that follows the marker which begins the calls.
+    fn call_rules(&self, rules: CallRules, tokenizer: &Tokenizer) -> Vec<String> {
+        let more = |lead: &str| if rules.several { format!("({lead})?") } else { String::new() };
+        let head = |before: &str, tool: &Tool, key: &str| {
+            literal(&format!("{before}{{\"name\": \"{}\", \"{key}\": ", tool.name))
+        };
+        let call_id = "ID: /[a-zA-Z0-9]{9}/".to_owned();
+        match rules.format {
+            // A request with a grammar is never given the XML format.
+            CallFormat::Tagged | CallFormat::Xml => {
+                let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| marker(tag, tokenizer));
+                let more = more(&format!(r#""\n" {open} call"#));
+                let calls = self.calls(|tool, arguments| {
+                    if tool.takes_text() {
+                        let head = literal(&text_call_head(&tool.name));
+                        return format!("{head} @{arguments} {close}?");
+                    }
+                    format!(
+                        r#"{} @{arguments} "}}\n" {close} {more}"#,
+                        head("\n", tool, "arguments")
+                    )
+                });
+                vec![format!("call: {calls}")]
+            }
+            CallFormat::Bare => {
+                let calls = self.calls(|tool, arguments| {
+                    format!(r#"{} @{arguments} "}}""#, head("", tool, "parameters"))
+                });
+                vec![format!("call: {calls}")]
+            }
+            CallFormat::Listed => {
+                let calls = self.calls(|tool, arguments| {
+                    format!("{} @{arguments}", head("", tool, "arguments"))
+                });
+                let (id, more) = (literal(r#", "id": ""#), more(r#"", " item"#));
+                let quote = literal("\"");
+                vec![
+                    format!(r#"call: {} "[" item "]""#, self.added_space(tokenizer)),
+                    format!(r#"item: ({calls}) ({id} ID {quote})? "}}" {more}"#),
+                    call_id,
+                ]
+            }
+            CallFormat::Named { with_id } => {
+                let [open, id, before] = [rules.format.opening(), ID_MARKER, ARGUMENTS_MARKER]
+                    .map(|name| marker(name, tokenizer));
+                let id = if with_id { format!("({id} ID)?") } else { String::new() };
+                let calls = self.calls(|tool, arguments| {
+                    format!("{} {id} {before} @{arguments}", literal(&tool.name))
+                });
+                vec![format!("call: ({calls}) {}", more(&format!("{open} call"))), call_id]
+            }
+        }
     }
 
     /// One alternative for each tool, written from it and its schema's name.
@@ -115,6 +185,18 @@ impl ReplyShape<'_> {
     fn added_space(&self, tokenizer: &Tokenizer) -> &'static str {
         if self.starts_text && tokenizer.adds_leading_space() { r#"" "?"# } else { "" }
     }
+}
+
+/// A tag as its control token, if it has one.
+fn marker(tag: &str, tokenizer: &Tokenizer) -> String {
+    tokenizer.special(tag).map_or_else(|| literal(tag), |token| format!("<[{token}]>"))
+}
+
+/// A rule for any text and then a tag. A lazy rule ends at the first tag, where a greedy one would
+/// take it for more text.
+fn text_until(name: &str, tag: &str, tokenizer: &Tokenizer) -> String {
+    let lazy = if tokenizer.special(tag).is_some() { "" } else { "[lazy]" };
+    format!("{name}{lazy}: TEXT {}", marker(tag, tokenizer))
 }
 
 fn literal(text: &str) -> String {

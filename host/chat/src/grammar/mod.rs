@@ -147,6 +147,12 @@ fn callable(conversation: &Conversation) -> impl Iterator<Item = (usize, &Tool)>
     })
 }
 
+/// Whether the request's tools call for a grammar.
+pub(crate) fn constrains_calls(conversation: &Conversation) -> bool {
+    let is_strict = |tool: &Tool| tool.strict || tool.takes_text();
+    conversation.must_call() || conversation.offered_tools().iter().any(is_strict)
+}
+
 /// The request's field that calls for a grammar, if any does.
 fn constraining_field(conversation: &Conversation, syntax: Syntax) -> Option<&'static str> {
     // Earlier calls tempt a Harmony model to call again, even with no tools in its prompt.
@@ -154,8 +160,7 @@ fn constraining_field(conversation: &Conversation, syntax: Syntax) -> Option<&'s
         && !conversation.continues
         && matches!(syntax, Syntax::Harmony(_))
         && conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
-    let is_strict = |tool: &Tool| tool.strict || tool.takes_text();
-    if conversation.must_call() || conversation.offered_tools().iter().any(is_strict) {
+    if constrains_calls(conversation) {
         Some("tools")
     } else if matches!(conversation.response_format, ResponseFormat::Grammar(_)) {
         Some("structured_outputs")

@@ -101,7 +101,7 @@ impl Harmony {
             text += &format!("\nCurrent date: {date}");
         }
         let effort = match conversation.reasoning_effort {
-            ReasoningEffort::Low => "low",
+            ReasoningEffort::Off | ReasoningEffort::Low => "low",
             ReasoningEffort::Medium => "medium",
             ReasoningEffort::High => "high",
         };

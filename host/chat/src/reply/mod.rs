@@ -2,14 +2,21 @@
 
 mod calls;
 mod parser;
+mod reasoning;
 mod rewind;
 mod stops;
+mod tagged;
 mod utf8;
 
-pub(crate) use calls::{CALL_CLOSE, CALL_OPEN, CallRules, text_call_head};
+pub(crate) use calls::{
+    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CALLS_MARKER, CallFormat, CallRules, ID_MARKER,
+    text_call_head,
+};
 pub use parser::ReplyParser;
 pub(crate) use parser::Syntax;
+pub(crate) use reasoning::{ReasoningRules, ReasoningStart, ReasoningTags};
 pub(crate) use rewind::RewindableParser;
+pub(crate) use tagged::TaggedRules;
 use ws_core::reply::Delta;
 
 use crate::ToolCall;

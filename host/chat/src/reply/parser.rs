@@ -6,10 +6,13 @@ use ws_core::Token;
 use ws_core::reply::{Delta, Place, Section};
 use ws_tokenizer::Tokenizer;
 
+use super::Reply;
 use super::calls::CallParser;
+use super::reasoning::ReasoningParser;
 use super::stops::StopMatcher;
+use super::tagged::{TaggedParser, TaggedRules};
 use super::utf8::Utf8Decoder;
-use super::{CALL_CLOSE, CALL_OPEN, CallRules, Reply};
+use crate::Tool;
 use crate::deltas::Deltas;
 use crate::harmony::{HarmonyParser, Markers};
 
@@ -18,8 +21,8 @@ use crate::harmony::{HarmonyParser, Markers};
 pub(crate) enum Syntax {
     /// All of it is content.
     Plain,
-    /// Content, and calls in tags.
-    Tagged(CallRules),
+    /// Content, with reasoning and calls marked in it.
+    Tagged(TaggedRules),
     /// Messages on channels.
     Harmony(Markers),
 }
@@ -39,7 +42,7 @@ impl Syntax {
 #[derive(Clone)]
 enum SectionParser {
     Plain,
-    Tagged(Box<CallParser>),
+    Tagged(Box<TaggedParser>),
     Harmony(HarmonyParser),
 }
 
@@ -50,6 +53,14 @@ impl SectionParser {
             Self::Tagged(parser) => parser.text(text, out),
             Self::Harmony(parser) => parser.text(text, out),
         }
+    }
+
+    fn calls(&self) -> Option<&CallParser> {
+        if let Self::Tagged(parser) = self { parser.calls.as_ref() } else { None }
+    }
+
+    fn reasoning(&self) -> Option<&ReasoningParser> {
+        if let Self::Tagged(parser) = self { parser.reasoning.as_ref() } else { None }
     }
 
     fn section(&self) -> Option<Section> {
@@ -97,16 +108,27 @@ impl ReplyParser {
         Self {
             stop_tokens: syntax.stop_tokens(&tokenizer),
             at_added_space: starts_text && tokenizer.adds_leading_space(),
-            tokenizer,
             utf8: Utf8Decoder::default(),
             sections: match syntax {
                 Syntax::Plain => SectionParser::Plain,
-                Syntax::Tagged(rules) => SectionParser::Tagged(Box::new(CallParser::new(rules))),
+                Syntax::Tagged(rules) => {
+                    SectionParser::Tagged(Box::new(TaggedParser::new(rules, &tokenizer)))
+                }
                 Syntax::Harmony(markers) => SectionParser::Harmony(HarmonyParser::new(markers)),
             },
+            tokenizer,
             stops: StopMatcher::new(stops),
             last: None,
             reply: Reply::default(),
+        }
+    }
+
+    /// For a format whose calls do not show the types of their arguments.
+    pub(crate) fn learn_types(&mut self, tools: &[Tool]) {
+        if let SectionParser::Tagged(parser) = &mut self.sections
+            && let Some(calls) = &mut parser.calls
+        {
+            calls.learn_types(tools);
         }
     }
 
@@ -129,8 +151,7 @@ impl ReplyParser {
         }
         let mut out = Deltas::default();
         let mut bytes = self.tokenizer.bytes(token);
-        let is_tag = matches!(self.sections, SectionParser::Tagged(_))
-            && [CALL_OPEN.as_bytes(), CALL_CLOSE.as_bytes()].contains(&bytes);
+        let is_tag = self.sections.calls().is_some_and(|calls| calls.reads(bytes));
         if is_tag || !self.tokenizer.is_special(token) {
             if !bytes.is_empty() && std::mem::take(&mut self.at_added_space) {
                 bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
@@ -143,14 +164,25 @@ impl ReplyParser {
             self.sections.text(&self.utf8.push(bytes), &mut out);
             // A token such as `.<` is content, though it ends in what may be a tag.
             let wrote = match out.0.last() {
+                Some(Delta::Reasoning(_)) if self.sections.reasoning().is_some() => {
+                    Some(Section::Reasoning)
+                }
                 Some(Delta::Content(_)) => Some(Section::Content),
                 Some(&Delta::CallArguments { index, .. }) => Some(Section::Call(index)),
                 _ => None,
             };
-            self.last = self.sections.section().or(wrote);
+            let is_in_gap = self.sections.reasoning().is_some_and(ReasoningParser::is_in_gap);
+            self.last = self.sections.section().filter(|_| !is_in_gap).or(wrote);
         } else if let SectionParser::Harmony(parser) = &mut self.sections {
             parser.text(&self.utf8.flush(), &mut out);
             parser.marker(token, &mut out);
+        } else if let SectionParser::Tagged(parser) = &mut self.sections
+            && parser.reasoning.as_ref().is_some_and(|reasoning| reasoning.turns_at(bytes))
+        {
+            parser.text(&self.utf8.flush(), &mut out);
+            if let Some(reasoning) = &mut parser.reasoning {
+                reasoning.turn();
+            }
         }
         self.publish(out, false)
     }
@@ -163,8 +195,7 @@ impl ReplyParser {
     /// Whether the reply's text has ended the turn: a stop string matched, or a second call opened
     /// where only one is allowed.
     pub fn stopped(&self) -> bool {
-        self.stop_string().is_some()
-            || matches!(&self.sections, SectionParser::Tagged(parser) if parser.stopped())
+        self.stop_string().is_some() || self.sections.calls().is_some_and(CallParser::stopped)
     }
 
     /// The stop string that has ended the turn.
@@ -185,7 +216,9 @@ impl ReplyParser {
     pub(super) fn calls(&self) -> (usize, bool) {
         let (finished, is_open) = match &self.sections {
             SectionParser::Plain => (0, false),
-            SectionParser::Tagged(parser) => parser.calls(),
+            SectionParser::Tagged(parser) => {
+                parser.calls.as_ref().map_or((0, false), CallParser::calls)
+            }
             SectionParser::Harmony(parser) => parser.calls(),
         };
         // A call that follows a stop string is not part of the reply.

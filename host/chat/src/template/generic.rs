@@ -86,7 +86,7 @@ fn tool_prompt(tools: &[Tool]) -> String {
     format!("{HOW_TO_CALL}\n\nThe functions that you have:\n<tools>\n{list}\n</tools>")
 }
 
-fn append(text: &mut String, separator: &str, more: &str) {
+pub(super) fn append(text: &mut String, separator: &str, more: &str) {
     if !text.is_empty() {
         text.push_str(separator);
     }

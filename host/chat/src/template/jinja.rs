@@ -26,6 +26,9 @@ impl Jinja {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // minijinja can iterate over none, and Python cannot.
+        environment
+            .add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         let date = date.and_then(|date| date.parse::<NaiveDate>().ok());
         environment.add_function("strftime_now", move |format: String| strftime(date, &format));

@@ -1,6 +1,8 @@
 //! Prompts from the model's own Jinja template.
 
+mod dialect;
 mod generic;
+mod history;
 mod jinja;
 mod markup;
 mod pyjson;
@@ -10,12 +12,14 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use ws_core::Token;
 use ws_core::files::json::mend_surrogates;
+use ws_core::reply::ReasoningMarkup;
 use ws_tokenizer::{ShouldContinue, Tokenizer};
 
+use self::dialect::Dialect;
 use self::jinja::Jinja;
 use self::markup::Markup;
-use crate::reply::{CALL_OPEN, CallRules, Syntax};
-use crate::{Conversation, Error, Message, ResponseFormat, Role, Tool, ToolCall};
+use crate::reply::{CallFormat, CallRules, ReasoningRules, Syntax, TaggedRules};
+use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall};
 
 /// Marks where a message that is continued ends. The space shows whether the template trims it.
 const CONTINUE_HERE: &str = "CONTINUE_FROM_HERE ";
@@ -24,8 +28,8 @@ pub(crate) struct Template {
     tokenizer: Arc<Tokenizer>,
     jinja: Jinja,
     markup: Markup,
-    /// Whether the template itself writes tools, and calls as JSON in tags.
-    supports_tools: bool,
+    dialect: Dialect,
+    pub reasoning: Option<Arc<ReasoningMarkup>>,
     /// Some templates drop or refuse a system message.
     supports_system: bool,
 }
@@ -35,10 +39,9 @@ impl Template {
         let source = tokenizer.chat_template().ok_or_else(|| {
             Error::new("model", "this model has no chat template; use /v1/completions")
         })?;
-        let supports_tools = source.contains("tools")
-            && source.contains(CALL_OPEN)
-            && !source.contains("<function=");
-        let jinja = Jinja::new(source, &tokenizer, date.as_deref()).map_err(|error| {
+        let dialect = Dialect::of(source);
+        let jinja = Jinja::new(&dialect::with_single_braces(source), &tokenizer, date.as_deref())
+            .map_err(|error| {
             Error::new("model", format!("this model's chat template does not compile: {error}"))
         })?;
         let probe =
@@ -47,7 +50,19 @@ impl Template {
             .render(probe, Value::Null, json!({}), true)
             .is_ok_and(|text| text.contains("PROBE"));
         let markup = Markup::new(tokenizer.specials());
-        Ok(Self { tokenizer, jinja, markup, supports_tools, supports_system })
+        let mut template =
+            Self { tokenizer, jinja, markup, dialect, reasoning: None, supports_system };
+        if let Some(tags) = template.dialect.reasoning {
+            let messages = vec![Message::new(Role::User, "?")];
+            let usual =
+                template.render(&Conversation { messages, ..Conversation::default() }, &|_| true);
+            let (prompt, _) = usual.unwrap_or_default();
+            let start = dialect::reasoning_start(tags, &prompt, &template.tokenizer);
+            let markup = dialect::reasoning_markup(tags, start, &template.tokenizer);
+            template.reasoning =
+                Some(Arc::new(markup.map_err(|error| Error::new("model", error))?));
+        }
+        Ok(template)
     }
 
     /// The prompt, and the index in it of the last turn's content.
@@ -69,24 +84,19 @@ impl Template {
 
     /// The template's output, with the client's text still escaped.
     fn text(&self, conversation: &Conversation) -> Result<String, Error> {
-        let offered = conversation.offered_tools();
-        let rewritten;
-        let (messages, tools) = if self.supports_tools {
-            let tools = (!offered.is_empty()).then(|| offered.iter().map(tool_json).collect());
-            (&conversation.messages, tools.unwrap_or(Value::Null))
-        } else {
-            rewritten = generic::rewrite(conversation, self.supports_system);
-            (&rewritten, Value::Null)
-        };
-        let mut messages: Vec<Value> = messages.iter().map(|it| self.message_json(it)).collect();
-        if let Some(Value::String(content)) =
-            messages.last_mut().filter(|_| conversation.continues).map(|last| &mut last["content"])
-        {
-            content.push_str(CONTINUE_HERE);
+        let mut messages = self.messages(conversation);
+        let mut text = self.fill(conversation, &messages);
+        // A history is changed no more than the template demands.
+        for mend in [history::with_leading_instructions, history::with_alternating_roles] {
+            if text.is_ok() {
+                break;
+            }
+            let mended = mend(&messages);
+            if mended != messages {
+                messages = mended;
+                text = self.fill(conversation, &messages);
+            }
         }
-        let [tools, variables] = [tools, conversation.template_variables.clone().into()]
-            .map(|value| self.markup.escape_json(value));
-        let text = self.jinja.render(messages.into(), tools, variables, !conversation.continues);
         let text = text.map_err(|error| {
             let cause = markup::unescape(&error.to_string());
             Error::new("messages", format!("the model's chat template refused them: {cause}"))
@@ -101,6 +111,49 @@ impl Template {
             )
         })?;
         Ok(if rest.starts_with(' ') { kept } else { kept.trim_end() }.to_owned())
+    }
+
+    /// The messages, with calls and reasoning where this template looks for them.
+    fn messages(&self, conversation: &Conversation) -> Vec<Message> {
+        let given = || conversation.messages.clone();
+        let mut messages = match self.dialect.native_calls(conversation) {
+            None => generic::rewrite(conversation, self.supports_system),
+            Some(CallFormat::Tagged | CallFormat::Xml) => given(),
+            Some(CallFormat::Bare) => history::with_single_calls(given()),
+            Some(CallFormat::Listed | CallFormat::Named { .. }) => history::with_short_ids(given()),
+        };
+        if let Some(tags) = self.dialect.reasoning {
+            for message in &mut messages {
+                history::separate_reasoning(message, tags);
+            }
+        }
+        if let Some(last) = messages.last_mut().filter(|_| conversation.continues) {
+            last.content.push_str(CONTINUE_HERE);
+        }
+        messages
+    }
+
+    fn fill(
+        &self,
+        conversation: &Conversation,
+        messages: &[Message],
+    ) -> Result<String, minijinja::Error> {
+        let offered = conversation.offered_tools();
+        let tools: Value =
+            if offered.is_empty() || self.dialect.native_calls(conversation).is_none() {
+                Value::Null
+            } else {
+                offered.iter().map(tool_json).collect()
+            };
+        let mut variables = conversation.template_variables.clone();
+        if conversation.reasoning_effort == ReasoningEffort::Off && self.dialect.reasoning.is_some()
+        {
+            variables.entry("enable_thinking").or_insert(Value::Bool(false));
+        }
+        let [tools, variables] =
+            [tools, variables.into()].map(|value| self.markup.escape_json(value));
+        let messages: Value = messages.iter().map(|message| self.message_json(message)).collect();
+        self.jinja.render(messages, tools, variables, !conversation.continues)
     }
 
     /// The rendered text from the last turn's content on. A template may trim, quote or wrap
@@ -120,15 +173,26 @@ impl Template {
         pairs.find(|((_, was), is)| was != is).map(|((at, _), _)| &text[at..])
     }
 
-    pub fn syntax(&self, conversation: &Conversation) -> Syntax {
-        if conversation.offered_tools().is_empty() {
+    /// How the reply to this prompt is written.
+    pub fn syntax(&self, conversation: &Conversation, prompt: &[Token]) -> Syntax {
+        let format = self.dialect.native_calls(conversation).unwrap_or_default();
+        let is_bare = format == CallFormat::Bare;
+        // A bare call can only begin a message.
+        let is_too_late = is_bare && conversation.continues;
+        let calls =
+            (!(conversation.offered_tools().is_empty() || is_too_late)).then(|| CallRules {
+                format,
+                several: conversation.may_call_several(),
+                after_text: conversation.response_format == ResponseFormat::Text && !is_bare,
+                with_text: conversation.offered_tools().iter().any(Tool::takes_text),
+            });
+        let reasoning = self.dialect.reasoning.filter(|_| !conversation.continues).map(|tags| {
+            ReasoningRules { tags, start: dialect::reasoning_start(tags, prompt, &self.tokenizer) }
+        });
+        if calls.is_none() && reasoning.is_none() {
             return Syntax::Plain;
         }
-        Syntax::Tagged(CallRules {
-            several: conversation.may_call_several(),
-            after_text: conversation.response_format == ResponseFormat::Text,
-            with_text: conversation.offered_tools().iter().any(Tool::takes_text),
-        })
+        Syntax::Tagged(TaggedRules { reasoning, calls })
     }
 
     /// A message as transformers takes it, with all of the client's text escaped.
@@ -138,6 +202,14 @@ impl Template {
         let as_text = message.tool_calls.iter().any(|call| call.is_text);
         let content = if as_text { generic::with_calls(message) } else { message.content.clone() };
         let mut object = json!({"role": role.name(), "content": content});
+        if let Some(reasoning) =
+            message.reasoning.as_ref().filter(|_| self.dialect.thinks_in_blocks)
+        {
+            object["content"] = json!([
+                {"type": "thinking", "thinking": reasoning},
+                {"type": "text", "text": content},
+            ]);
+        }
         for (key, text) in [
             ("name", &message.name),
             ("reasoning_content", &message.reasoning),

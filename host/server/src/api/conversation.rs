@@ -232,7 +232,8 @@ pub fn response_format(
 pub fn effort(owner: &mut Fields, name: &str) -> Result<Option<ReasoningEffort>, ApiError> {
     match owner.take::<String>(name)?.as_deref() {
         None => Ok(None),
-        Some("none" | "minimal" | "low") => Ok(Some(ReasoningEffort::Low)),
+        Some("none") => Ok(Some(ReasoningEffort::Off)),
+        Some("minimal" | "low") => Ok(Some(ReasoningEffort::Low)),
         Some("medium") => Ok(Some(ReasoningEffort::Medium)),
         Some("high" | "xhigh" | "max" | "ultra" | "persistent") => Ok(Some(ReasoningEffort::High)),
         Some(other) => {

@@ -59,7 +59,9 @@ pub fn conversation(
             Layout::Flat,
             limits.max_schema_bytes,
         )?,
-        reasoning_effort: effort.unwrap_or(implied_effort),
+        reasoning_effort: effort
+            .filter(|_| implied_effort != ReasoningEffort::Off)
+            .unwrap_or(implied_effort),
         continues,
         ..Conversation::default()
     };
@@ -97,7 +99,7 @@ fn thinking(body: &mut Fields) -> Result<(bool, ReasoningEffort), ApiError> {
     };
     let is_shown = fields.take::<String>("display")?.is_none_or(|display| display != "omitted");
     match fields.require::<String>("type")?.as_str() {
-        "disabled" => Ok((false, ReasoningEffort::Low)),
+        "disabled" => Ok((false, ReasoningEffort::Off)),
         "enabled" | "adaptive" => Ok(match fields.take::<u64>("budget_tokens")? {
             Some(..4096) => (is_shown, ReasoningEffort::Low),
             Some(4096..16_384) | None => (is_shown, ReasoningEffort::Medium),
