@@ -27,6 +27,21 @@ pub static CHATML: LazyLock<Model> = LazyLock::new(|| {
     Model::new(Family::Llama, Tokenizer::of_bytes(&markers, &markers[..1], Some(template)))
 });
 
+/// A model for each other way of writing reasoning and calls. Its template only names the markers.
+pub static DIALECTS: LazyLock<[Model; 4]> = LazyLock::new(|| {
+    [
+        "<think> <tool_call> <function= <parameter=",
+        r#"<|start_header_id|>ipython '"parameters": '"#,
+        "[TOOL_CALLS]",
+        "[THINK] [TOOL_CALLS] [ARGS]",
+    ]
+    .map(|names| {
+        let template = ["{# tools ", names, " #}{{ messages[0].content }}"].concat();
+        let markers = ["<|im_end|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"];
+        Model::new(Family::Llama, Tokenizer::of_bytes(&markers, &markers[..1], Some(&template)))
+    })
+});
+
 impl Model {
     fn new(family: Family, tokenizer: Tokenizer) -> Self {
         let (tokenizer, date) = (Arc::new(tokenizer), Some(String::new()));

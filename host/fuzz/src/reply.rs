@@ -3,7 +3,7 @@
 
 use ws_chat::Conversation;
 
-use crate::chat::{CHATML, check_rewind, question, read};
+use crate::chat::{CHATML, DIALECTS, check_rewind, question, read};
 
 pub fn check(input: &[u8]) -> bool {
     let Some(end) = input.iter().position(|&byte| byte == b'\n') else { return false };
@@ -15,6 +15,12 @@ pub fn check(input: &[u8]) -> bool {
     let Ok(chat) = CHATML.format.prepare(&conversation, &stops) else { return false };
     assert!(read(&chat, &tokens).calls.len() <= 1 || conversation.parallel_tool_calls);
     check_rewind(&chat, &tokens);
+    for model in DIALECTS.iter() {
+        let chat = model.format.prepare(&conversation, &stops).unwrap();
+        let tokens = model.tokens(&input[end + 1..]);
+        assert!(read(&chat, &tokens).calls.len() <= 1 || conversation.parallel_tool_calls);
+        check_rewind(&chat, &tokens);
+    }
 
     let completion = CHATML.format.prepare_completion(vec![0], &stops);
     // The engine passes on no token after one that ends the turn.
