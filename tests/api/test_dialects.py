@@ -144,7 +144,8 @@ def test_reasoning_is_free_before_a_constrained_answer_or_call(family, name):
 @pytest.mark.parametrize("name", ["qwq", "qwen3.5"])
 def test_a_budget_ends_the_reasoning(family, name):
     extra = {"controller": {"name": "reasoning-budget", "options": {"tokens": 4}}}
-    reply = family(name).server.chat(QUESTION, max_tokens=60, extra=extra, structured_outputs={"choice": ["Oban"]})
+    fields = {"max_tokens": 60, "temperature": 0, "structured_outputs": {"choice": ["Oban"]}}
+    reply = family(name).server.chat(QUESTION, extra=extra, **fields)
     assert reply["choices"][0]["message"]["content"] == "Oban"
     assert 4 <= reply["usage"]["completion_tokens_details"]["reasoning_tokens"] <= 8
 
