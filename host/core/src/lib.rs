@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::*;
 pub use error::{Error, Result};
-pub use family::SWIGLU_LIMIT;
+pub use family::{Family, FeedForward, SWIGLU_LIMIT, Traits, Windows};
 pub use pools::PoolSizes;
 pub use sae::*;
 pub use seeded::SplitMix64;

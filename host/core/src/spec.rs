@@ -3,18 +3,7 @@
 
 use std::f64::consts::TAU;
 
-/// The family a checkpoint came from. It decides tensor names and the chat format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    /// OpenAI's gpt-oss.
-    GptOss,
-    /// Llama and its relatives, such as SmolLM2.
-    Llama,
-    /// Qwen2 and Qwen2.5.
-    Qwen2,
-    /// Phi-3.
-    Phi3,
-}
+use crate::Family;
 
 /// What a layer keeps of the past. Each kind has a page pool of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +39,7 @@ pub enum Activation {
 /// Which two dimensions of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
-    /// `i` with `i + head_dim / 2`.
+    /// `i` with `i + pairs`.
     Halves,
     /// `2i` with `2i + 1`, as llama.cpp stores Llama.
     Adjacent,
@@ -59,12 +48,31 @@ pub enum Pairing {
 /// Rotary position embedding, reduced to what a backend needs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// Radians per position for each pair: `[head_dim / 2]`. The angle is their F32 product.
+    /// Radians per position for each pair. The angle is their F32 product. With fewer than
+    /// `head_dim / 2`, the end of each head is neither rotated nor scaled.
     pub frequencies: Vec<f32>,
     /// Multiplies cos and sin, for queries and keys alike.
     pub scale: f32,
     /// The order of the query and key rows in this checkpoint.
     pub pairing: Pairing,
+    /// Under longrope, the original context, and the frequencies for a context no longer than that.
+    pub short: Option<(usize, Vec<f32>)>,
+}
+
+/// Multiplies a query by `1 + beta * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    /// How fast queries grow.
+    pub beta: f32,
+    /// The positions between two steps. Above 0.
+    pub period: usize,
+}
+
+impl QueryGrowth {
+    /// The factor at a position.
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((position / self.period) as f32).ln_1p()
+    }
 }
 
 /// YaRN's settings, under transformers' meanings.
@@ -88,7 +96,18 @@ impl Rope {
         let frequencies = (0..head_dim / 2)
             .map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64) as f32)
             .collect();
-        Self { frequencies, scale: 1.0, pairing }
+        Self { frequencies, scale: 1.0, pairing, short: None }
+    }
+
+    /// Applies longrope, which has one divisor for each pair within the original context and
+    /// another beyond it.
+    pub fn stretch(&mut self, original_context: usize, short: &[f32], long: &[f32]) {
+        let divided = |divisors: &[f32]| -> Vec<f32> {
+            self.frequencies.iter().zip(divisors).map(|(own, divisor)| own / divisor).collect()
+        };
+        let (short, long) = (divided(short), divided(long));
+        self.short = Some((original_context, short));
+        self.frequencies = long;
     }
 
     /// RoPE under YaRN, which applies at every position.
@@ -142,6 +161,10 @@ pub struct ModelSpec {
     pub norm_eps: f32,
     /// Position embedding.
     pub rope: Rope,
+    /// Whether each query and key head goes through an RMSNorm before RoPE.
+    pub head_norms: bool,
+    /// None unless queries grow with their position.
+    pub query_growth: Option<QueryGrowth>,
     /// The length that the model was trained for.
     pub context_length: usize,
     /// None unless this is a hybrid student.
@@ -149,6 +172,31 @@ pub struct ModelSpec {
 }
 
 impl ModelSpec {
+    /// Adapts the model to a context of at most `length` tokens.
+    pub fn fit_context(&mut self, length: usize) {
+        // transformers changes frequencies as a sequence grows, which would void its cached keys.
+        if let Some((original, frequencies)) = &self.rope.short
+            && length <= *original
+        {
+            self.rope.frequencies.clone_from(frequencies);
+        }
+        // Such a window hides nothing, and without it the layers can take virtual KV.
+        if length <= self.window && self.student.is_none() && !self.has_virtual_kv() {
+            self.layers.fill(CacheKind::Full);
+            self.window = 0;
+        }
+    }
+
+    /// Names a part of this model's arithmetic that the backends have and the trainers lack.
+    pub fn untrainable_feature(&self) -> Option<&'static str> {
+        let features = [
+            (self.head_norms, "norms on query and key heads"),
+            (self.query_growth.is_some(), "queries that grow with position"),
+            (2 * self.rope.frequencies.len() < self.head_dim, "partial rotary"),
+        ];
+        features.into_iter().find_map(|(is_used, name)| is_used.then_some(name))
+    }
+
     /// How many layers keep a cache of this kind.
     pub fn count_layers(&self, kind: CacheKind) -> usize {
         self.layers.iter().filter(|&&layer| layer == kind).count()

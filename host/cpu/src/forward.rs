@@ -1,7 +1,8 @@
 //! The forward pass: the same for every model family, over all the tokens of a step at once.
 
 use ws_core::{
-    BackendError, BackendOptions, BatchEntry, CacheKind, Point, Site, WorkspaceOutput, step_depth,
+    BackendError, BackendOptions, BatchEntry, CacheKind, ModelSpec, Point, Site, WorkspaceOutput,
+    step_depth,
 };
 use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
@@ -92,8 +93,13 @@ impl Decoder {
                 (Mixer::Attention(projections), None) => {
                     let [mut queries, mut keys, values] =
                         device.project(&input, projections.each_ref());
-                    device.rotate(&mut queries, spec.heads, &rotation);
-                    device.rotate(&mut keys, spec.kv_heads, &rotation);
+                    if let Some([query_norm, key_norm]) = &layer.head_norms {
+                        queries = device.rms_norm(&queries, query_norm, spec.norm_eps);
+                        keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
+                    }
+                    device.rotate(&mut queries, spec.heads, spec.head_dim, &rotation);
+                    device.rotate(&mut keys, spec.kv_heads, spec.head_dim, &rotation);
+                    grow_queries(spec, &tokens, &mut queries);
                     let heads = Heads { layer: index, queries, keys, values, sinks };
                     self.attention.attend(device, spec, batch, heads)
                 }
@@ -178,6 +184,15 @@ impl Decoder {
         drop(input);
         let [output] = self.device.project(&gated, [&expert.down]);
         output
+    }
+}
+
+/// Applies [`ModelSpec::query_growth`] to `[tokens, heads * head_dim]`.
+fn grow_queries(spec: &ModelSpec, tokens: &[BatchToken<'_>], queries: &mut [f32]) {
+    let Some(growth) = spec.query_growth else { return };
+    for (token, query) in tokens.iter().zip(queries.chunks_exact_mut(spec.heads * spec.head_dim)) {
+        let factor = growth.at(token.seq.position + token.index);
+        query.iter_mut().for_each(|value| *value *= factor);
     }
 }
 

@@ -163,6 +163,10 @@ impl<'a> HookRunner<'a> {
 fn rotate_keys(keys: &[f32], head_dim: usize, rotation: &Rotation) -> Vec<f32> {
     let mut rotated = vec![0.0; keys.len()];
     for (key, out) in keys.chunks_exact(head_dim).zip(rotated.chunks_exact_mut(head_dim)) {
+        // Pairs that RoPE leaves alone end the head, each side by side.
+        for (pair, out) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            *out = [key[pair], key[head_dim / 2 + pair]];
+        }
         for (pair, ([first, second], angle)) in rotation.first_angles().enumerate() {
             (out[first], out[second]) = rotate_pair(key[pair], key[head_dim / 2 + pair], angle);
         }

@@ -126,13 +126,13 @@ impl Device {
     }
 
     /// Applies RoPE to `[tokens, heads, head_dim]`.
-    pub fn rotate(&self, values: &mut [f32], heads: usize, rotation: &Rotation) {
-        let (pairs, width) = (rotation.pairs, heads * 2 * rotation.pairs);
+    pub fn rotate(&self, values: &mut [f32], heads: usize, head_dim: usize, rotation: &Rotation) {
+        let (pairs, width) = (rotation.pairs, heads * head_dim);
         let angles = rotation.angles.chunks(TASK_TOKENS * pairs);
         let tasks = values.chunks_mut(TASK_TOKENS * width).zip(angles);
         self.thread_pool.for_each(tasks, |(tokens, angles)| {
             for (token, angles) in tokens.chunks_exact_mut(width).zip(angles.chunks_exact(pairs)) {
-                for head in token.chunks_exact_mut(2 * pairs) {
+                for head in token.chunks_exact_mut(head_dim) {
                     rotation.rotate_head(head, angles);
                 }
             }

@@ -37,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(EmbedArgs args, u64* st
     for (int pair = blockDim.x - 1 - threadIdx.x; pair < HEAD_DIM / 2; pair += blockDim.x) {
         float sin, cos;
         sincosf((float)info.position * args.frequencies[pair], &sin, &cos);
-        args.rotations[blockIdx.x * (HEAD_DIM / 2) + pair] = make_float2(cos * ROPE_SCALE, sin * ROPE_SCALE);
+        float gain = pair < ROTARY_PAIRS ? ROPE_SCALE : 1.f;
+        args.rotations[blockIdx.x * (HEAD_DIM / 2) + pair] = make_float2(cos * gain, sin * gain);
     }
 }

@@ -33,6 +33,7 @@ impl Chip {
 pub enum File {
     Embed,
     Norm,
+    Heads,
     Route,
     Gemv,
     GemvStream,
@@ -67,6 +68,7 @@ impl File {
         match self {
             Self::Embed => texts!("codec.cuh", "embed.cu"),
             Self::Norm => texts!("workspace.cuh", "quads.cuh", "norm.cu"),
+            Self::Heads => texts!("heads.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
             Self::GemvStream => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv_stream.cu"),
@@ -158,6 +160,7 @@ impl Target {
             ("HEADS", spec.heads),
             ("KV_HEADS", spec.kv_heads),
             ("HEAD_DIM", spec.head_dim),
+            ("ROTARY_PAIRS", spec.rope.frequencies.len()),
             ("EXPERTS", spec.experts),
             ("ACTIVE_EXPERTS", spec.active_experts),
             ("ROUTER_STRIDE", output_stride(spec.experts)),

@@ -1,6 +1,6 @@
 //! Builds [`Weights`] from named tensors, for every family and both formats.
 
-use ws_core::{CacheKind, Family, ModelSpec, Result};
+use ws_core::{CacheKind, Family, FeedForward, ModelSpec, Result};
 
 use crate::names::{Experts, TensorNames};
 use crate::tensors::Tensors;
@@ -53,18 +53,31 @@ impl LayerReader<'_> {
             None => Mixer::Attention(Box::new(self.query_key_value(needs_attention_bias)?)),
         };
         let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
-        let (sinks, expert_norm, router, experts) = if spec.family == Family::GptOss {
-            let has_softmax = spec.layers[self.index] != CacheKind::State;
-            (
-                has_softmax.then(|| self.vector(names.sinks, spec.heads)).transpose()?,
+        let head_norms =
+            spec.head_norms.then(|| self.norms(names.head_norms, spec.head_dim)).transpose()?;
+        let has_sinks =
+            spec.family == Family::GptOss && spec.layers[self.index] != CacheKind::State;
+        let sinks = has_sinks.then(|| self.vector(names.sinks, spec.heads)).transpose()?;
+        let (expert_norm, router, experts) = match spec.family.traits().feed_forward {
+            FeedForward::BiasedExperts => (
                 self.vector(names.routed_norm, hidden)?,
                 Some(self.linear(names.router, &[spec.experts, hidden], true)?),
-                self.routed_experts()?,
-            )
-        } else {
-            (None, self.vector(names.dense_norm, hidden)?, None, vec![self.dense_expert()?])
+                self.routed_experts(names.experts, true)?,
+            ),
+            FeedForward::Experts => (
+                self.vector(names.dense_norm, hidden)?,
+                Some(self.linear(names.unbiased_router, &[spec.experts, hidden], false)?),
+                self.routed_experts(names.unbiased_experts, false)?,
+            ),
+            FeedForward::Dense | FeedForward::Fused => {
+                (self.vector(names.dense_norm, hidden)?, None, vec![self.dense_expert()?])
+            }
         };
-        Ok(Layer { attention_norm, mixer, output, sinks, expert_norm, router, experts })
+        Ok(Layer { attention_norm, mixer, head_norms, output, sinks, expert_norm, router, experts })
+    }
+
+    fn norms(&mut self, [first, second]: [&str; 2], len: usize) -> Result<[Vec<f32>; 2]> {
+        Ok([self.vector(first, len)?, self.vector(second, len)?])
     }
 
     fn query_key_value(&mut self, needs_bias: bool) -> Result<[Linear; 3]> {
@@ -91,7 +104,7 @@ impl LayerReader<'_> {
     fn dense_expert(&mut self) -> Result<Expert> {
         let (names, hidden, inner) =
             (self.names, self.spec.hidden_size, self.spec.intermediate_size);
-        let (gate, up) = if self.spec.family == Family::Phi3 {
+        let (gate, up) = if self.spec.family.traits().feed_forward == FeedForward::Fused {
             let fused = self.linear(names.fused_gate_up, &[2 * inner, hidden], false)?;
             (fused.select(0, inner, 1), fused.select(inner, inner, 1))
         } else {
@@ -101,14 +114,15 @@ impl LayerReader<'_> {
         Ok(Expert { gate, up, down: self.linear(names.down, &[hidden, inner], false)? })
     }
 
-    fn routed_experts(&mut self) -> Result<Vec<Expert>> {
-        let (spec, names) = (self.spec, self.names);
+    fn routed_experts(&mut self, stored: Experts, needs_bias: bool) -> Result<Vec<Expert>> {
+        let spec = self.spec;
         let (count, hidden, inner) = (spec.experts, spec.hidden_size, spec.intermediate_size);
-        let (gates, ups, downs) = match names.experts {
+        let (gates, ups, downs) = match stored {
+            Experts::Numbered { stem, parts } => return self.numbered_experts(stem, parts),
             Experts::Separate { gate, up, down } => (
-                self.linear(gate, &[count, inner, hidden], true)?,
-                self.linear(up, &[count, inner, hidden], true)?,
-                self.linear(down, &[count, hidden, inner], true)?,
+                self.linear(gate, &[count, inner, hidden], needs_bias)?,
+                self.linear(up, &[count, inner, hidden], needs_bias)?,
+                self.linear(down, &[count, hidden, inner], needs_bias)?,
             ),
             Experts::Interleaved { gate_up, down } => {
                 let both = self.packed_or_transposed(gate_up, [count, 2 * inner, hidden])?;
@@ -122,6 +136,27 @@ impl LayerReader<'_> {
             down: downs.select(index * hidden, hidden, 1),
         };
         Ok((0..count).map(expert).collect())
+    }
+
+    fn numbered_experts(&mut self, stem: &str, parts: [&str; 3]) -> Result<Vec<Expert>> {
+        let (hidden, inner) = (self.spec.hidden_size, self.spec.intermediate_size);
+        let mut experts = Vec::new();
+        for number in 0..self.spec.experts {
+            let [gate, up, down] = parts.map(|part| format!("{stem}.{number}.{part}"));
+            experts.push(Expert {
+                gate: self.linear(&gate, &[inner, hidden], false)?,
+                up: self.linear(&up, &[inner, hidden], false)?,
+                down: self.linear(&down, &[hidden, inner], false)?,
+            });
+        }
+        let types = |own: &Expert| [&own.gate, &own.up, &own.down].map(|part| part.weight.dtype());
+        if let Some(number) = experts.iter().position(|own| types(own) != types(&experts[0])) {
+            let name = self.name(stem, "");
+            let cause =
+                format!("the tensors of `{name}.{number}` should have the types of `{name}.0`");
+            return Err(self.tensors.invalid(cause));
+        }
+        Ok(experts)
     }
 
     /// One of [`Experts::Interleaved`], as `[experts * outputs, inputs]`.

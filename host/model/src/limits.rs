@@ -32,6 +32,9 @@ pub(crate) fn size(
 pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
     let ModelSpec { heads, kv_heads, head_dim, experts, active_experts, norm_eps, .. } = *spec;
     let rope = &spec.rope;
+    let short = rope.short.iter().flat_map(|(_, frequencies)| frequencies);
+    let growth = spec.query_growth.iter().map(|growth| &growth.beta);
+    let mut numbers = rope.frequencies.iter().chain([&rope.scale]).chain(short).chain(growth);
     let cause = if !heads.is_multiple_of(kv_heads) {
         format!("{heads} attention heads do not divide among {kv_heads} KV heads")
     } else if !head_dim.is_multiple_of(2) {
@@ -42,7 +45,7 @@ pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
         "there are sliding-window layers, but no size for the sliding window".to_owned()
     } else if !(norm_eps > 0.0 && norm_eps < 1.0) {
         format!("expected an RMSNorm epsilon between 0 and 1, found {norm_eps}")
-    } else if !rope.frequencies.iter().chain([&rope.scale]).all(|number| number.is_finite()) {
+    } else if !numbers.all(|number| number.is_finite()) {
         "the RoPE settings give frequencies that are not finite".to_owned()
     } else {
         return Ok(());

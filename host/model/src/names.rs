@@ -11,6 +11,8 @@ pub(crate) struct TensorNames {
     pub(crate) query_key_value: [&'static str; 3],
     /// All query rows, then the key rows, then the value rows.
     pub(crate) fused_query_key_value: &'static str,
+    /// For queries and for keys.
+    pub(crate) head_norms: [&'static str; 2],
     pub(crate) output: &'static str,
     pub(crate) sinks: &'static str,
     pub(crate) dense_norm: &'static str,
@@ -19,19 +21,28 @@ pub(crate) struct TensorNames {
     /// All gate rows, then the up rows.
     pub(crate) fused_gate_up: &'static str,
     pub(crate) down: &'static str,
+    /// This and the next two are for experts with biases.
     pub(crate) routed_norm: &'static str,
     pub(crate) router: &'static str,
     pub(crate) experts: Experts,
+    pub(crate) unbiased_router: &'static str,
+    pub(crate) unbiased_experts: Experts,
 }
 
-/// The tensors that hold one projection of all of a layer's experts.
+/// The tensors that hold a layer's experts.
+#[derive(Clone, Copy)]
 pub(crate) enum Experts {
     /// Each is a projection of shape `[experts, outputs, inputs]`.
     Separate { gate: &'static str, up: &'static str, down: &'static str },
     /// Gate and up rows alternate. Each name takes `_bias`, and either `_blocks` and `_scales` for
     /// MXFP4, or nothing for floats, which are transposed: `[experts, inputs, outputs]`.
     Interleaved { gate_up: &'static str, down: &'static str },
+    /// Each expert has its own gate, up and down projections, after `stem` and its number.
+    Numbered { stem: &'static str, parts: [&'static str; 3] },
 }
+
+const GGUF_EXPERTS: Experts =
+    Experts::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" };
 
 pub(crate) const GGUF: TensorNames = TensorNames {
     embedding: "token_embd.weight",
@@ -41,6 +52,7 @@ pub(crate) const GGUF: TensorNames = TensorNames {
     attention_norm: "attn_norm.weight",
     query_key_value: ["attn_q", "attn_k", "attn_v"],
     fused_query_key_value: "attn_qkv",
+    head_norms: ["attn_q_norm.weight", "attn_k_norm.weight"],
     output: "attn_output",
     sinks: "attn_sinks.weight",
     dense_norm: "ffn_norm.weight",
@@ -50,7 +62,9 @@ pub(crate) const GGUF: TensorNames = TensorNames {
     down: "ffn_down",
     routed_norm: "post_attention_norm.weight",
     router: "ffn_gate_inp",
-    experts: Experts::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" },
+    experts: GGUF_EXPERTS,
+    unbiased_router: "ffn_gate_inp",
+    unbiased_experts: GGUF_EXPERTS,
 };
 
 pub(crate) const HF: TensorNames = TensorNames {
@@ -61,6 +75,7 @@ pub(crate) const HF: TensorNames = TensorNames {
     attention_norm: "input_layernorm.weight",
     query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     fused_query_key_value: "self_attn.qkv_proj",
+    head_norms: ["self_attn.q_norm.weight", "self_attn.k_norm.weight"],
     output: "self_attn.o_proj",
     sinks: "self_attn.sinks",
     dense_norm: "post_attention_layernorm.weight",
@@ -73,5 +88,10 @@ pub(crate) const HF: TensorNames = TensorNames {
     experts: Experts::Interleaved {
         gate_up: "mlp.experts.gate_up_proj",
         down: "mlp.experts.down_proj",
+    },
+    unbiased_router: "mlp.gate",
+    unbiased_experts: Experts::Numbered {
+        stem: "mlp.experts",
+        parts: ["gate_proj", "up_proj", "down_proj"],
     },
 };

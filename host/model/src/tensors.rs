@@ -79,12 +79,27 @@ impl Tensors {
         Ok(())
     }
 
+    /// Gives each tensor the name that `rename` returns for it, or drops it.
+    pub(crate) fn rename(&mut self, rename: impl Fn(&str) -> Option<String>) -> Result<()> {
+        for mut tensor in std::mem::take(&mut self.by_name).into_values() {
+            if let Some(name) = rename(&tensor.name) {
+                tensor.name = name;
+                self.insert(tensor)?;
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
         self.by_name.values()
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    pub(crate) fn invalid(&self, cause: impl Display) -> Error {
+        Error::invalid(&self.origin, cause)
     }
 
     fn missing(&self, name: &str) -> Error {

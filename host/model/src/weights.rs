@@ -80,6 +80,8 @@ pub struct Layer {
     pub attention_norm: Vec<f32>,
     /// Gives each token `[heads * head_dim]`, from itself and those before it.
     pub mixer: Mixer,
+    /// `[head_dim]` for queries and for keys, under [`ModelSpec::head_norms`].
+    pub head_norms: Option<[Vec<f32>; 2]>,
     /// `[hidden, heads * head_dim]`.
     pub output: Linear,
     /// `[heads]`: an unscaled logit that joins each softmax and has no value.

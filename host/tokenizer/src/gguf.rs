@@ -23,6 +23,11 @@ const O200K_WORDS: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const TEKKEN_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const LLAMA3_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -171,14 +176,14 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
     let is_llama3 = matches!(pre, "llama-bpe" | "llama3" | "llama-v3");
     let steps = match pre {
         "gpt-4o" => words(O200K_WORDS),
+        "tekken" => words(TEKKEN_WORDS),
         "qwen2" | "deepseek-r1-qwen" => words(QWEN2_WORDS),
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "gpt-2" | "default" => vec![bytes(true)],
         _ if is_llama3 => words(LLAMA3_WORDS),
         _ => {
-            return Err(
-                metadata.unsupported(PRE, "gpt-4o, smollm, qwen2, llama-bpe, gpt-2 or default")
-            );
+            return Err(metadata
+                .unsupported(PRE, "gpt-4o, smollm, qwen2, tekken, llama-bpe, gpt-2 or default"));
         }
     };
 
@@ -194,11 +199,11 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
     });
     Ok(Rules {
         kind: "gguf-bpe",
-        model: BPE::builder().ignore_merges(is_llama3 || pre == "gpt-4o"),
+        model: BPE::builder().ignore_merges(is_llama3 || matches!(pre, "gpt-4o" | "tekken")),
         merges: merges.collect::<Result<_>>()?,
         normalizer: if pre.contains("qwen") { json!({"type": "NFC"}) } else { Value::Null },
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-        usually_adds_bos: is_llama3,
+        usually_adds_bos: is_llama3 || pre == "tekken",
     })
 }
 

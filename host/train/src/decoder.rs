@@ -135,6 +135,9 @@ impl Decoder {
 
     pub fn new(weights: &Weights) -> Result<Self> {
         let spec = &weights.spec;
+        if let Some(feature) = spec.untrainable_feature() {
+            candle_core::bail!("an adapter cannot be trained for a model with {feature}");
+        }
         let weight = weights.head.as_ref().unwrap_or(&weights.embedding).clone();
         let head = Linear { weight, bias: None };
         Ok(Self {

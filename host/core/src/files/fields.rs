@@ -139,6 +139,11 @@ impl Fields {
         Self { file: self.file.clone(), prefix: format!("{}{name}.", self.prefix), map }
     }
 
+    /// Whether the key is there, even as a null.
+    pub fn contains(&self, key: &str) -> bool {
+        self.map.contains_key(key)
+    }
+
     /// A value of any kind.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.map.get(key).filter(|value| !value.is_null())

@@ -70,8 +70,8 @@ impl Student {
     ) -> Vec<f32> {
         let (ranks, tokens) = (self.sizes.ranks, BatchToken::all(batch));
         let [query_heads, mut query_dims, mut cached @ ..] = device.project(input, tpa.inputs());
-        device.rotate(&mut query_dims, ranks[0], rotation);
-        device.rotate(&mut cached[1], ranks[1], rotation);
+        device.rotate(&mut query_dims, ranks[0], spec.head_dim, rotation);
+        device.rotate(&mut cached[1], ranks[1], spec.head_dim, rotation);
 
         let pool = &mut self.pools[spec.layers[layer] as usize];
         let page_layer = spec.layer_in_page(layer);

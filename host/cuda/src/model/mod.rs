@@ -43,6 +43,8 @@ pub struct DeviceLayer {
     pub attention_norm: Address,
     /// Query, key and value rows, with rotary pairs adjacent. A change of type starts a new matrix.
     pub qkv: Vec<DeviceMatrix>,
+    /// The gains of a query head and of a key head, in the rows' order; 0 if there are none.
+    pub head_norms: Address,
     /// A student's layer has this instead.
     pub mixer: Option<DeviceMixer>,
     pub output: DeviceMatrix,
@@ -132,19 +134,34 @@ fn upload_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatrix> 
     upload(arena, 1, rows.len(), |_, row| rows[row])
 }
 
+/// The checkpoint's query or key row that the device keeps at `row`. Scores do not change if queries
+/// and keys are permuted alike, so the device keeps rotary pairs adjacent.
+fn stored_row(spec: &ModelSpec, row: usize) -> usize {
+    let (dim, pairs) = (row % spec.head_dim, spec.rope.frequencies.len());
+    if spec.rope.pairing == Pairing::Adjacent || dim >= 2 * pairs {
+        return row;
+    }
+    row - dim + dim / 2 + dim % 2 * pairs
+}
+
+fn upload_head_norms(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Address> {
+    let Some([query, key]) = &layer.head_norms else { return Ok(0) };
+    let stored = [query.as_slice(), key.as_slice()].concat();
+    let gains: Vec<f32> = (0..stored.len()).map(|row| stored[stored_row(spec, row)]).collect();
+    arena.copy_of(&gains)
+}
+
 fn upload_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
     let Mixer::Attention(projections) = mixer else { return Ok(Vec::new()) };
-    // Scores do not change if queries and keys are permuted alike, so the pairs stay adjacent.
-    let (width, reorder) = (spec.head_dim, spec.rope.pairing == Pairing::Halves);
-    let stored_row = |row: usize| row / width * width + row % width / 2 + row % 2 * width / 2;
-    let parts = [(&projections[0], reorder), (&projections[1], reorder), (&projections[2], false)];
+    let parts = [(&projections[0], true), (&projections[1], true), (&projections[2], false)];
     let runs = parts.chunk_by(|a, b| codec_of(a.0) == codec_of(b.0));
     runs.map(|run| {
         let rows: Vec<_> = run
             .iter()
             .flat_map(|&(linear, reorder)| {
-                (0..linear.weight.rows())
-                    .map(move |row| row_of(linear, if reorder { stored_row(row) } else { row }))
+                (0..linear.weight.rows()).map(move |row| {
+                    row_of(linear, if reorder { stored_row(spec, row) } else { row })
+                })
             })
             .collect();
         upload(arena, 1, rows.len(), |_, row| rows[row])
@@ -158,6 +175,7 @@ impl DeviceLayer {
         Ok(Self {
             attention_norm: arena.copy_of(&layer.attention_norm)?,
             qkv: upload_qkv(arena, spec, &layer.mixer)?,
+            head_norms: upload_head_norms(arena, spec, layer)?,
             mixer: DeviceMixer::upload(arena, &layer.mixer)?,
             output: upload_groups(arena, 1, &layer.output)?,
             sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
@@ -205,10 +223,13 @@ impl DeviceModel {
             (None, Some(tied)) => Some(tied),
             (head, _) => Some(upload_matrix(head.as_ref().unwrap_or(&weights.embedding))?),
         };
+        // Pairs beyond the rotary ones turn by an angle of 0.
+        let mut frequencies = spec.rope.frequencies.clone();
+        frequencies.resize(spec.head_dim / 2, 0.0);
         Ok(Self {
             embedding,
             head,
-            frequencies: arena.copy_of(&spec.rope.frequencies)?,
+            frequencies: arena.copy_of(&frequencies)?,
             layers: weights.layers[layers]
                 .iter()
                 .map(|layer| DeviceLayer::upload(arena, spec, layer))

@@ -4,6 +4,7 @@ use ws_core::BackendInfo;
 
 use super::attention::attention_partials;
 use super::experts::exchange_bytes;
+use super::heads::staged_floats;
 use super::matmul::MAX_INPUT_SPLITS;
 use super::norm::routing_norm_tokens;
 use crate::arena::Arena;
@@ -44,8 +45,9 @@ pub struct Buffers {
     pub captured: Address,
     /// The step's table of taps.
     pub taps: Address,
-    /// A student's input projections, and the steps of its delta rule.
+    /// A student's input projections, or those that `heads.cu` finishes.
     pub mixed: Address,
+    /// The steps of a student's delta rule.
     pub steps: Address,
 }
 
@@ -83,7 +85,8 @@ impl Buffers {
             segments: arena.zeroed(outputs * spec.vocab_size.div_ceil(SEGMENT_TOKENS) * 24)?,
             captured: arena.zeroed(options.hooked_layers.len() * outputs * spec.hidden_size * 4)?,
             taps: arena.zeroed(taps::table_bytes(info))?,
-            mixed: arena.zeroed(tokens * student::mixed_floats(spec) * 4)?,
+            mixed: arena
+                .zeroed(tokens * student::mixed_floats(spec).max(staged_floats(spec)) * 4)?,
             steps: arena.zeroed(tokens * student::step_floats(spec) * 4)?,
         })
     }

@@ -1,6 +1,7 @@
 //! Launches of the matrix products.
 
 use super::experts::expert_segments;
+use super::heads::staged_floats;
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
 use crate::model::DeviceMatrix;
@@ -167,6 +168,9 @@ impl Pass<'_> {
         let Planner { info, buffers, .. } = self.planner;
         let spec = &info.spec;
         let (input, output, epilogue, stride) = match role {
+            Role::Qkv { first_row, .. } if staged_floats(spec) > 0 => {
+                (buffers.normed, buffers.mixed + (first_row * 4) as u64, 0, staged_floats(spec))
+            }
             Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
             Role::Mixer => (buffers.normed, buffers.mixed, 0, output_stride(matrix.rows)),
             Role::Output => (buffers.attended, buffers.parts, 0, spec.hidden_size),

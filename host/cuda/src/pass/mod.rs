@@ -5,6 +5,7 @@ mod buffers;
 mod experts;
 mod gemm;
 mod gemv;
+mod heads;
 mod matmul;
 mod norm;
 mod student;
@@ -232,11 +233,7 @@ impl Pass<'_> {
         for (index, layer) in (layers.start..layers.end.min(self.shape.depth)).zip(&model.layers) {
             self.layer = index - layers.start;
             self.norm("attention_norm", layer.attention_norm, parts);
-            let mut first_row = 0;
-            for matrix in &layer.qkv {
-                self.matmul(Role::Qkv { layer: index, first_row }, matrix);
-                first_row += matrix.rows;
-            }
+            self.heads(index, layer);
             match &layer.mixer {
                 Some(mixer) => self.mix(index, mixer),
                 None => self.attention(index),

@@ -42,7 +42,7 @@ fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSe
 #[test]
 fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
     let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
-    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), student] {
+    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), synth::tiny_qwen3_moe(), student] {
         let weights = synth::weights(&spec, &SynthOptions::uniform(DType::F16));
         let chips = [H100, A100, RTX_3090].into_iter();
         for (chip, deterministic) in chips.flat_map(|chip| [(chip, false), (chip, true)]) {
@@ -129,6 +129,33 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
                 .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
             assert!(cubin.starts_with(b"\x7fELF"));
             assert!(!report.contains("serialized"), "{kernel:?}: {report}");
+        });
+    }
+}
+
+#[test]
+fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
+    let nvrtc = Nvrtc::find(H100.sm, 13000).unwrap();
+    let cases: [(_, _, &[&str]); 3] = [
+        (synth::tiny_qwen3_moe(), H100, &["qkv", "heads", "expert_norm", "route", "experts"]),
+        (synth::tiny_ministral3(), A100, &["qkv", "heads"]),
+        (synth::tiny_phi4(), A100, &["embed"]),
+    ];
+    for (spec, chip, stages) in cases {
+        let weights = synth::weights(&spec, &SynthOptions::uniform(DType::Q8_0));
+        let planner = planner(&weights, chip, false);
+        let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
+        let mut launches: Vec<_> = shapes.into_iter().flat_map(|own| planner.plan(own)).collect();
+        launches.retain(|launch| stages.contains(&launch.stage));
+        for stage in stages {
+            assert!(launches.iter().any(|launch| launch.stage == *stage), "{stage}");
+        }
+        let kernels: HashSet<Kernel> = launches.into_iter().map(|launch| launch.kernel).collect();
+        let target = Target::new(&planner.info, chip);
+        kernels.par_iter().for_each(|kernel| {
+            nvrtc
+                .compile(&target.source(kernel), &target.options)
+                .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
         });
     }
 }

@@ -84,8 +84,8 @@ impl Case {
     pub fn weights(&self) -> Weights {
         let (spec, mut weights) = (&self.spec, synth::weights(&self.spec, &self.recipe));
         for (index, layer) in weights.layers.iter_mut().enumerate() {
-            let bias = layer.router.as_mut().and_then(|router| router.bias.as_mut());
-            if let Some(bias) = bias.filter(|_| index + 1 < spec.layers.len()) {
+            if let Some(router) = layer.router.as_mut().filter(|_| index + 1 < spec.layers.len()) {
+                let bias = router.bias.get_or_insert_with(|| vec![0.0; spec.experts]);
                 (0..spec.active_experts)
                     .for_each(|rank| bias[(index + 3 * rank) % spec.experts] += 20.0);
             }
@@ -175,7 +175,29 @@ pub fn all() -> Vec<Case> {
         Case::new("llama, wide dense", dense, q4k),
     ];
     let deterministic = deterministic.map(Case::deterministic);
-    tiny.into_iter().chain(others).chain(shapes).chain(deterministic).chain(students()).collect()
+    let cases = tiny.into_iter().chain(others).chain(shapes).chain(deterministic);
+    cases.chain(families()).chain(students()).collect()
+}
+
+fn families() -> [Case; 7] {
+    let (bf16, q4k) = (SynthOptions::uniform(DType::BF16), SynthOptions::uniform(DType::Q4K));
+    let (full, slides) = (CacheKind::Full, CacheKind::Window);
+    let windowed =
+        ModelSpec { layers: vec![slides, full, slides, full], window: 128, ..synth::tiny_qwen3() };
+    [
+        Case::new("qwen3, head norms", synth::tiny_qwen3(), bf16),
+        Case::new("qwen3, mixed types", synth::tiny_qwen3(), q4k).with_mixed_types(),
+        Case::new("qwen3, windows and portable kernels", windowed, bf16)
+            .with_variant(Variant::PortableKernels),
+        Case::new(
+            "qwen3, 128 experts",
+            synth::tiny_qwen3_moe(),
+            SynthOptions::uniform(DType::Q8_0),
+        ),
+        Case::new("deterministic, qwen3", synth::tiny_qwen3_moe(), bf16).deterministic(),
+        Case::new("ministral 3, growing queries", synth::tiny_ministral3(), bf16),
+        Case::new("phi-4, partial rotary", synth::tiny_phi4(), bf16),
+    ]
 }
 
 fn students() -> [Case; 4] {

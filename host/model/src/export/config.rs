@@ -10,16 +10,6 @@ use crate::{Checkpoint, Weights, hf};
 
 pub(super) type Config = Map<String, Value>;
 
-/// A family's `model_type`, and its class in transformers.
-pub(super) fn family_names(family: Family) -> (&'static str, &'static str) {
-    match family {
-        Family::GptOss => ("gpt_oss", "GptOssForCausalLM"),
-        Family::Llama => ("llama", "LlamaForCausalLM"),
-        Family::Qwen2 => ("qwen2", "Qwen2ForCausalLM"),
-        Family::Phi3 => ("phi3", "Phi3ForCausalLM"),
-    }
-}
-
 /// A layer's entry in `layer_types`.
 pub(super) fn layer_type(cache: CacheKind) -> &'static str {
     if cache == CacheKind::Full { "full_attention" } else { "sliding_attention" }
@@ -36,10 +26,10 @@ pub(super) fn set(config: &mut Config, fields: Value) {
 pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Config {
     let Checkpoint { weights, tokenizer, .. } = checkpoint;
     let spec = &weights.spec;
-    let (model_type, class) = family_names(spec.family);
+    let traits = spec.family.traits();
     let common = json!({
-        "architectures": [class],
-        "model_type": model_type,
+        "architectures": [traits.export_class],
+        "model_type": traits.model_types[0],
         "vocab_size": spec.vocab_size,
         "hidden_size": spec.hidden_size,
         "intermediate_size": spec.intermediate_size,
@@ -70,6 +60,7 @@ pub(super) fn from_gguf(checkpoint: &Checkpoint, settings: RopeSettings) -> Conf
         Family::Llama => json!({"attention_bias": attention_bias, "mlp_bias": mlp_bias}),
         Family::Qwen2 => json!({"use_sliding_window": false}),
         Family::Phi3 => json!({"sliding_window": (spec.window > 0).then_some(spec.window)}),
+        _ => Value::Null,
     };
     let mut config = Config::new();
     set(&mut config, common);

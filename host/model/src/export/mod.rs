@@ -18,7 +18,7 @@ use std::path::Path;
 
 use indicatif::DecimalBytes;
 use ws_core::files::hf_folder;
-use ws_core::{Error, Result};
+use ws_core::{Error, ModelSpec, Result};
 
 use self::entry::Entry;
 pub use self::origin::Origin;
@@ -46,9 +46,23 @@ pub fn has_mxfp4_experts(weights: &Weights) -> bool {
     })
 }
 
+/// What keeps a model from being exported, and so from PyTorch's trainer and from having a student.
+pub(crate) fn obstacle(spec: &ModelSpec) -> Option<String> {
+    let traits = spec.family.traits();
+    if traits.export_class.is_none() {
+        return Some(format!("the architecture {}", traits.model_types[0]));
+    }
+    let longrope = spec.rope.short.is_some().then_some("longrope");
+    spec.untrainable_feature().or(longrope).map(str::to_owned)
+}
+
 /// Opens a GGUF file, a Hugging Face folder or a hub id, with its matrices as they are stored.
 pub fn open(source: &str) -> Result<(Checkpoint, Origin)> {
     let (checkpoint, format) = Checkpoint::open_with_format(source, &LoadOptions::default())?;
+    if let Some(feature) = obstacle(&checkpoint.weights.spec) {
+        let feature = format!("model for an export, a student or PyTorch: it has {feature}");
+        return Err(Error::unsupported(source, feature));
+    }
     let origin = match format {
         Format::Folder(folder) => Origin::of_folder(&folder)?,
         Format::Gguf(rope) => Origin::of_gguf(source, &checkpoint, rope)?,

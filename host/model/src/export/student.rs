@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use ws_core::{CacheKind, Family, ModelSpec, STUDENT_WINDOW, StudentSpec};
 
-use super::config::{Config, family_names, layer_type, set};
+use super::config::{Config, layer_type, set};
 use super::layout::LayerWriter;
 use crate::names::HF;
 use crate::student::{Kda, Tpa, names};
@@ -21,7 +21,7 @@ pub(super) fn describe(config: &mut Config, spec: &ModelSpec, sizes: StudentSpec
     let window = if spec.window == 0 { STUDENT_WINDOW } else { spec.window };
     let fields = json!({
         "model_type": names::MODEL_TYPE,
-        "teacher_model_type": family_names(spec.family).0,
+        "teacher_model_type": spec.family.traits().model_types[0],
         (names::VERSION_KEY): names::VERSION,
         "layer_types": layer_types(config, spec),
         (names::MECHANISMS_KEY): mechanisms,

@@ -4,6 +4,7 @@ mod config;
 mod container;
 pub mod control_vector;
 mod cursor;
+mod rope;
 
 use std::path::Path;
 

@@ -1,60 +1,47 @@
 //! A model's configuration, from `config.json`. Absent keys get transformers' defaults.
 
 use ws_core::files::Fields;
-use ws_core::{CacheKind, Family, ModelSpec, Result, SWIGLU_LIMIT};
+use ws_core::{CacheKind, Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows};
 
-use super::rope::rope;
+use super::multimodal;
+use super::rope::{query_growth, rope};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
-use crate::student;
+use crate::{export, student};
 
 pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
-    let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;
-    let type_key = if is_student { "teacher_model_type" } else { "model_type" };
-    let family = match config.require::<&str>(type_key)? {
-        "gpt_oss" => Family::GptOss,
-        "llama" => Family::Llama,
-        "qwen2" => Family::Qwen2,
-        "phi3" => Family::Phi3,
-        _ => {
-            return Err(
-                config.unsupported(type_key, "the architecture gpt_oss, llama, qwen2 or phi3")
-            );
-        }
-    };
-    let routed = family == Family::GptOss;
-    if !routed && !matches!(config.get::<&str>("hidden_act")?, None | Some("silu" | "swish")) {
-        return Err(config.unsupported("hidden_act", "silu"));
-    }
     if let Some(quantization) = config.object("quantization_config")?
         && quantization.get::<&str>("quant_method")? != Some("mxfp4")
     {
         return Err(quantization.unsupported("quant_method", "mxfp4, or an unquantised checkpoint"));
     }
 
+    let text = multimodal::text_config(config)?;
+    let is_tied = config.get::<bool>("tie_word_embeddings")?.unwrap_or(text.is_some());
+    let config = text.as_ref().unwrap_or(config);
+    let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;
+    let family = family(config, if is_student { "teacher_model_type" } else { "model_type" })?;
+    let traits = family.traits();
+    if family != Family::GptOss
+        && !matches!(config.get::<&str>("hidden_act")?, None | Some("silu" | "swish"))
+    {
+        return Err(config.unsupported("hidden_act", "silu"));
+    }
+
     let hidden_size = size(config, "hidden_size", limits::WIDTH, None)?;
     let heads = size(config, "num_attention_heads", limits::HEADS, None)?;
-    let usual_head_dim = if routed { 64 } else { hidden_size / heads };
+    let usual_head_dim = traits.head_dim.unwrap_or(hidden_size / heads);
     let head_dim = size(config, "head_dim", limits::HEAD_DIM, Some(usual_head_dim))?;
     let context_length = size(config, "max_position_embeddings", limits::CONTEXT, None)?;
     // A student states its window and `layer_types` as gpt-oss does, whatever its teacher.
     let mask_family = if is_student { Family::GptOss } else { family };
     let (layers, window) = caches(config, mask_family, context_length)?;
-    let (experts, active_experts) = if routed {
-        let active = config.get::<usize>("experts_per_token")?.or(Some(4));
-        (
-            size(config, "num_local_experts", limits::EXPERTS, None)?,
-            size(config, "num_experts_per_tok", limits::EXPERTS, active)?,
-        )
-    } else {
-        (1, 1)
-    };
-    let usual_eps = if matches!(family, Family::Llama | Family::Qwen2) { 1e-6 } else { 1e-5 };
+    let (experts, active_experts, intermediate_size) = feed_forward(config, family)?;
     let mut spec = ModelSpec {
         family,
         vocab_size: size(config, "vocab_size", limits::VOCAB, None)?,
         hidden_size,
-        intermediate_size: size(config, "intermediate_size", limits::WIDTH, None)?,
+        intermediate_size,
         heads,
         kv_heads: size(config, "num_key_value_heads", limits::HEADS, Some(heads))?,
         head_dim,
@@ -63,8 +50,10 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         experts,
         active_experts,
         activation: family.activation(config.positive("swiglu_limit", Some(SWIGLU_LIMIT))?),
-        norm_eps: config.positive("rms_norm_eps", Some(usual_eps))? as f32,
+        norm_eps: config.positive("rms_norm_eps", Some(traits.norm_eps))? as f32,
         rope: rope(config, family, head_dim, context_length)?,
+        head_norms: traits.head_norms,
+        query_growth: query_growth(config)?,
         context_length,
         student: None,
     };
@@ -72,13 +61,60 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         student::describe(config, &mut spec)?;
     }
     limits::check(&spec, config.file())?;
-    let needs_attention_bias = match family {
-        Family::GptOss | Family::Llama => config.get::<bool>("attention_bias")?.unwrap_or(routed),
-        Family::Qwen2 => true,
-        Family::Phi3 => false,
+    if is_student && let Some(feature) = export::obstacle(&spec) {
+        return Err(Error::unsupported(
+            config.file(),
+            format!("student of a model with {feature}"),
+        ));
+    }
+    let needs_attention_bias = match traits.attention_bias {
+        Some(always) => always,
+        None => config.get::<bool>("attention_bias")?.unwrap_or(family == Family::GptOss),
     };
-    let needs_head = config.get::<bool>("tie_word_embeddings")? != Some(true);
-    Ok(ModelConfig { spec, needs_head, needs_attention_bias })
+    Ok(ModelConfig { spec, needs_head: !is_tied, needs_attention_bias })
+}
+
+fn family(config: &Fields, key: &str) -> Result<Family> {
+    let name: &str = config.require(key)?;
+    Family::find(|traits| traits.model_types.contains(&name)).ok_or_else(|| {
+        let known = Family::ALL.iter().flat_map(|family| family.traits().model_types);
+        let known: Vec<&str> = known.copied().collect();
+        config.unsupported(key, format!("one of the architectures {}", known.join(", ")))
+    })
+}
+
+/// The number of experts, the number that a token visits, and their width.
+fn feed_forward(config: &Fields, family: Family) -> Result<(usize, usize, usize)> {
+    let width = |key: &str| size(config, key, limits::WIDTH, None);
+    let count = |key: &str, default: Option<usize>| size(config, key, limits::EXPERTS, default);
+    match family.traits().feed_forward {
+        FeedForward::Dense | FeedForward::Fused => Ok((1, 1, width("intermediate_size")?)),
+        FeedForward::BiasedExperts => {
+            let active = config.get::<usize>("experts_per_token")?.or(Some(4));
+            Ok((
+                count("num_local_experts", None)?,
+                count("num_experts_per_tok", active)?,
+                width("intermediate_size")?,
+            ))
+        }
+        FeedForward::Experts => {
+            if config.get::<bool>("norm_topk_prob")? != Some(true) {
+                return Err(config.unsupported("norm_topk_prob", "true"));
+            }
+            if config.get::<usize>("decoder_sparse_step")?.is_some_and(|step| step != 1) {
+                return Err(config.unsupported("decoder_sparse_step", "1: experts in every layer"));
+            }
+            if config.list::<usize>("mlp_only_layers")?.is_some_and(|dense| !dense.is_empty()) {
+                return Err(config.unsupported("mlp_only_layers", "none: experts in every layer"));
+            }
+            Ok((
+                // transformers 5 saves the count under gpt-oss's name for it.
+                count("num_experts", config.get::<usize>("num_local_experts")?)?,
+                count("num_experts_per_tok", Some(8))?,
+                width("moe_intermediate_size")?,
+            ))
+        }
+    }
 }
 
 /// Each layer's cache, and the window.
@@ -88,18 +124,26 @@ fn caches(
     context_length: usize,
 ) -> Result<(Vec<CacheKind>, usize)> {
     let count = size(config, "num_hidden_layers", limits::LAYERS, None)?;
-    let window_or = |default| size(config, "sliding_window", limits::CONTEXT, default);
-    let has_window = config.value("sliding_window").is_some();
-    let (window, first_window) = match family {
-        Family::GptOss => (window_or(Some(128))?, None),
-        Family::Phi3 if has_window => (window_or(None)?, Some(0)),
-        Family::Qwen2 if has_window && config.get::<bool>("use_sliding_window")? == Some(true) => {
-            (window_or(None)?, config.get::<usize>("max_window_layers")?.or(Some(28)))
+    let traits = family.traits();
+    // A null turns the family's default window off.
+    let has_window = config.value("sliding_window").is_some()
+        || (traits.window.is_some() && !config.contains("sliding_window"));
+    let is_on = || config.get::<bool>("use_sliding_window").map(|on| on == Some(true));
+    let first_window = match traits.windows {
+        Windows::Periodic(_) => Some(0),
+        Windows::Stated if has_window => Some(0),
+        Windows::Switched if has_window && is_on()? => Some(0),
+        Windows::SwitchedLate if has_window && is_on()? => {
+            config.get::<usize>("max_window_layers")?.or(Some(28))
         }
-        _ => (0, None),
+        _ => None,
+    };
+    let window = match first_window {
+        Some(_) => size(config, "sliding_window", limits::CONTEXT, traits.window)?,
+        None => 0,
     };
     let mut layers = family.caches(count, first_window);
-    if matches!(family, Family::GptOss | Family::Qwen2)
+    if traits.layer_types
         && let Some(types) = config.list::<&str>("layer_types")?
     {
         if types.len() != count {

@@ -3,7 +3,11 @@
 use std::f64::consts::TAU;
 
 use ws_core::files::Fields;
-use ws_core::{Family, Pairing, Result, Rope, Yarn};
+use ws_core::{Family, Pairing, QueryGrowth, Result, Rope, Yarn};
+
+use crate::limits::{self, size};
+
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 pub(super) fn rope(
     config: &Fields,
@@ -11,16 +15,13 @@ pub(super) fn rope(
     head_dim: usize,
     context: usize,
 ) -> Result<Rope> {
-    // transformers 5 renamed the block, and moved the base and the rotary share into it.
-    let block = config.object("rope_scaling")?.or(config.object("rope_parameters")?);
-    let mut theta = family.default_rope_theta();
+    let block = rope_block(config)?;
+    let (mut theta, mut rotary) = (family.default_rope_theta(), head_dim);
     for fields in [config].into_iter().chain(&block) {
         theta = fields.positive("rope_theta", Some(theta))?;
-        if fields.get::<f64>("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-            return Err(fields.unsupported("partial_rotary_factor", "1: RoPE over the whole head"));
-        }
+        rotary = rotary_dims(fields, family, head_dim)?.unwrap_or(rotary);
     }
-    let mut rope = Rope::plain(head_dim, theta, Pairing::Halves);
+    let mut rope = Rope::plain(rotary, theta, Pairing::Halves);
     let Some(block) = block else {
         let routed = family == Family::GptOss;
         return Ok(if routed {
@@ -29,8 +30,7 @@ pub(super) fn rope(
             rope
         });
     };
-    let original_context =
-        || block.positive("original_max_position_embeddings", Some(context as f64));
+    let original_context = || block.positive(ORIGINAL_CONTEXT, Some(context as f64));
     let type_key = if block.value("rope_type").is_some() { "rope_type" } else { "type" };
     match block.get::<&str>(type_key)?.unwrap_or("default") {
         "default" => {}
@@ -39,9 +39,10 @@ pub(super) fn rope(
             rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
         }
         "llama3" => apply_llama3_scaling(&mut rope, &block, original_context()?)?,
+        "longrope" | "su" => apply_longrope(&mut rope, config, &block, context)?,
         // Early Phi-3 configurations call longrope `yarn`.
         "yarn" if block.value("long_factor").is_some() => {
-            return Err(block.unsupported("long_factor", "none: longrope cannot be run exactly"));
+            apply_longrope(&mut rope, config, &block, context)?;
         }
         "yarn" => {
             let original_context = original_context()?;
@@ -52,14 +53,65 @@ pub(super) fn rope(
                 beta_slow: block.positive("beta_slow", Some(1.0))?,
                 truncate: block.get::<bool>("truncate")?.unwrap_or(true),
             };
-            rope = Rope::yarn(head_dim, theta, Pairing::Halves, yarn);
+            rope = Rope::yarn(rotary, theta, Pairing::Halves, yarn);
             if let Some(scale) = stated_scale(&block, yarn.factor)? {
                 rope.scale = scale as f32;
             }
         }
-        _ => return Err(block.unsupported(type_key, "default, linear, llama3 or yarn")),
+        _ => return Err(block.unsupported(type_key, "default, linear, llama3, longrope or yarn")),
     }
     Ok(rope)
+}
+
+/// Ministral 3 states this among RoPE's settings.
+pub(super) fn query_growth(config: &Fields) -> Result<Option<QueryGrowth>> {
+    let Some(block) = rope_block(config)? else { return Ok(None) };
+    let Some(beta) = block.get::<f64>("llama_4_scaling_beta")? else { return Ok(None) };
+    let period = size(&block, ORIGINAL_CONTEXT, limits::CONTEXT, None)?;
+    Ok(Some(QueryGrowth { beta: beta as f32, period }))
+}
+
+/// transformers 5 renamed the block, and moved the base and the rotary share into it.
+fn rope_block(config: &Fields) -> Result<Option<Fields>> {
+    Ok(config.object("rope_scaling")?.or(config.object("rope_parameters")?))
+}
+
+/// How many of a head's dimensions rotate, if these fields say.
+fn rotary_dims(fields: &Fields, family: Family, head_dim: usize) -> Result<Option<usize>> {
+    const KEY: &str = "partial_rotary_factor";
+    let Some(share) = fields.get::<f64>(KEY)? else { return Ok(None) };
+    let dims = (share * head_dim as f64) as usize;
+    if share != 1.0 && !family.traits().partial_rotary {
+        return Err(fields.unsupported(KEY, "1: RoPE over the whole head"));
+    }
+    if !(2..=head_dim).contains(&dims) || !dims.is_multiple_of(2) {
+        let complaint =
+            format!("should pick an even number of {head_dim} dimensions, found {share}");
+        return Err(fields.invalid(KEY, complaint));
+    }
+    Ok(Some(dims))
+}
+
+fn apply_longrope(rope: &mut Rope, config: &Fields, block: &Fields, context: usize) -> Result<()> {
+    let pairs = rope.frequencies.len();
+    let divisors = |key: &str| -> Result<Vec<f32>> {
+        let listed = block.list::<f64>(key)?.unwrap_or_default();
+        if listed.len() != pairs || listed.iter().any(|&divisor| divisor <= 0.0) {
+            return Err(
+                block.invalid(key, format!("should list {pairs} numbers above 0 for longrope"))
+            );
+        }
+        Ok(listed.into_iter().map(|divisor| divisor as f32).collect())
+    };
+    let (short, long) = (divisors("short_factor")?, divisors("long_factor")?);
+    // Phi-3 states the original context outside the block, and that wins.
+    let holder = if config.value(ORIGINAL_CONTEXT).is_some() { config } else { block };
+    let original = size(holder, ORIGINAL_CONTEXT, limits::CONTEXT, None)?;
+    rope.stretch(original, &short, &long);
+    let factor = block.positive("factor", Some(context as f64 / original as f64))?;
+    let usual_scale = (1.0 + factor.max(1.0).ln() / (original as f64).ln()).sqrt();
+    rope.scale = block.positive("attention_factor", Some(usual_scale))? as f32;
+    Ok(())
 }
 
 /// YaRN's scale, where the configuration overrides the usual one.

@@ -9,7 +9,7 @@ mod student;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{CacheKind, Family, ModelSpec, Pairing, Rope, SWIGLU_LIMIT, Yarn};
+use ws_core::{CacheKind, Family, ModelSpec, Pairing, QueryGrowth, Rope, SWIGLU_LIMIT, Yarn};
 
 pub use self::adapter::adapter;
 pub use self::matrix::matrix;
@@ -56,6 +56,8 @@ pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
         activation: family.activation(SWIGLU_LIMIT),
         norm_eps: 1e-5,
         rope: Rope::yarn(64, family.default_rope_theta(), Pairing::Halves, Yarn::GPT_OSS),
+        head_norms: false,
+        query_growth: None,
         context_length: 131_072,
         student: None,
     }
@@ -93,6 +95,44 @@ pub fn tiny_llama() -> ModelSpec {
     }
 }
 
+/// A Qwen3 of 4 layers, with a norm on each query and key head.
+pub fn tiny_qwen3() -> ModelSpec {
+    let rope = Rope::plain(128, 1e6, Pairing::Halves);
+    let (heads, kv_heads, head_dim) = (6, 2, 128);
+    ModelSpec {
+        family: Family::Qwen3,
+        heads,
+        kv_heads,
+        head_dim,
+        rope,
+        head_norms: true,
+        ..tiny_llama()
+    }
+}
+
+/// The same, with as many experts as Qwen3-30B-A3B.
+pub fn tiny_qwen3_moe() -> ModelSpec {
+    ModelSpec {
+        family: Family::Qwen3Moe,
+        intermediate_size: 64,
+        experts: 128,
+        active_experts: 8,
+        ..tiny_qwen3()
+    }
+}
+
+/// A Ministral 3 of 4 layers, whose queries grow much sooner and faster than the real one's.
+pub fn tiny_ministral3() -> ModelSpec {
+    let query_growth = Some(QueryGrowth { beta: 0.3, period: 16 });
+    ModelSpec { family: Family::Ministral3, query_growth, ..tiny_llama() }
+}
+
+/// A Phi-4-mini of 4 layers: RoPE rotates and scales three quarters of each head.
+pub fn tiny_phi4() -> ModelSpec {
+    let rope = Rope { scale: 1.19, ..Rope::plain(48, 10_000.0, Pairing::Halves) };
+    ModelSpec { family: Family::Phi3, rope, ..tiny_llama() }
+}
+
 /// Random weights for a spec, with the biases, sinks and routers of its family.
 pub fn weights(spec: &ModelSpec, recipe: &SynthOptions) -> Weights {
     let mut generator = Generator(SmallRng::seed_from_u64(recipe.seed));
@@ -127,6 +167,9 @@ impl Generator {
                         .map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)),
                 )),
             },
+            head_norms: spec
+                .head_norms
+                .then(|| [(); 2].map(|()| self.vector(spec.head_dim, 1.0, 0.5))),
             output: self.linear(recipe.attention, hidden, q_dim, softmax_oss),
             sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
             expert_norm: self.vector(hidden, 1.0, 0.2),

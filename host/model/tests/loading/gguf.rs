@@ -48,13 +48,13 @@ fn bad_metadata_is_refused_with_its_cause() {
         ("llama.attention.head_count", json!(0), "found 0"),
         ("llama.attention.head_count_kv", json!(3), "do not divide among 3 KV heads"),
         ("llama.feed_forward_length", json!(9), "expected shape [9, 32], found [8, 32]"),
-        ("llama.expert_count", json!(8), "only gpt-oss may have experts"),
+        ("llama.expert_count", json!(8), "expected a dense model"),
         ("llama.rope.dimension_count", json!(8), "partial rotary"),
         ("llama.rope.scaling.type", json!("longrope"), "longrope"),
         ("tokenizer.ggml.tokens", json!(vec!["a"; 13]), "13 tokens"),
         ("tokenizer.ggml.token_type", json!([1]), "should have 8 items"),
         ("tokenizer.ggml.merges", json!(["b a"]), "found `b a`"),
-        ("tokenizer.ggml.pre", json!("tekken"), "tekken"),
+        ("tokenizer.ggml.pre", json!("falcon"), "falcon"),
     ] {
         let mut file = Gguf::llama();
         file.metadata[key] = value;

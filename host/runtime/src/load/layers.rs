@@ -10,12 +10,10 @@ pub fn hooked_layers(spec: &ModelSpec, hooks: &HooksConfig) -> Result<Vec<usize>
     if !hooks.enabled {
         return Ok(Vec::new());
     }
-    // No layer of a student takes virtual KV, so any is as good as another for the other hooks.
+    // If no layer takes virtual KV, any is as good as another for the other hooks.
     let all = 0..spec.layers.len();
-    let fit = if spec.student.is_some() { all.collect() } else { full_layers(spec) };
-    let Some(chosen) = &hooks.layers else {
-        return Ok(fit.into_iter().filter(|layer| layer % 4 == 1).collect());
-    };
+    let fit = if spec.has_virtual_kv() { full_layers(spec) } else { all.collect() };
+    let Some(chosen) = &hooks.layers else { return Ok(default_layers(fit, spec.layers.len())) };
     let chosen = existing("hooks.layers", chosen, spec.layers.len())?;
     match chosen.iter().copied().find(|layer| !fit.contains(layer)) {
         Some(layer) if !hooks.allow_sliding => bail!(
@@ -24,6 +22,16 @@ pub fn hooked_layers(spec: &ModelSpec, hooks: &HooksConfig) -> Result<Vec<usize>
         ),
         _ => Ok(chosen),
     }
+}
+
+/// The second of every four layers. If none of those is `fit`, the first of each four that is.
+fn default_layers(mut fit: Vec<usize>, count: usize) -> Vec<usize> {
+    if count == 1 || fit.iter().any(|layer| layer % 4 == 1) {
+        fit.retain(|layer| layer % 4 == 1);
+    } else {
+        fit.dedup_by_key(|layer| *layer / 4);
+    }
+    fit
 }
 
 /// The layers that see recalled text, ascending.
@@ -82,8 +90,17 @@ mod tests {
     fn every_fourth_full_attention_layer_is_hooked_by_default() {
         let hooks = HooksConfig::default();
         assert_eq!(hooked_layers(&alternating(), &hooks).unwrap(), [1, 5, 9, 13, 17, 21]);
-        let sliding = ModelSpec { layers: vec![CacheKind::Window; 8], ..alternating() };
-        assert!(hooked_layers(&sliding, &hooks).unwrap().is_empty());
+    }
+
+    #[test]
+    fn every_pattern_of_windows_has_default_layers() {
+        let hooks = HooksConfig::default();
+        let mut spec = ModelSpec { layers: vec![CacheKind::Window; 8], ..alternating() };
+        assert_eq!(hooked_layers(&spec, &hooks).unwrap(), [1, 5]);
+        for layer in [0, 4, 6] {
+            spec.layers[layer] = CacheKind::Full;
+        }
+        assert_eq!(hooked_layers(&spec, &hooks).unwrap(), [0, 4]);
     }
 
     #[test]

@@ -103,6 +103,9 @@ pub fn open_checkpoint(model: &ModelConfig) -> Result<Checkpoint> {
     if let Some(name) = &model.name {
         checkpoint.name.clone_from(name);
     }
+    if let Some(length) = model.context_length {
+        checkpoint.weights.spec.fit_context(length);
+    }
     Ok(checkpoint)
 }
 

@@ -1,0 +1,22 @@
+//! Llama, from which the other families state their differences.
+
+use super::{FeedForward, Traits, Windows};
+use crate::Pairing;
+
+pub(super) const LLAMA: Traits = Traits {
+    model_types: &["llama"],
+    multimodal_type: None,
+    architecture: "llama",
+    export_class: Some("LlamaForCausalLM"),
+    rope_theta: 10_000.0,
+    norm_eps: 1e-6,
+    head_dim: None,
+    gguf_pairing: Pairing::Adjacent,
+    partial_rotary: false,
+    attention_bias: None,
+    head_norms: false,
+    windows: Windows::Never,
+    window: None,
+    layer_types: false,
+    feed_forward: FeedForward::Dense,
+};

@@ -1,0 +1,37 @@
+//! Qwen2 and Qwen3.
+
+use super::llama::LLAMA;
+use super::{FeedForward, Traits, Windows};
+use crate::Pairing;
+
+pub(super) const QWEN2: Traits = Traits {
+    model_types: &["qwen2"],
+    architecture: "qwen2",
+    export_class: Some("Qwen2ForCausalLM"),
+    gguf_pairing: Pairing::Halves,
+    attention_bias: Some(true),
+    windows: Windows::SwitchedLate,
+    window: Some(4096),
+    layer_types: true,
+    ..LLAMA
+};
+
+pub(super) const QWEN3: Traits = Traits {
+    model_types: &["qwen3"],
+    architecture: "qwen3",
+    export_class: None,
+    head_dim: Some(128),
+    attention_bias: None,
+    head_norms: true,
+    ..QWEN2
+};
+
+pub(super) const QWEN3_MOE: Traits = Traits {
+    model_types: &["qwen3_moe"],
+    architecture: "qwen3moe",
+    head_dim: None,
+    windows: Windows::Switched,
+    layer_types: false,
+    feed_forward: FeedForward::Experts,
+    ..QWEN3
+};
