@@ -26,6 +26,8 @@ impl CacheKind {
 pub enum Activation {
     /// `silu(gate) * up`.
     SwiGlu,
+    /// `gelu(gate) * up`, with GELU's tanh approximation.
+    GeGlu,
     /// `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u` = `up` clamped to
     /// `-limit..=limit`.
     ClampedSwiGlu {
@@ -161,6 +163,12 @@ pub struct ModelSpec {
     pub norm_eps: f32,
     /// Position embedding.
     pub rope: Rope,
+    /// Replaces `rope` in window layers.
+    pub window_rope: Option<Rope>,
+    /// Multiplies a token's embedding, but not a tied head.
+    pub embedding_scale: f32,
+    /// Whether the outputs of attention and of the feed-forward block go through an RMSNorm.
+    pub post_norms: bool,
     /// Whether each query and key head goes through an RMSNorm before RoPE.
     pub head_norms: bool,
     /// None unless queries grow with their position.
@@ -181,20 +189,38 @@ impl ModelSpec {
             self.rope.frequencies.clone_from(frequencies);
         }
         // Such a window hides nothing, and without it the layers can take virtual KV.
-        if length <= self.window && self.student.is_none() && !self.has_virtual_kv() {
+        let is_plain = self.student.is_none() && self.window_rope.is_none();
+        if length <= self.window && is_plain && !self.has_virtual_kv() {
             self.layers.fill(CacheKind::Full);
             self.window = 0;
         }
     }
 
-    /// Names a part of this model's arithmetic that the backends have and the trainers lack.
+    /// The position embedding of layers of this kind.
+    pub fn rope_of(&self, kind: CacheKind) -> &Rope {
+        self.window_rope.as_ref().filter(|_| kind == CacheKind::Window).unwrap_or(&self.rope)
+    }
+
+    /// Names a part of this model's arithmetic that only the CPU backend has.
+    pub fn cpu_only_feature(&self) -> Option<&'static str> {
+        let features = [
+            (self.post_norms, "norms after attention and the feed-forward block"),
+            (self.window_rope.is_some(), "a second RoPE for its window layers"),
+            (self.activation == Activation::GeGlu, "a GELU gate"),
+            (self.embedding_scale != 1.0, "scaled embeddings"),
+        ];
+        features.into_iter().find_map(|(is_used, name)| is_used.then_some(name))
+    }
+
+    /// Names a part of this model's arithmetic that the trainers lack.
     pub fn untrainable_feature(&self) -> Option<&'static str> {
         let features = [
             (self.head_norms, "norms on query and key heads"),
             (self.query_growth.is_some(), "queries that grow with position"),
             (2 * self.rope.frequencies.len() < self.head_dim, "partial rotary"),
         ];
-        features.into_iter().find_map(|(is_used, name)| is_used.then_some(name))
+        let found = features.into_iter().find_map(|(is_used, name)| is_used.then_some(name));
+        found.or(self.cpu_only_feature())
     }
 
     /// How many layers keep a cache of this kind.

@@ -134,7 +134,7 @@ impl Backend for CpuBackend {
         }
         if shift != 0 {
             let targets: Vec<PageId> = moves.iter().map(|&(_, target)| target).collect();
-            let rotation = Rotation::shift(&self.info.spec.rope, shift);
+            let rotation = Rotation::shift(self.info.spec.rope_of(pool), shift);
             pages.rotate_keys(&device.thread_pool, &targets, &rotation);
         }
         Ok(())

@@ -69,7 +69,9 @@ impl Decoder {
         let (spec, width) = (&weights.spec, weights.spec.hidden_size);
         let mut tokens = BatchToken::all(batch);
         let positions = tokens.iter().map(|token| token.seq.position + token.index);
-        let rotation = Rotation::new(&spec.rope, positions);
+        let window_rotation =
+            spec.window_rope.as_ref().map(|rope| Rotation::new(rope, positions.clone()));
+        let usual_rotation = Rotation::new(&spec.rope, positions);
         match &mut self.student {
             Some(student) => student.allocate(spec, batch),
             None => self.attention.allocate(spec, batch),
@@ -80,6 +82,7 @@ impl Decoder {
         let mut hidden = vec![0.0; tokens.len() * width];
         for (token, out) in tokens.iter().zip(hidden.chunks_exact_mut(width)) {
             weights.embedding.dequantize_row(token.seq.tokens[token.index] as usize, out);
+            out.iter_mut().for_each(|value| *value *= spec.embedding_scale);
         }
 
         let (mut taps, depth) =
@@ -88,6 +91,8 @@ impl Decoder {
             let at = |site| Point { layer: index, site };
             let input = device.rms_norm(&hidden, &layer.attention_norm, spec.norm_eps);
             let call = LayerInput { device, spec, layer: index, batch, input: &input };
+            let slides = spec.layers[index] == CacheKind::Window;
+            let rotation = window_rotation.as_ref().filter(|_| slides).unwrap_or(&usual_rotation);
             let sinks = layer.sinks.as_deref();
             let mut attended = match (&layer.mixer, &mut self.student) {
                 (Mixer::Attention(projections), None) => {
@@ -97,13 +102,13 @@ impl Decoder {
                         queries = device.rms_norm(&queries, query_norm, spec.norm_eps);
                         keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
                     }
-                    device.rotate(&mut queries, spec.heads, spec.head_dim, &rotation);
-                    device.rotate(&mut keys, spec.kv_heads, spec.head_dim, &rotation);
+                    device.rotate(&mut queries, spec.heads, spec.head_dim, rotation);
+                    device.rotate(&mut keys, spec.kv_heads, spec.head_dim, rotation);
                     grow_queries(spec, &tokens, &mut queries);
                     let heads = Heads { layer: index, queries, keys, values, sinks };
                     self.attention.attend(device, spec, batch, heads)
                 }
-                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, &rotation),
+                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, rotation),
                 (Mixer::Kda(kda), Some(student)) => student.kda(call, kda)?,
                 _ => {
                     return Err(BackendError::Unsupported(format!(
@@ -119,6 +124,9 @@ impl Decoder {
                 tokens.retain(BatchToken::has_output);
             }
             let [mut update] = device.project(&attended, [&layer.output]);
+            if let Some([gains, _]) = &layer.post_norms {
+                update = device.rms_norm(&update, gains, spec.norm_eps);
+            }
             taps.run(at(Site::AttnOut), &mut update);
             add_scaled(&mut hidden, &update, 1.0);
             // The experts need the most memory, so free these buffers first.
@@ -127,9 +135,12 @@ impl Decoder {
             hooks.read_and_write(index, &tokens, &mut hidden);
 
             let input = device.rms_norm(&hidden, &layer.expert_norm, spec.norm_eps);
-            if taps.any(|point| point == at(Site::MlpOut)) {
+            if spec.post_norms || taps.any(|point| point == at(Site::MlpOut)) {
                 let mut update = vec![0.0; hidden.len()];
                 self.feed_forward(layer, input, &mut update);
+                if let Some([_, gains]) = &layer.post_norms {
+                    update = device.rms_norm(&update, gains, spec.norm_eps);
+                }
                 taps.run(at(Site::MlpOut), &mut update);
                 add_scaled(&mut hidden, &update, 1.0);
             } else {

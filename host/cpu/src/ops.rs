@@ -8,6 +8,10 @@ use crate::simd::{Kernel, LANES, Simd};
 /// Tokens in one task.
 const TASK_TOKENS: usize = 16;
 
+/// GELU's tanh approximation is `x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x^3))`.
+const GELU_SLOPE: f32 = 1.595_769;
+const GELU_CUBIC: f32 = 0.044_715;
+
 /// Sums in sixteen lanes, which the compiler can keep in vectors.
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
@@ -158,13 +162,19 @@ impl Kernel for Gating<'_> {
     fn run<S: Simd>(self, simd: S) {
         let (slope, limit, shift) = match self.activation {
             Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
+            Activation::GeGlu => (GELU_SLOPE, f32::INFINITY, 0.0),
             Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
         };
         for (out, up) in self.gate.chunks_mut(LANES).zip(self.up.chunks(LANES)) {
             let gate = simd.min(simd.splat(limit), simd.load_part(out, 0.0));
             let up = simd.min(simd.splat(limit), simd.load_part(up, 0.0));
             let up = simd.add(simd.max(simd.splat(-limit), up), simd.splat(shift));
-            let decay = simd.exp(simd.mul(gate, simd.splat(-slope)));
+            let mut logit = gate;
+            if self.activation == Activation::GeGlu {
+                let cube = simd.mul(simd.mul(gate, gate), gate);
+                logit = simd.add(gate, simd.mul(cube, simd.splat(GELU_CUBIC)));
+            }
+            let decay = simd.exp(simd.mul(logit, simd.splat(-slope)));
             let gated = simd.div(gate, simd.add(simd.splat(1.0), decay));
             simd.store_part(simd.mul(gated, up), out);
         }
@@ -175,6 +185,21 @@ impl Kernel for Gating<'_> {
 mod tests {
     use super::*;
     use crate::Precision;
+
+    #[test]
+    fn the_gelu_gate_follows_the_tanh_approximation() {
+        let gate: Vec<f32> = (0..203).map(|i| (i as f32 - 101.0).powi(3) / 9000.0).collect();
+        for device in Device::each(Precision::Fast) {
+            let mut found = gate.clone();
+            device.activate(Activation::GeGlu, &mut found, &[2.0; 203]);
+            for (&g, &found) in gate.iter().zip(&found) {
+                let g = f64::from(g);
+                let inner = std::f64::consts::FRAC_2_PI.sqrt() * (g + 0.044_715 * g.powi(3));
+                let expected = g * (1.0 + inner.tanh());
+                assert!((f64::from(found) - expected).abs() < 1e-5 * expected.abs() + 1e-6, "{g}");
+            }
+        }
+    }
 
     #[test]
     fn both_activations_follow_their_formulas() {

@@ -149,6 +149,7 @@ impl Target {
         let (spec, hopper) = (&info.spec, chip.hopper);
         let (alpha, limit, shift) = match spec.activation {
             Activation::SwiGlu => (1.0, f32::MAX, 0.0),
+            Activation::GeGlu => unreachable!("`check_shape` refuses a GELU gate"),
             Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
         };
         let mut prelude = defines(&[

@@ -13,6 +13,11 @@ pub(crate) struct ModelConfig {
     pub(crate) needs_head: bool,
     /// Whether the query, key and value projections must have a bias.
     pub(crate) needs_attention_bias: bool,
+    /// What to add to a norm's stored weights to get its gains.
+    pub(crate) gain_offset: f32,
+    /// Scores are divided by the square root of this. Only a model with head norms may have
+    /// another number than its head size.
+    pub(crate) score_width: usize,
 }
 
 /// Takes every tensor, or says which one is missing, misshapen or left over.
@@ -26,14 +31,36 @@ pub(crate) fn assemble(
     let embedding = tensors.matrix(names.embedding, &table)?;
     let has_head = model_config.needs_head || tensors.contains(names.head);
     let head = has_head.then(|| tensors.matrix(names.head, &table)).transpose()?;
-    let output_norm = tensors.vector(names.output_norm, &[spec.hidden_size])?;
+    let mut output_norm = tensors.vector(names.output_norm, &[spec.hidden_size])?;
     let mut layers = Vec::new();
     for index in 0..spec.layers.len() {
         let mut reader = LayerReader { spec, names, tensors: &mut tensors, index };
-        layers.push(reader.layer(model_config.needs_attention_bias)?);
+        let mut layer = reader.layer(model_config.needs_attention_bias)?;
+        settle_gains(&mut layer, &model_config);
+        layers.push(layer);
     }
+    offset_gains(&mut output_norm, model_config.gain_offset);
     tensors.finish()?;
     Ok(Weights { spec: model_config.spec, embedding, layers, output_norm, head })
+}
+
+/// Turns stored norm weights into gains. Those of queries take in any unusual scale of scores.
+fn settle_gains(layer: &mut Layer, config: &ModelConfig) {
+    let optional = layer.head_norms.iter_mut().chain(&mut layer.post_norms).flatten();
+    for gains in optional.chain([&mut layer.attention_norm, &mut layer.expert_norm]) {
+        offset_gains(gains, config.gain_offset);
+    }
+    if let Some([query, _]) = &mut layer.head_norms {
+        let scale = (config.spec.head_dim as f32 / config.score_width as f32).sqrt();
+        query.iter_mut().for_each(|gain| *gain *= scale);
+    }
+}
+
+fn offset_gains(gains: &mut [f32], offset: f32) {
+    // Adding 0 would change a weight of -0, and with it the model's fingerprint.
+    if offset != 0.0 {
+        gains.iter_mut().for_each(|gain| *gain += offset);
+    }
 }
 
 struct LayerReader<'a> {
@@ -55,6 +82,9 @@ impl LayerReader<'_> {
         let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
         let head_norms =
             spec.head_norms.then(|| self.norms(names.head_norms, spec.head_dim)).transpose()?;
+        let post_norms =
+            spec.post_norms.then(|| self.norms(names.post_norms, hidden)).transpose()?;
+        let dense_norm = if spec.post_norms { names.norm_between } else { names.dense_norm };
         let has_sinks =
             spec.family == Family::GptOss && spec.layers[self.index] != CacheKind::State;
         let sinks = has_sinks.then(|| self.vector(names.sinks, spec.heads)).transpose()?;
@@ -65,15 +95,25 @@ impl LayerReader<'_> {
                 self.routed_experts(names.experts, true)?,
             ),
             FeedForward::Experts => (
-                self.vector(names.dense_norm, hidden)?,
+                self.vector(dense_norm, hidden)?,
                 Some(self.linear(names.unbiased_router, &[spec.experts, hidden], false)?),
                 self.routed_experts(names.unbiased_experts, false)?,
             ),
             FeedForward::Dense | FeedForward::Fused => {
-                (self.vector(names.dense_norm, hidden)?, None, vec![self.dense_expert()?])
+                (self.vector(dense_norm, hidden)?, None, vec![self.dense_expert()?])
             }
         };
-        Ok(Layer { attention_norm, mixer, head_norms, output, sinks, expert_norm, router, experts })
+        Ok(Layer {
+            attention_norm,
+            mixer,
+            head_norms,
+            post_norms,
+            output,
+            sinks,
+            expert_norm,
+            router,
+            experts,
+        })
     }
 
     fn norms(&mut self, [first, second]: [&str; 2], len: usize) -> Result<[Vec<f32>; 2]> {

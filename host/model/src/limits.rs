@@ -34,7 +34,8 @@ pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
     let rope = &spec.rope;
     let short = rope.short.iter().flat_map(|(_, frequencies)| frequencies);
     let growth = spec.query_growth.iter().map(|growth| &growth.beta);
-    let mut numbers = rope.frequencies.iter().chain([&rope.scale]).chain(short).chain(growth);
+    let frequencies = spec.window_rope.iter().chain([rope]).flat_map(|own| &own.frequencies);
+    let mut numbers = frequencies.chain([&rope.scale]).chain(short).chain(growth);
     let cause = if !heads.is_multiple_of(kv_heads) {
         format!("{heads} attention heads do not divide among {kv_heads} KV heads")
     } else if !head_dim.is_multiple_of(2) {

@@ -16,6 +16,10 @@ pub(crate) struct TensorNames {
     pub(crate) output: &'static str,
     pub(crate) sinks: &'static str,
     pub(crate) dense_norm: &'static str,
+    /// After attention and after the feed-forward block.
+    pub(crate) post_norms: [&'static str; 2],
+    /// Replaces `dense_norm` in a model that has `post_norms`.
+    pub(crate) norm_between: &'static str,
     pub(crate) gate: &'static str,
     pub(crate) up: &'static str,
     /// All gate rows, then the up rows.
@@ -56,6 +60,8 @@ pub(crate) const GGUF: TensorNames = TensorNames {
     output: "attn_output",
     sinks: "attn_sinks.weight",
     dense_norm: "ffn_norm.weight",
+    post_norms: ["post_attention_norm.weight", "post_ffw_norm.weight"],
+    norm_between: "ffn_norm.weight",
     gate: "ffn_gate",
     up: "ffn_up",
     fused_gate_up: "ffn_up",
@@ -79,6 +85,8 @@ pub(crate) const HF: TensorNames = TensorNames {
     output: "self_attn.o_proj",
     sinks: "self_attn.sinks",
     dense_norm: "post_attention_layernorm.weight",
+    post_norms: ["post_attention_layernorm.weight", "post_feedforward_layernorm.weight"],
+    norm_between: "pre_feedforward_layernorm.weight",
     gate: "mlp.gate_proj",
     up: "mlp.up_proj",
     fused_gate_up: "mlp.gate_up_proj",

@@ -82,6 +82,8 @@ pub struct Layer {
     pub mixer: Mixer,
     /// `[head_dim]` for queries and for keys, under [`ModelSpec::head_norms`].
     pub head_norms: Option<[Vec<f32>; 2]>,
+    /// `[hidden]` for attention's output and the experts', under [`ModelSpec::post_norms`].
+    pub post_norms: Option<[Vec<f32>; 2]>,
     /// `[hidden, heads * head_dim]`.
     pub output: Linear,
     /// `[heads]`: an unscaled logit that joins each softmax and has no value.

@@ -237,6 +237,7 @@ pub fn choose_experts(logits: &[f32], active: usize) -> Vec<usize> {
 fn activation_terms(activation: Activation) -> (f32, f32, f32) {
     match activation {
         Activation::SwiGlu => (1.0, f32::INFINITY, 0.0),
+        Activation::GeGlu => unreachable!("`Decoder::new` refuses a GELU gate"),
         Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
     }
 }

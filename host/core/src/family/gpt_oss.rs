@@ -2,7 +2,7 @@
 
 use super::llama::LLAMA;
 use super::{FeedForward, Traits, Windows};
-use crate::{Pairing, Yarn};
+use crate::{Activation, Pairing, Yarn};
 
 /// gpt-oss's clamp, unless a checkpoint names another.
 pub const SWIGLU_LIMIT: f64 = 7.0;
@@ -13,12 +13,13 @@ pub(super) const GPT_OSS: Traits = Traits {
     export_class: Some("GptOssForCausalLM"),
     rope_theta: 150_000.0,
     norm_eps: 1e-5,
-    head_dim: Some(64),
+    sizes: &[("head_dim", 64)],
     gguf_pairing: Pairing::Halves,
     windows: Windows::Periodic(2),
     window: Some(128),
     layer_types: true,
     feed_forward: FeedForward::BiasedExperts,
+    activation: Activation::ClampedSwiGlu { alpha: 1.702, limit: SWIGLU_LIMIT as f32 },
     ..LLAMA
 };
 

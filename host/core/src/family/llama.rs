@@ -1,7 +1,7 @@
 //! Llama, from which the other families state their differences.
 
 use super::{FeedForward, Traits, Windows};
-use crate::Pairing;
+use crate::{Activation, Pairing};
 
 pub(super) const LLAMA: Traits = Traits {
     model_types: &["llama"],
@@ -10,13 +10,19 @@ pub(super) const LLAMA: Traits = Traits {
     export_class: Some("LlamaForCausalLM"),
     rope_theta: 10_000.0,
     norm_eps: 1e-6,
-    head_dim: None,
+    window_rope_theta: None,
+    sizes: &[],
+    tied: false,
     gguf_pairing: Pairing::Adjacent,
     partial_rotary: false,
     attention_bias: None,
     head_norms: false,
+    post_norms: false,
+    gain_offset: 0.0,
+    scales_embedding: false,
     windows: Windows::Never,
     window: None,
     layer_types: false,
     feed_forward: FeedForward::Dense,
+    activation: Activation::SwiGlu,
 };

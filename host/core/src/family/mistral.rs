@@ -19,7 +19,7 @@ pub(super) const MINISTRAL3: Traits = Traits {
     architecture: "mistral3",
     rope_theta: 1_000_000.0,
     norm_eps: 1e-5,
-    head_dim: Some(128),
+    sizes: &[("head_dim", 128)],
     window: None,
     layer_types: false,
     ..MISTRAL

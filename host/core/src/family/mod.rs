@@ -1,6 +1,7 @@
 //! The families of checkpoints. Each is a [`Traits`], from which the readers of both formats build a
 //! [`crate::ModelSpec`].
 
+mod gemma;
 mod gpt_oss;
 mod llama;
 mod mistral;
@@ -29,6 +30,8 @@ pub enum Family {
     Ministral3,
     /// Phi-3, Phi-3.5 and Phi-4.
     Phi3,
+    /// Gemma 3.
+    Gemma3,
 }
 
 /// What a family's checkpoints leave unsaid.
@@ -46,8 +49,12 @@ pub struct Traits {
     pub rope_theta: f64,
     /// The default epsilon of RMSNorm.
     pub norm_eps: f64,
-    /// The default head size, unless that is the width divided by the heads.
-    pub head_dim: Option<usize>,
+    /// The default RoPE base of window layers, if they have their own.
+    pub window_rope_theta: Option<f64>,
+    /// Defaults for sizes in `config.json`, by key.
+    pub sizes: &'static [(&'static str, usize)],
+    /// The default of `tie_word_embeddings`.
+    pub tied: bool,
     /// The order in which llama.cpp's converter leaves query and key rows.
     pub gguf_pairing: Pairing,
     /// Whether RoPE may cover only the start of a head.
@@ -56,6 +63,12 @@ pub struct Traits {
     pub attention_bias: Option<bool>,
     /// See [`crate::ModelSpec::head_norms`].
     pub head_norms: bool,
+    /// See [`crate::ModelSpec::post_norms`].
+    pub post_norms: bool,
+    /// What to add to a folder's norm weights to get their gains. GGUF stores the gains.
+    pub gain_offset: f32,
+    /// Whether embeddings are multiplied by the square root of their width.
+    pub scales_embedding: bool,
     /// Which layers have a sliding window.
     pub windows: Windows,
     /// The window of a configuration that has no `sliding_window`.
@@ -64,6 +77,20 @@ pub struct Traits {
     pub layer_types: bool,
     /// How the feed-forward block is stored.
     pub feed_forward: FeedForward,
+    /// Its nonlinearity.
+    pub activation: Activation,
+}
+
+impl Traits {
+    /// The default of a size in `config.json`.
+    pub fn size(&self, key: &str) -> Option<usize> {
+        self.sizes.iter().find(|entry| entry.0 == key).map(|entry| entry.1)
+    }
+
+    /// [`crate::ModelSpec::embedding_scale`] for a model of this width.
+    pub fn embedding_scale(&self, hidden_size: usize) -> f32 {
+        if self.scales_embedding { (hidden_size as f32).sqrt() } else { 1.0 }
+    }
 }
 
 /// Which of a family's layers have a sliding window.
@@ -105,6 +132,7 @@ impl Family {
         Self::Mistral,
         Self::Ministral3,
         Self::Phi3,
+        Self::Gemma3,
     ];
 
     /// Its names, defaults and layout.
@@ -118,6 +146,7 @@ impl Family {
             Self::Mistral => mistral::MISTRAL,
             Self::Ministral3 => mistral::MINISTRAL3,
             Self::Phi3 => phi::PHI3,
+            Self::Gemma3 => gemma::GEMMA3,
         }
     }
 
@@ -133,9 +162,11 @@ impl Family {
 
     /// `limit` matters to gpt-oss only.
     pub fn activation(self, limit: f64) -> Activation {
-        match self {
-            Self::GptOss => Activation::ClampedSwiGlu { alpha: 1.702, limit: limit as f32 },
-            _ => Activation::SwiGlu,
+        match self.traits().activation {
+            Activation::ClampedSwiGlu { alpha, .. } => {
+                Activation::ClampedSwiGlu { alpha, limit: limit as f32 }
+            }
+            unclamped => unclamped,
         }
     }
 

@@ -20,7 +20,7 @@ pub(super) const QWEN3: Traits = Traits {
     model_types: &["qwen3"],
     architecture: "qwen3",
     export_class: None,
-    head_dim: Some(128),
+    sizes: &[("head_dim", 128)],
     attention_bias: None,
     head_norms: true,
     ..QWEN2
@@ -29,7 +29,7 @@ pub(super) const QWEN3: Traits = Traits {
 pub(super) const QWEN3_MOE: Traits = Traits {
     model_types: &["qwen3_moe"],
     architecture: "qwen3moe",
-    head_dim: None,
+    sizes: &[],
     windows: Windows::Switched,
     layer_types: false,
     feed_forward: FeedForward::Experts,

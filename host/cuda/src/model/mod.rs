@@ -196,8 +196,13 @@ impl DeviceLayer {
     }
 }
 
-/// Refuses sizes that the kernels cannot be compiled for.
+/// Refuses arithmetic that the kernels lack, and sizes that they cannot be compiled for.
 pub fn check_shape(spec: &ModelSpec) -> Result<()> {
+    if let Some(feature) = spec.cpu_only_feature() {
+        return Err(BackendError::Unsupported(format!(
+            "the CUDA backend cannot run a model with {feature}"
+        )));
+    }
     let supported = spec.head_dim.is_multiple_of(32)
         && spec.head_dim <= 128
         && spec.hidden_size.is_multiple_of(4)

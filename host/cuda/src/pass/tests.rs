@@ -159,3 +159,12 @@ fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
         });
     }
 }
+
+#[test]
+fn arithmetic_that_the_kernels_lack_is_refused() {
+    let mut spec = synth::tiny_qwen3();
+    assert!(crate::model::check_shape(&spec).is_ok());
+    spec.activation = ws_core::Activation::GeGlu;
+    let error = crate::model::check_shape(&spec).unwrap_err().to_string();
+    assert!(error.contains("a GELU gate"), "{error}");
+}

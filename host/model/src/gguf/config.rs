@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ws_core::files::Fields;
 use ws_core::{Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows};
 
-use super::rope::{query_growth, rope};
+use super::rope::{query_growth, rope, window_rope};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::loaded::RopeSettings;
@@ -32,6 +32,11 @@ pub(super) fn model_config(
     if keys.get::<usize>("attention.value_length")?.is_some_and(|width| width != head_dim) {
         let expected = format!("{head_dim}: values as wide as the keys");
         return Err(keys.unsupported("attention.value_length", expected));
+    }
+    for key in ["final_logit_softcapping", "attention.sliding_window_pattern"] {
+        if keys.value(key).is_some() {
+            return Err(keys.unsupported(key, "none"));
+        }
     }
     let (experts, active_experts, intermediate_size) = feed_forward(keys, family)?;
     let context_length = size(keys, "context_length", limits::CONTEXT, None)?;
@@ -62,6 +67,9 @@ pub(super) fn model_config(
         activation: family.activation(SWIGLU_LIMIT),
         norm_eps: keys.positive("attention.layer_norm_rms_epsilon", None)? as f32,
         rope,
+        window_rope: window_rope(keys, family, head_dim)?,
+        embedding_scale: traits.embedding_scale(hidden_size),
+        post_norms: traits.post_norms,
         head_norms: traits.head_norms,
         query_growth: query_growth(keys)?,
         context_length,
@@ -69,7 +77,20 @@ pub(super) fn model_config(
     };
     limits::check(&spec, metadata.file())?;
     let needs_attention_bias = traits.attention_bias == Some(true);
-    Ok((ModelConfig { spec, needs_head: false, needs_attention_bias }, settings))
+    // GGUF has no key for this, so Gemma 3 27B is known by its depth.
+    let score_width = if family == Family::Gemma3 && layers == 62 {
+        (hidden_size / heads).max(1)
+    } else {
+        head_dim
+    };
+    let config = ModelConfig {
+        spec,
+        needs_head: false,
+        needs_attention_bias,
+        gain_offset: 0.0,
+        score_width,
+    };
+    Ok((config, settings))
 }
 
 fn vocab_size(metadata: &Fields, tensors: &Tensors) -> Result<usize> {

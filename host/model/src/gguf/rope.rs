@@ -72,6 +72,14 @@ pub(super) fn rope(
     Ok((rope, RopeSettings { theta, scaling: stated }))
 }
 
+/// The RoPE of window layers, if the family gives them their own.
+pub(super) fn window_rope(keys: &Fields, family: Family, head_dim: usize) -> Result<Option<Rope>> {
+    let traits = family.traits();
+    let Some(usual) = traits.window_rope_theta else { return Ok(None) };
+    let theta = keys.positive("rope.freq_base_swa", Some(usual))?;
+    Ok(Some(Rope::plain(head_dim, theta, traits.gguf_pairing)))
+}
+
 pub(super) fn query_growth(keys: &Fields) -> Result<Option<QueryGrowth>> {
     let beta = keys.get::<f64>("attention.temperature_scale")?;
     let Some(beta) = beta.filter(|&beta| beta != 0.0) else { return Ok(None) };

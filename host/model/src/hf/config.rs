@@ -1,10 +1,12 @@
 //! A model's configuration, from `config.json`. Absent keys get transformers' defaults.
 
 use ws_core::files::Fields;
-use ws_core::{CacheKind, Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows};
+use ws_core::{
+    Activation, CacheKind, Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows,
+};
 
 use super::multimodal;
-use super::rope::{query_growth, rope};
+use super::rope::{query_growth, rope, window_rope};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::{export, student};
@@ -17,33 +19,35 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
     }
 
     let text = multimodal::text_config(config)?;
-    let is_tied = config.get::<bool>("tie_word_embeddings")?.unwrap_or(text.is_some());
+    let is_tied = config.get::<bool>("tie_word_embeddings")?.or(text.is_some().then_some(true));
     let config = text.as_ref().unwrap_or(config);
     let is_student = config.require::<&str>("model_type")? == student::MODEL_TYPE;
     let family = family(config, if is_student { "teacher_model_type" } else { "model_type" })?;
     let traits = family.traits();
-    if family != Family::GptOss
-        && !matches!(config.get::<&str>("hidden_act")?, None | Some("silu" | "swish"))
-    {
-        return Err(config.unsupported("hidden_act", "silu"));
-    }
+    check_arithmetic(config, family)?;
 
+    let sized = |key: &str, limit: usize, default: Option<usize>| {
+        size(config, key, limit, traits.size(key).or(default))
+    };
     let hidden_size = size(config, "hidden_size", limits::WIDTH, None)?;
-    let heads = size(config, "num_attention_heads", limits::HEADS, None)?;
-    let usual_head_dim = traits.head_dim.unwrap_or(hidden_size / heads);
-    let head_dim = size(config, "head_dim", limits::HEAD_DIM, Some(usual_head_dim))?;
-    let context_length = size(config, "max_position_embeddings", limits::CONTEXT, None)?;
+    let heads = sized("num_attention_heads", limits::HEADS, None)?;
+    let head_dim = sized("head_dim", limits::HEAD_DIM, Some(hidden_size / heads))?;
+    let score_width = match traits.size("query_pre_attn_scalar") {
+        Some(_) => sized("query_pre_attn_scalar", limits::WIDTH, None)?,
+        None => head_dim,
+    };
+    let context_length = sized("max_position_embeddings", limits::CONTEXT, None)?;
     // A student states its window and `layer_types` as gpt-oss does, whatever its teacher.
     let mask_family = if is_student { Family::GptOss } else { family };
     let (layers, window) = caches(config, mask_family, context_length)?;
     let (experts, active_experts, intermediate_size) = feed_forward(config, family)?;
     let mut spec = ModelSpec {
         family,
-        vocab_size: size(config, "vocab_size", limits::VOCAB, None)?,
+        vocab_size: sized("vocab_size", limits::VOCAB, None)?,
         hidden_size,
         intermediate_size,
         heads,
-        kv_heads: size(config, "num_key_value_heads", limits::HEADS, Some(heads))?,
+        kv_heads: sized("num_key_value_heads", limits::HEADS, Some(heads))?,
         head_dim,
         layers,
         window,
@@ -52,6 +56,9 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         activation: family.activation(config.positive("swiglu_limit", Some(SWIGLU_LIMIT))?),
         norm_eps: config.positive("rms_norm_eps", Some(traits.norm_eps))? as f32,
         rope: rope(config, family, head_dim, context_length)?,
+        window_rope: window_rope(config, family, head_dim)?,
+        embedding_scale: traits.embedding_scale(hidden_size),
+        post_norms: traits.post_norms,
         head_norms: traits.head_norms,
         query_growth: query_growth(config)?,
         context_length,
@@ -71,7 +78,38 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         Some(always) => always,
         None => config.get::<bool>("attention_bias")?.unwrap_or(family == Family::GptOss),
     };
-    Ok(ModelConfig { spec, needs_head: !is_tied, needs_attention_bias })
+    Ok(ModelConfig {
+        spec,
+        needs_head: !is_tied.unwrap_or(traits.tied),
+        needs_attention_bias,
+        gain_offset: traits.gain_offset,
+        score_width,
+    })
+}
+
+/// Refuses settings that would change the family's arithmetic.
+fn check_arithmetic(config: &Fields, family: Family) -> Result<()> {
+    match family.traits().activation {
+        Activation::SwiGlu => {
+            if !matches!(config.get::<&str>("hidden_act")?, None | Some("silu" | "swish")) {
+                return Err(config.unsupported("hidden_act", "silu"));
+            }
+        }
+        Activation::GeGlu => {
+            if !matches!(config.get::<&str>("hidden_activation")?, None | Some("gelu_pytorch_tanh"))
+            {
+                return Err(config.unsupported("hidden_activation", "gelu_pytorch_tanh"));
+            }
+        }
+        Activation::ClampedSwiGlu { .. } => {}
+    }
+    for key in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
+    {
+        if config.value(key).is_some_and(|value| value.as_bool() != Some(false)) {
+            return Err(config.unsupported(key, "none"));
+        }
+    }
+    Ok(())
 }
 
 fn family(config: &Fields, key: &str) -> Result<Family> {
@@ -142,6 +180,14 @@ fn caches(
         Some(_) => size(config, "sliding_window", limits::CONTEXT, traits.window)?,
         None => 0,
     };
+    if let Windows::Periodic(period) = traits.windows
+        && config.value("layer_types").is_none()
+        && config.get::<usize>("sliding_window_pattern")?.is_some_and(|stated| stated != period)
+    {
+        return Err(
+            config.unsupported("sliding_window_pattern", format!("{period}, or `layer_types`"))
+        );
+    }
     let mut layers = family.caches(count, first_window);
     if traits.layer_types
         && let Some(types) = config.list::<&str>("layer_types")?
@@ -163,7 +209,7 @@ fn caches(
         }
     }
     // A window that holds the whole context hides nothing.
-    if family != Family::GptOss && window >= context_length {
+    if !matches!(traits.windows, Windows::Periodic(_)) && window >= context_length {
         layers.fill(CacheKind::Full);
     }
     let window = if layers.contains(&CacheKind::Window) { window } else { 0 };

@@ -73,7 +73,29 @@ pub(super) fn query_growth(config: &Fields) -> Result<Option<QueryGrowth>> {
 
 /// transformers 5 renamed the block, and moved the base and the rotary share into it.
 fn rope_block(config: &Fields) -> Result<Option<Fields>> {
-    Ok(config.object("rope_scaling")?.or(config.object("rope_parameters")?))
+    let block = config.object("rope_scaling")?.or(config.object("rope_parameters")?);
+    let Some(block) = block else { return Ok(None) };
+    // A model with two RoPEs has a block for each type of layer.
+    Ok(Some(block.object("full_attention")?.unwrap_or(block)))
+}
+
+/// The RoPE of window layers, if the family gives them their own.
+pub(super) fn window_rope(
+    config: &Fields,
+    family: Family,
+    head_dim: usize,
+) -> Result<Option<Rope>> {
+    let Some(usual) = family.traits().window_rope_theta else { return Ok(None) };
+    let mut theta = config.positive("rope_local_base_freq", Some(usual))?;
+    if let Some(blocks) = config.object("rope_parameters")?
+        && let Some(block) = blocks.object("sliding_attention")?
+    {
+        if !matches!(block.get::<&str>("rope_type")?, None | Some("default")) {
+            return Err(block.unsupported("rope_type", "default"));
+        }
+        theta = block.positive("rope_theta", Some(theta))?;
+    }
+    Ok(Some(Rope::plain(head_dim, theta, Pairing::Halves)))
 }
 
 /// How many of a head's dimensions rotate, if these fields say.

@@ -56,6 +56,9 @@ pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
         activation: family.activation(SWIGLU_LIMIT),
         norm_eps: 1e-5,
         rope: Rope::yarn(64, family.default_rope_theta(), Pairing::Halves, Yarn::GPT_OSS),
+        window_rope: None,
+        embedding_scale: 1.0,
+        post_norms: false,
         head_norms: false,
         query_growth: None,
         context_length: 131_072,
@@ -170,6 +173,7 @@ impl Generator {
             head_norms: spec
                 .head_norms
                 .then(|| [(); 2].map(|()| self.vector(spec.head_dim, 1.0, 0.5))),
+            post_norms: spec.post_norms.then(|| [(); 2].map(|()| self.vector(hidden, 1.0, 0.2))),
             output: self.linear(recipe.attention, hidden, q_dim, softmax_oss),
             sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
             expert_norm: self.vector(hidden, 1.0, 0.2),
