@@ -7,7 +7,7 @@ use ws_core::files::{Field, Fields};
 use ws_core::{Error, Family, ModelSpec, Result, Token};
 
 use super::pipeline::{Pipeline, SPACE, catch_panics, too_many_tokens};
-use super::specials::looks_like_markup;
+use super::specials::{GEMMA_MARKER, looks_like_markup};
 use super::{Tokenizer, TokenizerConfig};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -52,12 +52,12 @@ enum TokenType {
 }
 
 impl TokenType {
-    fn of(name: &str, kind: usize) -> Self {
+    fn of(name: &str, kind: usize, has_html: bool) -> Self {
         match kind {
             2 | 3 => Self::Special,
             // Early Phi-3 files do not give their role markers the control type.
             _ if name.starts_with("<|") && name.ends_with("|>") => Self::Special,
-            4 if looks_like_markup(name) => Self::Special,
+            4 if !has_html && looks_like_markup(name) => Self::Special,
             4 => Self::Word,
             5 => Self::Padding,
             6 => Self::Byte,
@@ -131,10 +131,11 @@ fn entries(metadata: &Fields, vocab_size: usize) -> Result<Vec<Entry<'_>>> {
         return Err(metadata.invalid(TOKENS, message));
     }
     let types = per_token(metadata, "tokenizer.ggml.token_type", names.len(), 1_usize)?;
+    let has_html = names.contains(&GEMMA_MARKER);
     Ok(names
         .into_iter()
         .zip(types)
-        .map(|(name, id)| Entry { name, kind: TokenType::of(name, id) })
+        .map(|(name, id)| Entry { name, kind: TokenType::of(name, id, has_html) })
         .collect())
 }
 

@@ -21,7 +21,11 @@ impl Tokenizer {
         vocab_size: usize,
     ) -> Result<Self> {
         let path = folder.join(TOKENIZER);
-        let json = read_text(&path)?;
+        let mut json = read_text(&path)?;
+        if config.get::<&str>("model_type")? == Some("gemma3_text") {
+            json = without_image_token(&json)
+                .map_err(|cause| Error::invalid(path.display(), cause))?;
+        }
         let settings = Fields::from_optional_json(&folder.join(TOKENIZER_CONFIG))?;
         let chat_template = chat_template(folder, &settings)?;
         let adds_bos = settings.get::<bool>("add_bos_token")?;
@@ -45,6 +49,15 @@ impl Tokenizer {
         })
         .map_err(|cause| Error::invalid(path.display(), cause))
     }
+}
+
+/// Gemma's text models share the multimodal tokenizer, but may have no row for its last token.
+fn without_image_token(json: &str) -> serde_json::Result<String> {
+    let mut tokenizer: Value = serde_json::from_str(json)?;
+    if let Some(Value::Array(added)) = tokenizer.get_mut("added_tokens") {
+        added.retain(|token| token["content"] != "<image_soft_token>");
+    }
+    Ok(tokenizer.to_string())
 }
 
 /// The token that the post-processor puts before a text.

@@ -18,7 +18,7 @@ use self::pipeline::Pipeline;
 use self::specials::{Special, Specials};
 
 /// Tokens that end a turn in whichever vocabulary has them.
-const STOP_NAMES: [&str; 9] = [
+const STOP_NAMES: [&str; 10] = [
     "<|return|>",
     "<|call|>",
     "<|im_end|>",
@@ -27,6 +27,7 @@ const STOP_NAMES: [&str; 9] = [
     "<|end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<end_of_turn>",
     "</s>",
 ];
 

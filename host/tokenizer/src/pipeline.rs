@@ -11,7 +11,7 @@ use tokenizers::{
 };
 use ws_core::Token;
 
-use super::specials::{Special, Specials, looks_like_markup};
+use super::specials::{GEMMA_MARKER, Special, Specials, looks_like_markup};
 
 /// SentencePiece's spelling of a space.
 pub(super) const SPACE: &str = "\u{2581}";
@@ -46,9 +46,10 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     pub(super) fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
+        let has_html = inner.token_to_id(GEMMA_MARKER).is_some();
         let markers: Vec<AddedToken> =
             (inner.get_added_vocabulary().get_added_tokens_decoder().values())
-                .filter(|added| !added.special && looks_like_markup(&added.content))
+                .filter(|added| !added.special && !has_html && looks_like_markup(&added.content))
                 .map(|added| added.clone().special(true))
                 .collect();
         inner.add_special_tokens(markers)?;

@@ -21,6 +21,10 @@ pub(super) fn looks_like_markup(name: &str) -> bool {
     matches!(name.as_bytes(), [b'<', _, .., b'>'] | [b'[', _, .., b']'])
 }
 
+/// Marks Gemma's vocabulary. Its markers are all special, and its other added tokens in brackets
+/// are HTML tags, which are text.
+pub(super) const GEMMA_MARKER: &str = "<start_of_turn>";
+
 #[derive(Default)]
 pub(super) struct Specials {
     pub(super) list: Vec<(String, Token)>,
