@@ -34,7 +34,7 @@ pub(super) fn model_config(
         return Err(keys.unsupported("attention.value_length", expected));
     }
     for key in ["final_logit_softcapping", "attention.sliding_window_pattern"] {
-        if keys.value(key).is_some() {
+        if family == Family::Gemma3 && keys.value(key).is_some() {
             return Err(keys.unsupported(key, "none"));
         }
     }
