@@ -6,15 +6,22 @@ from reference import load_student
 
 from memory.remembering import FACTS, QUESTION, recalled, tell, told, user
 from models.scoring import EXACT, EXACT_TOLERANCE, reference_logprobs
+from support import families
 
 # Longer than the window, so that a window layer sees the recalled text and has lost the start.
 HISTORY = told(*(f"The {thing} looked lovely this morning." for thing in ["garden", "harbour", "meadow"] * 3))
+OTHERS = ["qwen3", "qwen3_moe", "mistral", "ministral", "ministral3", "phi4_mini", "gemma3"]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "llama student", "gpt_oss student"])
-def test_latent_recall_equals_text_in_the_prompt_and_a_reference_model(serve, request, lively_students, family):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "llama student", "gpt_oss student", *OTHERS])
+def test_latent_recall_equals_text_in_the_prompt_and_a_reference_model(serve, request, tmp_path, family):
     teacher, _, student = family.partition(" ")
-    folder = lively_students[teacher] if student else request.getfixturevalue(f"tiny_{teacher}")
+    if student:
+        folder = request.getfixturevalue("lively_students")[teacher]
+    elif family in OTHERS:
+        folder = families.save(getattr(families, family)(), tmp_path / family)
+    else:
+        folder = request.getfixturevalue(f"tiny_{teacher}")
     server = serve(folder, EXACT)
     tell(server, "notes", *FACTS, "The password for vault K7 is now 7755.")
 

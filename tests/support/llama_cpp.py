@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -12,6 +13,27 @@ from .paths import TOOLS, required
 from .server import eventually
 
 LLAMA_SERVER = TOOLS / "llama" / "bin" / "llama-server"
+
+# The converter knows a pre-tokenizer by a hash of what real vocabularies give, so it has to be told a tiny one's.
+_CONVERT = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import convert_hf_to_gguf
+from conversion.base import TextModel
+jobs = sys.argv[2:]
+for folder, out, pre in zip(jobs[::3], jobs[1::3], jobs[2::3]):
+    TextModel.get_vocab_base_pre = lambda *_: pre
+    sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", out]
+    convert_hf_to_gguf.main()
+"""
+
+
+def convert_tiny(jobs: list[tuple[Path, Path, str]]):
+    """Converts each (folder, GGUF file, pre-tokenizer) to F32, in one process because its imports are slow."""
+    converter = required(TOOLS / "llama-convert" / "convert_hf_to_gguf.py")
+    command = [sys.executable, "-c", _CONVERT, converter.parent, *(part for job in jobs for part in job)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def converted(snapshot, kind):

@@ -67,10 +67,10 @@ def round_to_mxfp4(weights: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(quants.dequantize(quants.quantize(weights.numpy(), Kind.MXFP4), Kind.MXFP4))
 
 
-def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+def _draw(name: str, shape: torch.Size, generator: torch.Generator, mxfp4: bool) -> torch.Tensor:
     """Nothing is zero or one, so that an ignored bias, gain or sink shows; experts reach their clamps."""
     noise = torch.randn(shape, generator=generator)
-    if name.endswith(EXPERTS):
+    if name.endswith(EXPERTS) and mxfp4:
         gain = 3.0 if "gate_up" in name else 0.15
         return round_to_mxfp4(noise.mT * gain / shape[1] ** 0.5).mT
     if name.endswith("sinks"):
@@ -82,46 +82,46 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
     return noise * (0.3 if "embed_tokens" in name else 1.3 / shape[-1] ** 0.5)
 
 
-def _build(config_class, vocabulary: Vocabulary, **fields) -> Tiny:
+def build(config_class, vocabulary: Vocabulary, **fields) -> Tiny:
     ids = {"bos_token_id": vocabulary.id(vocabulary.bos), "eos_token_id": vocabulary.id(vocabulary.eos)}
     config = config_class(vocab_size=vocabulary.rows, pad_token_id=None, **ids, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
     model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(7)
     for name, weight in model.named_parameters():
-        weight.copy_(_draw(name, weight.shape, generator).to(torch.bfloat16))
+        weight.copy_(_draw(name, weight.shape, generator, config.model_type == "gpt_oss").to(torch.bfloat16))
     return Tiny(model, vocabulary)
 
 
-def _shape(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int) -> dict:
+def shape(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int) -> dict:
     widths = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate}
     return widths | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
 
 
 def gpt_oss(*, full_vocabulary: bool = False, yarn: dict = YARN) -> Tiny:
     """The real window, YaRN settings and head size, with experts that MXFP4 holds exactly."""
-    shape = _shape(2, 32, 64, 2, 1) if full_vocabulary else _shape(4, 96, 160, 4, 2)
+    sizes = shape(2, 32, 64, 2, 1) if full_vocabulary else shape(4, 96, 160, 4, 2)
     vocabulary = vocabularies.harmony(full_vocabulary)
-    return _build(transformers.GptOssConfig, vocabulary, **shape, num_local_experts=8, rope_parameters=dict(yarn))
+    return build(transformers.GptOssConfig, vocabulary, **sizes, num_local_experts=8, rope_parameters=dict(yarn))
 
 
 def llama(*, heads: int = 2, kv_heads: int = 1) -> Tiny:
     """ChatML with no tools in its template, and a head tied to the embedding."""
     fields = {"tie_word_embeddings": True, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
-    return _build(transformers.LlamaConfig, vocabularies.chatml(), **_shape(6, 64, 96, heads, kv_heads), **fields)
+    return build(transformers.LlamaConfig, vocabularies.chatml(), **shape(6, 64, 96, heads, kv_heads), **fields)
 
 
 def around(vocabulary: Vocabulary) -> Tiny:
     """The least Llama that can carry a large vocabulary."""
-    return _build(transformers.LlamaConfig, vocabulary, **_shape(2, 32, 32, 1, 1), tie_word_embeddings=True)
+    return build(transformers.LlamaConfig, vocabulary, **shape(2, 32, 32, 1, 1), tie_word_embeddings=True)
 
 
 def qwen2() -> Tiny:
     """Biases on queries, keys and values, and a template that knows tools."""
     fields = {"max_position_embeddings": 8192, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-    return _build(transformers.Qwen2Config, vocabularies.chatml("chatml-tools"), **_shape(2, 192, 96, 3, 1), **fields)
+    return build(transformers.Qwen2Config, vocabularies.chatml("chatml-tools"), **shape(2, 192, 96, 3, 1), **fields)
 
 
 def phi3() -> Tiny:
     """Fused projections, heads of size 96, and SentencePiece."""
-    return _build(transformers.Phi3Config, vocabularies.phi3(), **_shape(2, 192, 128, 2, 2))
+    return build(transformers.Phi3Config, vocabularies.phi3(), **shape(2, 192, 128, 2, 2))

@@ -21,6 +21,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLIT_PATTERNS = {
     "gpt-4o": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|\p{{N}}{{1,3}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
+    "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
     "qwen2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
 }
 
@@ -136,7 +137,7 @@ class ByteLevel(Vocabulary):
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _byte_level(False, True, False)]},
             "post_processor": _byte_level(True, False, True),
             "decoder": _byte_level(True, True, True),
-            "model": self._bpe(self.merges, self.tokens[: -len(self.specials)], ignore_merges=self.pre == "gpt-4o"),
+            "model": self._bpe(self.merges, self.tokens[: -len(self.specials)], ignore_merges=self.pre != "qwen2"),
         }
 
     def add_to(self, out):
@@ -203,10 +204,10 @@ def harmony(full: bool = False) -> ByteLevel:
 
 
 @cache
-def chatml(template: str = "chatml") -> ByteLevel:
-    """A thousand byte-level tokens, split as Qwen2 splits, with a template from `templates/`."""
+def chatml(template: str = "chatml", pre: str = "qwen2") -> ByteLevel:
+    """A thousand byte-level tokens, split as `pre` splits, with a template from `templates/`."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    fields = dict(rows=1024, bos="<|endoftext|>", eos="<|im_end|>", stops=["<|im_end|>", "<|endoftext|>"], pre="qwen2")
+    fields = dict(rows=1024, bos="<|endoftext|>", eos="<|im_end|>", stops=["<|im_end|>", "<|endoftext|>"], pre=pre)
     return ByteLevel.of_o200k(1000, specials, template=(TEMPLATES / f"{template}.jinja").read_text(), **fields)
 
 

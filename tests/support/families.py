@@ -1,0 +1,130 @@
+"""Tiny random checkpoints of the families whose folders transformers writes, and whose GGUF llama.cpp does."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from . import vocabulary as vocabularies
+from .tiny import Tiny, build, shape
+from .vocabulary import SentencePiece
+
+CONTEXT = {"max_position_embeddings": 2048}
+WINDOW = 48
+# The context before RoPE's stretching.
+ORIGINAL = 128
+VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+VISION |= {"image_size": 28, "patch_size": 14}
+
+
+def save(source: Tiny, folder: Path) -> Path:
+    source.model.save_pretrained(folder)
+    source.vocabulary.save(folder)
+    # llama.cpp's converter picks Phi's kind of vocabulary by the class, and wants SentencePiece's own file.
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text())
+    if isinstance(source.vocabulary, SentencePiece):
+        (folder / "tokenizer.model").write_bytes(source.vocabulary.trained.serialized_model_proto())
+        added = {source.vocabulary.id(name): {"content": name, "special": True} for name in source.vocabulary.specials}
+        config["added_tokens_decoder"] = added
+    elif source.model.config.model_type == "phi3":
+        config["tokenizer_class"] = "GPT2Tokenizer"
+    path.write_text(json.dumps(config))
+    return folder
+
+
+def qwen3(**fields) -> Tiny:
+    """Heads that are wider together than the residual."""
+    fields |= CONTEXT | {"head_dim": 64, "tie_word_embeddings": True}
+    return build(transformers.Qwen3Config, vocabularies.chatml(), **shape(2, 64, 96, 4, 2), **fields)
+
+
+def qwen3_windowed() -> Tiny:
+    return qwen3(use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1)
+
+
+def qwen3_moe() -> Tiny:
+    fields = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    return build(transformers.Qwen3MoeConfig, vocabularies.chatml(), **shape(2, 64, 96, 2, 1), **fields, **CONTEXT)
+
+
+def _tekken():
+    return vocabularies.chatml(pre="tekken")
+
+
+def mistral(window: int | None = WINDOW) -> Tiny:
+    return build(transformers.MistralConfig, _tekken(), **shape(2, 64, 96, 2, 1), sliding_window=window, **CONTEXT)
+
+
+def mistral_unwindowed() -> Tiny:
+    return mistral(None)
+
+
+def ministral() -> Tiny:
+    """Only the first layer has full attention."""
+    fields = {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 32}
+    return build(transformers.MinistralConfig, _tekken(), **shape(2, 64, 96, 2, 1), **fields, **CONTEXT)
+
+
+def ministral3() -> Tiny:
+    """YaRN without its scale, and queries that grow."""
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": ORIGINAL}
+    rope |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+    fields = CONTEXT | {"head_dim": 32, "rope_parameters": rope}
+    return build(transformers.Ministral3Config, _tekken(), **shape(2, 64, 96, 2, 1), **fields)
+
+
+def _longrope(pairs: int, **rope) -> dict:
+    short, long = ([1 + step * pair for pair in range(pairs)] for step in (0.05, 0.9))
+    rope |= {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": short, "long_factor": long}
+    return CONTEXT | {"rope_parameters": rope, "original_max_position_embeddings": ORIGINAL, "sliding_window": 262_144}
+
+
+def phi3_windowed() -> Tiny:
+    return build(transformers.Phi3Config, vocabularies.phi3(), **shape(2, 64, 96, 2, 2), sliding_window=WINDOW)
+
+
+def phi35() -> Tiny:
+    return build(transformers.Phi3Config, vocabularies.phi3(), **shape(2, 64, 96, 2, 2), **_longrope(16))
+
+
+def phi4_mini() -> Tiny:
+    """Longrope over three quarters of each head."""
+    fields = _longrope(12, partial_rotary_factor=0.75) | {"tie_word_embeddings": True}
+    return build(transformers.Phi3Config, vocabularies.chatml(pre="gpt-4o"), **shape(2, 128, 96, 4, 2), **fields)
+
+
+def gemma3(score_width: int = 256) -> Tiny:
+    """The real head size, and five window layers before a full one whose RoPE is scaled."""
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    fields = {"head_dim": 256, "query_pre_attn_scalar": score_width, "sliding_window": WINDOW, "rope_parameters": rope}
+    source = build(transformers.Gemma3TextConfig, vocabularies.phi3(), **shape(6, 64, 96, 2, 1), **fields, **CONTEXT)
+    for name, weight in source.model.named_parameters():
+        if "norm" in name:
+            weight -= 1  # Gemma adds it back.
+    # Gemma scales the embedding up, and through the tied head each token would only predict itself.
+    source.model.get_input_embeddings().weight.mul_(0.5)
+    return source
+
+
+def _with_vision(source: Tiny, config) -> Tiny:
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    model.model.language_model.load_state_dict(source.model.model.state_dict())
+    model.lm_head.load_state_dict(source.model.lm_head.state_dict())
+    return Tiny(model.eval().requires_grad_(False), source.vocabulary)
+
+
+def ministral3_multimodal() -> Tiny:
+    source, vision = ministral3(), transformers.PixtralVisionConfig(**VISION)
+    parts = {"text_config": source.model.config, "vision_config": vision}
+    return _with_vision(source, transformers.Mistral3Config(**parts, tie_word_embeddings=False))
+
+
+def gemma3_multimodal() -> Tiny:
+    """As in the 27B model, scores are not scaled by the head size."""
+    source = gemma3(score_width=168)
+    parts = {"text_config": source.model.config, "vision_config": VISION}
+    return _with_vision(source, transformers.Gemma3Config(**parts, mm_tokens_per_image=4))
