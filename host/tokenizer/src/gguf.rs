@@ -7,7 +7,7 @@ use ws_core::files::{Field, Fields};
 use ws_core::{Error, Family, ModelSpec, Result, Token};
 
 use super::pipeline::{Pipeline, SPACE, catch_panics, too_many_tokens};
-use super::specials::looks_like_markup;
+use super::specials::{GEMMA_MARKER, looks_like_markup};
 use super::{Tokenizer, TokenizerConfig};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -22,6 +22,11 @@ const O200K_WORDS: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 const LLAMA3_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
@@ -47,12 +52,12 @@ enum TokenType {
 }
 
 impl TokenType {
-    fn of(name: &str, kind: usize) -> Self {
+    fn of(name: &str, kind: usize, has_html: bool) -> Self {
         match kind {
             2 | 3 => Self::Special,
             // Early Phi-3 files do not give their role markers the control type.
             _ if name.starts_with("<|") && name.ends_with("|>") => Self::Special,
-            4 if looks_like_markup(name) => Self::Special,
+            4 if !has_html && looks_like_markup(name) => Self::Special,
             4 => Self::Word,
             5 => Self::Padding,
             6 => Self::Byte,
@@ -126,10 +131,11 @@ fn entries(metadata: &Fields, vocab_size: usize) -> Result<Vec<Entry<'_>>> {
         return Err(metadata.invalid(TOKENS, message));
     }
     let types = per_token(metadata, "tokenizer.ggml.token_type", names.len(), 1_usize)?;
+    let has_html = names.contains(&GEMMA_MARKER);
     Ok(names
         .into_iter()
         .zip(types)
-        .map(|(name, id)| Entry { name, kind: TokenType::of(name, id) })
+        .map(|(name, id)| Entry { name, kind: TokenType::of(name, id, has_html) })
         .collect())
 }
 
@@ -171,14 +177,14 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
     let is_llama3 = matches!(pre, "llama-bpe" | "llama3" | "llama-v3");
     let steps = match pre {
         "gpt-4o" => words(O200K_WORDS),
+        "tekken" => words(TEKKEN_WORDS),
         "qwen2" | "deepseek-r1-qwen" => words(QWEN2_WORDS),
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "gpt-2" | "default" => vec![bytes(true)],
         _ if is_llama3 => words(LLAMA3_WORDS),
         _ => {
-            return Err(
-                metadata.unsupported(PRE, "gpt-4o, smollm, qwen2, llama-bpe, gpt-2 or default")
-            );
+            return Err(metadata
+                .unsupported(PRE, "gpt-4o, smollm, qwen2, tekken, llama-bpe, gpt-2 or default"));
         }
     };
 
@@ -194,11 +200,11 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
     });
     Ok(Rules {
         kind: "gguf-bpe",
-        model: BPE::builder().ignore_merges(is_llama3 || pre == "gpt-4o"),
+        model: BPE::builder().ignore_merges(is_llama3 || matches!(pre, "gpt-4o" | "tekken")),
         merges: merges.collect::<Result<_>>()?,
         normalizer: if pre.contains("qwen") { json!({"type": "NFC"}) } else { Value::Null },
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-        usually_adds_bos: is_llama3,
+        usually_adds_bos: is_llama3 || pre == "tekken",
     })
 }
 
