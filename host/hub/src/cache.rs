@@ -1,7 +1,7 @@
 //! One repository's part of the shared cache.
 //!
-//! `blobs/ETAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, and `refs/main` names
-//! a commit. Each is created atomically.
+//! `blobs/ETAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, and `refs/REVISION`
+//! names a commit. Each is created atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -24,18 +24,25 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// The folder of what `main` was when it was last fetched.
-    pub fn main_snapshot(&self) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
+    /// The folder of what a revision was when it was last fetched.
+    pub fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
+        if is_hash(revision, 40) {
+            return Some(self.snapshot(revision));
+        }
+        let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
         is_hash(commit.trim(), 40).then(|| self.snapshot(commit.trim()))
     }
 
-    pub fn set_main(&self, commit: &str) -> io::Result<()> {
+    pub fn set_ref(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if revision == commit {
+            return Ok(());
+        }
         let _lock = self.lock("refs")?;
-        let partial = self.folder.join("main.incomplete");
-        fs::create_dir_all(self.folder.join("refs"))?;
+        let partial = self.folder.join("ref.incomplete");
+        let path = self.folder.join("refs").join(revision);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::write(&partial, commit)?;
-        fs::rename(partial, self.folder.join("refs/main"))
+        fs::rename(partial, path)
     }
 
     /// Puts a file in a snapshot. Unless its blob is there already, `fill` completes it, and is

@@ -3,12 +3,15 @@
 use std::io::Read;
 use std::time::Duration;
 
-use ureq::{Agent, AgentBuilder, Response};
+use serde_json::Value;
+use ureq::{Agent, AgentBuilder, ErrorKind, Response};
+use ws_core::files::hf_folder::is_plain_name;
 
+use super::is_hash;
 use super::settings::Settings;
-use super::{is_hash, is_plain_name};
 
 const MAX_REDIRECTS: usize = 8;
+const MAX_LISTING_BYTES: u64 = 8 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Why a request failed.
@@ -19,6 +22,8 @@ pub(super) enum RequestError {
     #[error("status {0}")]
     Status(u16),
     #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
     Transport(String),
     #[error("{0}")]
     Invalid(String),
@@ -27,7 +32,7 @@ pub(super) enum RequestError {
 impl RequestError {
     /// Whether a retry may succeed.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Status(408 | 429 | 500..) | Self::Transport(_))
+        matches!(self, Self::Status(408 | 429 | 500..) | Self::Unreachable(_) | Self::Transport(_))
     }
 }
 
@@ -36,7 +41,12 @@ impl From<ureq::Error> for RequestError {
         match error {
             ureq::Error::Status(status @ (401 | 403), _) => Self::Denied(status),
             ureq::Error::Status(status, _) => Self::Status(status),
-            ureq::Error::Transport(cause) => Self::Transport(cause.to_string()),
+            ureq::Error::Transport(cause) => match cause.kind() {
+                ErrorKind::Dns | ErrorKind::ConnectionFailed | ErrorKind::ProxyConnect => {
+                    Self::Unreachable(cause.to_string())
+                }
+                _ => Self::Transport(cause.to_string()),
+            },
         }
     }
 }
@@ -57,29 +67,58 @@ pub(super) struct Body {
 
 /// Asks about one repository's files.
 pub(super) struct Client<'a> {
-    agent: Agent,
+    proxied: Agent,
+    direct: Agent,
     settings: &'a Settings,
     id: &'a str,
 }
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, id: &'a str) -> Self {
-        let agent = AgentBuilder::new()
-            .redirects(0)
-            .https_only(settings.endpoint.starts_with("https:"))
-            .try_proxy_from_env(settings.proxy_from_env)
-            .timeout_connect(CONNECT_TIMEOUT)
-            .timeout_read(settings.timeout)
-            // Connections are not pooled, because ureq clears the timeouts of a pooled one.
-            .max_idle_connections(0)
-            .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")))
-            .build();
-        Self { agent, settings, id }
+        let agent = |proxy: bool| {
+            AgentBuilder::new()
+                .redirects(0)
+                .https_only(settings.endpoint.starts_with("https:"))
+                .try_proxy_from_env(proxy)
+                .timeout_connect(CONNECT_TIMEOUT)
+                .timeout_read(settings.timeout)
+                // Connections are not pooled, because ureq clears the timeouts of a pooled one.
+                .max_idle_connections(0)
+                .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")))
+                .build()
+        };
+        Self { proxied: agent(true), direct: agent(false), settings, id }
+    }
+
+    /// A revision's commit and the names of its files. None if there is no such revision.
+    pub fn list(&self, revision: &str) -> Result<Option<(String, Vec<String>)>, RequestError> {
+        let path = format!("api/models/{}/revision/{}", self.id, escape(revision));
+        let reply = match self.send("GET", &path, 0) {
+            Err(RequestError::Status(404)) => return Ok(None),
+            reply => reply?,
+        };
+        let mut json = Vec::new();
+        let read = reply.into_reader().take(MAX_LISTING_BYTES).read_to_end(&mut json);
+        read.map_err(|cause| RequestError::Transport(cause.to_string()))?;
+        let listing: Value = serde_json::from_slice(&json).unwrap_or_default();
+        match (listing["sha"].as_str(), listing["siblings"].as_array()) {
+            (Some(commit), Some(files)) if is_hash(commit, 40) => {
+                let names = files.iter().filter_map(|file| file["rfilename"].as_str());
+                Ok(Some((commit.to_owned(), names.map(str::to_owned).collect())))
+            }
+            _ => Err(RequestError::Invalid(format!(
+                "expected a commit and file names, in at most {MAX_LISTING_BYTES} bytes of JSON"
+            ))),
+        }
+    }
+
+    fn file_path(&self, revision: &str, name: &str) -> String {
+        format!("{}/resolve/{}/{name}", self.id, escape(revision))
     }
 
     /// None if the revision has no such file.
     pub fn head(&self, revision: &str, name: &str) -> Result<Option<Metadata>, RequestError> {
-        let reply = match self.send("HEAD", revision, name, 0) {
+        let reply = match self.send("HEAD", &self.file_path(revision, name), 0) {
             Err(RequestError::Status(404)) => return Ok(None),
             reply => reply?,
         };
@@ -102,7 +141,7 @@ impl<'a> Client<'a> {
 
     /// Asks for the bytes from `start` on. A server may send them all instead.
     pub fn get(&self, revision: &str, name: &str, start: u64) -> Result<Body, RequestError> {
-        let reply = self.send("GET", revision, name, start)?;
+        let reply = self.send("GET", &self.file_path(revision, name), start)?;
         let range = reply.header("Content-Range").unwrap_or_default();
         let start = match reply.status() {
             200 => 0,
@@ -118,13 +157,7 @@ impl<'a> Client<'a> {
 
     /// Follows redirects itself, so that the token goes to the endpoint's scheme, host and port and
     /// nowhere else.
-    fn send(
-        &self,
-        method: &str,
-        revision: &str,
-        name: &str,
-        start: u64,
-    ) -> Result<Response, RequestError> {
+    fn send(&self, method: &str, path: &str, start: u64) -> Result<Response, RequestError> {
         let Settings { endpoint, token, .. } = self.settings;
         // ureq would quote a malformed header in its error.
         if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
@@ -132,13 +165,16 @@ impl<'a> Client<'a> {
                 "the token has a character that cannot be sent".to_owned(),
             ));
         }
-        let first = format!("{endpoint}/{}/resolve/{revision}/{name}", self.id);
-        let mut url = self.agent.request(method, &first).request_url()?.as_url().clone();
+        let first = format!("{endpoint}/{path}");
+        let mut url = self.direct.request(method, &first).request_url()?.as_url().clone();
         let home = url.origin();
         for _ in 0..=MAX_REDIRECTS {
+            let is_direct = self
+                .settings
+                .skips_proxy(url.host_str().unwrap_or_default(), url.port_or_known_default());
+            let agent = if is_direct { &self.direct } else { &self.proxied };
             // Sizes and ranges must count the file's own bytes.
-            let mut request =
-                self.agent.request_url(method, &url).set("Accept-Encoding", "identity");
+            let mut request = agent.request_url(method, &url).set("Accept-Encoding", "identity");
             if start > 0 {
                 request = request.set("Range", &format!("bytes={start}-"));
             }
@@ -157,4 +193,9 @@ impl<'a> Client<'a> {
         }
         Err(RequestError::Invalid(format!("there are over {MAX_REDIRECTS} redirects")))
     }
+}
+
+/// A revision such as `refs/pr/1` is one step of a URL.
+fn escape(revision: &str) -> String {
+    revision.replace('/', "%2F")
 }

@@ -12,11 +12,12 @@ use sha2::{Digest, Sha256};
 use ws_core::{Error, Result};
 
 use super::cache::Cache;
-use super::client::{Body, Client, Metadata};
+use super::client::{Body, Client, Metadata, RequestError};
 use super::is_hash;
 use super::settings::Settings;
+use super::source::Source;
 
-/// How many times in a row a transfer that made no progress is retried.
+/// How many times in a row a request that made no progress is retried.
 const RETRIES: u32 = 3;
 /// The wait before the first retry. It grows linearly.
 const BACKOFF: Duration = Duration::from_millis(500);
@@ -24,27 +25,46 @@ const BACKOFF: Duration = Duration::from_millis(500);
 const LARGE_BYTES: u64 = 8 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// A download pinned to the commit that `main` was at the start, so a push cannot mix revisions.
+/// A download pinned to what its revision was at the start, so a push cannot mix commits.
 pub(super) struct Download<'a> {
     id: &'a str,
+    revision: &'a str,
     cache: Cache,
     client: Client<'a>,
     commit: String,
 }
 
 impl<'a> Download<'a> {
-    /// Learns the commit by asking about a file that the repository must have.
-    pub fn start(settings: &'a Settings, id: &'a str, name: &str) -> Result<Self> {
-        if settings.offline {
-            let cache = settings.cache.display();
-            let cause =
-                format!("no such path, the cache in {cache} lacks it, and HF_HUB_OFFLINE is set");
-            return Err(Error::not_found(id, cause));
-        }
-        let client = Client::new(settings, id);
-        let found = client.head("main", name).map_err(|cause| failed(id, name, cause))?;
-        let commit = found.ok_or_else(|| absent(id, name))?.commit;
-        Ok(Self { id, cache: Cache::new(&settings.cache, id), client, commit })
+    /// Learns the commit by asking about a file. None if the revision has no such file.
+    pub fn start(settings: &'a Settings, source: Source<'a>, name: &str) -> Result<Option<Self>> {
+        let client = connect(settings, source.id)?;
+        let found = retry(|| client.head(source.revision, name));
+        let found = found.map_err(|cause| failed(source.id, name, cause))?;
+        Ok(found.map(|metadata| Self::new(settings, source, client, metadata.commit)))
+    }
+
+    /// Learns the commit, and the names of its files.
+    pub fn list(settings: &'a Settings, source: Source<'a>) -> Result<(Self, Vec<String>)> {
+        let Source { id, revision, .. } = source;
+        let client = connect(settings, id)?;
+        let listing = retry(|| client.list(revision));
+        let listing = listing.map_err(|cause| failed(id, "the list of its files", cause))?;
+        let (commit, names) =
+            listing.ok_or_else(|| absent(id, &format!("model at revision {revision}")))?;
+        Ok((Self::new(settings, source, client, commit), names))
+    }
+
+    fn new(settings: &Settings, source: Source<'a>, client: Client<'a>, commit: String) -> Self {
+        let Source { id, revision, .. } = source;
+        Self { id, revision, cache: Cache::new(&settings.cache, id), client, commit }
+    }
+
+    pub fn exists(&self, name: &str) -> Result<bool> {
+        Ok(self.describe(name)?.is_some())
+    }
+
+    fn describe(&self, name: &str) -> Result<Option<Metadata>> {
+        retry(|| self.client.head(&self.commit, name)).map_err(|cause| failed(self.id, name, cause))
     }
 
     pub fn required(&self, name: &str) -> Result<PathBuf> {
@@ -57,8 +77,7 @@ impl<'a> Download<'a> {
         if path.exists() {
             return Ok(Some(path));
         }
-        let found = self.client.head(&self.commit, name);
-        let Some(metadata) = found.map_err(|cause| failed(self.id, name, cause))? else {
+        let Some(metadata) = self.describe(name)? else {
             return Ok(None);
         };
         let added = self.cache.add(&self.commit, name, &metadata.etag, |file| {
@@ -69,9 +88,10 @@ impl<'a> Download<'a> {
         Ok(Some(path))
     }
 
-    /// Makes this commit the cache's `main`, and returns its folder.
+    /// Records this commit as the revision's, and returns its folder.
     pub fn finish(self) -> Result<PathBuf> {
-        self.cache.set_main(&self.commit).map_err(|cause| self.not_stored("refs/main", &cause))?;
+        let stored = self.cache.set_ref(self.revision, &self.commit);
+        stored.map_err(|cause| self.not_stored(&format!("refs/{}", self.revision), &cause))?;
         Ok(self.cache.snapshot(&self.commit))
     }
 
@@ -118,6 +138,31 @@ impl<'a> Download<'a> {
     }
 }
 
+fn connect<'a>(settings: &'a Settings, id: &'a str) -> Result<Client<'a>> {
+    if settings.offline {
+        let cache = settings.cache.display();
+        let cause =
+            format!("no such path, the cache in {cache} lacks it, and HF_HUB_OFFLINE is set");
+        return Err(Error::not_found(id, cause));
+    }
+    Ok(Client::new(settings, id))
+}
+
+/// Repeats a request that the hub failed to answer. A machine with no network is not kept waiting.
+fn retry<T>(request: impl Fn() -> Result<T, RequestError>) -> Result<T, RequestError> {
+    for attempt in 1..=RETRIES {
+        match request() {
+            Err(failure)
+                if failure.is_transient() && !matches!(failure, RequestError::Unreachable(_)) =>
+            {
+                thread::sleep(BACKOFF * attempt);
+            }
+            outcome => return outcome,
+        }
+    }
+    request()
+}
+
 /// Stores a body, stopping one byte past `size`: that is enough to show that it is too long.
 fn append(body: Body, size: u64, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
     file.set_len(body.start)?;
@@ -153,7 +198,7 @@ fn sha256(file: &mut File) -> io::Result<String> {
     Ok(format!("{:x}", hasher.finalize()))
 }
 
-fn absent(id: &str, name: &str) -> Error {
+pub(super) fn absent(id: &str, name: &str) -> Error {
     Error::not_found(id, format!("no such path, and the hub has no {name} for it"))
 }
 

@@ -19,8 +19,8 @@ pub(super) struct Settings {
     pub offline: bool,
     /// The read timeout.
     pub timeout: Duration,
-    /// Whether `HTTPS_PROXY` and its like are obeyed.
-    pub proxy_from_env: bool,
+    /// The hosts that `HTTPS_PROXY` and its like do not apply to, separated by commas.
+    pub no_proxy: String,
 }
 
 impl Settings {
@@ -34,7 +34,8 @@ impl Settings {
             Error::not_found(id, "there is no home folder for the hub's cache; set HF_HOME")
         })?;
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(in_home("token")?).ok());
+        let token_path = path_variable("HF_TOKEN_PATH").or_else(|| in_home("token"));
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_path?).ok());
         let offline = variable("HF_HUB_OFFLINE").is_some_and(|value| {
             matches!(value.to_ascii_lowercase().as_str(), "1" | "true" | "yes" | "on")
         });
@@ -47,7 +48,18 @@ impl Settings {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline,
             timeout: Duration::from_secs(u64::from(seconds)),
-            proxy_from_env: true,
+            no_proxy: variable("no_proxy").or_else(|| variable("NO_PROXY")).unwrap_or_default(),
+        })
+    }
+
+    /// Whether `no_proxy` has `*`, the host, or a domain above it, with this port or with none.
+    pub fn skips_proxy(&self, host: &str, port: Option<u16>) -> bool {
+        let with_port = format!(".{host}:{}", port.unwrap_or_default());
+        let bare = format!(".{}", host.trim_matches(['[', ']']));
+        self.no_proxy.split(',').map(str::trim).any(|entry| {
+            let suffix = format!(".{}", entry.trim_start_matches(['*', '.'])).to_ascii_lowercase();
+            entry == "*"
+                || (suffix != "." && (bare.ends_with(&suffix) || with_port.ends_with(&suffix)))
         })
     }
 }

@@ -7,7 +7,7 @@ use tempfile::{TempDir, tempdir};
 
 use super::mock::{Mock, Request, reply};
 use super::settings::Settings;
-use super::{fetch_files, files_folder, is_hub_id, model_folder};
+use super::{fetch_files, files_folder, is_hub_id, model_path};
 
 const ID: &str = "owner/model";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -57,7 +57,7 @@ fn settings(hub: &Mock) -> (Settings, TempDir) {
         token: Some("made-up".to_owned()),
         offline: false,
         timeout: Duration::from_secs(60),
-        proxy_from_env: false,
+        no_proxy: "*".to_owned(),
     };
     (settings, cache)
 }
@@ -93,6 +93,29 @@ fn only_an_owner_and_a_name_make_a_hub_id() {
     {
         assert!(!is_hub_id(path), "{path}");
     }
+}
+
+#[test]
+fn a_hub_id_may_have_a_quantisation_and_a_revision() {
+    for id in ["a/b:Q4_K_M", "a/b@v1.0", "a/b:UD-Q4_K_XL@refs/pr/1"] {
+        assert!(is_hub_id(id), "{id}");
+    }
+    for id in ["a/b:", "a/b@", "a/b@../up", "a/b:x/y", "a/b@v1:Q8_0"] {
+        assert!(!is_hub_id(id), "{id}");
+    }
+}
+
+#[test]
+fn no_proxy_names_hosts_domains_and_ports() {
+    let (mut settings, _cache) = settings(&mirror(&[]));
+    settings.no_proxy = "Hub.test, .inner.test,other.test:8080,::1,".to_owned();
+    for host in ["hub.test", "cdn.hub.test", "inner.test", "[::1]"] {
+        assert!(settings.skips_proxy(host, Some(443)), "{host}");
+    }
+    for host in ["github.test", "other.test", "test"] {
+        assert!(!settings.skips_proxy(host, Some(443)), "{host}");
+    }
+    assert!(settings.skips_proxy("other.test", Some(8080)));
 }
 
 #[test]
@@ -266,12 +289,12 @@ fn a_model_comes_with_its_shards_and_nothing_else() {
         ("pytorch_model.bin", "pickle"),
     ]);
     let (settings, _cache) = settings(&hub);
-    let folder = model_folder(&settings, ID, &llama_only).unwrap();
+    let folder = model_path(&settings, ID, &llama_only).unwrap();
     assert_eq!(fs::read_to_string(folder.join("one.safetensors")).unwrap(), "shard");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 5);
 
     let asked = hub.requests().len();
-    assert_eq!(model_folder(&settings, ID, &llama_only).unwrap(), folder);
+    assert_eq!(model_path(&settings, ID, &llama_only).unwrap(), folder);
     assert_eq!(hub.requests().len(), asked);
 }
 
@@ -279,6 +302,8 @@ fn a_model_comes_with_its_shards_and_nothing_else() {
 fn a_model_that_cannot_be_run_is_refused_before_its_weights_are_fetched() {
     let hub = mirror(&[("config.json", r#"{"model_type": "mamba"}"#), ("model.safetensors", "x")]);
     let (settings, _cache) = settings(&hub);
-    assert!(model_folder(&settings, ID, &llama_only).unwrap_err().to_string().contains("mamba"));
-    assert!(hub.requests().iter().all(|request| request.path.ends_with("config.json")));
+    assert!(model_path(&settings, ID, &llama_only).unwrap_err().to_string().contains("mamba"));
+    let is_harmless =
+        |request: &Request| request.method == "HEAD" || request.path.ends_with("config.json");
+    assert!(hub.requests().iter().all(is_harmless));
 }

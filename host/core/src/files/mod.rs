@@ -1,6 +1,7 @@
 //! Reading the files and paths that users give.
 
 mod fields;
+mod gguf_part;
 pub mod hf_folder;
 mod home;
 pub mod json;
@@ -11,6 +12,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 pub use fields::{Field, Fields, read_text};
+pub use gguf_part::GgufPart;
 pub use home::{expand_home, path_variable};
 use tempfile::Builder;
 

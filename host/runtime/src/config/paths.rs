@@ -32,11 +32,13 @@ pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
     }
 }
 
-/// Whether a model's source has the form `NAME` or `OWNER/NAME`, and is nothing on disk.
+/// Whether a model's source has the form `NAME` or `OWNER/NAME`, perhaps with a revision, and is
+/// nothing on disk.
 fn is_hub_id(source: &str, base: &Path) -> bool {
+    let id = source.split_once('@').map_or(source, |(id, _)| id);
     let is_path = source.starts_with(['.', '~', '/'])
         || source.ends_with(".gguf")
-        || source.matches('/').count() > 1
+        || id.matches('/').count() > 1
         || (!source.is_empty() && base.join(source).exists());
     !is_path
 }
