@@ -27,11 +27,13 @@ impl Codec {
     pub fn of(dtype: DType) -> Self {
         match dtype {
             DType::F32 | DType::F16 | DType::BF16 => Self::F16,
-            DType::Q8_0 => Self::Q8,
+            // No narrower codec has a minimum for each 16 inputs, or 8-bit floats.
+            DType::Q2K | DType::Fp8 => Self::F16,
+            DType::Q8_0 | DType::Iq4Nl | DType::Iq4Xs => Self::Q8,
             DType::Mxfp4 | DType::Mxfp4Hf => Self::Mxfp4,
-            DType::Q4_0 | DType::Q4_1 | DType::Q4K => Self::Q4,
+            DType::Q4_0 | DType::Q4_1 | DType::Q4K | DType::Iq3S => Self::Q4,
             DType::Q5_0 | DType::Q5_1 | DType::Q5K => Self::Q5,
-            DType::Q6K => Self::Q6,
+            DType::Q6K | DType::Q3K | DType::Iq3Xxs => Self::Q6,
         }
     }
 

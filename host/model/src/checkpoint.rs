@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use ws_core::files::GgufPart;
 use ws_core::{Error, Result};
 use ws_tokenizer::Tokenizer;
 
@@ -14,15 +15,15 @@ use crate::{DType, SamplingDefaults, Weights, gguf, hf};
 /// How to load a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LoadOptions {
-    /// Converts float matrices to this type: F32, F16, BF16, Q8_0, Q4_0 or MXFP4. Routers, and
-    /// matrices whose rows do not divide into its blocks, stay as they are.
+    /// Converts float and FP8 matrices to this type: F32, F16, BF16, Q8_0, Q4_0 or MXFP4. Routers,
+    /// and matrices whose rows do not divide into its blocks, stay as they are.
     pub quantize: Option<DType>,
 }
 
 /// A model that is ready for a backend.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    /// The hub id, the folder's name, or the file's name without `.gguf`.
+    /// The hub id, the folder's name, or the file's name without `.gguf` and a part's number.
     pub name: String,
     /// Views of the mapped files, unless they were converted at load.
     pub weights: Weights,
@@ -36,7 +37,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a GGUF file or a Hugging Face folder. A `source` that does not exist on disk, and
-    /// looks like `owner/name`, is a hub id: it is taken from the cache or downloaded.
+    /// looks like `owner/name[:quant][@revision]`, is taken from the hub's cache or downloaded.
     pub fn open(source: &str, options: &LoadOptions) -> Result<Self> {
         Ok(Self::open_with_format(source, options)?.0)
     }
@@ -60,11 +61,12 @@ fn load(source: &str) -> Result<(String, Loaded)> {
         Ok(metadata) if metadata.is_dir() => Ok((local_name(path), hf::load(path)?)),
         Ok(_) => Ok((local_name(path), gguf::load(path)?)),
         Err(_) if ws_hub::is_hub_id(source) => {
-            let folder = ws_hub::fetch_model(source, &|config| hf::read_spec(config).map(drop))?;
-            Ok((source.to_owned(), hf::load(&folder)?))
+            let path = ws_hub::fetch_model(source, &|config| hf::read_spec(config).map(drop))?;
+            let loaded = if path.is_dir() { hf::load(&path) } else { gguf::load(&path) };
+            Ok((source.to_owned(), loaded?))
         }
         Err(cause) => {
-            let expected = "a GGUF file, a Hugging Face folder or a hub id such as owner/name";
+            let expected = "a GGUF file, a Hugging Face folder or a hub id such as owner/name or owner/name:Q4_K_M";
             Err(Error::not_found(source, format!("{cause}; expected {expected}")))
         }
     }
@@ -75,5 +77,6 @@ fn local_name(path: &Path) -> String {
     let resolved = path.canonicalize().unwrap_or_default();
     let name = path.file_name().or(resolved.file_name()).unwrap_or(path.as_os_str());
     let name = name.to_string_lossy();
-    name.strip_suffix(".gguf").unwrap_or(&name).to_owned()
+    let stem = GgufPart::parse(&name).map(|part| part.stem);
+    stem.or(name.strip_suffix(".gguf")).unwrap_or(&name).to_owned()
 }

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use ws_core::Error;
 
-/// How a matrix's rows are encoded. All but [`DType::Mxfp4Hf`] have GGUF's byte layout.
+/// How a matrix's rows are encoded. All but [`DType::Fp8`] and [`DType::Mxfp4Hf`] have GGUF's byte
+/// layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     /// IEEE single precision.
@@ -30,6 +31,20 @@ pub enum DType {
     Q5K,
     /// 256 6-bit codes around 32, with a scale for each 16.
     Q6K,
+    /// 256 2-bit codes, with a scale and a minimum for each 16.
+    Q2K,
+    /// 256 3-bit codes around 4, with a scale for each 16.
+    Q3K,
+    /// 32 4-bit indices into a table of bytes, and a scale.
+    Iq4Nl,
+    /// 256 indices into the same table, with a scale for each 32.
+    Iq4Xs,
+    /// 256 signs, a 9-bit codebook index for each 4, and a scale for each 32.
+    Iq3S,
+    /// 224 signs for 256 weights, an 8-bit codebook index for each 4, and a scale for each 32.
+    Iq3Xxs,
+    /// An F32 scale, then 32 E4M3 numbers. It is built at load from safetensors' tiles.
+    Fp8,
     /// An E8M0 exponent, then 32 E2M1 codes. Byte `j` holds codes `j` and `j + 16`.
     Mxfp4,
     /// 32 E2M1 codes, whose exponent is stored apart. Byte `j` holds codes `2j` and `2j + 1`.
@@ -38,7 +53,7 @@ pub enum DType {
 
 impl DType {
     /// Every type.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 20] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -50,6 +65,13 @@ impl DType {
         Self::Q4K,
         Self::Q5K,
         Self::Q6K,
+        Self::Q2K,
+        Self::Q3K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
+        Self::Iq3S,
+        Self::Iq3Xxs,
+        Self::Fp8,
         Self::Mxfp4,
         Self::Mxfp4Hf,
     ];
@@ -58,7 +80,8 @@ impl DType {
     pub const fn block_len(self) -> usize {
         match self {
             Self::F32 | Self::F16 | Self::BF16 => 1,
-            Self::Q4K | Self::Q5K | Self::Q6K => 256,
+            Self::Q2K | Self::Q3K | Self::Q4K | Self::Q5K | Self::Q6K => 256,
+            Self::Iq4Xs | Self::Iq3S | Self::Iq3Xxs => 256,
             _ => 32,
         }
     }
@@ -76,6 +99,13 @@ impl DType {
             Self::Q4K => 144,
             Self::Q5K => 176,
             Self::Q6K => 210,
+            Self::Q2K => 84,
+            Self::Q3K => 110,
+            Self::Iq4Nl => 18,
+            Self::Iq4Xs => 136,
+            Self::Iq3S => 110,
+            Self::Iq3Xxs => 98,
+            Self::Fp8 => 36,
             Self::Mxfp4 => 17,
             Self::Mxfp4Hf => 16,
         }
@@ -95,6 +125,13 @@ impl DType {
             Self::Q4K => "Q4_K",
             Self::Q5K => "Q5_K",
             Self::Q6K => "Q6_K",
+            Self::Q2K => "Q2_K",
+            Self::Q3K => "Q3_K",
+            Self::Iq4Nl => "IQ4_NL",
+            Self::Iq4Xs => "IQ4_XS",
+            Self::Iq3S => "IQ3_S",
+            Self::Iq3Xxs => "IQ3_XXS",
+            Self::Fp8 => "FP8",
             Self::Mxfp4 | Self::Mxfp4Hf => "MXFP4",
         }
     }

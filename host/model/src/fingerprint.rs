@@ -119,7 +119,11 @@ fn rounding(dtype: DType, size: f32, peak: f32) -> f32 {
         DType::Q6K => peak / 50.0,
         DType::Q5_0 | DType::Q5_1 | DType::Q5K => peak / 25.0,
         DType::Q4_0 | DType::Q4_1 | DType::Q4K => peak / 12.0,
-        DType::Mxfp4 | DType::Mxfp4Hf => peak / 6.0,
+        DType::Iq4Nl | DType::Iq4Xs => peak / 10.0,
+        DType::Mxfp4 | DType::Mxfp4Hf | DType::Q3K => peak / 6.0,
+        DType::Iq3S | DType::Iq3Xxs => peak / 5.0,
+        DType::Q2K => peak / 2.5,
+        DType::Fp8 => size / 16.0,
     }
 }
 

@@ -26,6 +26,7 @@ pub mod synth;
 mod tensors;
 mod weights;
 
+pub use blocks::low_bit;
 pub use checkpoint::{Checkpoint, LoadOptions};
 pub use dtype::DType;
 pub use gguf::{control_vector, read_gguf_tensor};

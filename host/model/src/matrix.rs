@@ -133,14 +133,15 @@ impl Matrix {
         blocks::dequantize(self.dtype, self.row(row), self.row_scales(row), out);
     }
 
-    /// Unpacks a row of a Q type, so that weight `i` is
+    /// Unpacks a row of a Q or IQ type, so that weight `i` is
     /// `quants[i] * scales[i / 16] + mins[i / 16]`.
     ///
-    /// `quants` is `[cols]`, and gets the stored unsigned codes, or Q8_0's signed bytes. `scales`
-    /// and `mins` are `[cols / 16]`.
+    /// `quants` is `[cols]`, and gets signed bytes for Q8_0 and the IQ4 types, 6-bit codes around
+    /// 32 for Q3_K and IQ3_XXS, 4-bit codes for IQ3_S, and otherwise the stored codes. `scales` and
+    /// `mins` are `[cols / 16]`.
     ///
     /// # Panics
-    /// If the type is a float or MXFP4.
+    /// If the type is a float, FP8 or MXFP4.
     pub fn integer_row(&self, row: usize, quants: &mut [i8], scales: &mut [f32], mins: &mut [f32]) {
         let groups = self.cols / 16;
         assert_eq!((quants.len(), scales.len(), mins.len()), (self.cols, groups, groups));

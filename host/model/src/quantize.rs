@@ -39,9 +39,10 @@ impl Encoder {
         }
     }
 
-    /// Quantising twice would only add error, so block types are left alone.
+    /// Quantising twice would only add error, so block types are left alone. FP8 is the exception,
+    /// because no backend has a kernel of its own for it.
     pub(crate) fn applies_to(self, matrix: &Matrix) -> bool {
-        matrix.dtype().is_float()
+        (matrix.dtype().is_float() || matrix.dtype() == DType::Fp8)
             && matrix.dtype() != self.dtype
             && matrix.cols().is_multiple_of(self.dtype.block_len())
     }

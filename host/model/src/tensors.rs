@@ -16,6 +16,8 @@ pub(crate) enum Encoding {
     Weights(DType),
     /// Plain bytes, which hold MXFP4 in safetensors.
     Raw,
+    /// FP8 numbers that have not been joined with their scales.
+    E4m3,
     /// An unsupported type, described for the error message.
     Unknown(String),
 }
@@ -31,7 +33,7 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    fn invalid(&self, message: impl Display) -> Error {
+    pub(crate) fn invalid(&self, message: impl Display) -> Error {
         Error::invalid(&self.file, format!("tensor `{}` {message}", self.name))
     }
 
@@ -39,6 +41,7 @@ impl Tensor {
         let found = match &self.encoding {
             Encoding::Weights(dtype) => return Ok(*dtype),
             Encoding::Raw => "U8",
+            Encoding::E4m3 => "F8_E4M3, though config.json's `quant_method` is not fp8",
             Encoding::Unknown(found) => found.as_str(),
         };
         Err(Error::unsupported(&self.file, format!("type of tensor `{}`: {found}", self.name)))
@@ -79,6 +82,10 @@ impl Tensors {
         Ok(())
     }
 
+    pub(crate) fn append(&mut self, other: Self) -> Result<()> {
+        other.by_name.into_values().try_for_each(|tensor| self.insert(tensor))
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
         self.by_name.values()
     }
@@ -95,6 +102,10 @@ impl Tensors {
         self.by_name.get(name).ok_or_else(|| self.missing(name))
     }
 
+    pub(crate) fn remove(&mut self, name: &str) -> Result<Tensor> {
+        self.by_name.remove(name).ok_or_else(|| self.missing(name))
+    }
+
     /// Fails unless every tensor holds weights of a known type.
     pub(crate) fn check_types(&self) -> Result<()> {
         self.by_name.values().try_for_each(|tensor| tensor.dtype().map(drop))
@@ -102,7 +113,7 @@ impl Tensors {
 
     /// `shape` must have no zero.
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let tensor = self.by_name.remove(name).ok_or_else(|| self.missing(name))?;
+        let tensor = self.remove(name)?;
         // GGUF writers may drop or add leading axes of length 1.
         let significant = |shape: &[usize]| -> Vec<usize> {
             shape.iter().copied().skip_while(|&axis| axis == 1).collect()

@@ -38,7 +38,8 @@ fn q5_0_puts_each_fifth_bit_on_its_own_code() {
 
 #[test]
 fn integer_rows_give_the_weights_of_dequantised_rows() {
-    for dtype in DType::ALL.into_iter().filter(|dtype| !dtype.is_float() && !dtype.is_mxfp4()) {
+    let has_codes = |dtype: &DType| !dtype.is_float() && !dtype.is_mxfp4() && *dtype != DType::Fp8;
+    for dtype in DType::ALL.into_iter().filter(has_codes) {
         let cols = dtype.block_len() * 9;
         let matrix = synth::matrix(dtype, 2, cols, 0.1, 1);
         let mut quants = vec![0_i8; cols];
@@ -48,7 +49,8 @@ fn integer_rows_give_the_weights_of_dequantised_rows() {
             (0..cols).map(|i| f32::from(quants[i]) * scales[i / 16] + mins[i / 16]).collect();
         assert_eq!(weights, row(&matrix, 1), "{dtype}");
         assert!(
-            dtype == DType::Q8_0 || quants.iter().all(|quant| (0..64).contains(quant)),
+            matches!(dtype, DType::Q8_0 | DType::Iq4Nl | DType::Iq4Xs)
+                || quants.iter().all(|quant| (0..64).contains(quant)),
             "{dtype}"
         );
     }
@@ -80,5 +82,5 @@ fn type_names_parse_in_any_case() {
     for dtype in DType::ALL.into_iter().filter(|&dtype| dtype != DType::Mxfp4Hf) {
         assert_eq!(dtype.name().to_lowercase().parse::<DType>().unwrap(), dtype);
     }
-    assert!("Q3_K".parse::<DType>().unwrap_err().to_string().contains("expected one of F32"));
+    assert!("IQ1_S".parse::<DType>().unwrap_err().to_string().contains("expected one of F32"));
 }

@@ -172,13 +172,13 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
     let steps = match pre {
         "gpt-4o" => words(O200K_WORDS),
         "qwen2" | "deepseek-r1-qwen" => words(QWEN2_WORDS),
+        "dbrx" => words(LLAMA3_WORDS),
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "gpt-2" | "default" => vec![bytes(true)],
         _ if is_llama3 => words(LLAMA3_WORDS),
         _ => {
-            return Err(
-                metadata.unsupported(PRE, "gpt-4o, smollm, qwen2, llama-bpe, gpt-2 or default")
-            );
+            return Err(metadata
+                .unsupported(PRE, "gpt-4o, smollm, qwen2, llama-bpe, dbrx, gpt-2 or default"));
         }
     };
 

@@ -11,7 +11,7 @@ pub(super) struct Scaling<S: Simd> {
 impl<S: Simd> Scaling<S> {
     /// Weights that are `(code - zero) * scale`.
     #[inline(always)]
-    fn centred(simd: S, scales: S::Floats, zero: f32) -> Self {
+    pub fn centred(simd: S, scales: S::Floats, zero: f32) -> Self {
         Self { scales, offsets: simd.mul(scales, simd.splat(-zero)) }
     }
 }
@@ -21,7 +21,7 @@ pub(super) type Blocks<'a> = [(Packed<'a>, [f32; 16])];
 
 /// The F16s at these two places in each block.
 #[inline(always)]
-fn f16_pairs<S: Simd>(simd: S, blocks: &Blocks<'_>, places: [usize; 2]) -> S::Floats {
+pub(super) fn f16_pairs<S: Simd>(simd: S, blocks: &Blocks<'_>, places: [usize; 2]) -> S::Floats {
     let mut bits = [0; LANES];
     for lane in 0..LANES {
         bits[lane] = blocks[lane / 2].0.u16_at(places[lane % 2]);
@@ -31,7 +31,7 @@ fn f16_pairs<S: Simd>(simd: S, blocks: &Blocks<'_>, places: [usize; 2]) -> S::Fl
 
 /// Each block's `COUNT` factors from `first` on.
 #[inline(always)]
-fn factors_at<S: Simd, const COUNT: usize>(
+pub(super) fn factors_at<S: Simd, const COUNT: usize>(
     simd: S,
     blocks: &Blocks<'_>,
     first: usize,
@@ -61,7 +61,7 @@ impl Packed<'_> {
     }
 
     #[inline(always)]
-    fn u16_at(self, start: usize) -> u16 {
+    pub fn u16_at(self, start: usize) -> u16 {
         u16::from_le_bytes(*array_at(self.bytes, start))
     }
 

@@ -13,6 +13,7 @@ use std::marker::PhantomData;
 use ws_model::{DType, Matrix};
 
 use super::formats::{Blocks, Format, KQuant, LegacyQuant, Mxfp4, Packed, Q6, Q8, Scaling};
+use super::low_bit::{Iq3S, Iq3Xxs, Iq4Nl, Iq4Xs, Q2, Q3};
 use super::quantize::{Quantized, UNIT};
 use super::{PREFETCH, Strip};
 use crate::simd::{Isa, Kernel, LANES, Simd, array_at, prefetch};
@@ -32,9 +33,17 @@ pub(super) fn multiply(isa: Isa, strip: Strip<'_>, input: &[Quantized]) {
         DType::Q4K => multiply_as::<KQuant<false>>(isa, strip, input),
         DType::Q5K => multiply_as::<KQuant<true>>(isa, strip, input),
         DType::Q6K => multiply_as::<Q6>(isa, strip, input),
+        DType::Q2K => multiply_as::<Q2>(isa, strip, input),
+        DType::Q3K => multiply_as::<Q3>(isa, strip, input),
+        DType::Iq4Nl => multiply_as::<Iq4Nl>(isa, strip, input),
+        DType::Iq4Xs => multiply_as::<Iq4Xs>(isa, strip, input),
+        DType::Iq3S => multiply_as::<Iq3S>(isa, strip, input),
+        DType::Iq3Xxs => multiply_as::<Iq3Xxs>(isa, strip, input),
         DType::Mxfp4 => multiply_as::<Mxfp4<false>>(isa, strip, input),
         DType::Mxfp4Hf => multiply_as::<Mxfp4<true>>(isa, strip, input),
-        DType::F32 | DType::F16 | DType::BF16 => unreachable!("floats have a kernel of their own"),
+        DType::F32 | DType::F16 | DType::BF16 | DType::Fp8 => {
+            unreachable!("floats have a kernel of their own")
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod exact;
 mod float;
 mod formats;
 mod integer;
+mod low_bit;
 mod quantize;
 #[cfg(test)]
 mod tests;
@@ -164,7 +165,7 @@ impl Device {
             DType::F32 | DType::F16 | DType::BF16 if matrix.cols().is_multiple_of(LANES) => {
                 Method::Float
             }
-            DType::F32 | DType::F16 | DType::BF16 => Method::Exact,
+            DType::F32 | DType::F16 | DType::BF16 | DType::Fp8 => Method::Exact,
             _ if is_fast && matrix.cols().is_multiple_of(UNIT) => Method::Integer,
             _ => Method::Exact,
         }

@@ -1,8 +1,9 @@
-//! The Q types, all reduced to `code * scale + min` with a scale and a minimum for each 16 codes.
+//! The Q and IQ types, all reduced to `code * scale + min` with a scale and a minimum for each 16
+//! codes.
 
 use half::f16;
 
-use super::split_nibbles;
+use super::{low_bit, split_nibbles};
 use crate::DType;
 
 /// Unpacks every block in `bytes`. The outputs may be longer than that needs.
@@ -23,6 +24,12 @@ pub(crate) fn unpack(
         DType::Q4K => each_block(bytes, codes, scales, mins, q4_k),
         DType::Q5K => each_block(bytes, codes, scales, mins, q5_k),
         DType::Q6K => each_block(bytes, codes, scales, mins, q6_k),
+        DType::Q2K => each_block(bytes, codes, scales, mins, q2_k),
+        DType::Q3K => each_block(bytes, codes, scales, mins, q3_k),
+        DType::Iq4Nl => each_block(bytes, codes, scales, mins, iq4_nl),
+        DType::Iq4Xs => each_block(bytes, codes, scales, mins, iq4_xs),
+        DType::Iq3S => each_block(bytes, codes, scales, mins, iq3_s),
+        DType::Iq3Xxs => each_block(bytes, codes, scales, mins, iq3_xxs),
         _ => panic!("{dtype} has no integer codes"),
     }
 }
@@ -165,4 +172,85 @@ fn q6_k(block: &[u8; 210], codes: &mut [u8; 256]) -> Affine<16> {
     let scales: [f32; 16] =
         std::array::from_fn(|group| factor * f32::from(block[192 + group] as i8));
     (scales, scales.map(|scale| -32.0 * scale))
+}
+
+/// Each 32 bytes hold 128 codes, a pair of bits from every byte at a time.
+#[inline(always)]
+fn k_pairs(bytes: &[u8], codes: &mut [u8; 256]) {
+    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        for (code, byte) in codes.iter_mut().zip(&bytes[run / 4 * 32..]) {
+            *code = (byte >> (run % 4 * 2)) & 3;
+        }
+    }
+}
+
+/// 16 bytes that each hold a scale and a minimum, 64 of bit pairs, and the two F16 factors.
+#[inline(always)]
+fn q2_k(block: &[u8; 84], codes: &mut [u8; 256]) -> Affine<16> {
+    k_pairs(&block[16..80], codes);
+    let (scale_factor, min_factor) = (half(&block[80..]), half(&block[82..]));
+    (
+        std::array::from_fn(|group| scale_factor * f32::from(block[group] & 15)),
+        std::array::from_fn(|group| -min_factor * f32::from(block[group] >> 4)),
+    )
+}
+
+/// 32 bytes of third bits, 64 of bit pairs, 12 of scales, and their F16 factor. The codes lie around
+/// 4, and are moved to lie around 32 as Q6_K's do.
+#[inline(always)]
+fn q3_k(block: &[u8; 110], codes: &mut [u8; 256]) -> Affine<16> {
+    k_pairs(&block[32..96], codes);
+    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        for (code, bits) in codes.iter_mut().zip(&block[..32]) {
+            *code += 28 + 4 * ((bits >> run) & 1);
+        }
+    }
+    let factor = half(&block[108..]);
+    let scales = low_bit::q3_k_scales(block).map(|scale| factor * f32::from(scale));
+    (scales, scales.map(|scale| -32.0 * scale))
+}
+
+#[inline(always)]
+fn iq4_values(nibbles: &[u8]) -> [u8; 32] {
+    split_nibbles(nibbles).map(|code| low_bit::IQ4_VALUES[usize::from(code)])
+}
+
+#[inline(always)]
+fn iq4_nl(block: &[u8; 18], codes: &mut [u8; 32]) -> Affine<2> {
+    *codes = iq4_values(&block[2..]);
+    ([half(block); 2], [0.0; 2])
+}
+
+/// A block of eight runs of 32, whose code `zero` means 0.
+#[inline(always)]
+fn runs(
+    codes: &mut [u8; 256],
+    decode: impl Fn(usize) -> [u8; 32],
+    factor: f32,
+    scales: [i8; 8],
+    zero: f32,
+) -> Affine<16> {
+    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        *codes = decode(run);
+    }
+    let scales: [f32; 16] = std::array::from_fn(|group| factor * f32::from(scales[group / 2]));
+    (scales, scales.map(|scale| -zero * scale))
+}
+
+#[inline(always)]
+fn iq4_xs(block: &[u8; 136], codes: &mut [u8; 256]) -> Affine<16> {
+    let decode = |run: usize| iq4_values(&block[8 + 16 * run..]);
+    runs(codes, decode, half(block), low_bit::iq4_xs_scales(block), 0.0)
+}
+
+#[inline(always)]
+fn iq3_s(block: &[u8; 110], codes: &mut [u8; 256]) -> Affine<16> {
+    let decode = |run: usize| low_bit::iq3_s_codes(block, run);
+    runs(codes, decode, 2.0 * half(block), low_bit::iq3_s_scales(block), 7.5)
+}
+
+#[inline(always)]
+fn iq3_xxs(block: &[u8; 98], codes: &mut [u8; 256]) -> Affine<16> {
+    let decode = |run: usize| low_bit::iq3_xxs_codes(block, run);
+    runs(codes, decode, 0.5 * half(block), low_bit::iq3_xxs_scales(block), 32.0)
 }

@@ -1,7 +1,10 @@
 //! The block codecs. They run over every weight of a model, so they work on fixed-size arrays,
 //! which the compiler vectorises, and never allocate.
 
+mod fp8;
+mod grids;
 mod integer;
+pub mod low_bit;
 mod mxfp4;
 
 use half::f16;
@@ -29,6 +32,7 @@ pub(crate) fn dequantize(dtype: DType, bytes: &[u8], exponents: &[u8], out: &mut
         }
         DType::F16 => dequantize_halves(bytes, out),
         DType::Mxfp4 | DType::Mxfp4Hf => mxfp4::dequantize(dtype, bytes, exponents, out),
+        DType::Fp8 => fp8::dequantize(bytes, out),
         _ => dequantize_integers(dtype, bytes, out),
     }
 }

@@ -156,9 +156,15 @@ fn encoding(type_id: u32) -> Encoding {
         6 => DType::Q5_0,
         7 => DType::Q5_1,
         8 => DType::Q8_0,
+        10 => DType::Q2K,
+        11 => DType::Q3K,
         12 => DType::Q4K,
         13 => DType::Q5K,
         14 => DType::Q6K,
+        18 => DType::Iq3Xxs,
+        20 => DType::Iq4Nl,
+        21 => DType::Iq3S,
+        23 => DType::Iq4Xs,
         30 => DType::BF16,
         39 => DType::Mxfp4,
         _ => return Encoding::Unknown(describe_unknown(type_id)),
@@ -169,19 +175,14 @@ fn describe_unknown(type_id: u32) -> String {
     let name = match type_id {
         4 => return "GGUF type 4, Ollama's own MXFP4; use a GGUF made by llama.cpp".to_owned(),
         9 => " (Q8_1)",
-        10 => " (Q2_K)",
-        11 => " (Q3_K)",
         15 => " (Q8_K)",
         16 => " (IQ2_XXS)",
         17 => " (IQ2_XS)",
-        18 => " (IQ3_XXS)",
         19 => " (IQ1_S)",
-        20 => " (IQ4_NL)",
-        21 => " (IQ3_S)",
         22 => " (IQ2_S)",
-        23 => " (IQ4_XS)",
         29 => " (IQ1_M)",
         _ => "",
     };
-    format!("GGUF type {type_id}{name}; expected one of {}", DType::list(DType::ALL))
+    let known = DType::list(DType::ALL.into_iter().filter(|&dtype| dtype != DType::Fp8));
+    format!("GGUF type {type_id}{name}; expected one of {known}")
 }

@@ -27,9 +27,11 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         return Err(config.unsupported("hidden_act", "silu"));
     }
     if let Some(quantization) = config.object("quantization_config")?
-        && quantization.get::<&str>("quant_method")? != Some("mxfp4")
+        && !matches!(quantization.get::<&str>("quant_method")?, Some("mxfp4" | "fp8"))
     {
-        return Err(quantization.unsupported("quant_method", "mxfp4, or an unquantised checkpoint"));
+        return Err(
+            quantization.unsupported("quant_method", "mxfp4, fp8, or an unquantised checkpoint")
+        );
     }
 
     let hidden_size = size(config, "hidden_size", limits::WIDTH, None)?;

@@ -1,6 +1,7 @@
 //! Reading a Hugging Face folder.
 
 mod config;
+mod fp8;
 mod rope;
 mod shards;
 
@@ -23,7 +24,11 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     }
     let config = Fields::from_json(&folder.join(CONFIG))?;
     let model_config = config::model_config(&config)?;
-    let weights = assemble(model_config, &names::HF, shards::read(folder)?)?;
+    let mut tensors = shards::read(folder)?;
+    if let Some(tile) = fp8::tile(&config)? {
+        fp8::join_scales(&mut tensors, tile)?;
+    }
+    let weights = assemble(model_config, &names::HF, tensors)?;
     let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
     let tokenizer = Tokenizer::from_folder(folder, &config, &generation, weights.spec.vocab_size)?;
     let sampling = SamplingDefaults::from_generation_config(&generation);

@@ -35,7 +35,8 @@ fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
             Dtype::F16 => Encoding::Weights(DType::F16),
             Dtype::BF16 => Encoding::Weights(DType::BF16),
             Dtype::U8 | Dtype::F8_E8M0 => Encoding::Raw,
-            other => Encoding::Unknown(format!("{other:?}; expected F32, F16 or BF16")),
+            Dtype::F8_E4M3 => Encoding::E4m3,
+            other => Encoding::Unknown(format!("{other:?}; expected F32, F16, BF16 or F8_E4M3")),
         };
         let shape = info.shape.clone();
         tensors.insert(Tensor { file: Arc::clone(&file), name, encoding, shape, bytes: data })?;

@@ -66,6 +66,21 @@ fn shape_block(dtype: DType, block: &mut [u8], std: f32, rng: &mut SmallRng) {
         DType::Q4K => shape_k_block(block, varied(std / (4.61 * 40.6), rng), 7.5),
         DType::Q5K => shape_k_block(block, varied(std / (9.23 * 40.6), rng), 15.5),
         DType::Q6K => put_half(&mut block[208..], varied(std / (18.5 * 73.9), rng)),
+        DType::Q2K => {
+            // Each minimum equals its scale, which keeps the codes centred.
+            block[..16].iter_mut().for_each(|pair| *pair = (*pair & 15) * 17);
+            put_scale_and_min(&mut block[80..], varied(std / (1.118 * 8.8), rng), 1.5);
+        }
+        DType::Q3K => put_half(&mut block[108..], signed(std / (2.35 * 18.5), rng)),
+        DType::Iq4Nl => put_half(block, signed(std / 67.4, rng)),
+        DType::Iq4Xs => put_half(block, signed(std / (67.4 * 18.5), rng)),
+        DType::Iq3S => put_half(block, varied(std / (7.59 * 18.5), rng)),
+        DType::Iq3Xxs => put_half(block, varied(std / (7.71 * 18.5), rng)),
+        DType::Fp8 => {
+            // Magnitudes from 32 to 120.
+            block.iter_mut().for_each(|code| *code = (*code & 0x8f) | 0x60);
+            block[..4].copy_from_slice(&varied(std / 74.2, rng).to_le_bytes());
+        }
         DType::Mxfp4 | DType::Mxfp4Hf => block[0] = exponent(std, rng),
     }
 }

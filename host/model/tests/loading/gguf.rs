@@ -70,7 +70,7 @@ fn bad_tensors_are_refused_with_their_cause() {
         assert_refused(file.open(), cause);
     };
     check(|file| file.tensors[3].type_id = 4, "Ollama");
-    check(|file| file.tensors[3].type_id = 10, "`blk.0.attn_q.weight`: GGUF type 10 (Q2_K)");
+    check(|file| file.tensors[3].type_id = 19, "`blk.0.attn_q.weight`: GGUF type 19 (IQ1_S)");
     check(|file| file.tensors[3].type_id = 12, "blocks of 256");
     check(|file| file.tensors[3].shape = vec![1 << 40, 1 << 40], "overflows");
     check(|file| file.tensors[3].shape = vec![0, 32], "is empty");
