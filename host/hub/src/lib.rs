@@ -39,8 +39,8 @@ pub fn is_hub_id(source: &str) -> bool {
 /// fetched.
 pub type CheckConfig<'a> = &'a dyn Fn(&Fields) -> Result<()>;
 
-/// The folder that holds a model, or its first GGUF file. The network is used only if the cache lacks
-/// something.
+/// The folder that holds a model, or its first GGUF file. The network is used only if the cache
+/// lacks something.
 pub fn fetch_model(id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
     model_path(&Settings::from_env(id)?, id, check)
 }

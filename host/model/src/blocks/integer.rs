@@ -195,8 +195,8 @@ fn q2_k(block: &[u8; 84], codes: &mut [u8; 256]) -> Affine<16> {
     )
 }
 
-/// 32 bytes of third bits, 64 of bit pairs, 12 of scales, and their F16 factor. The codes lie around
-/// 4, and are moved to lie around 32 as Q6_K's do.
+/// 32 bytes of third bits, 64 of bit pairs, 12 of scales, and their F16 factor. The codes lie
+/// around 4, and are moved to lie around 32 as Q6_K's do.
 #[inline(always)]
 fn q3_k(block: &[u8; 110], codes: &mut [u8; 256]) -> Affine<16> {
     k_pairs(&block[32..96], codes);
