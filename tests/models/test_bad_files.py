@@ -92,7 +92,7 @@ EDITS = {
     "missing-key": (lambda out: out.kv_data[0].pop("gpt-oss.embedding_length"), "embedding_length"),
     "missing-tensor": (lambda out: out.tensors[0].pop(QUERY), QUERY),
     "wrong-shape": (lambda out: replace_query(out, np.zeros((256, 64), np.float32), Kind.F32), QUERY),
-    "unsupported-type": (lambda out: replace_query(out, np.zeros((256, 54), np.uint8), Kind.IQ4_NL), "IQ4_NL|type 20"),
+    "unsupported-type": (lambda out: replace_query(out, np.zeros((256, 50), np.uint8), Kind.IQ1_S), "IQ1_S"),
 }
 
 

@@ -10,7 +10,8 @@ from gguf import GGMLQuantizationType as Kind
 from support import binary, gguf_files
 
 KINDS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
-ROWS, COLUMNS = 7, 768
+KINDS += ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"]
+ROWS, COLUMNS = 37, 768
 
 
 def random_rows(kind: Kind) -> np.ndarray:

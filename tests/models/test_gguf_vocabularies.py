@@ -1,9 +1,13 @@
 """Real models' vocabularies, against the ids that llama.cpp's own tests expect of them."""
 
+import json
+import subprocess
+
 import pytest
 from gguf import GGUFReader
 
 from support import gguf_files, tiny
+from support.llama_cpp import tool
 from support.paths import TOOLS, required
 from support.vocabulary import Vocabulary
 
@@ -42,3 +46,15 @@ def test_texts_get_the_ids_that_llama_cpp_expects(serve, tmp_path, name, adds_bo
     expected = {text: opening + [*map(int, line.split())] for text, line in zip(texts, lines, strict=True) if text}
     replies = {text: server.complete(text, max_tokens=1, return_token_ids=True) for text in expected}
     assert {text: reply["choices"][0]["prompt_token_ids"] for text, reply in replies.items()} == expected
+
+
+def test_dbrx_splits_as_llama_cpp_does_and_adds_no_bos(serve, tmp_path):
+    vocabulary = Published(required(TOOLS / "llama-convert" / "models" / "ggml-vocab-llama-bpe.gguf"))
+    vocabulary.fields["tokenizer.ggml.pre"] = ("dbrx", *vocabulary.fields["tokenizer.ggml.pre"][1:])
+    path = gguf_files.write(tiny.around(vocabulary), tmp_path / "tiny.gguf")
+    text = "I'LL pay 1234567 for\n\n  nhiều việc, won't I?"
+    command = [tool("llama-tokenize"), "-m", path, "-p", text, "--ids", "--log-disable"]
+    expected = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert vocabulary.id(vocabulary.bos) not in expected
+    reply = serve(path).complete(text, max_tokens=1, return_token_ids=True)
+    assert reply["choices"][0]["prompt_token_ids"] == expected

@@ -14,6 +14,13 @@ from .server import eventually
 LLAMA_SERVER = TOOLS / "llama" / "bin" / "llama-server"
 
 
+def tool(name):
+    path = LLAMA_SERVER.with_name(name)
+    if not path.exists():
+        pytest.skip(f"{name} is not installed")
+    return path
+
+
 def converted(snapshot, kind):
     """The GGUF of that type, which is kept between runs under the snapshot's revision."""
     path = TOOLS / "gguf" / snapshot.name / f"SmolLM2-135M-{kind}.gguf"
@@ -25,9 +32,7 @@ def converted(snapshot, kind):
         converter = required(TOOLS / "llama-convert" / "convert_hf_to_gguf.py")
         command = [sys.executable, converter, snapshot, "--outtype", "f16", "--outfile", partial]
     else:
-        command = [TOOLS / "llama" / "bin" / "llama-quantize", converted(snapshot, "F16"), partial, kind]
-        if not command[0].exists():
-            pytest.skip("llama.cpp's quantiser is not installed")
+        command = [tool("llama-quantize"), converted(snapshot, "F16"), partial, kind]
     subprocess.run(command, check=True)
     return partial.rename(path)
 
