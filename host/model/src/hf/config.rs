@@ -13,9 +13,11 @@ use crate::{export, student};
 
 pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
     if let Some(quantization) = config.object("quantization_config")?
-        && quantization.get::<&str>("quant_method")? != Some("mxfp4")
+        && !matches!(quantization.get::<&str>("quant_method")?, Some("mxfp4" | "fp8"))
     {
-        return Err(quantization.unsupported("quant_method", "mxfp4, or an unquantised checkpoint"));
+        return Err(
+            quantization.unsupported("quant_method", "mxfp4, fp8, or an unquantised checkpoint")
+        );
     }
 
     let text = multimodal::text_config(config)?;

@@ -1,6 +1,7 @@
 //! Reading a Hugging Face folder.
 
 mod config;
+mod fp8;
 mod multimodal;
 mod rope;
 mod shards;
@@ -25,6 +26,9 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     let config = Fields::from_json(&folder.join(CONFIG))?;
     let model_config = config::model_config(&config)?;
     let mut tensors = shards::read(folder)?;
+    if let Some(tile) = fp8::tile(&config)? {
+        fp8::join_scales(&mut tensors, tile)?;
+    }
     if multimodal::text_config(&config)?.is_some() {
         tensors.rename(multimodal::text_name)?;
     }
