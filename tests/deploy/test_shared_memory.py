@@ -83,15 +83,18 @@ def test_killing_a_replica_and_then_the_database_loses_no_write_and_revives_noth
     def keep_writing(client: int):
         while not stop.is_set():
             namespace, text = f"log-{client % 2}", f"Parcel {next(numbers)} has arrived."
-            if client < 2:
-                reply = router.post(f"/v1/memory/{namespace}", json=saying(text))
-            else:
-                extra = {"memory": {"namespace": namespace}}
-                reply = router.post(CHAT, json=saying(text) | {"max_tokens": 1, "extra": extra})
-            if reply.status_code == 200:
+            path, body = f"/v1/memory/{namespace}", saying(text)
+            if client >= 2:
+                path, body = CHAT, body | {"max_tokens": 1, "extra": {"memory": {"namespace": namespace}}}
+            try:
+                status = router.post(path, json=body).status_code
+            except httpx.RemoteProtocolError:
+                # On a connection that was kept alive, HAProxy passes a replica's silence on.
+                status = 502
+            if status == 200:
                 acknowledged.append((namespace, text))
             else:
-                failures.add(reply.status_code)
+                failures.add(status)
                 stop.wait(0.05)
 
     def wait_for_writes():
