@@ -95,18 +95,23 @@ def phi4_mini() -> Tiny:
     return build(transformers.Phi3Config, vocabularies.chatml(pre="gpt-4o"), **shape(2, 128, 96, 4, 2), **fields)
 
 
-def gemma3(score_width: int = 256) -> Tiny:
+def gemma3(score_width: int = 256, vocabulary=vocabularies.phi3) -> Tiny:
     """The real head size, and five window layers before a full one whose RoPE is scaled."""
     full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
     rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
     fields = {"head_dim": 256, "query_pre_attn_scalar": score_width, "sliding_window": WINDOW, "rope_parameters": rope}
-    source = build(transformers.Gemma3TextConfig, vocabularies.phi3(), **shape(6, 64, 96, 2, 1), **fields, **CONTEXT)
+    source = build(transformers.Gemma3TextConfig, vocabulary(), **shape(6, 64, 96, 2, 1), **fields, **CONTEXT)
     for name, weight in source.model.named_parameters():
         if "norm" in name:
             weight -= 1  # Gemma adds it back.
     # Gemma scales the embedding up, and through the tied head each token would only predict itself.
     source.model.get_input_embeddings().weight.mul_(0.5)
     return source
+
+
+def gemma3_unspaced() -> Tiny:
+    """Like the real tokenizer, and unlike the one that its converter needs here, this adds no space to a text."""
+    return gemma3(vocabulary=vocabularies.chatml)
 
 
 def _with_vision(source: Tiny, config) -> Tiny:
