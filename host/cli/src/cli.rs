@@ -30,7 +30,7 @@ pub enum Command {
     Serve(serve::Args),
     /// Time the engine's prefill and decoding
     Bench(ws_lab::bench::Args),
-    /// Check this machine's device against the CPU reference
+    /// Check this machine's device against the CPU reference, on generated weights or on yours
     Selftest(ws_lab::selftest::Args),
     /// Write, build, check and replay guests
     Guest(guest::Args),

@@ -4,7 +4,7 @@
 pub mod calibration;
 pub mod fluency;
 pub mod gains;
-mod harness;
+pub mod harness;
 pub mod locomo;
 mod parallel;
 mod plan;

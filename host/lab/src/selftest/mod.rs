@@ -1,20 +1,24 @@
 //! `ws-host selftest`: runs generated models on this machine's device and on the exact CPU
-//! reference, and compares them.
+//! reference, and compares them. With `--model`, it checks real weights instead.
 
 mod cases;
 mod clamps;
 mod compare;
 mod invariance;
+mod model;
 mod oracle;
 mod script;
 mod taps;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ws_core::{Backend, BackendOptions};
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_cuda::{CudaBackend, CudaOptions};
 use ws_model::Weights;
-use ws_runtime::{ModelArgs, load};
+use ws_runtime::config::Override;
+use ws_runtime::{ConfigArgs, ModelArgs, load};
 
 use self::cases::Variant;
 use self::compare::Tolerance;
@@ -28,6 +32,15 @@ pub struct Args {
     /// Run only the cases whose names contain one of these
     #[arg(long, value_name = "TEXT", value_delimiter = ',')]
     only: Vec<String>,
+    /// Check these weights in place of generated ones: a GGUF file, a Hugging Face folder or a hub id
+    #[arg(long, conflicts_with = "only")]
+    model: Option<String>,
+    /// With --model: a YAML or JSON file of settings
+    #[arg(long, value_name = "FILE", requires = "model")]
+    config: Option<PathBuf>,
+    /// With --model: override one setting, as in --set model.quantize=Q8_0; may be repeated
+    #[arg(long, value_name = "KEY=YAML", requires = "model")]
+    set: Vec<Override>,
 }
 
 fn cpu(
@@ -41,6 +54,11 @@ fn cpu(
 
 /// Fails if any case is out of tolerance.
 pub fn run(args: Args) -> Result<()> {
+    if args.model.is_some() {
+        let settings = ConfigArgs { config: args.config, set: args.set, ..ConfigArgs::default() };
+        let flags = ModelArgs { model: args.model, device: args.device, settings };
+        return model::run(flags.config()?);
+    }
     let config = ModelArgs { device: args.device, ..ModelArgs::default() }.config()?;
     let gpu = load::choose_gpu(&config.model, None)?;
     let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };

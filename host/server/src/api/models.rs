@@ -56,18 +56,27 @@ pub fn resolve(
     }
 }
 
+/// A hub name without its `:QUANT` and `@REVISION`.
+fn repository(source: &str) -> &str {
+    source.split_once([':', '@']).map_or(source, |(id, _)| id)
+}
+
 fn describe(api: &Api, caller: &Caller, runtime: &Runtime, id: &str) -> Value {
     // Clients load a tokenizer from `root`. A path is of use only on this machine.
     let config = api.app.config();
     let source = config.model.checkpoint().0;
-    let is_shown = caller.is_operator || !std::path::Path::new(source).exists();
+    let root = match std::path::Path::new(source).exists() {
+        true if caller.is_operator => source,
+        true => runtime.name.as_str(),
+        false => repository(source),
+    };
     let started = chrono::Utc::now() - api.app.uptime();
     json!({
         "id": id,
         "object": "model",
         "created": started.timestamp(),
         "owned_by": "ws-host",
-        "root": if is_shown { source } else { &runtime.name },
+        "root": root,
         "max_model_len": runtime.engine.context_length(),
     })
 }
@@ -105,6 +114,13 @@ mod tests {
 
     fn name(config: &Config, asked: &str) -> Option<String> {
         resolve(Some(asked), "tiny:1b", config).ok().map(|served| served.name)
+    }
+
+    #[test]
+    fn a_hub_models_root_is_its_repository() {
+        for source in ["a/b", "a/b:Q4_K_M", "a/b@refs/pr/1", "a/b:Q4_K_M@v2"] {
+            assert_eq!(repository(source), "a/b");
+        }
     }
 
     #[test]
