@@ -49,6 +49,26 @@ def qwen3_moe() -> Tiny:
     return build(transformers.Qwen3MoeConfig, vocabularies.chatml(), **shape(2, 64, 96, 2, 1), **fields, **CONTEXT)
 
 
+def qwen35(config_class=transformers.Qwen3_5TextConfig, **fields) -> Tiny:
+    """Three value heads to a key head, and a delta layer last, whose output is not as wide as attention's."""
+    fields |= CONTEXT | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    fields |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "mtp_num_hidden_layers": 1}
+    source = build(config_class, vocabularies.chatml(pre="qwen35"), **shape(5, 64, 96, 4, 2), **fields)
+    for name, weight in source.model.named_parameters():
+        if "norm" in name and "linear_attn" not in name:
+            weight -= 1  # Qwen3.5 adds it back.
+        elif name.endswith("A_log"):
+            weight.copy_(torch.linspace(-5, 0, len(weight)))  # Some heads remember across chunks.
+    # Real checkpoints hold a predictor of further tokens, which is to be skipped.
+    source.model.mtp = torch.nn.ModuleDict({"fc": torch.nn.Linear(128, 64, bias=False)})
+    return source
+
+
+def qwen35_moe() -> Tiny:
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    return qwen35(transformers.Qwen3_5MoeTextConfig, **experts, shared_expert_intermediate_size=64)
+
+
 def _tekken():
     return vocabularies.chatml(pre="tekken")
 
@@ -133,3 +153,9 @@ def gemma3_multimodal() -> Tiny:
     source = gemma3(score_width=168)
     parts = {"text_config": source.model.config, "vision_config": VISION}
     return _with_vision(source, transformers.Gemma3Config(**parts, mm_tokens_per_image=4))
+
+
+def qwen35_multimodal() -> Tiny:
+    source = qwen35()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+    return _with_vision(source, transformers.Qwen3_5Config(text_config=source.model.config, vision_config=vision))

@@ -22,6 +22,7 @@ SPLIT_PATTERNS = {
     "gpt-4o": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|\p{{N}}{{1,3}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
+    "qwen35": rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
     "qwen2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
 }
 
@@ -133,11 +134,11 @@ class ByteLevel(Vocabulary):
         pattern = {"Regex": SPLIT_PATTERNS[self.pre]}
         split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
         return {
-            "normalizer": {"type": "NFC"} if self.pre == "qwen2" else None,
+            "normalizer": {"type": "NFC"} if self.pre.startswith("qwen") else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _byte_level(False, True, False)]},
             "post_processor": _byte_level(True, False, True),
             "decoder": _byte_level(True, True, True),
-            "model": self._bpe(self.merges, self.tokens[: -len(self.specials)], ignore_merges=self.pre != "qwen2"),
+            "model": self._bpe(self.merges, self.tokens[: -len(self.specials)], ignore_merges="qwen" not in self.pre),
         }
 
     def add_to(self, out):

@@ -25,6 +25,9 @@ const SPARE_STATES: usize = 256;
 impl PoolSizes {
     /// Bytes in one layer's part of a page, at `value_bytes` for each number of a key or value.
     pub fn layer_bytes(spec: &ModelSpec, kind: CacheKind, value_bytes: usize) -> usize {
+        if let (Some(delta), CacheKind::State) = (spec.delta, kind) {
+            return delta.state_values() * size_of::<f32>();
+        }
         match (spec.student, kind) {
             (Some(student), CacheKind::State) => student.state_values(spec) * size_of::<f32>(),
             (Some(student), _) => student.factor_values(spec) * PAGE_TOKENS * value_bytes,

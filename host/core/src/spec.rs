@@ -12,7 +12,7 @@ pub enum CacheKind {
     Full,
     /// The last [`ModelSpec::window`] tokens.
     Window,
-    /// A recurrent state of one size, whatever came before. Only a student has such layers.
+    /// A recurrent state of one size, whatever came before.
     State,
 }
 
@@ -173,6 +173,12 @@ pub struct ModelSpec {
     pub head_norms: bool,
     /// None unless queries grow with their position.
     pub query_growth: Option<QueryGrowth>,
+    /// Whether the query projection also gives each head a gate, whose sigmoid scales its output.
+    pub attention_gate: bool,
+    /// Width inside an expert that every token visits besides the routed ones; 0 if there is none.
+    pub shared_expert_size: usize,
+    /// None unless the [`CacheKind::State`] layers are gated delta layers.
+    pub delta: Option<DeltaSpec>,
     /// The length that the model was trained for.
     pub context_length: usize,
     /// None unless this is a hybrid student.
@@ -204,6 +210,9 @@ impl ModelSpec {
     /// Names a part of this model's arithmetic that only the CPU backend has.
     pub fn cpu_only_feature(&self) -> Option<&'static str> {
         let features = [
+            (self.delta.is_some(), "gated delta layers"),
+            (self.attention_gate, "a gate on attention's output"),
+            (self.shared_expert_size > 0, "a shared expert"),
             (self.post_norms, "norms after attention and the feed-forward block"),
             (self.window_rope.is_some(), "a second RoPE for its window layers"),
             (self.activation == Activation::GeGlu, "a GELU gate"),
@@ -256,6 +265,44 @@ impl ModelSpec {
     /// Words in a token mask.
     pub fn mask_words(&self) -> usize {
         self.vocab_size.div_ceil(32)
+    }
+}
+
+/// The sizes of gated delta layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaSpec {
+    /// Query and key heads.
+    pub key_heads: usize,
+    /// Value heads, each with a state of its own. A multiple of `key_heads`.
+    pub heads: usize,
+    /// Width of any head.
+    pub head_dim: usize,
+    /// Tokens that the convolution spans, the newest included.
+    pub taps: usize,
+    /// Whether value heads take the key heads in turn, as in GGUF. Otherwise neighbours share one.
+    pub is_tiled: bool,
+}
+
+impl DeltaSpec {
+    /// Width of all queries, keys and values together.
+    pub fn channels(&self) -> usize {
+        (2 * self.key_heads + self.heads) * self.head_dim
+    }
+
+    /// The channels of the queries (0), keys (1) or values (2) that a value head reads.
+    pub fn channels_of(&self, part: usize, head: usize) -> std::ops::Range<usize> {
+        let own = match (part, self.is_tiled) {
+            (2, _) => head,
+            (_, true) => head % self.key_heads,
+            (_, false) => head / (self.heads / self.key_heads),
+        };
+        let first = (part * self.key_heads + own) * self.head_dim;
+        first..first + self.head_dim
+    }
+
+    /// Numbers that a layer keeps for a sequence, laid out as [`StudentSpec::state_values`] says.
+    pub fn state_values(&self) -> usize {
+        self.heads * self.head_dim * (self.head_dim + 3 * (self.taps - 1))
     }
 }
 

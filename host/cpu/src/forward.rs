@@ -8,10 +8,11 @@ use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
 use crate::batch::{BatchToken, outputs_of};
-use crate::cache::Pages;
+use crate::cache::{Pages, States};
 use crate::device::Device;
 use crate::hooks::HookRunner;
-use crate::ops::{Rotation, add_scaled, gather};
+use crate::ops::{Rotation, add_scaled, gather, sigmoid};
+use crate::recurrence;
 use crate::student::{LayerInput, Student};
 use crate::taps::TapRunner;
 
@@ -19,8 +20,9 @@ use crate::taps::TapRunner;
 pub(crate) struct Decoder {
     pub device: Device,
     attention: Box<dyn Attention>,
-    /// A student keeps its caches here instead.
+    /// A student keeps its factors here instead.
     student: Option<Student>,
+    states: States,
     weights: Weights,
     head: Linear,
 }
@@ -43,7 +45,8 @@ impl Decoder {
         let attention = attention::empty(&weights.spec, device.precision);
         let weight = weights.head.as_ref().unwrap_or(&weights.embedding).clone();
         let student = weights.spec.student.map(|sizes| Student::new(&weights.spec, sizes));
-        Self { device, attention, student, weights, head: Linear { weight, bias: None } }
+        let states = States::new(&weights.spec);
+        Self { device, attention, student, states, weights, head: Linear { weight, bias: None } }
     }
 
     /// Bytes in one cached number.
@@ -53,6 +56,9 @@ impl Decoder {
 
     /// One of the pools, and the device to work on it with.
     pub fn pages(&mut self, kind: CacheKind) -> (&mut dyn Pages, &Device) {
+        if kind == CacheKind::State {
+            return (&mut self.states, &self.device);
+        }
         match &mut self.student {
             Some(student) => (student.pages(kind), &self.device),
             None => (self.attention.pages(kind), &self.device),
@@ -76,6 +82,7 @@ impl Decoder {
             Some(student) => student.allocate(spec, batch),
             None => self.attention.allocate(spec, batch),
         }
+        self.states.allocate(batch);
         let mut hooks = HookRunner::new(device, spec, options);
         hooks.synthesise(batch, self.attention.as_mut());
 
@@ -94,10 +101,12 @@ impl Decoder {
             let slides = spec.layers[index] == CacheKind::Window;
             let rotation = window_rotation.as_ref().filter(|_| slides).unwrap_or(&usual_rotation);
             let sinks = layer.sinks.as_deref();
-            let mut attended = match (&layer.mixer, &mut self.student) {
-                (Mixer::Attention(projections), None) => {
+            let mut attended = match (&layer.mixer, &mut self.student, spec.delta) {
+                (Mixer::Attention(projections), None, _) => {
                     let [mut queries, mut keys, values] =
                         device.project(&input, projections.each_ref());
+                    let gates =
+                        spec.attention_gate.then(|| take_gates(&mut queries, spec.head_dim));
                     if let Some([query_norm, key_norm]) = &layer.head_norms {
                         queries = device.rms_norm(&queries, query_norm, spec.norm_eps);
                         keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
@@ -106,10 +115,17 @@ impl Decoder {
                     device.rotate(&mut keys, spec.kv_heads, spec.head_dim, rotation);
                     grow_queries(spec, &tokens, &mut queries);
                     let heads = Heads { layer: index, queries, keys, values, sinks };
-                    self.attention.attend(device, spec, batch, heads)
+                    let mut attended = self.attention.attend(device, spec, batch, heads);
+                    for (value, &gate) in attended.iter_mut().zip(gates.iter().flatten()) {
+                        *value *= sigmoid(gate);
+                    }
+                    attended
                 }
-                (Mixer::Tpa(tpa), Some(student)) => student.tpa(call, tpa, sinks, rotation),
-                (Mixer::Kda(kda), Some(student)) => student.kda(call, kda)?,
+                (Mixer::Tpa(tpa), Some(student), _) => student.tpa(call, tpa, sinks, rotation),
+                (Mixer::Kda(kda), Some(_), _) => recurrence::kda(call, kda, &mut self.states)?,
+                (Mixer::Delta(delta), None, Some(sizes)) => {
+                    recurrence::gated_delta(call, delta, sizes, &mut self.states)?
+                }
                 _ => {
                     return Err(BackendError::Unsupported(format!(
                         "layer {index} does not fit the model's description"
@@ -119,7 +135,7 @@ impl Decoder {
 
             // Once the last layer has its KV, only the tokens with an output or a tap matter.
             if index + 1 == depth && !taps.any(|point| point.layer == index) {
-                attended = outputs_of(&tokens, &attended, spec.heads * spec.head_dim);
+                attended = outputs_of(&tokens, &attended, layer.output.weight.cols());
                 hidden = outputs_of(&tokens, &hidden, width);
                 tokens.retain(BatchToken::has_output);
             }
@@ -168,6 +184,14 @@ impl Decoder {
     fn feed_forward(&self, layer: &Layer, input: Vec<f32>, hidden: &mut [f32]) {
         let spec = &self.weights.spec;
         let width = spec.hidden_size;
+        if let Some(shared) = &layer.shared_expert {
+            let [logits] = self.device.project(&input, [&shared.share]);
+            let updates = self.expert(&shared.expert, input.clone());
+            let tokens = hidden.chunks_exact_mut(width).zip(updates.chunks_exact(width));
+            for ((token, update), logit) in tokens.zip(logits) {
+                add_scaled(token, update, sigmoid(logit));
+            }
+        }
         let Some(router) = &layer.router else {
             add_scaled(hidden, &self.expert(&layer.experts[0], input), 1.0);
             return;
@@ -196,6 +220,14 @@ impl Decoder {
         let [output] = self.device.project(&gated, [&expert.down]);
         output
     }
+}
+
+/// Leaves the queries of `[tokens, heads, 2, head_dim]`, and returns their gates.
+fn take_gates(projected: &mut Vec<f32>, head_dim: usize) -> Vec<f32> {
+    let halves = projected.len() / head_dim;
+    let gates = gather(projected, head_dim, (1..halves).step_by(2));
+    *projected = gather(projected, head_dim, (0..halves).step_by(2));
+    gates
 }
 
 /// Applies [`ModelSpec::query_growth`] to `[tokens, heads * head_dim]`.

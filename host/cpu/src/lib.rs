@@ -17,6 +17,7 @@ mod hooks;
 mod logits;
 mod matmul;
 mod ops;
+mod recurrence;
 mod sample;
 mod simd;
 mod student;

@@ -29,6 +29,10 @@ pub(crate) fn add_scaled(out: &mut [f32], values: &[f32], scale: f32) {
     }
 }
 
+pub(crate) fn sigmoid(logit: f32) -> f32 {
+    1.0 / (1.0 + (-logit).exp())
+}
+
 /// The Euclidean length.
 pub(crate) fn norm(values: &[f32]) -> f64 {
     // Separate sums let the compiler use vectors.

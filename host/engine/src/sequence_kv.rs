@@ -85,7 +85,7 @@ fn pool_tokens(info: &BackendInfo) -> Option<usize> {
 }
 
 /// A text that is being encoded after the computed tokens, in the sequence's own pages. Those are
-/// overwritten afterwards, as after a rewind, so the window state needs no copy.
+/// overwritten afterwards, as after a rewind, so neither window nor state needs a copy.
 struct Encoding {
     done: usize,
     /// Where the finished entries are copied to.
@@ -292,7 +292,8 @@ impl SequenceKv {
         }
         let (done, computed) = (self.encoding.as_ref()?.done, self.num_computed_tokens);
         let end = cache.extend(&mut self.table, computed + text.tokens.len().min(done + most));
-        Some(done..end.checked_sub(computed)?).filter(|range| !range.is_empty())
+        let range = Some(done..end.checked_sub(computed)?).filter(|range| !range.is_empty())?;
+        cache.extend_text_states(&mut self.table, computed, range.clone()).then_some(range)
     }
 
     /// Notes that a text is encoded up to `done`. True once all of it is, and is virtual KV. Before

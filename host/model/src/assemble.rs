@@ -1,10 +1,10 @@
 //! Builds [`Weights`] from named tensors, for every family and both formats.
 
-use ws_core::{CacheKind, Family, FeedForward, ModelSpec, Result};
+use ws_core::{CacheKind, DeltaSpec, Family, FeedForward, ModelSpec, Result};
 
 use crate::names::{Experts, TensorNames};
 use crate::tensors::Tensors;
-use crate::{Expert, Layer, Linear, Mixer, Weights, student};
+use crate::{Delta, Expert, Layer, Linear, Mixer, SharedExpert, Weights, student};
 
 /// A validated spec, and the optional tensors that it requires. Other optional tensors are used if
 /// they are present.
@@ -75,16 +75,29 @@ impl LayerReader<'_> {
         let (spec, names) = (self.spec, self.names);
         let hidden = spec.hidden_size;
         let attention_norm = self.vector(names.attention_norm, hidden)?;
-        let mixer = match spec.student {
-            Some(sizes) => student::read_mixer(spec, sizes, self.index, self.tensors)?,
-            None => Mixer::Attention(Box::new(self.query_key_value(needs_attention_bias)?)),
+        let delta = spec.delta.filter(|_| spec.layers[self.index] == CacheKind::State);
+        let mixer = match (spec.student, delta) {
+            (Some(sizes), _) => student::read_mixer(spec, sizes, self.index, self.tensors)?,
+            (None, Some(sizes)) => Mixer::Delta(Box::new(self.delta(sizes)?)),
+            (None, None) => Mixer::Attention(Box::new(self.query_key_value(needs_attention_bias)?)),
         };
-        let output = self.linear(names.output, &[hidden, spec.heads * spec.head_dim], false)?;
+        let (output, mixed) = match delta {
+            Some(sizes) => (names.delta.output, sizes.heads * sizes.head_dim),
+            None => (names.output, spec.heads * spec.head_dim),
+        };
+        let output = self.linear(output, &[hidden, mixed], false)?;
+        let has_head_norms = spec.head_norms && delta.is_none();
         let head_norms =
-            spec.head_norms.then(|| self.norms(names.head_norms, spec.head_dim)).transpose()?;
+            has_head_norms.then(|| self.norms(names.head_norms, spec.head_dim)).transpose()?;
         let post_norms =
             spec.post_norms.then(|| self.norms(names.post_norms, hidden)).transpose()?;
-        let dense_norm = if spec.post_norms { names.norm_between } else { names.dense_norm };
+        let dense_norm = if spec.post_norms {
+            names.norm_between
+        } else if spec.delta.is_some() {
+            names.routed_norm
+        } else {
+            names.dense_norm
+        };
         let has_sinks =
             spec.family == Family::GptOss && spec.layers[self.index] != CacheKind::State;
         let sinks = has_sinks.then(|| self.vector(names.sinks, spec.heads)).transpose()?;
@@ -97,12 +110,14 @@ impl LayerReader<'_> {
             FeedForward::Experts => (
                 self.vector(dense_norm, hidden)?,
                 Some(self.linear(names.unbiased_router, &[spec.experts, hidden], false)?),
-                self.routed_experts(names.unbiased_experts, false)?,
+                self.unbiased_experts()?,
             ),
             FeedForward::Dense | FeedForward::Fused => {
                 (self.vector(dense_norm, hidden)?, None, vec![self.dense_expert()?])
             }
         };
+        let shared_expert =
+            (spec.shared_expert_size > 0).then(|| self.shared_expert()).transpose()?;
         Ok(Layer {
             attention_norm,
             mixer,
@@ -113,7 +128,99 @@ impl LayerReader<'_> {
             expert_norm,
             router,
             experts,
+            shared_expert,
         })
+    }
+
+    fn delta(&mut self, sizes: DeltaSpec) -> Result<Delta> {
+        let names = &self.names.delta;
+        let DeltaSpec { heads, head_dim, taps, .. } = sizes;
+        let [mixed, gate, strength, forget] = names.inputs;
+        let [wide, narrow] = names.joined_inputs.map_or([None; 2], |pair| pair.map(Some));
+        let [mixed, gate] = self.pair([mixed, gate], wide, [sizes.channels(), heads * head_dim])?;
+        let [strength, forget] = self.pair([strength, forget], narrow, [heads; 2])?;
+
+        let mut shape = vec![sizes.channels()];
+        shape.extend(names.convolution_axes);
+        shape.push(taps);
+        let name = self.name(names.convolution, "");
+        let stored = self.tensors.vector(&name, &shape)?;
+        let mut convolution = Vec::new();
+        for part in 0..3 {
+            for head in 0..heads {
+                let own = sizes.channels_of(part, head);
+                convolution.extend_from_slice(&stored[own.start * taps..own.end * taps]);
+            }
+        }
+
+        let rates: Vec<f32> =
+            self.vector(names.rates, heads)?.into_iter().map(names.rate).collect();
+        if let Some(rate) = rates.iter().find(|rate| !rate.is_finite() || **rate < 0.0) {
+            let name = self.name(names.rates, "");
+            let cause = format!(
+                "tensor `{name}` should give finite rates of decay from 0 up, found {rate}"
+            );
+            return Err(self.tensors.invalid(cause));
+        }
+        Ok(Delta {
+            inputs: [mixed, gate, strength, forget],
+            convolution,
+            rates,
+            forget_bias: self.vector(names.forget_bias, heads)?,
+            norm: self.vector(names.norm, head_dim)?,
+        })
+    }
+
+    /// Two projections of the layer's input, which the checkpoint may hold as one.
+    fn pair(
+        &mut self,
+        stems: [&str; 2],
+        joined: Option<&str>,
+        [first, second]: [usize; 2],
+    ) -> Result<[Linear; 2]> {
+        let hidden = self.spec.hidden_size;
+        if let Some(stem) = joined
+            && self.tensors.contains(&self.name(stem, ".weight"))
+        {
+            let both = self.linear(stem, &[first + second, hidden], false)?;
+            return Ok([both.select(0, first, 1), both.select(first, second, 1)]);
+        }
+        Ok([
+            self.linear(stems[0], &[first, hidden], false)?,
+            self.linear(stems[1], &[second, hidden], false)?,
+        ])
+    }
+
+    fn shared_expert(&mut self) -> Result<SharedExpert> {
+        let (hidden, inner) = (self.spec.hidden_size, self.spec.shared_expert_size);
+        let [gate, up, down, share] = self.names.shared_expert;
+        let expert = Expert {
+            gate: self.linear(gate, &[inner, hidden], false)?,
+            up: self.linear(up, &[inner, hidden], false)?,
+            down: self.linear(down, &[hidden, inner], false)?,
+        };
+        Ok(SharedExpert { expert, share: self.linear(share, &[1, hidden], false)? })
+    }
+
+    fn unbiased_experts(&mut self) -> Result<Vec<Expert>> {
+        let (spec, names) = (self.spec, self.names);
+        let [gate_up, down] = names.fused_experts.map(|stem| self.name(stem, ""));
+        if !self.tensors.contains(&gate_up) {
+            return self.routed_experts(names.unbiased_experts, false);
+        }
+        let (count, hidden, inner) = (spec.experts, spec.hidden_size, spec.intermediate_size);
+        let both = Linear {
+            weight: self.tensors.matrix(&gate_up, &[count, 2 * inner, hidden])?,
+            bias: None,
+        };
+        let downs =
+            Linear { weight: self.tensors.matrix(&down, &[count, hidden, inner])?, bias: None };
+        let expert = |index: usize| Expert {
+            gate: both.select(2 * index * inner, inner, 1),
+            up: both.select((2 * index + 1) * inner, inner, 1),
+            down: downs.select(index * hidden, hidden, 1),
+        };
+        Ok((0..count).map(expert).collect())
     }
 
     fn norms(&mut self, [first, second]: [&str; 2], len: usize) -> Result<[Vec<f32>; 2]> {
@@ -124,6 +231,7 @@ impl LayerReader<'_> {
         let (spec, names) = (self.spec, self.names);
         let hidden = spec.hidden_size;
         let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let q_dim = if spec.attention_gate { 2 * q_dim } else { q_dim };
         if self.tensors.contains(&self.name(names.fused_query_key_value, ".weight")) {
             let fused = self.linear(
                 names.fused_query_key_value,

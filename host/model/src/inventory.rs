@@ -21,7 +21,12 @@ impl QuantLabel {
 
 /// Every projection but the router.
 fn projections(layer: &Layer) -> impl Iterator<Item = &Linear> {
-    let experts = layer.experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+    let shared = layer.shared_expert.iter().map(|shared| &shared.expert);
+    let experts = layer
+        .experts
+        .iter()
+        .chain(shared)
+        .flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
     layer.mixer.inputs().into_iter().chain([&layer.output]).chain(experts)
 }
 
@@ -60,7 +65,8 @@ impl Weights {
         matrices.extend(self.head.as_mut());
         for layer in &mut self.layers {
             let attention = layer.mixer.inputs_mut().into_iter().chain([&mut layer.output]);
-            let experts = layer.experts.iter_mut();
+            let shared = layer.shared_expert.iter_mut().map(|shared| &mut shared.expert);
+            let experts = layer.experts.iter_mut().chain(shared);
             let experts =
                 experts.flat_map(|expert| [&mut expert.gate, &mut expert.up, &mut expert.down]);
             matrices.extend(attention.chain(experts).map(|linear| &mut linear.weight));

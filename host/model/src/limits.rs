@@ -10,6 +10,7 @@ pub(crate) const WIDTH: usize = 1 << 18;
 pub(crate) const HEADS: usize = 1 << 10;
 pub(crate) const HEAD_DIM: usize = 1 << 10;
 pub(crate) const EXPERTS: usize = 1 << 10;
+pub(crate) const TAPS: usize = 1 << 6;
 pub(crate) const CONTEXT: usize = 1 << 24;
 
 /// A count from 1 to `limit`. Without a default, it is required.
@@ -38,6 +39,8 @@ pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
     let mut numbers = frequencies.chain([&rope.scale]).chain(short).chain(growth);
     let cause = if !heads.is_multiple_of(kv_heads) {
         format!("{heads} attention heads do not divide among {kv_heads} KV heads")
+    } else if let Some(delta) = spec.delta.filter(|own| !own.heads.is_multiple_of(own.key_heads)) {
+        format!("{} value heads do not divide among {} key heads", delta.heads, delta.key_heads)
     } else if !head_dim.is_multiple_of(2) {
         format!("RoPE needs an even head size, found {head_dim}")
     } else if active_experts > experts {

@@ -31,6 +31,29 @@ pub(crate) struct TensorNames {
     pub(crate) experts: Experts,
     pub(crate) unbiased_router: &'static str,
     pub(crate) unbiased_experts: Experts,
+    /// Whole names that may replace `unbiased_experts`: each expert's gate rows and then its up
+    /// rows, `[experts, 2 * inner, hidden]`; and `[experts, hidden, inner]`.
+    pub(crate) fused_experts: [&'static str; 2],
+    /// Gate, up and down projections, and the one that gives its share.
+    pub(crate) shared_expert: [&'static str; 4],
+    pub(crate) delta: DeltaNames,
+}
+
+/// The tensors of a gated delta layer.
+pub(crate) struct DeltaNames {
+    /// In the order of [`crate::Delta::inputs`].
+    pub(crate) inputs: [&'static str; 4],
+    /// Pairs of `inputs` that may be stored as one projection.
+    pub(crate) joined_inputs: Option<[&'static str; 2]>,
+    pub(crate) convolution: &'static str,
+    /// The axes between the convolution's channels and its taps.
+    pub(crate) convolution_axes: &'static [usize],
+    pub(crate) rates: &'static str,
+    /// Turns a stored number into a rate.
+    pub(crate) rate: fn(f32) -> f32,
+    pub(crate) forget_bias: &'static str,
+    pub(crate) norm: &'static str,
+    pub(crate) output: &'static str,
 }
 
 /// The tensors that hold a layer's experts.
@@ -71,6 +94,19 @@ pub(crate) const GGUF: TensorNames = TensorNames {
     experts: GGUF_EXPERTS,
     unbiased_router: "ffn_gate_inp",
     unbiased_experts: GGUF_EXPERTS,
+    fused_experts: ["ffn_gate_up_exps.weight", "ffn_down_exps.weight"],
+    shared_expert: ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp", "ffn_gate_inp_shexp"],
+    delta: DeltaNames {
+        inputs: ["attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"],
+        joined_inputs: Some(["attn_qkv_gate", "ssm_beta_alpha"]),
+        convolution: "ssm_conv1d.weight",
+        convolution_axes: &[],
+        rates: "ssm_a",
+        rate: |negated| -negated,
+        forget_bias: "ssm_dt.bias",
+        norm: "ssm_norm.weight",
+        output: "ssm_out",
+    },
 };
 
 pub(crate) const HF: TensorNames = TensorNames {
@@ -101,5 +137,28 @@ pub(crate) const HF: TensorNames = TensorNames {
     unbiased_experts: Experts::Numbered {
         stem: "mlp.experts",
         parts: ["gate_proj", "up_proj", "down_proj"],
+    },
+    fused_experts: ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+    shared_expert: [
+        "mlp.shared_expert.gate_proj",
+        "mlp.shared_expert.up_proj",
+        "mlp.shared_expert.down_proj",
+        "mlp.shared_expert_gate",
+    ],
+    delta: DeltaNames {
+        inputs: [
+            "linear_attn.in_proj_qkv",
+            "linear_attn.in_proj_z",
+            "linear_attn.in_proj_b",
+            "linear_attn.in_proj_a",
+        ],
+        joined_inputs: None,
+        convolution: "linear_attn.conv1d.weight",
+        convolution_axes: &[1],
+        rates: "linear_attn.A_log",
+        rate: f32::exp,
+        forget_bias: "linear_attn.dt_bias",
+        norm: "linear_attn.norm.weight",
+        output: "linear_attn.out_proj",
     },
 };

@@ -36,12 +36,40 @@ pub struct Expert {
     pub down: Linear,
 }
 
-/// A layer's token mixer: attention, or what replaces it in a student.
+/// An expert that every token visits.
+#[derive(Clone, Debug)]
+pub struct SharedExpert {
+    /// Its width is [`ModelSpec::shared_expert_size`].
+    pub expert: Expert,
+    /// `[1, hidden]`. Its sigmoid multiplies the expert's result.
+    pub share: Linear,
+}
+
+/// A gated delta layer. `H` and `D` are the value heads and head size of [`ModelSpec::delta`].
+#[derive(Clone, Debug)]
+pub struct Delta {
+    /// Queries, keys and values together, `[channels, hidden]`; the output's gate,
+    /// `[H * D, hidden]`; then the strength of writing and that of forgetting, each `[H, hidden]`.
+    pub inputs: [Linear; 4],
+    /// `[3, H, D, taps]`, with a key head's repeated for each value head that reads it.
+    pub convolution: Vec<f32>,
+    /// `[H]`. A state decays by `exp(-rate * softplus(forget + bias))`.
+    pub rates: Vec<f32>,
+    /// `[H]`.
+    pub forget_bias: Vec<f32>,
+    /// `[D]`: the gains of each head's output.
+    pub norm: Vec<f32>,
+}
+
+/// A layer's token mixer: attention, or what replaces it.
 #[derive(Clone, Debug)]
 pub enum Mixer {
     /// The query projection, `[heads * head_dim, hidden]`, then those of keys and values,
-    /// `[kv_heads * head_dim, hidden]`.
+    /// `[kv_heads * head_dim, hidden]`. Under [`ModelSpec::attention_gate`], each head's query rows
+    /// are followed by as many for its gate.
     Attention(Box<[Linear; 3]>),
+    /// A gated delta layer.
+    Delta(Box<Delta>),
     /// A student's softmax layer.
     Tpa(Box<Tpa>),
     /// A student's recurrent layer.
@@ -53,6 +81,7 @@ impl Mixer {
     pub fn inputs(&self) -> Vec<&Linear> {
         match self {
             Self::Attention(projections) => projections.iter().collect(),
+            Self::Delta(delta) => delta.inputs.iter().collect(),
             Self::Tpa(tpa) => tpa.inputs().into(),
             Self::Kda(kda) => kda.inputs().into(),
         }
@@ -62,6 +91,7 @@ impl Mixer {
     pub fn inputs_mut(&mut self) -> Vec<&mut Linear> {
         match self {
             Self::Attention(projections) => projections.iter_mut().collect(),
+            Self::Delta(delta) => delta.inputs.iter_mut().collect(),
             Self::Tpa(tpa) => {
                 tpa.factors.iter_mut().flat_map(|pair| [&mut pair.heads, &mut pair.dims]).collect()
             }
@@ -78,13 +108,13 @@ impl Mixer {
 pub struct Layer {
     /// `[hidden]`.
     pub attention_norm: Vec<f32>,
-    /// Gives each token `[heads * head_dim]`, from itself and those before it.
+    /// Gives each token its heads' outputs, from itself and those before it.
     pub mixer: Mixer,
     /// `[head_dim]` for queries and for keys, under [`ModelSpec::head_norms`].
     pub head_norms: Option<[Vec<f32>; 2]>,
     /// `[hidden]` for attention's output and the experts', under [`ModelSpec::post_norms`].
     pub post_norms: Option<[Vec<f32>; 2]>,
-    /// `[hidden, heads * head_dim]`.
+    /// From the mixer's outputs to `[hidden]`.
     pub output: Linear,
     /// `[heads]`: an unscaled logit that joins each softmax and has no value.
     pub sinks: Option<Vec<f32>>,
@@ -94,6 +124,8 @@ pub struct Layer {
     pub router: Option<Linear>,
     /// A dense model has one. Within a layer, all experts' matrices of one role share a type.
     pub experts: Vec<Expert>,
+    /// Adds to the routed experts.
+    pub shared_expert: Option<SharedExpert>,
 }
 
 /// A decoder's weights, whose shapes have been checked against its spec.

@@ -36,6 +36,10 @@ const QWEN2_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const QWEN35_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
+    r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 /// How a token is produced, from `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -179,6 +183,7 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
         "gpt-4o" => words(O200K_WORDS),
         "tekken" => words(TEKKEN_WORDS),
         "qwen2" | "deepseek-r1-qwen" => words(QWEN2_WORDS),
+        "qwen35" => words(QWEN35_WORDS),
         "dbrx" => words(LLAMA3_WORDS),
         "smollm" => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
         "gpt-2" | "default" => vec![bytes(true)],
@@ -186,7 +191,7 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
         _ => {
             return Err(metadata.unsupported(
                 PRE,
-                "gpt-4o, smollm, qwen2, tekken, llama-bpe, dbrx, gpt-2 or default",
+                "gpt-4o, smollm, qwen2, qwen35, tekken, llama-bpe, dbrx, gpt-2 or default",
             ));
         }
     };

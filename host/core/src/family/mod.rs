@@ -24,6 +24,10 @@ pub enum Family {
     Qwen3,
     /// Qwen3's mixtures of experts.
     Qwen3Moe,
+    /// The dense models of Qwen3.5 and 3.6.
+    Qwen35,
+    /// Their mixtures of experts.
+    Qwen35Moe,
     /// Mistral and the first Ministral. GGUF calls them Llama.
     Mistral,
     /// Ministral 3.
@@ -59,12 +63,20 @@ pub struct Traits {
     pub gguf_pairing: Pairing,
     /// Whether RoPE may cover only the start of a head.
     pub partial_rotary: bool,
+    /// The default of `partial_rotary_factor`.
+    pub rotary_share: f64,
     /// Whether queries, keys and values have biases. None leaves it to `attention_bias`.
     pub attention_bias: Option<bool>,
     /// See [`crate::ModelSpec::head_norms`].
     pub head_norms: bool,
     /// See [`crate::ModelSpec::post_norms`].
     pub post_norms: bool,
+    /// See [`crate::ModelSpec::attention_gate`].
+    pub attention_gate: bool,
+    /// Whether gated delta layers replace attention in some layers.
+    pub delta_layers: bool,
+    /// Whether every token also visits a shared expert.
+    pub shared_expert: bool,
     /// What to add to a folder's norm weights to get their gains. GGUF stores the gains.
     pub gain_offset: f32,
     /// Whether embeddings are multiplied by the square root of their width.
@@ -129,6 +141,8 @@ impl Family {
         Self::Qwen2,
         Self::Qwen3,
         Self::Qwen3Moe,
+        Self::Qwen35,
+        Self::Qwen35Moe,
         Self::Mistral,
         Self::Ministral3,
         Self::Phi3,
@@ -143,6 +157,8 @@ impl Family {
             Self::Qwen2 => qwen::QWEN2,
             Self::Qwen3 => qwen::QWEN3,
             Self::Qwen3Moe => qwen::QWEN3_MOE,
+            Self::Qwen35 => qwen::QWEN35,
+            Self::Qwen35Moe => qwen::QWEN35_MOE,
             Self::Mistral => mistral::MISTRAL,
             Self::Ministral3 => mistral::MINISTRAL3,
             Self::Phi3 => phi::PHI3,

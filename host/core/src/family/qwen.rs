@@ -1,4 +1,4 @@
-//! Qwen2 and Qwen3.
+//! Qwen2, Qwen3 and Qwen3.5.
 
 use super::llama::LLAMA;
 use super::{FeedForward, Traits, Windows};
@@ -34,4 +34,29 @@ pub(super) const QWEN3_MOE: Traits = Traits {
     layer_types: false,
     feed_forward: FeedForward::Experts,
     ..QWEN3
+};
+
+pub(super) const QWEN35: Traits = Traits {
+    model_types: &["qwen3_5_text"],
+    multimodal_type: Some("qwen3_5"),
+    architecture: "qwen35",
+    sizes: &[("head_dim", 256)],
+    partial_rotary: true,
+    rotary_share: 0.25,
+    attention_gate: true,
+    delta_layers: true,
+    gain_offset: 1.0,
+    windows: Windows::Never,
+    window: None,
+    layer_types: false,
+    ..QWEN3
+};
+
+pub(super) const QWEN35_MOE: Traits = Traits {
+    model_types: &["qwen3_5_moe_text"],
+    multimodal_type: Some("qwen3_5_moe"),
+    architecture: "qwen35moe",
+    shared_expert: true,
+    feed_forward: FeedForward::Experts,
+    ..QWEN35
 };

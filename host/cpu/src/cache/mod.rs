@@ -1,6 +1,7 @@
 //! The two pools of KV pages. A page takes memory only once it is used.
 
 mod pages;
+mod states;
 
 use std::ops::Range;
 
@@ -9,6 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, PageId};
 
 pub(crate) use self::pages::{Pages, SynthesisedKv, foreign_page};
+pub(crate) use self::states::States;
 use crate::simd::{LANES, Simd};
 
 /// Numbers in a [`Line`].

@@ -50,7 +50,9 @@ pub(crate) fn step(info: &BackendInfo, batch: &[BatchEntry<'_>]) -> Result<(), B
     let mut end = None;
     for seq in batch {
         index("slot", seq.slot, info.options.max_sequences)?;
-        let carries_on = end == Some((seq.slot, seq.cache_index)) && info.spec.student.is_none();
+        let carries_on = end == Some((seq.slot, seq.cache_index))
+            && info.spec.student.is_none()
+            && info.spec.delta.is_none();
         require!(slots.insert(seq.slot) || carries_on, "two rows have slot {}", seq.slot);
         end = Some((seq.slot, seq.cache_index + seq.tokens.len()));
         contents(&info.spec, seq)?;

@@ -1,6 +1,5 @@
-//! A student's layers and their caches, which are F32 in either precision.
+//! A student's TPA layers and their caches, which are F32 in either precision.
 
-mod kda;
 mod tpa;
 
 use ws_core::{
@@ -23,14 +22,14 @@ pub(crate) struct LayerInput<'a> {
     pub input: &'a [f32],
 }
 
-/// The pools of factors and of states.
+/// The pools of factors.
 pub(crate) struct Student {
     sizes: StudentSpec,
     /// Indexed by [`CacheKind`].
-    pools: [Pool; 3],
+    pools: [Pool; 2],
 }
 
-/// A page is `[layers, layer_values]`. For TPA, a layer's part is an [`tpa::Entry`] for each token.
+/// A page is `[layers, layer_values]`. A layer's part is an [`tpa::Entry`] for each token.
 struct Pool {
     kind: CacheKind,
     layers: usize,
@@ -51,26 +50,19 @@ impl Student {
             entry: tpa::Entry::new(spec, sizes),
             pages: Vec::new(),
         };
-        Self { sizes, pools: CacheKind::ALL.map(pool) }
+        Self { sizes, pools: [CacheKind::Full, CacheKind::Window].map(pool) }
     }
 
     pub fn pages(&mut self, kind: CacheKind) -> &mut dyn Pages {
         &mut self.pools[kind as usize]
     }
 
-    /// Allocates the pages that a batch uses. Each batch entry's new state starts as its old one.
+    /// Allocates the pages that a batch uses.
     pub fn allocate(&mut self, spec: &ModelSpec, batch: &[BatchEntry<'_>]) {
         for pool in self.pools.iter_mut().filter(|pool| pool.layers > 0) {
             for seq in batch {
-                if pool.kind != CacheKind::State {
-                    for &page in &page_table(seq, pool.kind)[live_pages(spec, seq, pool.kind)] {
-                        pool.page(page);
-                    }
-                } else if let Some(state) = seq.state {
-                    match state.from {
-                        Some(from) => pool.copy(from, state.to),
-                        None => pool.page(state.to).fill(0.0),
-                    }
+                for &page in &page_table(seq, pool.kind)[live_pages(spec, seq, pool.kind)] {
+                    pool.page(page);
                 }
             }
         }
@@ -99,11 +91,8 @@ impl Pages for Pool {
     }
 
     fn rotate_keys(&mut self, _: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
-        // KDA's state does not depend on positions.
-        if self.kind != CacheKind::State {
-            let entry = self.entry;
-            pages.iter().for_each(|&page| entry.rotate_keys(self.page(page), rotation));
-        }
+        let entry = self.entry;
+        pages.iter().for_each(|&page| entry.rotate_keys(self.page(page), rotation));
     }
 
     fn spill(&mut self, page: PageId) -> SpilledPage {

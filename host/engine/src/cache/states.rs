@@ -1,8 +1,10 @@
-//! The states of a student's recurrent layers.
+//! The states of recurrent layers.
 //!
 //! A state cannot be truncated as KV can. So each step writes a new page, and a sequence keeps the
 //! state at every cache index that a rewind may return to. One that ends a whole page of tokens
 //! also serves the prefix cache.
+
+use std::ops::Range;
 
 use ws_core::{PAGE_TOKENS, PageId, StatePages};
 
@@ -46,6 +48,22 @@ impl KvCache {
         let undone = table.states.extract_if(.., |state| state.cache_index > computed);
         undone.for_each(|state| pool.release(state.page));
         pool.allocate().map(|page| table.states.push(State { cache_index: end, page })).is_some()
+    }
+
+    /// The same for a chunk of a text that is encoded after `computed` tokens. The state at
+    /// `computed` stays, and the sequence's next chunk goes on from it.
+    pub fn extend_text_states(
+        &mut self,
+        table: &mut PageTable,
+        computed: usize,
+        chunk: Range<usize>,
+    ) -> bool {
+        let Some(pool) = &mut self.state else { return true };
+        let start = computed + chunk.start;
+        let passed =
+            table.states.extract_if(.., |state| (computed + 1..start).contains(&state.cache_index));
+        passed.for_each(|state| pool.release(state.page));
+        self.extend_states(table, start, computed + chunk.end)
     }
 
     /// Offers other requests the states within the first `length` tokens, whose keys are known.

@@ -31,6 +31,7 @@ impl LayerWriter<'_> {
         self.vector(HF.attention_norm, &layer.attention_norm);
         match &layer.mixer {
             Mixer::Attention(projections) => self.attention(projections),
+            Mixer::Delta(_) => unreachable!("`obstacle` refuses gated delta layers"),
             Mixer::Tpa(tpa) => self.tpa(tpa),
             Mixer::Kda(kda) => self.kda(kda),
         }

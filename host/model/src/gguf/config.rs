@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use ws_core::files::Fields;
 use ws_core::{Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows};
 
+use super::delta;
 use super::rope::{query_growth, rope, window_rope};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
@@ -52,7 +53,7 @@ pub(super) fn model_config(
     };
     let layers = size(keys, "block_count", limits::LAYERS, None)?;
     let (rope, settings) = rope(keys, tensors, family, head_dim, context_length)?;
-    let spec = ModelSpec {
+    let mut spec = ModelSpec {
         family,
         vocab_size: vocab_size(metadata, tensors)?,
         hidden_size,
@@ -72,9 +73,19 @@ pub(super) fn model_config(
         post_norms: traits.post_norms,
         head_norms: traits.head_norms,
         query_growth: query_growth(keys)?,
+        attention_gate: traits.attention_gate,
+        shared_expert_size: if traits.shared_expert {
+            size(keys, "expert_shared_feed_forward_length", limits::WIDTH, None)?
+        } else {
+            0
+        },
+        delta: None,
         context_length,
         student: None,
     };
+    if traits.delta_layers {
+        delta::describe(keys, &mut spec, tensors)?;
+    }
     limits::check(&spec, metadata.file())?;
     let needs_attention_bias = traits.attention_bias == Some(true);
     // GGUF has no key for this, so Gemma 3 27B is known by its depth.

@@ -4,6 +4,7 @@ mod config;
 mod container;
 pub mod control_vector;
 mod cursor;
+mod delta;
 mod rope;
 mod split;
 

@@ -5,8 +5,8 @@ use ws_core::{
     Activation, CacheKind, Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows,
 };
 
-use super::multimodal;
 use super::rope::{query_growth, rope, window_rope};
+use super::{delta, multimodal};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::{export, student};
@@ -63,11 +63,20 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         post_norms: traits.post_norms,
         head_norms: traits.head_norms,
         query_growth: query_growth(config)?,
+        attention_gate: traits.attention_gate,
+        shared_expert_size: if traits.shared_expert {
+            size(config, "shared_expert_intermediate_size", limits::WIDTH, None)?
+        } else {
+            0
+        },
+        delta: None,
         context_length,
         student: None,
     };
     if is_student {
         student::describe(config, &mut spec)?;
+    } else if traits.delta_layers {
+        delta::describe(config, &mut spec)?;
     }
     limits::check(&spec, config.file())?;
     if is_student && let Some(feature) = export::obstacle(&spec) {
@@ -138,7 +147,9 @@ fn feed_forward(config: &Fields, family: Family) -> Result<(usize, usize, usize)
             ))
         }
         FeedForward::Experts => {
-            if config.get::<bool>("norm_topk_prob")? != Some(true) {
+            // Qwen3.5 always normalises, and has no such key.
+            if !family.traits().shared_expert && config.get::<bool>("norm_topk_prob")? != Some(true)
+            {
                 return Err(config.unsupported("norm_topk_prob", "true"));
             }
             if config.get::<usize>("decoder_sparse_step")?.is_some_and(|step| step != 1) {

@@ -1,6 +1,7 @@
 //! Reading a Hugging Face folder.
 
 mod config;
+mod delta;
 mod fp8;
 mod multimodal;
 mod rope;
@@ -31,6 +32,11 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     }
     if multimodal::text_config(&config)?.is_some() {
         tensors.rename(multimodal::text_name)?;
+    }
+    if model_config.spec.delta.is_some() {
+        // These predict further tokens, and transformers ignores them too.
+        let is_spare = |name: &str| name.trim_start_matches("model.").starts_with("mtp.");
+        tensors.rename(|name| (!is_spare(name)).then(|| name.to_owned()))?;
     }
     let weights = assemble(model_config, &names::HF, tensors)?;
     let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;

@@ -4,7 +4,7 @@ use ws_core::files::Fields;
 use ws_core::{Family, Result};
 
 /// What the tensors that serve images begin with.
-const VISION: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
+const VISION: [&str; 3] = ["visual.", "vision_tower.", "multi_modal_projector."];
 
 /// The language model's configuration, if the folder is multimodal.
 pub(super) fn text_config(config: &Fields) -> Result<Option<Fields>> {

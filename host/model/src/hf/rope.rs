@@ -16,7 +16,8 @@ pub(super) fn rope(
     context: usize,
 ) -> Result<Rope> {
     let block = rope_block(config)?;
-    let (mut theta, mut rotary) = (family.default_rope_theta(), head_dim);
+    let usual_rotary = ((family.traits().rotary_share * head_dim as f64) as usize).max(2);
+    let (mut theta, mut rotary) = (family.default_rope_theta(), usual_rotary);
     for fields in [config].into_iter().chain(&block) {
         theta = fields.positive("rope_theta", Some(theta))?;
         rotary = rotary_dims(fields, family, head_dim)?.unwrap_or(rotary);

@@ -61,6 +61,9 @@ pub fn gpt_oss_20b(layers: usize, experts: usize) -> ModelSpec {
         post_norms: false,
         head_norms: false,
         query_growth: None,
+        attention_gate: false,
+        shared_expert_size: 0,
+        delta: None,
         context_length: 131_072,
         student: None,
     }
@@ -179,6 +182,7 @@ impl Generator {
             expert_norm: self.vector(hidden, 1.0, 0.2),
             router: (gpt_oss || spec.experts > 1)
                 .then(|| self.linear(DType::F32, spec.experts, hidden, gpt_oss)),
+            shared_expert: None,
             experts: (0..spec.experts)
                 .map(|_| Expert {
                     gate: self.linear(recipe.experts, inner, hidden, gpt_oss),

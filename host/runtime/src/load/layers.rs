@@ -17,8 +17,9 @@ pub fn hooked_layers(spec: &ModelSpec, hooks: &HooksConfig) -> Result<Vec<usize>
     let chosen = existing("hooks.layers", chosen, spec.layers.len())?;
     match chosen.iter().copied().find(|layer| !fit.contains(layer)) {
         Some(layer) if !hooks.allow_sliding => bail!(
-            "hooks.layers: layer {layer} has a sliding window; pick from the full-attention \
-             layers {fit:?}, or set hooks.allow_sliding"
+            "hooks.layers: layer {layer} {}; pick from the full-attention layers {fit:?}, or set \
+             hooks.allow_sliding",
+            shortcoming(spec, layer)
         ),
         _ => Ok(chosen),
     }
@@ -43,8 +44,8 @@ pub fn recall_layers(spec: &ModelSpec, recall: &RecallConfig) -> Result<Vec<usiz
         (None, _) => Ok(chosen),
         (Some(_), Some(reason)) => bail!("recall.layers: {reason}"),
         (Some(layer), None) => bail!(
-            "recall.layers: layer {layer} has a sliding window; pick from the full-attention \
-             layers {full:?}"
+            "recall.layers: layer {layer} {}; pick from the full-attention layers {full:?}",
+            shortcoming(spec, layer)
         ),
     }
 }
@@ -57,6 +58,11 @@ pub fn no_virtual_kv(spec: &ModelSpec) -> Option<&'static str> {
         }
         false => "virtual KV needs a full-attention layer, and this model has none",
     })
+}
+
+/// What keeps a layer from taking virtual KV, in a model where others do.
+fn shortcoming(spec: &ModelSpec, layer: usize) -> &'static str {
+    if spec.layers[layer] == CacheKind::State { "is recurrent" } else { "has a sliding window" }
 }
 
 fn full_layers(spec: &ModelSpec) -> Vec<usize> {
