@@ -5,6 +5,7 @@ import shutil
 from functools import cache
 
 import pytest
+from safetensors.torch import save_file
 from scoring import EXACT, EXACT_TOLERANCE, assert_close, assert_deterministic, assert_matches, random_prompt
 from tokenizers import Tokenizer
 
@@ -57,6 +58,13 @@ def test_a_context_within_the_window_lets_every_layer_take_virtual_kv(serve, mod
     settings = EXACT | {"model.context_length": families.WINDOW, "recall.layers": [0, 1]}
     server = serve(models / "phi3_windowed", settings)
     assert_matches(server, source("phi3_windowed").model, random_prompt(36), generate=10)
+
+
+def test_experts_that_a_folder_stacks_in_two_tensors_match(serve, models, tmp_path):
+    folder, model = shutil.copytree(models / "qwen35_moe", tmp_path / "stacked"), source("qwen35_moe").model
+    assert "model.layers.0.mlp.experts.gate_up_proj" in model.state_dict()
+    save_file(model.state_dict(), folder / "model.safetensors")
+    assert_matches(serve(folder, EXACT), model, random_prompt(40))
 
 
 def test_delta_layers_give_the_same_bits_in_a_batch_in_small_steps_and_from_the_prefix_cache(serve, models):
