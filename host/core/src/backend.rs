@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKind, Encoder, ModelSpec, PoolSizes, Tap, Token, Workspace};
+use crate::{CacheKind, Encoder, Lora, ModelSpec, PoolSizes, Tap, Token, Workspace};
 
 /// Tokens in a KV page. A page holds those tokens for every layer of its [`CacheKind`]; a page of
 /// [`CacheKind::State`] holds those layers' states at one cache index instead.
@@ -22,6 +22,11 @@ pub type Steering = Vec<Option<Arc<[f32]>>>;
 pub trait Backend: Send {
     /// The model, the options and the pools. They never change.
     fn info(&self) -> &BackendInfo;
+
+    /// Whether it applies [`BatchEntry::lora`]. If not, it refuses a batch that has one.
+    fn applies_loras(&self) -> bool {
+        false
+    }
 
     /// Begins a step with a forward pass over the batch. A GPU is still at work when this returns.
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError>;
@@ -147,6 +152,8 @@ pub struct BatchEntry<'a> {
     /// Below [`BackendOptions::max_sequences`], a sequence's own, and stable while it
     /// runs. A backend may keep its copy of an `Arc` here for as long as the pointer is the same.
     pub slot: usize,
+    /// Updates the model's matrices for all of `tokens`. It was fitted to this backend's model.
+    pub lora: Option<&'a Arc<Lora>>,
     /// At least one token.
     pub tokens: &'a [Token],
     /// The first token's index in the KV cache. The tokens before it are already computed.

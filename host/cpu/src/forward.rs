@@ -1,8 +1,8 @@
 //! The forward pass: the same for every model family, over all the tokens of a step at once.
 
 use ws_core::{
-    BackendError, BackendOptions, BatchEntry, CacheKind, ModelSpec, Point, Site, WorkspaceOutput,
-    step_depth,
+    BackendError, BackendOptions, BatchEntry, CacheKind, LoraTarget, ModelSpec, Point, Site,
+    WorkspaceOutput, step_depth,
 };
 use ws_model::{Expert, Layer, Linear, Mixer, Weights};
 
@@ -11,6 +11,7 @@ use crate::batch::{BatchToken, outputs_of};
 use crate::cache::Pages;
 use crate::device::Device;
 use crate::hooks::HookRunner;
+use crate::lora::LayerLoras;
 use crate::ops::{Rotation, add_scaled, gather};
 use crate::student::{LayerInput, Student};
 use crate::taps::TapRunner;
@@ -96,8 +97,12 @@ impl Decoder {
             let sinks = layer.sinks.as_deref();
             let mut attended = match (&layer.mixer, &mut self.student) {
                 (Mixer::Attention(projections), None) => {
-                    let [mut queries, mut keys, values] =
+                    let [mut queries, mut keys, mut values] =
                         device.project(&input, projections.each_ref());
+                    let loras = LayerLoras { device, tokens: &tokens, layer: index };
+                    loras.add(LoraTarget::Query, &input, &mut queries);
+                    loras.add(LoraTarget::Key, &input, &mut keys);
+                    loras.add(LoraTarget::Value, &input, &mut values);
                     if let Some([query_norm, key_norm]) = &layer.head_norms {
                         queries = device.rms_norm(&queries, query_norm, spec.norm_eps);
                         keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
@@ -124,6 +129,8 @@ impl Decoder {
                 tokens.retain(BatchToken::has_output);
             }
             let [mut update] = device.project(&attended, [&layer.output]);
+            let loras = LayerLoras { device, tokens: &tokens, layer: index };
+            loras.add(LoraTarget::Output, &attended, &mut update);
             if let Some([gains, _]) = &layer.post_norms {
                 update = device.rms_norm(&update, gains, spec.norm_eps);
             }
@@ -137,14 +144,14 @@ impl Decoder {
             let input = device.rms_norm(&hidden, &layer.expert_norm, spec.norm_eps);
             if spec.post_norms || taps.any(|point| point == at(Site::MlpOut)) {
                 let mut update = vec![0.0; hidden.len()];
-                self.feed_forward(layer, input, &mut update);
+                self.feed_forward(layer, &loras, input, &mut update);
                 if let Some([_, gains]) = &layer.post_norms {
                     update = device.rms_norm(&update, gains, spec.norm_eps);
                 }
                 taps.run(at(Site::MlpOut), &mut update);
                 add_scaled(&mut hidden, &update, 1.0);
             } else {
-                self.feed_forward(layer, input, &mut hidden);
+                self.feed_forward(layer, &loras, input, &mut hidden);
             }
             taps.run(at(Site::ResidPost), &mut hidden);
         }
@@ -165,11 +172,17 @@ impl Decoder {
     }
 
     /// Adds a layer's experts to `hidden`. Each expert runs once, on the tokens that chose it.
-    fn feed_forward(&self, layer: &Layer, input: Vec<f32>, hidden: &mut [f32]) {
+    fn feed_forward(
+        &self,
+        layer: &Layer,
+        loras: &LayerLoras<'_>,
+        input: Vec<f32>,
+        hidden: &mut [f32],
+    ) {
         let spec = &self.weights.spec;
         let width = spec.hidden_size;
         let Some(router) = &layer.router else {
-            add_scaled(hidden, &self.expert(&layer.experts[0], input), 1.0);
+            add_scaled(hidden, &self.dense(&layer.experts[0], loras, input), 1.0);
             return;
         };
 
@@ -187,6 +200,24 @@ impl Decoder {
                 add_scaled(&mut hidden[token * width..][..width], update, share);
             }
         }
+    }
+
+    /// The only expert of a layer that has no router.
+    fn dense(&self, expert: &Expert, loras: &LayerLoras<'_>, input: Vec<f32>) -> Vec<f32> {
+        let (activation, linears) = (self.weights.spec.activation, [&expert.gate, &expert.up]);
+        let gated = if loras.touch(LoraTarget::Gate) || loras.touch(LoraTarget::Up) {
+            let [mut gate, mut up] = self.device.project(&input, linears);
+            loras.add(LoraTarget::Gate, &input, &mut gate);
+            loras.add(LoraTarget::Up, &input, &mut up);
+            self.device.activate(activation, &mut gate, &up);
+            gate
+        } else {
+            self.device.project_gated(&input, linears, activation)
+        };
+        drop(input);
+        let [mut output] = self.device.project(&gated, [&expert.down]);
+        loras.add(LoraTarget::Down, &gated, &mut output);
+        output
     }
 
     fn expert(&self, expert: &Expert, input: Vec<f32>) -> Vec<f32> {

@@ -15,6 +15,7 @@ mod device;
 mod forward;
 mod hooks;
 mod logits;
+mod lora;
 mod matmul;
 mod ops;
 mod sample;

@@ -75,6 +75,9 @@ impl Backend for CudaBackend {
     }
 
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<()> {
+        if batch.iter().any(|entry| entry.lora.is_some()) {
+            return Err(BackendError::Unsupported("CUDA cannot apply a LoRA".into()));
+        }
         let hosted = self.info.options.workspace.as_deref().filter(|_| self.host_outputs.is_some());
         if let Some(workspace) = hosted {
             host_workspace::send_projections(workspace, batch, &self.shards)?;

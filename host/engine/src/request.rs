@@ -1,10 +1,11 @@
 //! What the engine is asked to generate.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use ws_core::Token;
 use ws_core::policy::{Constraint, Memory};
 use ws_core::reply::OutputParser;
+use ws_core::{Lora, Token};
 
 use crate::{ControlHandle, Gate, Link, Overflow, Search};
 
@@ -79,6 +80,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// Requests share cached prefixes only within one scope, such as a tenant's name.
     pub cache_scope: String,
+    /// Applied to every token, recalled ones too. KV is shared only within one version of it.
+    pub lora: Option<Arc<Lora>>,
     /// They run in this order at every step.
     pub controllers: Vec<Link>,
     /// Branches the reply. Each branch gets its own copy of the controllers and the gate.
@@ -113,6 +116,7 @@ impl Request {
             top_logprobs: 0,
             score_prompt: false,
             cache_scope: String::new(),
+            lora: None,
             controllers: Vec::new(),
             search: None,
             gate: None,
@@ -123,6 +127,11 @@ impl Request {
         }
     }
 
+    /// Its LoRA's id, or 0 for none.
+    pub(crate) fn lora_id(&self) -> u64 {
+        self.lora.as_deref().map_or(0, Lora::id)
+    }
+
     /// Whether the two prompts have the same KV, given the same recalled text.
     pub(crate) fn has_prompt_of(&self, other: &Self) -> bool {
         let layout = |request: &Self| {
@@ -131,6 +140,7 @@ impl Request {
         };
         !(self.score_prompt || other.score_prompt)
             && (&self.cache_scope, &self.prompt) == (&other.cache_scope, &other.prompt)
+            && self.lora_id() == other.lora_id()
             && layout(self) == layout(other)
     }
 }

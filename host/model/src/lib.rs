@@ -30,6 +30,7 @@ pub use blocks::low_bit;
 pub use checkpoint::{Checkpoint, LoadOptions};
 pub use dtype::DType;
 pub use gguf::{control_vector, read_gguf_tensor};
+pub use hf::lora;
 pub use matrix::Matrix;
 pub use sampling::SamplingDefaults;
 pub use weights::*;

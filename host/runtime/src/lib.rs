@@ -8,8 +8,10 @@ mod args;
 pub mod config;
 pub mod load;
 pub mod logging;
+mod loras;
 pub mod recall;
 pub mod request;
 
 pub use args::{ConfigArgs, ModelArgs};
 pub use load::Runtime;
+pub use loras::Loras;

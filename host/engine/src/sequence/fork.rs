@@ -59,6 +59,7 @@ impl Sequence {
             outbox: self.outbox.clone(),
             guests: self.guests.fork(&control)?,
             control,
+            lora: self.lora.clone(),
             sampler: self.sampler.fork(),
             steering: self.steering.clone(),
             taps: self.taps.clone(),

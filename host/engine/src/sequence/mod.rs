@@ -14,8 +14,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use ws_core::Token;
 use ws_core::reply::{OutputParser, Parsed};
+use ws_core::{Lora, Token};
 
 use self::lookahead::Lookahead;
 use self::outbox::Outbox;
@@ -59,6 +59,7 @@ pub(crate) struct Sequence {
     pub has_followers: bool,
     control: ControlHandle,
     guests: Guests,
+    lora: Option<Arc<Lora>>,
     sampler: Sampler,
     steering: SteeringLog,
     taps: SequenceTaps,
@@ -101,7 +102,8 @@ impl Sequence {
     ) -> (Self, Option<Search>) {
         let lookahead = Lookahead::new(&mut request, options);
         let sampler = Sampler::new(&mut request);
-        let Request { prompt, cache_scope, recall_at, control, gate, controllers, .. } = request;
+        let cache_scope = format!("{}\n{}", request.lora_id(), request.cache_scope);
+        let Request { prompt, recall_at, control, gate, controllers, .. } = request;
         let hooks = control.hooks();
         let adapter = control.workspace().and_then(|workspace| workspace.adapter.as_ref());
         let can_append = hooks.kv_append && control.info().spec.has_virtual_kv();
@@ -132,6 +134,7 @@ impl Sequence {
             is_stopped_by_guard: false,
             has_followers: false,
             guests: Guests { gate, controllers },
+            lora: request.lora,
             sampler,
             control,
             steering: SteeringLog::default(),

@@ -194,6 +194,7 @@ impl Sequence {
         let (kv, start) = (&self.kv, chunk.range.start);
         let shared = BatchEntry {
             slot: chunk.slot,
+            lora: self.lora.as_ref(),
             full_pages: &kv.table.full,
             window_pages: &kv.table.window,
             state: kv.table.state_pages(),

@@ -60,6 +60,7 @@ impl OwnedEntry {
         BatchEntry {
             slot: self.slot,
             tokens: &self.tokens[..length],
+            lora: None,
             cache_index: self.cache_index,
             // Odd sequences get large positions, at which RoPE needs its full precision.
             position: self.cache_index + self.slot % 2 * 100_000,

@@ -2,6 +2,7 @@
 
 mod config;
 mod fp8;
+pub mod lora;
 mod multimodal;
 mod rope;
 mod shards;

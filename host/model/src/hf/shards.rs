@@ -14,13 +14,14 @@ use crate::tensors::{Encoding, Tensor, Tensors};
 pub(super) fn read(folder: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::new(folder.display());
     for name in weight_files(folder)? {
-        read_file(&folder.join(name), &mut tensors)?;
+        let path = folder.join(name);
+        parse(&path, Bytes::map(&path)?, &mut tensors)?;
     }
     Ok(tensors)
 }
 
-fn read_file(path: &Path, tensors: &mut Tensors) -> Result<()> {
-    let bytes = Bytes::map(path)?;
+/// Adds the tensors in one file's bytes.
+pub(super) fn parse(path: &Path, bytes: Bytes, tensors: &mut Tensors) -> Result<()> {
     let file: Arc<str> = path.display().to_string().into();
     let (header_len, metadata) = SafeTensors::read_metadata(&bytes)
         .map_err(|cause| Error::invalid(&file, explain(&cause, &bytes)))?;

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Config, keys};
 
-/// The keys and sections that are read once, at start.
+/// The keys and sections that are read once, at start. `model.loras` is the one exception.
 const NEED_RESTART: &[&str] = &[
     "model",
     "hooks.enabled",
@@ -60,7 +60,8 @@ impl Config {
             if section.is_some_and(|map| !map.is_empty()) || keys::get(&settings, &key) == value {
                 continue;
             }
-            if NEED_RESTART.iter().any(|fixed| keys::is_within(&key, fixed)) {
+            if key != "model.loras" && NEED_RESTART.iter().any(|fixed| keys::is_within(&key, fixed))
+            {
                 deferred.push(key);
             } else {
                 keys::set(&mut settings, &key, value.cloned().unwrap_or_default());
@@ -70,6 +71,7 @@ impl Config {
         let config = Config {
             data: self.data.clone(),
             had_profiles: self.uses_profiles(),
+            had_loras: self.uses_loras(),
             ..serde_json::from_value(settings)?
         };
         Ok(Update { config, applied, deferred })

@@ -68,6 +68,9 @@ pub struct Config {
     /// Whether a reload has removed a profile; read it with [`Self::uses_profiles`].
     #[serde(skip)]
     had_profiles: bool,
+    /// The same for LoRAs and [`Self::uses_loras`].
+    #[serde(skip)]
+    had_loras: bool,
 }
 
 impl Config {
@@ -80,6 +83,11 @@ impl Config {
     /// every profile, because a half-saved file has none while clients still rely on them.
     pub fn uses_profiles(&self) -> bool {
         self.had_profiles || !self.profiles.is_empty()
+    }
+
+    /// Whether there are LoRAs, or have been. A removed one's clients must not get the base model.
+    pub fn uses_loras(&self) -> bool {
+        self.had_loras || !self.model.loras.is_empty()
     }
 
     /// The store, as a message names it.
@@ -106,6 +114,8 @@ pub struct ModelConfig {
     pub name: Option<String>,
     /// More names for it.
     pub aliases: Vec<String>,
+    /// PEFT folders, by the name that a request gives as its `model`.
+    pub loras: BTreeMap<String, PathBuf>,
     /// Where the model runs.
     pub device: Device,
     /// Consecutive layers for each of several GPUs. None puts all on `device`.
@@ -135,6 +145,7 @@ impl Default for ModelConfig {
             source: None,
             name: None,
             aliases: Vec::new(),
+            loras: BTreeMap::new(),
             device: Device::Auto,
             device_map: None,
             quantize: None,

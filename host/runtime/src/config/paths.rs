@@ -22,6 +22,13 @@ pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
             *path = resolved(path);
         }
     }
+    if let Some(Value::Object(loras)) = settings.pointer_mut("/model/loras") {
+        for folder in loras.values_mut() {
+            if let Value::String(path) = folder {
+                *path = resolved(path);
+            }
+        }
+    }
     for pointer in ["/model/source", "/memory/embedder", "/memory/reranker"] {
         if let Some(Value::String(source)) = settings.pointer_mut(pointer)
             && !is_hub_id(source, base)

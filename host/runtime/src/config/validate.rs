@@ -58,6 +58,10 @@ fn check_model(model: &ModelConfig) -> Checked {
         "model.aliases",
         "expected names, found an empty string",
     )?;
+    for name in model.loras.keys() {
+        let cause = format!("expected a name with no colon, found {name:?}");
+        require(!name.is_empty() && !name.contains(':'), "model.loras", cause)?;
+    }
     within("model.context_length", model.context_length, 2..=MAX_TOKENS)?;
     within("model.threads", model.threads, 1..=1024)?;
     within("model.copy_chunk_kib", Some(model.copy_chunk_kib), 1..=1 << 20)?;

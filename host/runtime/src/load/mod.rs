@@ -15,6 +15,7 @@ use ws_tokenizer::Tokenizer;
 
 pub use self::device::{choose_gpu, make_backend_with};
 pub use self::layers::{hooked_layers, no_virtual_kv, recall_layers};
+use crate::Loras;
 use crate::config::{Config, HooksConfig, ModelConfig};
 
 /// A model that can generate.
@@ -31,6 +32,8 @@ pub struct Runtime {
     pub quant_kind: String,
     /// How to sample when a request does not say.
     pub sampling: SamplingDefaults,
+    /// The LoRAs that a request can pick.
+    pub loras: Loras,
 }
 
 impl Runtime {
@@ -45,8 +48,9 @@ impl Runtime {
         let chat = ChatFormat::new(tokenizer.clone(), weights.spec.family, format);
         drop(weights);
         return_freed_memory();
+        let loras = Loras::new(backend.as_ref());
         let engine = start_engine(backend, config)?;
-        Ok(Self { engine, tokenizer, chat, name, quant_kind, sampling })
+        Ok(Self { engine, tokenizer, chat, name, quant_kind, sampling, loras })
     }
 
     /// The probes, the slots and any adapter. There are none when no layer is hooked.
@@ -63,6 +67,8 @@ pub fn load(config: &Config) -> Result<Runtime> {
     let checkpoint = open_checkpoint(&config.model)?;
     let backend = make_backend(&checkpoint.weights, config)?;
     let runtime = Runtime::start(checkpoint, backend, config)?;
+    runtime.loras.check(&config.model, &runtime.name)?;
+    runtime.loras.refresh(&config.model.loras);
     let info = runtime.engine.info();
     let wanted = config.model.context_length.unwrap_or(info.spec.context_length);
     if runtime.engine.context_length() < wanted {

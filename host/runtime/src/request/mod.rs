@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ws_chat::{Conversation, Prepared, Prompt, TruncatedPrompt, Truncation};
-use ws_core::Token;
 use ws_core::policy::Message;
+use ws_core::{Lora, Token};
 use ws_engine::{ControlHandle, ControlOptions, Request, SamplingParams};
 use ws_tokenizer::{ShouldContinue, Tokenizer};
 use ws_wasm::{Context, Recorder};
@@ -31,6 +31,8 @@ const MAX_REPLY_TOKENS: usize = 1 << 30;
 pub struct RequestBuilder<'a> {
     /// The model.
     pub runtime: &'a Runtime,
+    /// The LoRA that every choice runs under.
+    pub lora: Option<Arc<Lora>>,
     /// The first choice's seed, the hooks and the guests' limits.
     pub control: ControlOptions,
     /// The guests to start for each choice.
@@ -95,6 +97,7 @@ impl<'a> RequestBuilder<'a> {
     pub fn new(runtime: &'a Runtime, config: &Config) -> Self {
         Self {
             runtime,
+            lora: None,
             control: config.control_options(),
             guests: Guests::default(),
             stores_slots: true,
@@ -243,6 +246,7 @@ impl<'a> RequestBuilder<'a> {
             score_prompt: self.score_prompt,
             // No owner's name holds a line break, so no salt can spell another's scope.
             cache_scope: format!("{}\n{}", self.owner, self.cache_salt),
+            lora: self.lora.clone(),
             controllers,
             search,
             gate,

@@ -1,11 +1,14 @@
 //! `/v1/models`, and what a request's `model` means.
 
+use std::sync::Arc;
+
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use ws_core::Lora;
 use ws_runtime::Runtime;
 use ws_runtime::config::Config;
 use ws_runtime::config::extra::Extra;
@@ -16,31 +19,46 @@ use super::middleware::Caller;
 
 /// What serves a request.
 pub struct ServedModel {
-    /// The loaded model's name, with the profile if one was picked.
+    /// The name of the loaded model or the LoRA, with the profile if one was picked.
     pub name: String,
-    /// That profile; empty if there is none.
+    /// The LoRA's name, if one was picked.
+    pub lora: Option<String>,
+    /// The profile; empty if there is none.
     pub profile: Extra,
 }
 
-/// The loaded model serves any name. One that ends in `:PROFILE` picks that profile. A profile may
-/// be a guard, so on a server that has any, a suffix that names none is refused; only the model's
-/// own names may have colons of their own.
+/// The loaded model serves any name, unless there are LoRAs to mistake it for. One that ends in
+/// `:PROFILE` picks that profile. A profile may be a guard, so on a server that has any, a suffix
+/// that names none is refused; only the model's own names may have colons of their own.
 pub fn resolve(
     asked: Option<&str>,
     loaded: &str,
     config: &Config,
 ) -> Result<ServedModel, ApiError> {
-    let is_own =
-        |name: &str| name == loaded || config.model.aliases.iter().any(|alias| alias == name);
-    let plain = ServedModel { name: loaded.into(), profile: Extra::default() };
-    let Some((base, suffix)) =
-        asked.filter(|name| !is_own(name)).and_then(|name| name.rsplit_once(':'))
-    else {
-        return Ok(plain);
+    let loras = &config.model.loras;
+    let is_own = |name: &str| {
+        name == loaded
+            || config.model.aliases.iter().any(|alias| alias == name)
+            || loras.contains_key(name)
     };
+    let asked = asked.unwrap_or(loaded);
+    let split = asked.rsplit_once(':').filter(|_| !is_own(asked));
+    let base = split.map_or(asked, |(base, _)| base);
+    if config.uses_loras() && !is_own(base) {
+        let known: Vec<&String> = loras.keys().collect();
+        let message = format!(
+            "there is no model `{asked:.200}`; expected {loaded} or one of its LoRAs, {known:?}"
+        );
+        return Err(not_found(message));
+    }
+    let lora = loras.contains_key(base).then(|| base.to_owned());
+    let name = lora.as_deref().unwrap_or(loaded).to_owned();
+    let plain = ServedModel { name, lora, profile: Extra::default() };
+    let Some((_, suffix)) = split else { return Ok(plain) };
     match config.profiles.get(suffix) {
         Some(profile) => Ok(ServedModel {
-            name: format!("{loaded}:{suffix}"),
+            name: format!("{}:{suffix}", plain.name),
+            lora: plain.lora,
             profile: Extra::deserialize(profile).map_err(ApiError::internal)?,
         }),
         None if config.uses_profiles() || is_own(base) => {
@@ -49,11 +67,22 @@ pub fn resolve(
                 "{loaded} has no profile `{suffix}`; its profiles are {known:?}, and any other name \
                  with a colon must be in model.aliases"
             );
-            Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
-                .with_param("model"))
+            Err(not_found(message))
         }
         None => Ok(plain),
     }
+}
+
+fn not_found(message: String) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model")
+}
+
+/// The current version of a configured LoRA. Why there is none is only logged, as it names paths.
+pub(super) fn lora(runtime: &Runtime, name: &str) -> Result<Arc<Lora>, ApiError> {
+    runtime.loras.get(name).ok_or_else(|| {
+        let message = format!("the LoRA `{name}` has not loaded; see the server's log");
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "invalid_lora", message).with_param("model")
+    })
 }
 
 fn describe(api: &Api, caller: &Caller, runtime: &Runtime, id: &str) -> Value {
@@ -62,14 +91,18 @@ fn describe(api: &Api, caller: &Caller, runtime: &Runtime, id: &str) -> Value {
     let source = config.model.checkpoint().0;
     let is_shown = caller.is_operator || !std::path::Path::new(source).exists();
     let started = chrono::Utc::now() - api.app.uptime();
-    json!({
+    let mut model = json!({
         "id": id,
         "object": "model",
         "created": started.timestamp(),
         "owned_by": "ws-host",
         "root": if is_shown { source } else { &runtime.name },
         "max_model_len": runtime.engine.context_length(),
-    })
+    });
+    if resolve(Some(id), &runtime.name, &config).is_ok_and(|served| served.lora.is_some()) {
+        model["parent"] = json!(runtime.name);
+    }
+    model
 }
 
 /// `GET /v1/models`.
@@ -81,6 +114,7 @@ pub(super) async fn list(
     let profiles = config.profiles.keys().map(|profile| format!("{}:{profile}", runtime.name));
     let ids =
         std::iter::once(runtime.name.clone()).chain(config.model.aliases.clone()).chain(profiles);
+    let ids = ids.chain(config.model.loras.keys().cloned());
     let data: Vec<Value> = ids.map(|id| describe(&api, &caller, &runtime, &id)).collect();
     Ok(Json(json!({"object": "list", "data": data})))
 }

@@ -1,17 +1,25 @@
-//! Keeps a running server in step with its config file and its guests folder.
+//! Keeps a running server in step with its config file, its guests folder and its LoRAs.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ws_runtime::config::Source;
 use ws_wasm::{ConfigWatch, Watcher};
 
 use super::keys::KeyGuard;
-use crate::state::AppState;
+use crate::state::{AppState, ModelState};
+
+const LORA_POLL: Duration = Duration::from_millis(200);
 
 /// Starts reloading, until the result is dropped.
 pub fn watch(source: Source, mut keys: KeyGuard, state: Arc<AppState>) -> Result<Watcher> {
     let guests = state.guests.clone();
+    let polled = Arc::downgrade(&state);
+    std::thread::Builder::new()
+        .name("loras".into())
+        .spawn(move || poll_loras(&polled))
+        .context("cannot watch the LoRAs")?;
     // A pipe cannot be read again.
     let path = source.path().filter(|path| path.is_file());
     let on_change = Box::new(move || {
@@ -23,10 +31,24 @@ pub fn watch(source: Source, mut keys: KeyGuard, state: Arc<AppState>) -> Result
     Watcher::start(guests, config).context("cannot watch for changes")
 }
 
+/// A LoRA can take seconds to read, so it has a thread apart from the guests'.
+fn poll_loras(state: &Weak<AppState>) {
+    while let Some(state) = state.upgrade() {
+        if let ModelState::Ready(runtime) = state.model() {
+            runtime.loras.refresh(&state.config().model.loras);
+        }
+        drop(state);
+        std::thread::sleep(LORA_POLL);
+    }
+}
+
 fn reload(source: &Source, keys: &mut KeyGuard, state: &AppState) -> Result<()> {
     let mut wanted = source.reload(&state.config())?;
     keys.secure(&mut wanted)?;
     let update = state.config().update(&wanted)?;
+    if let ModelState::Ready(runtime) = state.model() {
+        runtime.loras.check(&update.config.model, &runtime.name)?;
+    }
     for key in &update.deferred {
         tracing::warn!("{key} has changed, and keeps its old value until a restart");
     }

@@ -70,6 +70,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
         context;
     let (app, engine) = (&api.app, &runtime.engine);
     let served = models::resolve(job.model.as_deref(), &runtime.name, &config)?;
+    let lora = served.lora.as_deref().map(|name| models::lora(&runtime, name)).transpose()?;
     let own = match namespace.filter(|_| job.capture.is_none()) {
         Some(namespace) => job.extra.over(Extra::in_namespace(namespace)),
         None => job.extra,
@@ -105,6 +106,7 @@ pub(in crate::api) fn launch<E: Endpoint>(
     check_tokens("stop_token_ids", &job.stop_tokens, engine.info().spec.vocab_size)?;
     let builder = RequestBuilder {
         runtime: &runtime,
+        lora,
         control: ControlOptions { seed, trace, hooks, ..config.control_options() },
         guests,
         stores_slots: scoped.is_some(),
