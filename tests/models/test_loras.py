@@ -13,8 +13,9 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 from safetensors.torch import load_file, save_file
-from scoring import EXACT, assert_matches, random_prompt, reference_logprobs
+from scoring import EXACT, EXACT_TOLERANCE, assert_matches, random_prompt, reference_logprobs
 
+from memory.remembering import FACTS, QUESTION, recalled, tell
 from support import Server, families, gguf_files, tiny
 from support.server import eventually, read_events
 
@@ -154,6 +155,28 @@ def test_choices_that_share_a_prompt_keep_the_lora(server):
     expected = logprobs(sample(server, "one", temperature=0))
     choices = sample(server, "one", temperature=0, n=3, cache_salt="choices")["choices"]
     assert [choice["logprobs"]["token_logprobs"] for choice in choices] == [expected] * 3
+
+
+def test_the_branches_of_a_search_keep_the_lora(server, references):
+    extra = {"controller": {"name": "beam", "options": {"width": 3}}}
+    reply = sample(server, "one", temperature=0, return_token_ids=True, extra=extra)
+    tokens = reply["choices"][0]["token_ids"]
+    expected = reference_logprobs(references["one"], PROMPT + tokens)[np.arange(-len(tokens), 0), tokens]
+    assert np.abs(expected - logprobs(reply)).max() < EXACT_TOLERANCE
+
+
+def test_recalled_text_is_read_under_the_lora(server):
+    tell(server, "notes", *FACTS)
+
+    def reply(name: str, **memory) -> list[float]:
+        extra = {"memory": {"namespace": "notes", "write": False} | memory, "trace": True}
+        found = server.chat(QUESTION, model=name, max_tokens=8, ignore_eos=True, extra=extra)
+        assert recalled(found)
+        return [step["logprob"] for step in found["extra"]["trace"]["steps"]]
+
+    base, latent = reply("base"), reply("one")
+    np.testing.assert_allclose(latent, reply("one", prompt_tokens=1024), atol=EXACT_TOLERANCE, rtol=0)
+    assert latent != base
 
 
 def test_loras_are_listed_take_profiles_and_make_other_names_unknown(server):
