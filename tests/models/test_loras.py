@@ -209,7 +209,8 @@ def test_a_changed_folder_serves_new_requests_and_a_running_one_keeps_its_versio
         (tmp_path / "next").replace(link)
         eventually(lambda: server.logs().count(f"the LoRA live was {verdict}") > before, "the folder to be read")
 
-    long = SAMPLED | {"max_tokens": 900}
+    # Long enough to outlast the reload.
+    long = SAMPLED | {"max_tokens": 4000}
     expected = logprobs(sample(server, "live", **long))
     with server.open_stream("/v1/completions", prompt=PROMPT, model="live", **long) as response:
         events = read_events(response)
