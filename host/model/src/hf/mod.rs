@@ -3,6 +3,7 @@
 mod config;
 mod delta;
 mod fp8;
+pub mod lora;
 mod multimodal;
 mod rope;
 mod shards;
