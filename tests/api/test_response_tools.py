@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from exchanges import RESPONSES, TOOL, flat, refusal
+from exchanges import RESPONSES, TOOL, flat, function, refusal
 
 PATCH_RULES = """start: begin hunk+ end
 begin: "*** Begin Patch" LF
@@ -114,3 +114,8 @@ def test_hosted_tools_are_dropped_and_named(tiny_server):
 def test_a_bad_tool_is_refused_by_its_own_place(tiny_server, tool, param):
     first = GOALS | {"tools": [flat(TOOL), custom("note")]}
     assert refusal(tiny_server.post(RESPONSES, input="Go.", tools=[first, tool]))["param"] == param
+
+
+def test_a_custom_tool_does_not_make_a_lax_functions_schema_fail(tiny_server):
+    lax = flat(function("find", name={"type": "string", "pattern": "^(?!tmp)"}))
+    assert tiny_server.respond("Go.", tools=[lax, custom("note")], max_output_tokens=1)["output"]

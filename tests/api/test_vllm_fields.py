@@ -157,3 +157,16 @@ def test_reasoning_is_sent_under_the_configured_names(serve, tiny_gpt_oss, harmo
 def test_a_built_in_tool_is_never_a_function(harmony, header):
     (choice,) = harmony.server.chat("Go.", extra=harmony.forcing(f"<|channel|>{header}<|message|>1<|call|>"))["choices"]
     assert (choice["message"].get("tool_calls"), choice["message"]["reasoning"]) == (None, "1")
+
+
+@pytest.mark.parametrize(
+    ("rules", "text"),
+    [
+        ('root ::= [0-9]+ "0" "." | "(" root ")"', "(100.)"),
+        ('root ::= "a" "bc" | "ab" "d" | "(" root ")" | ""', "(abc)"),
+        ('root ::= [a-z]+ "s" [\\x7f-\\xff]', "catsé"),
+    ],
+)
+def test_gbnf_is_matched_by_character_and_not_by_the_longest_word(generic_tools, rules, text):
+    extra = generic_tools.forcing(f"{text}<|im_end|>")
+    assert content(generic_tools.server.chat("Go.", structured_outputs={"grammar": rules}, extra=extra)) == text

@@ -4,13 +4,14 @@ import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
+import psutil
 from routing import API_KEY, COMPLETIONS, SHORT, one_session_each, replica, route, served_by
 
 from support import run
-from support.postgres import Postgres
+from support.postgres import Postgres, sql
 from support.server import eventually
 
 CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
@@ -158,3 +159,39 @@ def test_export_and_import_move_a_store_to_postgresql_and_back(tiny_llama, postg
 
     assert facts(memory("export", "--data", tmp_path / "back")) == facts((tmp_path / "first.jsonl").read_text())
     assert not (tmp_path / "unused" / "memory.sqlite").exists()
+
+
+def test_a_keys_memory_reaches_its_tenant_though_the_database_was_down_at_start(serve, tiny_llama):
+    with Postgres() as database:
+        with replica(tiny_llama, database.url()) as before:
+            before.http.post("/v1/memory/team", json=saying(SECRET)).raise_for_status()
+        database.stop()
+        settings = {"memory.url": database.url(), "server.api_keys": [{"key": API_KEY, "tenant": "team"}]}
+        after = serve(tiny_llama, settings, api_key=API_KEY)
+        assert code(after.http.delete("/v1/memory/team")) == (503, "memory_unavailable")
+        database.start()
+        assert [episode["outcome"] for episode in listed(after.http, "team")] == [SECRET]
+
+
+def test_a_frozen_database_gives_a_503_and_then_heals(tiny_llama):
+    with Postgres() as database, replica(tiny_llama, database.url()) as server:
+        server.get("/v1/memory")
+        postmaster = psutil.Process(database.process.pid)
+        with ExitStack() as thaw:
+            for process in [postmaster, *postmaster.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    thaw.callback(process.resume)
+            assert code(server.http.get("/v1/memory")) == (503, "memory_unavailable")
+        assert server.get("/v1/memory")["data"] == []
+
+
+def test_a_role_without_privileges_is_told_what_to_ask_for(tiny_llama, postgres_url):
+    role = f"role_{postgres_url.rpartition('/')[2]}"
+    sql(postgres_url, f"CREATE ROLE {role} LOGIN PASSWORD 'secret'")
+    with replica(tiny_llama, f"postgresql://{role}:secret@{postgres_url.partition('@')[2]}") as server:
+        for statement in ["CREATE EXTENSION vector", "CREATE SCHEMA ws_host AUTHORIZATION ROLE"]:
+            assert statement in server.http.get("/v1/memory").json()["error"]["message"]
+            sql(postgres_url, statement.replace("ROLE", role))
+        server.http.post("/v1/memory/team", json=saying(SECRET)).raise_for_status()
+        assert recalls_secret(server)

@@ -14,7 +14,7 @@ const REWORDED: [(&str, &str); 3] = [
         "consider making your grammar left-recursive if it's right-recursive",
         "the schema allows too many alternatives here",
     ),
-    ("NoExtensionBias", "no JSON value fits it"),
+    ("NoExtensionBias", "nothing fits it"),
 ];
 
 #[derive(Clone)]

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use serde_json::Value;
-
 const ROOT: &str = "root";
 
 enum Item {
     Name(String),
     /// `::=`.
     Defines,
+    Literal(String),
     /// Anything else, already in Lark.
     Lark(String),
 }
@@ -73,7 +72,7 @@ fn items(rules: &str) -> Result<Vec<Item>, String> {
                 continue;
             }
             ':' if text.by_ref().take(2).eq(":=".chars()) => Item::Defines,
-            '"' => Item::Lark(Value::from(plain(until(&mut text, '"')?)).to_string()),
+            '"' => Item::Literal(plain(until(&mut text, '"')?)),
             '[' => Item::Lark(class(&until(&mut text, ']')?)),
             '{' => Item::Lark(format!("{{{}}}", plain(until(&mut text, '}')?).replace(' ', ""))),
             '.' => Item::Lark("/(?s:.)/".into()),
@@ -105,7 +104,8 @@ fn regular(uses: &[Vec<usize>]) -> Vec<bool> {
     waiting.into_iter().map(|count| count == 0).collect()
 }
 
-/// A regular rule becomes a terminal, which is matched far faster.
+/// A regular grammar becomes one terminal, which is matched far faster. In any other each character
+/// is a terminal, because the lexer takes the longest match and never goes back.
 pub(super) fn to_lark(rules: &str) -> Result<String, String> {
     let items = items(rules)?;
     let (mut bodies, mut indexes, mut rest) = (Vec::new(), HashMap::new(), &items[..]);
@@ -130,14 +130,22 @@ pub(super) fn to_lark(rules: &str) -> Result<String, String> {
         names.collect()
     };
     let is_regular = regular(&bodies.iter().map(used_by).collect::<Result<Vec<_>, _>>()?);
-    let name = |rule: usize| format!("{}{rule}", if is_regular[rule] { "R" } else { "r" });
-    let mut lark = format!("start: {}\n", name(find(ROOT)?));
+    let root = find(ROOT)?;
+    let name = |rule: usize| {
+        format!("{}{rule}", if is_regular[root] && is_regular[rule] { "R" } else { "r" })
+    };
+    let mut lark = format!("start: {}\n", name(root));
     for (rule, body) in bodies.iter().enumerate() {
         lark += &format!("{}:", name(rule));
         for item in *body {
             lark.push(' ');
             match item {
                 Item::Name(used) => lark += &name(find(used)?),
+                Item::Literal(text) if text.is_empty() => lark += "\"\"",
+                Item::Literal(text) => {
+                    let characters = text.chars().map(|character| class(&[(character, true)]));
+                    lark += &format!("({})", characters.collect::<Vec<_>>().join(" "));
+                }
                 Item::Lark(text) => lark += text,
                 Item::Defines => {}
             }

@@ -14,6 +14,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
@@ -85,7 +86,12 @@ impl Schemas {
             return Err(Error::new("continue_final_message", problem));
         }
         let mut schemas = Vec::new();
+        // A tool that takes text needs a grammar, but that must not make the others' schemas fail.
+        let is_lax = !conversation.must_call() && conversation.tools.iter().any(Tool::takes_text);
+        let any_object = Tool { parameters: Some(json!({"type": "object"})), ..Tool::default() };
         for (index, tool) in callable(conversation) {
+            let tool =
+                if is_lax && !tool.strict && !tool.takes_text() { &any_object } else { tool };
             schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
         }
         if !conversation.must_call() {

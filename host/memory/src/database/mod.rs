@@ -121,6 +121,11 @@ pub(crate) trait Database: Send + Sync {
         Ok(())
     }
 
+    /// Wipes the old pages in a log of its own.
+    fn empty_log(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     fn has_pending_erasure(&self) -> Result<bool, Error> {
         Ok(false)
     }

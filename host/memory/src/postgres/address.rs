@@ -1,18 +1,14 @@
 //! From `memory.url` to a connection.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
-use postgres::config::{Host, SslMode};
-use postgres::{Client, Config};
 use rustls::{ClientConfig, RootCertStore};
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::{Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::failure;
+use super::client::{Client, PATIENCE};
 use crate::Error;
-
-/// How long a server may be silent before it counts as gone.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Address(Config);
 
@@ -25,6 +21,11 @@ impl Address {
         };
         if !["postgresql://", "postgres://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(refuse("another scheme"));
+        }
+        if ["sslrootcert=", "sslmode=verify-ca"].iter().any(|option| url.contains(option)) {
+            return Err(refuse(
+                "sslrootcert or verify-ca; name the CA in SSL_CERT_FILE, and use sslmode=require",
+            ));
         }
         // Here `require` already verifies the certificate and the name.
         let url = url.replace("sslmode=verify-full", "sslmode=require");
@@ -57,7 +58,7 @@ impl Address {
 
     pub(super) fn connect(&self) -> Result<Client, Error> {
         if self.0.get_ssl_mode() == SslMode::Disable {
-            return self.0.connect(postgres::NoTls).map_err(unreachable);
+            return Client::connect(&self.0, NoTls).map_err(unreachable);
         }
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs()?);
@@ -67,15 +68,15 @@ impl Address {
             .with_safe_default_protocol_versions();
         let tls =
             tls.map_err(std::io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
-        self.0.connect(MakeRustlsConnect::new(tls)).map_err(unreachable)
+        Client::connect(&self.0, MakeRustlsConnect::new(tls)).map_err(unreachable)
     }
 }
 
 /// A connection that is refused for any reason may be accepted later.
-fn unreachable(error: postgres::Error) -> Error {
+fn unreachable(error: Error) -> Error {
     let is_tls = error.to_string().contains("TLS");
     let hint = "; name its CA in SSL_CERT_FILE, or add ?sslmode=disable to memory.url";
-    match failure(error) {
+    match error {
         Error::Unavailable(cause) | Error::Postgres(cause) => {
             Error::Unavailable(cause + if is_tls { hint } else { "" })
         }

@@ -3,11 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use postgres::types::private::BytesMut;
-use postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
-use postgres::{Client, Statement};
+use tokio_postgres::Statement;
+use tokio_postgres::types::private::BytesMut;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
-use super::address::PATIENCE;
+use super::client::Client;
 use super::failure;
 use crate::Error;
 use crate::database::{Connection, Row, Value, to_floats, values};
@@ -84,7 +84,7 @@ impl FromSql<'_> for Value<'static> {
 }
 
 pub(super) struct Session {
-    client: RefCell<Client>,
+    client: Client,
     statements: RefCell<HashMap<String, Statement>>,
     /// The id that [`Connection::next_id`] has promised in this transaction.
     reserved: Cell<Option<i64>>,
@@ -94,19 +94,19 @@ pub(super) struct Session {
 impl Session {
     pub fn new(client: Client) -> Self {
         let (statements, reserved, in_transaction) = Default::default();
-        Self { client: client.into(), statements, reserved, in_transaction }
+        Self { client, statements, reserved, in_transaction }
     }
 
     /// Whether the server still answers.
     pub fn is_alive(&self) -> bool {
-        self.client.borrow_mut().is_valid(PATIENCE).is_ok()
+        self.client.is_alive()
     }
 
     /// Runs statements that begin or end a transaction.
     pub fn control(&self, sql: &str, opens: bool) -> Result<(), Error> {
         self.reserved.set(None);
         self.in_transaction.set(true);
-        self.client.borrow_mut().batch_execute(sql).map_err(failure)?;
+        self.client.run(sql)?;
         self.in_transaction.set(opens);
         Ok(())
     }
@@ -114,8 +114,9 @@ impl Session {
     fn statement(&self, sql: &str) -> Result<Statement, Error> {
         let mut statements = self.statements.borrow_mut();
         if !statements.contains_key(sql) {
-            let prepared = self.client.borrow_mut().prepare(&sql.replace('?', "$"));
-            statements.insert(sql.into(), prepared.map_err(failure)?);
+            let prepared =
+                self.client.call(async |client| client.prepare(&sql.replace('?', "$")).await)?;
+            statements.insert(sql.into(), prepared);
         }
         Ok(statements[sql].clone())
     }
@@ -128,17 +129,20 @@ fn parameters<'a>(values: &'a [Value<'a>]) -> Vec<&'a (dyn ToSql + Sync)> {
 impl Connection for Session {
     fn query(&self, sql: &str, values: &[Value<'_>]) -> Result<Vec<Row>, Error> {
         let statement = self.statement(sql)?;
-        let rows = self.client.borrow_mut().query(&statement, &parameters(values));
-        let read = |row: postgres::Row| {
+        let rows =
+            self.client.call(async |client| client.query(&statement, &parameters(values)).await)?;
+        let read = |row: tokio_postgres::Row| {
             (0..row.len()).map(|column| row.try_get::<_, Value<'_>>(column)).collect()
         };
-        rows.and_then(|rows| rows.into_iter().map(read).collect()).map_err(failure)
+        rows.into_iter().map(read).collect::<Result<_, _>>().map_err(failure)
     }
 
     fn execute(&self, sql: &str, values: &[Value<'_>]) -> Result<usize, Error> {
         let statement = self.statement(sql)?;
-        let changed = self.client.borrow_mut().execute(&statement, &parameters(values));
-        Ok(changed.map_err(failure)? as usize)
+        let changed = self
+            .client
+            .call(async |client| client.execute(&statement, &parameters(values)).await)?;
+        Ok(changed as usize)
     }
 
     fn among(&self) -> &'static str {

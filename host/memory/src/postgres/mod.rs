@@ -1,6 +1,7 @@
 //! The shared database: PostgreSQL with pgvector. A replica keeps nothing of it but connections.
 
 mod address;
+mod client;
 mod connection;
 mod pool;
 mod schema;
@@ -34,7 +35,7 @@ impl Postgres {
     }
 }
 
-fn failure(error: postgres::Error) -> Error {
+fn failure(error: tokio_postgres::Error) -> Error {
     let Some(refusal) = error.as_db_error() else {
         let cause = error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}"));
         return Error::Unavailable(cause);

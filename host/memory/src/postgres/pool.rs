@@ -44,19 +44,11 @@ impl Pool {
         drop(state);
         let mut lease = Lease { pool: self, session: idle.filter(Session::is_alive) };
         if lease.session.is_none() {
-            let mut client = self.address.connect()?;
-            schema::prepare(&mut client)?;
+            let client = self.address.connect()?;
+            schema::prepare(&client)?;
             lease.session = Some(Session::new(client));
         }
         Ok(lease)
-    }
-}
-
-impl Drop for Pool {
-    /// A client blocks as it closes, which an async runtime's thread must not.
-    fn drop(&mut self) {
-        let idle = std::mem::take(&mut lock(&self.state).idle);
-        let _ = std::thread::spawn(move || drop(idle)).join();
     }
 }
 

@@ -72,6 +72,10 @@ impl Database for Sqlite {
         self.file.erase()
     }
 
+    fn empty_log(&self) -> Result<(), Error> {
+        file::truncate_wal(&*self.file.connect()?)
+    }
+
     fn has_pending_erasure(&self) -> Result<bool, Error> {
         Ok(erasure::pending_erasure(&*self.file.connect()?)?.is_some())
     }

@@ -33,16 +33,17 @@ impl Store {
         responses::get(&**self.database.connect()?, owner, id)
     }
 
-    /// Erases one response of an owner's, or with no id all of them. Returns how many.
+    /// Deletes one response of an owner's, or with no id all of them. Returns how many. Only the
+    /// second rewrites the files, which takes as long as they are large.
     pub fn delete_responses(&self, owner: &str, id: Option<&str>) -> Result<usize, Error> {
         let count = self.database.delete(Lock::Nobody, |transaction| {
             responses::delete_expired(transaction)?;
             let count = responses::delete(transaction, owner, id)?;
-            if count > 0 {
+            if count > 0 && id.is_none() {
                 transaction.schedule_erasure()?;
             }
             Ok(count)
         })?;
-        self.erase().map(|()| count)
+        if id.is_some() { self.database.empty_log() } else { self.erase() }.map(|()| count)
     }
 }

@@ -26,6 +26,8 @@ struct Shared {
     workers: Mutex<HashMap<String, WorkerPool>>,
     /// Maps a key's own owner name to its tenant's.
     tenants: Mutex<HashMap<String, String>>,
+    /// The same, for the keys whose memory has still to move.
+    moves: Mutex<Vec<(String, String)>>,
 }
 
 impl Memories {
@@ -36,7 +38,7 @@ impl Memories {
             .then(|| Arc::new(CrossEncoder::new(&settings.reranker)));
         let reranks = reranker.clone().map(|reranker| reranker as Arc<dyn Rerank>);
         let retriever = Retriever::new(settings.clone(), embedder.clone(), reranks);
-        let (store, workers, tenants) = Default::default();
+        let (store, workers, tenants, moves) = Default::default();
         Self(Arc::new(Shared {
             path,
             settings,
@@ -46,6 +48,7 @@ impl Memories {
             store,
             workers,
             tenants,
+            moves,
         }))
     }
 
@@ -72,34 +75,46 @@ impl Memories {
         Ok(())
     }
 
-    /// The store, opened or created by the first call that succeeds. It blocks.
+    /// The store, opened or created by the first call that succeeds, with every key's memory at its
+    /// tenant. It blocks.
     pub fn store(&self) -> Result<Arc<Store>, Error> {
-        let Shared { path, settings, embedder, store, .. } = &*self.0;
-        let mut store = lock(store);
-        if let Some(store) = &*store {
-            return Ok(store.clone());
-        }
-        let opened = Store::open(path, settings.clone(), embedder.clone())?;
-        Ok(store.insert(Arc::new(opened)).clone())
-    }
-
-    /// Moves what each key stored before it had a tenant to that tenant. It blocks.
-    pub fn migrate_to_tenants(&self, keys: &[ApiKey]) {
-        for key in keys {
-            let Some(tenant) = key.tenant() else { continue };
-            lock(&self.0.tenants).insert(key.digest(), key.owner());
-            if !(self.is_shared() || self.0.path.exists()) {
-                continue;
-            }
-            match self.store().and_then(|store| Ok(store.transfer(&key.digest(), &key.owner())?)) {
+        let Shared { path, settings, embedder, store, moves, .. } = &*self.0;
+        let store = match &mut *lock(store) {
+            Some(store) => store.clone(),
+            unopened => unopened
+                .insert(Store::open(path, settings.clone(), embedder.clone())?.into())
+                .clone(),
+        };
+        // Nobody waits behind a lock for a database that is down. Moving twice does no harm.
+        let due = lock(moves).clone();
+        for pair @ (key, tenant) in &due {
+            match store.transfer(key, tenant) {
                 Ok(0) => {}
                 Ok(namespaces) => {
                     tracing::info!(tenant, namespaces, "a key's memory has passed to its tenant")
                 }
+                Err(error) if error.is_unavailable() => return Err(error.into()),
                 Err(error) => {
                     tracing::error!(tenant, %error, "a key's memory could not pass to its tenant")
                 }
             }
+            lock(moves).retain(|other| other != pair);
+        }
+        Ok(store)
+    }
+
+    /// Moves what each key stored before it had a tenant to that tenant, now or as soon as the store
+    /// can be reached. It blocks.
+    pub fn migrate_to_tenants(&self, keys: &[ApiKey]) {
+        let of_tenants = keys.iter().filter(|key| key.tenant().is_some());
+        let moves: Vec<_> = of_tenants.map(|key| (key.digest(), key.owner())).collect();
+        lock(&self.0.tenants).extend(moves.iter().cloned());
+        if moves.is_empty() || !(self.is_shared() || self.0.path.exists()) {
+            return;
+        }
+        lock(&self.0.moves).extend(moves);
+        if let Err(error) = self.store() {
+            tracing::error!(%error, "the keys' memory cannot pass to their tenants yet");
         }
     }
 

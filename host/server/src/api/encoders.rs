@@ -70,15 +70,24 @@ fn encode<T>(
     cancel: &Cancellation,
     model: impl Fn(&[String], bool) -> Result<Encoded<T>, Error>,
 ) -> Result<(Vec<T>, Value), ApiError> {
-    let truncates = body.within("truncate_prompt_tokens", -1..=-1)?.is_some();
+    let truncates = match body.take::<i64>("truncate_prompt_tokens")? {
+        Some(count) if count != -1 => {
+            let problem =
+                format!("expected -1, which cuts a text at the model's limit, found {count}");
+            return Err(ApiError::unsupported("truncate_prompt_tokens", problem));
+        }
+        count => count.is_some(),
+    };
+    let counted = if name == "documents" { ", the query's included" } else { "" };
     let (mut results, mut tokens) = (Vec::new(), 0);
     for batch in texts.chunks(BATCH) {
         cancel.check()?;
         let encoded = model(batch, truncates).map_err(|error| match error {
             Error::TooLong { index, .. } => {
                 let path = format!("{name}[{}]", results.len() + index);
-                let message =
-                    format!("{path}: {error}; split it, or send `truncate_prompt_tokens: -1`");
+                let message = format!(
+                    "{path}: {error}{counted}; shorten it, or send `truncate_prompt_tokens: -1`"
+                );
                 ApiError::too_long(message, &path)
             }
             other => ApiError::from_memory(other),

@@ -92,8 +92,9 @@ struct Module {
 fn modules(spec: &ModelSpec, kind: CacheKind) -> Vec<Module> {
     let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
     let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+    let query_rows = if spec.attention_gate { 2 * q_dim } else { q_dim };
     let attention =
-        [(LoraTarget::Query, q_dim), (LoraTarget::Key, kv_dim), (LoraTarget::Value, kv_dim)];
+        [(LoraTarget::Query, query_rows), (LoraTarget::Key, kv_dim), (LoraTarget::Value, kv_dim)];
     let (gate, up) = ((LoraTarget::Gate, inner), (LoraTarget::Up, inner));
     let feed_forward = spec.family.traits().feed_forward;
 
