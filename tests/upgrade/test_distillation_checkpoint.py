@@ -1,7 +1,7 @@
 """A version 1 checkpoint goes on as the run that wrote it did.
 
-The trainer that ws-host once had in Rust made `fixtures/checkpoint-1`, which is never made again. It ran FLAGS on
-`prose.txt` twice: to the end, which gave `unbroken-report.json`, and into phase C, which gave `checkpoint.bin`.
+The binary of commit 3489e5a ran FLAGS on `prose.txt`. `checkpoint.bin` is that run's after step 10, and
+`unbroken-report.json` its report. Neither is ever made again.
 """
 
 import json
