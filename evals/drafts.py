@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from local_server import BINARY, call, serving
@@ -25,12 +25,13 @@ QUESTIONS = [
 
 def edits() -> Iterator[tuple[str, str]]:
     """Requests to change a function of Python's own library, each with the function as it was."""
-    for function, old, new in [
+    renamings: list[tuple[Callable[..., object], str, str]] = [
         (statistics.median, "data", "values"),
         (statistics.median_low, "data", "points"),
         (textwrap.indent, "prefix", "lead"),
         (textwrap.shorten, "width", "limit"),
-    ]:
+    ]
+    for function, old, new in renamings:
         block = f"```python\n{inspect.getsource(function)}```"
         yield f"{block}\n\nRename `{old}` to `{new}` in this code. Reply with the whole updated code.", block
 

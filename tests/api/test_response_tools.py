@@ -117,5 +117,5 @@ def test_a_bad_tool_is_refused_by_its_own_place(tiny_server, tool, param):
 
 
 def test_a_custom_tool_does_not_make_a_lax_functions_schema_fail(tiny_server):
-    lax = flat(function("find", name={"type": "string", "pattern": "^(?!tmp)"}))
+    lax = flat(function("find", path={"type": "string", "pattern": "^(?!tmp)"}))
     assert tiny_server.respond("Go.", tools=[lax, custom("note")], max_output_tokens=1)["output"]

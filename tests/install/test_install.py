@@ -59,7 +59,8 @@ def from_wheel(venv):
 def from_git(tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("cargo")
     command = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", tmp_path / "root", "ws-host"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    # In a shared target folder, cargo would take the crates that it built from an earlier commit.
+    subprocess.run([*command, "--target-dir", tmp_path / "target"], cwd=tmp_path, check=True)
     return tmp_path / "root/bin/ws-host"
 
 

@@ -6,11 +6,9 @@ use crate::model::DeviceMatrix;
 use crate::pack::{CHUNK, Codec};
 use crate::source::{File, Kernel};
 
-/// A matrix of this size takes long enough for its blocks' starts and ends to matter.
-const LARGE_BYTES: usize = 24 << 20;
-
 impl Pass<'_> {
-    /// The streaming kernel, if the product suits it.
+    /// The streaming kernel, if a tuning asks for it and the product suits it. It is no default,
+    /// because it has not been run.
     pub(super) fn gemv_stream(
         &self,
         role: Role,
@@ -18,9 +16,8 @@ impl Pass<'_> {
         items: Items,
     ) -> Option<(Kernel, [usize; 3])> {
         let (stage, chip) = (role.stage(), self.planner.chip);
-        let suits = chip.hopper && matrix.bytes() >= LARGE_BYTES && role != Role::Head;
         let is_whole = items.routing == Routing::None && items.expected == 1;
-        if !is_whole || self.tuned(stage, "stream", suits.into()) == 0 {
+        if !(chip.hopper && is_whole) || self.tuned(stage, "stream", 0) == 0 {
             return None;
         }
         let warps = self.tuned(stage, "stream_warps", matrix.chunks.min(16));

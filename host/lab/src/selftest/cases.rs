@@ -153,7 +153,7 @@ pub fn all() -> Vec<Case> {
     // The fused MoE kernel has branches for rows that end within a chunk, and for tiles whose chunks
     // do not divide among its warps.
     let ragged = ModelSpec { hidden_size: 1184, intermediate_size: 672, ..synth::tiny_gpt_oss() };
-    // Matrices of this size take the streaming GEMV.
+    // The GEMV loads matrices of this size in stages.
     let dense = ModelSpec {
         intermediate_size: 10_240,
         layers: vec![CacheKind::Full; 2],
