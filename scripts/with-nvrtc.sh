@@ -7,7 +7,5 @@ if [ "$(uname)" = Linux ]; then
   libraries=("$TOOLS"/python/lib/python3*/site-packages/nvidia/*/lib/libnvrtc.so.*)
   [ -f "${libraries[0]}" ] || fail "NVRTC is missing from $TOOLS/python; run scripts/setup-python.sh"
   export WS_NVRTC=${libraries[0]}
-  # NVRTC opens its built-ins library by name.
-  export LD_LIBRARY_PATH=${WS_NVRTC%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 exec "$@"

@@ -163,6 +163,7 @@ def test_a_built_in_tool_is_never_a_function(harmony, header):
     ("rules", "text"),
     [
         ('root ::= [0-9]+ "0" "." | "(" root ")"', "(100.)"),
+        ('# Old line ends.\rroot ::= word # A comment.\rword ::= "ok"', "ok"),
         ('root ::= "a" "bc" | "ab" "d" | "(" root ")" | ""', "(abc)"),
         ('root ::= [a-z]+ "s" [\\x7f-\\xff]', "catsé"),
     ],

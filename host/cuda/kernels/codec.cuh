@@ -28,7 +28,6 @@ template <int ALL, int COUNT> struct Share {
     static constexpr int STRIDE = DETERMINISTIC ? 1 : COUNT, ROUNDS = ceil_div(ALL, COUNT);
     static DEVICE int first(int share) { return DETERMINISTIC ? segment_start(share, COUNT, ALL) : share; }
     static DEVICE bool has(int share, int round) {
-        if (ALL % COUNT == 0) return round < ROUNDS;
         return first(share) + round * STRIDE < (DETERMINISTIC ? first(share + 1) : ALL);
     }
 };

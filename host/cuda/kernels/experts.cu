@@ -163,7 +163,7 @@ template <class P> struct Multiplier {
     static constexpr int ROUNDS = P::Own::ROUNDS, STRIDE = P::Own::STRIDE;
     u32 b[ROUNDS][8] = {};
 
-    static DEVICE bool exists(int round) { return P::Own::has(threadIdx.x / 32, round); }
+    static DEVICE bool exists(int round) { return P::CHUNKS % WARPS == 0 || P::Own::has(threadIdx.x / 32, round); }
 
     // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have
     // come.

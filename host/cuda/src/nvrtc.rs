@@ -35,6 +35,7 @@ pub struct Nvrtc {
     log: (SizeFn, CopyFn),
     cubin: (SizeFn, CopyFn),
     _library: Library,
+    _builtins: Vec<Library>,
 }
 
 fn candidates() -> Vec<PathBuf> {
@@ -117,6 +118,14 @@ impl Nvrtc {
         // pointers are stored beside the library that they point into.
         unsafe {
             let library = Library::new(path.as_os_str()).ok()?;
+            // NVRTC opens its built-ins by name, and some versions do not look beside themselves.
+            let beside = path.parent().and_then(|folder| folder.read_dir().ok());
+            let builtins = (beside.into_iter().flatten().flatten())
+                .filter(|file| {
+                    file.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so.")
+                })
+                .filter_map(|file| Library::new(file.path().as_os_str()).ok())
+                .collect();
             let mut version = (0, 0);
             library
                 .get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")
@@ -143,6 +152,7 @@ impl Nvrtc {
                     *library.get("nvrtcGetCUBIN").ok()?,
                 ),
                 _library: library,
+                _builtins: builtins,
             })
         }
     }

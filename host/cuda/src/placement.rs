@@ -112,8 +112,8 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) ->
     let needs = |part: &ShardPlan, pools| -> Result<u64> {
         let (mut arena, info) = (Arena::dry_run(), BackendInfo { pools, ..info.clone() });
         Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone())?;
-        // Each sequence's settings are allocated on first use. The logit bias is the largest.
-        let settings = options.max_sequences * (spec.vocab_size * 8).next_power_of_two();
+        // Each output's settings are allocated on first use. The logit bias is the largest.
+        let settings = options.max_outputs() * (spec.vocab_size * 8).next_power_of_two();
         Ok(arena.bytes() + RESERVE_BYTES + settings as u64)
     };
 

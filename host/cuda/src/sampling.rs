@@ -43,7 +43,10 @@ impl<T> DeviceCopy<T> {
         let bytes = source.len() * size_of::<U>();
         let buffer = match self.buffer.take().filter(|buffer| buffer.bytes >= bytes) {
             Some(buffer) => self.buffer.insert(buffer),
-            None => self.buffer.insert(Buffer::new(gpu, bytes.next_power_of_two().max(4096))?),
+            None => {
+                self.source = None;
+                self.buffer.insert(Buffer::new(gpu, bytes.next_power_of_two().max(4096))?)
+            }
         };
         if !self.source.take().is_some_and(|sent| Arc::ptr_eq(&sent, source)) {
             gpu.upload_aside(buffer.address, &source.iter().map(encode).collect::<Vec<_>>())?;

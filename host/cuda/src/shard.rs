@@ -135,10 +135,11 @@ impl Shard {
 
     /// As [`ws_core::Backend::sample`], on the shard that has the head.
     pub fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>> {
-        let launches = self.upload_rules(rules)?;
-        self.kernels.queue(&launches, None)?;
+        let queued =
+            self.upload_rules(rules).and_then(|launches| self.kernels.queue(&launches, None));
+        // Even after a failure, since the next step rewrites what this pass reads.
         self.gpu.synchronize()?;
-        Ok(self.readback.outputs())
+        queued.map(|()| self.readback.outputs())
     }
 
     /// Queues a step's launches, and stops before each top-k SAE's clamps to find their floors.

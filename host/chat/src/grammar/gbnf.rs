@@ -17,7 +17,7 @@ enum Item {
 
 /// Whether a line defines GBNF's first rule.
 pub(super) fn has_root(rules: &str) -> bool {
-    let after = rules.lines().filter_map(|line| line.trim_start().strip_prefix(ROOT));
+    let after = rules.split(['\n', '\r']).filter_map(|line| line.trim_start().strip_prefix(ROOT));
     after.map(str::trim_start).any(|rest| rest.starts_with("::="))
 }
 
@@ -68,7 +68,7 @@ fn items(rules: &str) -> Result<Vec<Item>, String> {
         items.push(match next {
             _ if next.is_whitespace() => continue,
             '#' => {
-                text.find(|next| *next == '\n');
+                text.find(|next| matches!(next, '\n' | '\r'));
                 continue;
             }
             ':' if text.by_ref().take(2).eq(":=".chars()) => Item::Defines,
