@@ -137,7 +137,7 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
 fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
     let nvrtc = Nvrtc::find(H100.sm, 13000).unwrap();
     let cases: [(_, _, &[&str]); 3] = [
-        (synth::tiny_qwen3_moe(), H100, &["qkv", "heads", "expert_norm", "route", "experts"]),
+        (synth::tiny_qwen3_moe(), H100, &["qkv", "heads", "expert_norm", "route", "gate_up"]),
         (synth::tiny_ministral3(), A100, &["qkv", "heads"]),
         (synth::tiny_phi4(), A100, &["embed"]),
     ];
