@@ -95,8 +95,16 @@ impl Tokenizer {
         let vocabulary: Vocab = named.map(|(id, entry)| (entry.name.into(), id as Token)).collect();
         let rules = match metadata.require::<&str>(MODEL)? {
             "gpt2" => byte_level_rules(metadata, &vocabulary)?,
-            "llama" => sentence_piece_rules(metadata, &entries, &vocabulary)?,
-            _ => return Err(metadata.unsupported(MODEL, "gpt2 or llama")),
+            "llama" => {
+                let scores = per_token(metadata, "tokenizer.ggml.scores", entries.len(), 0.0_f64)?;
+                let merges = merges_by_score(&entries, &scores, &vocabulary);
+                sentence_piece_rules(metadata, &entries, merges, true)?
+            }
+            "gemma4" => {
+                let merges = listed_merges(metadata, &vocabulary)?;
+                sentence_piece_rules(metadata, &entries, merges, false)?
+            }
+            _ => return Err(metadata.unsupported(MODEL, "gpt2, llama or gemma4")),
         };
         let ids = |role: &str| metadata.tokens(&format!("tokenizer.ggml.{role}_token_id"));
         let adds_bos = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
@@ -196,6 +204,17 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
         }
     };
 
+    Ok(Rules {
+        kind: "gguf-bpe",
+        model: BPE::builder().ignore_merges(is_llama3 || matches!(pre, "gpt-4o" | "tekken")),
+        merges: listed_merges(metadata, vocabulary)?,
+        normalizer: if pre.contains("qwen") { json!({"type": "NFC"}) } else { Value::Null },
+        pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
+        usually_adds_bos: is_llama3 || pre == "tekken",
+    })
+}
+
+fn listed_merges(metadata: &Fields, vocabulary: &Vocab) -> Result<Merges> {
     let lines = metadata.list::<&str>(MERGES)?.unwrap_or_default();
     let merges = lines.into_iter().map(|line| {
         let merge = line.split_once(' ').filter(|&(left, right)| {
@@ -206,24 +225,17 @@ fn byte_level_rules(metadata: &Fields, vocabulary: &Vocab) -> Result<Rules> {
             metadata.invalid(MERGES, message)
         })
     });
-    Ok(Rules {
-        kind: "gguf-bpe",
-        model: BPE::builder().ignore_merges(is_llama3 || matches!(pre, "gpt-4o" | "tekken")),
-        merges: merges.collect::<Result<_>>()?,
-        normalizer: if pre.contains("qwen") { json!({"type": "NFC"}) } else { Value::Null },
-        pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-        usually_adds_bos: is_llama3 || pre == "tekken",
-    })
+    merges.collect()
 }
 
 fn sentence_piece_rules(
     metadata: &Fields,
     entries: &[Entry<'_>],
-    vocabulary: &Vocab,
+    merges: Merges,
+    usually_adds_space: bool,
 ) -> Result<Rules> {
-    let scores = per_token(metadata, "tokenizer.ggml.scores", entries.len(), 0.0_f64)?;
     let mut steps = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
-    if metadata.get::<bool>("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+    if metadata.get::<bool>("tokenizer.ggml.add_space_prefix")?.unwrap_or(usually_adds_space) {
         steps.insert(0, json!({"type": "Prepend", "prepend": SPACE}));
     }
     let unknown = metadata
@@ -237,7 +249,7 @@ fn sentence_piece_rules(
     Ok(Rules {
         kind: "gguf-spm",
         model,
-        merges: merges_by_score(entries, &scores, vocabulary),
+        merges,
         normalizer: json!({"type": "Sequence", "normalizers": steps}),
         pre_tokenizer: Value::Null,
         usually_adds_bos: true,

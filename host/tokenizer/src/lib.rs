@@ -18,7 +18,7 @@ use self::pipeline::Pipeline;
 use self::specials::{Special, Specials};
 
 /// Tokens that end a turn in whichever vocabulary has them.
-const STOP_NAMES: [&str; 10] = [
+const STOP_NAMES: [&str; 12] = [
     "<|return|>",
     "<|call|>",
     "<|im_end|>",
@@ -28,6 +28,9 @@ const STOP_NAMES: [&str; 10] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<end_of_turn>",
+    "<turn|>",
+    // Gemma 4 opens the result of its own calls, and waits for it.
+    "<|tool_response>",
     "</s>",
 ];
 
