@@ -1,6 +1,6 @@
 //! How many pages each pool gets, and how large they are.
 
-use crate::{BackendOptions, CacheKind, ModelSpec, PAGE_TOKENS};
+use crate::{BackendOptions, CacheKind, HeadShape, ModelSpec, PAGE_TOKENS};
 
 /// The sizes of the page pools. A pool that no layer uses has no pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,10 +28,11 @@ impl PoolSizes {
         if let (Some(delta), CacheKind::State) = (spec.delta, kind) {
             return delta.state_values() * size_of::<f32>();
         }
+        let HeadShape { kv_heads, head_dim } = spec.heads_of(kind);
         match (spec.student, kind) {
             (Some(student), CacheKind::State) => student.state_values(spec) * size_of::<f32>(),
             (Some(student), _) => student.factor_values(spec) * PAGE_TOKENS * value_bytes,
-            (None, _) => 2 * spec.kv_heads * spec.head_dim * PAGE_TOKENS * value_bytes,
+            (None, _) => 2 * kv_heads * head_dim * PAGE_TOKENS * value_bytes,
         }
     }
 

@@ -51,7 +51,7 @@ pub enum Pairing {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians per position for each pair. The angle is their F32 product. With fewer than
-    /// `head_dim / 2`, the end of each head is neither rotated nor scaled.
+    /// `head_dim / 2`, the end of each head is neither rotated nor scaled. A frequency may be 0.
     pub frequencies: Vec<f32>,
     /// Multiplies cos and sin, for queries and keys alike.
     pub scale: f32,
@@ -132,6 +132,15 @@ impl Rope {
     }
 }
 
+/// The heads of one kind of attention layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeadShape {
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Width of one head, of queries too.
+    pub head_dim: usize,
+}
+
 /// A decoder's shape and arithmetic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
@@ -149,8 +158,13 @@ pub struct ModelSpec {
     pub kv_heads: usize,
     /// Width of one head. Scores are divided by its square root.
     pub head_dim: usize,
+    /// Replaces `kv_heads` and `head_dim` in window layers.
+    pub window_heads: Option<HeadShape>,
     /// Each layer's cache.
     pub layers: Vec<CacheKind>,
+    /// So many layers at the end make no keys or values. Each reads those of the last layer of its
+    /// kind that does.
+    pub shared_kv_layers: usize,
     /// Keys that a window layer sees, the query's own included; 0 if there is no such layer.
     pub window: usize,
     /// Experts in each layer; 1 in a dense model.
@@ -171,12 +185,27 @@ pub struct ModelSpec {
     pub post_norms: bool,
     /// Whether each query and key head goes through an RMSNorm before RoPE.
     pub head_norms: bool,
+    /// Whether each value head goes through an RMSNorm that has no gains.
+    pub value_norm: bool,
+    /// Whether full-attention layers take their values from the key projection.
+    pub keys_as_values: bool,
     /// None unless queries grow with their position.
     pub query_growth: Option<QueryGrowth>,
     /// Whether the query projection also gives each head a gate, whose sigmoid scales its output.
     pub attention_gate: bool,
     /// Width inside an expert that every token visits besides the routed ones; 0 if there is none.
     pub shared_expert_size: usize,
+    /// Width inside a dense block that runs beside the experts, between norms of its own; 0 if
+    /// there is none.
+    pub dense_branch_size: usize,
+    /// Whether the dense block is twice as wide in the layers that share KV.
+    pub double_wide_mlp: bool,
+    /// Width of the embedding that each layer has of a token; 0 if layers have none.
+    pub layer_embedding_size: usize,
+    /// Whether each layer multiplies the residual by a number of its own, at its end.
+    pub layer_scalars: bool,
+    /// Turns each logit into `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
     /// None unless the [`CacheKind::State`] layers are gated delta layers.
     pub delta: Option<DeltaSpec>,
     /// The length that the model was trained for.
@@ -207,6 +236,31 @@ impl ModelSpec {
         self.window_rope.as_ref().filter(|_| kind == CacheKind::Window).unwrap_or(&self.rope)
     }
 
+    /// The heads of layers of this kind.
+    pub fn heads_of(&self, kind: CacheKind) -> HeadShape {
+        let usual = HeadShape { kv_heads: self.kv_heads, head_dim: self.head_dim };
+        self.window_heads.filter(|_| kind == CacheKind::Window).unwrap_or(usual)
+    }
+
+    /// Whether a layer is one of [`Self::shared_kv_layers`].
+    pub fn shares_kv(&self, layer: usize) -> bool {
+        layer >= self.caching_layers().len()
+    }
+
+    /// Whether a layer is one of those that [`Self::keys_as_values`] applies to.
+    pub fn has_keys_as_values(&self, layer: usize) -> bool {
+        self.keys_as_values && self.layers[layer] == CacheKind::Full
+    }
+
+    /// Width inside a layer's dense feed-forward block, whether or not experts run beside it.
+    pub fn dense_size(&self, layer: usize) -> usize {
+        let usual = match self.dense_branch_size {
+            0 => self.intermediate_size,
+            size => size,
+        };
+        if self.double_wide_mlp && self.shares_kv(layer) { 2 * usual } else { usual }
+    }
+
     /// Names a part of this model's arithmetic that only the CPU backend has.
     pub fn cpu_only_feature(&self) -> Option<&'static str> {
         let features = [
@@ -217,6 +271,14 @@ impl ModelSpec {
             (self.window_rope.is_some(), "a second RoPE for its window layers"),
             (self.activation == Activation::GeGlu, "a GELU gate"),
             (self.embedding_scale != 1.0, "scaled embeddings"),
+            (self.window_heads.is_some(), "heads of another shape in its window layers"),
+            (self.shared_kv_layers > 0, "layers that share keys and values"),
+            (self.value_norm, "a norm on value heads"),
+            (self.keys_as_values, "values from the key projection"),
+            (self.dense_branch_size > 0, "a dense block beside its experts"),
+            (self.layer_embedding_size > 0, "per-layer embeddings"),
+            (self.layer_scalars, "a scale on each layer's output"),
+            (self.logit_cap.is_some(), "soft-capped logits"),
         ];
         features.into_iter().find_map(|(is_used, name)| is_used.then_some(name))
     }
@@ -232,9 +294,14 @@ impl ModelSpec {
         found.or(self.cpu_only_feature())
     }
 
-    /// How many layers keep a cache of this kind.
+    /// The layers that write a cache, which are all but those that share KV.
+    fn caching_layers(&self) -> &[CacheKind] {
+        &self.layers[..self.layers.len().saturating_sub(self.shared_kv_layers)]
+    }
+
+    /// How many layers keep a cache of this kind. Those that share KV keep none.
     pub fn count_layers(&self, kind: CacheKind) -> usize {
-        self.layers.iter().filter(|&&layer| layer == kind).count()
+        self.caching_layers().iter().filter(|&&layer| layer == kind).count()
     }
 
     /// Whether a layer can attend to virtual KV: it has full attention, over plain keys and values.
@@ -252,12 +319,16 @@ impl ModelSpec {
         (0..self.layers.len()).all(|layer| self.takes_virtual_kv(layer))
     }
 
-    /// A layer's rank among those of its own kind, which is its index within a page.
+    /// A layer's rank among those of its own kind, which is its index within a page. A layer that
+    /// shares KV has the index of the one that it reads.
     pub fn layer_in_page(&self, layer: usize) -> usize {
+        if self.shares_kv(layer) {
+            return self.count_layers(self.layers[layer]) - 1;
+        }
         self.layers[..layer].iter().filter(|&&kind| kind == self.layers[layer]).count()
     }
 
-    /// The description of some consecutive layers on their own.
+    /// The description of some consecutive layers on their own, in a model that shares no KV.
     pub fn with_layers(&self, layers: std::ops::Range<usize>) -> Self {
         Self { layers: self.layers[layers].to_vec(), ..self.clone() }
     }

@@ -1,18 +1,19 @@
 //! The forward pass: the same for every model family, over all the tokens of a step at once.
 
 use ws_core::{
-    BackendError, BackendOptions, BatchEntry, CacheKind, LoraTarget, ModelSpec, Point, Site,
-    WorkspaceOutput, step_depth,
+    BackendError, BackendOptions, BatchEntry, CacheKind, HeadShape, LoraTarget, ModelSpec, Point,
+    Site, WorkspaceOutput, step_depth,
 };
-use ws_model::{Expert, Layer, Linear, Mixer, Weights};
+use ws_model::{DenseBranch, Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
 use crate::batch::{BatchToken, outputs_of};
 use crate::cache::{Pages, States};
 use crate::device::Device;
 use crate::hooks::HookRunner;
+use crate::layer_embeddings::StepEmbeddings;
 use crate::lora::LayerLoras;
-use crate::ops::{Rotation, add_scaled, gather, sigmoid};
+use crate::ops::{Rotation, add_scaled, gather, scale, sigmoid};
 use crate::recurrence;
 use crate::student::{LayerInput, Student};
 use crate::taps::TapRunner;
@@ -90,8 +91,10 @@ impl Decoder {
         let mut hidden = vec![0.0; tokens.len() * width];
         for (token, out) in tokens.iter().zip(hidden.chunks_exact_mut(width)) {
             weights.embedding.dequantize_row(token.seq.tokens[token.index] as usize, out);
-            out.iter_mut().for_each(|value| *value *= spec.embedding_scale);
+            scale(out, spec.embedding_scale);
         }
+        let mut embeddings = (weights.layer_embeddings.as_ref())
+            .map(|own| StepEmbeddings::new(device, spec, own, &tokens, &hidden));
 
         let (mut taps, depth) =
             (TapRunner::new(batch, width, device), step_depth(batch, weights.layers.len()));
@@ -102,22 +105,23 @@ impl Decoder {
             let slides = spec.layers[index] == CacheKind::Window;
             let rotation = window_rotation.as_ref().filter(|_| slides).unwrap_or(&usual_rotation);
             let sinks = layer.sinks.as_deref();
-            let mut attended = match (&layer.mixer, &mut self.student, spec.delta) {
-                (Mixer::Attention(projections), None, _) => {
-                    let [mut queries, mut keys, mut values] =
-                        device.project(&input, projections.each_ref());
-                    let loras = LayerLoras { device, tokens: &tokens, layer: index };
-                    loras.add(LoraTarget::Query, &input, &mut queries);
-                    loras.add(LoraTarget::Key, &input, &mut keys);
-                    loras.add(LoraTarget::Value, &input, &mut values);
-                    let gates =
-                        spec.attention_gate.then(|| take_gates(&mut queries, spec.head_dim));
+            let loras = LayerLoras { device, tokens: &tokens, layer: index };
+            let projected = project_heads(&layer.mixer, &loras, &input);
+            let mut attended = match (projected, &layer.mixer, &mut self.student, spec.delta) {
+                (Some([mut queries, mut keys, mut values]), _, None, _) => {
+                    let HeadShape { kv_heads, head_dim } = spec.heads_of(spec.layers[index]);
+                    let gates = spec.attention_gate.then(|| take_gates(&mut queries, head_dim));
                     if let Some([query_norm, key_norm]) = &layer.head_norms {
                         queries = device.rms_norm(&queries, query_norm, spec.norm_eps);
-                        keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
+                        if !spec.shares_kv(index) {
+                            keys = device.rms_norm(&keys, key_norm, spec.norm_eps);
+                        }
                     }
-                    device.rotate(&mut queries, spec.heads, spec.head_dim, rotation);
-                    device.rotate(&mut keys, spec.kv_heads, spec.head_dim, rotation);
+                    if spec.value_norm {
+                        values = device.rms_norm(&values, &vec![1.0; head_dim], spec.norm_eps);
+                    }
+                    device.rotate(&mut queries, spec.heads, head_dim, rotation);
+                    device.rotate(&mut keys, kv_heads, head_dim, rotation);
                     grow_queries(spec, &tokens, &mut queries);
                     let heads = Heads { layer: index, queries, keys, values, sinks };
                     let mut attended = self.attention.attend(device, spec, batch, heads);
@@ -126,9 +130,9 @@ impl Decoder {
                     }
                     attended
                 }
-                (Mixer::Tpa(tpa), Some(student), _) => student.tpa(call, tpa, sinks, rotation),
-                (Mixer::Kda(kda), Some(_), _) => recurrence::kda(call, kda, &mut self.states)?,
-                (Mixer::Delta(delta), None, Some(sizes)) => {
+                (_, Mixer::Tpa(tpa), Some(student), _) => student.tpa(call, tpa, sinks, rotation),
+                (_, Mixer::Kda(kda), Some(_), _) => recurrence::kda(call, kda, &mut self.states)?,
+                (_, Mixer::Delta(delta), None, Some(sizes)) => {
                     recurrence::gated_delta(call, delta, sizes, &mut self.states)?
                 }
                 _ => {
@@ -142,6 +146,9 @@ impl Decoder {
             if index + 1 == depth && !taps.any(|point| point.layer == index) {
                 attended = outputs_of(&tokens, &attended, layer.output.weight.cols());
                 hidden = outputs_of(&tokens, &hidden, width);
+                if let Some(embeddings) = &mut embeddings {
+                    embeddings.keep_outputs(&tokens);
+                }
                 tokens.retain(BatchToken::has_output);
             }
             let [mut update] = device.project(&attended, [&layer.output]);
@@ -158,9 +165,17 @@ impl Decoder {
             hooks.read_and_write(index, &tokens, &mut hidden);
 
             let input = device.rms_norm(&hidden, &layer.expert_norm, spec.norm_eps);
-            if spec.post_norms || taps.any(|point| point == at(Site::MlpOut)) {
+            let is_tapped = taps.any(|point| point == at(Site::MlpOut));
+            if spec.post_norms || layer.dense_branch.is_some() || is_tapped {
                 let mut update = vec![0.0; hidden.len()];
-                self.feed_forward(layer, &loras, input, &mut update);
+                if let (Some(branch), Some(router)) = (&layer.dense_branch, &layer.router) {
+                    let router_input = device.rms_norm(&hidden, &branch.router_norm, spec.norm_eps);
+                    let [logits] = device.project(&router_input, [router]);
+                    self.add_routed(layer, &logits, &input, &mut update);
+                    update = self.join_dense_branch(branch, &loras, &hidden, &update);
+                } else {
+                    self.feed_forward(layer, &loras, input, &mut update);
+                }
                 if let Some([_, gains]) = &layer.post_norms {
                     update = device.rms_norm(&update, gains, spec.norm_eps);
                 }
@@ -168,6 +183,12 @@ impl Decoder {
                 add_scaled(&mut hidden, &update, 1.0);
             } else {
                 self.feed_forward(layer, &loras, input, &mut hidden);
+            }
+            if let (Some(embeddings), Some(block)) = (&embeddings, &layer.embedding_block) {
+                embeddings.add(index, block, &mut hidden);
+            }
+            if let Some(scalar) = layer.scalar {
+                scale(&mut hidden, scalar);
             }
             taps.run(at(Site::ResidPost), &mut hidden);
         }
@@ -179,15 +200,18 @@ impl Decoder {
         Ok(ForwardOutput { logits, residuals, workspace_outputs, readings })
     }
 
-    /// The final norm and the head.
+    /// The final norm, the head, and any soft cap.
     pub fn unembed(&self, hidden: &[f32]) -> Vec<f32> {
         let Weights { output_norm, spec, .. } = &self.weights;
         let input = self.device.rms_norm(hidden, output_norm, spec.norm_eps);
-        let [logits] = self.device.project(&input, [&self.head]);
+        let [mut logits] = self.device.project(&input, [&self.head]);
+        if let Some(cap) = spec.logit_cap {
+            self.device.soft_cap(&mut logits, cap);
+        }
         logits
     }
 
-    /// Adds a layer's experts to `hidden`. Each expert runs once, on the tokens that chose it.
+    /// Adds a layer's experts to `hidden`.
     fn feed_forward(
         &self,
         layer: &Layer,
@@ -195,8 +219,7 @@ impl Decoder {
         input: Vec<f32>,
         hidden: &mut [f32],
     ) {
-        let spec = &self.weights.spec;
-        let width = spec.hidden_size;
+        let width = self.weights.spec.hidden_size;
         if let Some(shared) = &layer.shared_expert {
             let [logits] = self.device.project(&input, [&shared.share]);
             let updates = self.expert(&shared.expert, input.clone());
@@ -209,24 +232,49 @@ impl Decoder {
             add_scaled(hidden, &self.dense(&layer.experts[0], loras, input), 1.0);
             return;
         };
-
         let [logits] = self.device.project(&input, [router]);
+        self.add_routed(layer, &logits, &input, hidden);
+    }
+
+    /// Adds the experts that `logits` pick. Each runs once, on the tokens that chose it.
+    fn add_routed(&self, layer: &Layer, logits: &[f32], input: &[f32], hidden: &mut [f32]) {
+        let spec = &self.weights.spec;
+        let width = spec.hidden_size;
         let mut routed: Vec<Vec<(usize, f32)>> = vec![Vec::new(); spec.experts];
         for (token, logits) in logits.chunks_exact(spec.experts).enumerate() {
             for (expert, share) in route(logits, spec.active_experts) {
-                routed[expert].push((token, share));
+                let factor =
+                    layer.dense_branch.as_ref().map_or(1.0, |own| own.expert_scales[expert]);
+                routed[expert].push((token, share * factor));
             }
         }
         for (expert, routed) in layer.experts.iter().zip(&routed) {
             let tokens = routed.iter().map(|&(token, _)| token);
-            let updates = self.expert(expert, gather(&input, width, tokens));
+            let updates = self.expert(expert, gather(input, width, tokens));
             for (&(token, share), update) in routed.iter().zip(updates.chunks_exact(width)) {
                 add_scaled(&mut hidden[token * width..][..width], update, share);
             }
         }
     }
 
-    /// The only expert of a layer that has no router.
+    /// The sum of the dense block's result for `hidden` and the `routed` experts', each normed.
+    fn join_dense_branch(
+        &self,
+        branch: &DenseBranch,
+        loras: &LayerLoras<'_>,
+        hidden: &[f32],
+        routed: &[f32],
+    ) -> Vec<f32> {
+        let (device, epsilon) = (&self.device, self.weights.spec.norm_eps);
+        let [dense_gains, routed_gains] = &branch.post_norms;
+        let dense =
+            self.dense(&branch.expert, loras, device.rms_norm(hidden, &branch.norm, epsilon));
+        let mut sum = device.rms_norm(&dense, dense_gains, epsilon);
+        add_scaled(&mut sum, &device.rms_norm(routed, routed_gains, epsilon), 1.0);
+        sum
+    }
+
+    /// A feed-forward block that no router picks.
     fn dense(&self, expert: &Expert, loras: &LayerLoras<'_>, input: Vec<f32>) -> Vec<f32> {
         let (activation, linears) = (self.weights.spec.activation, [&expert.gate, &expert.up]);
         let gated = if loras.touch(LoraTarget::Gate) || loras.touch(LoraTarget::Up) {
@@ -253,6 +301,30 @@ impl Decoder {
     }
 }
 
+/// The queries, keys and values of plain attention. A layer that shares KV has only queries.
+fn project_heads(mixer: &Mixer, loras: &LayerLoras<'_>, input: &[f32]) -> Option<[Vec<f32>; 3]> {
+    let device = loras.device;
+    let [mut queries, mut keys, mut values] = match mixer {
+        Mixer::Attention(projections) => device.project(input, projections.each_ref()),
+        Mixer::KeysAsValues(projections) => {
+            let [queries, keys] = device.project(input, projections.each_ref());
+            [queries, keys, Vec::new()]
+        }
+        Mixer::SharedKv(query) => {
+            let [queries] = device.project(input, [&**query]);
+            [queries, Vec::new(), Vec::new()]
+        }
+        Mixer::Delta(_) | Mixer::Tpa(_) | Mixer::Kda(_) => return None,
+    };
+    loras.add(LoraTarget::Query, input, &mut queries);
+    loras.add(LoraTarget::Key, input, &mut keys);
+    loras.add(LoraTarget::Value, input, &mut values);
+    if matches!(mixer, Mixer::KeysAsValues(_)) {
+        values.clone_from(&keys);
+    }
+    Some([queries, keys, values])
+}
+
 /// Leaves the queries of `[tokens, heads, 2, head_dim]`, and returns their gates.
 fn take_gates(projected: &mut Vec<f32>, head_dim: usize) -> Vec<f32> {
     let halves = projected.len() / head_dim;
@@ -265,8 +337,7 @@ fn take_gates(projected: &mut Vec<f32>, head_dim: usize) -> Vec<f32> {
 fn grow_queries(spec: &ModelSpec, tokens: &[BatchToken<'_>], queries: &mut [f32]) {
     let Some(growth) = spec.query_growth else { return };
     for (token, query) in tokens.iter().zip(queries.chunks_exact_mut(spec.heads * spec.head_dim)) {
-        let factor = growth.at(token.seq.position + token.index);
-        query.iter_mut().for_each(|value| *value *= factor);
+        scale(query, growth.at(token.seq.position + token.index));
     }
 }
 

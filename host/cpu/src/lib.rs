@@ -14,6 +14,7 @@ mod check;
 mod device;
 mod forward;
 mod hooks;
+mod layer_embeddings;
 mod logits;
 mod lora;
 mod matmul;

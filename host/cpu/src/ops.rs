@@ -29,6 +29,11 @@ pub(crate) fn add_scaled(out: &mut [f32], values: &[f32], scale: f32) {
     }
 }
 
+/// `values *= factor`.
+pub(crate) fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
 pub(crate) fn sigmoid(logit: f32) -> f32 {
     1.0 / (1.0 + (-logit).exp())
 }
@@ -144,6 +149,14 @@ impl Device {
                     rotation.rotate_head(head, angles);
                 }
             }
+        });
+    }
+
+    /// Turns each value into `cap * tanh(value / cap)`.
+    pub fn soft_cap(&self, values: &mut [f32], cap: f32) {
+        const TASK_VALUES: usize = 4096;
+        self.thread_pool.for_each(values.chunks_mut(TASK_VALUES), |part| {
+            part.iter_mut().for_each(|value| *value = cap * (*value / cap).tanh());
         });
     }
 

@@ -1,10 +1,13 @@
 //! Builds [`Weights`] from named tensors, for every family and both formats.
 
-use ws_core::{CacheKind, DeltaSpec, Family, FeedForward, ModelSpec, Result};
+use ws_core::{CacheKind, DeltaSpec, Family, FeedForward, HeadShape, ModelSpec, Result};
 
 use crate::names::{Experts, TensorNames};
 use crate::tensors::Tensors;
-use crate::{Delta, Expert, Layer, Linear, Mixer, SharedExpert, Weights, student};
+use crate::{
+    Delta, DenseBranch, EmbeddingBlock, Expert, Layer, LayerEmbeddings, Linear, Mixer,
+    SharedExpert, Weights, student,
+};
 
 /// A validated spec, and the optional tensors that it requires. Other optional tensors are used if
 /// they are present.
@@ -32,6 +35,9 @@ pub(crate) fn assemble(
     let has_head = model_config.needs_head || tensors.contains(names.head);
     let head = has_head.then(|| tensors.matrix(names.head, &table)).transpose()?;
     let mut output_norm = tensors.vector(names.output_norm, &[spec.hidden_size])?;
+    let layer_embeddings = (spec.layer_embedding_size > 0)
+        .then(|| layer_embeddings(spec, names, &mut tensors))
+        .transpose()?;
     let mut layers = Vec::new();
     for index in 0..spec.layers.len() {
         let mut reader = LayerReader { spec, names, tensors: &mut tensors, index };
@@ -41,7 +47,20 @@ pub(crate) fn assemble(
     }
     offset_gains(&mut output_norm, model_config.gain_offset);
     tensors.finish()?;
-    Ok(Weights { spec: model_config.spec, embedding, layers, output_norm, head })
+    Ok(Weights { spec: model_config.spec, embedding, layer_embeddings, layers, output_norm, head })
+}
+
+fn layer_embeddings(
+    spec: &ModelSpec,
+    names: &TensorNames,
+    tensors: &mut Tensors,
+) -> Result<LayerEmbeddings> {
+    let [table, projection, norm] = names.layer_embeddings;
+    let width = spec.layers.len() * spec.layer_embedding_size;
+    let table = tensors.matrix(table, &[spec.vocab_size, width])?;
+    let weight = tensors.matrix(projection, &[width, spec.hidden_size])?;
+    let norm = tensors.vector(norm, &[spec.layer_embedding_size])?;
+    Ok(LayerEmbeddings { table, projection: Linear { weight, bias: None }, norm })
 }
 
 /// Turns stored norm weights into gains. Those of queries take in any unusual scale of scores.
@@ -51,7 +70,7 @@ fn settle_gains(layer: &mut Layer, config: &ModelConfig) {
         offset_gains(gains, config.gain_offset);
     }
     if let Some([query, _]) = &mut layer.head_norms {
-        let scale = (config.spec.head_dim as f32 / config.score_width as f32).sqrt();
+        let scale = (query.len() as f32 / config.score_width as f32).sqrt();
         query.iter_mut().for_each(|gain| *gain *= scale);
     }
 }
@@ -79,16 +98,15 @@ impl LayerReader<'_> {
         let mixer = match (spec.student, delta) {
             (Some(sizes), _) => student::read_mixer(spec, sizes, self.index, self.tensors)?,
             (None, Some(sizes)) => Mixer::Delta(Box::new(self.delta(sizes)?)),
-            (None, None) => Mixer::Attention(Box::new(self.query_key_value(needs_attention_bias)?)),
+            (None, None) => self.attention(needs_attention_bias)?,
         };
         let (output, mixed) = match delta {
             Some(sizes) => (names.delta.output, sizes.heads * sizes.head_dim),
-            None => (names.output, spec.heads * spec.head_dim),
+            None => (names.output, spec.heads * self.heads().head_dim),
         };
         let output = self.linear(output, &[hidden, mixed], false)?;
         let has_head_norms = spec.head_norms && delta.is_none();
-        let head_norms =
-            has_head_norms.then(|| self.norms(names.head_norms, spec.head_dim)).transpose()?;
+        let head_norms = has_head_norms.then(|| self.head_norms()).transpose()?;
         let post_norms =
             spec.post_norms.then(|| self.norms(names.post_norms, hidden)).transpose()?;
         let dense_norm = if spec.post_norms {
@@ -102,6 +120,14 @@ impl LayerReader<'_> {
             spec.family == Family::GptOss && spec.layers[self.index] != CacheKind::State;
         let sinks = has_sinks.then(|| self.vector(names.sinks, spec.heads)).transpose()?;
         let (expert_norm, router, experts) = match spec.family.traits().feed_forward {
+            _ if spec.dense_branch_size > 0 => {
+                let own = &names.dense_branch;
+                (
+                    self.vector(own.expert_norm, hidden)?,
+                    Some(self.linear(own.router, &[spec.experts, hidden], false)?),
+                    self.unbiased_experts(own.experts, own.fused_experts)?,
+                )
+            }
             FeedForward::BiasedExperts => (
                 self.vector(names.routed_norm, hidden)?,
                 Some(self.linear(names.router, &[spec.experts, hidden], true)?),
@@ -110,7 +136,7 @@ impl LayerReader<'_> {
             FeedForward::Experts => (
                 self.vector(dense_norm, hidden)?,
                 Some(self.linear(names.unbiased_router, &[spec.experts, hidden], false)?),
-                self.unbiased_experts()?,
+                self.unbiased_experts(names.unbiased_experts, names.fused_experts)?,
             ),
             FeedForward::Dense | FeedForward::Fused => {
                 (self.vector(dense_norm, hidden)?, None, vec![self.dense_expert()?])
@@ -118,6 +144,11 @@ impl LayerReader<'_> {
         };
         let shared_expert =
             (spec.shared_expert_size > 0).then(|| self.shared_expert()).transpose()?;
+        let dense_branch =
+            (spec.dense_branch_size > 0).then(|| self.dense_branch(dense_norm)).transpose()?;
+        let embedding_block =
+            (spec.layer_embedding_size > 0).then(|| self.embedding_block()).transpose()?;
+        let scalar = spec.layer_scalars.then(|| self.vector(names.scalar, 1)).transpose()?;
         Ok(Layer {
             attention_norm,
             mixer,
@@ -129,6 +160,90 @@ impl LayerReader<'_> {
             router,
             experts,
             shared_expert,
+            dense_branch,
+            embedding_block,
+            scalar: scalar.map(|only| only[0]),
+        })
+    }
+
+    fn heads(&self) -> HeadShape {
+        self.spec.heads_of(self.spec.layers[self.index])
+    }
+
+    fn attention(&mut self, needs_bias: bool) -> Result<Mixer> {
+        let (spec, names) = (self.spec, self.names);
+        let (hidden, HeadShape { kv_heads, head_dim }) = (spec.hidden_size, self.heads());
+        let (q_dim, kv_dim) = (spec.heads * head_dim, kv_heads * head_dim);
+        let q_dim = if spec.attention_gate { 2 * q_dim } else { q_dim };
+        let shares_kv = spec.shares_kv(self.index);
+        if self.tensors.contains(&self.name(names.fused_query_key_value, ".weight")) {
+            let fused = self.linear(
+                names.fused_query_key_value,
+                &[q_dim + 2 * kv_dim, hidden],
+                needs_bias,
+            )?;
+            if shares_kv {
+                return Ok(Mixer::SharedKv(Box::new(fused.select(0, q_dim, 1))));
+            }
+            let parts = [(0, q_dim), (q_dim, kv_dim), (q_dim + kv_dim, kv_dim)];
+            let parts = parts.map(|(first, count)| fused.select(first, count, 1));
+            return Ok(Mixer::Attention(Box::new(parts)));
+        }
+        let [query, key, value] = names.query_key_value;
+        let query = self.linear(query, &[q_dim, hidden], needs_bias)?;
+        if shares_kv {
+            for suffix in [".weight", ".bias"] {
+                self.discard(key, suffix);
+                self.discard(value, suffix);
+            }
+            return Ok(Mixer::SharedKv(Box::new(query)));
+        }
+        let key = self.linear(key, &[kv_dim, hidden], needs_bias)?;
+        if spec.has_keys_as_values(self.index) {
+            return Ok(Mixer::KeysAsValues(Box::new([query, key])));
+        }
+        let value = self.linear(value, &[kv_dim, hidden], needs_bias)?;
+        Ok(Mixer::Attention(Box::new([query, key, value])))
+    }
+
+    fn head_norms(&mut self) -> Result<[Vec<f32>; 2]> {
+        let ([query, key], head_dim) = (self.names.head_norms, self.heads().head_dim);
+        if self.spec.shares_kv(self.index) {
+            self.discard(key, "");
+            return Ok([self.vector(query, head_dim)?, Vec::new()]);
+        }
+        self.norms([query, key], head_dim)
+    }
+
+    /// Released checkpoints hold key and value tensors for the layers that share KV, which
+    /// transformers and llama.cpp ignore too.
+    fn discard(&mut self, stem: &str, suffix: &str) {
+        let name = self.name(stem, suffix);
+        self.tensors.discard(&name);
+    }
+
+    fn dense_branch(&mut self, norm: &str) -> Result<DenseBranch> {
+        let (spec, names) = (self.spec, self.names);
+        let (hidden, own) = (spec.hidden_size, &names.dense_branch);
+        // The router's input is also divided by the square root of its width.
+        let mut router_norm = self.vector(own.router_norm, hidden)?;
+        router_norm.iter_mut().for_each(|gain| *gain /= (hidden as f32).sqrt());
+        Ok(DenseBranch {
+            norm: self.vector(norm, hidden)?,
+            expert: self.dense_expert()?,
+            router_norm,
+            expert_scales: self.vector(own.expert_scales, spec.experts)?,
+            post_norms: self.norms(own.post_norms, hidden)?,
+        })
+    }
+
+    fn embedding_block(&mut self) -> Result<EmbeddingBlock> {
+        let (hidden, inner) = (self.spec.hidden_size, self.spec.layer_embedding_size);
+        let [gate, down, norm] = self.names.embedding_block;
+        Ok(EmbeddingBlock {
+            gate: self.linear(gate, &[inner, hidden], false)?,
+            down: self.linear(down, &[hidden, inner], false)?,
+            norm: self.vector(norm, hidden)?,
         })
     }
 
@@ -202,11 +317,11 @@ impl LayerReader<'_> {
         Ok(SharedExpert { expert, share: self.linear(share, &[1, hidden], false)? })
     }
 
-    fn unbiased_experts(&mut self) -> Result<Vec<Expert>> {
-        let (spec, names) = (self.spec, self.names);
-        let [gate_up, down] = names.fused_experts.map(|stem| self.name(stem, ""));
+    fn unbiased_experts(&mut self, apart: Experts, fused: [&str; 2]) -> Result<Vec<Expert>> {
+        let spec = self.spec;
+        let [gate_up, down] = fused.map(|stem| self.name(stem, ""));
         if !self.tensors.contains(&gate_up) {
-            return self.routed_experts(names.unbiased_experts, false);
+            return self.routed_experts(apart, false);
         }
         let (count, hidden, inner) = (spec.experts, spec.hidden_size, spec.intermediate_size);
         let both = Linear {
@@ -227,31 +342,9 @@ impl LayerReader<'_> {
         Ok([self.vector(first, len)?, self.vector(second, len)?])
     }
 
-    fn query_key_value(&mut self, needs_bias: bool) -> Result<[Linear; 3]> {
-        let (spec, names) = (self.spec, self.names);
-        let hidden = spec.hidden_size;
-        let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
-        let q_dim = if spec.attention_gate { 2 * q_dim } else { q_dim };
-        if self.tensors.contains(&self.name(names.fused_query_key_value, ".weight")) {
-            let fused = self.linear(
-                names.fused_query_key_value,
-                &[q_dim + 2 * kv_dim, hidden],
-                needs_bias,
-            )?;
-            let parts = [(0, q_dim), (q_dim, kv_dim), (q_dim + kv_dim, kv_dim)];
-            return Ok(parts.map(|(first, count)| fused.select(first, count, 1)));
-        }
-        let [query, key, value] = names.query_key_value;
-        Ok([
-            self.linear(query, &[q_dim, hidden], needs_bias)?,
-            self.linear(key, &[kv_dim, hidden], needs_bias)?,
-            self.linear(value, &[kv_dim, hidden], needs_bias)?,
-        ])
-    }
-
     fn dense_expert(&mut self) -> Result<Expert> {
         let (names, hidden, inner) =
-            (self.names, self.spec.hidden_size, self.spec.intermediate_size);
+            (self.names, self.spec.hidden_size, self.spec.dense_size(self.index));
         let (gate, up) = if self.spec.family.traits().feed_forward == FeedForward::Fused {
             let fused = self.linear(names.fused_gate_up, &[2 * inner, hidden], false)?;
             (fused.select(0, inner, 1), fused.select(inner, inner, 1))

@@ -22,12 +22,11 @@ impl QuantLabel {
 /// Every projection but the router.
 fn projections(layer: &Layer) -> impl Iterator<Item = &Linear> {
     let shared = layer.shared_expert.iter().map(|shared| &shared.expert);
-    let experts = layer
-        .experts
-        .iter()
-        .chain(shared)
-        .flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
-    layer.mixer.inputs().into_iter().chain([&layer.output]).chain(experts)
+    let dense = layer.dense_branch.iter().map(|branch| &branch.expert);
+    let experts = layer.experts.iter().chain(shared).chain(dense);
+    let experts = experts.flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+    let embedding = layer.embedding_block.iter().flat_map(|block| [&block.gate, &block.down]);
+    layer.mixer.inputs().into_iter().chain([&layer.output]).chain(experts).chain(embedding)
 }
 
 /// The type with the greatest total `measure`.
@@ -48,6 +47,10 @@ impl Weights {
         let mut bytes =
             self.embedding.size_bytes() + self.head.as_ref().map_or(0, Matrix::size_bytes);
         let mut floats = self.output_norm.len();
+        if let Some(own) = &self.layer_embeddings {
+            bytes += own.table.size_bytes() + own.projection.weight.size_bytes();
+            floats += own.norm.len();
+        }
         for layer in &self.layers {
             floats += layer.attention_norm.len() + layer.expert_norm.len();
             floats += layer.sinks.as_ref().map_or(0, Vec::len);
@@ -63,13 +66,20 @@ impl Weights {
     pub(crate) fn quantize(&mut self, encoder: Encoder) -> usize {
         let mut matrices = vec![&mut self.embedding];
         matrices.extend(self.head.as_mut());
+        if let Some(own) = &mut self.layer_embeddings {
+            matrices.extend([&mut own.table, &mut own.projection.weight]);
+        }
         for layer in &mut self.layers {
             let attention = layer.mixer.inputs_mut().into_iter().chain([&mut layer.output]);
             let shared = layer.shared_expert.iter_mut().map(|shared| &mut shared.expert);
-            let experts = layer.experts.iter_mut().chain(shared);
+            let dense = layer.dense_branch.iter_mut().map(|branch| &mut branch.expert);
+            let experts = layer.experts.iter_mut().chain(shared).chain(dense);
             let experts =
                 experts.flat_map(|expert| [&mut expert.gate, &mut expert.up, &mut expert.down]);
             matrices.extend(attention.chain(experts).map(|linear| &mut linear.weight));
+            if let Some(block) = &mut layer.embedding_block {
+                matrices.extend([&mut block.gate.weight, &mut block.down.weight]);
+            }
         }
         matrices.retain(|matrix| encoder.applies_to(matrix));
         let count = matrices.len();

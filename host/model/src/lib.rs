@@ -12,6 +12,7 @@ mod dtype;
 pub mod export;
 mod fingerprint;
 mod gguf;
+mod heads;
 mod hf;
 mod inventory;
 mod limits;

@@ -31,18 +31,26 @@ pub(crate) fn size(
 
 /// Checks the sizes against each other, and the arithmetic for overflow.
 pub(crate) fn check(spec: &ModelSpec, file: &str) -> Result<()> {
-    let ModelSpec { heads, kv_heads, head_dim, experts, active_experts, norm_eps, .. } = *spec;
+    let ModelSpec { heads, experts, active_experts, norm_eps, shared_kv_layers, .. } = *spec;
+    let shapes = [CacheKind::Full, CacheKind::Window].map(|kind| spec.heads_of(kind));
     let rope = &spec.rope;
     let short = rope.short.iter().flat_map(|(_, frequencies)| frequencies);
     let growth = spec.query_growth.iter().map(|growth| &growth.beta);
     let frequencies = spec.window_rope.iter().chain([rope]).flat_map(|own| &own.frequencies);
     let mut numbers = frequencies.chain([&rope.scale]).chain(short).chain(growth);
-    let cause = if !heads.is_multiple_of(kv_heads) {
-        format!("{heads} attention heads do not divide among {kv_heads} KV heads")
+    let cause = if let Some(own) = shapes.iter().find(|own| !heads.is_multiple_of(own.kv_heads)) {
+        format!("{heads} attention heads do not divide among {} KV heads", own.kv_heads)
     } else if let Some(delta) = spec.delta.filter(|own| !own.heads.is_multiple_of(own.key_heads)) {
         format!("{} value heads do not divide among {} key heads", delta.heads, delta.key_heads)
-    } else if !head_dim.is_multiple_of(2) {
-        format!("RoPE needs an even head size, found {head_dim}")
+    } else if let Some(own) = shapes.iter().find(|own| !own.head_dim.is_multiple_of(2)) {
+        format!("RoPE needs an even head size, found {}", own.head_dim)
+    } else if spec.layers.iter().any(|&kind| spec.count_layers(kind) == 0) {
+        format!(
+            "the last {shared_kv_layers} layers are to share keys and values, but one of them has \
+             no earlier layer of its type to take them from"
+        )
+    } else if let Some(cap) = spec.logit_cap.filter(|cap| !cap.is_normal()) {
+        format!("expected a soft cap on logits within F32's range, found {cap}")
     } else if active_experts > experts {
         format!("each token is to visit {active_experts} experts, but there are only {experts}")
     } else if spec.window == 0 && spec.layers.contains(&CacheKind::Window) {

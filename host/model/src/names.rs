@@ -6,6 +6,8 @@ pub(crate) struct TensorNames {
     pub(crate) embedding: &'static str,
     pub(crate) output_norm: &'static str,
     pub(crate) head: &'static str,
+    /// The table, projection and norm of per-layer embeddings.
+    pub(crate) layer_embeddings: [&'static str; 3],
     pub(crate) layer: &'static str,
     pub(crate) attention_norm: &'static str,
     pub(crate) query_key_value: [&'static str; 3],
@@ -36,7 +38,25 @@ pub(crate) struct TensorNames {
     pub(crate) fused_experts: [&'static str; 2],
     /// Gate, up and down projections, and the one that gives its share.
     pub(crate) shared_expert: [&'static str; 4],
+    pub(crate) dense_branch: DenseBranchNames,
+    /// The gate, the projection and the norm through which a layer takes in its embedding.
+    pub(crate) embedding_block: [&'static str; 3],
+    pub(crate) scalar: &'static str,
     pub(crate) delta: DeltaNames,
+}
+
+/// The tensors of a layer that has a dense block beside its experts. The block and its first norm
+/// are named as in a layer without experts.
+pub(crate) struct DenseBranchNames {
+    pub(crate) router: &'static str,
+    pub(crate) router_norm: &'static str,
+    pub(crate) expert_norm: &'static str,
+    pub(crate) experts: Experts,
+    /// As [`TensorNames::fused_experts`].
+    pub(crate) fused_experts: [&'static str; 2],
+    pub(crate) expert_scales: &'static str,
+    /// After the dense block and after the experts.
+    pub(crate) post_norms: [&'static str; 2],
 }
 
 /// The tensors of a gated delta layer.
@@ -70,11 +90,17 @@ pub(crate) enum Experts {
 
 const GGUF_EXPERTS: Experts =
     Experts::Separate { gate: "ffn_gate_exps", up: "ffn_up_exps", down: "ffn_down_exps" };
+const GGUF_FUSED_EXPERTS: [&str; 2] = ["ffn_gate_up_exps.weight", "ffn_down_exps.weight"];
 
 pub(crate) const GGUF: TensorNames = TensorNames {
     embedding: "token_embd.weight",
     output_norm: "output_norm.weight",
     head: "output.weight",
+    layer_embeddings: [
+        "per_layer_token_embd.weight",
+        "per_layer_model_proj.weight",
+        "per_layer_proj_norm.weight",
+    ],
     layer: "blk",
     attention_norm: "attn_norm.weight",
     query_key_value: ["attn_q", "attn_k", "attn_v"],
@@ -94,8 +120,19 @@ pub(crate) const GGUF: TensorNames = TensorNames {
     experts: GGUF_EXPERTS,
     unbiased_router: "ffn_gate_inp",
     unbiased_experts: GGUF_EXPERTS,
-    fused_experts: ["ffn_gate_up_exps.weight", "ffn_down_exps.weight"],
+    fused_experts: GGUF_FUSED_EXPERTS,
     shared_expert: ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp", "ffn_gate_inp_shexp"],
+    dense_branch: DenseBranchNames {
+        router: "ffn_gate_inp",
+        router_norm: "ffn_gate_inp.scale",
+        expert_norm: "pre_ffw_norm_2.weight",
+        experts: GGUF_EXPERTS,
+        fused_experts: GGUF_FUSED_EXPERTS,
+        expert_scales: "ffn_down_exps.scale",
+        post_norms: ["post_ffw_norm_1.weight", "post_ffw_norm_2.weight"],
+    },
+    embedding_block: ["inp_gate", "proj", "post_norm.weight"],
+    scalar: "layer_output_scale.weight",
     delta: DeltaNames {
         inputs: ["attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"],
         joined_inputs: Some(["attn_qkv_gate", "ssm_beta_alpha"]),
@@ -113,6 +150,11 @@ pub(crate) const HF: TensorNames = TensorNames {
     embedding: "model.embed_tokens.weight",
     output_norm: "model.norm.weight",
     head: "lm_head.weight",
+    layer_embeddings: [
+        "model.embed_tokens_per_layer.weight",
+        "model.per_layer_model_projection.weight",
+        "model.per_layer_projection_norm.weight",
+    ],
     layer: "model.layers",
     attention_norm: "input_layernorm.weight",
     query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -145,6 +187,24 @@ pub(crate) const HF: TensorNames = TensorNames {
         "mlp.shared_expert.down_proj",
         "mlp.shared_expert_gate",
     ],
+    dense_branch: DenseBranchNames {
+        router: "router.proj",
+        router_norm: "router.scale",
+        expert_norm: "pre_feedforward_layernorm_2.weight",
+        experts: Experts::Numbered {
+            stem: "experts",
+            parts: ["gate_proj", "up_proj", "down_proj"],
+        },
+        fused_experts: ["experts.gate_up_proj", "experts.down_proj"],
+        expert_scales: "router.per_expert_scale",
+        post_norms: ["post_feedforward_layernorm_1.weight", "post_feedforward_layernorm_2.weight"],
+    },
+    embedding_block: [
+        "per_layer_input_gate",
+        "per_layer_projection",
+        "post_per_layer_input_norm.weight",
+    ],
+    scalar: "layer_scalar",
     delta: DeltaNames {
         inputs: [
             "linear_attn.in_proj_qkv",

@@ -121,6 +121,11 @@ impl Tensors {
         self.by_name.remove(name).ok_or_else(|| self.missing(name))
     }
 
+    /// Drops a tensor, if it is there.
+    pub(crate) fn discard(&mut self, name: &str) {
+        self.by_name.remove(name);
+    }
+
     /// Fails unless every tensor holds weights of a known type.
     pub(crate) fn check_types(&self) -> Result<()> {
         self.by_name.values().try_for_each(|tensor| tensor.dtype().map(drop))

@@ -45,6 +45,44 @@ pub struct SharedExpert {
     pub share: Linear,
 }
 
+/// A dense block beside a layer's experts. The two read the residual through a norm each, as the
+/// router does, and their results are added after a norm each.
+#[derive(Clone, Debug)]
+pub struct DenseBranch {
+    /// `[hidden]`.
+    pub norm: Vec<f32>,
+    /// Its width is [`ModelSpec::dense_size`].
+    pub expert: Expert,
+    /// `[hidden]`.
+    pub router_norm: Vec<f32>,
+    /// `[experts]`: multiplies each routed expert's share.
+    pub expert_scales: Vec<f32>,
+    /// `[hidden]` for the dense block's result and for the experts'.
+    pub post_norms: [Vec<f32>; 2],
+}
+
+/// What gives each layer an embedding of a token. `E` is [`ModelSpec::layer_embedding_size`].
+#[derive(Clone, Debug)]
+pub struct LayerEmbeddings {
+    /// `[vocab, layers * E]`.
+    pub table: Matrix,
+    /// `[layers * E, hidden]`, applied to the token's ordinary embedding.
+    pub projection: Linear,
+    /// `[E]`, for each layer's part of that product.
+    pub norm: Vec<f32>,
+}
+
+/// `x += norm(down(activation(gate(x), embedding)))`, for a layer's embedding of the token.
+#[derive(Clone, Debug)]
+pub struct EmbeddingBlock {
+    /// `[E, hidden]`.
+    pub gate: Linear,
+    /// `[hidden, E]`.
+    pub down: Linear,
+    /// `[hidden]`.
+    pub norm: Vec<f32>,
+}
+
 /// A gated delta layer. `H` and `D` are the value heads and head size of [`ModelSpec::delta`].
 #[derive(Clone, Debug)]
 pub struct Delta {
@@ -68,6 +106,10 @@ pub enum Mixer {
     /// `[kv_heads * head_dim, hidden]`. Under [`ModelSpec::attention_gate`], each head's query rows
     /// are followed by as many for its gate.
     Attention(Box<[Linear; 3]>),
+    /// Attention under [`ModelSpec::keys_as_values`]: the query and key projections.
+    KeysAsValues(Box<[Linear; 2]>),
+    /// Attention in one of [`ModelSpec::shared_kv_layers`]: the query projection.
+    SharedKv(Box<Linear>),
     /// A gated delta layer.
     Delta(Box<Delta>),
     /// A student's softmax layer.
@@ -81,6 +123,8 @@ impl Mixer {
     pub fn inputs(&self) -> Vec<&Linear> {
         match self {
             Self::Attention(projections) => projections.iter().collect(),
+            Self::KeysAsValues(projections) => projections.iter().collect(),
+            Self::SharedKv(query) => vec![&**query],
             Self::Delta(delta) => delta.inputs.iter().collect(),
             Self::Tpa(tpa) => tpa.inputs().into(),
             Self::Kda(kda) => kda.inputs().into(),
@@ -91,6 +135,8 @@ impl Mixer {
     pub fn inputs_mut(&mut self) -> Vec<&mut Linear> {
         match self {
             Self::Attention(projections) => projections.iter_mut().collect(),
+            Self::KeysAsValues(projections) => projections.iter_mut().collect(),
+            Self::SharedKv(query) => vec![&mut **query],
             Self::Delta(delta) => delta.inputs.iter_mut().collect(),
             Self::Tpa(tpa) => {
                 tpa.factors.iter_mut().flat_map(|pair| [&mut pair.heads, &mut pair.dims]).collect()
@@ -110,7 +156,8 @@ pub struct Layer {
     pub attention_norm: Vec<f32>,
     /// Gives each token its heads' outputs, from itself and those before it.
     pub mixer: Mixer,
-    /// `[head_dim]` for queries and for keys, under [`ModelSpec::head_norms`].
+    /// `[head_dim]` for queries and for keys, under [`ModelSpec::head_norms`]. The second is empty
+    /// in a layer that shares KV.
     pub head_norms: Option<[Vec<f32>; 2]>,
     /// `[hidden]` for attention's output and the experts', under [`ModelSpec::post_norms`].
     pub post_norms: Option<[Vec<f32>; 2]>,
@@ -126,6 +173,12 @@ pub struct Layer {
     pub experts: Vec<Expert>,
     /// Adds to the routed experts.
     pub shared_expert: Option<SharedExpert>,
+    /// Under [`ModelSpec::dense_branch_size`].
+    pub dense_branch: Option<DenseBranch>,
+    /// Follows the feed-forward block, under [`ModelSpec::layer_embedding_size`].
+    pub embedding_block: Option<EmbeddingBlock>,
+    /// Multiplies the layer's output, under [`ModelSpec::layer_scalars`].
+    pub scalar: Option<f32>,
 }
 
 /// A decoder's weights, whose shapes have been checked against its spec.
@@ -135,6 +188,8 @@ pub struct Weights {
     pub spec: ModelSpec,
     /// `[vocab, hidden]`.
     pub embedding: Matrix,
+    /// Under [`ModelSpec::layer_embedding_size`].
+    pub layer_embeddings: Option<LayerEmbeddings>,
     /// The decoder layers, first to last.
     pub layers: Vec<Layer>,
     /// `[hidden]`.

@@ -1,4 +1,4 @@
-//! Gemma 3.
+//! Gemma 3 and Gemma 4.
 
 use super::llama::LLAMA;
 use super::{Traits, Windows};
@@ -30,4 +30,36 @@ pub(super) const GEMMA3: Traits = Traits {
     layer_types: true,
     activation: Activation::GeGlu,
     ..LLAMA
+};
+
+pub(super) const GEMMA4: Traits = Traits {
+    model_types: &["gemma4_text"],
+    multimodal_type: Some("gemma4"),
+    architecture: "gemma4",
+    sizes: &[
+        ("vocab_size", 262_144),
+        ("num_attention_heads", 8),
+        ("num_key_value_heads", 4),
+        ("head_dim", 256),
+        ("max_position_embeddings", 131_072),
+        ("hidden_size_per_layer_input", 256),
+    ],
+    gemma4_layers: true,
+    gain_offset: 0.0,
+    window: Some(512),
+    ..GEMMA3
+};
+
+pub(super) const GEMMA4_UNIFIED: Traits = Traits {
+    model_types: &["gemma4_unified_text"],
+    multimodal_type: Some("gemma4_unified"),
+    sizes: &[
+        ("vocab_size", 262_144),
+        ("num_attention_heads", 8),
+        ("num_key_value_heads", 4),
+        ("head_dim", 256),
+        ("max_position_embeddings", 262_144),
+    ],
+    window: Some(1024),
+    ..GEMMA4
 };

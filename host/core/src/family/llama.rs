@@ -21,6 +21,7 @@ pub(super) const LLAMA: Traits = Traits {
     post_norms: false,
     attention_gate: false,
     delta_layers: false,
+    gemma4_layers: false,
     shared_expert: false,
     gain_offset: 0.0,
     scales_embedding: false,

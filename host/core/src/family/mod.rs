@@ -36,6 +36,10 @@ pub enum Family {
     Phi3,
     /// Gemma 3.
     Gemma3,
+    /// Gemma 4.
+    Gemma4,
+    /// Gemma 4 Unified, whose text model differs only in its defaults. GGUF calls it Gemma 4.
+    Gemma4Unified,
 }
 
 /// What a family's checkpoints leave unsaid.
@@ -75,6 +79,9 @@ pub struct Traits {
     pub attention_gate: bool,
     /// Whether gated delta layers replace attention in some layers.
     pub delta_layers: bool,
+    /// Whether its layers are Gemma 4's: scores are not scaled, RoPE is proportional, and the
+    /// checkpoint describes each layer's heads and blocks.
+    pub gemma4_layers: bool,
     /// Whether every token also visits a shared expert.
     pub shared_expert: bool,
     /// What to add to a folder's norm weights to get their gains. GGUF stores the gains.
@@ -147,6 +154,8 @@ impl Family {
         Self::Ministral3,
         Self::Phi3,
         Self::Gemma3,
+        Self::Gemma4,
+        Self::Gemma4Unified,
     ];
 
     /// Its names, defaults and layout.
@@ -163,6 +172,8 @@ impl Family {
             Self::Ministral3 => mistral::MINISTRAL3,
             Self::Phi3 => phi::PHI3,
             Self::Gemma3 => gemma::GEMMA3,
+            Self::Gemma4 => gemma::GEMMA4,
+            Self::Gemma4Unified => gemma::GEMMA4_UNIFIED,
         }
     }
 

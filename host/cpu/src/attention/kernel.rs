@@ -4,7 +4,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS};
+use ws_core::{BatchEntry, CacheKind, HeadShape, ModelSpec, PAGE_TOKENS};
 
 use crate::cache::{Element, LINE, Line, Pool, page_table, visible};
 use crate::simd::{Kernel, LANES, Simd, prefetch};
@@ -102,8 +102,9 @@ impl<'a, E: Element> Attend<'a, E> {
     #[inline(always)]
     fn by_tiles<S: Simd, const TILE: usize>(mut self, simd: S) {
         let (spec, all_queries, cache_index) = (self.spec, self.queries, self.cache_index);
-        let (kind, head_dim) = (spec.layers[self.layer], spec.head_dim);
-        let group = spec.heads / spec.kv_heads;
+        let kind = spec.layers[self.layer];
+        let HeadShape { kv_heads, head_dim } = spec.heads_of(kind);
+        let group = spec.heads / kv_heads;
         let (first_head, count) = (self.kv_head * group, self.out.len() * group);
         let mut spans = Vec::new();
         let mut scores: Vec<[Scores; TILE]> = Vec::new();

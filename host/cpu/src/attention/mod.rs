@@ -5,7 +5,7 @@ mod kernel;
 mod tests;
 
 use half::f16;
-use ws_core::{BatchEntry, CacheKind, ModelSpec};
+use ws_core::{BatchEntry, CacheKind, HeadShape, ModelSpec};
 
 use self::kernel::Attend;
 use crate::cache::{Element, Pages, Pool, SynthesisedKv};
@@ -20,7 +20,7 @@ pub(crate) struct Heads<'a> {
     pub layer: usize,
     /// `[tokens, heads, head_dim]`.
     pub queries: Vec<f32>,
-    /// `[tokens, kv_heads, head_dim]`.
+    /// `[tokens, kv_heads, head_dim]`; empty, like the values, in a layer that shares KV.
     pub keys: Vec<f32>,
     /// `[tokens, kv_heads, head_dim]`.
     pub values: Vec<f32>,
@@ -103,10 +103,13 @@ impl<E: Element> Attention for Pools<E> {
     ) -> Vec<f32> {
         let Heads { layer, queries, keys, values, sinks } = heads;
         let pool = self.pool(spec.layers[layer]);
-        pool.write(spec.layer_in_page(layer), batch, &E::narrow(keys), &E::narrow(values));
+        if !spec.shares_kv(layer) {
+            pool.write(spec.layer_in_page(layer), batch, &E::narrow(keys), &E::narrow(values));
+        }
         let pool = &*pool;
 
-        let width = spec.heads * spec.head_dim;
+        let HeadShape { kv_heads, head_dim } = spec.heads_of(spec.layers[layer]);
+        let width = spec.heads * head_dim;
         let mut output = vec![0.0; queries.len()];
         let (mut queries_left, mut output_left) = (queries.as_slice(), output.as_mut_slice());
         let mut tasks = Vec::new();
@@ -117,7 +120,7 @@ impl<E: Element> Attention for Pools<E> {
                 let (out, later_output) = output_left.split_at_mut(len);
                 (queries_left, output_left) = (later_queries, later_output);
                 let cache_index = seq.cache_index + first;
-                let groups = strips(out, width, width / spec.kv_heads);
+                let groups = strips(out, width, width / kv_heads);
                 for (kv_head, out) in groups.into_iter().enumerate() {
                     tasks.push(Attend {
                         spec,

@@ -124,6 +124,28 @@ fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
 }
 
 #[test]
+fn a_layer_that_shares_kv_reads_the_last_caching_layer_of_its_kind() {
+    let (full, window) = (CacheKind::Full, CacheKind::Window);
+    let layers = vec![full, window, full, window, full];
+    let (spec, batch) = (ModelSpec { layers, shared_kv_layers: 2, ..spec() }, [seq(&[0; TOKENS])]);
+    assert_eq!([full, window].map(|kind| spec.count_layers(kind)), [2, 1]);
+    for device in devices() {
+        let mut attention = empty(&spec, device.precision);
+        attention.allocate(&spec, &batch);
+        let mut own = Vec::new();
+        for layer in 0..3 {
+            let heads = random_heads(layer, TOKENS, layer as u64);
+            own.push(attention.attend(&device, &spec, &batch, heads));
+        }
+        for (layer, source) in [(3, 1_usize), (4, 2)] {
+            let heads = random_heads(layer, TOKENS, source as u64);
+            let heads = Heads { keys: Vec::new(), values: Vec::new(), ..heads };
+            assert_eq!(attention.attend(&device, &spec, &batch, heads), own[source]);
+        }
+    }
+}
+
+#[test]
 fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_read() {
     const WIDTH: usize = KV_HEADS * HEAD_DIM;
     let (spec, own, mut stored) = (spec(), random_heads(2, 1, 4), random_heads(2, 3, 5));

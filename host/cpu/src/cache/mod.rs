@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use ws_core::{BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, PageId};
+use ws_core::{BatchEntry, CacheKind, HeadShape, ModelSpec, PAGE_TOKENS, PageId};
 
 pub(crate) use self::pages::{Pages, SynthesisedKv, foreign_page};
 pub(crate) use self::states::States;
@@ -123,7 +123,8 @@ pub(crate) struct Pool<E> {
 impl<E: Element> Pool<E> {
     pub fn new(spec: &ModelSpec, kind: CacheKind) -> Self {
         let layers = spec.count_layers(kind);
-        Self { kind, layers, kv_heads: spec.kv_heads, head_dim: spec.head_dim, pages: Vec::new() }
+        let HeadShape { kv_heads, head_dim } = spec.heads_of(kind);
+        Self { kind, layers, kv_heads, head_dim, pages: Vec::new() }
     }
 
     fn head_lines(&self) -> usize {

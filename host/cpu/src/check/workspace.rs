@@ -34,6 +34,13 @@ fn adapter(spec: &ModelSpec, workspace: &Workspace, adapter: &Adapter) -> Result
     let (hooks, nvirt, rank) = (workspace.layers.len(), adapter.nvirt, adapter.rank);
     within("nvirt", nvirt, MAX_NVIRT)?;
     within("rank", rank, 16)?;
+    let writing = workspace.layers.iter().filter(|&&layer| spec.takes_virtual_kv(layer));
+    let places: Vec<usize> = writing.map(|&layer| spec.layer_in_page(layer)).collect();
+    require!(
+        places.is_sorted_by(|a, b| a < b),
+        "an adapter cannot make entries for two layers that share keys and values, among {:?}",
+        workspace.layers
+    );
     let width = 2 * spec.kv_heads * spec.head_dim;
     let projectors = if adapter.projector.len() == width * slot_dim { 1 } else { hooks };
     size("mix", &adapter.mix, nvirt * slots)?;

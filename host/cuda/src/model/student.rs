@@ -21,8 +21,10 @@ impl DeviceMixer {
     /// None for plain attention.
     pub fn upload(arena: &mut Arena, mixer: &Mixer) -> Result<Option<Self>> {
         let kda = match mixer {
-            // `cpu_only_feature` has refused gated delta layers.
-            Mixer::Attention(_) | Mixer::Delta(_) => return Ok(None),
+            // `cpu_only_feature` has refused all but the first of these.
+            Mixer::Attention(_) | Mixer::KeysAsValues(_) | Mixer::SharedKv(_) | Mixer::Delta(_) => {
+                return Ok(None);
+            }
             Mixer::Tpa(_) => None,
             Mixer::Kda(kda) => Some(upload_kda(arena, kda)?),
         };

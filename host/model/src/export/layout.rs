@@ -9,7 +9,7 @@ use crate::{Expert, Layer, Linear, Mixer, Weights};
 /// Every tensor of the folder, in the order of the forward pass. Experts must be MXFP4 to be
 /// `packed`.
 pub(super) fn entries(weights: &Weights, packed: bool) -> Vec<Entry> {
-    let Weights { spec, embedding, layers, output_norm, head } = weights;
+    let Weights { spec, embedding, layers, output_norm, head, .. } = weights;
     let mut entries = vec![Entry::rows(HF.embedding.to_owned(), &[embedding])];
     for (index, layer) in layers.iter().enumerate() {
         LayerWriter { spec, index, packed, entries: &mut entries }.layer(layer);
@@ -31,7 +31,9 @@ impl LayerWriter<'_> {
         self.vector(HF.attention_norm, &layer.attention_norm);
         match &layer.mixer {
             Mixer::Attention(projections) => self.attention(projections),
-            Mixer::Delta(_) => unreachable!("`obstacle` refuses gated delta layers"),
+            Mixer::KeysAsValues(_) | Mixer::SharedKv(_) | Mixer::Delta(_) => {
+                unreachable!("`obstacle` refuses these layers")
+            }
             Mixer::Tpa(tpa) => self.tpa(tpa),
             Mixer::Kda(kda) => self.kda(kda),
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use ws_core::files::Fields;
 use ws_core::{Error, Family, FeedForward, ModelSpec, Result, SWIGLU_LIMIT, Windows};
 
-use super::delta;
 use super::rope::{query_growth, rope, window_rope};
+use super::{delta, gemma4};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::loaded::RopeSettings;
@@ -59,9 +59,11 @@ pub(super) fn model_config(
         hidden_size,
         intermediate_size,
         heads,
-        kv_heads: size(keys, "attention.head_count_kv", limits::HEADS, Some(heads))?,
+        kv_heads: first_size(keys, family, "attention.head_count_kv", limits::HEADS, Some(heads))?,
         head_dim,
+        window_heads: None,
         layers: family.caches(layers, (window > 0).then_some(0)),
+        shared_kv_layers: 0,
         window,
         experts,
         active_experts,
@@ -72,6 +74,8 @@ pub(super) fn model_config(
         embedding_scale: traits.embedding_scale(hidden_size),
         post_norms: traits.post_norms,
         head_norms: traits.head_norms,
+        value_norm: false,
+        keys_as_values: false,
         query_growth: query_growth(keys)?,
         attention_gate: traits.attention_gate,
         shared_expert_size: if traits.shared_expert {
@@ -79,18 +83,27 @@ pub(super) fn model_config(
         } else {
             0
         },
+        dense_branch_size: 0,
+        double_wide_mlp: false,
+        layer_embedding_size: 0,
+        layer_scalars: false,
+        logit_cap: None,
         delta: None,
         context_length,
         student: None,
     };
     if traits.delta_layers {
         delta::describe(keys, &mut spec, tensors)?;
+    } else if traits.gemma4_layers {
+        gemma4::describe(keys, &mut spec, tensors)?;
     }
     limits::check(&spec, metadata.file())?;
     let needs_attention_bias = traits.attention_bias == Some(true);
     // GGUF has no key for this, so Gemma 3 27B is known by its depth.
     let score_width = if family == Family::Gemma3 && layers == 62 {
         (hidden_size / heads).max(1)
+    } else if traits.gemma4_layers {
+        1
     } else {
         head_dim
     };
@@ -115,6 +128,20 @@ fn vocab_size(metadata: &Fields, tensors: &Tensors) -> Result<usize> {
     Ok(rows)
 }
 
+/// A size of the first layer. Only Gemma 4 may list one for each layer.
+fn first_size(
+    keys: &Fields,
+    family: Family,
+    key: &str,
+    limit: usize,
+    default: Option<usize>,
+) -> Result<usize> {
+    if family.traits().gemma4_layers {
+        return Ok(gemma4::layer_sizes(keys, key, limit, default)?[0]);
+    }
+    size(keys, key, limit, default)
+}
+
 /// The number of experts, the number that a token visits, and their width.
 fn feed_forward(keys: &Fields, family: Family) -> Result<(usize, usize, usize)> {
     if matches!(family.traits().feed_forward, FeedForward::Experts | FeedForward::BiasedExperts) {
@@ -125,8 +152,9 @@ fn feed_forward(keys: &Fields, family: Family) -> Result<(usize, usize, usize)> 
             size(keys, "expert_feed_forward_length", limits::WIDTH, shared_width)?,
         ));
     }
-    if keys.get::<usize>("expert_count")?.is_some_and(|experts| experts > 1) {
+    let has_experts = keys.get::<usize>("expert_count")?.is_some_and(|experts| experts > 1);
+    if has_experts && !family.traits().gemma4_layers {
         return Err(keys.unsupported("expert_count", "a dense model in this architecture"));
     }
-    Ok((1, 1, size(keys, "feed_forward_length", limits::WIDTH, None)?))
+    Ok((1, 1, first_size(keys, family, "feed_forward_length", limits::WIDTH, None)?))
 }

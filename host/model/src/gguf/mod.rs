@@ -5,6 +5,7 @@ mod container;
 pub mod control_vector;
 mod cursor;
 mod delta;
+mod gemma4;
 mod rope;
 mod split;
 

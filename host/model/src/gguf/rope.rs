@@ -7,8 +7,10 @@ use crate::limits::{self, size};
 use crate::loaded::{RopeSettings, Scaling};
 use crate::tensors::Tensors;
 
-/// Llama 3's divisor for each RoPE frequency.
+/// Llama 3's and Gemma 4's divisor for each RoPE frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// The divisor of a pair that is not to rotate.
+const UNROTATED: f32 = 1e30;
 /// Longrope's.
 const SHORT_DIVISORS: &str = "rope_factors_short.weight";
 const LONG_DIVISORS: &str = "rope_factors_long.weight";
@@ -58,10 +60,11 @@ pub(super) fn rope(
         _ => return Err(scaling.unsupported("type", "none, linear or yarn")),
     };
     rope.scale *= scaling.positive("attn_factor", Some(1.0))? as f32;
-    if rotary > 1 && tensors.contains(ROPE_DIVISORS) {
+    if rotary > 1 && (family.traits().gemma4_layers || tensors.contains(ROPE_DIVISORS)) {
         let divisors = tensors.vector(ROPE_DIVISORS, &[rotary / 2])?;
         for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors) {
-            *frequency /= divisor;
+            // The quotient would lead to subnormal products, which are slow.
+            *frequency = if divisor >= UNROTATED { 0.0 } else { *frequency / divisor };
         }
     }
     if is_longrope {

@@ -6,7 +6,7 @@ use ws_core::{
 };
 
 use super::rope::{query_growth, rope, window_rope};
-use super::{delta, multimodal};
+use super::{delta, gemma4, multimodal};
 use crate::assemble::ModelConfig;
 use crate::limits::{self, size};
 use crate::{export, student};
@@ -36,6 +36,7 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
     let head_dim = sized("head_dim", limits::HEAD_DIM, Some(hidden_size / heads))?;
     let score_width = match traits.size("query_pre_attn_scalar") {
         Some(_) => sized("query_pre_attn_scalar", limits::WIDTH, None)?,
+        None if traits.gemma4_layers => 1,
         None => head_dim,
     };
     let context_length = sized("max_position_embeddings", limits::CONTEXT, None)?;
@@ -51,7 +52,9 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         heads,
         kv_heads: sized("num_key_value_heads", limits::HEADS, Some(heads))?,
         head_dim,
+        window_heads: None,
         layers,
+        shared_kv_layers: 0,
         window,
         experts,
         active_experts,
@@ -62,6 +65,8 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         embedding_scale: traits.embedding_scale(hidden_size),
         post_norms: traits.post_norms,
         head_norms: traits.head_norms,
+        value_norm: false,
+        keys_as_values: false,
         query_growth: query_growth(config)?,
         attention_gate: traits.attention_gate,
         shared_expert_size: if traits.shared_expert {
@@ -69,6 +74,11 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         } else {
             0
         },
+        dense_branch_size: 0,
+        double_wide_mlp: false,
+        layer_embedding_size: 0,
+        layer_scalars: false,
+        logit_cap: None,
         delta: None,
         context_length,
         student: None,
@@ -77,6 +87,8 @@ pub(super) fn model_config(config: &Fields) -> Result<ModelConfig> {
         student::describe(config, &mut spec)?;
     } else if traits.delta_layers {
         delta::describe(config, &mut spec)?;
+    } else if traits.gemma4_layers {
+        gemma4::describe(config, &mut spec)?;
     }
     limits::check(&spec, config.file())?;
     if is_student && let Some(feature) = export::obstacle(&spec) {
@@ -116,7 +128,11 @@ fn check_arithmetic(config: &Fields, family: Family) -> Result<()> {
     }
     for key in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
     {
-        if config.value(key).is_some_and(|value| value.as_bool() != Some(false)) {
+        let Some(value) = config.value(key) else { continue };
+        // Under `vision` only the tokens of an image see each other both ways.
+        let is_known = family.traits().gemma4_layers
+            && (key == "final_logit_softcapping" || value.as_str() == Some("vision"));
+        if !is_known && value.as_bool() != Some(false) {
             return Err(config.unsupported(key, "none"));
         }
     }

@@ -3,6 +3,7 @@
 mod config;
 mod delta;
 mod fp8;
+mod gemma4;
 pub mod lora;
 mod multimodal;
 mod rope;

@@ -16,6 +16,11 @@ pub(super) fn rope(
     context: usize,
 ) -> Result<Rope> {
     let block = rope_block(config)?;
+    if family.traits().gemma4_layers
+        && let Some(rope) = proportional(block.as_ref(), family, head_dim)?
+    {
+        return Ok(rope);
+    }
     let usual_rotary = ((family.traits().rotary_share * head_dim as f64) as usize).max(2);
     let (mut theta, mut rotary) = (family.default_rope_theta(), usual_rotary);
     for fields in [config].into_iter().chain(&block) {
@@ -62,6 +67,28 @@ pub(super) fn rope(
         _ => return Err(block.unsupported(type_key, "default, linear, llama3, longrope or yarn")),
     }
     Ok(rope)
+}
+
+/// Gemma 4's RoPE, unless the block names another type. The pairs and frequencies are those of
+/// RoPE over the whole head, but only the first pairs rotate.
+fn proportional(block: Option<&Fields>, family: Family, head_dim: usize) -> Result<Option<Rope>> {
+    const SHARE: &str = "partial_rotary_factor";
+    let (mut theta, mut share, mut factor) = (family.default_rope_theta(), 0.25, 1.0);
+    if let Some(block) = block {
+        if block.get::<&str>("rope_type")? != Some("proportional") {
+            return Ok(None);
+        }
+        theta = block.positive("rope_theta", Some(theta))?;
+        share = block.positive(SHARE, Some(1.0))?;
+        factor = block.positive("factor", Some(1.0))?;
+        if share > 1.0 {
+            return Err(block.invalid(SHARE, format!("should be at most 1, found {share}")));
+        }
+    }
+    let mut rope = Rope::plain(head_dim, theta, Pairing::Halves);
+    rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
+    rope.frequencies[(share * head_dim as f64) as usize / 2..].fill(0.0);
+    Ok(Some(rope))
 }
 
 /// Ministral 3 states this among RoPE's settings.

@@ -5,7 +5,7 @@ mod config;
 use std::path::Path;
 
 use ws_core::{
-    CacheKind, Error, FeedForward, Lora, LoraTarget, LowRank, ModelSpec, Pairing, Result,
+    CacheKind, Error, FeedForward, HeadShape, Lora, LoraTarget, LowRank, ModelSpec, Pairing, Result,
 };
 
 use super::{multimodal, shards};
@@ -26,9 +26,9 @@ pub fn load(folder: &Path, spec: &ModelSpec) -> Result<Lora> {
     let (rank, scale) = config::rank_and_scale(&settings)?;
     let mut tensors = read_tensors(&weights)?;
     let mut layers = Vec::new();
-    for (index, &kind) in spec.layers.iter().enumerate() {
+    for index in 0..spec.layers.len() {
         let mut updates = Vec::new();
-        for module in modules(spec, kind) {
+        for module in modules(spec, index) {
             let stem = format!("{}.{index}.{}", HF.layer, module.name);
             let [a, b] = ["A", "B"].map(|half| format!("{stem}.lora_{half}.weight"));
             if !tensors.contains(&a) && !tensors.contains(&b) {
@@ -89,9 +89,10 @@ struct Module {
 }
 
 /// The modules of a layer that can be updated.
-fn modules(spec: &ModelSpec, kind: CacheKind) -> Vec<Module> {
-    let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
-    let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+fn modules(spec: &ModelSpec, layer: usize) -> Vec<Module> {
+    let (kind, hidden, inner) = (spec.layers[layer], spec.hidden_size, spec.dense_size(layer));
+    let HeadShape { kv_heads, head_dim } = spec.heads_of(kind);
+    let (q_dim, kv_dim) = (spec.heads * head_dim, kv_heads * head_dim);
     let query_rows = if spec.attention_gate { 2 * q_dim } else { q_dim };
     let attention =
         [(LoraTarget::Query, query_rows), (LoraTarget::Key, kv_dim), (LoraTarget::Value, kv_dim)];
@@ -106,7 +107,12 @@ fn modules(spec: &ModelSpec, kind: CacheKind) -> Vec<Module> {
         if feed_forward == FeedForward::Fused {
             add(HF.fused_query_key_value, hidden, &attention);
         } else {
-            for (name, part) in HF.query_key_value.into_iter().zip(attention) {
+            let count = match (spec.shares_kv(layer), spec.has_keys_as_values(layer)) {
+                (true, _) => 1,
+                (false, true) => 2,
+                (false, false) => 3,
+            };
+            for (name, part) in HF.query_key_value.into_iter().zip(attention).take(count) {
                 add(name, hidden, &[part]);
             }
         }
