@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from support import run
+from support import families, run
 
 DRIVER = """
 #include <string.h>
@@ -73,3 +73,10 @@ def test_cuda_fails_with_the_cause(tiny_llama, tmp_path, case):
 def test_auto_takes_a_gpu_that_nothing_speaks_against(tiny_gpt_oss, tmp_path):
     env = machine(tmp_path, "H100", 90, 12040, 12010)
     assert "the stub was used" in serve_to_its_end(tiny_gpt_oss, "auto", tmp_path, env)
+
+
+def test_a_model_that_only_the_cpu_can_run_is_kept_off_a_usable_gpu(serve, tmp_path):
+    model, env = families.save(families.gemma4_edge(), tmp_path / "gemma4"), machine(tmp_path, "H100", 90, 12040, 12010)
+    cause = "the CUDA backend cannot run a model with"
+    assert cause in serve_to_its_end(model, "cuda", tmp_path, env)
+    assert cause in serve(model, device="auto", env=env).logs()

@@ -31,7 +31,7 @@ class Published(Vocabulary):
 
 @pytest.mark.parametrize(
     ("name", "adds_bos"),
-    [("llama-spm", True), ("phi-3", True), ("llama-bpe", True), ("qwen2", False), ("gpt-2", False)],
+    [("llama-spm", True), ("phi-3", True), ("llama-bpe", True), ("qwen2", False), ("gpt-2", False), ("gemma-4", True)],
 )
 def test_texts_get_the_ids_that_llama_cpp_expects(serve, tmp_path, name, adds_bos):
     path = required(TOOLS / "llama-convert" / "models" / f"ggml-vocab-{name}.gguf")

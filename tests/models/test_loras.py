@@ -135,6 +135,14 @@ def test_other_families_and_gguf_files_match(serve, tmp_path, case):
     assert_matches(named(server, "tuned"), model, PROMPT, generate=8)
 
 
+@pytest.mark.parametrize("family", ["gemma4_moe", "gemma4_edge"])
+def test_gemma_4_matches_in_layers_that_lack_projections_and_beside_experts(serve, tmp_path, family):
+    # `all-linear` would take in the router and the per-layer embeddings.
+    model = write_lora(family, tmp_path / "lora", target_modules=r".*\.(self_attn|mlp)\.\w+_proj")
+    server = serve(families.save(source(family), tmp_path / "base"), EXACT, config=with_loras(tuned=tmp_path / "lora"))
+    assert_matches(named(server, "tuned"), model, PROMPT, generate=8)
+
+
 def test_a_mixed_batch_equals_separate_requests(server):
     names = ["one", "base", "two"] * 2
     alone = [logprobs(sample(server, name, max_tokens=60, cache_salt="alone")) for name in names]

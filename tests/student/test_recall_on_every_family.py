@@ -11,6 +11,7 @@ from support import families
 # Longer than the window, so that a window layer sees the recalled text and has lost the start.
 HISTORY = told(*(f"The {thing} looked lovely this morning." for thing in ["garden", "harbour", "meadow"] * 3))
 OTHERS = ["qwen3", "qwen3_moe", "mistral", "ministral", "ministral3", "phi4_mini", "gemma3_unspaced", "qwen35"]
+OTHERS += ["gemma4_moe", "gemma4_edge"]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "llama student", "gpt_oss student", *OTHERS])

@@ -134,6 +134,42 @@ def gemma3_unspaced() -> Tiny:
     return gemma3(vocabulary=vocabularies.chatml)
 
 
+def _gemma4(layers: int, config_class=transformers.Gemma4TextConfig, **fields) -> Tiny:
+    """A cap on logits that is low enough to matter."""
+    fields = CONTEXT | {"head_dim": 32, "global_head_dim": 64, "sliding_window": WINDOW} | fields
+    sizes = shape(layers, 64, 96, 4, 2)
+    source = build(config_class, vocabularies.gemma4(), **sizes, **fields, final_logit_softcapping=5.0)
+    for name, weight in source.model.state_dict().items():
+        if name.endswith("q_norm.weight"):
+            weight /= len(weight) ** 0.5  # Gemma 4 leaves the scale of scores to these gains.
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            weight.mul_(0.3 * len(weight) ** 0.5).add_(1)
+            weight *= 8 if name.endswith("router.scale") else 1  # The router divides by the root of its width.
+        elif name.endswith("layer_scalar"):
+            weight.fill_(0.6 + 0.1 * int(name.split(".")[2]))
+    source.model.get_input_embeddings().weight.mul_(0.5)
+    source.model.config.pad_token_id = 0  # A multimodal model puts it in place of an image's tokens.
+    return source
+
+
+def gemma4(**fields) -> Tiny:
+    """As the 31B model: the real head sizes, and full layers with fewer KV heads and no value projection."""
+    fields |= {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    return _gemma4(6, hidden_size_per_layer_input=0, **fields)
+
+
+def gemma4_moe() -> Tiny:
+    """As 26B-A4B."""
+    return gemma4(enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=32)
+
+
+def gemma4_edge() -> Tiny:
+    """As E2B: per-layer embeddings, and later layers that share KV and have twice the width."""
+    fields = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": vocabularies.gemma4().rows}
+    fields |= {"layer_types": ["sliding_attention", "full_attention"] * 4, "num_kv_shared_layers": 4}
+    return _gemma4(8, use_double_wide_mlp=True, **fields)
+
+
 def _with_vision(source: Tiny, config) -> Tiny:
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
@@ -159,3 +195,20 @@ def qwen35_multimodal() -> Tiny:
     source = qwen35()
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
     return _with_vision(source, transformers.Qwen3_5Config(text_config=source.model.config, vision_config=vision))
+
+
+def gemma4_multimodal() -> Tiny:
+    source = gemma4_edge()
+    tower = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
+    vision = tower | {"intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4}
+    audio = tower | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]}
+    config = transformers.Gemma4Config(text_config=source.model.config, vision_config=vision, audio_config=audio)
+    return _with_vision(source, config)
+
+
+def gemma4_unified() -> Tiny:
+    """Multimodal too. Its images see both ways, which leaves text alone."""
+    source = _gemma4(6, transformers.Gemma4UnifiedTextConfig, attention_k_eq_v=True, num_global_key_value_heads=1)
+    vision = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+    parts = {"text_config": source.model.config, "vision_config": vision, "audio_config": {}}
+    return _with_vision(source, transformers.Gemma4UnifiedConfig(**parts))

@@ -195,6 +195,21 @@ class SentencePiece(Vocabulary):
         out.add_add_bos_token(True)
 
 
+@dataclass
+class Unspaced(Vocabulary):
+    """The pieces of `source`, without the space that it adds to a text. Only llama.cpp writes it as GGUF."""
+
+    source: SentencePiece
+
+    adds_bos = True
+
+    def _pipeline(self):
+        pipeline = self.source._pipeline()
+        pipeline["normalizer"] = pipeline["normalizer"]["normalizers"][1]
+        del pipeline["decoder"]["decoders"][-1]
+        return pipeline
+
+
 @cache
 def harmony(full: bool = False) -> ByteLevel:
     """o200k_harmony, or its first thousand tokens and its specials. Both leave rows that have no token."""
@@ -240,3 +255,12 @@ def phi3() -> SentencePiece:
         template=(TEMPLATES / "phi3.jinja").read_text(),
         trained=trained,
     )
+
+
+@cache
+def gemma4() -> Unspaced:
+    """Gemma 4's kind of tokenizer and its markers of turns. No setting names the one that ends a turn."""
+    source, markers = phi3(), ["<|turn>", "<turn|>", "<|tool_response>"]
+    tokens = source.tokens[: source.trained.vocab_size()] + markers
+    fields = dict(rows=len(tokens), bos="<s>", eos="</s>", stops=["</s>"], source=source)
+    return Unspaced(tokens, [*tokens[:3], *markers], template=(TEMPLATES / "turns.jinja").read_text(), **fields)
