@@ -91,8 +91,9 @@ pub struct Tool {
     pub description: Option<String>,
     /// The JSON schema of its arguments.
     pub parameters: Option<Value>,
-    /// Whether the arguments must fit the schema even when the call is optional.
-    pub strict: bool,
+    /// Whether the arguments must fit the schema even when the call is optional. None is false,
+    /// but only what the client said is shown to a template.
+    pub strict: Option<bool>,
     /// What its arguments are.
     pub input: ToolInput,
     /// Where the request declares it, unless that is its own index in `tools`.
@@ -106,6 +107,10 @@ impl Tool {
             Some(path) => format!("{path}{leaf}"),
             None => format!("tools[{index}].function.{leaf}"),
         }
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.strict == Some(true)
     }
 
     pub(crate) fn takes_text(&self) -> bool {
@@ -173,12 +178,14 @@ pub enum ResponseFormat {
 /// How long a model thinks. Only Harmony has degrees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReasoningEffort {
+    /// As its template does when it is not told. To Harmony, this is `Medium`.
+    #[default]
+    Unset,
     /// Not at all, if its template has a switch for that. To Harmony, this is `Low`.
     Off,
     /// Briefly.
     Low,
-    /// The model's default.
-    #[default]
+    /// For a while.
     Medium,
     /// At length.
     High,
@@ -218,7 +225,7 @@ impl Default for Conversation {
             recalled_tokens: 0,
             continues: false,
             template_variables: Map::new(),
-            reasoning_effort: ReasoningEffort::Medium,
+            reasoning_effort: ReasoningEffort::Unset,
         }
     }
 }

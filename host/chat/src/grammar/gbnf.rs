@@ -5,14 +5,20 @@ use std::iter::Peekable;
 use std::str::Chars;
 
 const ROOT: &str = "root";
+/// Lark's parser takes few more.
+const MAX_DEPTH: usize = 25;
 
 enum Item {
     Name(String),
     /// `::=`.
     Defines,
     Literal(String),
-    /// Anything else, already in Lark.
-    Lark(String),
+    /// `(`, `)` or `|`.
+    Mark(char),
+    /// How often the item before it comes, which Lark writes alike.
+    Repeat(String),
+    /// Any one of some characters, already in Lark.
+    Class(String),
 }
 
 /// Whether a line defines GBNF's first rule.
@@ -60,6 +66,57 @@ fn class(members: &[(char, bool)]) -> String {
     format!("/[{}]/", members.iter().enumerate().map(spell).collect::<String>())
 }
 
+/// What stood in square brackets, as a class.
+fn checked_class(members: &[(char, bool)]) -> Result<String, String> {
+    let mut rest = members.strip_prefix(&[('^', false)]).unwrap_or(members);
+    if rest.is_empty() {
+        return Err("expected a character between `[` and `]`".into());
+    }
+    while let [(low, _), after @ ..] = rest {
+        rest = match after {
+            [('-', false), (high, _), ..] if high < low => {
+                let (low, high) = (low.escape_debug(), high.escape_debug());
+                return Err(format!("the range `{low}-{high}` runs backwards"));
+            }
+            [('-', false), _, after @ ..] => after,
+            _ => after,
+        };
+    }
+    Ok(class(members))
+}
+
+/// What stood in braces, as a repetition.
+fn checked_counts(counts: &str) -> Result<String, String> {
+    let (least, most) = counts.split_once(',').unwrap_or((counts, counts));
+    let count = |text: &str, absent: i32| if text.is_empty() { Ok(absent) } else { text.parse() };
+    match (count(least, 0), count(most, i32::MAX)) {
+        (Ok(least), Ok(most)) if !counts.is_empty() && (0..=most).contains(&least) => {
+            Ok(format!("{{{least},{most}}}"))
+        }
+        _ => Err(format!("expected a count, or the least and the most, found `{{{counts}}}`")),
+    }
+}
+
+/// Finds the faults that the compiler would describe in terms of the rewritten rules.
+fn check_body(body: &[Item]) -> Result<(), String> {
+    let (mut depth, mut can_repeat) = (0_usize, false);
+    for item in body {
+        match item {
+            Item::Mark('(') if depth == MAX_DEPTH => {
+                return Err(format!("groups nest more than {MAX_DEPTH} deep"));
+            }
+            Item::Mark('(') => depth += 1,
+            Item::Mark(')') => depth = depth.checked_sub(1).ok_or("a `)` closes nothing")?,
+            Item::Repeat(_) if !can_repeat => {
+                return Err("expected a name, a text, a class or a group to repeat".into());
+            }
+            _ => {}
+        }
+        can_repeat = !matches!(item, Item::Mark('(' | '|') | Item::Repeat(_));
+    }
+    if depth == 0 { Ok(()) } else { Err("expected a closing `)`".into()) }
+}
+
 fn items(rules: &str) -> Result<Vec<Item>, String> {
     let is_name = |next: &char| next.is_ascii_alphanumeric() || matches!(next, '-' | '_');
     let plain = |found: Vec<(char, bool)>| found.into_iter().map(|it| it.0).collect::<String>();
@@ -73,10 +130,11 @@ fn items(rules: &str) -> Result<Vec<Item>, String> {
             }
             ':' if text.by_ref().take(2).eq(":=".chars()) => Item::Defines,
             '"' => Item::Literal(plain(until(&mut text, '"')?)),
-            '[' => Item::Lark(class(&until(&mut text, ']')?)),
-            '{' => Item::Lark(format!("{{{}}}", plain(until(&mut text, '}')?).replace(' ', ""))),
-            '.' => Item::Lark("/(?s:.)/".into()),
-            '(' | ')' | '|' | '*' | '+' | '?' => Item::Lark(next.into()),
+            '[' => Item::Class(checked_class(&until(&mut text, ']')?)?),
+            '{' => Item::Repeat(checked_counts(&plain(until(&mut text, '}')?).replace(' ', ""))?),
+            '.' => Item::Class("/(?s:.)/".into()),
+            '(' | ')' | '|' => Item::Mark(next),
+            '*' | '+' | '?' => Item::Repeat(next.into()),
             _ if is_name(&next) => {
                 let rest = std::iter::from_fn(|| text.next_if(is_name));
                 Item::Name(std::iter::once(next).chain(rest).collect())
@@ -119,6 +177,7 @@ pub(super) fn to_lark(rules: &str) -> Result<String, String> {
         if indexes.insert(name.as_str(), bodies.len()).is_some() {
             return Err(format!("two rules are named `{name}`"));
         }
+        check_body(body).map_err(|cause| format!("in the rule `{name}`: {cause}"))?;
         bodies.push(body);
     }
     let find = |name: &str| indexes.get(name).copied().ok_or(format!("no rule is named `{name}`"));
@@ -146,7 +205,8 @@ pub(super) fn to_lark(rules: &str) -> Result<String, String> {
                     let characters = text.chars().map(|character| class(&[(character, true)]));
                     lark += &format!("({})", characters.collect::<Vec<_>>().join(" "));
                 }
-                Item::Lark(text) => lark += text,
+                Item::Mark(mark) => lark.push(*mark),
+                Item::Repeat(text) | Item::Class(text) => lark += text,
                 Item::Defines => {}
             }
         }

@@ -6,8 +6,9 @@ use ws_tokenizer::Tokenizer;
 use crate::Tool;
 use crate::harmony::Markers;
 use crate::reply::{
-    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CallFormat, CallRules, ID_MARKER, ReasoningRules,
-    ReasoningStart, Syntax, TaggedRules, text_call_head,
+    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CallFormat, CallRules, FUNCTION, GEMMA_CALL_CLOSE,
+    GEMMA_CALL_HEAD, ID_MARKER, ReasoningRules, ReasoningStart, Syntax, TaggedRules,
+    text_call_head,
 };
 
 /// The name of the answer's schema.
@@ -127,8 +128,23 @@ impl ReplyShape<'_> {
         };
         let call_id = "ID: /[a-zA-Z0-9]{9}/".to_owned();
         match rules.format {
-            // A request with a grammar is never given the XML format.
-            CallFormat::Tagged | CallFormat::Xml => {
+            CallFormat::Xml => {
+                let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| marker(tag, tokenizer));
+                let calls = self.calls(|tool, arguments| {
+                    format!("{} @{arguments}", literal(&format!("\n{FUNCTION}{}>\n", tool.name)))
+                });
+                let more = more(&format!(r#""\n" {open} call"#));
+                vec![format!(r#"call: ({calls}) "\n" {close} {more}"#)]
+            }
+            CallFormat::Gemma => {
+                let [open, close] =
+                    [rules.format.opening(), GEMMA_CALL_CLOSE].map(|name| marker(name, tokenizer));
+                let calls = self.calls(|tool, arguments| {
+                    format!("{} @{arguments}", literal(&format!("{GEMMA_CALL_HEAD}{}", tool.name)))
+                });
+                vec![format!("call: ({calls}) {close} {}", more(&format!("{open} call")))]
+            }
+            CallFormat::Tagged => {
                 let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|tag| marker(tag, tokenizer));
                 let more = more(&format!(r#""\n" {open} call"#));
                 let calls = self.calls(|tool, arguments| {
@@ -199,6 +215,7 @@ fn text_until(name: &str, tag: &str, tokenizer: &Tokenizer) -> String {
     format!("{name}{lazy}: TEXT {}", marker(tag, tokenizer))
 }
 
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+/// Lark's strings are JSON's, except that DEL must be escaped.
+pub(super) fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
 }

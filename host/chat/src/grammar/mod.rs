@@ -3,6 +3,7 @@
 mod constraint;
 mod gbnf;
 mod lark;
+mod native;
 mod schema;
 mod vocabulary;
 
@@ -19,10 +20,11 @@ use ws_core::Token;
 use ws_tokenizer::Tokenizer;
 
 use self::lark::ReplyShape;
+use self::native::Translator;
 pub use self::schema::Grammar;
 use self::schema::{MAX_OPTIONAL, Schema};
 use self::vocabulary::Vocabulary;
-use crate::reply::Syntax;
+use crate::reply::{CallFormat, GEMMA_QUOTE, Syntax, TaggedRules};
 use crate::{Conversation, Error, ResponseFormat, Tool, ToolChoice};
 
 /// Enough for a chain of about two thousand `$ref`s.
@@ -85,15 +87,11 @@ impl Schemas {
             let problem = format!("a message cannot be continued under the grammar for `{field}`");
             return Err(Error::new("continue_final_message", problem));
         }
-        let mut schemas = Vec::new();
-        // A tool that takes text needs a grammar, but that must not make the others' schemas fail.
-        let is_lax = !conversation.must_call() && conversation.tools.iter().any(Tool::takes_text);
-        let any_object = Tool { parameters: Some(json!({"type": "object"})), ..Tool::default() };
-        for (index, tool) in callable(conversation) {
-            let tool =
-                if is_lax && !tool.strict && !tool.takes_text() { &any_object } else { tool };
-            schemas.push(Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?);
-        }
+        let format = match syntax {
+            Syntax::Tagged(TaggedRules { calls: Some(calls), .. }) => calls.format,
+            _ => CallFormat::default(),
+        };
+        let mut schemas = argument_schemas(conversation, format)?;
         if !conversation.must_call() {
             schemas.extend(Schema::answer(lark::ANSWER, &conversation.response_format)?);
         }
@@ -103,7 +101,7 @@ impl Schemas {
     /// Compiles the schemas on half the usual stack and with no model. If this returns at all,
     /// preparing the request will not crash either. The result holds the grammar's memory.
     pub fn trial(&self) -> Result<impl Sized, Error> {
-        let tokenizer = Arc::new(Tokenizer::of_bytes(&["<end>"], &["<end>"], None));
+        let tokenizer = Arc::new(Tokenizer::of_bytes(&["<end>", GEMMA_QUOTE], &["<end>"], None));
         let factory = build_factory(&tokenizer, tokenizer.stop_tokens())
             .map_err(|cause| Error::new(&self.field, cause))?;
         let names = self.schemas.iter().filter_map(|schema| schema.grammar.name.as_deref());
@@ -118,10 +116,11 @@ impl Schemas {
         stack: usize,
     ) -> Result<Matcher, Error> {
         let mut grammars = vec![GrammarWithLexer::from_lark(lark)];
-        grammars.extend(self.schemas.iter().map(|schema| schema.grammar.clone()));
+        grammars.extend(self.schemas.iter().map(|schema| schema.enforced().clone()));
         let work = || {
             compile(factory, grammars).map_err(|cause| {
-                // The compiler does not say which schema it failed on.
+                // The compiler does not say which schema it failed on. Its complaint about a schema
+                // as the client wrote it also quotes no rules of ours.
                 let alone = self.schemas.iter().find_map(|schema| {
                     Some((schema, compile(factory, vec![schema.grammar.clone()]).err()?))
                 });
@@ -153,9 +152,44 @@ fn callable(conversation: &Conversation) -> impl Iterator<Item = (usize, &Tool)>
     })
 }
 
+/// The schema of each tool that may be called, for calls in this format.
+fn argument_schemas(conversation: &Conversation, format: CallFormat) -> Result<Vec<Schema>, Error> {
+    // A tool that takes text needs a grammar, but that must not make the others' schemas fail.
+    let is_lax = !conversation.must_call() && conversation.tools.iter().any(Tool::takes_text);
+    let any_object = Tool { parameters: Some(json!({"type": "object"})), ..Tool::default() };
+    let (mut schemas, mut translator) = (Vec::new(), Translator::new(format));
+    for (index, tool) in callable(conversation) {
+        let tool =
+            if is_lax && !tool.is_strict() && !tool.takes_text() { &any_object } else { tool };
+        let mut schema = Schema::arguments(lark::arguments_name(schemas.len()), index, tool)?;
+        if !format.is_json() {
+            let json = schema.grammar.json_schema.as_ref();
+            let lark = json
+                .and_then(|json| translator.arguments(json, tool.is_strict()))
+                .ok_or_else(|| {
+                    Error::new(
+                        &schema.field,
+                        "the schema cannot be enforced in the model's own calls",
+                    )
+                })?;
+            let name = schema.grammar.name.clone();
+            schema.native = Some(GrammarWithLexer { name, ..GrammarWithLexer::from_lark(lark) });
+        }
+        schemas.push(schema);
+    }
+    Ok(schemas)
+}
+
+/// Whether calls in this format can be held to all that the request demands of them.
+pub(crate) fn can_enforce(conversation: &Conversation, format: CallFormat) -> bool {
+    let is_free =
+        !constrains_calls(conversation) && conversation.response_format == ResponseFormat::Text;
+    format.is_json() || is_free || argument_schemas(conversation, format).is_ok()
+}
+
 /// Whether the request's tools call for a grammar.
-pub(crate) fn constrains_calls(conversation: &Conversation) -> bool {
-    let is_strict = |tool: &Tool| tool.strict || tool.takes_text();
+fn constrains_calls(conversation: &Conversation) -> bool {
+    let is_strict = |tool: &Tool| tool.is_strict() || tool.takes_text();
     conversation.must_call() || conversation.offered_tools().iter().any(is_strict)
 }
 

@@ -47,6 +47,8 @@ pub(super) struct Schema {
     /// The schema's path in the request, for errors.
     pub field: String,
     pub grammar: GrammarWithLexer,
+    /// What is enforced in its place, if the model does not write arguments as JSON.
+    pub native: Option<GrammarWithLexer>,
 }
 
 impl Schema {
@@ -90,7 +92,7 @@ impl Schema {
                 format!("start: CHOICE\nCHOICE: {}\n", literals.join(" | "))
             }
             Grammar::Regex(pattern) => {
-                format!("start: /{}/\n", regex_to_lark(unanchored(pattern), ""))
+                format!("start: /{}/\n", regex_to_lark(anchors(pattern).1, ""))
             }
             Grammar::Lark(rules) => rules.clone(),
             Grammar::Gbnf(rules) => {
@@ -100,6 +102,7 @@ impl Schema {
         Ok(Self {
             field,
             grammar: GrammarWithLexer { name: Some(name), ..GrammarWithLexer::from_lark(lark) },
+            native: None,
         })
     }
 
@@ -126,7 +129,7 @@ impl Schema {
         if *kind == "string" || kind.as_array().is_some_and(|all| all.contains(&json!("string"))) {
             return Err(Error::new(field, format!("expected the type \"object\", found {kind}")));
         }
-        Self::new(name, field, schema, tool.strict)
+        Self::new(name, field, schema, tool.is_strict())
     }
 
     /// Unless `strict`, a keyword that cannot be enforced is ignored.
@@ -137,8 +140,7 @@ impl Schema {
         strict: bool,
     ) -> Result<Self, Error> {
         // The compiler's options travel in the schema; this replaces any that the client sent.
-        let options = json!({"whitespace_pattern": WHITESPACE, "lenient": !strict});
-        schema.insert("x-guidance".to_owned(), options);
+        schema.insert("x-guidance".to_owned(), compiler_options(strict));
         let schema = Value::Object(schema);
         let bytes = schema.to_string().len();
         if bytes > MAX_SCHEMA_BYTES {
@@ -155,16 +157,25 @@ impl Schema {
         }
         let grammar =
             GrammarWithLexer { name: Some(name), json_schema: Some(schema), lark_grammar: None };
-        Ok(Self { field, grammar })
+        Ok(Self { field, grammar, native: None })
+    }
+
+    pub fn enforced(&self) -> &GrammarWithLexer {
+        self.native.as_ref().unwrap_or(&self.grammar)
     }
 }
 
-/// A pattern without the `^` and `$` around it, which the compiler refuses.
-fn unanchored(pattern: &str) -> &str {
-    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+pub(super) fn compiler_options(strict: bool) -> Value {
+    json!({"whitespace_pattern": WHITESPACE, "lenient": !strict})
+}
+
+/// Takes off a pattern's `^` and `$`, which the compiler refuses, and says whether it had each.
+pub(super) fn anchors(pattern: &str) -> (bool, &str, bool) {
+    let rest = pattern.strip_prefix('^').unwrap_or(pattern);
     let is_unescaped =
         |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
-    pattern.strip_suffix('$').filter(is_unescaped).unwrap_or(pattern)
+    let inner = rest.strip_suffix('$').filter(is_unescaped).unwrap_or(rest);
+    (rest.len() < pattern.len(), inner, inner.len() < rest.len())
 }
 
 /// The most optional properties that any one object of a schema lists.

@@ -102,7 +102,7 @@ impl Harmony {
         }
         let effort = match conversation.reasoning_effort {
             ReasoningEffort::Off | ReasoningEffort::Low => "low",
-            ReasoningEffort::Medium => "medium",
+            ReasoningEffort::Unset | ReasoningEffort::Medium => "medium",
             ReasoningEffort::High => "high",
         };
         text += &format!(

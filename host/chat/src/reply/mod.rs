@@ -9,8 +9,9 @@ mod tagged;
 mod utf8;
 
 pub(crate) use calls::{
-    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CALLS_MARKER, CallFormat, CallRules, ID_MARKER,
-    text_call_head,
+    ARGUMENTS_MARKER, CALL_CLOSE, CALL_OPEN, CALLS_MARKER, CallFormat, CallRules, FUNCTION,
+    FUNCTION_END, GEMMA_CALL_CLOSE, GEMMA_CALL_HEAD, GEMMA_CALL_OPEN, GEMMA_QUOTE, ID_MARKER,
+    PARAMETER, PARAMETER_END, Types, text_call_head,
 };
 pub use parser::ReplyParser;
 pub(crate) use parser::Syntax;

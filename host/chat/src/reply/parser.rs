@@ -177,11 +177,12 @@ impl ReplyParser {
             parser.text(&self.utf8.flush(), &mut out);
             parser.marker(token, &mut out);
         } else if let SectionParser::Tagged(parser) = &mut self.sections
-            && parser.reasoning.as_ref().is_some_and(|reasoning| reasoning.turns_at(bytes))
+            && parser.takes(bytes)
         {
             parser.text(&self.utf8.flush(), &mut out);
-            if let Some(reasoning) = &mut parser.reasoning {
-                reasoning.turn();
+            parser.marker(bytes, &mut out);
+            if let Some(&Delta::CallArguments { index, .. }) = out.0.last() {
+                self.last = Some(Section::Call(index));
             }
         }
         self.publish(out, false)

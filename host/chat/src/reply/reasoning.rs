@@ -12,6 +12,15 @@ use crate::deltas::Deltas;
 pub(crate) struct ReasoningTags {
     pub open: &'static str,
     pub close: &'static str,
+    /// The name that follows `open`, if reasoning is a channel. A channel may open again later.
+    pub channel: Option<&'static str>,
+}
+
+impl ReasoningTags {
+    /// All that comes before the reasoning itself.
+    pub fn opening(self) -> String {
+        [self.open, self.channel.unwrap_or_default()].concat()
+    }
 }
 
 /// Where a prompt leaves the reasoning.
@@ -32,6 +41,8 @@ pub(crate) struct ReasoningRules {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Before,
+    /// In the name of the channel.
+    Channel,
     Inside,
     /// In the line breaks between the reasoning and the answer.
     Gap,
@@ -78,6 +89,7 @@ impl ReasoningParser {
         for character in text.chars() {
             match self.stage {
                 Stage::Answer => answer.push(character),
+                Stage::Channel => self.in_name(character, out),
                 Stage::Inside => self.inside(character, out),
                 Stage::Gap if character == '\n' && self.space.is_empty() && self.tag.is_empty() => {
                 }
@@ -91,24 +103,41 @@ impl ReasoningParser {
     pub fn turns_at(&self, marker: &[u8]) -> bool {
         match self.stage {
             Stage::Before | Stage::Gap => marker == self.tags.open.as_bytes(),
-            Stage::Inside => marker == self.tags.close.as_bytes(),
-            Stage::Answer => false,
+            Stage::Channel | Stage::Inside => marker == self.tags.close.as_bytes(),
+            Stage::Answer => self.tags.channel.is_some() && marker == self.tags.open.as_bytes(),
         }
     }
 
     /// Passes a tag.
     pub fn turn(&mut self) {
-        self.stage = if self.stage == Stage::Inside { Stage::Gap } else { Stage::Inside };
+        self.enter(match self.tags.channel {
+            _ if self.is_inside() => Stage::Gap,
+            Some(_) => Stage::Channel,
+            None => Stage::Inside,
+        });
+    }
+
+    /// Ends any reasoning, because a call has begun.
+    pub fn leave(&mut self) {
+        self.enter(Stage::Answer);
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        self.stage = stage;
         self.space.clear();
         self.tag.clear();
     }
 
+    fn is_inside(&self) -> bool {
+        matches!(self.stage, Stage::Channel | Stage::Inside)
+    }
+
     /// Returns the text that was held back, unless that is reasoning.
     pub fn finish(&mut self, out: &mut Deltas) -> String {
-        if self.stage != Stage::Inside {
+        if !self.is_inside() {
             return take(&mut self.space) + &take(&mut self.tag);
         }
-        if !self.tag.is_empty() {
+        if self.stage == Stage::Inside && !self.tag.is_empty() {
             self.release(out);
         }
         String::new()
@@ -116,7 +145,7 @@ impl ReasoningParser {
 
     /// Where text would go next, given where it would go in the answer.
     pub fn section(&self, answer: Option<Section>) -> Option<Section> {
-        let section = if self.stage == Stage::Inside { Some(Section::Reasoning) } else { answer };
+        let section = if self.is_inside() { Some(Section::Reasoning) } else { answer };
         section.filter(|_| self.tag.is_empty())
     }
 
@@ -137,6 +166,18 @@ impl ReasoningParser {
                 answer.push_str(&take(&mut self.tag));
                 self.stage = Stage::Answer;
             }
+        }
+    }
+
+    fn in_name(&mut self, character: char, out: &mut Deltas) {
+        self.tag.push(character);
+        let name = self.tags.channel.unwrap_or_default();
+        if self.tag == name {
+            self.enter(Stage::Inside);
+        } else if !name.starts_with(&self.tag) {
+            let text = take(&mut self.tag);
+            self.enter(Stage::Inside);
+            text.chars().for_each(|character| self.inside(character, out));
         }
     }
 

@@ -33,6 +33,26 @@ impl TaggedParser {
         self.answer(rest.as_deref().unwrap_or(text), out);
     }
 
+    /// Whether this control token has a meaning here.
+    pub fn takes(&self, marker: &[u8]) -> bool {
+        self.turns_at(marker) || self.calls.as_ref().is_some_and(|calls| calls.takes(marker))
+    }
+
+    /// Acts on a control token that it [takes](Self::takes).
+    pub fn marker(&mut self, marker: &[u8], out: &mut Deltas) {
+        if self.turns_at(marker) {
+            self.reasoning.iter_mut().for_each(ReasoningParser::turn);
+        } else if let Some(calls) = &mut self.calls {
+            self.reasoning.iter_mut().for_each(ReasoningParser::leave);
+            calls.marker(marker, out);
+        }
+    }
+
+    fn turns_at(&self, marker: &[u8]) -> bool {
+        let in_call = self.calls.as_ref().is_some_and(|calls| calls.calls().1);
+        !in_call && self.reasoning.as_ref().is_some_and(|reasoning| reasoning.turns_at(marker))
+    }
+
     /// `ended` is false if the reply was cut short.
     pub fn finish(&mut self, ended: bool, out: &mut Deltas) {
         let rest = self.reasoning.as_mut().map(|reasoning| reasoning.finish(out));

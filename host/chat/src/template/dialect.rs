@@ -4,14 +4,20 @@ use ws_core::Token;
 use ws_core::reply::ReasoningMarkup;
 use ws_tokenizer::Tokenizer;
 
-use crate::grammar::constrains_calls;
+use crate::grammar::can_enforce;
 use crate::reply::{
-    ARGUMENTS_MARKER, CALL_OPEN, CALLS_MARKER, CallFormat, ID_MARKER, ReasoningStart, ReasoningTags,
+    ARGUMENTS_MARKER, CALL_OPEN, CALLS_MARKER, CallFormat, FUNCTION, GEMMA_CALL_CLOSE,
+    GEMMA_CALL_OPEN, GEMMA_QUOTE, ID_MARKER, PARAMETER, ReasoningStart, ReasoningTags,
 };
-use crate::{Conversation, ResponseFormat, Tool};
+use crate::{Conversation, ReasoningEffort, ResponseFormat, Tool};
 
-const THINK: ReasoningTags = ReasoningTags { open: "<think>", close: "</think>" };
-const MISTRAL_THINK: ReasoningTags = ReasoningTags { open: "[THINK]", close: "[/THINK]" };
+const THINK: ReasoningTags = ReasoningTags { open: "<think>", close: "</think>", channel: None };
+const MISTRAL_THINK: ReasoningTags =
+    ReasoningTags { open: "[THINK]", close: "[/THINK]", channel: None };
+const GEMMA_THOUGHT: ReasoningTags =
+    ReasoningTags { open: "<|channel>", close: "<channel|>", channel: Some("thought") };
+const GEMMA_MODEL_TURN: &str = "<|turn>model\n";
+const GEMMA_TURN_END: &str = "<turn|>\n";
 /// Enough for a tag and its line breaks, at a byte to a token.
 const TAIL_TOKENS: usize = 16;
 
@@ -24,13 +30,20 @@ pub(super) struct Dialect {
 }
 
 impl Dialect {
-    pub fn of(source: &str) -> Self {
+    pub fn of(source: &str, tokenizer: &Tokenizer) -> Self {
         let has = |text: &str| source.contains(text);
-        let reasoning = [THINK, MISTRAL_THINK].into_iter().find(|it| has(it.open) || has(it.close));
+        let has_marker = |name: &str| has(name) && tokenizer.special(name).is_some();
+        let reasoning = match [GEMMA_THOUGHT.open, GEMMA_THOUGHT.close].into_iter().all(has_marker)
+        {
+            true => Some(GEMMA_THOUGHT),
+            false => [THINK, MISTRAL_THINK].into_iter().find(|it| has(it.open) || has(it.close)),
+        };
         let calls = if !has("tools") {
             None
-        } else if has(CALL_OPEN) && has("<function=") {
-            has("<parameter=").then_some(CallFormat::Xml)
+        } else if [GEMMA_CALL_OPEN, GEMMA_CALL_CLOSE, GEMMA_QUOTE].into_iter().all(has_marker) {
+            Some(CallFormat::Gemma)
+        } else if has(CALL_OPEN) && has(FUNCTION) {
+            has(PARAMETER).then_some(CallFormat::Xml)
         } else if has(CALL_OPEN) {
             Some(CallFormat::Tagged)
         } else if has(CALLS_MARKER) && has(ARGUMENTS_MARKER) {
@@ -56,9 +69,25 @@ impl Dialect {
             CallFormat::Listed | CallFormat::Named { .. } => !has_text,
             // Nothing would tell a call from an answer in JSON.
             CallFormat::Bare => !has_text && (!has_format || conversation.must_call()),
-            // Schemas are enforced on JSON alone.
-            CallFormat::Xml => !(has_text || has_format || constrains_calls(conversation)),
+            CallFormat::Xml | CallFormat::Gemma => !has_text && can_enforce(conversation, *format),
         })
+    }
+
+    /// The template's `enable_thinking` for this effort, if that decides it.
+    pub fn thinks(&self, effort: ReasoningEffort) -> Option<bool> {
+        match (self.reasoning?, effort) {
+            (_, ReasoningEffort::Unset) => None,
+            (_, ReasoningEffort::Off) => Some(false),
+            // Gemma 4 thinks only when it is asked to.
+            (tags, _) => (tags == GEMMA_THOUGHT).then_some(true),
+        }
+    }
+
+    /// What a prompt lacks before the reply. If calls came with content, Gemma 4's template ends
+    /// the model's turn after their results and opens no other.
+    pub fn missing_turn(&self, prompt: &str) -> &'static str {
+        let is_ended = self.calls == Some(CallFormat::Gemma) && prompt.ends_with(GEMMA_TURN_END);
+        if is_ended { GEMMA_MODEL_TURN } else { "" }
     }
 }
 
@@ -75,7 +104,7 @@ pub(super) fn reasoning_start(
 ) -> ReasoningStart {
     let tail = tokenizer.decode(&prompt[prompt.len().saturating_sub(TAIL_TOKENS)..]);
     match tail.trim_end() {
-        tail if tail.ends_with(tags.open) => ReasoningStart::Opened,
+        tail if tail.ends_with(&tags.opening()) => ReasoningStart::Opened,
         tail if tail.ends_with(tags.close) => ReasoningStart::Closed,
         _ => ReasoningStart::Optional,
     }
@@ -89,10 +118,12 @@ pub(super) fn reasoning_markup(
 ) -> ws_core::Result<ReasoningMarkup> {
     // SentencePiece would put a space before each line break.
     let line = if tags == THINK && !tokenizer.adds_leading_space() { "\n" } else { "" };
-    let ReasoningTags { open, close } = tags;
-    let open = if start == ReasoningStart::Opened { String::new() } else { [open, line].concat() };
+    let open = match start {
+        ReasoningStart::Opened => String::new(),
+        _ => tags.opening() + if tags.channel.is_some() { "\n" } else { line },
+    };
     Ok(ReasoningMarkup {
         open: tokenizer.encode_markup(&open)?,
-        close: tokenizer.encode_markup(&[line, close, line, line].concat())?,
+        close: tokenizer.encode_markup(&[line, tags.close, line, line].concat())?,
     })
 }

@@ -37,7 +37,7 @@ pub(super) fn rewrite(conversation: &Conversation, supports_system: bool) -> Vec
     let mut after_result = false;
     for message in &conversation.messages {
         if message.role == Role::Tool {
-            let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            let result = result_text(message);
             match messages.last_mut() {
                 Some(last) if after_result => append(&mut last.content, "\n", &result),
                 _ => messages.push(Message::new(Role::User, result)),
@@ -64,6 +64,10 @@ pub(super) fn rewrite(conversation: &Conversation, supports_system: bool) -> Vec
         messages.insert(0, Message::new(Role::System, tool_prompt));
     }
     messages
+}
+
+pub(super) fn result_text(result: &Message) -> String {
+    format!("<tool_response>\n{}\n</tool_response>", result.content)
 }
 
 /// A message's content, and then its calls as the model would write them.

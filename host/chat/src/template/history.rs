@@ -1,9 +1,9 @@
 //! Reshapes the histories that clients send into those that templates accept.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::mem::take;
 
-use super::generic::append;
+use super::generic::{append, result_text};
 use crate::reply::ReasoningTags;
 use crate::{Message, Role};
 
@@ -15,7 +15,7 @@ const FILLER: &str = "OK.";
 pub(super) fn separate_reasoning(message: &mut Message, tags: ReasoningTags) {
     if message.role == Role::Assistant
         && message.reasoning.is_none()
-        && let Some(rest) = message.content.trim_start().strip_prefix(tags.open)
+        && let Some(rest) = message.content.trim_start().strip_prefix(&tags.opening())
         && let Some((reasoning, content)) = rest.split_once(tags.close)
     {
         message.reasoning = Some(reasoning.trim_matches('\n').to_owned());
@@ -72,6 +72,24 @@ pub(super) fn with_single_calls(messages: Vec<Message>) -> Vec<Message> {
         single.extend(results.into_iter().filter_map(|(_, result)| result));
     }
     single
+}
+
+/// Gemma 4's template shows only the results that directly follow their calls, so any other becomes
+/// the user's text.
+pub(super) fn with_stray_results_as_text(mut messages: Vec<Message>) -> Vec<Message> {
+    let mut awaited = HashSet::new();
+    for message in &mut messages {
+        let id = message.tool_call_id.as_ref();
+        let has_name = id.is_some_and(|id| awaited.contains(id)) || message.name.is_some();
+        if message.role == Role::Tool {
+            if has_name && !awaited.is_empty() {
+                continue;
+            }
+            *message = Message::new(Role::User, result_text(message));
+        }
+        awaited = message.tool_calls.iter().map(|call| call.id.clone()).collect();
+    }
+    messages
 }
 
 /// All instructions as one message at the start.

@@ -3,12 +3,14 @@
 use std::fmt::Write;
 
 use chrono::{Local, NaiveDate, NaiveTime};
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value, filters};
 use serde_json::json;
 use ws_tokenizer::Tokenizer;
 
+use super::markup::unescape;
 use super::pyjson::Style;
+use super::pystr;
 
 const NAME: &str = "chat";
 /// Instructions for one render, so that a template cannot loop for ever.
@@ -26,6 +28,10 @@ impl Jinja {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        environment.add_filter("dictsort", dictsort);
+        environment.add_filter("string", |value: Value| pystr::of(&value));
+        environment.add_filter("upper", |value: Value| pystr::of(&value).to_uppercase());
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&pystr::of(value))?));
         // minijinja can iterate over none, and Python cannot.
         environment
             .add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
@@ -88,6 +94,16 @@ fn strftime(date: Option<NaiveDate>, format: &str) -> Result<String, Error> {
     write!(text, "{}", now.format(format))
         .map_err(|_| failure(format!("{format:?} is not a time format")))?;
     Ok(text)
+}
+
+/// Sorts by the keys as the client wrote them, since an escape would move one such as `_id`.
+fn dictsort(map: &Value, options: Kwargs) -> Result<Value, Error> {
+    if map.kind() != ValueKind::Map || options.args().next().is_some() {
+        return filters::dictsort(map, options);
+    }
+    let mut keys: Vec<Value> = map.try_iter()?.collect();
+    keys.sort_by_cached_key(|key| unescape(&key.to_string()).to_lowercase());
+    keys.into_iter().map(|key| Ok(Value::from(vec![key.clone(), map.get_item(&key)?]))).collect()
 }
 
 fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {

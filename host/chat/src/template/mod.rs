@@ -6,6 +6,7 @@ mod history;
 mod jinja;
 mod markup;
 mod pyjson;
+mod pystr;
 
 use std::sync::Arc;
 
@@ -19,10 +20,25 @@ use self::dialect::Dialect;
 use self::jinja::Jinja;
 use self::markup::Markup;
 use crate::reply::{CallFormat, CallRules, ReasoningRules, Syntax, TaggedRules};
-use crate::{Conversation, Error, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall};
+use crate::{Conversation, Error, Message, ResponseFormat, Role, Tool, ToolCall};
 
 /// Marks where a message that is continued ends. The space shows whether the template trims it.
 const CONTINUE_HERE: &str = "CONTINUE_FROM_HERE ";
+
+type Mend = fn(&[Message]) -> Vec<Message>;
+
+/// Changes to a history that a template refuses. Each is made on top of those before it.
+const MENDS: [Mend; 2] =
+    [history::with_leading_instructions, history::with_alternating_roles];
+
+/// How a conversation is put to the template.
+#[derive(Clone, Copy)]
+struct Plan {
+    /// None if tools and calls become plain text.
+    calls: Option<CallFormat>,
+    /// How many of [`MENDS`] the template has demanded.
+    mends: usize,
+}
 
 pub(crate) struct Template {
     tokenizer: Arc<Tokenizer>,
@@ -39,7 +55,7 @@ impl Template {
         let source = tokenizer.chat_template().ok_or_else(|| {
             Error::new("model", "this model has no chat template; use /v1/completions")
         })?;
-        let dialect = Dialect::of(source);
+        let dialect = Dialect::of(source, &tokenizer);
         let jinja = Jinja::new(&dialect::with_single_braces(source), &tokenizer, date.as_deref())
             .map_err(|error| {
             Error::new("model", format!("this model's chat template does not compile: {error}"))
@@ -71,30 +87,30 @@ impl Template {
         conversation: &Conversation,
         proceed: ShouldContinue<'_>,
     ) -> Result<(Vec<Token>, Option<usize>), Error> {
-        let text = self.text(conversation)?;
+        let mut plan = Plan { calls: self.dialect.native_calls(conversation), mends: 0 };
+        let text = self.text(conversation, &mut plan)?;
         let tokens = self.markup.encode(&text, &self.tokenizer, proceed)?;
         if tokens.is_empty() {
             return Err(Error::new("messages", "the model's chat template made nothing of them"));
         }
         let last_turn_at = self
-            .text_from_last_turn(conversation, &text)
+            .text_from_last_turn(conversation, plan, &text)
             .map(|tail| start_of_tail(&tokens, &markup::unescape(tail), &self.tokenizer));
         Ok((tokens, last_turn_at))
     }
 
     /// The template's output, with the client's text still escaped.
-    fn text(&self, conversation: &Conversation) -> Result<String, Error> {
-        let mut messages = self.messages(conversation);
-        let mut text = self.fill(conversation, &messages);
+    fn text(&self, conversation: &Conversation, plan: &mut Plan) -> Result<String, Error> {
+        let given = self.messages(conversation, plan.calls);
+        let mut messages = MENDS[..plan.mends].iter().fold(given, |messages, mend| mend(&messages));
+        let mut text = self.fill(conversation, plan.calls, &messages);
         // A history is changed no more than the template demands.
-        for mend in [history::with_leading_instructions, history::with_alternating_roles] {
-            if text.is_ok() {
-                break;
-            }
-            let mended = mend(&messages);
+        while text.is_err() && plan.mends < MENDS.len() {
+            let mended = MENDS[plan.mends](&messages);
+            plan.mends += 1;
             if mended != messages {
                 messages = mended;
-                text = self.fill(conversation, &messages);
+                text = self.fill(conversation, plan.calls, &messages);
             }
         }
         let text = text.map_err(|error| {
@@ -102,7 +118,8 @@ impl Template {
             Error::new("messages", format!("the model's chat template refused them: {cause}"))
         })?;
         if !conversation.continues {
-            return Ok(text);
+            let missing = self.dialect.missing_turn(&text);
+            return Ok(text + missing);
         }
         let (kept, rest) = text.rsplit_once(CONTINUE_HERE.trim_end()).ok_or_else(|| {
             Error::new(
@@ -114,11 +131,12 @@ impl Template {
     }
 
     /// The messages, with calls and reasoning where this template looks for them.
-    fn messages(&self, conversation: &Conversation) -> Vec<Message> {
+    fn messages(&self, conversation: &Conversation, calls: Option<CallFormat>) -> Vec<Message> {
         let given = || conversation.messages.clone();
-        let mut messages = match self.dialect.native_calls(conversation) {
+        let mut messages = match calls {
             None => generic::rewrite(conversation, self.supports_system),
             Some(CallFormat::Tagged | CallFormat::Xml) => given(),
+            Some(CallFormat::Gemma) => history::with_stray_results_as_text(given()),
             Some(CallFormat::Bare) => history::with_single_calls(given()),
             Some(CallFormat::Listed | CallFormat::Named { .. }) => history::with_short_ids(given()),
         };
@@ -136,19 +154,18 @@ impl Template {
     fn fill(
         &self,
         conversation: &Conversation,
+        calls: Option<CallFormat>,
         messages: &[Message],
     ) -> Result<String, minijinja::Error> {
         let offered = conversation.offered_tools();
-        let tools: Value =
-            if offered.is_empty() || self.dialect.native_calls(conversation).is_none() {
-                Value::Null
-            } else {
-                offered.iter().map(tool_json).collect()
-            };
+        let tools: Value = if offered.is_empty() || calls.is_none() {
+            Value::Null
+        } else {
+            offered.iter().map(tool_json).collect()
+        };
         let mut variables = conversation.template_variables.clone();
-        if conversation.reasoning_effort == ReasoningEffort::Off && self.dialect.reasoning.is_some()
-        {
-            variables.entry("enable_thinking").or_insert(Value::Bool(false));
+        if let Some(thinks) = self.dialect.thinks(conversation.reasoning_effort) {
+            variables.entry("enable_thinking").or_insert(Value::Bool(thinks));
         }
         let [tools, variables] =
             [tools, variables.into()].map(|value| self.markup.escape_json(value));
@@ -162,13 +179,14 @@ impl Template {
     fn text_from_last_turn<'a>(
         &self,
         conversation: &Conversation,
+        mut plan: Plan,
         text: &'a str,
     ) -> Option<&'a str> {
         let mut marked = conversation.clone();
         let content = &mut marked.messages[conversation.last_turn()?].content;
         let letter = if content.trim_start().starts_with('X') { 'Y' } else { 'X' };
         content.insert(0, letter);
-        let changed = self.text(&marked).ok()?;
+        let changed = self.text(&marked, &mut plan).ok()?;
         let mut pairs = text.char_indices().zip(changed.chars());
         pairs.find(|((_, was), is)| was != is).map(|((at, _), _)| &text[at..])
     }
@@ -242,7 +260,11 @@ fn start_of_tail(tokens: &[Token], tail: &str, tokenizer: &Tokenizer) -> usize {
 }
 
 fn tool_json(tool: &Tool) -> Value {
-    json!({"type": "function", "function": function_json(tool)})
+    let mut function = function_json(tool);
+    if let Some(strict) = tool.strict {
+        function["strict"] = json!(strict);
+    }
+    json!({"type": "function", "function": function})
 }
 
 fn function_json(tool: &Tool) -> Value {

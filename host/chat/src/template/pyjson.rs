@@ -95,7 +95,7 @@ impl Style {
 }
 
 /// Rust turns to an exponent where Python does, but Python signs it and pads it to two digits.
-fn float(real: f64) -> String {
+pub(super) fn float(real: f64) -> String {
     let text = format!("{real:?}");
     let Some((digits, exponent)) = text.split_once('e') else { return text };
     let (sign, size) = exponent.strip_prefix('-').map_or(('+', exponent), |size| ('-', size));

@@ -1,35 +1,11 @@
 use serde_json::{Value, json};
-use ws_chat::{Conversation, ResponseFormat, Tool, ToolChoice};
-use ws_core::Token;
-use ws_core::policy::Constraint;
+use ws_chat::{Conversation, Grammar, ResponseFormat, Tool, ToolChoice};
 
-use crate::support::{CHATML, Model, OBAN, ask, ask_tide, tagged, tide_loop};
+use crate::support::{CHATML, Model, OBAN, accepts, allowed, ask, ask_tide, tagged, tide_loop};
 
 const THOUGHT: &str = "<|channel|>analysis<|message|>Any text, é.<|end|><|start|>assistant";
 const CALL: &str = "<|channel|>commentary to=functions.tide <|constrain|>json<|message|>";
 const FINAL: &str = "<|channel|>final<|message|>";
-
-fn allowed(constraint: &mut dyn Constraint, model: &Model) -> Vec<Token> {
-    let (mask, size) = (constraint.mask().unwrap().unwrap(), model.tokenizer.vocab_size());
-    assert_eq!(mask.len(), size.div_ceil(32));
-    (0..size as Token)
-        .filter(|&token| (mask[token as usize / 32] >> (token % 32)) & 1 == 1)
-        .collect()
-}
-
-/// Whether the masks let the model write this and then end its turn.
-fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool {
-    let prepared = model.prepare(conversation);
-    let mut constraint = prepared.constraint().expect("a constraint");
-    for token in model.tokens(output) {
-        if !allowed(constraint.as_mut(), model).contains(&token) {
-            return false;
-        }
-        constraint.push(token).unwrap();
-    }
-    let last = allowed(constraint.as_mut(), model);
-    prepared.stop_tokens().iter().all(|token| last.contains(token))
-}
 
 fn with_schema(schema: Value, conversation: Conversation) -> Conversation {
     let format =
@@ -100,7 +76,7 @@ fn a_forced_call_fits_its_function() {
 #[test]
 fn a_strict_tool_binds_its_arguments_and_leaves_text_free() {
     let (model, mut conversation) = (Model::with_template(CHATML), ask_tide());
-    conversation.tools[0].strict = true;
+    conversation.tools[0].strict = Some(true);
     assert!(accepts(&model, &conversation, "High at six."));
     assert!(accepts(&model, &conversation, &format!("Checking.\n{}", tagged("tide", OBAN))));
     assert!(!accepts(&model, &conversation, &tagged("tide", r#"{"port":1}"#)));
@@ -155,4 +131,36 @@ fn a_required_call_whose_arguments_could_be_a_string_is_refused() {
             "tools[0].function.parameters"
         );
     }
+}
+
+#[test]
+fn a_fault_in_gbnf_is_described_in_the_clients_own_terms() {
+    let deep = format!("{}\"a\"{}", "(".repeat(26), ")".repeat(26));
+    for (body, expected) in [
+        (r#"("a""#, "in the rule `item`: expected a closing `)`"),
+        (r#""a")"#, "in the rule `item`: a `)` closes nothing"),
+        (r#""a" | *"#, "in the rule `item`: expected a name, a text, a class or a group to repeat"),
+        (&deep, "in the rule `item`: groups nest more than 25 deep"),
+        (r#""a"{3,1}"#, "expected a count, or the least and the most, found `{3,1}`"),
+        (r#""a"{x}"#, "expected a count, or the least and the most, found `{x}`"),
+        ("[0-9z-a]", "the range `z-a` runs backwards"),
+        ("[^]", "expected a character between `[` and `]`"),
+    ] {
+        let error = Model::with_template(CHATML).format.prepare(&with_gbnf(body), &[]).err();
+        assert_eq!(error.unwrap().message, expected);
+    }
+}
+
+#[test]
+fn gbnf_takes_each_kind_of_count_and_the_deepest_groups() {
+    let body = format!(r#""a"{{2}} [b-]{{,1}} "c"{{1,}} {}"d"{}"#, "(".repeat(25), ")".repeat(25));
+    let (model, conversation) = (Model::with_template(CHATML), with_gbnf(&body));
+    let outputs = ["aacd", "aa-cccd", "acd", "aabbcd", "aad"];
+    let expected = [true, true, false, false, false];
+    assert_eq!(outputs.map(|output| accepts(&model, &conversation, output)), expected);
+}
+
+fn with_gbnf(item: &str) -> Conversation {
+    let grammar = Grammar::Gbnf(format!("root ::= item\nitem ::= {item}"));
+    Conversation { response_format: ResponseFormat::Grammar(grammar), ..ask("?") }
 }

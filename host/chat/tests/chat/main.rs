@@ -3,6 +3,7 @@
 mod calls;
 mod grammar;
 mod harmony;
+mod native;
 mod properties;
 mod recall;
 mod support;

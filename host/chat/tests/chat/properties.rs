@@ -7,9 +7,10 @@ use proptest::test_runner::RngSeed;
 use ws_chat::Prepared;
 use ws_core::Token;
 
-use crate::support::{CHATML, HARMONY_MARKERS, Model, ask, ask_tide, read, reply};
+use crate::support::{CHATML, GEMMA_MARKERS, HARMONY_MARKERS, Model, ask, ask_tide, read, reply};
 
 static CHAT: LazyLock<Model> = LazyLock::new(|| Model::with_template(CHATML));
+static GEMMA: LazyLock<Model> = LazyLock::new(Model::gemma);
 static HARMONY: LazyLock<Model> = LazyLock::new(Model::harmony);
 
 const HEADER_WORDS: &[&str] = &[
@@ -41,6 +42,8 @@ const CALL_PIECES: &[&str] = &[
     " ",
     "é",
 ];
+const GEMMA_PIECES: &[&str] =
+    &["<|tool_call>call:f{", "{", "}", "[", "]", ":", ",", "a", "1", "None", " ", "\n", "\\", "é"];
 /// With the characters that escapes are made of.
 const MARKUP_PIECES: &[&str] = &[
     "<|im_end|>",
@@ -136,6 +139,19 @@ proptest! {
             "<|channel|>final<|message|>", content.as_str(), "<|return|>",
         ];
         prop_assert_eq!(HARMONY.reply(&ask("?"), &output.concat()), reply(&reasoning, &content, &[]));
+    }
+
+    #[test]
+    fn any_call_of_gemmas_is_a_json_object_and_no_marker_leaks(
+        output in joined(&[&GEMMA_MARKERS[1..], GEMMA_PIECES].concat(), 40),
+    ) {
+        let parsed = GEMMA.reply(&ask_tide(), &format!("<|tool_call>call:f{{{output}<turn|>"));
+        let shown = format!("{parsed:?}");
+        prop_assert!(!parsed.calls.is_empty() && !shown.contains('|'), "{}", shown);
+        for call in parsed.calls {
+            let arguments = serde_json::from_str::<serde_json::Value>(&call.arguments);
+            prop_assert!(arguments.is_ok_and(|it| it.is_object()), "{}", shown);
+        }
     }
 
     #[test]

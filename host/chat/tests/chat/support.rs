@@ -4,6 +4,7 @@ use serde_json::json;
 use ws_chat::{
     ChatFormat, Conversation, FormatOptions, Message, Prepared, Reply, Role, Tool, ToolCall,
 };
+use ws_core::policy::Constraint;
 use ws_core::reply::Delta;
 use ws_core::{Family, Token};
 use ws_tokenizer::Tokenizer;
@@ -19,6 +20,8 @@ pub const HARMONY_MARKERS: [&str; 7] = [
     "<|call|>",
     "<|return|>",
 ];
+pub const GEMMA_MARKERS: [&str; 6] =
+    ["<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>"];
 pub const OBAN: &str = r#"{"port":"Oban"}"#;
 
 pub struct Model {
@@ -35,6 +38,13 @@ impl Model {
 
     pub fn harmony() -> Self {
         Self::new(Family::GptOss, &HARMONY_MARKERS, &["<|return|>", "<|call|>"], None)
+    }
+
+    /// Its template only names the markers.
+    pub fn gemma() -> Self {
+        let template =
+            ["{# tools ", &GEMMA_MARKERS.concat(), " #}{{ messages[0].content }}"].concat();
+        Self::new(Family::Llama, &GEMMA_MARKERS, &GEMMA_MARKERS[..1], Some(&template))
     }
 
     pub fn with_template(template: &str) -> Self {
@@ -93,6 +103,28 @@ pub fn read(prepared: &Prepared, tokens: &[Token]) -> Reply {
     }
     assert_eq!(&sum, parser.reply());
     sum
+}
+
+pub fn allowed(constraint: &mut dyn Constraint, model: &Model) -> Vec<Token> {
+    let (mask, size) = (constraint.mask().unwrap().unwrap(), model.tokenizer.vocab_size());
+    assert_eq!(mask.len(), size.div_ceil(32));
+    (0..size as Token)
+        .filter(|&token| (mask[token as usize / 32] >> (token % 32)) & 1 == 1)
+        .collect()
+}
+
+/// Whether the masks let the model write this and then end its turn.
+pub fn accepts(model: &Model, conversation: &Conversation, output: &str) -> bool {
+    let prepared = model.prepare(conversation);
+    let mut constraint = prepared.constraint().expect("a constraint");
+    for token in model.tokens(output) {
+        if !allowed(constraint.as_mut(), model).contains(&token) {
+            return false;
+        }
+        constraint.push(token).unwrap();
+    }
+    let last = allowed(constraint.as_mut(), model);
+    prepared.stop_tokens().iter().all(|token| last.contains(token))
 }
 
 pub fn reply(reasoning: &str, content: &str, calls: &[(&str, &str)]) -> Reply {

@@ -44,6 +44,19 @@ fn tojson_spells_as_python_does() {
 }
 
 #[test]
+fn values_are_printed_and_sorted_as_in_python() {
+    let mut conversation = ask_tide();
+    conversation.tools[0].parameters =
+        Some(json!({"B": ["it's", {"x": null}], "a": 1e-7, "_c": true}));
+    let template = "{# <tool_call> #}{% for key, value in tools[0].function.parameters | dictsort %}\
+                    {{ key }}={{ value }}/{{ value | string }}/{{ value | upper }} {% endfor %}";
+    let list = r#"["it's", {'x': None}]"#;
+    let expected =
+        format!("_c=True/True/TRUE a=1e-07/1e-07/1E-07 B={list}/{list}/{} ", list.to_uppercase());
+    assert_eq!(Model::with_template(template).prompt(&conversation), expected);
+}
+
+#[test]
 fn a_template_s_refusal_reaches_the_client() {
     let model = Model::with_template("{{ raise_exception('Roles must alternate') }}");
     let error = model.format.prepare(&ask("Hi"), &[]).err().unwrap();

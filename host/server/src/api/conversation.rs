@@ -138,7 +138,7 @@ pub fn function(
         name: details.require("name")?,
         description: details.take("description")?,
         parameters: schema(details, parameters, max_schema_bytes)?,
-        strict: details.flag("strict")?,
+        strict: details.take("strict")?,
         ..Tool::default()
     })
 }

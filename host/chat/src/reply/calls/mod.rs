@@ -1,16 +1,21 @@
 //! Finds calls in text, as it streams.
 
+mod gemma;
 mod json;
 mod named;
+mod values;
 mod xml;
 
 use std::mem::take;
 
 use ws_core::reply::Section;
 
+use self::gemma::GemmaScanner;
 use self::json::JsonScanner;
 use self::named::NamedScanner;
-use self::xml::{StringParameters, XmlScanner};
+pub(crate) use self::values::Types;
+pub(crate) use self::xml::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
+use self::xml::{ParameterTypes, XmlScanner};
 use crate::Tool;
 use crate::deltas::Deltas;
 
@@ -19,6 +24,10 @@ pub(crate) const ID_MARKER: &str = "[CALL_ID]";
 pub(crate) const ARGUMENTS_MARKER: &str = "[ARGS]";
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
+pub(crate) const GEMMA_CALL_OPEN: &str = "<|tool_call>";
+pub(crate) const GEMMA_CALL_CLOSE: &str = "<tool_call|>";
+pub(crate) const GEMMA_CALL_HEAD: &str = "call:";
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// What comes between the opening tag and a tool's input, if that is text. The input runs to the end
 /// of the turn, so it may hold any tag.
@@ -42,6 +51,8 @@ pub(crate) enum CallFormat {
     Listed,
     /// `[TOOL_CALLS]F[ARGS]{...}`, or with `[CALL_ID]ID` after the name.
     Named { with_id: bool },
+    /// `<|tool_call>call:F{P:<|"|>...<|"|>}<tool_call|>`, whose markers are only ever control tokens.
+    Gemma,
 }
 
 impl CallFormat {
@@ -51,7 +62,13 @@ impl CallFormat {
             Self::Tagged | Self::Xml => CALL_OPEN,
             Self::Bare => "{",
             Self::Listed | Self::Named { .. } => CALLS_MARKER,
+            Self::Gemma => GEMMA_CALL_OPEN,
         }
+    }
+
+    /// Whether a call's arguments are one JSON object.
+    pub fn is_json(self) -> bool {
+        !matches!(self, Self::Xml | Self::Gemma)
     }
 
     /// The text that may follow a call, and is not content.
@@ -60,7 +77,7 @@ impl CallFormat {
             Self::Tagged | Self::Xml => CALL_CLOSE,
             Self::Bare => ";",
             Self::Listed => "]",
-            Self::Named { .. } => "",
+            Self::Named { .. } | Self::Gemma => "",
         }
     }
 }
@@ -81,7 +98,7 @@ pub(crate) struct CallRules {
 #[derive(Clone, Default)]
 pub(super) struct CallParser {
     rules: CallRules,
-    strings: StringParameters,
+    types: ParameterTypes,
     /// Whitespace that a call may follow.
     space: String,
     /// What may be the start of a tag.
@@ -102,7 +119,7 @@ impl CallParser {
     /// Takes the types of the tools' parameters, if the format leaves them out.
     pub fn learn_types(&mut self, tools: &[Tool]) {
         if self.rules.format == CallFormat::Xml {
-            self.strings = StringParameters::of(tools);
+            self.types = ParameterTypes::of(tools);
         }
     }
 
@@ -110,11 +127,34 @@ impl CallParser {
     pub fn reads(&self, marker: &[u8]) -> bool {
         let names: &[&str] = match self.rules.format {
             CallFormat::Tagged | CallFormat::Xml => &[CALL_OPEN, CALL_CLOSE],
-            CallFormat::Bare => &[],
+            CallFormat::Bare | CallFormat::Gemma => &[],
             CallFormat::Named { .. } if self.open.is_some() => &[ID_MARKER, ARGUMENTS_MARKER],
             CallFormat::Listed | CallFormat::Named { .. } => &[CALLS_MARKER],
         };
         names.iter().any(|name| name.as_bytes() == marker)
+    }
+
+    /// Whether this control token, which no text can stand for, has a meaning here.
+    pub fn takes(&self, marker: &[u8]) -> bool {
+        let is = |name: &str| name.as_bytes() == marker;
+        self.rules.format == CallFormat::Gemma
+            && match self.open {
+                Some(_) => is(GEMMA_CALL_OPEN) || is(GEMMA_CALL_CLOSE) || is(GEMMA_QUOTE),
+                None => is(GEMMA_CALL_OPEN) && (self.rules.after_text || !self.wrote_text),
+            }
+    }
+
+    /// Acts on a control token that it [takes](Self::takes).
+    pub fn marker(&mut self, marker: &[u8], out: &mut Deltas) {
+        if let Some((call, Scanner::Gemma(scanner))) = &mut self.open
+            && marker == GEMMA_QUOTE.as_bytes()
+        {
+            return scanner.quote(call, out);
+        }
+        self.close(out);
+        if marker == GEMMA_CALL_OPEN.as_bytes() {
+            self.open_call(out);
+        }
     }
 
     pub fn text(&mut self, text: &str, out: &mut Deltas) {
@@ -168,6 +208,7 @@ impl CallParser {
                 Scanner::Json(scanner) => scanner.push(call, character, out),
                 Scanner::Named(scanner) => scanner.push(call, character, out),
                 Scanner::Xml(scanner) => scanner.push(call, character, out),
+                Scanner::Gemma(scanner) => scanner.push(call, character, out),
             };
             match progress {
                 Progress::Open => return,
@@ -179,7 +220,7 @@ impl CallParser {
             return self.space.push(character);
         }
         self.tag.push(character);
-        let may_open = self.rules.after_text || !self.wrote_text;
+        let may_open = (self.rules.after_text || !self.wrote_text) && format != CallFormat::Gemma;
         let (opening, closing) = (format.opening(), format.closing());
         let is_next_item = format == CallFormat::Listed && self.after_call && self.tag == ",";
         if is_next_item || (may_open && self.tag == opening) {
@@ -203,8 +244,9 @@ impl CallParser {
         self.tag.clear();
         self.stopped = self.calls > 0 && !self.rules.several;
         let scanner = match self.rules.format {
-            CallFormat::Xml => Scanner::Xml(XmlScanner::new(self.strings.clone())),
+            CallFormat::Xml => Scanner::Xml(XmlScanner::new(self.types.clone())),
             CallFormat::Named { .. } => Scanner::Named(NamedScanner::default()),
+            CallFormat::Gemma => Scanner::Gemma(GemmaScanner::default()),
             _ => Scanner::Json(JsonScanner::new(self.rules)),
         };
         let call = Call { index: self.calls, ..Call::default() };
@@ -231,6 +273,7 @@ impl CallParser {
             Scanner::Json(scanner) => scanner.close(&call, out),
             Scanner::Named(_) => {}
             Scanner::Xml(mut scanner) => scanner.close(&call, out),
+            Scanner::Gemma(mut scanner) => scanner.close(&call, out),
         }
         if call.named {
             if !call.sent_arguments {
@@ -273,4 +316,5 @@ enum Scanner {
     Json(JsonScanner),
     Named(NamedScanner),
     Xml(XmlScanner),
+    Gemma(GemmaScanner),
 }

@@ -1,59 +1,53 @@
 //! Qwen3-Coder's call, `<function=NAME><parameter=KEY>VALUE</parameter></function>`, as JSON.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem::take;
 use std::sync::Arc;
 
 use serde_json::Value;
 use ws_core::reply::Section;
 
+use super::values::{Types, escape, scalar};
 use super::{Call, Progress};
 use crate::Tool;
 use crate::deltas::Deltas;
 
-const FUNCTION: &str = "<function=";
-const PARAMETER: &str = "<parameter=";
-const FUNCTION_END: &str = "</function>";
-const PARAMETER_END: &str = "</parameter>";
+pub(crate) const FUNCTION: &str = "<function=";
+pub(crate) const PARAMETER: &str = "<parameter=";
+pub(crate) const FUNCTION_END: &str = "</function>";
+pub(crate) const PARAMETER_END: &str = "</parameter>";
 /// The longest tag, and the longest value that may be a number.
 const MAX_HELD_BYTES: usize = 256;
 
-/// For each tool, the parameters that take a string. A value does not show its own type.
+/// For each tool, the types of its parameters. A value does not show its own type.
 #[derive(Clone, Default)]
-pub(super) struct StringParameters(Arc<HashMap<String, HashSet<String>>>);
+pub(super) struct ParameterTypes(Arc<HashMap<String, HashMap<String, Types>>>);
 
-impl StringParameters {
+impl ParameterTypes {
     pub fn of(tools: &[Tool]) -> Self {
         let of_tool = |tool: &Tool| {
             let schema = tool.parameters.as_ref().unwrap_or(&Value::Null);
-            let properties = schema["properties"].as_object().into_iter().flatten();
-            let strings = properties.filter(|(_, property)| allows_string(property));
-            (tool.name.clone(), strings.map(|(key, _)| key.clone()).collect::<HashSet<_>>())
+            (tool.name.clone(), Types::of_parameters(schema))
         };
         Self(Arc::new(tools.iter().map(of_tool).collect()))
     }
 }
 
-fn allows_string(schema: &Value) -> bool {
-    let items = |key: &str| schema[key].as_array().map_or(&[][..], Vec::as_slice);
-    schema["type"] == "string"
-        || items("type").iter().any(|kind| *kind == "string")
-        || items("enum").iter().any(Value::is_string)
-        || items("anyOf").iter().chain(items("oneOf")).any(allows_string)
-}
-
 #[derive(Clone)]
 enum Reading {
     String,
-    /// An object or an array, which is written as JSON.
-    Json,
-    /// The start of a value that may be a number, a boolean or null.
-    Unknown(String),
+    /// An object, an array or a long number, which is written as JSON.
+    Json {
+        in_string: bool,
+        escaped: bool,
+    },
+    /// The start of a value that has one of these types if it looks so, and is otherwise a string.
+    Unknown(String, Types),
 }
 
 #[derive(Clone, Default)]
 pub(super) struct XmlScanner {
-    strings: StringParameters,
+    types: ParameterTypes,
     name: String,
     /// The tag being read. In a value, what may be the line break and the tag that end it.
     held: String,
@@ -62,8 +56,8 @@ pub(super) struct XmlScanner {
 }
 
 impl XmlScanner {
-    pub fn new(strings: StringParameters) -> Self {
-        Self { strings, ..Self::default() }
+    pub fn new(types: ParameterTypes) -> Self {
+        Self { types, ..Self::default() }
     }
 
     pub fn push(&mut self, call: &mut Call, character: char, out: &mut Deltas) -> Progress {
@@ -116,18 +110,29 @@ impl XmlScanner {
     }
 
     fn open_value(&mut self, call: &mut Call, key: &str, out: &mut Deltas) {
-        let is_string = self.strings.0.get(&self.name).is_some_and(|keys| keys.contains(key));
+        let declared = self.types.0.get(&self.name).and_then(|types| types.get(key)).copied();
+        let types = declared.unwrap_or(Types::ALL);
+        let is_string = types == Types::STRING;
         let before = if call.sent_arguments { ", " } else { "{" };
         let quote = if is_string { "\"" } else { "" };
         out.text(Section::Call(call.index), &format!("{before}{}: {quote}", Value::from(key)));
         (call.streaming, call.sent_arguments, self.at_value_start) = (true, true, true);
         self.value =
-            Some(if is_string { Reading::String } else { Reading::Unknown(String::new()) });
+            Some(if is_string { Reading::String } else { Reading::Unknown(String::new(), types) });
     }
 
     fn in_value(&mut self, section: Section, character: char, out: &mut Deltas) {
         if take(&mut self.at_value_start) && character == '\n' {
             return;
+        }
+        // JSON's strings may hold the closing tag, but not the line break before it.
+        if let Some(Reading::Json { in_string, .. }) = &mut self.value
+            && *in_string
+        {
+            *in_string = character != '\n';
+            if *in_string {
+                return self.write(section, character, out);
+            }
         }
         self.held.push(character);
         loop {
@@ -146,18 +151,26 @@ impl XmlScanner {
 
     fn write(&mut self, section: Section, character: char, out: &mut Deltas) {
         match &mut self.value {
-            Some(Reading::Unknown(text)) => {
+            Some(Reading::Unknown(text, types)) => {
                 text.push(character);
-                if text.trim_start().starts_with(['{', '[']) {
+                let is_long = text.len() > MAX_HELD_BYTES;
+                let is_container = text.trim_start().starts_with(['{', '[']);
+                let is_long_number =
+                    is_long && !types.has(Types::STRING) && scalar(&format!("{text}0")).is_some();
+                if is_long_number || (is_container && is_taken_for_json(text, *types)) {
                     out.text(section, text);
-                    self.value = Some(Reading::Json);
-                } else if text.len() > MAX_HELD_BYTES {
+                    self.value = Some(Reading::Json { in_string: false, escaped: false });
+                } else if is_long {
                     out.text(section, &format!("\"{}", escape(text)));
                     self.value = Some(Reading::String);
                 }
             }
             Some(Reading::String) => out.text(section, &escape(character.encode_utf8(&mut [0; 4]))),
-            Some(Reading::Json) => out.text(section, character.encode_utf8(&mut [0; 4])),
+            Some(Reading::Json { in_string, escaped }) => {
+                *in_string ^= character == '"' && !*escaped;
+                *escaped = !*escaped && character == '\\';
+                out.text(section, character.encode_utf8(&mut [0; 4]));
+            }
             None => {}
         }
     }
@@ -165,25 +178,19 @@ impl XmlScanner {
     fn close_value(&mut self, section: Section, out: &mut Deltas) {
         match self.value.take() {
             Some(Reading::String) => out.text(section, "\""),
-            Some(Reading::Unknown(text)) => out.text(section, &scalar(&text)),
-            Some(Reading::Json) | None => {}
+            Some(Reading::Unknown(text, types)) => {
+                match scalar(&text).filter(|json| is_taken_for_json(json, types)) {
+                    Some(json) => out.text(section, json),
+                    None => out.text(section, &Value::from(text).to_string()),
+                }
+            }
+            Some(Reading::Json { .. }) | None => {}
         }
     }
 }
 
-/// The inside of a JSON string.
-fn escape(text: &str) -> String {
-    let quoted = Value::from(text).to_string();
-    quoted[1..quoted.len() - 1].to_owned()
-}
-
-/// The template shows earlier values as Python prints them, so a model may write either spelling.
-fn scalar(text: &str) -> String {
-    match text.trim() {
-        "True" => "true".to_owned(),
-        "False" => "false".to_owned(),
-        "None" => "null".to_owned(),
-        json if serde_json::from_str::<Value>(json).is_ok() => json.to_owned(),
-        _ => Value::from(text).to_string(),
-    }
+/// Whether text that looks like JSON is that, and not a string, in a parameter of these types.
+fn is_taken_for_json(json: &str, types: Types) -> bool {
+    let kind = Types::of_json(json);
+    !types.has(Types::STRING) || (kind != Types::STRING && types.has(kind))
 }

@@ -54,7 +54,7 @@ impl Function {
             name: self.name.into(),
             description: Some(self.description.into()),
             parameters: Some(schema),
-            strict: false,
+            strict: None,
             ..Tool::default()
         }
     }

@@ -95,7 +95,7 @@ fn tool_choice(body: &mut Fields) -> Result<(ToolChoice, bool), ApiError> {
 /// Whether reasoning is shown, and the effort that comes nearest to what is asked.
 fn thinking(body: &mut Fields) -> Result<(bool, ReasoningEffort), ApiError> {
     let Some(mut fields) = body.object("thinking")? else {
-        return Ok((false, ReasoningEffort::Medium));
+        return Ok((false, ReasoningEffort::Unset));
     };
     let is_shown = fields.take::<String>("display")?.is_none_or(|display| display != "omitted");
     match fields.require::<String>("type")?.as_str() {
