@@ -90,6 +90,7 @@ fn checked_counts(counts: &str) -> Result<String, String> {
     let (least, most) = counts.split_once(',').unwrap_or((counts, counts));
     let count = |text: &str, absent: i32| if text.is_empty() { Ok(absent) } else { text.parse() };
     match (count(least, 0), count(most, i32::MAX)) {
+        (_, Ok(0)) => Err(format!("expected a count of at least 1, found `{{{counts}}}`")),
         (Ok(least), Ok(most)) if !counts.is_empty() && (0..=most).contains(&least) => {
             Ok(format!("{{{least},{most}}}"))
         }

@@ -28,8 +28,7 @@ const CONTINUE_HERE: &str = "CONTINUE_FROM_HERE ";
 type Mend = fn(&[Message]) -> Vec<Message>;
 
 /// Changes to a history that a template refuses. Each is made on top of those before it.
-const MENDS: [Mend; 2] =
-    [history::with_leading_instructions, history::with_alternating_roles];
+const MENDS: [Mend; 2] = [history::with_leading_instructions, history::with_alternating_roles];
 
 /// How a conversation is put to the template.
 #[derive(Clone, Copy)]

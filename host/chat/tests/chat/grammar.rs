@@ -143,6 +143,7 @@ fn a_fault_in_gbnf_is_described_in_the_clients_own_terms() {
         (&deep, "in the rule `item`: groups nest more than 25 deep"),
         (r#""a"{3,1}"#, "expected a count, or the least and the most, found `{3,1}`"),
         (r#""a"{x}"#, "expected a count, or the least and the most, found `{x}`"),
+        (r#""a"{0}"#, "expected a count of at least 1, found `{0}`"),
         ("[0-9z-a]", "the range `z-a` runs backwards"),
         ("[^]", "expected a character between `[` and `]`"),
     ] {

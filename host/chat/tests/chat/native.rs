@@ -111,6 +111,13 @@ fn enforced_values_fit_their_schemas_in_both_formats() {
         json!({"properties": {"at": text}, "required": ["at"], "additionalProperties": false});
     // A schema, a value that fits, its spellings in XML and for Gemma, and those of one that does not.
     let cases = [
+        (
+            json!({"type": "string", "minLength": 1, "maxLength": 100_000}),
+            json!("x"),
+            ["x", "'x'"],
+            ["", "''"],
+        ),
+        (json!({"type": "array", "maxItems": 1}), json!([1]), ["[1]", "[1]"], ["[1, 2]", "[1,2]"]),
         (text.clone(), json!("1\n\"é</b>"), ["1\n\"é</b>", "'1\n\"é</b>'"], ["</parameter>", "1"]),
         (json!({"type": "string", "maxLength": 2}), json!(""), ["", "''"], ["abc", "'abc'"]),
         (

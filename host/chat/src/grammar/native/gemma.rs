@@ -67,9 +67,12 @@ impl<'a> Writer<'a, '_> {
             return Some(r#""[" "]""#.to_owned());
         }
         let item = self.value(schema.get("items").unwrap_or(&ANY), depth)?;
-        let more = times(least.saturating_sub(1), most.map(|most| most - 1));
+        let more = match most {
+            Some(1) => String::new(),
+            _ => format!(r#"("," {item}){}"#, times(least.max(1) - 1, most.map(|most| most - 1))),
+        };
         let optional = if least == 0 { "?" } else { "" };
-        Some(format!(r#""[" ({item} ("," {item}){more}){optional} "]""#))
+        Some(format!(r#""[" ({item} {more}){optional} "]""#))
     }
 
     fn object(&mut self, schema: &'a Value, depth: usize) -> Option<String> {

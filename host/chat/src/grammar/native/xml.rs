@@ -18,8 +18,8 @@ const LOOKALIKES: [(Types, &str); 5] = [
     (Types::NULL, r"/\s*/ NULL /\s*/"),
     (Types::BOOLEAN, r"/\s*/ BOOLEAN /\s*/"),
     (Types::NUMBER, r"/\s*-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*/"),
-    (Types::ARRAY, r"/\s*\[/ TEXT"),
-    (Types::OBJECT, r"/\s*\{/ TEXT"),
+    (Types::ARRAY, r"/\s*\[/ BYTES"),
+    (Types::OBJECT, r"/\s*\{/ BYTES"),
 ];
 
 /// All from the first parameter to the function's closing tag.
@@ -28,7 +28,10 @@ pub(super) fn arguments(rules: &mut Rules<'_>) -> Option<String> {
     let root = rules.root_object().filter(|object| ptr::eq(*object, rules.root))?;
     let ((properties, other), types) = (properties(root)?, Types::of_parameters(root));
     rules.define("END", &literal(&format!("\n{PARAMETER_END}\n")));
-    rules.define("HAS_END", &format!("TEXT {} TEXT", literal(PARAMETER_END)));
+    // The lexer sees at once that nothing is outside `BYTES`. With `TEXT` it would have to try
+    // every length up to a `maxLength`.
+    rules.define("BYTES", r"~/[^\s\S]/");
+    rules.define("HAS_END", &format!("BYTES {} BYTES", literal(PARAMETER_END)));
     let (mut listed, mut free_key) = (Vec::new(), KEY.to_owned());
     for property in properties {
         let key = property.key;
@@ -65,6 +68,8 @@ fn value<'a>(rules: &mut Rules<'a>, schema: &'a Value, types: Types) -> Option<S
             Shape::Constant(Value::String(text)) if text.contains(PARAMETER_END) => return None,
             Shape::Constant(Value::String(text)) => texts.push(literal(text)),
             Shape::Constant(Value::Null) => scalars.push(scalar("null")),
+            Shape::Constant(Value::Bool(true)) => scalars.push(r#""true" | "True""#.to_owned()),
+            Shape::Constant(Value::Bool(false)) => scalars.push(r#""false" | "False""#.to_owned()),
             Shape::Constant(value @ (Value::Array(_) | Value::Object(_))) => {
                 containers.push(json!({"const": value}));
             }
@@ -81,7 +86,7 @@ fn value<'a>(rules: &mut Rules<'a>, schema: &'a Value, types: Types) -> Option<S
             },
         }
     }
-    // The lexer never goes back, so whatever begins as a string may is one terminal with its tag.
+    // The lexer never goes back, so a string and all that may begin like it are one terminal.
     if !texts.is_empty() {
         if !numbers.is_empty() {
             return None;
