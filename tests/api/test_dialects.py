@@ -6,6 +6,7 @@ import re
 from contextlib import ExitStack
 from functools import cache
 
+import jsonschema
 import pytest
 from exchanges import OBAN_TOOL, TOOL, calls, function, prompt_ids, said, user
 from test_model_output import OBAN, QUESTION, TAGGED_CALL, read
@@ -18,6 +19,7 @@ from support.vocabulary import ByteLevel
 CHATML = "<|im_end|> <|endoftext|> <|im_start|> <tool_call> </tool_call>"
 LLAMA = "<|eot_id|> <|begin_of_text|> <|start_header_id|> <|end_header_id|> <|python_tag|>"
 MISTRAL = "</s> <s> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
+GEMMA = '<turn|> <bos> <|turn> <|think|> <|channel> <channel|> <|"|> <|tool> <tool|> <|tool_call> <tool_call|>'
 EXAMPLE = r"{\"name\": <function-name>, \"arguments\": <args-json-object>}"
 # A template, and the special tokens: EOS, BOS and the rest. QwQ's tags are left as plain text.
 FAMILIES = {
@@ -25,6 +27,8 @@ FAMILIES = {
     "qwen3": ("Qwen-Qwen3-0.6B", f"{CHATML} <think> </think>"),
     "qwq": ("Qwen-QwQ-32B", CHATML),
     "qwen3.5": ("Qwen3.5-4B", f"{CHATML} <think> </think>"),
+    "coder": ("Qwen3-Coder", CHATML),
+    "gemma4": ("google-gemma-4-31B-it", f"{GEMMA} <|tool_response> <tool_response|>"),
     "llama": ("meta-llama-Llama-3.1-8B-Instruct", LLAMA),
     "nemo": ("mistralai-Mistral-Nemo-Instruct-2407", MISTRAL),
     "small": ("Mistral-Small-3.2-24B-Instruct-2506", MISTRAL),
@@ -37,10 +41,13 @@ THOUGHTS = {
     "ministral": "[THINK]Six < 7.[/THINK]",
 }
 XML_CALL = "<tool_call>\n<function=tide>\n<parameter=port>\nOban\n</parameter>\n</function>\n</tool_call>"
+GEMMA_CALL = '<|tool_call>call:tide{port:<|"|>Oban<|"|>}<tool_call|>'
+GEMMA_THOUGHT = "<|channel>thought\nSix < 7.\n<channel|>"
 LISTED_CALL = '{"name": "tide", "arguments": {"port": "Oban"}, "id": "abcDEF123"}'
 TWO_CALLS = {
     "qwen3": f"{TAGGED_CALL}\n{TAGGED_CALL}",
     "qwen3.5": f"{XML_CALL}\n{XML_CALL}",
+    "gemma4": GEMMA_CALL * 2,
     "llama": "<|python_tag|>" + "; ".join(['{"name": "tide", "parameters": {"port": "Oban"}}'] * 2),
     "nemo": f"[TOOL_CALLS][{LISTED_CALL}, {LISTED_CALL}]",
     "small": '[TOOL_CALLS]tide[CALL_ID]abcDEF123[ARGS]{"port": "Oban"}' * 2,
@@ -58,7 +65,8 @@ class Family:
         self.eos, bos, *_ = specials = specials.split()
         served = self.template.replace(EXAMPLE, f"{{{EXAMPLE}}}") if name == "qwen2.5" else self.template
         assert (served != self.template) == (name == "qwen2.5")
-        fields = dict(rows=1024, bos=bos, eos=self.eos, stops=[self.eos], pre="qwen2", template=served)
+        stops = [name for name in specials if name in (self.eos, "<|tool_response>")]
+        fields = dict(rows=1024, bos=bos, eos=self.eos, stops=stops, pre="qwen2", template=served)
         self.folder = tiny.around(ByteLevel.of_o200k(1000, specials, **fields)).save(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
@@ -101,6 +109,14 @@ def result(id: str) -> dict:
 def test_a_tool_loops_prompt_equals_transformers(family, name):
     model, messages = family(name), [BRIEF, *QUESTION, calling("abcDEF123"), result("abcDEF123")]
     assert prompt_ids(model.server, messages, tools=[TOOL]) == model.expected(messages, tools=[TOOL])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_tool_that_says_whether_it_is_strict_is_shown_as_transformers_shows_it(family, name, strict):
+    model, messages = family(name), [BRIEF, *QUESTION]
+    tools = [TOOL | {"function": TOOL["function"] | {"strict": strict}}]
+    assert prompt_ids(model.server, messages, tools=tools) == model.expected(messages, tools=tools)
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
@@ -186,6 +202,73 @@ def test_a_named_tool_is_called_in_the_native_format(family, name):
     assert ('"parameters"' if name == "llama" else "[TOOL_CALLS]") in model.tokenizer.decode(reply["token_ids"])
 
 
+PLAN = function(
+    "plan",
+    "Plans a trip.",
+    port={"type": ["string", "null"], "maxLength": 4},
+    _days={"type": "integer", "minimum": 1, "maximum": 9},
+    Stops={"type": "array", "items": {"type": "string", "enum": ["Oban", "1"]}, "minItems": 1, "maxItems": 2},
+)
+
+
+def planning(**arguments) -> list[dict]:
+    call = {"id": "c1", "type": "function", "function": {"name": "plan", "arguments": json.dumps(arguments)}}
+    return [*QUESTION, said("assistant", "", tool_calls=[call]), result("c1")]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "coder", "gemma4"])
+def test_arguments_of_every_type_are_rendered_back_as_transformers_does(family, name):
+    model, messages = family(name), planning(port=None, _days=1e-7, Stops=["Oban", {"late": True}])
+    sent = prompt_ids(model.server, messages, tools=[PLAN], tool_choice="required")
+    assert sent == model.expected(messages, tools=[PLAN])
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("qwen3.5", "<function=plan>"), ("coder", "<function=plan>"), ("gemma4", "call:plan{")]
+)
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "plan"}}])
+def test_an_enforced_call_that_is_not_json_fits_its_schema(family, name, head, choice):
+    model = family(name)
+    fields = {"tools": [PLAN], "tool_choice": choice, "parallel_tool_calls": False, "reasoning_effort": "none"}
+    for reply in model.server.chat(QUESTION, **fields, n=4, seed=1, max_tokens=400, return_token_ids=True)["choices"]:
+        ((_, arguments),) = calls(reply["message"])
+        jsonschema.validate(arguments, PLAN["function"]["parameters"])
+        assert head in model.tokenizer.decode(reply["token_ids"])
+
+
+def test_gemma_thinks_when_an_effort_is_given(family):
+    model = family("gemma4")
+    assert prompt_ids(model.server, QUESTION) == model.expected(QUESTION)
+    for effort, thinks in [("none", False), ("medium", True)]:
+        sent = prompt_ids(model.server, QUESTION, reasoning_effort=effort)
+        assert sent == model.expected(QUESTION, enable_thinking=thinks)
+    assert read(model, f"{GEMMA_THOUGHT}42<turn|>", reasoning_effort="low") == ("42", "Six < 7.", [], "stop")
+    fields = {"tools": [OBAN_TOOL], "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    assert read(model, GEMMA_THOUGHT, **fields, reasoning_effort="low") == ("", "Six < 7.", [OBAN], "tool_calls")
+
+
+def test_gemmas_turn_ends_where_it_awaits_a_result(family):
+    output = f"Checking.{GEMMA_CALL}<|tool_response>"
+    assert read(family("gemma4"), output, tools=[TOOL]) == ("Checking.", "", [OBAN], "tool_calls")
+
+
+def test_gemma_is_shown_its_thoughts_and_every_result(family):
+    model = family("gemma4")
+    thought = [*QUESTION, calling("c1", "c2", reasoning_content="Look it up."), result("c1"), result("c2")]
+    assert prompt_ids(model.server, thought) == model.expected(thought)
+    inline = [*QUESTION, said("assistant", f"{GEMMA_THOUGHT}42"), user("Sure?")]
+    assert prompt_ids(model.server, inline) == model.expected(inline)
+    late = [*QUESTION, calling("c1"), user("Hurry.")]
+    shown = [*late, user("<tool_response>\nHeight 1\n</tool_response>")]
+    assert prompt_ids(model.server, [*late, result("c1")]) == model.expected(shown)
+
+
+def test_gemma_gets_a_turn_after_the_results_of_calls_that_came_with_content(family):
+    model, messages = family("gemma4"), [*QUESTION, calling("c1") | {"content": "Checking."}, result("c1")]
+    turn = model.tokenizer.encode("<|turn>model\n", add_special_tokens=False)
+    assert prompt_ids(model.server, messages) == model.expected(messages) + turn
+
+
 @pytest.mark.parametrize("answer", ['{"name": "Ada", "age": 36}', '{"name": "Ada"}', 'Say {"name": "tide"}', "{ x }"])
 def test_llamas_other_json_is_content(family, answer):
     assert read(family("llama"), f"{answer}<|eot_id|>", tools=[TOOL]) == (answer, "", [], "stop")
@@ -223,7 +306,7 @@ def test_later_instructions_are_merged_only_if_the_template_refuses_them(family)
         assert prompt_ids(model.server, sent) == model.expected(shown)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "llama", "ministral"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "llama", "ministral"])
 def test_a_tool_that_takes_text_can_be_called(family, name):
     model = family(name)
     output = THOUGHTS.get(name, "") + '<tool_call>\n{"name": "run", "input":\nls -l' + model.eos
@@ -231,7 +314,7 @@ def test_a_tool_that_takes_text_can_be_called(family, name):
     assert (reply["output"][-1]["type"], reply["output"][-1]["input"]) == ("custom_tool_call", "ls -l")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwq", "llama", "ministral"])
+@pytest.mark.parametrize("name", ["qwen3", "qwq", "gemma4", "llama", "ministral"])
 def test_a_continued_message_goes_on_as_content(family, name):
     model = family(name)
     fields = {"messages": [*QUESTION, said("assistant", "It is")], "continue_final_message": True, "tools": [TOOL]}

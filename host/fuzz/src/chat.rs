@@ -27,17 +27,21 @@ pub static CHATML: LazyLock<Model> = LazyLock::new(|| {
     Model::new(Family::Llama, Tokenizer::of_bytes(&markers, &markers[..1], Some(template)))
 });
 
+const GEMMA_MARKERS: &str = r#"<|channel> <channel|> <|tool_call> <tool_call|> <|"|>"#;
+
 /// A model for each other way of writing reasoning and calls. Its template only names the markers.
-pub static DIALECTS: LazyLock<[Model; 4]> = LazyLock::new(|| {
+pub static DIALECTS: LazyLock<[Model; 5]> = LazyLock::new(|| {
     [
         "<think> <tool_call> <function= <parameter=",
         r#"<|start_header_id|>ipython '"parameters": '"#,
         "[TOOL_CALLS]",
         "[THINK] [TOOL_CALLS] [ARGS]",
+        GEMMA_MARKERS,
     ]
     .map(|names| {
         let template = ["{# tools ", names, " #}{{ messages[0].content }}"].concat();
-        let markers = ["<|im_end|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"];
+        let mut markers = vec!["<|im_end|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"];
+        markers.extend(GEMMA_MARKERS.split(' '));
         Model::new(Family::Llama, Tokenizer::of_bytes(&markers, &markers[..1], Some(&template)))
     })
 });

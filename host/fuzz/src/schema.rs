@@ -9,7 +9,7 @@ use serde_json::Value;
 use ws_chat::{Conversation, Reply, ResponseFormat, ToolChoice};
 use ws_core::Token;
 
-use crate::chat::{CHATML, HARMONY, Model, question, read};
+use crate::chat::{CHATML, DIALECTS, HARMONY, Model, question, read};
 
 const MAX_TOKENS: usize = 160;
 /// A walk favours these, so that it comes to an end.
@@ -29,11 +29,19 @@ pub fn check(input: &[u8]) -> bool {
             ResponseFormat::JsonSchema { name: "answer".into(), description: None, schema };
         &CHATML
     };
-    let Some(reply) = walk(model, &conversation, &mut rng) else { return false };
-    assert_eq!(reply.calls.len(), conversation.tools.len(), "{reply:?}");
-    let json = reply.calls.first().map_or(&reply.content, |call| &call.arguments);
-    assert!(serde_json::from_str::<IgnoredAny>(json).is_ok(), "{reply:?}");
-    true
+    let reply = walk(model, &conversation, &mut rng);
+    // These two write arguments in grammars of their own, which their parsers turn into JSON.
+    let dialect = [&DIALECTS[0], &DIALECTS[4]]
+        .choose(&mut rng)
+        .copied()
+        .filter(|_| !conversation.tools.is_empty());
+    let other = dialect.and_then(|model| walk(model, &conversation, &mut rng));
+    for reply in reply.iter().chain(&other) {
+        assert_eq!(reply.calls.len(), conversation.tools.len(), "{reply:?}");
+        let json = reply.calls.first().map_or(&reply.content, |call| &call.arguments);
+        assert!(serde_json::from_str::<IgnoredAny>(json).is_ok(), "{reply:?}");
+    }
+    reply.is_some()
 }
 
 /// None if the schema is refused, or if the reply does not end.
