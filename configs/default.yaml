@@ -31,6 +31,8 @@ model:
   copy_chunk_kib: 1024
   # The most GPU memory to use. null: what is free.
   vram_limit_mib: null
+  # How many layers keep their experts in host memory. null: the fewest that let the rest fit the GPU.
+  cpu_experts: null
   # The date that prompts state, as YYYY-MM-DD. null: today's. "": none.
   harmony_date: null
 

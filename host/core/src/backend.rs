@@ -23,11 +23,6 @@ pub trait Backend: Send {
     /// The model, the options and the pools. They never change.
     fn info(&self) -> &BackendInfo;
 
-    /// Whether it applies [`BatchEntry::lora`]. If not, it refuses a batch that has one.
-    fn applies_loras(&self) -> bool {
-        false
-    }
-
     /// Begins a step with a forward pass over the batch. A GPU is still at work when this returns.
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError>;
 
@@ -392,6 +387,8 @@ pub struct GpuInfo {
     pub bytes_used: u64,
     /// Bytes on the card.
     pub bytes_total: u64,
+    /// How many first layers keep their experts in host memory.
+    pub cpu_experts: usize,
 }
 
 /// Why a backend could not start or step.

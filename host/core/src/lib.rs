@@ -22,7 +22,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use backend::*;
 pub use error::{Error, Result};
 pub use family::{Family, FeedForward, SWIGLU_LIMIT, Traits, Windows};
-pub use lora::{Lora, LoraTarget, LowRank};
+pub use lora::{Lora, LoraTarget, LowRank, MAX_LORA_RANK};
 pub use pools::PoolSizes;
 pub use sae::*;
 pub use seeded::SplitMix64;

@@ -2,6 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// The largest rank that is served.
+pub const MAX_LORA_RANK: usize = 1024;
+
 /// A matrix of a layer that a LoRA can update. The last three are those of a layer without experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoraTarget {

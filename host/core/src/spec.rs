@@ -261,9 +261,12 @@ impl ModelSpec {
         if self.double_wide_mlp && self.shares_kv(layer) { 2 * usual } else { usual }
     }
 
-    /// Names a part of this model's arithmetic that only the CPU backend has.
-    pub fn cpu_only_feature(&self) -> Option<&'static str> {
+    /// Names a part of this model's arithmetic that the trainers lack.
+    pub fn untrainable_feature(&self) -> Option<&'static str> {
         let features = [
+            (self.head_norms, "norms on query and key heads"),
+            (self.query_growth.is_some(), "queries that grow with position"),
+            (2 * self.rope.frequencies.len() < self.head_dim, "partial rotary"),
             (self.delta.is_some(), "gated delta layers"),
             (self.attention_gate, "a gate on attention's output"),
             (self.shared_expert_size > 0, "a shared expert"),
@@ -281,17 +284,6 @@ impl ModelSpec {
             (self.logit_cap.is_some(), "soft-capped logits"),
         ];
         features.into_iter().find_map(|(is_used, name)| is_used.then_some(name))
-    }
-
-    /// Names a part of this model's arithmetic that the trainers lack.
-    pub fn untrainable_feature(&self) -> Option<&'static str> {
-        let features = [
-            (self.head_norms, "norms on query and key heads"),
-            (self.query_growth.is_some(), "queries that grow with position"),
-            (2 * self.rope.frequencies.len() < self.head_dim, "partial rotary"),
-        ];
-        let found = features.into_iter().find_map(|(is_used, name)| is_used.then_some(name));
-        found.or(self.cpu_only_feature())
     }
 
     /// The layers that write a cache, which are all but those that share KV.

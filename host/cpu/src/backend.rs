@@ -58,10 +58,6 @@ impl Backend for CpuBackend {
         &self.info
     }
 
-    fn applies_loras(&self) -> bool {
-        true
-    }
-
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<(), BackendError> {
         (self.last, self.targets, self.softmaxes) = Default::default();
         check::step(&self.info, batch)?;

@@ -10,6 +10,7 @@ use crate::attention::{self, Attention, Heads};
 use crate::batch::{BatchToken, outputs_of};
 use crate::cache::{Pages, States};
 use crate::device::Device;
+use crate::experts::{add_routed, expert};
 use crate::hooks::HookRunner;
 use crate::layer_embeddings::StepEmbeddings;
 use crate::lora::LayerLoras;
@@ -171,7 +172,7 @@ impl Decoder {
                 if let (Some(branch), Some(router)) = (&layer.dense_branch, &layer.router) {
                     let router_input = device.rms_norm(&hidden, &branch.router_norm, spec.norm_eps);
                     let [logits] = device.project(&router_input, [router]);
-                    self.add_routed(layer, &logits, &input, &mut update);
+                    add_routed(device, spec, layer, &logits, &input, &mut update);
                     update = self.join_dense_branch(branch, &loras, &hidden, &update);
                 } else {
                     self.feed_forward(layer, &loras, input, &mut update);
@@ -219,10 +220,10 @@ impl Decoder {
         input: Vec<f32>,
         hidden: &mut [f32],
     ) {
-        let width = self.weights.spec.hidden_size;
+        let (spec, width) = (&self.weights.spec, self.weights.spec.hidden_size);
         if let Some(shared) = &layer.shared_expert {
             let [logits] = self.device.project(&input, [&shared.share]);
-            let updates = self.expert(&shared.expert, input.clone());
+            let updates = expert(&self.device, spec, &shared.expert, input.clone());
             let tokens = hidden.chunks_exact_mut(width).zip(updates.chunks_exact(width));
             for ((token, update), logit) in tokens.zip(logits) {
                 add_scaled(token, update, sigmoid(logit));
@@ -233,28 +234,7 @@ impl Decoder {
             return;
         };
         let [logits] = self.device.project(&input, [router]);
-        self.add_routed(layer, &logits, &input, hidden);
-    }
-
-    /// Adds the experts that `logits` pick. Each runs once, on the tokens that chose it.
-    fn add_routed(&self, layer: &Layer, logits: &[f32], input: &[f32], hidden: &mut [f32]) {
-        let spec = &self.weights.spec;
-        let width = spec.hidden_size;
-        let mut routed: Vec<Vec<(usize, f32)>> = vec![Vec::new(); spec.experts];
-        for (token, logits) in logits.chunks_exact(spec.experts).enumerate() {
-            for (expert, share) in route(logits, spec.active_experts) {
-                let factor =
-                    layer.dense_branch.as_ref().map_or(1.0, |own| own.expert_scales[expert]);
-                routed[expert].push((token, share * factor));
-            }
-        }
-        for (expert, routed) in layer.experts.iter().zip(&routed) {
-            let tokens = routed.iter().map(|&(token, _)| token);
-            let updates = self.expert(expert, gather(input, width, tokens));
-            for (&(token, share), update) in routed.iter().zip(updates.chunks_exact(width)) {
-                add_scaled(&mut hidden[token * width..][..width], update, share);
-            }
-        }
+        add_routed(&self.device, spec, layer, &logits, &input, hidden);
     }
 
     /// The sum of the dense block's result for `hidden` and the `routed` experts', each normed.
@@ -289,14 +269,6 @@ impl Decoder {
         drop(input);
         let [mut output] = self.device.project(&gated, [&expert.down]);
         loras.add(LoraTarget::Down, &gated, &mut output);
-        output
-    }
-
-    fn expert(&self, expert: &Expert, input: Vec<f32>) -> Vec<f32> {
-        let activation = self.weights.spec.activation;
-        let gated = self.device.project_gated(&input, [&expert.gate, &expert.up], activation);
-        drop(input);
-        let [output] = self.device.project(&gated, [&expert.down]);
         output
     }
 }
@@ -339,14 +311,4 @@ fn grow_queries(spec: &ModelSpec, tokens: &[BatchToken<'_>], queries: &mut [f32]
     for (token, query) in tokens.iter().zip(queries.chunks_exact_mut(spec.heads * spec.head_dim)) {
         scale(query, growth.at(token.seq.position + token.index));
     }
-}
-
-/// The `count` best experts, the lowest first among equals, with their softmax.
-fn route(logits: &[f32], count: usize) -> Vec<(usize, f32)> {
-    let mut chosen: Vec<(usize, f32)> = logits.iter().copied().enumerate().collect();
-    chosen.sort_by(|a, b| b.1.total_cmp(&a.1));
-    chosen.truncate(count);
-    let peak = chosen.first().map_or(0.0, |best| best.1);
-    let total: f32 = chosen.iter().map(|&(_, logit)| (logit - peak).exp()).sum();
-    chosen.into_iter().map(|(expert, logit)| (expert, (logit - peak).exp() / total)).collect()
 }

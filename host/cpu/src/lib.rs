@@ -12,6 +12,7 @@ mod batch;
 mod cache;
 mod check;
 mod device;
+mod experts;
 mod forward;
 mod hooks;
 mod layer_embeddings;
@@ -28,3 +29,4 @@ mod thread_pool;
 
 pub use backend::CpuBackend;
 pub use device::{CpuOptions, Precision};
+pub use experts::CpuExperts;

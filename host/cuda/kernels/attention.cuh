@@ -1,8 +1,14 @@
 // Attention of 16 * QUERY_TILES queries over pages, by one warp, with a running softmax in base 2.
-// A query is one (token, head) among the GROUP heads that share a KV head.
+// A query is one (token, head) among the GROUP heads that share a KV head. The sums of a head
+// wider than 128 would not fit in registers, so each of SLICES blocks takes some of its value dims.
+// Every grid begins with (KV_HEADS * SLICES, spans).
 
 constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int DIM_PIECES = HEAD_DIM / 32, DIM_GROUPS = HEAD_DIM / 8;
+#define SCORE_SCALE __uint_as_float(SCORE_SCALE_BITS)
+constexpr int SLICE_DIM = HEAD_DIM > 128 ? 128 : HEAD_DIM, SLICES = HEAD_DIM / SLICE_DIM;
+constexpr int DIM_PIECES = HEAD_DIM / 32, DIM_GROUPS = SLICE_DIM / 8;
+// Whether a page is loaded into registers at once.
+constexpr bool HOLDS_PAGE = SLICES == 1 && !FACTORED;
 // Finite, so that a query that has seen nothing yet never computes infinity minus infinity.
 constexpr float NO_SCORE = -1e30f;
 
@@ -27,6 +33,7 @@ struct AttentionArgs {
     const f16* cache;
     const float* biases;  // For each entry of `cache`; only synthesised ones have theirs set.
     const float* sinks;
+    const float* gates;  // With GATED: for each token, [HEADS][HEAD_DIM] in a row of MIXED_STRIDE.
     f16* output;
     float* partials;
     u32* finished;
@@ -34,6 +41,16 @@ struct AttentionArgs {
     u32 window;  // Huge in a full-attention layer.
     u32 pages_per_split;
 };
+
+// Spans count SPAN_GROUP queries to a token, which is the most that any layer has.
+DEVICE Span load_span(const AttentionArgs& args, u32 index) {
+    Span span = args.spans[index];
+    if (GROUP != SPAN_GROUP) span.first_query = span.first_query * GROUP / SPAN_GROUP, span.query_end = span.query_end * GROUP / SPAN_GROUP;
+    return span;
+}
+
+DEVICE u32 own_kv_head() { return blockIdx.x / SLICES; }
+DEVICE u32 first_value_dim() { return blockIdx.x % SLICES * SLICE_DIM; }
 
 // The pages that some queries read: the virtual ones, then their own.
 struct Keys {
@@ -53,7 +70,7 @@ struct Page {
     const float* biases;  // Null for none.
 };
 
-DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& keys, int index, u32 kv_head) {
+DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& keys, int index) {
     Page page = {args.cache, -1, 0, nullptr};
     u32 id;
     if (index < keys.virtual_count) {
@@ -67,41 +84,47 @@ DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& k
         page.cache_index = number * PAGE_TOKENS;
         page.entries = ALL_LANES;
     }
-    page.data += (u64)(id * KV_HEADS + kv_head) * HEAD_PAGE;
+    page.data += (u64)(id * KV_HEADS + own_kv_head()) * HEAD_PAGE;
     return page;
 }
 
-DEVICE u32 query_head(u32 kv_head, u32 query) { return kv_head * GROUP + query % GROUP; }
+DEVICE u32 query_head(u32 query) { return own_kv_head() * GROUP + query % GROUP; }
 
-DEVICE f16* query_output(const AttentionArgs& args, const Span& span, u32 kv_head, u32 query) {
-    return args.output + (span.first_token + query / GROUP) * padded(HEADS * HEAD_DIM) + query_head(kv_head, query) * HEAD_DIM;
+// Writes dims `dim` and `dim + 1` of the block's slice of a query's output.
+DEVICE void write_output(const AttentionArgs& args, const Span& span, u32 query, int dim, float a, float b) {
+    u32 token = span.first_token + query / GROUP, first = query_head(query) * HEAD_DIM + first_value_dim();
+    if (GATED) {
+        float2 gate = *(const float2*)(args.gates + (u64)token * MIXED_STRIDE + first + dim);
+        a *= sigmoid(gate.x), b *= sigmoid(gate.y);
+    }
+    *(u32*)(args.output + token * padded(HEADS * HEAD_DIM) + first + dim) = pack_f16(a, b);
 }
 
 // What turns a query's sums into its output. The sink joins the denominator here, exactly once.
 DEVICE float normaliser(float sink, float peak, float total) { return 1.f / (total + fast_exp2(sink - peak)); }
 
-DEVICE float query_sink(const AttentionArgs& args, u32 kv_head, u32 query) {
-    return args.sinks ? args.sinks[query_head(kv_head, query)] * LOG2_E : NEG_INF;
+DEVICE float query_sink(const AttentionArgs& args, u32 query) {
+    return args.sinks ? args.sinks[query_head(query)] * LOG2_E : NEG_INF;
 }
 
 // A lane holds queries 16 * tile + 8 * half + lane / 4, and of the results dims 8 * group + 2 *
 // (lane % 4) and the next.
 struct WarpAttention {
     u32 q[QUERY_TILES][2 * DIM_PIECES][4];
-    int cache_index[QUERY_TILES][2];
+    int cache_index[QUERY_TILES][2], head[QUERY_TILES][2];
     float peak[QUERY_TILES][2], total[QUERY_TILES][2];
     float sums[QUERY_TILES][DIM_GROUPS][4];
 
     // Queries past the span's end repeat its last one.
-    DEVICE void begin(const AttentionArgs& args, const Span& span, u32 kv_head, u32 first_query, int lane) {
+    DEVICE void begin(const AttentionArgs& args, const Span& span, u32 first_query, int lane) {
         UNROLL for (int tile = 0; tile < QUERY_TILES; tile++)
             UNROLL for (int half = 0; half < 2; half++) {
                 u32 query = min(first_query + 16 * tile + 8 * half + lane / 4, span.query_end - 1);
-                cache_index[tile][half] = span.cache_index + query / GROUP;
+                cache_index[tile][half] = span.cache_index + query / GROUP, head[tile][half] = query_head(query);
                 peak[tile][half] = NO_SCORE;
                 total[tile][half] = 0.f;
                 // Dims are taken in the order in which 16-byte loads deliver them, for keys too.
-                const f16* row = args.queries + ((span.first_token + query / GROUP) * HEADS + query_head(kv_head, query)) * HEAD_DIM;
+                const f16* row = args.queries + ((span.first_token + query / GROUP) * HEADS + query_head(query)) * HEAD_DIM;
                 UNROLL for (int piece = 0; piece < DIM_PIECES; piece++) {
                     uint4 dims = ((const uint4*)row)[4 * piece + lane % 4];
                     q[tile][2 * piece][half] = dims.x, q[tile][2 * piece][half + 2] = dims.y;
@@ -119,11 +142,21 @@ struct WarpAttention {
         return first_bits(at - page.cache_index + 1) & ~first_bits(at - page.cache_index + 1 - window);
     }
 
+    // A rank's head factors for one of the lane's queries, in the order of its scores.
+    DEVICE void load_factors(u32 (&pairs)[4], const Page& page, int rank, int tile, int half, int lane) const {
+        uint4 bits = ((const uint4*)(page.data + factor_index(0, rank, head[tile][half])))[lane % 4];
+        pairs[0] = bits.x, pairs[1] = bits.y, pairs[2] = bits.z, pairs[3] = bits.w;
+    }
+
     DEVICE void attend(const Page& page, int window, int lane) {
         if (page.entries == 0) return;
+        const uint4* stored_keys = (const uint4*)page.data + lane;
+        const uint4* stored_values = (const uint4*)(page.data + value_index(0, first_value_dim())) + lane;
         uint4 keys[4 * DIM_PIECES], values[DIM_GROUPS];
-        UNROLL for (int i = 0; i < 4 * DIM_PIECES; i++) keys[i] = ((const uint4*)page.data)[32 * i + lane];
-        UNROLL for (int i = 0; i < DIM_GROUPS; i++) values[i] = ((const uint4*)page.data)[32 * (4 * DIM_PIECES + i) + lane];
+        if (HOLDS_PAGE) {
+            UNROLL for (int i = 0; i < 4 * DIM_PIECES; i++) keys[i] = stored_keys[32 * i];
+            UNROLL for (int i = 0; i < DIM_GROUPS; i++) values[i] = stored_values[32 * i];
+        }
 
         UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
             float scores[4][4] = {};  // [eight entries][as `mma` lays them out]
@@ -133,12 +166,25 @@ struct WarpAttention {
                     scores[eighth][0] = scores[eighth][2] = bias.x * (1.f / SCORE_SCALE);
                     scores[eighth][1] = scores[eighth][3] = bias.y * (1.f / SCORE_SCALE);
                 }
-            UNROLL for (int piece = 0; piece < DIM_PIECES; piece++)
-                UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-                    uint4 key = keys[4 * piece + eighth];
-                    mma(scores[eighth], q[tile][2 * piece], key.x, key.y);
-                    mma(scores[eighth], q[tile][2 * piece + 1], key.z, key.w);
+            UNROLL for (int rank = 0; rank < KEY_RANK; rank++) {
+                float of_rank[4][4] = {};
+                UNROLL for (int piece = 0; piece < DIM_PIECES; piece++)
+                    UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+                        uint4 key = HOLDS_PAGE ? keys[4 * piece + eighth] : stored_keys[32 * (4 * (rank * DIM_PIECES + piece) + eighth)];
+                        float* own = FACTORED ? of_rank[eighth] : scores[eighth];
+                        mma(own, q[tile][2 * piece], key.x, key.y);
+                        mma(own, q[tile][2 * piece + 1], key.z, key.w);
+                    }
+                UNROLL for (int half = 0; FACTORED && half < USED_HALVES; half++) {
+                    u32 pairs[4];
+                    load_factors(pairs, page, rank, tile, half, lane);
+                    UNROLL for (int eighth = 0; eighth < 4; eighth++) {
+                        float2 factors = unpack_f16(pairs[eighth]);
+                        scores[eighth][2 * half] += of_rank[eighth][2 * half] * factors.x;
+                        scores[eighth][2 * half + 1] += of_rank[eighth][2 * half + 1] * factors.y;
+                    }
                 }
+            }
             u32 weights[2][4] = {};
             UNROLL for (int half = 0; half < USED_HALVES; half++) {
                 u32 seen = visible(page, cache_index[tile][half], window);
@@ -163,9 +209,19 @@ struct WarpAttention {
                 }
                 UNROLL for (int group = 0; group < DIM_GROUPS; group++) sums[tile][group][2 * half] *= rescale, sums[tile][group][2 * half + 1] *= rescale;
             }
-            UNROLL for (int group = 0; group < DIM_GROUPS; group++) {
-                mma(sums[tile][group], weights[0], values[group].x, values[group].y);
-                mma(sums[tile][group], weights[1], values[group].z, values[group].w);
+            UNROLL for (int rank = 0; rank < VALUE_RANK; rank++) {
+                u32 of_rank[2][4] = {};
+                UNROLL for (int half = 0; FACTORED && half < USED_HALVES; half++) {
+                    u32 pairs[4];
+                    load_factors(pairs, page, KEY_RANK + rank, tile, half, lane);
+                    UNROLL for (int eighth = 0; eighth < 4; eighth++)
+                        of_rank[eighth / 2][eighth % 2 * 2 + half] = mul_f16(weights[eighth / 2][eighth % 2 * 2 + half], pairs[eighth]);
+                }
+                UNROLL for (int group = 0; group < DIM_GROUPS; group++) {
+                    uint4 value = HOLDS_PAGE ? values[group] : stored_values[32 * (rank * DIM_GROUPS + group)];
+                    mma(sums[tile][group], FACTORED ? of_rank[0] : weights[0], value.x, value.y);
+                    mma(sums[tile][group], FACTORED ? of_rank[1] : weights[1], value.z, value.w);
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 // Decode attention, for spans of one token. The pages are split among the warps of up to
 // SPLITS blocks, and the last block to finish merges the results, unless MERGED_LATER leaves that
-// to `attention_merge.cu`. The grid, (KV_HEADS, spans, SPLITS), is fixed; a short sequence leaves
+// to `attention_merge.cu`. The grid, which is SPLITS deep, is fixed; a short sequence leaves
 // most of its splits idle. With IN_TURN the grid is one deep, and a block takes every split.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs args, u64* stamp) {
@@ -9,22 +9,21 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     __shared__ bool is_last;
     launch_dependents();
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, split = blockIdx.z;
-    u32 kv_head = blockIdx.x;
-    Span span = args.spans[blockIdx.y];
-    if (span.query_end == 0) return;  // Padding.
+    Span span = load_span(args, blockIdx.y);
+    if (span.query_end == span.first_query) return;  // Padding.
     Keys keys(args, span, span.first_query, span.query_end);
     int splits = count_splits(args, keys);
     if (split >= splits) return;
 
     int index = split * WARPS + warp, stride = splits * WARPS;
-    Page page = find_page(args, span, keys, min(index, keys.count - 1), kv_head);
+    Page page = find_page(args, span, keys, min(index, keys.count - 1));
     // L2 is coherent, so a page can be fetched there before its newest entry is written.
     auto prefetch_page = [&](const Page& wanted) {
         for (int at = lane * 64; wanted.entries && at < HEAD_PAGE; at += 32 * 64) prefetch(wanted.data + at);
     };
     prefetch_page(page);
-    if (SECOND_EARLY && index + stride < keys.count) prefetch_page(find_page(args, span, keys, index + stride, kv_head));
-    if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, kv_head, span.first_query + threadIdx.x);
+    if (SECOND_EARLY && index + stride < keys.count) prefetch_page(find_page(args, span, keys, index + stride));
+    if (threadIdx.x < QUERIES) sinks[threadIdx.x] = query_sink(args, span.first_query + threadIdx.x);
     await_inputs(stamp);
 
     int cells = min(span.query_end - span.first_query, QUERIES) * DIM_PAIRS;
@@ -33,12 +32,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     for (;;) {
         bool goes_on = IN_TURN && split + 1 < splits;
         int later = (split + 1) * WARPS + warp;
-        Page first_of_next = goes_on ? find_page(args, span, keys, min(later, keys.count - 1), kv_head) : page;
+        Page first_of_next = goes_on ? find_page(args, span, keys, min(later, keys.count - 1)) : page;
         if (goes_on) prefetch_page(first_of_next);
         WarpAttention attention;
-        attention.begin(args, span, kv_head, span.first_query, lane);
+        attention.begin(args, span, span.first_query, lane);
         for (; index < keys.count; index += stride) {
-            Page next = find_page(args, span, keys, min(index + stride, keys.count - 1), kv_head);
+            Page next = find_page(args, span, keys, min(index + stride, keys.count - 1));
             attention.attend(page, args.window, lane);
             page = next;
         }

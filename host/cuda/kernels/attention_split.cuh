@@ -1,6 +1,6 @@
 // Merges the partial results of decode attention, whose pages are split among warps and blocks.
 
-constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = HEAD_DIM / 2;
+constexpr int QUERIES = 8 * USED_HALVES, DIM_PAIRS = SLICE_DIM / 2;
 constexpr int PARTIAL = DIM_PAIRS + 1;  // For each query: pairs of sums, then its peak and total.
 
 struct Merged {
@@ -47,13 +47,12 @@ DEVICE Merged merge_splits(const float2* partial, int pair, int count) {
 // The blocks that share a sequence's pages.
 DEVICE int count_splits(const AttentionArgs& args, const Keys& keys) { return min(ceil_div(keys.count, args.pages_per_split), SPLITS); }
 
-// Both kernels' grids begin (KV_HEADS, spans).
-DEVICE u32 own_unit() { return blockIdx.y * KV_HEADS + blockIdx.x; }
+DEVICE u32 own_unit() { return blockIdx.y * (KV_HEADS * SLICES) + blockIdx.x; }
 
 // [SPLITS][QUERIES][PARTIAL]
 DEVICE float2* own_partials(const AttentionArgs& args) { return (float2*)args.partials + (u64)own_unit() * SPLITS * QUERIES * PARTIAL; }
 
 DEVICE void write_cell(const AttentionArgs& args, const Span& span, int query, int pair, float sink, const Merged& merged) {
     float scale = normaliser(sink, merged.peak, merged.total);
-    ((u32*)query_output(args, span, blockIdx.x, span.first_query + query))[pair] = pack_f16(merged.sums.x * scale, merged.sums.y * scale);
+    write_output(args, span, span.first_query + query, 2 * pair, merged.sums.x * scale, merged.sums.y * scale);
 }

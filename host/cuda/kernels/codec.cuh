@@ -73,10 +73,6 @@ DEVICE void copy_chunk(u32 to_shared, const u8* from, int lane) {
         if (at + 512 <= CHUNK_BYTES || at + lane * 16 < CHUNK_BYTES) copy_async(to_shared + at, from + at);
 }
 
-DEVICE u32 mul_f16(u32 a, u32 b) {
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
 DEVICE u32 sub_f16(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;

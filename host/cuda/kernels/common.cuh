@@ -71,16 +71,24 @@ DEVICE float2 unpack_f16(u32 bits) {
     return pair;
 }
 
+DEVICE u32 mul_f16(u32 a, u32 b) {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+
 DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
 
-// The feed-forward block's activation.
+// The feed-forward block's activation. GELU's tanh is the sigmoid of a cubic.
 DEVICE f16 gated(float gate, float up) {
     gate = fminf(gate, GLU_LIMIT), up = fminf(fmaxf(up, -GLU_LIMIT), GLU_LIMIT) + GLU_SHIFT;
-    return pack_f16(__fdividef(gate, 1.f + fast_exp2(fminf(-GLU_ALPHA * LOG2_E * gate, 120.f))) * up, 0.f);
+    float bent = GLU_CUBIC == 0.f ? gate : gate + GLU_CUBIC * gate * gate * gate;
+    return pack_f16(__fdividef(gate, 1.f + fast_exp2(fminf(-GLU_ALPHA * LOG2_E * bent, 120.f))) * up, 0.f);
 }
 
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
@@ -148,12 +156,15 @@ DEVICE u32 ordered_bits(float value) {
 }
 
 // One head's part of a page: keys, then values, each laid out so that a warp's 16-byte loads are
-// contiguous and arrive as `mma` operands.
-constexpr int HEAD_PAGE = 2 * PAGE_TOKENS * HEAD_DIM;
+// contiguous and arrive as `mma` operands. With FACTORED, all queries share one such head, which has
+// the dim factors of each rank in turn, and then the head factors.
+constexpr int HEAD_PAGE = (KEY_RANK + VALUE_RANK) * PAGE_TOKENS * (HEAD_DIM + (FACTORED ? HEADS : 0));
 DEVICE int key_index(int entry, int dim) { return dim / 32 * (32 * PAGE_TOKENS) + entry * 32 + dim % 32; }
 DEVICE int value_index(int entry, int dim) {
-    return (HEAD_DIM + dim) * PAGE_TOKENS + entry % 8 / 2 * 8 + entry / 8 * 2 + entry % 2;
+    return (KEY_RANK * HEAD_DIM + dim) * PAGE_TOKENS + entry % 8 / 2 * 8 + entry / 8 * 2 + entry % 2;
 }
+// `rank` counts those of keys, then those of values.
+DEVICE int factor_index(int entry, int rank, int head) { return value_index(entry, VALUE_RANK * HEAD_DIM + rank * HEADS + head); }
 
 // The cache holds only finite values: masked entries are multiplied by zero, and pages are reused.
 DEVICE u32 pack_finite(float a, float b) { return pack_f16(fmaxf(a, -F16_MAX), fmaxf(b, -F16_MAX)); }

@@ -1,5 +1,5 @@
-// Starts each token's residual from its embedding row, if this device has the first layer, and
-// works out its rotations. Grid: (tokens).
+// Looks up each token's row of WIDTH if there are weights, and works out its rotations if there are
+// frequencies. Grid: (tokens).
 
 struct EmbedArgs {
     const u8* weights;
@@ -7,17 +7,19 @@ struct EmbedArgs {
     const TokenInfo* tokens;
     const float* frequencies;
     float2* rotations;
-    float* residual;  // [tokens][HIDDEN]
+    float* output;  // [tokens][WIDTH]
+    u32 rotary_pairs;
+    float rope_scale, scale;
 };
 
 extern "C" __global__ void __launch_bounds__(256) kernel(EmbedArgs args, u64* stamp) {
-    constexpr int CHUNKS = ceil_div(HIDDEN, CHUNK);
+    constexpr int CHUNKS = ceil_div(WIDTH, CHUNK);
     launch_dependents();
     await_inputs(stamp);
     TokenInfo info = args.tokens[blockIdx.x];
     float4 scales = args.weights ? args.rows[info.token / 2] : float4{};
     bool odd = info.token % 2;
-    float scale = odd ? scales.y : scales.x;
+    float scale = (odd ? scales.y : scales.x) * args.scale;
 
     // Four of a tile's 32 lanes hold this row; each thread stands in for one of them in one chunk.
     for (int piece = threadIdx.x; args.weights && piece < CHUNKS * 4; piece += blockDim.x) {
@@ -30,14 +32,14 @@ extern "C" __global__ void __launch_bounds__(256) kernel(EmbedArgs args, u64* st
             UNROLL for (int half = 0; half < 2; half++) {
                 int at = chunk * CHUNK + step * 16 + half * 8 + quarter * 2;
                 float2 values = unpack_f16(odd ? a[2 * half + 1] : a[2 * half]);
-                if (at < HIDDEN) *(float2*)(args.residual + blockIdx.x * HIDDEN + at) = make_float2(values.x * scale, values.y * scale);
+                if (at < WIDTH) *(float2*)(args.output + blockIdx.x * WIDTH + at) = make_float2(values.x * scale, values.y * scale);
             }
         }
     }
-    for (int pair = blockDim.x - 1 - threadIdx.x; pair < HEAD_DIM / 2; pair += blockDim.x) {
+    for (int pair = blockDim.x - 1 - threadIdx.x; args.frequencies && pair < HEAD_DIM / 2; pair += blockDim.x) {
         float sin, cos;
         sincosf((float)info.position * args.frequencies[pair], &sin, &cos);
-        float gain = pair < ROTARY_PAIRS ? ROPE_SCALE : 1.f;
+        float gain = pair < args.rotary_pairs ? args.rope_scale : 1.f;
         args.rotations[blockIdx.x * (HEAD_DIM / 2) + pair] = make_float2(cos * gain, sin * gain);
     }
 }

@@ -1,18 +1,19 @@
 // Does the work of EPILOGUE_QKV for a model whose heads need more than a rotation: a norm over each
-// query and key head, or queries that grow with position. A warp takes a head.
+// head, or queries that grow with position. A warp takes a head.
 // Grid: (tokens, heads of all three kinds / WARPS).
 
-constexpr int HALF = HEAD_DIM / 2, ALL_HEADS = HEADS + 2 * KV_HEADS;
+constexpr int HALF = HEAD_DIM / 2;
 
 struct HeadsArgs {
     const TokenInfo* tokens;
-    const float2* projected;  // [tokens][ALL_HEADS][HALF]
+    const float2* projected;  // For each token, [heads][HALF] in a row of MIXED_STRIDE.
     const float2* gains;      // [2][HALF], for queries and for keys. Null if heads have no norm.
     const float2* rotations;
     u32* queries;
     f16* cache;
     u32* clamps;
-    u32 pool, unused;
+    u32 pool;
+    u32 heads;  // Of queries, keys and values. A layer that shares KV has only the first.
     float growth;
     u32 growth_period;  // 0 if queries do not grow.
 };
@@ -23,12 +24,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(HeadsArgs args, 
     int entry = args.tokens[token].entry[args.pool];
     u32 position = args.tokens[token].position;
     await_inputs(stamp);
-    if (head >= ALL_HEADS) return;
-    const float2* pairs = args.projected + ((u64)token * ALL_HEADS + head) * HALF;
+    if (head >= args.heads) return;
+    const float2* pairs = args.projected + (u64)token * (MIXED_STRIDE / 2) + head * HALF;
     bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS, is_normed = args.gains && !is_value;
 
     float scale = 1.f;
-    if (is_normed) {
+    if (is_normed || (is_value && VALUE_NORM)) {
         float squares = 0.f;
         for (u32 pair = lane; pair < HALF; pair += 32) squares += pairs[pair].x * pairs[pair].x + pairs[pair].y * pairs[pair].y;
         scale = rsqrtf(warp_reduce(squares, Sum()) / HEAD_DIM + NORM_EPS);

@@ -9,6 +9,7 @@
 #define EPILOGUE_STORE 0  // F32 rows of OUTPUT_STRIDE, times the routing weight.
 #define EPILOGUE_QKV 1    // Rotates, then writes queries and the KV cache.
 #define EPILOGUE_GLU 2    // F16 rows of activation(gate, up).
+#define EPILOGUE_CAPPED 3  // As the first, under LOGIT_CAP.
 
 struct MatmulArgs {
     const u8* weights;
@@ -23,6 +24,8 @@ struct MatmulArgs {
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
     u32* clamps;
+    const float2* addend;  // What LoRAs add: a row of `addend_stride` for each column. Null for nothing.
+    u64 addend_stride;
     const u8* upcoming;  // Weights of a later product.
     u64 upcoming_bytes;
 };
@@ -117,7 +120,12 @@ DEVICE Target find_target(const MatmulArgs& args, const Work& work, u32 column, 
 DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, float4 rows, float a, float b, u32 split) {
     a = a * rows.x + (split ? 0.f : rows.z);
     b = b * rows.y + (split ? 0.f : rows.w);
-#if EPILOGUE == EPILOGUE_STORE
+    if (ROUTING == ROUTING_NONE && args.addend && !split) {
+        float2 more = args.addend[target.row * args.addend_stride + pair];
+        a += more.x, b += more.y;
+    }
+    if (EPILOGUE == EPILOGUE_CAPPED) a = LOGIT_CAP * tanhf(a / LOGIT_CAP), b = LOGIT_CAP * tanhf(b / LOGIT_CAP);
+#if EPILOGUE == EPILOGUE_STORE || EPILOGUE == EPILOGUE_CAPPED
     float2* row = (float2*)args.output + (u64)(target.row * SPLITS + split) * (OUTPUT_STRIDE / 2);
     row[pair] = make_float2(a * target.weight, b * target.weight);
 #elif EPILOGUE == EPILOGUE_GLU

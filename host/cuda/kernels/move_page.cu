@@ -21,8 +21,8 @@ extern "C" __global__ void __launch_bounds__(256) kernel(MoveArgs args, u64*) {
     for (int piece = threadIdx.x; piece < PIECES; piece += blockDim.x) {
         uint4 bits = head(args.from)[piece];
         if (args.shift && piece < KEY_PIECES) {
-            // The inverse, in pairs, of a student's `FactorPage::key_dims` or else of `key_index`.
-            int pair = FACTORS ? piece / PAGE_TOKENS * 4 % (HEAD_DIM / 2) : piece / (4 * PAGE_TOKENS) * 16 + piece % 4 * 4;
+            // The inverse of `key_index`, in pairs.
+            int pair = piece / (4 * PAGE_TOKENS) * 16 % (HEAD_DIM / 2) + piece % 4 * 4;
             auto rotate_pair = [&](u32& word, int offset) {
                 float2 key = unpack_f16(word), rotation;
                 sincosf((float)args.shift * args.frequencies[pair + offset], &rotation.y, &rotation.x);

@@ -21,6 +21,8 @@ struct NormArgs {
     float* captured;     // [outputs][HIDDEN]
     u32 hook;
     float max_write_ratio;
+    float scale;  // With SCALES, multiplies the sum.
+    u32 unused;
     const WorkInfo* work;
     f16* probe_inputs;  // [outputs][padded HIDDEN]
     Norms* norms;
@@ -35,12 +37,6 @@ struct NormArgs {
 
 DEVICE uint2 pack_quad(float4 x, float4 gain, float scale) {
     return {pack_f16(x.x * scale * gain.x, x.y * scale * gain.y), pack_f16(x.z * scale * gain.z, x.w * scale * gain.w)};
-}
-
-DEVICE float sum_of_squares(const float4 (&x)[EACH]) {
-    float sum = 0.f;
-    UNROLL for (int i = 0; i < EACH; i++) sum += dot(x[i], x[i]);
-    return block_reduce(sum, Sum(), 0.f);
 }
 
 // write += delta_out^T (gates * (delta_in x)).
@@ -142,6 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
         x[i] = ((const float4*)args.residual)[token * QUADS + at];
         UNROLL for (int part = 0; part < PARTS; part++)
             x[i] = add_scaled(x[i], ((const float4*)args.parts)[(u64)(token * PARTS + part) * QUADS + at], 1.f);
+        if (SCALES) x[i] = add_scaled({}, x[i], args.scale);
     }
     if (HOOK == HOOK_ADAPTER && strength != 0.f) {
         add_delta(write, x, args, output, strength);

@@ -12,3 +12,9 @@ DEVICE float4 unpack_quad(uint2 bits) {
     float2 low = unpack_f16(bits.x), high = unpack_f16(bits.y);
     return {low.x, low.y, high.x, high.y};
 }
+
+DEVICE float sum_of_squares(const float4 (&x)[EACH]) {
+    float sum = 0.f;
+    UNROLL for (int i = 0; i < EACH; i++) sum += dot(x[i], x[i]);
+    return block_reduce(sum, Sum(), 0.f);
+}

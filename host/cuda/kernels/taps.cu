@@ -31,7 +31,8 @@ struct TapArgs {
     const u32* starts;  // Batch entry i has the taps from starts[i] to starts[i + 1].
     const Tap* taps;
     u32 half_layer, part_count;
-    u64 is_preview;
+    u32 sites;  // Bit 0 for the product and bit 1 for the residual, which more work can come between.
+    u32 is_preview;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(TapArgs args, u64* stamp) {
@@ -41,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(TapArgs args, u64* 
     bool is_tapped = false;
     for (u32 index = begin + threadIdx.x; index < end; index += THREADS) {
         const Tap& tap = args.taps[index];
-        is_tapped |= tap.point / 2 == args.half_layer && tap.first <= token && token < tap.end;
+        is_tapped |= tap.point / 2 == args.half_layer && args.sites >> tap.point % 2 & 1 && tap.first <= token && token < tap.end;
     }
     is_tapped = __syncthreads_or(is_tapped);
     // An idle block waits too, since the next kernel waits only for this one.
@@ -54,6 +55,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(TapArgs args, u64* 
     bool is_edited = false;
     for (u32 site = 0; site < 2; site++) {
         if (site == 1) FOR_OWN_QUADS x[i] = add_scaled(x[i], residual[at], 1.f);
+        if (!(args.sites >> site & 1)) continue;
         float cut = 0.f;
         bool has_cut = false;
         for (u32 index = begin; index < end; index++) {

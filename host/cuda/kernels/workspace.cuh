@@ -18,8 +18,6 @@ struct Norms {
     float share[HOOKS];  // What clipping left of the write.
 };
 
-DEVICE float sigmoid(float value) { return 1.f / (1.f + __expf(-value)); }
-
 // A whole warp's dot product.
 DEVICE float warp_dot(const float* a, const float* b, int length) {
     float sum = 0.f;

@@ -7,6 +7,7 @@ use ws_core::{
     Backend, BackendError, BackendInfo, BackendOptions, BatchEntry, CacheKind, Encoder, GpuInfo,
     Output, PageId, PoolSizes, SamplingMetadata, SpilledPage, Token, WorkspaceOutput,
 };
+use ws_cpu::CpuExperts;
 use ws_model::Weights;
 
 use crate::driver::Result;
@@ -20,6 +21,8 @@ pub struct CudaBackend {
     info: BackendInfo,
     /// At least one.
     pub(crate) shards: Vec<Shard>,
+    /// If any layer keeps its experts in host memory.
+    experts: Option<CpuExperts>,
     /// The last step's workspace outputs by output index, if the workspace is on the host.
     host_outputs: Option<HashMap<usize, WorkspaceOutput>>,
 }
@@ -41,11 +44,14 @@ impl CudaBackend {
             device,
             gpu: None,
         };
-        info.pools = placement::plan_pools(weights, &info, &parts)?;
+        let (pools, offload) = placement::plan(weights, &info, &parts, cuda.cpu_experts)?;
+        info.pools = pools;
+        let experts = (offload.layers > 0).then(|| CpuExperts::new(weights.clone(), cuda.cpu));
+        let experts = experts.transpose()?;
         let on_host = cuda.workspace_on_host || parts.len() > 1;
         let shards = parts
             .into_iter()
-            .map(|part| Shard::new(weights, &info, part, cuda.copy_chunk_bytes, on_host));
+            .map(|part| Shard::new(weights, &info, part, offload, cuda.copy_chunk_bytes, on_host));
         let shards = shards.collect::<Result<Vec<_>>>()?;
 
         let (version, mut cards) = (shards[0].gpu.driver_version, HashMap::new());
@@ -58,8 +64,9 @@ impl CudaBackend {
             cuda_version: format!("{}.{}", version / 1000, version % 1000 / 10),
             bytes_used: shards.iter().map(|shard| shard.memory.bytes()).sum(),
             bytes_total: cards.values().sum(),
+            cpu_experts: offload.layers,
         });
-        Ok(Self { info, shards, host_outputs: on_host.then(HashMap::new) })
+        Ok(Self { info, shards, experts, host_outputs: on_host.then(HashMap::new) })
     }
 
     /// The shard that has the LM head.
@@ -75,9 +82,6 @@ impl Backend for CudaBackend {
     }
 
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<()> {
-        if batch.iter().any(|entry| entry.lora.is_some()) {
-            return Err(BackendError::Unsupported("CUDA cannot apply a LoRA".into()));
-        }
         let hosted = self.info.options.workspace.as_deref().filter(|_| self.host_outputs.is_some());
         if let Some(workspace) = hosted {
             host_workspace::send_projections(workspace, batch, &self.shards)?;
@@ -88,7 +92,7 @@ impl Backend for CudaBackend {
             if let Some(from) = handed_over.replace(residual) {
                 shard.gpu.copy(from, residual, shape.tokens * self.info.spec.hidden_size * 4)?;
             }
-            shard.forward(shape)?;
+            shard.forward(shape, self.experts.as_ref())?;
             if index < last {
                 shard.gpu.synchronize()?;
             }

@@ -8,6 +8,8 @@ use ws_core::{
 };
 
 use crate::driver::{Address, Gpu, Result};
+use crate::loras::DeviceLoras;
+use crate::sizes::{recurrence, span_group};
 use crate::steering::DeviceSteering;
 use crate::workspace::work_words;
 
@@ -18,7 +20,7 @@ pub const PREFILL_SPAN_QUERIES: usize = PREFILL_WARPS * PREFILL_QUERY_TILES * 16
 
 /// Spans that a one-token batch entry needs.
 pub fn decode_spans(spec: &ModelSpec) -> usize {
-    (spec.heads / spec.kv_heads).div_ceil(16)
+    span_group(spec).div_ceil(16)
 }
 
 #[repr(C)]
@@ -44,24 +46,22 @@ struct Span {
     virtual_count: u32,
 }
 
-/// A student's kernels take one of these for each batch entry, instead of spans.
+/// Recurrent layers take one of these for each batch entry.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct SeqInfo {
     first_token: u32,
     tokens: u32,
-    cache_index: u32,
-    pages: [i32; 2],
     state_from: i32,
     state_to: u32,
-    unused: u32,
 }
 
 /// All that a step's launches depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub tokens: usize,
-    /// For a student, one for each batch entry, however long.
+    /// Batch entries, if the model has recurrent layers.
+    pub seqs: usize,
     pub decode_spans: usize,
     pub prefill_spans: usize,
     pub outputs: usize,
@@ -69,6 +69,8 @@ pub struct Shape {
     pub workspace: bool,
     /// Whether any has a tap on this device. Which, and where, is in their table.
     pub taps: bool,
+    /// Whether any has a LoRA.
+    pub loras: bool,
     /// How many of the model's layers run.
     pub depth: usize,
 }
@@ -78,6 +80,8 @@ pub struct Layout {
     pub tokens: Address,
     pub decode_spans: Address,
     pub prefill_spans: Address,
+    pub seqs: Address,
+    pub loras: Address,
     pub work: Address,
     pub output_tokens: Address,
     /// Page tables, virtual pages and offers. They come last, because the shape does not fix their
@@ -92,11 +96,13 @@ impl Shape {
         let size = size.min(info.options.max_outputs());
         Self {
             tokens: size,
+            seqs: recurrence(&info.spec).map_or(0, |_| size),
             decode_spans: size * decode_spans(&info.spec),
             prefill_spans: 0,
             outputs: size,
             workspace: false,
             taps: false,
+            loras: false,
             depth: info.spec.layers.len(),
         }
     }
@@ -104,18 +110,30 @@ impl Shape {
     /// An upper bound on every step's shape.
     pub fn largest(info: &BackendInfo) -> Self {
         let (spec, options) = (&info.spec, &info.options);
-        let queries = options.max_step_tokens * spec.heads / spec.kv_heads;
+        let queries = options.max_step_tokens * span_group(spec);
         let decoded =
             if options.deterministic { options.max_step_tokens } else { options.max_outputs() };
         Self {
             tokens: options.max_step_tokens,
+            seqs: recurrence(spec).map_or(0, |_| options.max_outputs()),
             decode_spans: decoded * decode_spans(spec),
             prefill_spans: queries / PREFILL_SPAN_QUERIES + options.max_sequences,
             outputs: options.max_outputs(),
             workspace: options.workspace.is_some(),
             taps: true,
+            loras: true,
             depth: spec.layers.len(),
         }
+    }
+
+    /// Whether a CUDA graph can serve steps of this shape.
+    pub fn only_decodes(self, info: &BackendInfo) -> bool {
+        let Self { workspace, taps, loras, .. } = self;
+        self == Self { workspace, taps, loras, ..Self::decode(info, self.tokens) }
+    }
+
+    fn lora_tokens(&self) -> usize {
+        if self.loras { self.tokens } else { 0 }
     }
 
     fn work_words(&self, info: &BackendInfo) -> usize {
@@ -126,12 +144,16 @@ impl Shape {
     pub fn layout(&self, info: &BackendInfo, tokens: Address) -> Layout {
         let decode_spans = tokens + (self.tokens * size_of::<TokenInfo>()) as u64;
         let prefill_spans = decode_spans + (self.decode_spans * size_of::<Span>()) as u64;
-        let work = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
+        let seqs = prefill_spans + (self.prefill_spans * size_of::<Span>()) as u64;
+        let loras = seqs + (self.seqs * size_of::<SeqInfo>()) as u64;
+        let work = loras + (self.lora_tokens() * size_of::<Address>()) as u64;
         let output_tokens = work + 4 * self.work_words(info) as u64;
         Layout {
             tokens,
             decode_spans,
             prefill_spans,
+            seqs,
+            loras,
             work,
             output_tokens,
             lists: output_tokens + 4 * self.outputs as u64,
@@ -145,6 +167,9 @@ pub struct BatchMetadata {
     tokens: Vec<TokenInfo>,
     decode_spans: Vec<Span>,
     prefill_spans: Vec<Span>,
+    seqs: Vec<SeqInfo>,
+    /// For each token.
+    loras: Vec<Address>,
     work: Vec<u32>,
     output_tokens: Vec<u32>,
     lists: Vec<u32>,
@@ -161,11 +186,14 @@ impl BatchMetadata {
         gpu: &Arc<Gpu>,
         info: &BackendInfo,
         batch: &[BatchEntry<'_>],
+        loras: &DeviceLoras,
     ) -> Result<Shape> {
         self.steering.resize_with(info.options.max_sequences, DeviceSteering::default);
         self.tokens.clear();
         self.decode_spans.clear();
         self.prefill_spans.clear();
+        self.seqs.clear();
+        self.loras.clear();
         self.work.clear();
         self.targets.clear();
         self.output_tokens.clear();
@@ -173,18 +201,22 @@ impl BatchMetadata {
         for (number, seq) in batch.iter().enumerate() {
             self.add_spans(info, seq);
             self.add_tokens(gpu, info, seq, number)?;
+            self.loras.resize(self.tokens.len(), seq.lora.map_or(0, |own| loras.address(own)));
             seq.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
         }
         let workspace = !self.work.is_empty();
+        let loras = batch.iter().any(|seq| seq.lora.is_some());
         let shape = match self.tokens.len() == batch.len() {
-            true => Shape { workspace, ..Shape::decode(info, batch.len()) },
+            true => Shape { workspace, loras, ..Shape::decode(info, batch.len()) },
             false => Shape {
                 tokens: self.tokens.len(),
+                seqs: self.seqs.len(),
                 decode_spans: self.decode_spans.len(),
                 prefill_spans: self.prefill_spans.len(),
                 outputs: self.targets.len(),
                 workspace,
                 taps: false,
+                loras,
                 depth: step_depth(batch, info.spec.layers.len()),
             },
         };
@@ -192,6 +224,8 @@ impl BatchMetadata {
         self.tokens
             .resize(shape.tokens, TokenInfo { entry: [-1; 2], output: -1, ..TokenInfo::zeroed() });
         self.decode_spans.resize(shape.decode_spans, Span::zeroed());
+        self.seqs.resize(shape.seqs, SeqInfo::zeroed());
+        self.loras.resize(shape.lora_tokens(), 0);
         self.output_tokens.resize(shape.outputs, 0);
         Ok(shape)
     }
@@ -201,12 +235,19 @@ impl BatchMetadata {
         (self.tokens.get(token)?.seq as usize).checked_sub(1)
     }
 
+    /// How many of the step's first tokens are not padding.
+    pub fn live_tokens(&self) -> usize {
+        self.tokens.partition_point(|token| token.seq > 0)
+    }
+
     /// The metadata's parts, in the order of [`Layout`].
-    pub fn parts(&self) -> [&[u8]; 6] {
+    pub fn parts(&self) -> [&[u8]; 8] {
         [
             cast_slice(&self.tokens),
             cast_slice(&self.decode_spans),
             cast_slice(&self.prefill_spans),
+            cast_slice(&self.seqs),
+            cast_slice(&self.loras),
             cast_slice(&self.work),
             cast_slice(&self.output_tokens),
             cast_slice(&self.lists),
@@ -247,17 +288,12 @@ impl BatchMetadata {
             }
             origin
         });
-        if spec.student.is_some() {
-            return self.decode_spans.push(bytemuck::cast(SeqInfo {
-                first_token: self.tokens.len() as u32,
-                tokens: seq.tokens.len() as u32,
-                cache_index: seq.cache_index as u32,
-                pages,
-                state_from: seq.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
-                state_to: seq.state.map_or(0, |state| state.to),
-                unused: 0,
-            }));
-        }
+        self.seqs.extend(recurrence(spec).map(|_| SeqInfo {
+            first_token: self.tokens.len() as u32,
+            tokens: seq.tokens.len() as u32,
+            state_from: seq.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
+            state_to: seq.state.map_or(0, |state| state.to),
+        }));
         let virtual_first = self.lists.len() as u32;
         for page in seq.virtual_pages {
             self.lists.extend([page.page, page.entries, page.synthesised.into()]);
@@ -266,7 +302,7 @@ impl BatchMetadata {
 
         // The prefill kernel sums in another order, so a deterministic step decodes each token.
         let run = if info.options.deterministic { 1 } else { seq.tokens.len() };
-        let queries = run * spec.heads / spec.kv_heads;
+        let queries = run * span_group(spec);
         let (spans, step) = match run {
             1 => (&mut self.decode_spans, 16),
             _ => (&mut self.prefill_spans, PREFILL_SPAN_QUERIES),

@@ -6,6 +6,7 @@ use ws_core::{CacheKind, ModelSpec, PAGE_TOKENS, PageId, PoolSizes};
 
 use crate::arena::Arena;
 use crate::driver::{Address, Gpu, Pinned, Result};
+use crate::sizes::{Heads, recurrence};
 use crate::source::{File, Kernel, Launch, pair};
 
 /// Bytes in a number of the KV cache.
@@ -46,11 +47,11 @@ impl Drop for HostPage {
 pub struct Pool {
     region: Region,
     layers: usize,
-    /// The blocks of `move_page.cu` for each layer. The next two fields say what a block's part
-    /// holds.
+    /// The blocks of `move_page.cu` for each layer. A block's part starts with `key_bytes`
+    /// of keys.
     parts: usize,
     key_bytes: usize,
-    holds_factors: bool,
+    heads: Heads,
     /// Bytes in one layer's part of a page.
     layer_bytes: usize,
     free_list: FreeList,
@@ -73,17 +74,17 @@ impl Pool {
                 pages: arena.zeroed(layers * pages * layer_bytes)?,
                 biases: arena.zeroed(layers * pages * BIAS_BYTES)?,
             };
-            let (parts, key_vectors) = match (spec.student, kind) {
-                (Some(_), CacheKind::State) => (spec.heads, 0),
-                (Some(student), _) => (1, student.ranks[1]),
-                (None, _) => (spec.kv_heads, 1),
+            let heads = Heads::of(spec, kind);
+            let (parts, key_vectors) = match (recurrence(spec), kind) {
+                (Some(sizes), CacheKind::State) => (sizes.heads, 0),
+                _ => (heads.kv_heads, spec.student.map_or(1, |student| student.ranks[1])),
             };
             Ok(Self {
                 region: Region { start, pages },
                 layers,
                 parts,
-                key_bytes: key_vectors * spec.head_dim * PAGE_TOKENS * KV_VALUE_BYTES,
-                holds_factors: spec.student.is_some(),
+                key_bytes: key_vectors * heads.head_dim * PAGE_TOKENS * KV_VALUE_BYTES,
+                heads,
                 layer_bytes,
                 free_list: FreeList::default(),
             })
@@ -143,11 +144,9 @@ impl Pool {
         };
         let args =
             [&describe(from)[..], &describe(to), &[frequencies, pair(shift as usize, 0)]].concat();
-        let defines = [
-            ("PIECES", self.layer_bytes / self.parts / 16),
-            ("KEY_PIECES", self.key_bytes / 16),
-            ("FACTORS", self.holds_factors.into()),
-        ];
+        let defines =
+            [("PIECES", self.layer_bytes / self.parts / 16), ("KEY_PIECES", self.key_bytes / 16)];
+        let defines = [&defines[..], &self.heads.defines()].concat();
         (self.layers > 0).then(|| Launch {
             stage: "move_page",
             kernel: Kernel::new(File::MovePage, 256, &defines),

@@ -4,20 +4,24 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ws_core::{BackendError, BackendInfo, CacheKind, ModelSpec, PAGE_TOKENS, PoolSizes};
+use ws_cpu::CpuOptions;
 use ws_model::Weights;
 
 use crate::arena::Arena;
 use crate::driver::{self, Gpu, Identity, Result};
-use crate::model::{self, DeviceModel};
+use crate::model::{DeviceModel, Offload};
 use crate::nvrtc::Nvrtc;
 use crate::pages::KV_VALUE_BYTES;
 use crate::pass::Planner;
+use crate::sizes;
 use crate::source::Chip;
 
 /// Left free for kernels and graphs.
 const RESERVE_BYTES: u64 = 256 << 20;
 /// The least KV that is worth starting with.
 const MIN_KV_BYTES: u64 = 64 << 20;
+/// Experts leave the device until one sequence of this length fits.
+const WANTED_TOKENS: usize = 16_384;
 
 /// Whether a GPU can be used, and for this model if there is one. The error says why not.
 pub fn check_gpu(ordinal: usize, spec: Option<&ModelSpec>) -> Result<()> {
@@ -30,7 +34,7 @@ pub fn check_gpu(ordinal: usize, spec: Option<&ModelSpec>) -> Result<()> {
         )));
     }
     Nvrtc::find(sm, driver_version)?;
-    spec.map_or(Ok(()), model::check_shape)
+    spec.map_or(Ok(()), sizes::check)
 }
 
 /// Which GPUs to use, and how.
@@ -44,6 +48,10 @@ pub struct CudaOptions {
     pub copy_chunk_bytes: usize,
     /// Acts as if no more than this were free on each device.
     pub vram_limit_bytes: Option<u64>,
+    /// How many first layers keep their experts in host memory. None takes the fewest that fit.
+    pub cpu_experts: Option<usize>,
+    /// How the CPU runs those.
+    pub cpu: CpuOptions,
     /// Runs probes, slots and projections on the CPU. Several shards always do, since no one of
     /// them sees every hooked layer.
     pub workspace_on_host: bool,
@@ -58,6 +66,8 @@ impl Default for CudaOptions {
             shards: Vec::new(),
             copy_chunk_bytes: 1 << 20,
             vram_limit_bytes: None,
+            cpu_experts: Some(0),
+            cpu: CpuOptions::default(),
             workspace_on_host: false,
             portable_kernels: false,
         }
@@ -83,6 +93,12 @@ pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<ShardPlan>> {
             "model.device_map: expected counts above 0 that add up to the model's {layers} layers, found {counts:?}"
         )));
     }
+    if shards.len() > 1 && (spec.shared_kv_layers > 0 || spec.layer_embedding_size > 0) {
+        return Err(BackendError::Unsupported(
+            "model.device_map: a model with shared KV or per-layer embeddings runs on one GPU"
+                .into(),
+        ));
+    }
     let mut first = 0;
     let part = |&(ordinal, count): &(usize, usize)| {
         check_gpu(ordinal, Some(spec))?;
@@ -100,8 +116,51 @@ pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<ShardPlan>> {
     shards.iter().map(part).collect()
 }
 
+/// Decides which experts stay in host memory, and sizes the pools.
+pub fn plan(
+    weights: &Weights,
+    info: &BackendInfo,
+    parts: &[ShardPlan],
+    cpu_experts: Option<usize>,
+) -> Result<(PoolSizes, Offload)> {
+    let spec = &weights.spec;
+    let most = if spec.experts > 1 { spec.layers.len() } else { 0 };
+    let pools = |layers| plan_pools(weights, info, parts, Offload { layers, is_pinned: false });
+    let layers = match cpu_experts {
+        Some(layers) if layers > most => {
+            return Err(BackendError::Unsupported(format!(
+                "model.cpu_experts: this model has {most} layers with experts, found {layers}"
+            )));
+        }
+        Some(layers) => layers,
+        None => {
+            let tokens = |pools: &PoolSizes| pools.full * PAGE_TOKENS;
+            let wanted = pools(most).map(|roomiest| tokens(&roomiest).min(WANTED_TOKENS))?;
+            let fits = |&layers: &usize| pools(layers).is_ok_and(|pools| tokens(&pools) >= wanted);
+            (0..most).find(fits).unwrap_or(most)
+        }
+    };
+    // The CPU rounds in another way, so a deterministic model leaves it every step.
+    let is_pinned = layers > 0 && !info.options.deterministic && can_pin(weights, layers)?;
+    Ok((pools(layers)?, Offload { layers, is_pinned }))
+}
+
+/// Whether host memory has ample room for a second copy of the offloaded experts.
+fn can_pin(weights: &Weights, layers: usize) -> Result<bool> {
+    let (mut arena, mut system) = (Arena::dry_run(), sysinfo::System::new());
+    DeviceModel::upload(&mut arena, weights, 0..layers, Offload { layers, is_pinned: true })?;
+    system.refresh_memory();
+    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    Ok(arena.pinned_bytes() <= system.available_memory().min(limit) / 5 * 2)
+}
+
 /// Sizes the pools. Every device has every page, for its own layers, so the tightest one decides.
-pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) -> Result<PoolSizes> {
+fn plan_pools(
+    weights: &Weights,
+    info: &BackendInfo,
+    parts: &[ShardPlan],
+    offload: Offload,
+) -> Result<PoolSizes> {
     let (spec, options) = (&weights.spec, &info.options);
     let fit = |part: &ShardPlan, what: &str, needed: u64| match needed <= part.available {
         true => Ok(()),
@@ -111,7 +170,7 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) ->
     };
     let needs = |part: &ShardPlan, pools| -> Result<u64> {
         let (mut arena, info) = (Arena::dry_run(), BackendInfo { pools, ..info.clone() });
-        Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone())?;
+        Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone(), offload)?;
         // Each output's settings are allocated on first use. The logit bias is the largest.
         let settings = options.max_outputs() * (spec.vocab_size * 8).next_power_of_two();
         Ok(arena.bytes() + RESERVE_BYTES + settings as u64)
@@ -123,7 +182,7 @@ pub fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) ->
     pools.full = pools.full.min(i32::MAX as usize / PAGE_TOKENS / spec.kv_heads);
     for part in parts {
         let mut arena = Arena::dry_run();
-        DeviceModel::upload(&mut arena, weights, part.layers.clone())?;
+        DeviceModel::upload(&mut arena, weights, part.layers.clone(), offload)?;
         fit(part, "the weights", arena.bytes())?;
         if options.kv_bytes.is_none() {
             let own = spec.with_layers(part.layers.clone());

@@ -25,7 +25,7 @@ impl CudaBackend {
         let mut launches = Vec::new();
         for overrides in variants {
             shard.planner.overrides = overrides.clone();
-            launches.extend(shard.planner.plan(shape));
+            launches.extend(shard.planner.plan(shape).launches);
         }
         shard.planner.overrides.clear();
         shard.gpu.synchronize()?;
@@ -45,7 +45,7 @@ impl CudaBackend {
         let shard = &mut self.shards[0];
         let shape = shard.upload_batch(batch)?;
         shard.planner.overrides = overrides.clone();
-        let mut launches = shard.planner.plan(shape);
+        let mut launches = shard.planner.plan(shape).launches;
         shard.planner.overrides.clear();
         let rules = SamplingMetadata { temperature: 1.0, ..SamplingMetadata::default() };
         let samples = batch.iter().filter(|entry| entry.samples).count();

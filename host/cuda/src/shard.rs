@@ -6,15 +6,19 @@ use std::sync::Arc;
 use ws_core::{
     BackendError, BackendInfo, BatchEntry, CacheKind, Output, SamplingMetadata, output_rules,
 };
+use ws_cpu::CpuExperts;
 use ws_model::Weights;
 
 use crate::arena::Arena;
 use crate::batch::{BatchMetadata, Shape};
 use crate::driver::{Gpu, Graph, Pinned, Result};
 use crate::encoders::Encoders;
+use crate::host_experts;
 use crate::kernels::KernelCache;
+use crate::loras::DeviceLoras;
+use crate::model::Offload;
 use crate::pages::PageRef;
-use crate::pass::{Planner, metadata_bytes};
+use crate::pass::{Plan, Planner, metadata_bytes};
 use crate::placement::ShardPlan;
 use crate::readback::Readback;
 use crate::sampling::SamplingTable;
@@ -32,6 +36,7 @@ pub struct Shard {
     pub readback: Readback,
     pub taps: Taps,
     pub encoders: Encoders,
+    loras: DeviceLoras,
     pub memory: Arena,
 }
 
@@ -40,13 +45,15 @@ impl Shard {
         weights: &Weights,
         info: &BackendInfo,
         part: ShardPlan,
+        offload: Offload,
         copy_chunk_bytes: usize,
         workspace_on_host: bool,
     ) -> Result<Self> {
         let gpu = part.gpu;
         gpu.bind()?;
         let mut memory = Arena::new(&gpu, copy_chunk_bytes);
-        let mut planner = Planner::new(&mut memory, weights, info, part.chip, part.layers)?;
+        let mut planner =
+            Planner::new(&mut memory, weights, info, part.chip, part.layers, offload)?;
         let readback = Readback::new(&gpu, info)?;
         (planner.sampled, planner.workspace_out, planner.clamps) = readback.addresses();
         planner.on_host = workspace_on_host;
@@ -60,6 +67,7 @@ impl Shard {
             readback,
             taps: Taps::default(),
             encoders: Encoders::default(),
+            loras: DeviceLoras::default(),
             gpu,
             memory,
         };
@@ -70,31 +78,42 @@ impl Shard {
     /// Compiles and captures now, so that no request waits for either.
     fn warm_up(&mut self) -> Result<()> {
         let planner = &self.planner;
-        let mut launches: Vec<_> =
-            planner.every_shape().into_iter().flat_map(|shape| planner.plan(shape)).collect();
+        let mut launches: Vec<_> = planner
+            .every_shape()
+            .into_iter()
+            .flat_map(|shape| planner.plan(shape).launches)
+            .collect();
         launches.extend(planner.auxiliary_launches());
         self.kernels.prepare(&launches)?;
         let workspaces = [false, planner.workspace.is_some()];
         for (workspace, taps) in
             [false, true].into_iter().flat_map(|taps| workspaces.map(|it| (it, taps)))
         {
-            for seqs in 1..=planner.info.options.max_outputs() {
-                let shape = Shape { workspace, taps, ..Shape::decode(&planner.info, seqs) };
-                if !self.graphs.contains_key(&shape) {
-                    let launches = planner.plan(shape);
-                    self.kernels.prepare(&launches)?;
-                    self.graphs
-                        .insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
-                }
+            for seqs in 1..=self.planner.info.options.max_outputs() {
+                self.capture(Shape { workspace, taps, ..Shape::decode(&self.planner.info, seqs) })?;
             }
         }
         self.gpu.synchronize()
     }
 
+    /// Makes a shape's graph, unless it has one or the CPU takes part in its steps.
+    fn capture(&mut self, shape: Shape) -> Result<()> {
+        if self.graphs.contains_key(&shape) {
+            return Ok(());
+        }
+        let Plan { launches, host_layers } = self.planner.plan(shape);
+        self.kernels.prepare(&launches)?;
+        if host_layers.is_empty() {
+            self.graphs.insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
+        }
+        Ok(())
+    }
+
     /// Uploads the batch's metadata in one copy.
     pub fn upload_batch(&mut self, batch: &[BatchEntry<'_>]) -> Result<Shape> {
         self.gpu.bind()?;
-        let shape = self.metadata.build(&self.gpu, &self.planner.info, batch)?;
+        self.loras.admit(&self.gpu, &mut self.planner, batch)?;
+        let shape = self.metadata.build(&self.gpu, &self.planner.info, batch, &self.loras)?;
         let (staging, mut length) = (self.staging.values(), 0);
         for part in self.metadata.parts() {
             let room = staging.get_mut(length..length + part.len());
@@ -109,13 +128,22 @@ impl Shard {
     }
 
     /// Queues the uploaded batch's forward pass.
-    pub fn forward(&mut self, shape: Shape) -> Result<()> {
+    pub fn forward(&mut self, shape: Shape, experts: Option<&CpuExperts>) -> Result<()> {
+        if shape.loras && shape.only_decodes(&self.planner.info) {
+            self.capture(shape)?;
+        }
         match self.graphs.get(&shape).filter(|_| !self.taps.needs_previews()) {
             Some(graph) => graph.launch()?,
             None => {
-                let launches = self.planner.plan(shape);
+                let Plan { launches, host_layers } = self.planner.plan(shape);
                 self.kernels.prepare(&launches)?;
-                self.queue_with_previews(&launches)?;
+                let mut queued = 0;
+                for (&(layer, end), experts) in host_layers.iter().zip(experts.iter().cycle()) {
+                    self.queue_with_previews(&launches[std::mem::replace(&mut queued, end)..end])?;
+                    let tokens = self.metadata.live_tokens();
+                    host_experts::run(experts, &self.gpu, &self.planner, layer, tokens)?;
+                }
+                self.queue_with_previews(&launches[queued..])?;
             }
         }
         self.readback.begin(self.metadata.targets.len());
@@ -192,8 +220,8 @@ impl Shard {
         shift: i32,
     ) -> Result<()> {
         self.gpu.bind()?;
-        let launch =
-            self.planner.pools[pool as usize].copy(from, to, self.planner.model.frequencies, shift);
+        let frequencies = self.planner.model.frequencies[pool as usize];
+        let launch = self.planner.pools[pool as usize].copy(from, to, frequencies, shift);
         self.kernels.queue(launch.as_slice(), None)
     }
 }

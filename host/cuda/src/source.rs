@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-use ws_core::{Activation, BackendInfo, MAX_OFFERS, WorkspaceShape};
+use ws_core::{Activation, BackendInfo, CacheKind, MAX_OFFERS, WorkspaceShape};
+
+use crate::sizes::{Heads, mixed_floats, span_group};
 
 /// Logits that one block of `sample_scan.cu` takes.
 pub const SEGMENT_TOKENS: usize = 2048;
@@ -33,6 +35,10 @@ impl Chip {
 pub enum File {
     Embed,
     Norm,
+    Join,
+    LayerEmbedding,
+    LoraIn,
+    LoraOut,
     Heads,
     Route,
     Gemv,
@@ -52,10 +58,11 @@ pub enum File {
     SlotsAttend,
     SlotsUpdate,
     MovePage,
-    TpaStore,
-    TpaAttend,
-    KdaPrepare,
-    KdaScan,
+    Tpa,
+    RecurrentPrepare,
+    RecurrentChunk,
+    RecurrentCarry,
+    RecurrentScan,
 }
 
 macro_rules! texts {
@@ -68,6 +75,10 @@ impl File {
         match self {
             Self::Embed => texts!("codec.cuh", "embed.cu"),
             Self::Norm => texts!("workspace.cuh", "quads.cuh", "norm.cu"),
+            Self::Join => texts!("quads.cuh", "join.cu"),
+            Self::LayerEmbedding => texts!("quads.cuh", "layer_embedding.cu"),
+            Self::LoraIn => texts!("lora.cuh", "lora_in.cu"),
+            Self::LoraOut => texts!("lora.cuh", "lora_out.cu"),
             Self::Heads => texts!("heads.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
@@ -91,10 +102,11 @@ impl File {
             Self::SlotsAttend => texts!("workspace.cuh", "slots_attend.cu"),
             Self::SlotsUpdate => texts!("workspace.cuh", "slots_update.cu"),
             Self::MovePage => texts!("move_page.cu"),
-            Self::TpaStore => texts!("student/student.cuh", "student/tpa_store.cu"),
-            Self::TpaAttend => texts!("student/student.cuh", "student/tpa_attend.cu"),
-            Self::KdaPrepare => texts!("student/student.cuh", "student/kda_prepare.cu"),
-            Self::KdaScan => texts!("student/student.cuh", "student/kda_scan.cu"),
+            Self::Tpa => texts!("tpa.cu"),
+            Self::RecurrentPrepare => texts!("recurrent/recurrent.cuh", "recurrent/prepare.cu"),
+            Self::RecurrentChunk => texts!("recurrent/recurrent.cuh", "recurrent/chunk.cu"),
+            Self::RecurrentCarry => texts!("recurrent/recurrent.cuh", "recurrent/carry.cu"),
+            Self::RecurrentScan => texts!("recurrent/recurrent.cuh", "recurrent/scan.cu"),
         }
     }
 }
@@ -130,6 +142,11 @@ pub fn pair(first: usize, second: usize) -> u64 {
     u64::from(first as u32) | u64::from(second as u32) << 32
 }
 
+/// The same, for a number and then a float.
+pub fn with_float(first: usize, second: f32) -> u64 {
+    pair(first, second.to_bits() as usize)
+}
+
 /// Rows of F32 outputs are written in pairs, and read in aligned runs.
 pub fn output_stride(outputs: usize) -> usize {
     outputs.next_multiple_of(32)
@@ -147,21 +164,29 @@ pub struct Target {
 impl Target {
     pub fn new(info: &BackendInfo, chip: Chip) -> Self {
         let (spec, hopper) = (&info.spec, chip.hopper);
-        let (alpha, limit, shift) = match spec.activation {
-            Activation::SwiGlu => (1.0, f32::MAX, 0.0),
-            Activation::GeGlu => unreachable!("`check_shape` refuses a GELU gate"),
-            Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit, 1.0),
+        let (alpha, cubic, limit, shift) = match spec.activation {
+            Activation::SwiGlu => (1.0, 0.0, f32::MAX, 0.0),
+            Activation::GeGlu => ((8.0 / std::f32::consts::PI).sqrt(), 0.044_715, f32::MAX, 0.0),
+            Activation::ClampedSwiGlu { alpha, limit } => (alpha, 0.0, limit, 1.0),
         };
-        let mut prelude = defines(&[
+        let ranks = spec.student.map_or([1; 3], |student| student.ranks);
+        // A kernel for layers with other heads defines its own.
+        let usual_heads = defines(&Heads::of(spec, CacheKind::Full).defines());
+        let mut prelude = format!("#ifndef HEAD_DIM\n{usual_heads}#endif\n");
+        prelude += &defines(&[
             ("HOPPER", hopper.into()),
             ("DETERMINISTIC", info.options.deterministic.into()),
             ("VOCAB", spec.vocab_size),
             ("LOGIT_STRIDE", output_stride(spec.vocab_size)),
             ("HIDDEN", spec.hidden_size),
             ("HEADS", spec.heads),
-            ("KV_HEADS", spec.kv_heads),
-            ("HEAD_DIM", spec.head_dim),
-            ("ROTARY_PAIRS", spec.rope.frequencies.len()),
+            ("SPAN_GROUP", span_group(spec)),
+            ("GATED", spec.attention_gate.into()),
+            ("FACTORED", spec.student.is_some().into()),
+            ("QUERY_RANK", ranks[0]),
+            ("KEY_RANK", ranks[1]),
+            ("VALUE_RANK", ranks[2]),
+            ("MIXED_STRIDE", mixed_floats(spec)),
             ("EXPERTS", spec.experts),
             ("ACTIVE_EXPERTS", spec.active_experts),
             ("ROUTER_STRIDE", output_stride(spec.experts)),
@@ -171,8 +196,8 @@ impl Target {
         for (name, value) in [
             ("NORM_EPS", spec.norm_eps),
             ("UNIT_EPS", ws_model::student::UNIT_EPS),
-            ("ROPE_SCALE", spec.rope.scale),
-            ("SCORE_SCALE", (spec.head_dim as f32).sqrt().recip()),
+            ("LOGIT_CAP", spec.logit_cap.unwrap_or(1.0)),
+            ("GLU_CUBIC", cubic),
             ("GLU_ALPHA", alpha),
             ("GLU_LIMIT", limit),
             ("GLU_SHIFT", shift),

@@ -211,11 +211,13 @@ impl Taps {
     /// If this launch of a step has top-k clamps: its half of a layer, its preview, and how often
     /// that must run.
     pub fn preview(&self, launch: &Launch) -> Option<(usize, Launch, usize)> {
-        let ("taps", [same @ .., place, _]) = (launch.stage, &launch.args[..]) else { return None };
+        let ("taps", [same @ .., place, sites]) = (launch.stage, &launch.args[..]) else {
+            return None;
+        };
         let half_layer = *place as u32 as usize;
         let own = self.cuts.iter().filter(|cut| cut.half_layer == half_layer);
         let rounds = own.map(|cut| cut.round + 1).max()?;
-        let args = [same, &[*place, 1]].concat();
+        let args = [same, &[*place, sites | 1 << 32]].concat();
         Some((half_layer, Launch { args, kernel: launch.kernel.clone(), ..*launch }, rounds))
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ws_core::{Backend, Lora, ModelSpec, lock};
+use ws_core::{Lora, ModelSpec, lock};
 use ws_model::lora;
 
 use crate::config::ModelConfig;
@@ -28,38 +28,24 @@ struct Entry {
 /// The newest good version of each configured LoRA.
 pub struct Loras {
     spec: ModelSpec,
-    /// The device's name, if it cannot apply them.
-    unfit_device: Option<String>,
     entries: Mutex<BTreeMap<String, Entry>>,
 }
 
 impl Loras {
-    pub(crate) fn new(backend: &dyn Backend) -> Self {
-        let info = backend.info();
-        let unfit_device = (!backend.applies_loras()).then(|| info.device.clone());
-        Self { spec: info.spec.clone(), unfit_device, entries: Mutex::default() }
+    pub(crate) fn new(spec: ModelSpec) -> Self {
+        Self { spec, entries: Mutex::default() }
     }
 
     /// Fails if these settings' LoRAs cannot be served beside the model that is named `base`,
     /// whatever their folders hold.
-    pub fn check(&self, model: &ModelConfig, base: &str) -> Result<()> {
+    pub fn check(model: &ModelConfig, base: &str) -> Result<()> {
         for name in model.loras.keys() {
-            self.check_device()?;
             ensure!(
                 name != base && !model.aliases.contains(name),
                 "model.loras: `{name}` is already a name of the model"
             );
         }
         Ok(())
-    }
-
-    fn check_device(&self) -> Result<()> {
-        match &self.unfit_device {
-            Some(device) => Err(anyhow::anyhow!(
-                "model.loras: LoRAs cannot run on {device}; set model.device to cpu"
-            )),
-            None => Ok(()),
-        }
     }
 
     /// The version for a new request; none until one has loaded.
@@ -78,7 +64,7 @@ impl Loras {
                 continue;
             }
             std::thread::sleep(QUIET);
-            let outcome = self.read(folder);
+            let outcome = lora::load(folder, &self.spec);
             if stamp(folder) != seen.1 {
                 continue;
             }
@@ -93,11 +79,6 @@ impl Loras {
                 Err(error) => tracing::error!("the LoRA {name} was not loaded: {error:#}"),
             }
         }
-    }
-
-    fn read(&self, folder: &Path) -> Result<Lora> {
-        self.check_device()?;
-        Ok(lora::load(folder, &self.spec)?)
     }
 }
 

@@ -1,243 +1,241 @@
-//! A model's weights on the device, fused and ordered for the kernels' epilogues.
+//! A model's weights on the device, fused and ordered for the kernels' epilogues. The address of
+//! anything that a model lacks is 0.
 
-pub mod student;
+pub mod heads;
+mod matrix;
+mod recurrent;
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-use ws_core::{BackendError, ModelSpec, Pairing};
-use ws_model::{Layer, Linear, Matrix, Mixer, Weights};
+use ws_core::{CacheKind, LoraTarget, ModelSpec};
+use ws_model::{Expert, Layer, Matrix, Mixer, Weights};
 
-use self::student::DeviceMixer;
+pub use self::matrix::{DeviceMatrix, upload_groups};
+use self::matrix::{Row, upload, upload_plain, upload_stack};
 use crate::arena::Arena;
 use crate::driver::{Address, Result};
-use crate::pack::{CHUNK, Codec, Packer, TILE};
+use crate::sizes::recurrence;
 
-/// Bytes that are packed on the host before they are sent.
-const BATCH_BYTES: usize = 32 << 20;
-
-/// A packed matrix, or one for each expert.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceMatrix {
-    pub codec: Codec,
-    /// Of one expert.
-    pub rows: usize,
-    pub chunks: usize,
-    pub weights: Address,
-    /// For each pair of rows: two scales, then two biases.
-    pub row_info: Address,
+/// Which experts stay in host memory.
+#[derive(Clone, Copy, Default)]
+pub struct Offload {
+    /// Those of so many first layers. An embedding that is not the head too stays with them.
+    pub layers: usize,
+    /// Whether they also get a packed copy there, which kernels can read.
+    pub is_pinned: bool,
 }
 
-impl DeviceMatrix {
-    /// Of one expert's weights.
-    pub fn bytes(&self) -> usize {
-        self.tiles() * self.chunks * self.codec.chunk_bytes()
-    }
-
-    pub fn tiles(&self) -> usize {
-        self.rows.div_ceil(TILE)
-    }
-}
-
-pub struct DeviceLayer {
-    pub attention_norm: Address,
-    /// Query, key and value rows, with rotary pairs adjacent. A change of type starts a new matrix.
-    pub qkv: Vec<DeviceMatrix>,
-    /// The gains of a query head and of a key head, in the rows' order; 0 if there are none.
-    pub head_norms: Address,
-    /// A student's layer has this instead.
-    pub mixer: Option<DeviceMixer>,
-    pub output: DeviceMatrix,
-    pub sinks: Address,
-    pub expert_norm: Address,
-    pub router: Option<DeviceMatrix>,
+/// A gated block, or one for each expert.
+pub struct FeedForward {
     /// Each gate row, then its up row.
     pub gate_up: DeviceMatrix,
     pub down: DeviceMatrix,
 }
 
+/// A dense block beside a layer's experts: a shared expert, or a dense branch.
+pub struct Side {
+    pub block: FeedForward,
+    /// A shared expert's row, in F32.
+    pub share: Address,
+    /// A dense branch's gains: for its input, the router's, its output and the experts'.
+    pub norms: Option<[Address; 4]>,
+}
+
+/// As [`ws_model::EmbeddingBlock`].
+pub struct EmbeddingBlock {
+    pub gate: DeviceMatrix,
+    pub down: DeviceMatrix,
+    pub norm: Address,
+}
+
+/// As [`ws_model::LayerEmbeddings`].
+pub struct LayerEmbeddings {
+    pub table: DeviceMatrix,
+    pub projection: DeviceMatrix,
+    pub norm: Address,
+}
+
+pub struct DeviceLayer {
+    pub attention_norm: Address,
+    /// The mixer's input projections, one after another.
+    pub inputs: Vec<DeviceMatrix>,
+    /// The gains of a query head and of a key head, in the rows' order.
+    pub head_norms: Address,
+    pub recurrent: Option<Vec<Address>>,
+    pub output: DeviceMatrix,
+    pub sinks: Address,
+    pub post_norms: [Address; 2],
+    pub expert_norm: Address,
+    pub router: Option<DeviceMatrix>,
+    /// None if only the CPU can run them.
+    pub experts: Option<FeedForward>,
+    pub is_offloaded: bool,
+    pub side: Option<Side>,
+    pub embedding_block: Option<EmbeddingBlock>,
+    pub scalar: Option<f32>,
+}
+
 /// Some consecutive layers, with the embedding if they are the first and the head if the last.
 pub struct DeviceModel {
     pub embedding: Option<DeviceMatrix>,
-    pub frequencies: Address,
+    pub layer_embeddings: Option<LayerEmbeddings>,
+    /// Indexed by [`CacheKind`].
+    pub frequencies: Vec<Address>,
+    /// The gains of a norm that has none.
+    pub ones: Address,
     pub layers: Vec<DeviceLayer>,
     pub output_norm: Address,
     pub head: Option<DeviceMatrix>,
 }
 
-/// Where a packed row comes from: a matrix, a row of it, and that row's bias.
-type RowSource<'a> = (&'a Matrix, usize, f32);
-
-fn row_of(linear: &Linear, row: usize) -> RowSource<'_> {
-    (&linear.weight, row, linear.bias.as_ref().map_or(0.0, |bias| bias[row]))
+fn dequantized(matrix: &Matrix) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.rows() * matrix.cols()];
+    let rows = values.chunks_exact_mut(matrix.cols()).enumerate();
+    rows.for_each(|(row, out)| matrix.dequantize_row(row, out));
+    values
 }
 
-fn codec_of(linear: &Linear) -> Codec {
-    Codec::of(linear.weight.dtype())
-}
-
-/// Packs and uploads `experts` matrices of `rows` rows, where `source(expert, row)` finds each row.
-fn upload<'a>(
+fn upload_inputs(
     arena: &mut Arena,
-    experts: usize,
-    rows: usize,
-    source: impl Fn(usize, usize) -> RowSource<'a> + Sync,
-) -> Result<DeviceMatrix> {
-    let first = source(0, 0).0;
-    // Rows of fused matrices share tiles. If their types differ, F16 holds them all.
-    let codec = Some(Codec::of(first.dtype()))
-        .filter(|&codec| (0..rows).all(|row| codec == Codec::of(source(0, row).0.dtype())))
-        .unwrap_or(Codec::F16);
-    let (tiles, chunks) = (rows.div_ceil(TILE), first.cols().div_ceil(CHUNK));
-    let (all_tiles, tile_bytes) = (experts * tiles, chunks * codec.chunk_bytes());
-    let (weights, row_info) =
-        (arena.zeroed(all_tiles * tile_bytes)?, arena.zeroed(all_tiles * TILE * 8)?);
-    let matrix = DeviceMatrix { codec, rows, chunks, weights, row_info };
-    if arena.is_dry_run() {
-        return Ok(matrix);
-    }
-
-    let batch = BATCH_BYTES.div_ceil(tile_bytes).min(all_tiles);
-    let mut packed = vec![0u8; batch * tile_bytes];
-    let mut info = vec![[0f32; 2 * TILE]; all_tiles];
-    for (number, info) in info.chunks_mut(batch).enumerate() {
-        let packed = &mut packed[..info.len() * tile_bytes];
-        packed.par_chunks_mut(tile_bytes).zip(info).enumerate().for_each_init(
-            || Packer::new(codec, first.cols()),
-            |packer, (index, (tile, info))| {
-                tile.fill(0);
-                let index = number * batch + index;
-                for (tile_row, row) in (index % tiles * TILE..rows).take(TILE).enumerate() {
-                    let (matrix, row, bias) = source(index / tiles, row);
-                    let at = tile_row / 2 * 4 + tile_row % 2;
-                    (info[at], info[at + 2]) = (packer.pack(matrix, row, tile, tile_row), bias);
-                }
-            },
-        );
-        arena.write(weights + (number * batch * tile_bytes) as u64, packed)?;
-    }
-    arena.write(row_info, &info)?;
-    Ok(matrix)
-}
-
-/// Cuts a matrix into `groups` of as many rows each.
-pub fn upload_groups(arena: &mut Arena, groups: usize, linear: &Linear) -> Result<DeviceMatrix> {
-    let rows = linear.weight.rows() / groups;
-    upload(arena, groups, rows, |group, row| row_of(linear, group * rows + row))
-}
-
-/// Stacks matrices that have the same inputs.
-fn upload_stack(arena: &mut Arena, linears: &[&Linear]) -> Result<DeviceMatrix> {
-    let rows =
-        linears.iter().flat_map(|linear| (0..linear.weight.rows()).map(|row| row_of(linear, row)));
-    let rows: Vec<_> = rows.collect();
-    upload(arena, 1, rows.len(), |_, row| rows[row])
-}
-
-/// The checkpoint's query or key row that the device keeps at `row`. Scores do not change if queries
-/// and keys are permuted alike, so the device keeps rotary pairs adjacent.
-fn stored_row(spec: &ModelSpec, row: usize) -> usize {
-    let (dim, pairs) = (row % spec.head_dim, spec.rope.frequencies.len());
-    if spec.rope.pairing == Pairing::Adjacent || dim >= 2 * pairs {
-        return row;
-    }
-    row - dim + dim / 2 + dim % 2 * pairs
-}
-
-fn upload_head_norms(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Address> {
-    let Some([query, key]) = &layer.head_norms else { return Ok(0) };
-    let stored = [query.as_slice(), key.as_slice()].concat();
-    let gains: Vec<f32> = (0..stored.len()).map(|row| stored[stored_row(spec, row)]).collect();
-    arena.copy_of(&gains)
-}
-
-fn upload_qkv(arena: &mut Arena, spec: &ModelSpec, mixer: &Mixer) -> Result<Vec<DeviceMatrix>> {
-    let Mixer::Attention(projections) = mixer else { return Ok(Vec::new()) };
-    let parts = [(&projections[0], true), (&projections[1], true), (&projections[2], false)];
-    let runs = parts.chunk_by(|a, b| codec_of(a.0) == codec_of(b.0));
-    runs.map(|run| {
-        let rows: Vec<_> = run
-            .iter()
-            .flat_map(|&(linear, reorder)| {
-                (0..linear.weight.rows()).map(move |row| {
-                    row_of(linear, if reorder { stored_row(spec, row) } else { row })
-                })
+    spec: &ModelSpec,
+    index: usize,
+    mixer: &Mixer,
+) -> Result<Vec<DeviceMatrix>> {
+    let linears = mixer.inputs();
+    let rows: Vec<_> = match mixer {
+        Mixer::Delta(_) | Mixer::Tpa(_) | Mixer::Kda(_) => (linears.into_iter())
+            .flat_map(|linear| (0..linear.weight.rows()).map(|row| Row::of(linear, row)))
+            .collect(),
+        _ => (heads::input_rows(spec, index).into_iter())
+            .map(|(target, row)| {
+                Row::of(linears[target as usize - LoraTarget::Query as usize], row)
             })
-            .collect();
-        upload(arena, 1, rows.len(), |_, row| rows[row])
-    })
-    .collect()
+            .collect(),
+    };
+    upload_stack(arena, &rows)
 }
 
-impl DeviceLayer {
-    fn upload(arena: &mut Arena, spec: &ModelSpec, layer: &Layer) -> Result<Self> {
-        let experts = &layer.experts;
+impl FeedForward {
+    /// `factors` multiply the experts' results, if there are any.
+    fn upload(arena: &mut Arena, experts: &[Expert], factors: &[f32]) -> Result<Self> {
+        let (hidden, inner) = (experts[0].down.weight.rows(), experts[0].down.weight.cols());
         Ok(Self {
-            attention_norm: arena.copy_of(&layer.attention_norm)?,
-            qkv: upload_qkv(arena, spec, &layer.mixer)?,
-            head_norms: upload_head_norms(arena, spec, layer)?,
-            mixer: DeviceMixer::upload(arena, &layer.mixer)?,
-            output: upload_groups(arena, 1, &layer.output)?,
-            sinks: layer.sinks.as_ref().map_or(Ok(0), |sinks| arena.copy_of(sinks))?,
-            expert_norm: arena.copy_of(&layer.expert_norm)?,
-            router: layer
-                .router
-                .as_ref()
-                .map(|router| upload_groups(arena, 1, router))
-                .transpose()?,
-            gate_up: upload(arena, experts.len(), 2 * spec.intermediate_size, |expert, row| {
-                let expert = &experts[expert];
-                row_of(if row % 2 == 0 { &expert.gate } else { &expert.up }, row / 2)
+            gate_up: upload(arena, experts.len(), 2 * inner, |expert, row| {
+                let Expert { gate, up, .. } = &experts[expert];
+                Row::of(if row % 2 == 0 { gate } else { up }, row / 2)
             })?,
-            down: upload(arena, experts.len(), spec.hidden_size, |expert, row| {
-                row_of(&experts[expert].down, row)
+            down: upload(arena, experts.len(), hidden, |expert, row| Row {
+                factor: factors.get(expert).copied().unwrap_or(1.0),
+                ..Row::of(&experts[expert].down, row)
             })?,
         })
     }
 }
 
-/// Refuses arithmetic that the kernels lack, and sizes that they cannot be compiled for.
-pub fn check_shape(spec: &ModelSpec) -> Result<()> {
-    if let Some(feature) = spec.cpu_only_feature() {
-        return Err(BackendError::Unsupported(format!(
-            "the CUDA backend cannot run a model with {feature}"
-        )));
+impl Side {
+    fn upload(arena: &mut Arena, layer: &Layer) -> Result<Option<Self>> {
+        let (expert, share, norms) = match (&layer.shared_expert, &layer.dense_branch) {
+            (Some(shared), _) => {
+                (&shared.expert, arena.copy_of(&dequantized(&shared.share.weight))?, None)
+            }
+            (None, Some(branch)) => {
+                let [dense, routed] = &branch.post_norms;
+                let [own, router, dense, routed] =
+                    [&branch.norm, &branch.router_norm, dense, routed].map(|it| arena.copy_of(it));
+                (&branch.expert, 0, Some([own?, router?, dense?, routed?]))
+            }
+            (None, None) => return Ok(None),
+        };
+        let block = FeedForward::upload(arena, std::slice::from_ref(expert), &[])?;
+        Ok(Some(Self { block, share, norms }))
     }
-    let supported = spec.head_dim.is_multiple_of(32)
-        && spec.head_dim <= 128
-        && spec.hidden_size.is_multiple_of(4)
-        && spec.active_experts <= 32;
-    if supported {
-        return Ok(());
+}
+
+impl DeviceLayer {
+    fn upload(
+        arena: &mut Arena,
+        weights: &Weights,
+        index: usize,
+        offload: Offload,
+    ) -> Result<Self> {
+        let (spec, layer) = (&weights.spec, &weights.layers[index]);
+        let is_offloaded = index < offload.layers;
+        let head_norms = layer.head_norms.as_ref().map(|gains| {
+            let stored = gains.concat();
+            Vec::from_iter((0..stored.len()).map(|row| stored[heads::stored_row(spec, index, row)]))
+        });
+        let mut copy = |values: Option<&Vec<f32>>| values.map_or(Ok(0), |it| arena.copy_of(it));
+        let (head_norms, sinks) = (copy(head_norms.as_ref())?, copy(layer.sinks.as_ref())?);
+        let [first, second] =
+            [0, 1].map(|half| copy(layer.post_norms.as_ref().map(|it| &it[half])));
+        let factors = layer.dense_branch.as_ref().map_or(&[][..], |own| &own.expert_scales);
+        let experts = (!is_offloaded || offload.is_pinned).then(|| {
+            arena.placing(is_offloaded, |arena| FeedForward::upload(arena, &layer.experts, factors))
+        });
+        let embedding_block = layer.embedding_block.as_ref().map(|block| -> Result<_> {
+            Ok(EmbeddingBlock {
+                gate: upload_groups(arena, 1, &block.gate)?,
+                down: upload_groups(arena, 1, &block.down)?,
+                norm: arena.copy_of(&block.norm)?,
+            })
+        });
+        let recurrent = recurrence(spec).map(|sizes| recurrent::upload(arena, sizes, &layer.mixer));
+        Ok(Self {
+            attention_norm: arena.copy_of(&layer.attention_norm)?,
+            inputs: upload_inputs(arena, spec, index, &layer.mixer)?,
+            head_norms,
+            recurrent: recurrent.transpose()?.flatten(),
+            output: upload_groups(arena, 1, &layer.output)?,
+            sinks,
+            post_norms: [first?, second?],
+            expert_norm: arena.copy_of(&layer.expert_norm)?,
+            router: layer.router.as_ref().map(|it| upload_groups(arena, 1, it)).transpose()?,
+            experts: experts.transpose()?,
+            is_offloaded,
+            side: Side::upload(arena, layer)?,
+            embedding_block: embedding_block.transpose()?,
+            scalar: layer.scalar,
+        })
     }
-    Err(BackendError::Unsupported(format!(
-        "the CUDA backend expects heads of 32, 64, 96 or 128, a width divisible by 4 and at most 32 active experts, found {}, {} and {}",
-        spec.head_dim, spec.hidden_size, spec.active_experts
-    )))
 }
 
 impl DeviceModel {
-    pub fn upload(arena: &mut Arena, weights: &Weights, layers: Range<usize>) -> Result<Self> {
-        let spec = &weights.spec;
-        let mut upload_matrix =
-            |matrix: &Matrix| upload(arena, 1, matrix.rows(), |_, row| (matrix, row, 0.0));
-        let embedding =
-            (layers.start == 0).then(|| upload_matrix(&weights.embedding)).transpose()?;
+    pub fn upload(
+        arena: &mut Arena,
+        weights: &Weights,
+        layers: Range<usize>,
+        offload: Offload,
+    ) -> Result<Self> {
+        let (spec, is_on_host) = (&weights.spec, offload.layers > 0 && weights.head.is_some());
+        let embedding = (layers.start == 0)
+            .then(|| arena.placing(is_on_host, |arena| upload_plain(arena, &weights.embedding)))
+            .transpose()?;
         let head = match (&weights.head, embedding) {
             _ if layers.end < weights.layers.len() => None,
             (None, Some(tied)) => Some(tied),
-            (head, _) => Some(upload_matrix(head.as_ref().unwrap_or(&weights.embedding))?),
+            (head, _) => Some(upload_plain(arena, head.as_ref().unwrap_or(&weights.embedding))?),
         };
-        // Pairs beyond the rotary ones turn by an angle of 0.
-        let mut frequencies = spec.rope.frequencies.clone();
-        frequencies.resize(spec.head_dim / 2, 0.0);
+        let layer_embeddings = weights.layer_embeddings.as_ref().map(|own| -> Result<_> {
+            Ok(LayerEmbeddings {
+                table: upload_plain(arena, &own.table)?,
+                projection: upload_groups(arena, 1, &own.projection)?,
+                norm: arena.copy_of(&own.norm)?,
+            })
+        });
+        let frequencies = CacheKind::ALL.map(|kind| {
+            // Pairs beyond the rotary ones turn by an angle of 0.
+            let mut frequencies = spec.rope_of(kind).frequencies.clone();
+            frequencies.resize(spec.heads_of(kind).head_dim / 2, 0.0);
+            arena.copy_of(&frequencies)
+        });
         Ok(Self {
             embedding,
+            layer_embeddings: layer_embeddings.transpose()?,
             head,
-            frequencies: arena.copy_of(&frequencies)?,
-            layers: weights.layers[layers]
-                .iter()
-                .map(|layer| DeviceLayer::upload(arena, spec, layer))
+            frequencies: frequencies.into_iter().collect::<Result<_>>()?,
+            ones: arena.copy_of(&vec![1f32; spec.hidden_size])?,
+            layers: layers
+                .map(|index| DeviceLayer::upload(arena, weights, index, offload))
                 .collect::<Result<_>>()?,
             output_norm: arena.copy_of(&weights.output_norm)?,
         })

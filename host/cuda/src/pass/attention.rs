@@ -2,6 +2,7 @@
 
 use super::{Pass, Planner, pair};
 use crate::batch::{PREFILL_QUERY_TILES, PREFILL_SPAN_QUERIES};
+use crate::sizes::{Heads, span_group};
 use crate::source::{File, Kernel};
 
 /// Up to this many (span, KV head) units, a step is too small to fill the chip unless each warp
@@ -25,10 +26,13 @@ impl Pass<'_> {
         let Planner { info, chip, model, buffers, .. } = self.planner;
         let (cache, sinks) = (self.planner.cache(layer), model.layers[self.layer].sinks);
         let spec = &info.spec;
+        let heads = Heads::of(spec, spec.layers[layer]);
+        let (group, slice_dim) = (spec.heads / heads.kv_heads, heads.slice_dim());
         let (windowed, window) = self.planner.window(layer);
         let lists = self.layout.lists;
         let args = |spans, pages_per_split| {
-            let inputs = [spans, lists, buffers.queries, cache.pages, cache.biases, sinks];
+            let inputs =
+                [spans, lists, buffers.queries, cache.pages, cache.biases, sinks, buffers.mixed];
             let outputs = [buffers.attended, buffers.attention_partials, buffers.finished];
             [&inputs[..], &outputs, &[pair(layer, windowed.into()), pair(window, pages_per_split)]]
                 .concat()
@@ -37,7 +41,7 @@ impl Pass<'_> {
         if self.shape.decode_spans > 0 {
             let stage = if windowed { "decode_window" } else { "decode_attention" };
             let (spans, pages) = (self.shape.decode_spans, window / 32 + 1);
-            let units = spans.next_power_of_two() * spec.kv_heads;
+            let units = spans.next_power_of_two() * heads.blocks();
             let (thin, crowded) = (units <= THIN_UNITS, units > CROWDED_UNITS);
             // A deterministic step divides a sequence's pages as if it were alone.
             let alone = self.is_deterministic();
@@ -52,9 +56,10 @@ impl Pass<'_> {
             let (splits, in_turn) = (splits.min(pages.div_ceil(pages_per_split)), alone && !thin);
             let merged_later =
                 self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());
-            let halves = if spec.heads / spec.kv_heads > 8 { 2 } else { 1 };
+            let halves = if group > 8 { 2 } else { 1 };
 
             let shared = [("SPLITS", splits), ("QUERY_TILES", 1), ("USED_HALVES", halves)];
+            let shared = [&shared[..], &heads.defines()].concat();
             let own = [
                 ("WARPS", warps),
                 ("MERGED_LATER", merged_later),
@@ -63,27 +68,29 @@ impl Pass<'_> {
             ];
             let defines = [&shared[..], &own].concat();
             let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps, &defines);
-            let folded = if in_turn { 2 * spec.head_dim } else { 0 };
-            kernel.shared_bytes = 8 * halves * (warps * (spec.head_dim + 2) + folded) * 4;
+            let folded = if in_turn { 2 * slice_dim } else { 0 };
+            kernel.shared_bytes = 8 * halves * (warps * (slice_dim + 2) + folded) * 4;
             let args = args(self.layout.decode_spans, pages_per_split);
-            let grid = [spec.kv_heads, spans, if in_turn { 1 } else { splits }];
+            let grid = [heads.blocks(), spans, if in_turn { 1 } else { splits }];
             self.push(stage, kernel, grid, args.clone());
             if merged_later > 0 {
-                let kernel = Kernel::new(File::AttentionMerge, spec.head_dim / 2, &shared);
-                self.push("merge", kernel, [spec.kv_heads, spans, 8 * halves], args);
+                let kernel = Kernel::new(File::AttentionMerge, slice_dim / 2, &shared);
+                self.push("merge", kernel, [heads.blocks(), spans, 8 * halves], args);
             }
         }
         if self.shape.prefill_spans > 0 {
             let stage = if windowed { "prefill_window" } else { "prefill_attention" };
-            // Wider heads leave registers for only one tile of queries.
+            // Wider heads and factors leave registers for only one tile of queries.
             let tiles = self.tuned(
                 stage,
                 "query_tiles",
-                if spec.head_dim > 64 { 1 } else { PREFILL_QUERY_TILES },
+                if heads.head_dim > 64 || spec.student.is_some() { 1 } else { PREFILL_QUERY_TILES },
             );
-            let warps = PREFILL_SPAN_QUERIES / 16 / tiles;
+            let queries = (PREFILL_SPAN_QUERIES * group).div_ceil(span_group(spec));
+            let warps = queries.div_ceil(16 * tiles);
             let defines = [("WARPS", warps), ("QUERY_TILES", tiles), ("USED_HALVES", 2)];
-            let grid = [spec.kv_heads, self.shape.prefill_spans, 1];
+            let defines = [&defines[..], &heads.defines()].concat();
+            let grid = [heads.blocks(), self.shape.prefill_spans, 1];
             let kernel = Kernel::new(File::AttentionPrefill, 32 * warps, &defines);
             self.push(stage, kernel, grid, args(self.layout.prefill_spans, 0));
         }

@@ -4,7 +4,8 @@ use ws_core::ModelSpec;
 
 use super::matmul::Role;
 use super::{Pass, Planner, pair};
-use crate::model::DeviceLayer;
+use crate::loras::Site;
+use crate::model::{DeviceLayer, FeedForward, Side};
 use crate::pack::CHUNK;
 use crate::source::{File, Kernel};
 
@@ -12,6 +13,9 @@ use crate::source::{File, Kernel};
 const ROW_INFO_BYTES: usize = 128;
 /// The most experts that a step's tokens choose in all: one for each lane of a warp.
 const MAX_CHOICES: usize = 32;
+
+/// Past this many tokens, reading offloaded experts over the bus beats running them on the CPU.
+const STREAMED_TOKENS: usize = 128;
 
 /// The size of `Exchange` in `experts.cu`.
 pub fn exchange_bytes(spec: &ModelSpec) -> usize {
@@ -26,19 +30,60 @@ pub fn expert_segments(spec: &ModelSpec) -> usize {
 }
 
 impl Pass<'_> {
-    /// Plans the block, and returns how many partial outputs it leaves for each token.
-    pub(super) fn experts(&mut self, layer: &DeviceLayer) -> usize {
+    /// Adds the mixer's `parts`, runs any hook and the block, and returns the parts that it leaves.
+    pub(super) fn feed_forward(
+        &mut self,
+        index: usize,
+        layer: &DeviceLayer,
+        parts: usize,
+    ) -> usize {
+        let hooked = &self.planner.info.options.hooked_layers;
+        let hook = hooked.iter().position(|&hooked| hooked == index);
+        let router = layer.router.as_ref();
+        match &layer.side {
+            Some(Side { block, norms: Some([own, of_router, ..]), .. }) => {
+                self.expert_norm(*own, parts, hook, None);
+                self.side(block, true);
+                self.expert_norm(*of_router, 0, None, router);
+                self.expert_norm(layer.expert_norm, 0, None, None);
+            }
+            _ => self.expert_norm(layer.expert_norm, parts, hook, router),
+        }
+        let parts = self.experts(index, layer);
+        if let Some(Side { block, norms: None, .. }) = &layer.side {
+            self.side(block, false);
+        }
+        self.join(parts, layer.side.as_ref(), layer.post_norms[1]);
+        parts
+    }
+
+    fn side(&mut self, block: &FeedForward, takes_loras: bool) {
+        let Planner { info, buffers, .. } = self.planner;
+        let (input, output, stride) =
+            (buffers.side_activations, buffers.side, info.spec.hidden_size);
+        self.adapted(takes_loras.then_some(Site::GateUp), &[block.gate_up], |_| Role::SideGateUp);
+        let down = Role::Stored { stage: "side_down", input, output, stride };
+        self.adapted(takes_loras.then_some(Site::Down), &[block.down], |_| down);
+    }
+
+    fn experts(&mut self, index: usize, layer: &DeviceLayer) -> usize {
         let Planner { info, chip, buffers, .. } = self.planner;
-        let Some(kernel) = self.fused_experts(layer) else {
+        let is_for_gpu = !layer.is_offloaded || self.shape.tokens > STREAMED_TOKENS;
+        let Some(block) = layer.experts.as_ref().filter(|_| is_for_gpu) else {
+            self.plan.host_layers.push((index, self.plan.launches.len()));
+            return 1;
+        };
+        let is_dense = layer.router.is_none();
+        let Some(kernel) = self.fused_experts(block).filter(|_| !is_dense) else {
             self.route();
-            self.matmul(Role::GateUp, &layer.gate_up);
-            return self.matmul(Role::Down, &layer.down);
+            self.adapted(is_dense.then_some(Site::GateUp), &[block.gate_up], |_| Role::GateUp);
+            return self.adapted(is_dense.then_some(Site::Down), &[block.down], |_| Role::Down);
         };
         let args = vec![
-            layer.gate_up.weights,
-            layer.gate_up.row_info,
-            layer.down.weights,
-            layer.down.row_info,
+            block.gate_up.weights,
+            block.gate_up.row_info,
+            block.down.weights,
+            block.down.row_info,
             self.layout.tokens,
             buffers.router_logits,
             buffers.normed,
@@ -52,16 +97,15 @@ impl Pass<'_> {
     }
 
     /// The fused MoE kernel, if this step and layer suit it.
-    fn fused_experts(&self, layer: &DeviceLayer) -> Option<Kernel> {
+    fn fused_experts(&self, block: &FeedForward) -> Option<Kernel> {
         let Planner { info, chip, .. } = self.planner;
-        let (spec, DeviceLayer { gate_up, down, .. }) = (&info.spec, layer);
+        let (spec, FeedForward { gate_up, down }) = (&info.spec, block);
         let columns = self.shape.tokens.next_power_of_two();
         let (most, warps) = (gate_up.chunks.max(down.chunks), expert_segments(spec));
         let stage_bytes = ROW_INFO_BYTES + (most * down.codec.chunk_bytes()).next_multiple_of(128);
         let stages =
             ((chip.shared_bytes - 2048) / stage_bytes).min(self.tuned("experts", "stages", 7));
         let suits = chip.hopper
-            && layer.router.is_some()
             && gate_up.codec == down.codec
             && columns <= 8
             && columns * spec.active_experts <= MAX_CHOICES

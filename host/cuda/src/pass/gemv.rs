@@ -61,7 +61,7 @@ impl Pass<'_> {
         // Small blocks would start while the fused MoE kernel is still running, and their early
         // loads or prefetches would slow it down.
         let follows_experts = self.planner.chip.hopper
-            && matches!(role, Role::Qkv { .. })
+            && matches!(role, Role::Inputs { .. })
             && items.columns == 1
             && tiles > multiprocessors;
         let (row_warps, input_warps, in_flight_bytes) = match (small, items.columns) {

@@ -1,47 +1,40 @@
-//! Launches that make a layer's queries, keys and values.
+//! Launches that turn input projections into queries, keys and values.
 
-use ws_core::ModelSpec;
-
-use super::{Pass, Planner, Role, pair};
+use super::{Pass, Planner, pair};
 use crate::model::DeviceLayer;
+use crate::sizes::{Heads, mixed_floats};
 use crate::source::{File, Kernel};
 
 const WARPS: usize = 4;
 
-/// The F32 numbers for each token that the projections leave for `heads.cu`; 0 if their own
-/// epilogue can finish the heads.
-pub fn staged_floats(spec: &ModelSpec) -> usize {
-    let is_staged = spec.head_norms || spec.query_growth.is_some();
-    if is_staged { (spec.heads + 2 * spec.kv_heads) * spec.head_dim } else { 0 }
-}
-
 impl Pass<'_> {
-    /// From the normed residual to the queries and the cache.
+    /// Writes the queries and the cache, unless the projections' epilogue has.
     pub(super) fn heads(&mut self, index: usize, layer: &DeviceLayer) {
-        let mut first_row = 0;
-        for matrix in &layer.qkv {
-            self.matmul(Role::Qkv { layer: index, first_row }, matrix);
-            first_row += matrix.rows;
+        let Planner { info, buffers, clamps, .. } = self.planner;
+        let (spec, tokens) = (&info.spec, self.shape.tokens);
+        let (own, windowed) = (Heads::of(spec, spec.layers[index]), self.planner.window(index).0);
+        let (rotations, pages) = (self.planner.rotations(index), self.planner.cache(index).pages);
+        let targets = [rotations, buffers.queries, pages, *clamps];
+        if spec.student.is_some() {
+            let args = [&[self.layout.tokens, buffers.mixed], &targets[..], &[windowed.into()]];
+            let blocks = if tokens > 64 { 1 } else { (spec.heads * own.head_dim).div_ceil(512) };
+            return self.push(
+                "tpa",
+                Kernel::new(File::Tpa, 256, &[]),
+                [tokens, blocks, 1],
+                args.concat(),
+            );
         }
-        let Planner { info, buffers, .. } = self.planner;
-        let spec = &info.spec;
-        let heads = staged_floats(spec) / spec.head_dim;
-        if heads == 0 {
+        if mixed_floats(spec) == 0 {
             return;
         }
-        let growth = spec.query_growth;
-        let args = vec![
-            self.layout.tokens,
-            buffers.mixed,
-            layer.head_norms,
-            buffers.rotations,
-            buffers.queries,
-            self.planner.cache(index).pages,
-            self.planner.clamps,
-            pair(self.planner.window(index).0.into(), 0),
-            growth.map_or(0, |growth| pair(growth.beta.to_bits() as usize, growth.period)),
-        ];
-        let kernel = Kernel::new(File::Heads, 32 * WARPS, &[("WARPS", WARPS)]);
-        self.push("heads", kernel, [self.shape.tokens, heads.div_ceil(WARPS), 1], args);
+        let heads = spec.heads + if spec.shares_kv(index) { 0 } else { 2 * own.kv_heads };
+        let gates = if spec.attention_gate { spec.heads * own.head_dim } else { 0 };
+        let growth = spec.query_growth.map_or(0, |it| pair(it.beta.to_bits() as usize, it.period));
+        let inputs = [self.layout.tokens, buffers.mixed + 4 * gates as u64, layer.head_norms];
+        let args = [&inputs[..], &targets, &[pair(windowed.into(), heads), growth]].concat();
+        let defines = [("WARPS", WARPS), ("VALUE_NORM", spec.value_norm.into())];
+        let kernel = Kernel::new(File::Heads, 32 * WARPS, &[&defines[..], &own.defines()].concat());
+        self.push("heads", kernel, [tokens, heads.div_ceil(WARPS), 1], args);
     }
 }

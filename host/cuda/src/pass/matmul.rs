@@ -1,11 +1,11 @@
 //! Launches of the matrix products.
 
 use super::experts::expert_segments;
-use super::heads::staged_floats;
 use super::{Pass, Planner, pair};
 use crate::driver::Address;
 use crate::model::DeviceMatrix;
 use crate::pack::CHUNK;
+use crate::sizes::{attended_width, expert_width, mixed_floats, side_width};
 use crate::source::{File, Kernel, output_stride};
 
 /// The most blocks that share one tile's inputs.
@@ -14,16 +14,24 @@ pub const MAX_INPUT_SPLITS: usize = 4;
 /// What a product is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    Qkv {
+    /// Some of a mixer's input projections.
+    Inputs {
         layer: usize,
         first_row: usize,
     },
-    /// A student's input projections, stored as F32 rows.
-    Mixer,
     Output,
     Router,
     GateUp,
     Down,
+    /// The gate and up projections of a dense block beside the experts.
+    SideGateUp,
+    /// Any other product with a column for each token, stored as F32 rows.
+    Stored {
+        stage: &'static str,
+        input: Address,
+        output: Address,
+        stride: usize,
+    },
     Head,
     Workspace(Product),
 }
@@ -43,8 +51,9 @@ pub struct Product {
 impl Role {
     pub(super) fn stage(self) -> &'static str {
         match self {
-            Self::Qkv { .. } => "qkv",
-            Self::Mixer => "mixer",
+            Self::Inputs { .. } => "qkv",
+            Self::SideGateUp => "side_gate_up",
+            Self::Stored { stage, .. } => stage,
             Self::Output => "output",
             Self::Router => "router",
             Self::GateUp => "gate_up",
@@ -62,6 +71,22 @@ pub(super) enum Routing {
     Listed = 1,
     Single = 2,
     Groups = 3,
+}
+
+#[derive(Clone, Copy)]
+enum Epilogue {
+    Store = 0,
+    Qkv = 1,
+    Glu = 2,
+    Capped = 3,
+}
+
+/// What a product reads, and how it writes.
+pub(super) struct Operands {
+    pub input: Address,
+    output: Address,
+    epilogue: Epilogue,
+    stride: usize,
 }
 
 /// How a product's columns are shared out among blocks.
@@ -116,8 +141,8 @@ impl Pass<'_> {
         let Planner { info, chip, .. } = self.planner;
         let (spec, (tokens, class)) = (&info.spec, self.columns(role));
         // The GEMV kernel keeps whole columns in shared memory.
-        let widest =
-            spec.hidden_size.max(spec.intermediate_size).max(spec.heads * spec.head_dim).max(1024);
+        let widths = [attended_width(spec), expert_width(spec), side_width(spec), 1024];
+        let widest = widths.into_iter().fold(spec.hidden_size, usize::max);
         let gemv_max = (chip.shared_bytes * 3 / 4 / (2 * widest + 256)).clamp(1, 8);
         // A deterministic GEMM holds two sets of sums.
         let gemm_max = if self.is_deterministic() { 64 } else { 128 };
@@ -163,30 +188,55 @@ impl Pass<'_> {
         Items { routing: Routing::Listed, columns, count: bound(tokens), expected: bound(class) }
     }
 
+    pub(super) fn operands(&self, role: Role, matrix: &DeviceMatrix) -> Operands {
+        let Planner { info, buffers, .. } = self.planner;
+        let (spec, normed) = (&info.spec, buffers.normed);
+        let stored =
+            |input, output, stride| Operands { input, output, epilogue: Epilogue::Store, stride };
+        let gated = |output| Operands {
+            epilogue: Epilogue::Glu,
+            ..stored(normed, output, (matrix.rows / 2).next_multiple_of(CHUNK))
+        };
+        match role {
+            Role::Inputs { first_row, .. } if mixed_floats(spec) > 0 => {
+                stored(normed, buffers.mixed + (first_row * 4) as u64, mixed_floats(spec))
+            }
+            Role::Inputs { .. } => {
+                Operands { epilogue: Epilogue::Qkv, ..stored(normed, buffers.queries, 0) }
+            }
+            Role::Output => stored(buffers.attended, buffers.parts, spec.hidden_size),
+            Role::Router => stored(normed, buffers.router_logits, output_stride(spec.experts)),
+            Role::GateUp => gated(buffers.activations),
+            Role::SideGateUp => gated(buffers.side_activations),
+            Role::Down => stored(buffers.activations, buffers.parts, spec.hidden_size),
+            Role::Head => Operands {
+                epilogue: spec.logit_cap.map_or(Epilogue::Store, |_| Epilogue::Capped),
+                ..stored(normed, self.logits, output_stride(spec.vocab_size))
+            },
+            Role::Stored { input, output, stride, .. }
+            | Role::Workspace(Product { input, output, stride, .. }) => {
+                stored(input, output, stride)
+            }
+        }
+    }
+
     /// Plans a product, and returns how many partial outputs it leaves for each token.
     pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
+        self.matmul_adding(role, matrix, [0; 2])
+    }
+
+    /// The same, with the address and stride of what LoRAs add.
+    pub(super) fn matmul_adding(
+        &mut self,
+        role: Role,
+        matrix: &DeviceMatrix,
+        addend: [u64; 2],
+    ) -> usize {
         let Planner { info, buffers, .. } = self.planner;
-        let spec = &info.spec;
-        let (input, output, epilogue, stride) = match role {
-            Role::Qkv { first_row, .. } if staged_floats(spec) > 0 => {
-                (buffers.normed, buffers.mixed + (first_row * 4) as u64, 0, staged_floats(spec))
-            }
-            Role::Qkv { .. } => (buffers.normed, buffers.queries, 1, 0),
-            Role::Mixer => (buffers.normed, buffers.mixed, 0, output_stride(matrix.rows)),
-            Role::Output => (buffers.attended, buffers.parts, 0, spec.hidden_size),
-            Role::Router => (buffers.normed, buffers.router_logits, 0, output_stride(spec.experts)),
-            Role::GateUp => (
-                buffers.normed,
-                buffers.activations,
-                2,
-                spec.intermediate_size.next_multiple_of(CHUNK),
-            ),
-            Role::Down => (buffers.activations, buffers.parts, 0, spec.hidden_size),
-            Role::Head => (buffers.normed, self.logits, 0, output_stride(spec.vocab_size)),
-            Role::Workspace(product) => (product.input, product.output, 0, product.stride),
-        };
+        let (spec, Operands { input, output, epilogue, stride }) =
+            (&info.spec, self.operands(role, matrix));
         let (cache, windowed, first_row) = match role {
-            Role::Qkv { layer, first_row } => {
+            Role::Inputs { layer, first_row } => {
                 (self.planner.cache(layer).pages, self.planner.window(layer).0, first_row)
             }
             _ => (0, false, 0),
@@ -205,7 +255,7 @@ impl Pass<'_> {
             ("PAIRS", matrix.rows.div_ceil(2)),
             ("FIRST_PAIR", first_row / 2),
             ("ROUTING", items.routing as usize),
-            ("EPILOGUE", epilogue),
+            ("EPILOGUE", epilogue as usize),
             ("OUTPUT_STRIDE", stride),
             ("COLUMNS", items.columns),
             ("SPLITS", grid[2]),
@@ -216,9 +266,10 @@ impl Pass<'_> {
         let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
         let routes = [buffers.items, buffers.assignments, buffers.router_logits];
-        let attention =
-            [self.layout.tokens, buffers.rotations, cache, pair(tokens, windowed.into())];
-        let args = [&operands[..], &routes, &attention, &[self.planner.clamps], &upcoming].concat();
+        let rotations = buffers.rotations[usize::from(windowed)];
+        let attention = [self.layout.tokens, rotations, cache, pair(tokens, windowed.into())];
+        let clamps = [self.planner.clamps];
+        let args = [&operands[..], &routes, &attention, &clamps, &addend, &upcoming].concat();
         self.push(role.stage(), kernel, grid, args);
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
@@ -227,7 +278,7 @@ impl Pass<'_> {
     pub(super) fn fixed_order(&self, role: Role, matrix: &DeviceMatrix) -> Option<Order> {
         let (spec, is_routed) = (&self.planner.info.spec, self.is_routed(role));
         // These have too few tiles to fill the chip, unless two sets of warps share each.
-        let is_short = matches!(role, Role::Qkv { .. } | Role::Mixer | Role::Output | Role::Down);
+        let is_short = matches!(role, Role::Inputs { .. } | Role::Output | Role::Down);
         let groups = if is_short && !is_routed && matrix.chunks > 1 { 2 } else { 1 };
         let segments = match is_routed {
             true => expert_segments(spec),
@@ -246,8 +297,10 @@ impl Pass<'_> {
         let model = &self.planner.model;
         let matrix = match model.layers.get(self.layer + 1) {
             _ if role != Role::Output => None,
-            _ if !self.is_routed(Role::GateUp) => Some(&model.layers[self.layer].gate_up),
-            Some(next) => next.qkv.first(),
+            _ if !self.is_routed(Role::GateUp) => {
+                model.layers[self.layer].experts.as_ref().map(|own| &own.gate_up)
+            }
+            Some(next) => next.inputs.first(),
             None => model.head.as_ref(),
         };
         matrix.map_or([0; 2], |matrix| {

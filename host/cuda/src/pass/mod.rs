@@ -2,13 +2,15 @@
 
 mod attention;
 mod buffers;
+mod embed;
 mod experts;
 mod gemm;
 mod gemv;
 mod heads;
+mod lora;
 mod matmul;
 mod norm;
-mod student;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 mod workspace;
@@ -25,8 +27,10 @@ use self::norm::OUTPUT_NORM;
 use crate::arena::Arena;
 use crate::batch::{Layout, Shape};
 use crate::driver::{Address, Result};
-use crate::model::DeviceModel;
+use crate::loras::Site;
+use crate::model::{DeviceLayer, DeviceModel, Offload};
 use crate::pages::{LayerCache, PageRef, Pool};
+use crate::sizes::recurrence;
 use crate::source::{Chip, File, Kernel, Launch, SEGMENT_TOKENS, pair};
 use crate::workspace::DeviceWorkspace;
 use crate::{encoders, taps};
@@ -45,6 +49,14 @@ pub fn metadata_bytes(info: &BackendInfo) -> usize {
     let virtual_words = 7 * (info.options.max_outputs() * info.pools.full).min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
         + (info.options.max_outputs() * words_per_seq + virtual_words) * 4
+}
+
+/// A step's work.
+#[derive(Default)]
+pub struct Plan {
+    pub launches: Vec<Launch>,
+    /// Each layer whose experts the CPU runs, after so many launches.
+    pub host_layers: Vec<(usize, usize)>,
 }
 
 /// Everything that one device's launches refer to.
@@ -66,6 +78,8 @@ pub struct Planner {
     pub sampled: Address,
     pub workspace_out: Address,
     pub clamps: Address,
+    /// Where the LoRA kernels work, once a step has had a LoRA.
+    pub lora_scratch: [Address; 2],
     /// Whether probes, slots and projections are left to the host.
     pub on_host: bool,
     pub overrides: Overrides,
@@ -79,8 +93,9 @@ impl Planner {
         info: &BackendInfo,
         chip: Chip,
         layers: Range<usize>,
+        offload: Offload,
     ) -> Result<Self> {
-        let model = DeviceModel::upload(arena, weights, layers.clone())?;
+        let model = DeviceModel::upload(arena, weights, layers.clone(), offload)?;
         let own = info.spec.with_layers(layers.clone());
         let pools = Pool::allocate(arena, &own, info.pools)?;
         let caches: Vec<_> = own
@@ -108,6 +123,7 @@ impl Planner {
             sampled: 0,
             workspace_out: 0,
             clamps: 0,
+            lora_scratch: [0; 2],
             on_host: false,
             overrides: Overrides::new(),
         })
@@ -115,6 +131,10 @@ impl Planner {
 
     fn cache(&self, layer: usize) -> LayerCache {
         self.caches[layer - self.layers.start]
+    }
+
+    fn rotations(&self, layer: usize) -> Address {
+        self.buffers.rotations[usize::from(self.window(layer).0)]
     }
 
     /// Whether a layer has a sliding window, and how many tokens its kernels may look back.
@@ -131,14 +151,15 @@ impl Planner {
             layer: 0,
             residual: self.buffers.residual,
             logits: self.buffers.logits,
-            launches: Vec::new(),
+            scale: None,
+            plan: Plan::default(),
         }
     }
 
-    pub fn plan(&self, shape: Shape) -> Vec<Launch> {
+    pub fn plan(&self, shape: Shape) -> Plan {
         let mut pass = self.pass(shape);
         pass.forward();
-        pass.launches
+        pass.plan
     }
 
     /// The final norm and the head, from the first rows of `residual` into `tempered`. After a forward
@@ -150,7 +171,7 @@ impl Planner {
             pass.norm("lens", self.model.output_norm, 0);
             pass.matmul(Role::Head, head);
         }
-        pass.launches
+        pass.plan.launches
     }
 
     /// Shapes that between them use every kernel. Choices depend on sizes only through the next
@@ -160,6 +181,7 @@ impl Planner {
         let sizes = (0..=largest.tokens.next_power_of_two().ilog2()).map(|power| 1 << power);
         let shape = |size: usize| Shape {
             tokens: size.min(largest.tokens),
+            seqs: size.min(largest.seqs),
             decode_spans: size.min(largest.decode_spans),
             prefill_spans: usize::from(size > 1 && !self.info.options.deterministic),
             outputs: size.min(largest.outputs),
@@ -169,6 +191,7 @@ impl Planner {
         sizes
             .map(shape)
             .flat_map(|shape| [shape, Shape { workspace: largest.workspace, ..shape }])
+            .flat_map(|shape| [shape, Shape { taps: false, ..shape }])
             .collect()
     }
 
@@ -210,6 +233,13 @@ impl Planner {
     }
 }
 
+/// The numbers are those of `taps.cu`.
+enum Sites {
+    Product = 1,
+    Residual = 2,
+    Both = 3,
+}
+
 struct Pass<'a> {
     planner: &'a Planner,
     shape: Shape,
@@ -220,12 +250,14 @@ struct Pass<'a> {
     residual: Address,
     /// Where the head writes.
     logits: Address,
-    launches: Vec<Launch>,
+    /// What the next norm must multiply the residual by.
+    scale: Option<f32>,
+    plan: Plan,
 }
 
 impl Pass<'_> {
     fn forward(&mut self) {
-        let Planner { model, info, layers, .. } = self.planner;
+        let Planner { model, layers, .. } = self.planner;
         self.embed();
         self.synthesise();
         // How many rows of `parts` each token has yet to add to its residual.
@@ -233,18 +265,11 @@ impl Pass<'_> {
         for (index, layer) in (layers.start..layers.end.min(self.shape.depth)).zip(&model.layers) {
             self.layer = index - layers.start;
             self.norm("attention_norm", layer.attention_norm, parts);
-            self.heads(index, layer);
-            match &layer.mixer {
-                Some(mixer) => self.mix(index, mixer),
-                None => self.attention(index),
-            }
-            parts = self.matmul(Role::Output, &layer.output);
-            self.taps(2 * index, parts);
-
-            let hook = info.options.hooked_layers.iter().position(|&hooked| hooked == index);
-            self.expert_norm(layer, parts, hook);
-            parts = self.experts(layer);
-            self.taps(2 * index + 1, parts);
+            parts = self.mixer(index, layer);
+            self.join(parts, None, layer.post_norms[0]);
+            self.taps(2 * index, parts, Sites::Both);
+            parts = self.feed_forward(index, layer, parts);
+            parts = self.finish_layer(index, layer, parts);
         }
         match &model.head {
             // The next device takes over a finished residual.
@@ -256,6 +281,39 @@ impl Pass<'_> {
             }
             Some(_) => {}
         }
+    }
+
+    /// From the normed residual to the output projection. Returns the parts that it leaves.
+    fn mixer(&mut self, index: usize, layer: &DeviceLayer) -> usize {
+        let spec = &self.planner.info.spec;
+        let site = (layer.recurrent.is_none() && spec.student.is_none()).then_some(Site::Inputs);
+        self.adapted(site, &layer.inputs, |first_row| Role::Inputs { layer: index, first_row });
+        match recurrence(spec).zip(layer.recurrent.as_ref()) {
+            Some((sizes, tensors)) => self.recur(index, sizes, tensors),
+            None => {
+                self.heads(index, layer);
+                self.attention(index);
+            }
+        }
+        self.adapted(Some(Site::Output), &[layer.output], |_| Role::Output)
+    }
+
+    /// All that follows the feed-forward block. Returns the parts that it leaves.
+    fn finish_layer(&mut self, index: usize, layer: &DeviceLayer, mut parts: usize) -> usize {
+        if layer.embedding_block.is_none() && layer.scalar.is_none() {
+            self.taps(2 * index + 1, parts, Sites::Both);
+            return parts;
+        }
+        self.taps(2 * index + 1, parts, Sites::Product);
+        if let Some(block) = &layer.embedding_block {
+            parts = self.embedding_block(block, parts);
+        }
+        self.scale = layer.scalar;
+        if self.shape.taps {
+            self.norm("layer_output", self.planner.model.ones, std::mem::take(&mut parts));
+            self.taps(2 * index + 1, 0, Sites::Residual);
+        }
+        parts
     }
 
     fn is_deterministic(&self) -> bool {
@@ -275,28 +333,11 @@ impl Pass<'_> {
     }
 
     fn push(&mut self, stage: &'static str, kernel: Kernel, grid: [usize; 3], args: Vec<u64>) {
-        self.launches.push(Launch { stage, kernel, grid, args });
-    }
-
-    fn embed(&mut self) {
-        let Planner { model, buffers, .. } = self.planner;
-        let (codec, weights, rows) = model
-            .embedding
-            .map_or((0, 0, 0), |table| (table.codec as usize, table.weights, table.row_info));
-        let args = vec![
-            weights,
-            rows,
-            self.layout.tokens,
-            model.frequencies,
-            buffers.rotations,
-            buffers.residual,
-        ];
-        let kernel = Kernel::new(File::Embed, 256, &[("CODEC", codec)]);
-        self.push("embed", kernel, [self.shape.tokens, 1, 1], args);
+        self.plan.launches.push(Launch { stage, kernel, grid, args });
     }
 
     /// Runs the taps of a half of a layer, after the product that left `parts` for each token.
-    fn taps(&mut self, half_layer: usize, parts: usize) {
+    fn taps(&mut self, half_layer: usize, parts: usize, sites: Sites) {
         if !self.shape.taps {
             return;
         }
@@ -305,7 +346,7 @@ impl Pass<'_> {
         let args = [
             &[self.residual, buffers.parts, self.layout.tokens],
             &table[..],
-            &[pair(half_layer, parts), 0],
+            &[pair(half_layer, parts), sites as u64],
         ];
         let kernel = Kernel::new(File::Taps, 256, &[("THREADS", 256)]);
         self.push("taps", kernel, [self.shape.tokens, 1, 1], args.concat());

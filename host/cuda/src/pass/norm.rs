@@ -3,14 +3,17 @@
 use ws_core::BackendOptions;
 
 use super::matmul::Role;
-use super::{Pass, Planner, pair};
+use super::{Pass, Planner};
 use crate::driver::Address;
-use crate::model::{DeviceLayer, DeviceMatrix};
+use crate::model::{DeviceMatrix, Side};
 use crate::pack::Codec;
-use crate::source::{File, Kernel};
+use crate::source::{File, Kernel, with_float};
 
 /// The one norm that runs for each output instead of each token.
 pub const OUTPUT_NORM: &str = "output_norm";
+
+/// Threads in a block that takes one row of the residual.
+pub const ROW_THREADS: usize = 256;
 
 /// The most tokens for which the router is fused into the norm.
 pub fn routing_norm_tokens(options: &BackendOptions) -> usize {
@@ -29,13 +32,33 @@ impl Pass<'_> {
         self.push_norm(stage, gain, parts, None, None);
     }
 
-    /// The norm before the feed-forward block, and the router's product if there is one.
-    pub(super) fn expert_norm(&mut self, layer: &DeviceLayer, parts: usize, hook: Option<usize>) {
-        let router = layer.router.as_ref().and_then(|matrix| self.router_in_norm(matrix));
-        self.push_norm("expert_norm", layer.expert_norm, parts, hook, router);
-        if let (Some(matrix), None) = (&layer.router, router) {
+    /// A norm before the feed-forward block, and the router's product if it reads that.
+    pub(super) fn expert_norm(
+        &mut self,
+        gain: Address,
+        parts: usize,
+        hook: Option<usize>,
+        router: Option<&DeviceMatrix>,
+    ) {
+        let fused = router.and_then(|matrix| self.router_in_norm(matrix));
+        self.push_norm("expert_norm", gain, parts, hook, fused);
+        if let (Some(matrix), None) = (router, fused) {
             self.matmul(Role::Router, matrix);
         }
+    }
+
+    /// Adds a dense block's result to the `parts`, and gives them a norm, where a layer has either.
+    pub(super) fn join(&mut self, parts: usize, side: Option<&Side>, gain: Address) {
+        if side.is_none() && gain == 0 {
+            return;
+        }
+        let buffers = &self.planner.buffers;
+        let [input, share] = side.map_or([0; 2], |side| [buffers.side, side.share]);
+        let [.., side_gain, parts_gain] = side.and_then(|side| side.norms).unwrap_or_default();
+        let args = vec![buffers.parts, input, share, buffers.normed, side_gain, parts_gain, gain];
+        let threads = self.norm_threads("join");
+        let kernel = Kernel::new(File::Join, threads, &[("THREADS", threads), ("PARTS", parts)]);
+        self.push("join", kernel, [self.shape.tokens, 1, 1], args);
     }
 
     fn norm_threads(&self, stage: &str) -> usize {
@@ -90,6 +113,7 @@ impl Pass<'_> {
             ),
             None => (buffers.residual, 1, 0, [0; 3]),
         };
+        let scale = self.scale.take();
         let args = [
             std::mem::replace(&mut self.residual, new_residual),
             new_residual,
@@ -99,12 +123,18 @@ impl Pass<'_> {
             self.layout.tokens,
             output_tokens,
             captured,
-            pair(hook.unwrap_or(0), options.max_write_ratio.to_bits() as usize),
+            with_float(hook.unwrap_or(0), options.max_write_ratio),
+            scale.unwrap_or(1.0).to_bits().into(),
         ];
         let (mode, workspace) = self.hook_arguments(hook);
         let threads = self.norm_threads(stage);
-        let defines =
-            [("THREADS", threads), ("PARTS", parts), ("HOOK", mode), ("ROUTER_PAIRS", pairs)];
+        let defines = [
+            ("THREADS", threads),
+            ("PARTS", parts),
+            ("HOOK", mode),
+            ("ROUTER_PAIRS", pairs),
+            ("SCALES", scale.is_some().into()),
+        ];
         let kernel = Kernel::new(File::Norm, threads, &defines);
         let args = [&args[..], &workspace, &routing, &[self.planner.clamps]].concat();
         self.push(stage, kernel, [blocks, groups, 1], args);

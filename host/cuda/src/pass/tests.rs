@@ -32,17 +32,31 @@ fn planner(weights: &Weights, chip: Chip, deterministic: bool) -> Planner {
         device: String::new(),
         gpu: None,
     };
-    Planner::new(&mut Arena::dry_run(), weights, &info, chip, 0..weights.layers.len()).unwrap()
+    Planner::new(
+        &mut Arena::dry_run(),
+        weights,
+        &info,
+        chip,
+        0..weights.layers.len(),
+        Offload::default(),
+    )
+    .unwrap()
 }
 
 fn kernels(planner: &Planner, shapes: impl IntoIterator<Item = Shape>) -> HashSet<Kernel> {
-    shapes.into_iter().flat_map(|shape| planner.plan(shape)).map(|launch| launch.kernel).collect()
+    shapes
+        .into_iter()
+        .flat_map(|shape| planner.plan(shape).launches)
+        .map(|launch| launch.kernel)
+        .collect()
 }
 
 #[test]
 fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
     let student = StudentSpec::default().of(&synth::tiny_gpt_oss());
-    for spec in [synth::tiny_gpt_oss(), synth::tiny_llama(), synth::tiny_qwen3_moe(), student] {
+    let older = [synth::tiny_gpt_oss(), synth::tiny_llama(), synth::tiny_qwen3_moe(), student];
+    let newer = [synth::tiny_qwen35(), synth::tiny_gemma4(), synth::tiny_gemma4_edge()];
+    for spec in older.into_iter().chain(newer) {
         let weights = synth::weights(&spec, &SynthOptions::uniform(DType::F16));
         let chips = [H100, A100, RTX_3090].into_iter();
         for (chip, deterministic) in chips.flat_map(|chip| [(chip, false), (chip, true)]) {
@@ -56,6 +70,8 @@ fn every_kernel_fits_its_chip_and_is_known_before_the_first_request() {
             let decode = (1..=164).map(|rows| Shape::decode(&planner.info, rows));
             let mixed = (2..=2000).step_by(37).map(|tokens| Shape {
                 tokens,
+                seqs: tokens % 50 + 1,
+                loras: tokens % 5 == 0,
                 decode_spans: if deterministic { tokens } else { tokens % 50 },
                 prefill_spans: usize::from(!deterministic),
                 outputs: tokens % 63 + 1,
@@ -85,7 +101,7 @@ fn a_small_step_on_hopper_runs_each_layers_experts_in_one_launch() {
         (A100, 1, [0, layers]),
     ] {
         let planner = planner(&weights, chip, false);
-        let launches = planner.plan(Shape::decode(&planner.info, rows));
+        let launches = planner.plan(Shape::decode(&planner.info, rows)).launches;
         let count = |stage| launches.iter().filter(|launch| launch.stage == stage).count();
         assert_eq!(["experts", "gate_up"].map(count), expected, "{rows} rows on sm_{}", chip.sm);
     }
@@ -121,7 +137,11 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
             kernels(&planner, decode.into_iter().chain([Shape::largest(&planner.info)]));
         kernels.extend(planner.auxiliary_launches().map(|launch| launch.kernel));
         // The teacher's cases already compile the other kernels.
-        kernels.retain(|kernel| spec.student.is_none() || kernel.file >= File::MovePage);
+        kernels.retain(|kernel| {
+            spec.student.is_none()
+                || kernel.file >= File::MovePage
+                || kernel.file == File::AttentionDecode
+        });
         let target = Target::new(&planner.info, chip);
         kernels.par_iter().for_each(|kernel| {
             let (cubin, report) = nvrtc
@@ -134,9 +154,16 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
 }
 
 #[test]
-fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
+fn the_kernels_of_other_families_compile() {
     let nvrtc = Nvrtc::find(H100.sm, 13000).unwrap();
-    let cases: [(_, _, &[&str]); 3] = [
+    let cases: [(_, _, &[&str]); 6] = [
+        (
+            synth::tiny_qwen35(),
+            H100,
+            &["prepare", "chunk", "carry", "scan", "join", "decode_attention"],
+        ),
+        (synth::tiny_gemma4(), A100, &["heads", "prefill_attention", "decode_window", "head"]),
+        (synth::tiny_gemma4_edge(), H100, &["embed", "layer_embedding", "layer_output"]),
         (synth::tiny_qwen3_moe(), H100, &["qkv", "heads", "expert_norm", "route", "gate_up"]),
         (synth::tiny_ministral3(), A100, &["qkv", "heads"]),
         (synth::tiny_phi4(), A100, &["embed"]),
@@ -145,7 +172,8 @@ fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
         let weights = synth::weights(&spec, &SynthOptions::uniform(DType::Q8_0));
         let planner = planner(&weights, chip, false);
         let shapes = [Shape::decode(&planner.info, 1), Shape::largest(&planner.info)];
-        let mut launches: Vec<_> = shapes.into_iter().flat_map(|own| planner.plan(own)).collect();
+        let mut launches: Vec<_> =
+            shapes.into_iter().flat_map(|own| planner.plan(own).launches).collect();
         launches.retain(|launch| stages.contains(&launch.stage));
         for stage in stages {
             assert!(launches.iter().any(|launch| launch.stage == *stage), "{stage}");
@@ -161,10 +189,10 @@ fn head_norms_growing_queries_many_experts_and_partial_rotary_compile() {
 }
 
 #[test]
-fn arithmetic_that_the_kernels_lack_is_refused() {
-    let mut spec = synth::tiny_qwen3();
-    assert!(crate::model::check_shape(&spec).is_ok());
-    spec.activation = ws_core::Activation::GeGlu;
-    let error = crate::model::check_shape(&spec).unwrap_err().to_string();
-    assert!(error.contains("a GELU gate"), "{error}");
+fn heads_that_the_kernels_lack_are_refused() {
+    let mut spec = synth::tiny_gemma4();
+    assert!(crate::sizes::check(&spec).is_ok());
+    spec.window_heads = Some(ws_core::HeadShape { kv_heads: 2, head_dim: 80 });
+    let error = crate::sizes::check(&spec).unwrap_err().to_string();
+    assert!(error.contains("heads of 32, 64, 96, 128, 256 or 512, found 80"), "{error}");
 }

@@ -30,7 +30,7 @@ impl Pass<'_> {
             };
             self.matmul(Role::Workspace(product), &adapter.projector);
         }
-        let inputs = [work, self.layout.output_tokens, buffers.rotations, adapter.projections];
+        let inputs = [work, self.layout.output_tokens, buffers.rotations[0], adapter.projections];
         let grid = [self.planner.info.options.hooked_layers.len(), outputs, 1];
         let args = [&inputs[..], &adapter.writing, &[workspace.norms, self.planner.clamps]];
         self.push("adapter_write", Kernel::new(File::AdapterWrite, 1024, &[]), grid, args.concat());

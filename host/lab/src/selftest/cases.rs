@@ -1,7 +1,8 @@
 //! The generated models.
 
 use ws_core::{
-    BackendOptions, CacheKind, ModelSpec, Pairing, Rope, StudentSpec, Workspace, WorkspaceShape,
+    BackendOptions, CacheKind, DeltaSpec, ModelSpec, Pairing, Rope, StudentSpec, Workspace,
+    WorkspaceShape,
 };
 use ws_model::synth::{self, SynthOptions};
 use ws_model::{DType, Weights};
@@ -14,6 +15,8 @@ pub enum Variant {
     Plain,
     PortableKernels,
     WorkspaceOnHost,
+    /// Those of the first three layers.
+    ExpertsOnHost,
     /// Both on one card.
     TwoShards,
 }
@@ -69,8 +72,8 @@ impl Case {
         BackendOptions {
             max_sequences: script::MAX_SEQUENCES,
             max_step_tokens: script::MAX_TOKENS,
-            // A student needs a few recurrent states for each sequence.
-            kv_bytes: Some(if spec.student.is_some() { 4 << 30 } else { 2 << 30 }),
+            // Each sequence needs a few recurrent states.
+            kv_bytes: Some(if spec.layers.contains(&CacheKind::State) { 4 << 30 } else { 2 << 30 }),
             hooked_layers,
             workspace: Some(workspace.into()),
             deterministic: self.is_deterministic,
@@ -143,6 +146,8 @@ pub fn all() -> Vec<Case> {
         ),
         Case::new("tiny gpt-oss, workspace on the host", synth::tiny_gpt_oss(), gguf)
             .with_variant(Variant::WorkspaceOnHost),
+        Case::new("tiny gpt-oss, experts on the host", synth::tiny_gpt_oss(), gguf)
+            .with_variant(Variant::ExpertsOnHost),
         Case::new("tiny gpt-oss, two shards", synth::tiny_gpt_oss(), gguf)
             .with_variant(Variant::TwoShards),
         Case::new("20b widths, GGUF types", real(), gguf),
@@ -179,12 +184,30 @@ pub fn all() -> Vec<Case> {
     cases.chain(families()).chain(students()).collect()
 }
 
-fn families() -> [Case; 7] {
+fn families() -> [Case; 14] {
     let (bf16, q4k) = (SynthOptions::uniform(DType::BF16), SynthOptions::uniform(DType::Q4K));
     let (full, slides) = (CacheKind::Full, CacheKind::Window);
     let windowed =
         ModelSpec { layers: vec![slides, full, slides, full], window: 128, ..synth::tiny_qwen3() };
+    let dense_delta = ModelSpec {
+        experts: 1,
+        active_experts: 1,
+        shared_expert_size: 0,
+        delta: Some(DeltaSpec { key_heads: 2, heads: 6, head_dim: 32, taps: 4, is_tiled: true }),
+        ..synth::tiny_qwen35()
+    };
     [
+        Case::new("qwen3.5, shared expert", synth::tiny_qwen35(), bf16),
+        Case::new("qwen3.5, dense with tiled heads", dense_delta, q4k).with_mixed_types(),
+        Case::new("deterministic, qwen3.5 on the host", synth::tiny_qwen35(), bf16)
+            .with_variant(Variant::ExpertsOnHost)
+            .deterministic(),
+        Case::new("gemma 3", synth::tiny_gemma3(), bf16),
+        Case::new("gemma 4, dense branch", synth::tiny_gemma4(), bf16),
+        Case::new("gemma 4, per-layer embeddings", synth::tiny_gemma4_edge(), q4k),
+        Case::new("deterministic, gemma 4", synth::tiny_gemma4(), q4k)
+            .with_variant(Variant::PortableKernels)
+            .deterministic(),
         Case::new("qwen3, head norms", synth::tiny_qwen3(), bf16),
         Case::new("qwen3, mixed types", synth::tiny_qwen3(), q4k).with_mixed_types(),
         Case::new("qwen3, windows and portable kernels", windowed, bf16)

@@ -253,7 +253,7 @@ pub fn compare(
     let mut comparison =
         Comparison { weights, device, reference, tolerance, report: Report::default() };
     let mut history = Vec::new();
-    for step in script::build(&weights.spec, &workspace) {
+    for step in script::build(weights, &workspace) {
         let outputs = comparison.step(&step)?;
         if step.repeats.is_some_and(|earlier| history[earlier] != outputs) {
             comparison.fail(format!("{}: the outputs differ from the first time", step.name));

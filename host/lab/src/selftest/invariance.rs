@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{Backend, BatchEntry, Output, PAGE_TOKENS, PageId, StatePages, Token};
+use ws_core::{Backend, BatchEntry, CacheKind, Output, PAGE_TOKENS, PageId, StatePages, Token};
 
 /// Long enough for attention to split its pages several ways.
 const PROMPT: usize = 1100;
@@ -74,8 +74,8 @@ pub fn check(backend: &mut dyn Backend) -> Result<Vec<String>> {
         (PROMPT, 1, false, 100),
         (PROMPT, 3, false, 0),
         (PROMPT, REPLY, false, 40),
-        (PROMPT, 4, spec.student.is_none(), 0),
-        (PROMPT, 12, spec.student.is_none(), 0),
+        (PROMPT, 4, !spec.layers.contains(&CacheKind::State), 0),
+        (PROMPT, 12, !spec.layers.contains(&CacheKind::State), 0),
     ] {
         let found = run(backend, &tokens, &schedule((chunk, length, are_guesses, others)))?;
         if found != expected {

@@ -7,6 +7,7 @@ mod compare;
 mod invariance;
 mod model;
 mod oracle;
+mod penalty;
 mod script;
 mod taps;
 
@@ -85,6 +86,8 @@ pub fn run(args: Args) -> Result<()> {
                     ordinal,
                     portable_kernels: case.variant == Variant::PortableKernels,
                     workspace_on_host: case.variant == Variant::WorkspaceOnHost,
+                    cpu_experts: Some(if case.variant == Variant::ExpertsOnHost { 3 } else { 0 }),
+                    cpu: CpuOptions { precision: Precision::F32, threads: None },
                     shards: match case.variant {
                         Variant::TwoShards => {
                             vec![(ordinal, 1), (ordinal, weights.layers.len() - 1)]
@@ -100,6 +103,7 @@ pub fn run(args: Args) -> Result<()> {
         let mut reference = cpu(&weights, &options, Precision::F32)?;
         let mut report =
             compare::compare(&weights, device.as_mut(), reference.as_mut(), tolerance)?;
+        report.faults.extend(penalty::check(device.as_mut())?);
         if case.is_deterministic {
             report.faults.extend(invariance::check(device.as_mut())?);
         }

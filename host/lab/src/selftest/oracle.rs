@@ -57,13 +57,14 @@ pub fn routing_margin(weights: &Weights, residual: &[f32]) -> f32 {
     let mean_square =
         residual.iter().map(|value| value * value).sum::<f32>() / residual.len() as f32;
     let mut row = vec![0.0; residual.len()];
+    let gains = layer.dense_branch.as_ref().map_or(&layer.expert_norm, |own| &own.router_norm);
     let mut logits: Vec<f32> = (0..spec.experts)
         .map(|expert| {
             router.weight.dequantize_row(expert, &mut row);
             let sum: f32 = row
                 .iter()
                 .zip(residual)
-                .zip(&layer.expert_norm)
+                .zip(gains)
                 .map(|((weight, value), gain)| weight * value * gain)
                 .sum();
             sum / (mean_square + spec.norm_eps).sqrt()

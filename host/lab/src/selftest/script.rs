@@ -7,10 +7,11 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use ws_core::{
-    Backend, BackendError, BatchEntry, CacheKind, Entries, MAX_OFFERS, ModelSpec, PAGE_TOKENS,
-    PageId, SamplingMetadata, StatePages, Steering, Tap, Token, VirtualPage, Workspace,
-    WorkspaceInput,
+    Backend, BackendError, BatchEntry, CacheKind, Entries, Lora, LoraTarget, MAX_OFFERS, ModelSpec,
+    PAGE_TOKENS, PageId, SamplingMetadata, StatePages, Steering, Tap, Token, VirtualPage,
+    Workspace, WorkspaceInput,
 };
+use ws_model::{Weights, synth};
 
 pub const MAX_SEQUENCES: usize = 256;
 pub const MAX_TOKENS: usize = 2048;
@@ -29,6 +30,7 @@ pub struct OwnedEntry {
     /// The entry's tokens, and the one after them.
     tokens: Vec<Token>,
     targets: usize,
+    lora: Option<Arc<Lora>>,
     pages: Vec<PageId>,
     state: StatePages,
     virtual_pages: Vec<VirtualPage>,
@@ -60,7 +62,7 @@ impl OwnedEntry {
         BatchEntry {
             slot: self.slot,
             tokens: &self.tokens[..length],
-            lora: None,
+            lora: self.lora.as_ref(),
             cache_index: self.cache_index,
             // Odd sequences get large positions, at which RoPE needs its full precision.
             position: self.cache_index + self.slot % 2 * 100_000,
@@ -240,6 +242,7 @@ impl ScriptBuilder<'_> {
                 .map(|_| self.random.random_range(0..spec.vocab_size as Token))
                 .collect(),
             targets: targets.min(length - 1),
+            lora: None,
             pages: pages_of(slot),
             state,
             steering: vec![direction],
@@ -280,6 +283,15 @@ impl ScriptBuilder<'_> {
         }
     }
 
+    /// Adds a step whose entries take each of the LoRAs in turn, and then none.
+    fn adapted(&mut self, loras: &[Arc<Lora>], shapes: impl IntoIterator<Item = (usize, usize)>) {
+        self.step("LoRAs", shapes);
+        let batch = self.steps.last_mut().map(|step| &mut step.batch[..]).unwrap_or_default();
+        for (number, entry) in batch.iter_mut().enumerate() {
+            entry.lora = loras.get(number % (loras.len() + 1)).cloned();
+        }
+    }
+
     /// Adds a step in which three entries of four have taps, and returns its entries.
     fn tapped(
         &mut self,
@@ -298,7 +310,8 @@ impl ScriptBuilder<'_> {
 
 const TOP_K: &str = "clamps of top-k SAEs";
 
-pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
+pub fn build(weights: &Weights, workspace: &Workspace) -> Vec<Step> {
+    let spec = &weights.spec;
     let mut builder = ScriptBuilder {
         spec,
         random: StdRng::seed_from_u64(1),
@@ -335,9 +348,18 @@ pub fn build(spec: &ModelSpec, workspace: &Workspace) -> Vec<Step> {
         builder.step("batched decode", (0..size).map(|slot| (slot, 1)));
     }
 
-    if spec.student.is_none() {
+    if !spec.layers.contains(&CacheKind::State) {
         builder.guessed([(0, 1); 6].into_iter().chain([(1, 1); 2]));
         builder.guessed([(1, 20)].into_iter().chain([(1, 1); 40]));
+    }
+
+    let sparse = |target| if matches!(target, LoraTarget::Value | LoraTarget::Up) { 33 } else { 0 };
+    let loras =
+        [synth::lora(weights, |target| 3 + target as usize, 0), synth::lora(weights, sparse, 1)];
+    let loras = loras.map(Arc::new);
+    builder.adapted(&loras, [(103, 9), (1, 150), (104, 3)]);
+    for size in [1, 5, 20] {
+        builder.adapted(&loras, (0..size).map(|slot| (103 + slot, 1)));
     }
 
     builder.tapped("tapped prompts", [(0, 200), (2, 1), (100, 9), (101, 3)]);

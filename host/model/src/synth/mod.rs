@@ -4,16 +4,24 @@
 //! show and nothing overflows. One seed gives the same weights whatever the number of threads.
 
 mod adapter;
+mod lora;
 mod matrix;
-mod student;
+mod mixers;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{CacheKind, Family, ModelSpec, Pairing, QueryGrowth, Rope, SWIGLU_LIMIT, Yarn};
+use ws_core::{
+    Activation, CacheKind, DeltaSpec, Family, HeadShape, ModelSpec, Pairing, QueryGrowth, Rope,
+    SWIGLU_LIMIT, Yarn,
+};
 
 pub use self::adapter::adapter;
+pub use self::lora::lora;
 pub use self::matrix::matrix;
-use crate::{DType, Expert, Layer, Linear, Matrix, Mixer, Weights};
+use crate::{
+    DType, DenseBranch, EmbeddingBlock, Expert, Layer, LayerEmbeddings, Linear, Matrix,
+    SharedExpert, Weights,
+};
 
 /// The types of a random model's matrices. Routers are F32. A matrix whose rows do not divide into
 /// the blocks of its type gets Q8_0, or failing that F32.
@@ -136,9 +144,9 @@ pub fn tiny_qwen3_moe() -> ModelSpec {
     }
 }
 
-/// A Ministral 3 of 4 layers, whose queries grow much sooner and faster than the real one's.
+/// A Ministral 3 of 4 layers, whose queries grow much sooner than the real one's.
 pub fn tiny_ministral3() -> ModelSpec {
-    let query_growth = Some(QueryGrowth { beta: 0.3, period: 16 });
+    let query_growth = Some(QueryGrowth { beta: 0.1, period: 16 });
     ModelSpec { family: Family::Ministral3, query_growth, ..tiny_llama() }
 }
 
@@ -146,6 +154,78 @@ pub fn tiny_ministral3() -> ModelSpec {
 pub fn tiny_phi4() -> ModelSpec {
     let rope = Rope { scale: 1.19, ..Rope::plain(48, 10_000.0, Pairing::Halves) };
     ModelSpec { family: Family::Phi3, rope, ..tiny_llama() }
+}
+
+/// A Qwen3.5 of 4 layers, with experts beside a shared one. Two layers are gated delta layers.
+pub fn tiny_qwen35() -> ModelSpec {
+    ModelSpec {
+        family: Family::Qwen35Moe,
+        layers: [CacheKind::State, CacheKind::Full].repeat(2),
+        heads: 4,
+        head_dim: 256,
+        rope: Rope::plain(64, 1e7, Pairing::Halves),
+        attention_gate: true,
+        intermediate_size: 64,
+        shared_expert_size: 96,
+        experts: 16,
+        active_experts: 4,
+        delta: Some(DeltaSpec { key_heads: 2, heads: 4, head_dim: 128, taps: 4, is_tiled: false }),
+        ..tiny_qwen3()
+    }
+}
+
+/// A Gemma 3 of 4 layers, in which every other one has a window.
+pub fn tiny_gemma3() -> ModelSpec {
+    ModelSpec {
+        family: Family::Gemma3,
+        layers: [CacheKind::Window, CacheKind::Full].repeat(2),
+        window: 128,
+        heads: 4,
+        head_dim: 256,
+        rope: Rope::plain(256, 1e6, Pairing::Halves),
+        window_rope: Some(Rope::plain(256, 1e4, Pairing::Halves)),
+        activation: Activation::GeGlu,
+        embedding_scale: 1.5,
+        post_norms: true,
+        ..tiny_qwen3()
+    }
+}
+
+/// A Gemma 4 of 4 layers, with a dense block beside its experts.
+pub fn tiny_gemma4() -> ModelSpec {
+    let mut rope = Rope::plain(512, 1e6, Pairing::Halves);
+    rope.frequencies[64..].fill(0.0);
+    ModelSpec {
+        family: Family::Gemma4,
+        kv_heads: 1,
+        head_dim: 512,
+        window_heads: Some(HeadShape { kv_heads: 2, head_dim: 256 }),
+        rope,
+        value_norm: true,
+        keys_as_values: true,
+        layer_scalars: true,
+        logit_cap: Some(6.0),
+        intermediate_size: 64,
+        dense_branch_size: 96,
+        experts: 16,
+        active_experts: 4,
+        ..tiny_gemma3()
+    }
+}
+
+/// A Gemma 4 like E2B: dense, with per-layer embeddings, and with two last layers that share KV.
+pub fn tiny_gemma4_edge() -> ModelSpec {
+    ModelSpec {
+        layers: [CacheKind::Window, CacheKind::Full].repeat(3),
+        shared_kv_layers: 2,
+        double_wide_mlp: true,
+        layer_embedding_size: 32,
+        keys_as_values: false,
+        dense_branch_size: 0,
+        experts: 1,
+        active_experts: 1,
+        ..tiny_gemma4()
+    }
 }
 
 /// Random weights for a spec, with the biases, sinks and routers of its family.
@@ -158,8 +238,16 @@ pub fn weights(spec: &ModelSpec, recipe: &SynthOptions) -> Weights {
     Weights {
         spec: spec.clone(),
         embedding: generator.matrix(recipe.embedding, vocab, hidden, 1.0),
-        layer_embeddings: None,
-        layers: spec.layers.iter().map(|&cache| generator.layer(spec, cache, recipe)).collect(),
+        layer_embeddings: (spec.layer_embedding_size > 0).then(|| {
+            let (size, layers) = (spec.layer_embedding_size, spec.layers.len());
+            let std = (size as f32).sqrt().recip();
+            LayerEmbeddings {
+                table: generator.matrix(recipe.embedding, vocab, layers * size, std),
+                projection: generator.linear(recipe.attention, layers * size, hidden, false),
+                norm: generator.vector(size, 1.0, 0.2),
+            }
+        }),
+        layers: (0..spec.layers.len()).map(|index| generator.layer(spec, index, recipe)).collect(),
         output_norm: generator.vector(hidden, last_gain, 0.2 * last_gain),
         head: recipe.head.map(|dtype| generator.matrix(dtype, vocab, hidden, head_std)),
     }
@@ -168,41 +256,56 @@ pub fn weights(spec: &ModelSpec, recipe: &SynthOptions) -> Weights {
 struct Generator(SmallRng);
 
 impl Generator {
-    fn layer(&mut self, spec: &ModelSpec, cache: CacheKind, recipe: &SynthOptions) -> Layer {
-        let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
-        let (q_dim, kv_dim) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+    fn layer(&mut self, spec: &ModelSpec, index: usize, recipe: &SynthOptions) -> Layer {
+        let (hidden, cache) = (spec.hidden_size, spec.layers[index]);
+        let head_dim = spec.heads_of(cache).head_dim;
+        let attended = match spec.delta.filter(|_| cache == CacheKind::State) {
+            Some(delta) => delta.heads * delta.head_dim,
+            None => spec.heads * head_dim,
+        };
+        let inner = if spec.experts > 1 { spec.intermediate_size } else { spec.dense_size(index) };
         let gpt_oss = spec.family == Family::GptOss;
         let softmax_oss = gpt_oss && cache != CacheKind::State;
-        let attention_bias = gpt_oss || spec.family == Family::Qwen2;
+        let key_gains = if spec.shares_kv(index) { 0 } else { head_dim };
         Layer {
             attention_norm: self.vector(hidden, 1.0, 0.2),
-            mixer: match spec.student {
-                Some(student) => self.student_mixer(spec, student, cache, recipe.attention),
-                None => Mixer::Attention(Box::new(
-                    [q_dim, kv_dim, kv_dim]
-                        .map(|rows| self.linear(recipe.attention, rows, hidden, attention_bias)),
-                )),
-            },
-            head_norms: spec
-                .head_norms
-                .then(|| [(); 2].map(|()| self.vector(spec.head_dim, 1.0, 0.5))),
+            mixer: self.mixer(spec, index, recipe.attention),
+            head_norms: (spec.head_norms && cache != CacheKind::State)
+                .then(|| [head_dim, key_gains].map(|len| self.vector(len, 1.0, 0.5))),
             post_norms: spec.post_norms.then(|| [(); 2].map(|()| self.vector(hidden, 1.0, 0.2))),
-            output: self.linear(recipe.attention, hidden, q_dim, softmax_oss),
+            output: self.linear(recipe.attention, hidden, attended, softmax_oss),
             sinks: softmax_oss.then(|| self.vector(spec.heads, 1.0, 2.0)),
             expert_norm: self.vector(hidden, 1.0, 0.2),
             router: (gpt_oss || spec.experts > 1)
                 .then(|| self.linear(DType::F32, spec.experts, hidden, gpt_oss)),
-            shared_expert: None,
-            dense_branch: None,
-            embedding_block: None,
-            scalar: None,
+            shared_expert: (spec.shared_expert_size > 0).then(|| SharedExpert {
+                expert: self.expert(recipe.experts, hidden, spec.shared_expert_size, false),
+                share: self.linear(DType::F32, 1, hidden, false),
+            }),
+            dense_branch: (spec.dense_branch_size > 0).then(|| DenseBranch {
+                norm: self.vector(hidden, 1.0, 0.2),
+                expert: self.expert(recipe.experts, hidden, spec.dense_size(index), false),
+                router_norm: self.vector(hidden, 1.0, 0.2),
+                expert_scales: self.vector(spec.experts, 1.0, 0.5),
+                post_norms: [(); 2].map(|()| self.vector(hidden, 1.0, 0.2)),
+            }),
+            embedding_block: (spec.layer_embedding_size > 0).then(|| EmbeddingBlock {
+                gate: self.linear(recipe.attention, spec.layer_embedding_size, hidden, false),
+                down: self.linear(recipe.attention, hidden, spec.layer_embedding_size, false),
+                norm: self.vector(hidden, 0.5, 0.1),
+            }),
+            scalar: spec.layer_scalars.then(|| self.vector(1, 0.8, 0.1)[0]),
             experts: (0..spec.experts)
-                .map(|_| Expert {
-                    gate: self.linear(recipe.experts, inner, hidden, gpt_oss),
-                    up: self.linear(recipe.experts, inner, hidden, gpt_oss),
-                    down: self.linear(recipe.experts, hidden, inner, gpt_oss),
-                })
+                .map(|_| self.expert(recipe.experts, hidden, inner, gpt_oss))
                 .collect(),
+        }
+    }
+
+    fn expert(&mut self, dtype: DType, hidden: usize, inner: usize, biased: bool) -> Expert {
+        Expert {
+            gate: self.linear(dtype, inner, hidden, biased),
+            up: self.linear(dtype, inner, hidden, biased),
+            down: self.linear(dtype, hidden, inner, biased),
         }
     }
 

@@ -135,6 +135,8 @@ pub struct ModelConfig {
     pub copy_chunk_kib: usize,
     /// The most GPU memory to use. None allows all that is free.
     pub vram_limit_mib: Option<u64>,
+    /// How many layers keep their experts in host memory. None takes the fewest that fit the GPU.
+    pub cpu_experts: Option<usize>,
     /// The date that prompts state, as `YYYY-MM-DD`. None is today's, and empty leaves it out.
     pub harmony_date: Option<String>,
 }
@@ -155,6 +157,7 @@ impl Default for ModelConfig {
             threads: None,
             copy_chunk_kib: 1024,
             vram_limit_mib: None,
+            cpu_experts: None,
             harmony_date: None,
         }
     }

@@ -17,6 +17,11 @@ pub fn make_backend_with(
     options: BackendOptions,
 ) -> Result<Box<dyn Backend>> {
     let model = &config.model;
+    let precision = match model.precision {
+        Precision::Fast => ws_cpu::Precision::Fast,
+        Precision::F32 => ws_cpu::Precision::F32,
+    };
+    let cpu = CpuOptions { precision, threads: model.threads };
     if let Some(ordinal) = choose_gpu(model, Some(&weights.spec))? {
         let shards = model.shards();
         let mapped: usize = shards.iter().map(|(_, layers)| layers).sum();
@@ -30,16 +35,17 @@ pub fn make_backend_with(
             shards,
             copy_chunk_bytes: model.copy_chunk_kib << 10,
             vram_limit_bytes: model.vram_limit_mib.map(|mib| mib << 20),
+            cpu_experts: model.cpu_experts,
+            cpu,
             workspace_on_host: config.hooks.device == HooksDevice::Cpu,
             ..CudaOptions::default()
         };
-        return Ok(Box::new(CudaBackend::new(weights, options, cuda)?));
+        let backend = CudaBackend::new(weights, options, cuda)?;
+        if let Some(layers @ 1..) = backend.info().gpu.as_ref().map(|gpu| gpu.cpu_experts) {
+            tracing::info!("the experts of {layers} of {count} layers are in host memory");
+        }
+        return Ok(Box::new(backend));
     }
-    let precision = match model.precision {
-        Precision::Fast => ws_cpu::Precision::Fast,
-        Precision::F32 => ws_cpu::Precision::F32,
-    };
-    let cpu = CpuOptions { precision, threads: model.threads };
     Ok(Box::new(CpuBackend::new(weights.clone(), options, cpu)?))
 }
 

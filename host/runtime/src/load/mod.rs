@@ -48,7 +48,7 @@ impl Runtime {
         let chat = ChatFormat::new(tokenizer.clone(), weights.spec.family, format);
         drop(weights);
         return_freed_memory();
-        let loras = Loras::new(backend.as_ref());
+        let loras = Loras::new(backend.info().spec.clone());
         let engine = start_engine(backend, config)?;
         Ok(Self { engine, tokenizer, chat, name, quant_kind, sampling, loras })
     }
@@ -67,7 +67,7 @@ pub fn load(config: &Config) -> Result<Runtime> {
     let checkpoint = open_checkpoint(&config.model)?;
     let backend = make_backend(&checkpoint.weights, config)?;
     let runtime = Runtime::start(checkpoint, backend, config)?;
-    runtime.loras.check(&config.model, &runtime.name)?;
+    Loras::check(&config.model, &runtime.name)?;
     runtime.loras.refresh(&config.model.loras);
     let info = runtime.engine.info();
     let wanted = config.model.context_length.unwrap_or(info.spec.context_length);

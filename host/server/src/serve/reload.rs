@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ws_runtime::Loras;
 use ws_runtime::config::Source;
 use ws_wasm::{ConfigWatch, Watcher};
 
@@ -47,7 +48,7 @@ fn reload(source: &Source, keys: &mut KeyGuard, state: &AppState) -> Result<()> 
     keys.secure(&mut wanted)?;
     let update = state.config().update(&wanted)?;
     if let ModelState::Ready(runtime) = state.model() {
-        runtime.loras.check(&update.config.model, &runtime.name)?;
+        Loras::check(&update.config.model, &runtime.name)?;
     }
     for key in &update.deferred {
         tracing::warn!("{key} has changed, and keeps its old value until a restart");

@@ -1,8 +1,9 @@
-"""Runs a command with an emulated GPU: `python3 tests/cuda/emulator ws-host selftest --only qwen3`."""
+"""Runs a command with an emulated GPU: `python3 tests/emulator/gpu.py ws-host selftest --only phi`."""
 
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +14,14 @@ HERE = Path(__file__).resolve().parent
 def build():
     """The folder of the stand-in driver, which also keeps the kernels that it has compiled."""
     files = sorted(path for path in HERE.iterdir() if path.is_file())
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files) + bytes(HERE))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files))
     tools = Path(os.environ.get("TOOLS", Path.home() / ".cache/ws-host-dev"))
     folder = tools / "emulator" / digest.hexdigest()[:16]
     if not (folder / "libcuda.so").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        compiler = shlex.join([sys.executable, "-S", str(HERE / "compile.py")])
+        for path in files:
+            shutil.copy(path, folder)
+        compiler = shlex.join([sys.executable, "-S", str(folder / "compile.py")])
         partial = folder / f"libcuda.{os.getpid()}"
         flags = "-std=c++20 -O2 -mavx2 -mfma -mf16c -shared -fPIC -fno-semantic-interposition"
         subprocess.run(
@@ -30,9 +33,11 @@ def build():
     return folder
 
 
-if __name__ == "__main__":
+def environment():
+    """The variables under which ws-host finds the emulated GPU."""
     folder = build()
-    os.environ["LD_LIBRARY_PATH"] = f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
-    os.environ["WS_NVRTC"] = str(folder / "libcuda.so")
-    os.environ["XDG_CACHE_HOME"] = str(folder)
-    os.execvp(sys.argv[1], sys.argv[1:])
+    return {"LD_LIBRARY_PATH": str(folder), "WS_NVRTC": str(folder / "libcuda.so"), "XDG_CACHE_HOME": str(folder)}
+
+
+if __name__ == "__main__":
+    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())

@@ -50,7 +50,14 @@ inline unsigned atomicInc(unsigned* to, unsigned last) { unsigned old = *to; *to
 inline void __threadfence() {}
 inline void __syncthreads() { meet_block(0, 0, false); }
 inline int __syncthreads_or(int flag) { return meet_block(0, 0, flag); }
-inline long __cvta_generic_to_shared(const void* pointer) { return (const unsigned char*)pointer - shared_memory; }
+
+// A kernel's static shared memory is in its own library, and gets addresses around STATIC_SHARED.
+constexpr long STATIC_SHARED = 1 << 30;
+static char static_anchor;
+inline long __cvta_generic_to_shared(const void* pointer) {
+    unsigned long offset = (const unsigned char*)pointer - shared_memory;
+    return offset <= SHARED_BYTES ? offset : (const char*)pointer - &static_anchor + STATIC_SHARED;
+}
 
 namespace ptx {
 
@@ -80,7 +87,9 @@ template <class Join> inline unsigned fold(unsigned value, unsigned start, Join)
     });
 }
 
-template <class T> inline T* shared(unsigned address) { return (T*)(shared_memory + (int)address); }
+template <class T> inline T* shared(unsigned address) {
+    return (T*)(address <= SHARED_BYTES ? (long)shared_memory + address : (long)&static_anchor + address - STATIC_SHARED);
+}
 
 inline float2 widen(unsigned bits) {
     return {__builtin_bit_cast(_Float16, (unsigned short)bits), __builtin_bit_cast(_Float16, (unsigned short)(bits >> 16))};

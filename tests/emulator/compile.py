@@ -34,9 +34,7 @@ INSTRUCTIONS = {
     "mbarrier.init": "*ptx::shared<ptx::MBarrier>(%0) = {%1, %1}",
     "mbarrier.arrive.shared": "ptx::shared<ptx::MBarrier>(%0)->settle(1, 0)",
     "mbarrier.arrive.expect_tx": "ptx::shared<ptx::MBarrier>(%0)->settle(1, %1)",
-    "{.reg .pred p; mbarrier.try_wait.parity": (
-        "if (!(%0 = ptx::shared<ptx::MBarrier>(%1)->phase != %2)) spin()"
-    ),
+    "{.reg .pred p; mbarrier.try_wait.parity": ("if (!(%0 = ptx::shared<ptx::MBarrier>(%1)->phase != %2)) spin()"),
     "ld.relaxed.gpu.global.u32": "spin(), %0 = *(const unsigned*)%1",
     "st.relaxed.gpu.global.u16": "*%0 = %1",
     # The macro for a load's cache policy comes before these.

@@ -1,9 +1,8 @@
-// The gated delta rule for one head of one batch entry, then its gated norm. The state stays in
-// registers throughout: four threads share a value's column, each with a quarter of the keys.
-// Tokens are staged STAGE at a time. Grid: (batch entries, HEADS).
+// The gated delta rule, token by token, for what follows a batch entry's chunks; then its gated norm.
+// The state stays in registers throughout: four threads share a value's column, each with a quarter
+// of the keys. Tokens are staged STAGE at a time. Grid: (batch entries, STATE_HEADS).
 
-constexpr int THREADS = 4 * HEAD_DIM, QUADS = HEAD_DIM / 16, STAGE = HEAD_DIM > 64 ? 8 : 16;
-constexpr int STEP_QUADS = sizeof(HeadStep) / 16;
+constexpr int THREADS = 4 * DIM, QUADS = DIM / 16, STAGE = DIM > 64 ? 8 : 16;
 
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 DEVICE float sum_of_four(float value) {
@@ -11,25 +10,25 @@ DEVICE float sum_of_four(float value) {
     return value + __shfl_xor_sync(ALL_LANES, value, 2);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) kernel(KdaArgs args, u64* stamp) {
+extern "C" __global__ void __launch_bounds__(THREADS) kernel(RecurrentArgs args, u64* stamp) {
     __shared__ HeadStep steps[STAGE];
-    __shared__ float reads[STAGE][HEAD_DIM];
+    __shared__ float reads[STAGE][DIM];
     launch_dependents();
     SeqInfo seq = args.seqs[blockIdx.x];
     u32 head = blockIdx.y, column = threadIdx.x / 4, quarter = threadIdx.x % 4;
-    bool resumes = seq.tokens > 0 && seq.state_from >= 0;
-    if (resumes && threadIdx.x == 0) prefetch_range((const u8*)head_state(args, seq.state_from, head), HEAD_DIM * HEAD_DIM * 4);
+    u32 chunked = chunked_tokens(args, seq);
+    if (chunked) seq.state_from = seq.state_to;
+    bool resumes = seq.tokens > chunked && seq.state_from >= 0;
+    if (resumes && threadIdx.x == 0) prefetch_range((const u8*)head_state(args, seq.state_from, head), DIM * DIM * 4);
     await_inputs(stamp);
-    if (seq.tokens == 0) return;
+    if (seq.tokens == chunked) return;
 
     float4 state[QUADS] = {};
     if (resumes) UNROLL for (int i = 0; i < QUADS; i++) state[i] = ((const float4*)head_state(args, seq.state_from, head))[i * THREADS + threadIdx.x];
 
-    for (u32 done = 0; done < seq.tokens; done += STAGE) {
+    for (u32 done = chunked; done < seq.tokens; done += STAGE) {
         u32 first = seq.first_token + done, count = min(seq.tokens - done, (u32)STAGE);
-        for (int at = threadIdx.x; at < count * STEP_QUADS; at += THREADS)
-            copy_async(shared_address(steps) + at * 16, (const float4*)(args.steps + (u64)(first + at / STEP_QUADS) * HEADS + head) + at % STEP_QUADS);
-        commit_copies();
+        fetch_steps(args, steps, first, count, head);
         await_copies<0>();
         __syncthreads();
 
@@ -55,10 +54,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(KdaArgs args, u64* 
 
         for (int token = threadIdx.x / 32; token < count; token += THREADS / 32) {
             float squares = 0.f;
-            for (int dim = threadIdx.x % 32; dim < HEAD_DIM; dim += 32) squares += reads[token][dim] * reads[token][dim];
-            float scale = rsqrtf(warp_reduce(squares, Sum()) / HEAD_DIM + NORM_EPS);
-            f16* output = args.output + (u64)(first + token) * padded(WIDTH) + head * HEAD_DIM;
-            for (int dim = threadIdx.x % 32; dim < HEAD_DIM; dim += 32) output[dim] = checked(args.clamps, pack_f16(reads[token][dim] * scale * steps[token].gate[dim], 0.f), first + token);
+            for (int dim = threadIdx.x % 32; dim < DIM; dim += 32) squares += reads[token][dim] * reads[token][dim];
+            float scale = rsqrtf(warp_reduce(squares, Sum()) / DIM + NORM_EPS);
+            for (int dim = threadIdx.x % 32; dim < DIM; dim += 32) write_read(args, first + token, head, dim, reads[token][dim] * scale * steps[token].gate[dim]);
         }
         __syncthreads();
     }

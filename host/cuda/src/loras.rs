@@ -1,0 +1,160 @@
+//! Device copies of LoRAs, each made on its first use and kept for as long as the LoRA lives.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::{Arc, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use ws_core::{BatchEntry, Lora, LoraTarget, MAX_LORA_RANK, ModelSpec};
+
+use crate::arena::Arena;
+use crate::driver::{Address, Buffer, Gpu, Result};
+use crate::model::heads::input_rows;
+use crate::pack::CHUNK;
+use crate::pass::Planner;
+use crate::sizes::{expert_width, head_rows, side_width};
+
+/// A product fuses at most three matrices.
+pub const MAX_STACKED: usize = 3 * MAX_LORA_RANK;
+
+/// A product of a layer that a LoRA can update.
+#[derive(Clone, Copy)]
+pub enum Site {
+    Inputs,
+    Output,
+    GateUp,
+    Down,
+}
+
+impl Site {
+    const ALL: [Self; 4] = [Self::Inputs, Self::Output, Self::GateUp, Self::Down];
+
+    /// Where its update is in a LoRA's table. `layer` counts this device's.
+    pub fn index(self, layer: usize) -> usize {
+        layer * Self::ALL.len() + self as usize
+    }
+
+    fn targets(self) -> &'static [LoraTarget] {
+        match self {
+            Self::Inputs => &[LoraTarget::Query, LoraTarget::Key, LoraTarget::Value],
+            Self::Output => &[LoraTarget::Output],
+            Self::GateUp => &[LoraTarget::Gate, LoraTarget::Up],
+            Self::Down => &[LoraTarget::Down],
+        }
+    }
+
+    /// The matrix and the row of it behind each of the product's rows.
+    fn rows(self, spec: &ModelSpec, layer: usize) -> Vec<(LoraTarget, usize)> {
+        let all_of = |target| (0..spec.hidden_size).map(|row| (target, row)).collect();
+        match self {
+            Self::Inputs => input_rows(spec, layer),
+            Self::Output => all_of(LoraTarget::Output),
+            Self::GateUp => (0..spec.dense_size(layer))
+                .flat_map(|row| [(LoraTarget::Gate, row), (LoraTarget::Up, row)])
+                .collect(),
+            Self::Down => all_of(LoraTarget::Down),
+        }
+    }
+}
+
+/// Mirrors the struct in `lora.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Update {
+    a: Address,
+    b: Address,
+    first_ranks: Address,
+    rank: u32,
+    stacked: u32,
+}
+
+fn upload(
+    arena: &mut Arena,
+    spec: &ModelSpec,
+    lora: &Lora,
+    layer: usize,
+    site: Site,
+) -> Result<Update> {
+    let rows = site.rows(spec, layer);
+    // Each updated matrix, with its outputs and its rank.
+    let sized = |&target: &LoraTarget| {
+        let outputs = rows.iter().filter(|row| row.0 == target).map(|row| row.1 + 1).max()?;
+        lora.update(layer, target).map(|own| (own, outputs, own.b.len() / outputs))
+    };
+    let matrices: Vec<_> = site.targets().iter().filter_map(sized).collect();
+    let Some(rank) = matrices.iter().map(|own| own.2).max() else { return Ok(Update::zeroed()) };
+    let inputs = matrices[0].0.a.len() / matrices[0].2;
+    let stride = inputs.next_multiple_of(CHUNK);
+    let mut a = vec![0.0; matrices.len() * rank * stride];
+    let (mut b, mut first_ranks) = (vec![0.0; rank * rows.len()], vec![0; rows.len()]);
+    for (number, &(own, outputs, own_rank)) in matrices.iter().enumerate() {
+        for (component, values) in own.a.chunks(inputs).enumerate() {
+            a[(number * rank + component) * stride..][..inputs].copy_from_slice(values);
+        }
+        for (at, &(_, row)) in rows.iter().enumerate().filter(|(_, row)| row.0 == own.target) {
+            first_ranks[at] = (number * rank) as u32;
+            for component in 0..own_rank {
+                b[component * rows.len() + at] = own.b[component * outputs + row];
+            }
+        }
+    }
+    Ok(Update {
+        a: arena.copy_of(&a)?,
+        b: arena.copy_of(&b)?,
+        first_ranks: arena.copy_of(&first_ranks)?,
+        rank: rank as u32,
+        stacked: (matrices.len() * rank) as u32,
+    })
+}
+
+struct DeviceLora {
+    source: Weak<Lora>,
+    /// Its [`Update`]s.
+    table: Address,
+    _memory: Arena,
+}
+
+#[derive(Default)]
+pub struct DeviceLoras {
+    copies: HashMap<u64, DeviceLora>,
+    /// The kernels' `ranks` and `addend`. A server without LoRAs never allocates them.
+    scratch: Option<[Buffer; 2]>,
+}
+
+impl DeviceLoras {
+    /// Uploads the batch's new LoRAs, and tells the planner where the kernels may work.
+    pub fn admit(
+        &mut self,
+        gpu: &Arc<Gpu>,
+        planner: &mut Planner,
+        batch: &[BatchEntry<'_>],
+    ) -> Result<()> {
+        self.copies.retain(|_, copy| copy.source.strong_count() > 0);
+        let (spec, tokens) = (&planner.info.spec, planner.info.options.max_step_tokens);
+        for lora in batch.iter().filter_map(|seq| seq.lora) {
+            if self.scratch.is_none() {
+                let widest = 2 * expert_width(spec).max(side_width(spec));
+                let [ranks, addend] =
+                    [MAX_STACKED, head_rows(spec).max(spec.hidden_size).max(widest)]
+                        .map(|floats| Buffer::new(gpu, tokens * floats * 4));
+                let scratch = self.scratch.insert([ranks?, addend?]);
+                planner.lora_scratch = scratch.each_ref().map(|buffer| buffer.address);
+            }
+            if let Entry::Vacant(entry) = self.copies.entry(lora.id()) {
+                let mut memory = Arena::new(gpu, usize::MAX);
+                let sites =
+                    planner.layers.clone().flat_map(|layer| Site::ALL.map(|it| (layer, it)));
+                let updates =
+                    sites.map(|(layer, site)| upload(&mut memory, spec, lora, layer, site));
+                let updates = updates.collect::<Result<Vec<_>>>()?;
+                let (source, table) = (Arc::downgrade(lora), memory.copy_of(&updates)?);
+                entry.insert(DeviceLora { source, table, _memory: memory });
+            }
+        }
+        Ok(())
+    }
+
+    /// Of an admitted LoRA's table.
+    pub fn address(&self, lora: &Lora) -> Address {
+        self.copies[&lora.id()].table
+    }
+}
