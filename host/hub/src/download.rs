@@ -18,9 +18,9 @@ use super::settings::Settings;
 use super::source::Source;
 
 /// How many times in a row a request that made no progress is retried.
-const RETRIES: u32 = 3;
-/// The wait before the first retry. It grows linearly.
-const BACKOFF: Duration = Duration::from_millis(500);
+const RETRIES: u32 = 5;
+/// How many times the wait between retries doubles.
+const DOUBLINGS: u32 = 3;
 /// Smaller files come without a log line or a progress bar.
 const LARGE_BYTES: u64 = 8 << 20;
 const BUFFER_BYTES: usize = 1 << 20;
@@ -32,13 +32,14 @@ pub(super) struct Download<'a> {
     cache: Cache,
     client: Client<'a>,
     commit: String,
+    backoff: Duration,
 }
 
 impl<'a> Download<'a> {
     /// Learns the commit by asking about a file. None if the revision has no such file.
     pub fn start(settings: &'a Settings, source: Source<'a>, name: &str) -> Result<Option<Self>> {
         let client = connect(settings, source.id)?;
-        let found = retry(|| client.head(source.revision, name));
+        let found = retry(settings.backoff, || client.head(source.revision, name));
         let found = found.map_err(|cause| failed(source.id, name, cause))?;
         Ok(found.map(|metadata| Self::new(settings, source, client, metadata.commit)))
     }
@@ -47,7 +48,7 @@ impl<'a> Download<'a> {
     pub fn list(settings: &'a Settings, source: Source<'a>) -> Result<(Self, Vec<String>)> {
         let Source { id, revision, .. } = source;
         let client = connect(settings, id)?;
-        let listing = retry(|| client.list(revision));
+        let listing = retry(settings.backoff, || client.list(revision));
         let listing = listing.map_err(|cause| failed(id, "the list of its files", cause))?;
         let (commit, names) =
             listing.ok_or_else(|| absent(id, &format!("model at revision {revision}")))?;
@@ -56,7 +57,8 @@ impl<'a> Download<'a> {
 
     fn new(settings: &Settings, source: Source<'a>, client: Client<'a>, commit: String) -> Self {
         let Source { id, revision, .. } = source;
-        Self { id, revision, cache: Cache::new(&settings.cache, id), client, commit }
+        let cache = Cache::new(&settings.cache, id);
+        Self { id, revision, cache, client, commit, backoff: settings.backoff }
     }
 
     pub fn exists(&self, name: &str) -> Result<bool> {
@@ -64,7 +66,8 @@ impl<'a> Download<'a> {
     }
 
     fn describe(&self, name: &str) -> Result<Option<Metadata>> {
-        retry(|| self.client.head(&self.commit, name)).map_err(|cause| failed(self.id, name, cause))
+        let found = retry(self.backoff, || self.client.head(&self.commit, name));
+        found.map_err(|cause| failed(self.id, name, cause))
     }
 
     pub fn required(&self, name: &str) -> Result<PathBuf> {
@@ -113,7 +116,7 @@ impl<'a> Download<'a> {
                 outcome?;
                 return Err(io::Error::other(format!("expected {size} bytes, found {len}")));
             }
-            thread::sleep(BACKOFF * stalls);
+            thread::sleep(pause(self.backoff, stalls));
         }
         Ok(())
     }
@@ -148,14 +151,23 @@ fn connect<'a>(settings: &'a Settings, id: &'a str) -> Result<Client<'a>> {
     Ok(Client::new(settings, id))
 }
 
+/// The wait after so many failures in a row.
+fn pause(backoff: Duration, failures: u32) -> Duration {
+    failures.checked_sub(1).map_or(Duration::ZERO, |more| backoff * 2_u32.pow(more.min(DOUBLINGS)))
+}
+
 /// Repeats a request that the hub failed to answer. A machine with no network is not kept waiting.
-fn retry<T>(request: impl Fn() -> Result<T, RequestError>) -> Result<T, RequestError> {
+fn retry<T>(
+    backoff: Duration,
+    request: impl Fn() -> Result<T, RequestError>,
+) -> Result<T, RequestError> {
     for attempt in 1..=RETRIES {
         match request() {
             Err(failure)
                 if failure.is_transient() && !matches!(failure, RequestError::Unreachable(_)) =>
             {
-                thread::sleep(BACKOFF * attempt);
+                tracing::warn!(%failure, "asking the hub again");
+                thread::sleep(pause(backoff, attempt));
             }
             outcome => return outcome,
         }

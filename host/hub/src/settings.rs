@@ -19,6 +19,8 @@ pub(super) struct Settings {
     pub offline: bool,
     /// The read timeout.
     pub timeout: Duration,
+    /// The wait before the first retry.
+    pub backoff: Duration,
     /// The hosts that `HTTPS_PROXY` and its like do not apply to, separated by commas.
     pub no_proxy: String,
 }
@@ -48,6 +50,7 @@ impl Settings {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline,
             timeout: Duration::from_secs(u64::from(seconds)),
+            backoff: Duration::from_secs(1),
             no_proxy: variable("no_proxy").or_else(|| variable("NO_PROXY")).unwrap_or_default(),
         })
     }

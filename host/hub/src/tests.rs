@@ -57,6 +57,7 @@ fn settings(hub: &Mock) -> (Settings, TempDir) {
         token: Some("made-up".to_owned()),
         offline: false,
         timeout: Duration::from_secs(60),
+        backoff: Duration::from_millis(1),
         no_proxy: "*".to_owned(),
     };
     (settings, cache)
@@ -214,7 +215,18 @@ fn a_failing_server_is_asked_a_few_times_and_no_more() {
     let hub = mirror_with(|_| reply(503, &[], b""));
     let (settings, _cache) = settings(&hub);
     assert!(refusal(&settings).contains("status 503"));
-    assert_eq!(starts(&hub).len(), 4);
+    assert_eq!(starts(&hub).len(), 6);
+}
+
+#[test]
+fn a_hub_that_fails_five_times_in_a_row_is_waited_for() {
+    let mut count = 0;
+    let hub = Mock::new(move |request| {
+        count += 1;
+        if count % 6 == 0 { serve(request, BYTES) } else { reply(429, &[], b"") }
+    });
+    let (settings, _cache) = settings(&hub);
+    assert_eq!(fetched(&settings), BYTES);
 }
 
 #[test]
