@@ -11,6 +11,8 @@ from mock_hub import REPOSITORY, MockHub, commit_of
 from support import gguf_files, run, tiny
 from support.llama_cpp import tool
 
+PROXIES = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"]
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory) -> dict[str, bytes]:
@@ -37,7 +39,7 @@ def hub(files):
 @pytest.fixture
 def env(hub, tmp_path):
     cache = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
-    unset = dict.fromkeys(["HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"], "")
+    unset = dict.fromkeys(["HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH", *PROXIES, *map(str.upper, PROXIES)], "")
     return cache | unset | {"HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
 
 
@@ -94,3 +96,28 @@ def test_what_the_hub_lacks_is_refused_before_any_download(hub, env, tmp_path, s
     done = run("serve", *arguments, env=env, timeout=60)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
     assert not hub.downloads
+
+
+def refusal(env, folder) -> str:
+    done = run("bench", "--device", "cpu", "--model", "owner/absent", "--data", folder / "data", env=env, timeout=60)
+    assert done.returncode == 1
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "used"),
+    [(["HTTPS_PROXY"], None), (["ALL_PROXY"], "ALL_PROXY"), (["all_proxy", "HTTP_PROXY"], "HTTP_PROXY")],
+)
+def test_an_address_takes_the_proxy_of_its_own_scheme_first(hub, env, tmp_path, variables, used):
+    with MockHub() as first, MockHub() as second:
+        proxies = dict(zip(variables, [first, second], strict=False))
+        refusal(env | {"no_proxy": ""} | {name: proxy.url for name, proxy in proxies.items()}, tmp_path)
+        assert [name for name, server in (proxies | {None: hub}).items() if server.requests] == [used]
+
+
+def test_a_proxy_that_cannot_be_used_is_not_bypassed(hub, env, tmp_path):
+    with MockHub() as proxy:
+        address = proxy.url.replace("http://", "ftp://ann:open-sesame@")
+        message = refusal(env | {"no_proxy": "", "ALL_PROXY": address}, tmp_path)
+    assert "ALL_PROXY" in message and "sesame" not in message
+    assert not hub.requests

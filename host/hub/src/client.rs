@@ -4,7 +4,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use serde_json::Value;
-use ureq::{Agent, AgentBuilder, ErrorKind, Response};
+use ureq::{Agent, AgentBuilder, ErrorKind, Proxy, Response};
 use ws_core::files::hf_folder::is_plain_name;
 
 use super::is_hash;
@@ -41,12 +41,19 @@ impl From<ureq::Error> for RequestError {
         match error {
             ureq::Error::Status(status @ (401 | 403), _) => Self::Denied(status),
             ureq::Error::Status(status, _) => Self::Status(status),
-            ureq::Error::Transport(cause) => match cause.kind() {
-                ErrorKind::Dns | ErrorKind::ConnectionFailed | ErrorKind::ProxyConnect => {
-                    Self::Unreachable(cause.to_string())
+            ureq::Error::Transport(cause) => {
+                let mut text = cause.to_string();
+                // A whole address may hold a mirror's password or a download's signature.
+                if let Some(url) = cause.url() {
+                    text = text.replace(url.as_str(), &url.origin().ascii_serialization());
                 }
-                _ => Self::Transport(cause.to_string()),
-            },
+                match cause.kind() {
+                    ErrorKind::Dns | ErrorKind::ConnectionFailed | ErrorKind::ProxyConnect => {
+                        Self::Unreachable(text)
+                    }
+                    _ => Self::Transport(text),
+                }
+            }
         }
     }
 }
@@ -67,27 +74,33 @@ pub(super) struct Body {
 
 /// Asks about one repository's files.
 pub(super) struct Client<'a> {
-    proxied: Agent,
-    direct: Agent,
     settings: &'a Settings,
     id: &'a str,
 }
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, id: &'a str) -> Self {
-        let agent = |proxy: bool| {
-            AgentBuilder::new()
-                .redirects(0)
-                .https_only(settings.endpoint.starts_with("https:"))
-                .try_proxy_from_env(proxy)
-                .timeout_connect(CONNECT_TIMEOUT)
-                .timeout_read(settings.timeout)
-                // Connections are not pooled, because ureq clears the timeouts of a pooled one.
-                .max_idle_connections(0)
-                .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")))
-                .build()
-        };
-        Self { proxied: agent(true), direct: agent(false), settings, id }
+        Self { settings, id }
+    }
+
+    /// An agent serves one request, because ureq clears the timeouts of a pooled connection.
+    fn agent(&self, proxy: Option<&str>) -> Result<Agent, RequestError> {
+        let builder = AgentBuilder::new()
+            .redirects(0)
+            .https_only(self.settings.endpoint.starts_with("https:"))
+            .try_proxy_from_env(false)
+            .timeout_connect(CONNECT_TIMEOUT)
+            .timeout_read(self.settings.timeout)
+            .user_agent(concat!("ws-host/", env!("CARGO_PKG_VERSION")));
+        let Some(proxy) = proxy else { return Ok(builder.build()) };
+        // ureq's SOCKS5 lets the proxy look names up, which is what `socks5h` asks for.
+        let proxy = Proxy::new(proxy.replacen("socks5h://", "socks5://", 1)).map_err(|_| {
+            let expected = "http://, socks4:// or socks5://, then [USER:PASSWORD@]HOST[:PORT]";
+            RequestError::Invalid(format!(
+                "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY should be {expected}"
+            ))
+        })?;
+        Ok(builder.proxy(proxy).build())
     }
 
     /// A revision's commit and the names of its files. None if there is no such revision.
@@ -166,13 +179,11 @@ impl<'a> Client<'a> {
             ));
         }
         let first = format!("{endpoint}/{path}");
-        let mut url = self.direct.request(method, &first).request_url()?.as_url().clone();
+        let mut url = self.agent(None)?.request(method, &first).request_url()?.as_url().clone();
         let home = url.origin();
         for _ in 0..=MAX_REDIRECTS {
-            let is_direct = self
-                .settings
-                .skips_proxy(url.host_str().unwrap_or_default(), url.port_or_known_default());
-            let agent = if is_direct { &self.direct } else { &self.proxied };
+            let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default());
+            let agent = self.agent(self.settings.proxy(url.scheme(), host, port))?;
             // Sizes and ranges must count the file's own bytes.
             let mut request = agent.request_url(method, &url).set("Accept-Encoding", "identity");
             if start > 0 {

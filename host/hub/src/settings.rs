@@ -21,6 +21,10 @@ pub(super) struct Settings {
     pub timeout: Duration,
     /// The wait before the first retry.
     pub backoff: Duration,
+    /// The proxy for `http:` addresses.
+    pub http_proxy: Option<String>,
+    /// The proxy for `https:` addresses.
+    pub https_proxy: Option<String>,
     /// The hosts that `HTTPS_PROXY` and its like do not apply to, separated by commas.
     pub no_proxy: String,
 }
@@ -51,8 +55,16 @@ impl Settings {
             offline,
             timeout: Duration::from_secs(u64::from(seconds)),
             backoff: Duration::from_secs(1),
-            no_proxy: variable("no_proxy").or_else(|| variable("NO_PROXY")).unwrap_or_default(),
+            http_proxy: in_either_case("http_proxy").or_else(|| in_either_case("all_proxy")),
+            https_proxy: in_either_case("https_proxy").or_else(|| in_either_case("all_proxy")),
+            no_proxy: in_either_case("no_proxy").unwrap_or_default(),
         })
+    }
+
+    /// The proxy through which an address is reached, if any.
+    pub fn proxy(&self, scheme: &str, host: &str, port: Option<u16>) -> Option<&str> {
+        let proxy = if scheme == "https" { &self.https_proxy } else { &self.http_proxy };
+        proxy.as_deref().filter(|_| !self.skips_proxy(host, port))
     }
 
     /// Whether `no_proxy` has `*`, the host, or a domain above it, with this port or with none.
@@ -69,4 +81,8 @@ impl Settings {
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn in_either_case(name: &str) -> Option<String> {
+    variable(name).or_else(|| variable(&name.to_ascii_uppercase()))
 }

@@ -58,7 +58,9 @@ fn settings(hub: &Mock) -> (Settings, TempDir) {
         offline: false,
         timeout: Duration::from_secs(60),
         backoff: Duration::from_millis(1),
-        no_proxy: "*".to_owned(),
+        http_proxy: None,
+        https_proxy: None,
+        no_proxy: String::new(),
     };
     (settings, cache)
 }
@@ -117,6 +119,15 @@ fn no_proxy_names_hosts_domains_and_ports() {
         assert!(!settings.skips_proxy(host, Some(443)), "{host}");
     }
     assert!(settings.skips_proxy("other.test", Some(8080)));
+}
+
+#[test]
+fn an_error_names_the_hub_but_not_its_password() {
+    let hub = Mock::new(|_| b"no HTTP\r\n\r\n".to_vec());
+    let (mut settings, _cache) = settings(&hub);
+    settings.endpoint = hub.url().replace("//", "//ann:open-sesame@");
+    let message = refusal(&settings);
+    assert!(message.contains(&hub.url()) && !message.contains("sesame"), "{message}");
 }
 
 #[test]
