@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from gguf import GGMLQuantizationType as Kind
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, scan_cache_dir, try_to_load_from_cache
 from mock_hub import REPOSITORY, MockHub, commit_of
 
 from support import gguf_files, run, tiny
@@ -48,6 +48,7 @@ def env(hub, tmp_path):
     [
         ("", "Q4_0", ["tiny-Q4_K_M.gguf"]),
         (":Q8_0", "Q8_0", ["tiny.q8_0.gguf"]),
+        (":tiny.q8_0.gguf", "Q8_0", ["tiny.q8_0.gguf"]),
         (":f16", "F16", ["F16/tiny-F16-00001-of-00002.gguf", "F16/tiny-F16-00002-of-00002.gguf"]),
     ],
 )
@@ -58,6 +59,23 @@ def test_only_the_named_quantisation_is_fetched_and_only_once(serve, hub, env, s
     assert hub.downloads == fetched
     assert all(try_to_load_from_cache(REPOSITORY, name, env["HF_HUB_CACHE"]) for name in fetched)
     assert kind in serve(REPOSITORY + suffix, env=env | {"HF_HUB_OFFLINE": "1"}).get("/health")["quant_kind"]
+
+
+def test_a_name_means_the_same_whatever_was_fetched_before(serve, hub, env, files, tiny_llama):
+    hub.revisions["main"] = {path.name: path.read_bytes() for path in tiny_llama.iterdir()} | {
+        "tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"],
+        "tiny-UD-Q4_K_M.gguf": files["tiny.q8_0.gguf"],
+    }
+    for suffix, kind in [(":UD-Q4_K_M", "Q8_0"), (":Q4_K_M", "Q4_0"), ("", "BF16")]:
+        assert serve(REPOSITORY + suffix, env=env).get("/health")["quant_kind"] == kind
+    assert not scan_cache_dir(env["HF_HUB_CACHE"]).warnings
+
+
+@pytest.mark.parametrize(("suffix", "name"), [("", "tiny-mxfp4.gguf"), (":Q8_0", "Q8_0/tiny.gguf")])
+def test_the_only_model_is_the_default_and_a_folder_may_name_the_type(serve, hub, env, files, suffix, name):
+    hub.revisions["main"] = {name: files["tiny.q8_0.gguf"], "mmproj-F16.gguf": b""}
+    for offline in ["", "1"]:
+        assert serve(REPOSITORY + suffix, env=env | {"HF_HUB_OFFLINE": offline}).get("/health")["quant_kind"] == "Q8_0"
 
 
 @pytest.mark.parametrize("revision", ["refs/pr/1", commit_of("refs/pr/1")])

@@ -1,13 +1,18 @@
 //! One repository's part of the shared cache.
 //!
 //! `blobs/ETAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, and `refs/REVISION`
-//! names a commit. Each is created atomically.
+//! names a commit. `.listings/COMMIT`, which only ws-host reads, has the names of all its files, a
+//! line each. Each is created atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use ws_core::files::write_atomically;
+
 use super::is_hash;
+
+const LISTINGS: &str = ".listings";
 
 pub(super) struct Cache {
     pub folder: PathBuf,
@@ -24,13 +29,29 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    /// The folder of what a revision was when it was last fetched.
-    pub fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
+    /// What a revision was when it was last fetched.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
         if is_hash(revision, 40) {
-            return Some(self.snapshot(revision));
+            return Some(revision.to_owned());
         }
         let commit = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
-        is_hash(commit.trim(), 40).then(|| self.snapshot(commit.trim()))
+        is_hash(commit.trim(), 40).then(|| commit.trim().to_owned())
+    }
+
+    /// The folder of that commit.
+    pub fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
+        Some(self.snapshot(&self.commit_of(revision)?))
+    }
+
+    /// The names of a commit's files, fetched or not, if they were kept.
+    pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        let text = fs::read_to_string(self.folder.join(LISTINGS).join(commit)).ok()?;
+        Some(text.lines().map(str::to_owned).collect())
+    }
+
+    pub fn set_listing(&self, commit: &str, names: &[String]) -> io::Result<()> {
+        let path = self.folder.join(LISTINGS).join(commit);
+        write_atomically(&path, names.join("\n").as_bytes(), 0o666)
     }
 
     pub fn set_ref(&self, revision: &str, commit: &str) -> io::Result<()> {

@@ -15,7 +15,7 @@ use super::cache::Cache;
 use super::client::{Body, Client, Metadata, RequestError};
 use super::is_hash;
 use super::settings::Settings;
-use super::source::Source;
+use super::source::{Source, is_plain_path};
 
 /// How many times in a row a request that made no progress is retried.
 const RETRIES: u32 = 5;
@@ -50,8 +50,9 @@ impl<'a> Download<'a> {
         let client = connect(settings, id)?;
         let listing = retry(settings.backoff, || client.list(revision));
         let listing = listing.map_err(|cause| failed(id, "the list of its files", cause))?;
-        let (commit, names) =
+        let (commit, mut names) =
             listing.ok_or_else(|| absent(id, &format!("model at revision {revision}")))?;
+        names.retain(|name| is_plain_path(name));
         Ok((Self::new(settings, source, client, commit), names))
     }
 
@@ -89,6 +90,11 @@ impl<'a> Download<'a> {
         });
         added.map_err(|cause| self.not_stored(name, &cause))?;
         Ok(Some(path))
+    }
+
+    pub fn keep_listing(&self, names: &[String]) -> Result<()> {
+        let stored = self.cache.set_listing(&self.commit, names);
+        stored.map_err(|cause| self.not_stored("the list of its files", &cause))
     }
 
     /// Records this commit as the revision's, and returns its folder.

@@ -78,10 +78,11 @@ fn files_folder(settings: &Settings, id: &str, names: &[&str]) -> Result<PathBuf
 
 fn model_path(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
     let source = parse(id)?;
-    let cached = Cache::new(&settings.cache, source.id).snapshot_of(source.revision);
-    let folder = cached.clone().filter(|folder| source.quant.is_none() && is_loadable(folder));
+    let cache = Cache::new(&settings.cache, source.id);
+    let cached = cache.snapshot_of(source.revision);
+    let folder = cached.filter(|folder| source.quant.is_none() && is_loadable(folder));
     let Some(folder) = folder else {
-        let file = cached.and_then(|snapshot| gguf::cached(&snapshot, source));
+        let file = gguf::cached(&cache, source);
         return file.map_or_else(|| download_model(settings, source, check), Ok);
     };
     if settings.offline || folder.join(TOKENIZER_CONFIG).exists() {

@@ -7,7 +7,7 @@ use ws_core::files::hf_folder::is_plain_name;
 pub(super) struct Source<'a> {
     /// `OWNER/NAME`.
     pub id: &'a str,
-    /// Picks one of the repository's GGUF files.
+    /// Picks one of the repository's GGUF files, by a part of its name or by all of it.
     pub quant: Option<&'a str>,
     /// A branch, a tag or a commit.
     pub revision: &'a str,
@@ -19,9 +19,11 @@ impl<'a> Source<'a> {
         let (id, quant) =
             rest.split_once(':').map_or((rest, None), |(id, quant)| (id, Some(quant)));
         let (owner, name) = id.split_once('/')?;
-        let is_valid = [owner, name].into_iter().chain(quant).all(is_plain_name)
+        let is_file = |quant: &str| quant.ends_with(".gguf") && is_plain_path(quant);
+        let is_valid = [owner, name].into_iter().all(is_plain_name)
+            && quant.is_none_or(|quant| is_plain_name(quant) || is_file(quant))
             && is_plain_path(revision)
-            && !text.ends_with(".gguf");
+            && (quant.is_some() || !text.ends_with(".gguf"));
         is_valid.then_some(Self { id, quant, revision })
     }
 }

@@ -100,10 +100,10 @@ fn only_an_owner_and_a_name_make_a_hub_id() {
 
 #[test]
 fn a_hub_id_may_have_a_quantisation_and_a_revision() {
-    for id in ["a/b:Q4_K_M", "a/b@v1.0", "a/b:UD-Q4_K_XL@refs/pr/1"] {
+    for id in ["a/b:Q4_K_M", "a/b@v1.0", "a/b:UD-Q4_K_XL@refs/pr/1", "a/b:F16/b.gguf"] {
         assert!(is_hub_id(id), "{id}");
     }
-    for id in ["a/b:", "a/b@", "a/b@../up", "a/b:x/y", "a/b@v1:Q8_0"] {
+    for id in ["a/b:", "a/b@", "a/b@../up", "a/b:x/y", "a/b@v1:Q8_0", "a/b:../b.gguf"] {
         assert!(!is_hub_id(id), "{id}");
     }
 }

@@ -39,12 +39,12 @@ pub(super) fn resolve_all(settings: &mut Value, base: &Path) {
     }
 }
 
-/// Whether a model's source has the form `NAME` or `OWNER/NAME`, perhaps with a revision, and is
-/// nothing on disk.
+/// Whether a model's source has the form `NAME` or `OWNER/NAME`, perhaps with a quantisation or a
+/// revision, and is nothing on disk.
 fn is_hub_id(source: &str, base: &Path) -> bool {
-    let id = source.split_once('@').map_or(source, |(id, _)| id);
+    let id = source.split_once([':', '@']).map_or(source, |(id, _)| id);
     let is_path = source.starts_with(['.', '~', '/'])
-        || source.ends_with(".gguf")
+        || id.ends_with(".gguf")
         || id.matches('/').count() > 1
         || (!source.is_empty() && base.join(source).exists());
     !is_path

@@ -180,6 +180,8 @@ fn paths_in_a_file_start_from_its_folder_and_hub_ids_are_left_alone() {
     for model in ["models/here", "absent.gguf"] {
         assert_eq!(load_model(model).model.source.as_deref(), folder.path().join(model).to_str());
     }
+    let file_in_hub = "owner/name:F16/model.gguf";
+    assert_eq!(load_model(file_in_hub).model.source.as_deref(), Some(file_in_hub));
     let config = load_model("owner/name");
     assert_eq!(config.model.source.as_deref(), Some("owner/name"));
     assert_eq!(config.guests.folder(), folder.path().join("mine"));
