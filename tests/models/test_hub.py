@@ -1,5 +1,6 @@
 """Quantisations and revisions from a mock of the hub."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -91,6 +92,15 @@ def test_a_folder_is_fetched_at_a_revision_from_a_hub_that_fails_at_first(serve,
     hub.revisions["v2"], hub.failures = {path.name: path.read_bytes() for path in tiny_llama.iterdir()}, 2
     assert "BF16" in serve(f"{REPOSITORY}@v2", env=env).get("/health")["quant_kind"]
     assert "model.safetensors" in hub.downloads
+
+
+def test_a_template_that_only_the_processors_file_has_is_fetched_and_used(serve, hub, env, tiny_llama):
+    folder = {path.name: path.read_bytes() for path in tiny_llama.iterdir() if path.suffix != ".jinja"}
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    settings = json.loads(folder["tokenizer_config.json"]) | {"chat_template": None}
+    folder["tokenizer_config.json"] = json.dumps(settings).encode()
+    hub.revisions["main"] = folder | {"chat_template.json": json.dumps({"chat_template": template}).encode()}
+    assert serve(REPOSITORY, env=env).get("/tokenizer_info")["chat_template"] == template
 
 
 def test_what_the_python_client_cached_is_used(serve, hub, env, monkeypatch):

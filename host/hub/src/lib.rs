@@ -20,8 +20,8 @@ use std::path::{Path, PathBuf};
 
 use ws_core::files::Fields;
 use ws_core::files::hf_folder::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    indexed_files, weight_files,
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, PROCESSOR_TEMPLATE, TOKENIZER,
+    TOKENIZER_CONFIG, WEIGHTS, indexed_files, weight_files,
 };
 use ws_core::{Error, Result};
 
@@ -125,7 +125,7 @@ fn download_model(
         return gguf::download(settings, source);
     }
     check(&Fields::from_json(&download.required(CONFIG)?)?)?;
-    for name in [GENERATION_CONFIG, CHAT_TEMPLATE, TOKENIZER_CONFIG] {
+    for name in [GENERATION_CONFIG, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOKENIZER_CONFIG] {
         download.optional(name)?;
     }
     download.required(TOKENIZER)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use tokenizers::AddedToken;
-use ws_core::files::hf_folder::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
+use ws_core::files::hf_folder::{CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
 use ws_core::files::{Fields, read_text};
 use ws_core::{Error, Result, Token};
 
@@ -82,12 +82,20 @@ fn named_special(
     Ok(token)
 }
 
-/// The template's own file wins. Of a list, the one called `default` is taken, or else the first.
+/// The template's own file wins, and a processor's comes last. Of a list, the one called `default`
+/// is taken, or else the first.
 fn chat_template(folder: &Path, settings: &Fields) -> Result<Option<String>> {
     let path = folder.join(CHAT_TEMPLATE);
     if path.exists() {
         return read_text(&path).map(Some);
     }
+    let processor;
+    let settings = if settings.value("chat_template").is_some() {
+        settings
+    } else {
+        processor = Fields::from_optional_json(&folder.join(PROCESSOR_TEMPLATE))?;
+        &processor
+    };
     let template = match settings.value("chat_template") {
         Some(Value::Array(named)) => {
             let chosen = named.iter().find(|entry| entry["name"] == "default").or(named.first());

@@ -18,6 +18,8 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Its chat template.
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where older multimodal folders have their chat template.
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 /// Its weights, if they are in one file.
 pub const WEIGHTS: &str = "model.safetensors";
 /// Says which shard holds each tensor, if the weights are in several files.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use ws_core::files::hf_folder::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG,
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, PROCESSOR_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG,
 };
 use ws_core::files::read_text;
 use ws_core::{Error, Result};
@@ -16,11 +16,12 @@ use crate::bytes::Bytes;
 use crate::loaded::RopeSettings;
 
 /// Files that are copied if the source has them. Only other programs read the last five.
-const COPIED_FILES: [&str; 9] = [
+const COPIED_FILES: [&str; 10] = [
     TOKENIZER,
     TOKENIZER_CONFIG,
     GENERATION_CONFIG,
     CHAT_TEMPLATE,
+    PROCESSOR_TEMPLATE,
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.model",
