@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from scoring import EXACT, assert_close, assert_matches, random_prompt
 
-from support import run, tiny
+from support import families, run, tiny
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
@@ -46,7 +46,31 @@ def save_fp8(folder, tile, exponents=False, edit=None):
 @pytest.mark.parametrize(("tile", "exponents"), [([128, 128], False), ([16, 32], True), (None, False)])
 def test_the_logprobs_are_those_of_the_dequantised_weights(serve, tmp_path, tile, exponents):
     reference = save_fp8(tmp_path / "model", tile, exponents)
-    assert_matches(serve(tmp_path / "model", EXACT), reference, random_prompt(30), generate=4)
+    server = serve(tmp_path / "model", EXACT)
+    assert_matches(server, reference, random_prompt(30), generate=4)
+    assert server.get("/health")["quant_kind"] == "FP8"
+
+
+def test_scales_may_have_vllms_names(serve, tmp_path):
+    def rename(tensors, _):
+        for name in list(tensors):
+            tensors[name.removesuffix("_inv").replace("activation_scale", "input_scale")] = tensors.pop(name)
+        tensors["model.layers.0.self_attn.kv_scale"] = torch.tensor(0.5)
+
+    reference = save_fp8(tmp_path / "model", None, edit=rename)
+    assert_matches(serve(tmp_path / "model", EXACT), reference, random_prompt(30))
+
+
+def test_fp8_in_the_part_that_serves_images_is_not_read(serve, tmp_path):
+    source = families.ministral3_multimodal()
+    folder = families.save(source, tmp_path / "model")
+    tensors, name = load_file(folder / "model.safetensors"), "multi_modal_projector.linear_1.weight"
+    assert tensors[name].shape[1] % 32
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor(1.0)}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches(serve(folder, EXACT), source.model, random_prompt(30))
 
 
 @pytest.mark.parametrize("settings", [{}, {"model.quantize": "Q8_0"}], ids=["as-stored", "quantised"])

@@ -10,6 +10,9 @@ use crate::{DType, blocks};
 const TILE_KEY: &str = "weight_block_size";
 const USUAL_TILE: [usize; 2] = [128, 128];
 const BLOCK: usize = DType::Fp8.block_len();
+/// How the names of activations' scales end. Activations are never rounded to FP8 here.
+const ACTIVATION_SCALES: [&str; 5] =
+    ["activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale"];
 
 /// The rows and columns that share a scale; none unless `config.json` describes an FP8 checkpoint.
 pub(super) fn tile(config: &Fields) -> Result<Option<[usize; 2]>> {
@@ -33,14 +36,15 @@ pub(super) fn join_scales(tensors: &mut Tensors, tile: [usize; 2]) -> Result<()>
         tensors.all().filter(|&tensor| wanted(tensor)).map(|tensor| tensor.name.clone()).collect()
     };
     let weights = names(|tensor| matches!(tensor.encoding, Encoding::E4m3));
-    // Activations are never rounded to FP8 here, so their scales have no use.
-    let unused = names(|tensor| tensor.name.ends_with("activation_scale"));
+    let unused = names(|tensor| ACTIVATION_SCALES.iter().any(|&end| tensor.name.ends_with(end)));
     for name in unused {
         tensors.remove(&name)?;
     }
     for name in weights {
-        let (codes, scales) =
-            (tensors.remove(&name)?, tensors.remove(&format!("{name}_scale_inv"))?);
+        // Both names stand for a multiplier. The first is vLLM's, for a whole matrix.
+        let plain = format!("{name}_scale");
+        let scales = if tensors.contains(&plain) { plain } else { format!("{name}_scale_inv") };
+        let (codes, scales) = (tensors.remove(&name)?, tensors.remove(&scales)?);
         let bytes = interleave(&codes, &scales, tile)?.into();
         codes.bytes.release_first(codes.bytes.len());
         tensors.insert(Tensor { encoding: Encoding::Weights(DType::Fp8), bytes, ..codes })?;

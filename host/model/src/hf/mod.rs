@@ -16,8 +16,9 @@ use ws_core::{Error, ModelSpec, Result};
 use ws_tokenizer::Tokenizer;
 
 use crate::assemble::assemble;
+use crate::inventory::QuantLabel;
 use crate::loaded::{Format, Loaded};
-use crate::{SamplingDefaults, names};
+use crate::{DType, SamplingDefaults, names};
 
 pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     if !folder.join(CONFIG).exists() {
@@ -28,9 +29,6 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
     let config = Fields::from_json(&folder.join(CONFIG))?;
     let model_config = config::model_config(&config)?;
     let mut tensors = shards::read(folder)?;
-    if let Some(tile) = fp8::tile(&config)? {
-        fp8::join_scales(&mut tensors, tile)?;
-    }
     if multimodal::text_config(&config)?.is_some() {
         tensors.rename(multimodal::text_name)?;
     }
@@ -39,12 +37,17 @@ pub(crate) fn load(folder: &Path) -> Result<Loaded> {
         let is_spare = |name: &str| name.trim_start_matches("model.").starts_with("mtp.");
         tensors.rename(|name| (!is_spare(name)).then(|| name.to_owned()))?;
     }
+    let tile = fp8::tile(&config)?;
+    if let Some(tile) = tile {
+        fp8::join_scales(&mut tensors, tile)?;
+    }
     let weights = assemble(model_config, &names::HF, tensors)?;
     let generation = Fields::from_optional_json(&folder.join(GENERATION_CONFIG))?;
     let tokenizer = Tokenizer::from_folder(folder, &config, &generation, weights.spec.vocab_size)?;
     let sampling = SamplingDefaults::from_generation_config(&generation);
     let format = Format::Folder(folder.to_owned());
-    Ok(Loaded { weights, tokenizer, sampling, label: None, format })
+    let label = tile.map(|_| QuantLabel::uniform(DType::Fp8));
+    Ok(Loaded { weights, tokenizer, sampling, label, format })
 }
 
 /// The model that a `config.json` describes.
