@@ -78,6 +78,7 @@ BAD = {
     "alphas": (partial(edit_settings, alpha_pattern={"q_proj": 2}), "`alpha_pattern`"),
     "experts": (partial(edit_settings, target_parameters=["mlp.experts.down_proj"]), "`target_parameters`"),
     "pissa": (partial(edit_settings, init_lora_weights="pissa"), "`init_lora_weights`"),
+    "unknown": (partial(edit_settings, use_next_variant=True), "`use_next_variant`"),
     "ia3": (partial(edit_settings, peft_type="IA3"), "`peft_type`"),
     "zero": (partial(edit_settings, r=0), "`r`"),
     "rank": (partial(edit_settings, r=2**60), "expected shape"),
@@ -122,10 +123,10 @@ def test_each_name_matches_its_own_reference(server, references):
         assert_matches(named(server, name), model, PROMPT, generate=8)
 
 
-@pytest.mark.parametrize("case", ["llama.gguf", "phi3", "phi3.gguf", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("case", ["llama.gguf", "phi3", "phi3.gguf", "gemma3", "qwen3_moe", "qwen35"])
 def test_other_families_and_gguf_files_match(serve, tmp_path, case):
     family = case.removesuffix(".gguf")
-    targets = ATTENTION if family == "qwen3_moe" else "all-linear"
+    targets = ATTENTION if family in ("qwen3_moe", "qwen35") else "all-linear"
     model = write_lora(family, tmp_path / "lora", target_modules=targets)
     if case == family:
         path = families.save(source(family), tmp_path / "base")
@@ -133,6 +134,13 @@ def test_other_families_and_gguf_files_match(serve, tmp_path, case):
         path = gguf_files.write(source(family), tmp_path / case, Kind.BF16)
     server = serve(path, EXACT | {"server.max_step_tokens": 50}, config=with_loras(tuned=tmp_path / "lora"))
     assert_matches(named(server, "tuned"), model, PROMPT, generate=8)
+
+
+def test_what_trainers_note_in_the_settings_is_passed_over(serve, root, references, tmp_path):
+    folder = shutil.copytree(root / "one", tmp_path / "noted")
+    edit_settings(folder, unsloth_training_method="qlora", unsloth_load_in_4bit=True, remarks="second run")
+    edit_settings(folder, corda_config={"corda_method": "kpm"}, loftq_config={"loftq_bits": 4})
+    assert_matches(named(serve(root / "base", EXACT, config=with_loras(one=folder)), "one"), references["one"], PROMPT)
 
 
 def test_a_mixed_batch_equals_separate_requests(server):

@@ -96,6 +96,7 @@ impl Loras {
     }
 
     fn read(&self, folder: &Path) -> Result<Lora> {
+        // A config that is reloaded while the model loads has not been through `check`.
         self.check_device()?;
         Ok(lora::load(folder, &self.spec)?)
     }

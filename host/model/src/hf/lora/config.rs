@@ -8,14 +8,17 @@ use ws_core::{Error, Result};
 
 /// Keys that only matter in training, or whose effect shows in which tensors there are.
 const IGNORED: &[&str] = &[
+    "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
+    "corda_config",
     "ensure_weight_tying",
     "eva_config",
     "exclude_modules",
     "inference_mode",
     "layers_pattern",
     "layers_to_transform",
+    "loftq_config",
     "lora_dropout",
     "megatron_core",
     "peft_version",
@@ -63,12 +66,15 @@ fn objection(key: &str, value: &Value) -> Option<&'static str> {
     };
     match key {
         _ if is_off || IGNORED.contains(&key) => None,
+        _ if key.starts_with("unsloth_") => None,
         "peft_type" | "r" | "lora_alpha" | "use_rslora" => None,
         "bias" => (value.as_str() != Some("none")).then_some("none"),
         "init_lora_weights" => value
             .as_str()
             .filter(|init| !PLAIN_INITS.contains(init))
             .map(|_| "one that leaves the base model's weights alone"),
+        // Trainers add notes of their own, and no variant is switched on by a text.
+        _ if value.is_string() => None,
         _ => Some("a plain LoRA, which does not set it"),
     }
 }
