@@ -67,6 +67,12 @@ def test_recall_that_is_cut_short_fails_alone(smollm2):
     assert [name for name in CHECKS if verdicts[name] == "FAILED"] == ["recall"], report
 
 
+def test_a_check_that_does_not_fit_the_context_is_unsure(smollm2):
+    verdicts, report = selftest(smollm2, "--set", "model.context_length=256")
+    assert {name: word for name, word in verdicts.items() if word != "ok"} == {"tool call": "unsure"}, report
+    assert "the context holds 256" in report
+
+
 def test_untrained_weights_fail_although_the_device_agrees_with_the_reference(tiny_llama):
     verdicts, report = selftest(tiny_llama)
     assert (verdicts["reference"], verdicts["prefill"], verdicts["decode"]) == ("FAILED", "ok", "ok"), report

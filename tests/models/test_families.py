@@ -52,6 +52,8 @@ def test_the_default_precision_stays_close(serve, models, name):
 def test_longrope_takes_its_short_factors_within_the_original_context(serve, models, file):
     server = serve(models / file, CHUNKED | {"model.context_length": families.ORIGINAL})
     assert_matches(server, source(file.removesuffix(".gguf")).model, random_prompt(110), generate=10)
+    advice = f"model.context_length: {families.ORIGINAL} gives the short"
+    assert advice in serve(models / file).logs() and advice not in server.logs()
 
 
 def test_a_context_within_the_window_lets_every_layer_take_virtual_kv(serve, models):

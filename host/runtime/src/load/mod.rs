@@ -77,6 +77,12 @@ pub fn load(config: &Config) -> Result<Runtime> {
             "the KV pool holds {held} of the context's {wanted} tokens; kv.pool_mib sets its size"
         );
     }
+    if let Some((original, _)) = info.spec.rope.short.as_ref().filter(|short| wanted > short.0) {
+        tracing::warn!(
+            "longrope takes its long factors at every position; model.context_length: {original} \
+             gives the short ones, which suit prompts within that length"
+        );
+    }
     tracing::info!(
         model = %runtime.name,
         quant_kind = %runtime.quant_kind,

@@ -101,7 +101,9 @@ pub fn overflow(device: &Runner, is_reference_finite: bool) -> Result<Verdict> {
     let advice = "model.precision: f32 avoids that";
     ensure!(clamped == 0, "values passed F16's range in {clamped} of {all} requests; {advice}");
     if !is_reference_finite {
-        return Ok(Verdict::Unsure("the reference failed too, and it has no F16".into()));
+        return Ok(Verdict::Unsure(
+            "the reference, which has no F16, gave no result either".into(),
+        ));
     }
     ensure!(
         non_finite == 0,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use ws_engine::Error;
 
 /// How a check that did not fail ended. A failure is an error.
 pub enum Verdict {
@@ -27,6 +28,11 @@ impl Report {
         let (count, word, detail) = match result {
             Ok(Verdict::Passed(detail)) => (&mut self.passed, "ok", detail),
             Ok(Verdict::Unsure(detail)) => (&mut self.unsure, "unsure", detail),
+            Err(error)
+                if matches!(error.downcast_ref::<Error>(), Some(Error::ContextLength { .. })) =>
+            {
+                (&mut self.unsure, "unsure", error.to_string())
+            }
             Err(error) => (&mut self.failed, "FAILED", format!("{error:#}")),
         };
         *count += 1;
