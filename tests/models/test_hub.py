@@ -1,15 +1,18 @@
 """Quantisations and revisions from a mock of the hub."""
 
+import json
 import subprocess
 from pathlib import Path
 
 import pytest
 from gguf import GGMLQuantizationType as Kind
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, scan_cache_dir, try_to_load_from_cache
 from mock_hub import REPOSITORY, MockHub, commit_of
 
 from support import gguf_files, run, tiny
 from support.llama_cpp import tool
+
+PROXIES = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,7 @@ def hub(files):
 @pytest.fixture
 def env(hub, tmp_path):
     cache = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
-    unset = dict.fromkeys(["HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"], "")
+    unset = dict.fromkeys(["HF_HUB_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH", *PROXIES, *map(str.upper, PROXIES)], "")
     return cache | unset | {"HF_ENDPOINT": hub.url, "no_proxy": "127.0.0.1"}
 
 
@@ -46,6 +49,7 @@ def env(hub, tmp_path):
     [
         ("", "Q4_0", ["tiny-Q4_K_M.gguf"]),
         (":Q8_0", "Q8_0", ["tiny.q8_0.gguf"]),
+        (":tiny.q8_0.gguf", "Q8_0", ["tiny.q8_0.gguf"]),
         (":f16", "F16", ["F16/tiny-F16-00001-of-00002.gguf", "F16/tiny-F16-00002-of-00002.gguf"]),
     ],
 )
@@ -56,6 +60,23 @@ def test_only_the_named_quantisation_is_fetched_and_only_once(serve, hub, env, s
     assert hub.downloads == fetched
     assert all(try_to_load_from_cache(REPOSITORY, name, env["HF_HUB_CACHE"]) for name in fetched)
     assert kind in serve(REPOSITORY + suffix, env=env | {"HF_HUB_OFFLINE": "1"}).get("/health")["quant_kind"]
+
+
+def test_a_name_means_the_same_whatever_was_fetched_before(serve, hub, env, files, tiny_llama):
+    hub.revisions["main"] = {path.name: path.read_bytes() for path in tiny_llama.iterdir()} | {
+        "tiny-Q4_K_M.gguf": files["tiny-Q4_K_M.gguf"],
+        "tiny-UD-Q4_K_M.gguf": files["tiny.q8_0.gguf"],
+    }
+    for suffix, kind in [(":UD-Q4_K_M", "Q8_0"), (":Q4_K_M", "Q4_0"), ("", "BF16")]:
+        assert serve(REPOSITORY + suffix, env=env).get("/health")["quant_kind"] == kind
+    assert not scan_cache_dir(env["HF_HUB_CACHE"]).warnings
+
+
+@pytest.mark.parametrize(("suffix", "name"), [("", "tiny-mxfp4.gguf"), (":Q8_0", "Q8_0/tiny.gguf")])
+def test_the_only_model_is_the_default_and_a_folder_may_name_the_type(serve, hub, env, files, suffix, name):
+    hub.revisions["main"] = {name: files["tiny.q8_0.gguf"], "mmproj-F16.gguf": b""}
+    for offline in ["", "1"]:
+        assert serve(REPOSITORY + suffix, env=env | {"HF_HUB_OFFLINE": offline}).get("/health")["quant_kind"] == "Q8_0"
 
 
 @pytest.mark.parametrize("revision", ["refs/pr/1", commit_of("refs/pr/1")])
@@ -71,6 +92,15 @@ def test_a_folder_is_fetched_at_a_revision_from_a_hub_that_fails_at_first(serve,
     hub.revisions["v2"], hub.failures = {path.name: path.read_bytes() for path in tiny_llama.iterdir()}, 2
     assert "BF16" in serve(f"{REPOSITORY}@v2", env=env).get("/health")["quant_kind"]
     assert "model.safetensors" in hub.downloads
+
+
+def test_a_template_that_only_the_processors_file_has_is_fetched_and_used(serve, hub, env, tiny_llama):
+    folder = {path.name: path.read_bytes() for path in tiny_llama.iterdir() if path.suffix != ".jinja"}
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    settings = json.loads(folder["tokenizer_config.json"]) | {"chat_template": None}
+    folder["tokenizer_config.json"] = json.dumps(settings).encode()
+    hub.revisions["main"] = folder | {"chat_template.json": json.dumps({"chat_template": template}).encode()}
+    assert serve(REPOSITORY, env=env).get("/tokenizer_info")["chat_template"] == template
 
 
 def test_what_the_python_client_cached_is_used(serve, hub, env, monkeypatch):
@@ -94,3 +124,28 @@ def test_what_the_hub_lacks_is_refused_before_any_download(hub, env, tmp_path, s
     done = run("serve", *arguments, env=env, timeout=60)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
     assert not hub.downloads
+
+
+def refusal(env, folder) -> str:
+    done = run("bench", "--device", "cpu", "--model", "owner/absent", "--data", folder / "data", env=env, timeout=60)
+    assert done.returncode == 1
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "used"),
+    [(["HTTPS_PROXY"], None), (["ALL_PROXY"], "ALL_PROXY"), (["all_proxy", "HTTP_PROXY"], "HTTP_PROXY")],
+)
+def test_an_address_takes_the_proxy_of_its_own_scheme_first(hub, env, tmp_path, variables, used):
+    with MockHub() as first, MockHub() as second:
+        proxies = dict(zip(variables, [first, second], strict=False))
+        refusal(env | {"no_proxy": ""} | {name: proxy.url for name, proxy in proxies.items()}, tmp_path)
+        assert [name for name, server in (proxies | {None: hub}).items() if server.requests] == [used]
+
+
+def test_a_proxy_that_cannot_be_used_is_not_bypassed(hub, env, tmp_path):
+    with MockHub() as proxy:
+        address = proxy.url.replace("http://", "ftp://ann:open-sesame@")
+        message = refusal(env | {"no_proxy": "", "ALL_PROXY": address}, tmp_path)
+    assert "ALL_PROXY" in message and "sesame" not in message
+    assert not hub.requests

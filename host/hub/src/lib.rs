@@ -20,8 +20,8 @@ use std::path::{Path, PathBuf};
 
 use ws_core::files::Fields;
 use ws_core::files::hf_folder::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    indexed_files, weight_files,
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, PROCESSOR_TEMPLATE, TOKENIZER,
+    TOKENIZER_CONFIG, WEIGHTS, indexed_files, weight_files,
 };
 use ws_core::{Error, Result};
 
@@ -78,10 +78,11 @@ fn files_folder(settings: &Settings, id: &str, names: &[&str]) -> Result<PathBuf
 
 fn model_path(settings: &Settings, id: &str, check: CheckConfig<'_>) -> Result<PathBuf> {
     let source = parse(id)?;
-    let cached = Cache::new(&settings.cache, source.id).snapshot_of(source.revision);
-    let folder = cached.clone().filter(|folder| source.quant.is_none() && is_loadable(folder));
+    let cache = Cache::new(&settings.cache, source.id);
+    let cached = cache.snapshot_of(source.revision);
+    let folder = cached.filter(|folder| source.quant.is_none() && is_loadable(folder));
     let Some(folder) = folder else {
-        let file = cached.and_then(|snapshot| gguf::cached(&snapshot, source));
+        let file = gguf::cached(&cache, source);
         return file.map_or_else(|| download_model(settings, source, check), Ok);
     };
     if settings.offline || folder.join(TOKENIZER_CONFIG).exists() {
@@ -124,7 +125,7 @@ fn download_model(
         return gguf::download(settings, source);
     }
     check(&Fields::from_json(&download.required(CONFIG)?)?)?;
-    for name in [GENERATION_CONFIG, CHAT_TEMPLATE, TOKENIZER_CONFIG] {
+    for name in [GENERATION_CONFIG, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOKENIZER_CONFIG] {
         download.optional(name)?;
     }
     download.required(TOKENIZER)?;

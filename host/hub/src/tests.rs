@@ -57,7 +57,10 @@ fn settings(hub: &Mock) -> (Settings, TempDir) {
         token: Some("made-up".to_owned()),
         offline: false,
         timeout: Duration::from_secs(60),
-        no_proxy: "*".to_owned(),
+        backoff: Duration::from_millis(1),
+        http_proxy: None,
+        https_proxy: None,
+        no_proxy: String::new(),
     };
     (settings, cache)
 }
@@ -97,10 +100,10 @@ fn only_an_owner_and_a_name_make_a_hub_id() {
 
 #[test]
 fn a_hub_id_may_have_a_quantisation_and_a_revision() {
-    for id in ["a/b:Q4_K_M", "a/b@v1.0", "a/b:UD-Q4_K_XL@refs/pr/1"] {
+    for id in ["a/b:Q4_K_M", "a/b@v1.0", "a/b:UD-Q4_K_XL@refs/pr/1", "a/b:F16/b.gguf"] {
         assert!(is_hub_id(id), "{id}");
     }
-    for id in ["a/b:", "a/b@", "a/b@../up", "a/b:x/y", "a/b@v1:Q8_0"] {
+    for id in ["a/b:", "a/b@", "a/b@../up", "a/b:x/y", "a/b@v1:Q8_0", "a/b:../b.gguf"] {
         assert!(!is_hub_id(id), "{id}");
     }
 }
@@ -116,6 +119,15 @@ fn no_proxy_names_hosts_domains_and_ports() {
         assert!(!settings.skips_proxy(host, Some(443)), "{host}");
     }
     assert!(settings.skips_proxy("other.test", Some(8080)));
+}
+
+#[test]
+fn an_error_names_the_hub_but_not_its_password() {
+    let hub = Mock::new(|_| b"no HTTP\r\n\r\n".to_vec());
+    let (mut settings, _cache) = settings(&hub);
+    settings.endpoint = hub.url().replace("//", "//ann:open-sesame@");
+    let message = refusal(&settings);
+    assert!(message.contains(&hub.url()) && !message.contains("sesame"), "{message}");
 }
 
 #[test]
@@ -214,7 +226,18 @@ fn a_failing_server_is_asked_a_few_times_and_no_more() {
     let hub = mirror_with(|_| reply(503, &[], b""));
     let (settings, _cache) = settings(&hub);
     assert!(refusal(&settings).contains("status 503"));
-    assert_eq!(starts(&hub).len(), 4);
+    assert_eq!(starts(&hub).len(), 6);
+}
+
+#[test]
+fn a_hub_that_fails_five_times_in_a_row_is_waited_for() {
+    let mut count = 0;
+    let hub = Mock::new(move |request| {
+        count += 1;
+        if count % 6 == 0 { serve(request, BYTES) } else { reply(429, &[], b"") }
+    });
+    let (settings, _cache) = settings(&hub);
+    assert_eq!(fetched(&settings), BYTES);
 }
 
 #[test]
