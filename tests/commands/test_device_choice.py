@@ -76,7 +76,10 @@ def test_auto_takes_a_gpu_that_nothing_speaks_against(tiny_gpt_oss, tmp_path):
 
 
 def test_a_model_that_only_the_cpu_can_run_is_kept_off_a_usable_gpu(serve, tmp_path):
-    model, env = families.save(families.gemma4_edge(), tmp_path / "gemma4"), machine(tmp_path, "H100", 90, 12040, 12010)
-    cause = "the CUDA backend cannot run a model with"
+    model, env = (
+        families.save(families.qwen3(head_dim=48), tmp_path / "qwen3"),
+        machine(tmp_path, "H100", 90, 12040, 12010),
+    )
+    cause = "the CUDA backend expects heads of"
     assert cause in serve_to_its_end(model, "cuda", tmp_path, env)
     assert cause in serve(model, device="auto", env=env).logs()

@@ -36,7 +36,7 @@ def save(source: Tiny, folder: Path) -> Path:
 
 def qwen3(**fields) -> Tiny:
     """Heads that are wider together than the residual."""
-    fields |= CONTEXT | {"head_dim": 64, "tie_word_embeddings": True}
+    fields = CONTEXT | {"head_dim": 64, "tie_word_embeddings": True} | fields
     return build(transformers.Qwen3Config, vocabularies.chatml(), **shape(2, 64, 96, 4, 2), **fields)
 
 
@@ -51,7 +51,7 @@ def qwen3_moe() -> Tiny:
 
 def qwen35(config_class=transformers.Qwen3_5TextConfig, **fields) -> Tiny:
     """Three value heads to a key head, and a delta layer last, whose output is not as wide as attention's."""
-    fields |= CONTEXT | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    fields |= CONTEXT | {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     fields |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "mtp_num_hidden_layers": 1}
     source = build(config_class, vocabularies.chatml(pre="qwen35"), **shape(5, 64, 96, 4, 2), **fields)
     for name, weight in source.model.named_parameters():

@@ -132,8 +132,9 @@ impl Shape {
         self == Self { workspace, taps, loras, ..Self::decode(info, self.tokens) }
     }
 
+    /// An even number, so that what follows their addresses stays aligned to 16 bytes.
     fn lora_tokens(&self) -> usize {
-        if self.loras { self.tokens } else { 0 }
+        if self.loras { self.tokens.next_multiple_of(2) } else { 0 }
     }
 
     fn work_words(&self, info: &BackendInfo) -> usize {

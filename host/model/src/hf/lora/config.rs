@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 use ws_core::files::{Fields, read_text};
-use ws_core::{Error, Result};
+use ws_core::{Error, MAX_LORA_RANK, Result};
 
 /// Keys that only matter in training, or whose effect shows in which tensors there are.
 const IGNORED: &[&str] = &[
@@ -47,8 +47,8 @@ pub(super) fn rank_and_scale(path: &Path) -> Result<(usize, f32)> {
         }
     }
     let rank: usize = config.require("r")?;
-    if rank == 0 {
-        return Err(config.invalid("r", "should be above 0, found 0"));
+    if !(1..=MAX_LORA_RANK).contains(&rank) {
+        return Err(config.invalid("r", format!("should be 1 to {MAX_LORA_RANK}, found {rank}")));
     }
     let alpha: f64 = config.require("lora_alpha")?;
     let is_stabilised = config.get::<bool>("use_rslora")?.unwrap_or(false);
