@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
-from scoring import random_prompt, reference_logprobs, score
+from scoring import assert_deterministic, random_prompt, reference_logprobs, score
 from test_loras import named, source, with_loras, write_lora
 
 from emulator import gpu
@@ -82,3 +82,16 @@ def test_a_dense_model_has_no_experts_to_move(tiny_llama, tmp_path):
     flags = ["--port", 0, "--device", "cuda", "--data", tmp_path, "--set", "model.cpu_experts=1"]
     result = run("serve", "--model", tiny_llama, *flags, env=gpu.environment())
     assert result.returncode == 1 and "model.cpu_experts: this model has 0 layers with experts" in result.stderr
+
+
+def test_a_deterministic_reply_is_the_same_under_load_and_with_drafts(emulated, tiny_llama):
+    settings = {"model.deterministic": True, "server.max_concurrency": 8}
+    assert_deterministic(emulated, tiny_llama, settings)
+
+    request = {"max_tokens": 30, "logprobs": True, "temperature": 0.9, "seed": 5, "repetition_penalty": 1.3}
+    request |= {"logit_bias": dict.fromkeys(range(300, 303), 12), "ignore_eos": True}
+    server = emulated(tiny_llama, settings)
+    plain = emulated(tiny_llama, settings | {"speculation.enabled": False}).chat("Go.", **request)["choices"]
+    prediction = {"type": "content", "content": plain[0]["message"]["content"]}
+    assert server.chat("Go.", **request, prediction=prediction)["choices"] == plain
+    assert server.get("/health")["engine"]["verified_tokens"] > 0

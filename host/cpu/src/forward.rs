@@ -8,7 +8,7 @@ use ws_model::{DenseBranch, Expert, Layer, Linear, Mixer, Weights};
 
 use crate::attention::{self, Attention, Heads};
 use crate::batch::{BatchToken, outputs_of};
-use crate::cache::{Pages, States};
+use crate::cache::{Pages, State, States};
 use crate::device::Device;
 use crate::experts::{add_routed, expert};
 use crate::hooks::HookRunner;
@@ -48,7 +48,7 @@ impl Decoder {
         let attention = attention::empty(&weights.spec, device.precision);
         let weight = weights.head.as_ref().unwrap_or(&weights.embedding).clone();
         let student = weights.spec.student.map(|sizes| Student::new(&weights.spec, sizes));
-        let states = States::new(&weights.spec);
+        let states = States::new(&weights.spec, CacheKind::State, State);
         Self { device, attention, student, states, weights, head: Linear { weight, bias: None } }
     }
 

@@ -1,7 +1,7 @@
 //! The two pools of KV pages. A page takes memory only once it is used.
 
+mod floats;
 mod pages;
-mod states;
 
 use std::ops::Range;
 
@@ -9,8 +9,8 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use ws_core::{BatchEntry, CacheKind, HeadShape, ModelSpec, PAGE_TOKENS, PageId};
 
-pub(crate) use self::pages::{Pages, SynthesisedKv, foreign_page};
-pub(crate) use self::states::States;
+pub(crate) use self::floats::{Contents, FloatPool, State, States};
+pub(crate) use self::pages::{Pages, SynthesisedKv};
 use crate::simd::{LANES, Simd};
 
 /// Numbers in a [`Line`].

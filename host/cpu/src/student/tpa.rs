@@ -8,7 +8,7 @@ use ws_model::student::delta::{add_scaled, dot};
 
 use super::{LayerInput, Pool, Student};
 use crate::batch::BatchToken;
-use crate::cache::{page_table, visible};
+use crate::cache::{Contents, page_table, visible};
 use crate::ops::{Rotation, rotate_pair};
 use crate::simd::{Kernel, Simd};
 
@@ -36,9 +36,10 @@ impl Entry {
     fn factor(&self, index: usize) -> Range<usize> {
         index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]
     }
+}
 
-    /// Rotates the keys of every entry in a page.
-    pub fn rotate_keys(&self, page: &mut [f32], rotation: &Rotation) {
+impl Contents for Entry {
+    fn rotate_keys(&self, page: &mut [f32], rotation: &Rotation) {
         for entry in page.chunks_exact_mut(self.ends[3]) {
             for dims in entry[self.factor(1)].chunks_exact_mut(self.head_dim) {
                 for ([first, second], angle) in rotation.first_angles() {
@@ -53,7 +54,7 @@ impl Pool {
     /// A token's page, and its entry's range in that page.
     #[inline(always)]
     fn locate(&self, seq: &BatchEntry<'_>, layer: usize, index: usize) -> (usize, Range<usize>) {
-        let length = self.entry.ends[3];
+        let length = self.contents.ends[3];
         let start = layer * self.layer_values + index % PAGE_TOKENS * length;
         (page_table(seq, self.kind)[index / PAGE_TOKENS] as usize, start..start + length)
     }
@@ -79,7 +80,7 @@ impl Student {
             let (page, entry) =
                 pool.locate(token.seq, page_layer, token.seq.cache_index + token.index);
             for (index, factors) in cached.iter().enumerate() {
-                let part = pool.entry.factor(index);
+                let part = pool.contents.factor(index);
                 let own = &factors[number * part.len()..][..part.len()];
                 pool.pages[page][entry.clone()][part].copy_from_slice(own);
             }
@@ -133,8 +134,10 @@ impl<'a> Attend<'a> {
         let (pool, rank) = (self.pool, self.ranks[1 + side]);
         let (page, entry) = pool.locate(self.token.seq, self.page_layer, index);
         let entry = &pool.pages[page][entry];
-        let weights = &entry[pool.entry.factor(2 * side)][self.head * rank..][..rank];
-        weights.iter().zip(entry[pool.entry.factor(2 * side + 1)].chunks_exact(pool.entry.head_dim))
+        let weights = &entry[pool.contents.factor(2 * side)][self.head * rank..][..rank];
+        weights
+            .iter()
+            .zip(entry[pool.contents.factor(2 * side + 1)].chunks_exact(pool.contents.head_dim))
     }
 }
 

@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(RecurrentArgs args,
 
     auto result = [&](int i) -> ChunkStep& { return *(ChunkStep*)head_step(args, first + i, head); };
     ((u32*)result(earlier).overlaps)[sharer] = pack_f16(overlaps[earlier][2 * sharer].y, overlaps[earlier][2 * sharer + 1].y);
-    for (int dim = threadIdx.x; dim < DIM; dim += THREADS) {
+    static_assert(DIM <= THREADS);
+    if (int dim = threadIdx.x; dim < DIM) {
         float erase[CHUNK_TOKENS], value[CHUNK_TOKENS], kept = 1.f;
         UNROLL for (int i = 0; i < CHUNK_TOKENS; i++) {
             kept *= steps[i].decay[dim];

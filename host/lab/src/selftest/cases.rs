@@ -193,18 +193,18 @@ fn families() -> [Case; 14] {
         experts: 1,
         active_experts: 1,
         shared_expert_size: 0,
-        delta: Some(DeltaSpec { key_heads: 2, heads: 6, head_dim: 32, taps: 4, is_tiled: true }),
+        delta: Some(DeltaSpec { key_heads: 2, heads: 6, head_dim: 128, taps: 4, is_tiled: true }),
         ..synth::tiny_qwen35()
     };
     [
         Case::new("qwen3.5, shared expert", synth::tiny_qwen35(), bf16),
-        Case::new("qwen3.5, dense with tiled heads", dense_delta, q4k).with_mixed_types(),
+        Case::new("qwen3.5, dense with tiled heads", dense_delta, bf16).with_mixed_types(),
         Case::new("deterministic, qwen3.5 on the host", synth::tiny_qwen35(), bf16)
             .with_variant(Variant::ExpertsOnHost)
             .deterministic(),
         Case::new("gemma 3", synth::tiny_gemma3(), bf16),
         Case::new("gemma 4, dense branch", synth::tiny_gemma4(), bf16),
-        Case::new("gemma 4, per-layer embeddings", synth::tiny_gemma4_edge(), q4k),
+        Case::new("gemma 4, per-layer embeddings", synth::tiny_gemma4_edge(), bf16),
         Case::new("deterministic, gemma 4", synth::tiny_gemma4(), q4k)
             .with_variant(Variant::PortableKernels)
             .deterministic(),

@@ -1,26 +1,38 @@
-//! The pool of recurrent states, which are F32 in either precision.
+//! Pools that are F32 in either precision: of recurrent states, and of a student's factors.
 
 use ws_core::{BackendError, BatchEntry, CacheKind, ModelSpec, PageId, PoolSizes, SpilledPage};
 
-use super::{Pages, foreign_page};
+use super::pages::{Pages, foreign_page};
 use crate::ops::Rotation;
 use crate::thread_pool::ThreadPool;
 
+/// What a pool's pages hold.
+pub(crate) trait Contents: Send {
+    /// Rotates any keys in a page.
+    fn rotate_keys(&self, page: &mut [f32], rotation: &Rotation);
+}
+
+/// A recurrent state.
+pub(crate) struct State;
+
+impl Contents for State {
+    /// A state does not depend on positions.
+    fn rotate_keys(&self, _: &mut [f32], _: &Rotation) {}
+}
+
 /// A page is `[layers, layer_values]`.
-pub(crate) struct States {
-    layers: usize,
+pub(crate) struct FloatPool<C> {
+    pub kind: CacheKind,
+    pub layers: usize,
     pub layer_values: usize,
+    pub contents: C,
     /// Empty until used.
     pub pages: Vec<Vec<f32>>,
 }
 
-impl States {
-    pub fn new(spec: &ModelSpec) -> Self {
-        let bytes = PoolSizes::layer_bytes(spec, CacheKind::State, size_of::<f32>());
-        let layers = spec.count_layers(CacheKind::State);
-        Self { layers, layer_values: bytes / size_of::<f32>(), pages: Vec::new() }
-    }
+pub(crate) type States = FloatPool<State>;
 
+impl States {
     /// Starts each batch entry's new state as its old one.
     pub fn allocate(&mut self, batch: &[BatchEntry<'_>]) {
         if self.layers == 0 {
@@ -33,9 +45,16 @@ impl States {
             }
         }
     }
+}
+
+impl<C> FloatPool<C> {
+    pub fn new(spec: &ModelSpec, kind: CacheKind, contents: C) -> Self {
+        let layer_values = PoolSizes::layer_bytes(spec, kind, size_of::<f32>()) / size_of::<f32>();
+        Self { kind, layers: spec.count_layers(kind), layer_values, contents, pages: Vec::new() }
+    }
 
     /// A page, which is given memory if it has none.
-    fn page(&mut self, page: PageId) -> &mut Vec<f32> {
+    pub fn page(&mut self, page: PageId) -> &mut Vec<f32> {
         let index = page as usize;
         if self.pages.len() <= index {
             self.pages.resize_with(index + 1, Vec::new);
@@ -45,7 +64,7 @@ impl States {
     }
 }
 
-impl Pages for States {
+impl<C: Contents> Pages for FloatPool<C> {
     fn copy(&mut self, source: PageId, target: PageId) {
         if source != target {
             let mut copy = std::mem::take(self.page(target));
@@ -54,13 +73,17 @@ impl Pages for States {
         }
     }
 
-    /// A state does not depend on positions.
-    fn rotate_keys(&mut self, _: &ThreadPool, _: &[PageId], _: &Rotation) {}
+    fn rotate_keys(&mut self, _: &ThreadPool, pages: &[PageId], rotation: &Rotation) {
+        for &page in pages {
+            self.page(page);
+            self.contents.rotate_keys(&mut self.pages[page as usize], rotation);
+        }
+    }
 
     fn spill(&mut self, page: PageId) -> SpilledPage {
         let contents: Vec<f32> = self.page(page).clone();
         let bytes = size_of_val(contents.as_slice());
-        SpilledPage { pool: CacheKind::State, bytes, contents: Box::new(contents) }
+        SpilledPage { pool: self.kind, bytes, contents: Box::new(contents) }
     }
 
     fn restore(&mut self, spilled: &SpilledPage, page: PageId) -> Result<(), BackendError> {
