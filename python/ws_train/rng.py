@@ -15,17 +15,17 @@ class Rng:
     """A stream of random numbers."""
 
     def __init__(self, seed: int) -> None:
-        self._state = []
+        self.state = []
         for index in range(1, 5):
             word = (seed + index * 0x9E3779B97F4A7C15) & MASK
             for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
                 word = (word ^ word >> shift) * factor & MASK
-            self._state.append(word)
+            self.state.append(word)
 
     def bits(self, count: int) -> int:
         """The high bits of the next 64-bit word."""
-        a, b, c, d = self._state
-        self._state = [a ^ b ^ d, a ^ b ^ c, a ^ c ^ (b << 17 & MASK), _rotated(b ^ d, 45)]
+        a, b, c, d = self.state
+        self.state = [a ^ b ^ d, a ^ b ^ c, a ^ c ^ (b << 17 & MASK), _rotated(b ^ d, 45)]
         return (_rotated((a + d) & MASK, 23) + a & MASK) >> (64 - count)
 
     def uniform(self, bits: int) -> float:

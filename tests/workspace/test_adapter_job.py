@@ -2,7 +2,9 @@
 
 import json
 import random
+import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tokenizers import Tokenizer
 
 from models.scoring import EXACT, EXACT_TOLERANCE
 from support import Server, jobs, run
+from support.server import eventually
 from ws_train.__main__ import run as run_job
 from ws_train.events import Refusal
 
@@ -161,3 +164,57 @@ def test_too_little_memory_is_refused_before_training(both, tmp_path):
     with pytest.raises(Refusal, match=r"the model needs \d+ MiB, .* and --memory-mib allows 1$"):
         run_job("adapter", jobs.write(tmp_path, both[2] | {"hardware": jobs.HARDWARE | {"memory_mib": 1}}))
     assert not (tmp_path / "torch.safetensors").exists()
+
+
+def test_the_curve_has_a_point_of_each_loss_for_each_step(both):
+    lines = ElementTree.parse(both[0] / "candle.curve.svg").findall(".//{*}polyline")
+    assert [len(line.get("points").split()) for line in lines].count(STEPS) == 2
+
+
+def killed(folder: Path, job: dict) -> Path:
+    """Ends a run as a killed ws-host does, by closing its standard input, and returns its checkpoint."""
+    checkpoint, path = folder / "torch.checkpoint.pt", jobs.write(folder, job)
+    with jobs.start("adapter", path, "--exit-with-stdin", stdin=subprocess.PIPE) as process:
+        eventually(checkpoint.exists, "a checkpoint")
+        process.stdin.close()
+        assert process.wait() == 1 and not (folder / "torch.safetensors").exists()
+    return checkpoint
+
+
+def test_a_killed_run_resumes_to_the_adapter_of_an_unbroken_one(both, tmp_path, capsys):
+    job = both[2] | {"settings": both[2]["settings"] | {"steps": 30}, "evaluate_every": 8}
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    checkpoint = killed(broken, job)
+    for folder in (whole, broken):
+        run_job("adapter", jobs.write(folder, job))
+    assert capsys.readouterr().out.count("resuming after step") == 1 and not checkpoint.exists()
+    assert results_of(broken) | {"hardware": None} == results_of(whole) | {"hardware": None}
+    found, expected = (load_file(folder / "torch.safetensors") for folder in (broken, whole))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_that_is_damaged_or_another_runs_is_refused(both, tmp_path):
+    job = both[2] | {"settings": both[2]["settings"] | {"steps": 1000}}
+    checkpoint = killed(tmp_path, job)
+    saved = checkpoint.read_bytes()
+    probes = torch.load(checkpoint)["state"]["trainer"]["variables"]["probes"].numpy().tobytes()
+    for content, change, complaint in [
+        (saved, {"settings": job["settings"] | {"seed": 4}}, "--seed was 3 and is now 4"),
+        (saved, {"hooks": HOOKS | {"nvirt": 2}}, "hooks.nvirt was 3 and is now 2"),
+        (saved, {"data": job["data"] | {"replies": job["data"]["replies"][1:]}}, "the conversations .* changed"),
+        (saved, {"data": job["data"] | {"anchors": []}}, "the anchors changed"),
+        (saved, {"base": job["base"] | {"base_fingerprint": "0" * 16}}, "the model changed"),
+        (saved[:-100], {}, "it is damaged"),
+        (saved.replace(probes, probes[::-1]), {}, "it is damaged"),
+        (b"", {}, "it is damaged"),
+    ]:
+        checkpoint.write_bytes(content)
+        with pytest.raises(Refusal, match=f"cannot resume from .*torch.checkpoint.pt: {complaint}.*Delete it"):
+            run_job("adapter", jobs.write(tmp_path, job | change))
+        assert checkpoint.read_bytes() == content
+
+
+def test_a_run_that_diverges_leaves_no_checkpoint_in_the_way_of_lower_rates(both, tmp_path):
+    with pytest.raises(Refusal, match="training diverged at step 2; lower the learning rates"):
+        run_job("adapter", jobs.write(tmp_path, both[2] | {"settings": both[2]["settings"] | {"entry_rate": 1e30}}))
+    assert [path.name for path in tmp_path.iterdir()] == ["job.json"]

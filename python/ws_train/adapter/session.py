@@ -1,36 +1,55 @@
-"""Trains an adapter to the end, and writes it and the results."""
+"""Trains an adapter to the end, from the start or from its checkpoint, and writes it and the results."""
 
 import time
 
 from safetensors.torch import save
 
-from ..events import Refusal, emit, progress
+from ..events import Refusal, emit, progress, say
 from ..files import replacing, write_json
 from ..world import World
+from .checkpoint import Checkpoint
 from .job import Job
 from .trainer import Trainer
+
+# The share of a run's time that goes to checkpoints. They are small, so a kill loses a few steps.
+CHECKPOINT_SHARE = 0.02
 
 
 def run(job: Job, world: World) -> None:
     """Each evaluation is also sent as an event, for ws-host to print."""
     if world.size > 1:
         raise Refusal(f"expected one process for an adapter, found {world.size}")
-    trainer, steps, evaluations, seconds = Trainer(job, world), [], [], 0.0
+    checkpoint = Checkpoint(job)
+    saved, trainer = checkpoint.load(), Trainer(job, world)
+    steps, evaluations, seconds = saved["log"] if saved else ([], [], 0.0)
 
     def evaluate(*gatings: str) -> None:
         for gating in gatings:
             evaluations.append(trainer.evaluate(gating))
             emit("evaluated", evaluation=evaluations[-1])
 
-    evaluate("off")
-    for step in range(1, job.settings.steps + 1):
+    if saved:
+        trainer.restore(saved["trainer"])
+        say(f"resuming after step {trainer.taken}")
+    else:
+        evaluate("off")
+    due = 0.0
+    for step in range(trainer.taken + 1, job.settings.steps + 1):
         started = time.perf_counter()
-        steps.append(losses := trainer.step())
+        try:
+            steps.append(losses := trainer.step())
+        except Refusal:
+            # It has diverged, and would again. The next run will have other rates.
+            checkpoint.remove()
+            raise
         seconds += time.perf_counter() - started
         message = f"loss {losses['reply']:.3f}, anchor KL {losses['anchor_kl']:.4f}"
         progress("training", step, job.settings.steps, message)
         if step == job.settings.steps or (job.evaluate_every and step % job.evaluate_every == 0):
             evaluate("first_step", "open")
+        if (now := time.perf_counter()) >= due:
+            checkpoint.save({"trainer": trainer.state(), "log": (steps, evaluations, seconds)})
+            due = now + (time.perf_counter() - now) / CHECKPOINT_SHARE
 
     _write_adapter(job, trainer)
     results = {
@@ -41,6 +60,7 @@ def run(job: Job, world: World) -> None:
         "held_out_predictions": trainer.predictions("held_out_replies"),
     }
     write_json(job.results, results)
+    checkpoint.remove()
 
 
 def _write_adapter(job: Job, trainer: Trainer) -> None:

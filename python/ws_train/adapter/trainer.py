@@ -71,6 +71,24 @@ class Trainer:
         """The adapter as it is now."""
         return Workspace(**{name: own.variable * own.scale for name, own in self.parameters.items()})
 
+    def state(self) -> dict[str, Any]:
+        """All that steps change."""
+        return {
+            "variables": {name: own.variable.detach() for name, own in self.parameters.items()},
+            "adam": self.adam.state_dict(),
+            "sampler": (self.sampler.rng.state, self.sampler.unused),
+            "counts": (self.taken, self.tokens),
+        }
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        """Sets what `state` gave, on any device."""
+        for name, own in self.parameters.items():
+            own.variable.copy_(state["variables"][name])
+        self.adam.load_state_dict(state["adam"])
+        self.sampler.rng.state, self.sampler.unused = state["sampler"]
+        self.taken, self.tokens = state["counts"]
+
     def step(self) -> dict[str, float]:
         """Samples a batch and updates the adapter. Returns the terms before their weights."""
         settings, workspace = self.settings, self.workspace()

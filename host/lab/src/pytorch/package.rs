@@ -20,6 +20,7 @@ const TRAINER_CODE: &[(&str, &str)] = embedded![
     "__main__.py",
     "adapter/__init__.py",
     "adapter/attention.py",
+    "adapter/checkpoint.py",
     "adapter/corpus.py",
     "adapter/hooked.py",
     "adapter/job.py",

@@ -2,6 +2,7 @@
 
 mod anchors;
 mod conversations;
+mod curve;
 mod on_candle;
 mod on_pytorch;
 pub mod replies;
@@ -26,6 +27,7 @@ use crate::pytorch::Python;
 const EXAMPLES: &str = r#"Each line of the conversations is a chat completion request that includes its answers:
   {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello!"}]}
 The hooked layers, the workspace's sizes, nvirt and max_write_ratio come from the config's `hooks`.
+After a crash or Ctrl-C of the pytorch trainer, run the same command again to resume.
 
 Examples:
   ws-host train --conversations chats.jsonl --anchor prose.txt --out adapter.safetensors
@@ -102,7 +104,7 @@ struct Fitted {
     hardware: Option<Value>,
 }
 
-/// Reads the data, trains, and writes the adapter, the controller's weights and the log.
+/// Reads the data, trains, and writes the adapter, the controller's weights, the log and its curve.
 pub fn run(args: Args) -> Result<()> {
     let started = Instant::now();
     args.training.check()?;
@@ -112,7 +114,8 @@ pub fn run(args: Args) -> Result<()> {
     let controller_file =
         args.controller.clone().unwrap_or_else(|| args.out.with_extension("mlp.json"));
     let log_file = args.log.clone().unwrap_or_else(|| args.out.with_extension("log.json"));
-    for path in [&args.out, &controller_file, &log_file] {
+    let curve_file = args.out.with_extension("curve.svg");
+    for path in [&args.out, &controller_file, &log_file, &curve_file] {
         create_parent(path)?;
     }
     let on_gpu = matches!(config.model.device, Device::Cuda(_));
@@ -131,7 +134,7 @@ pub fn run(args: Args) -> Result<()> {
         Some(python) => on_pytorch::train(task, &config.model, &python)?,
         None => on_candle::train(task)?,
     };
-    write(&controller_file, &controller.asset)?;
+    write(&controller_file, &format!("{:#}\n", controller.asset))?;
     let log = json!({
         "version": 1,
         "model": checkpoint.name,
@@ -150,12 +153,14 @@ pub fn run(args: Args) -> Result<()> {
         "hardware": hardware,
         "seconds": started.elapsed().as_secs_f64(),
     });
-    write(&log_file, &log)?;
+    write(&log_file, &format!("{log:#}\n"))?;
+    write(&curve_file, &curve::svg(&steps)?)?;
     println!(
-        "wrote {}, {} and {}",
+        "wrote {}, {}, {} and {}",
         args.out.display(),
         controller_file.display(),
-        log_file.display()
+        log_file.display(),
+        curve_file.display()
     );
     Ok(())
 }
@@ -225,7 +230,6 @@ fn create_parent(path: &Path) -> Result<()> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))
 }
 
-fn write(path: &Path, value: &Value) -> Result<()> {
-    std::fs::write(path, format!("{value:#}\n"))
-        .with_context(|| format!("cannot write {}", path.display()))
+fn write(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }
