@@ -1,5 +1,6 @@
 """A loss on logits, a block of tokens at a time. All at once, gpt-oss's logits would take 0.8 MB a token."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,7 @@ COPIES = 12
 
 
 def block_tokens(vocab_size: int, on_gpu: bool) -> int:
-    """Tokens in a block."""
+    """The most tokens in a block."""
     return max(1, (GPU_BLOCK if on_gpu else CPU_BLOCK) // vocab_size)
 
 
@@ -30,7 +31,9 @@ def in_blocks(
     `judge` gives the loss and the scores of some rows. A block's gradient is taken at once, so that its logits are
     freed, and the sum is made to pass those gradients on to `output`.
     """
-    size, losses, scores, gradients = block_tokens(vocab_size, output.is_cuda), [], [], []
+    # Blocks of one size share their compiled code.
+    size = math.ceil(len(output) / math.ceil(len(output) / block_tokens(vocab_size, output.is_cuda)))
+    losses, scores, gradients = [], [], []
     for start in range(0, len(output), size):
         rows = slice(start, start + size)
         block = output[rows].detach().requires_grad_(output.requires_grad)

@@ -29,6 +29,8 @@ class World:
         if self.on_gpu:
             torch.cuda.set_device(self.device)
             torch.set_float32_matmul_precision("high" if halved else "highest")
+            # cuDNN builds a plan for each new length, and every token of a sample brings one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         else:
             # KDA's decays underflow all the time, and a CPU is very slow on subnormal numbers.
             torch.set_flush_denormal(True)

@@ -1,5 +1,6 @@
 """The PyTorch trainer's `distill` job: its processes, its memory, its start and its refusals."""
 
+import functools
 import json
 import re
 import subprocess
@@ -17,7 +18,7 @@ from models.scoring import EXACT, assert_matches, random_prompt, score
 from support import jobs, tiny
 from support.server import eventually
 from ws_train import head
-from ws_train.distill import export, memory, transplant
+from ws_train.distill import checkpoint, export, memory, transplant
 from ws_train.events import Refusal
 from ws_train.job import Hardware
 from ws_train.network import Folder
@@ -136,6 +137,25 @@ def test_in_bf16_the_losses_stay_close(gpt_oss, tmp_path):
     )
     losses = [[step["loss"] for step in report["steps"]] for report in (found, exact)]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.03)
+
+
+def test_compiled_mixers_get_the_eager_gradients_in_bf16(tiny_llama, lively_students, tmp_path, monkeypatch):
+    # This backend traces both passes as the default does, and then runs PyTorch's own kernels.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
+    flags = PHASE_A | {"steps_a": 1, "align_share": 1, "context": 72, "precision": "bf16"}
+
+    def first_moments(compiled: bool) -> np.ndarray:
+        folder = tmp_path / str(compiled)
+        jobs.distil(jobs.distillation(folder, tiny_llama, lively_students["llama"], compile=compiled, **flags))
+        content = (folder / "out/checkpoint.bin").read_bytes()
+        start = checkpoint.PREFIX.size + checkpoint.PREFIX.unpack_from(content)[2]
+        ends = np.cumsum([3 * count for _, count in json.loads(content[checkpoint.PREFIX.size : start])["tensors"]])
+        return np.hstack(
+            [part.reshape(3, -1)[1] for part in np.split(np.frombuffer(content[start:], "<f4"), ends[:-1])]
+        )
+
+    found, expected = first_moments(True), first_moments(False)
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

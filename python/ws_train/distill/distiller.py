@@ -4,6 +4,7 @@ import math
 import time
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from ..events import Refusal
@@ -38,6 +39,8 @@ class Distiller:
         self.log = log
         student.model.recompute = plan.recompute
         if job.compile:
+            # By default a compiled backward pass is autocast too, which would round the delta rule's F32 to BF16.
+            torch._functorch.config.backward_pass_autocast = "off"
             # Layers of one kind share their compiled code, and the mixers are where eager PyTorch is slowest.
             for layer in student.model.each_layer():
                 layer.self_attn.forward = torch.compile(layer.self_attn.forward, dynamic=False)  # type: ignore[method-assign]

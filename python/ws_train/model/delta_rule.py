@@ -4,8 +4,9 @@ With a state `S` of `[D keys, D values]`, each token does
 `S = decay * S; S += key (strength * (value - Sᵀ key))ᵀ; output = Sᵀ query`.
 """
 
+import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -91,13 +92,41 @@ def chunked(steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
 
     lasting = (key * (elapsed[..., -1:, :] - elapsed).exp()).mT
     slopes, offsets = torch.diag_embed(kept[..., -1, :]) - lasting @ carried, lasting @ own
-    states = [state.flatten(0, 1)]
-    for slope, offset in zip(slopes.unbind(), offsets.unbind(), strict=True):
-        states.append(torch.baddbmm(offset, slope, states[-1]))
+    states = _scan(slopes, torch.cat([state.flatten(0, 1)[None], offsets]), False)
 
-    output = (query * kept - reads @ carried) @ torch.stack(states[:-1]) + reads @ own
+    output = (query * kept - reads @ carried) @ states[:-1] + reads @ own
     output = output.unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).reshape(batch, -1, heads, size)
-    return output[:, :count], states[-1].unflatten(0, (batch, heads))
+    return output[:, :count], states[-1].unflatten(0, (batch, heads)).clone()
+
+
+# Each student's folder has a copy of this file, and so needs a name of its own for the operator.
+@torch.library.custom_op(re.sub(r"\W", "_", __name__) + "::scan", mutates_args=())
+def _scan(slopes: Tensor, terms: Tensor, transposed: bool) -> Tensor:
+    """Solves `sums[i + 1] = terms[i + 1] + slopes[i] @ sums[i]`, or the transposed system, which gives its gradient.
+
+    As one operator it launches one kernel for each chunk in either pass, and `torch.compile` does not unroll it.
+    """
+    sums = terms.clone(memory_format=torch.contiguous_format)
+    rows, factors = sums.unbind(), slopes.unbind()
+    if transposed:
+        rows, factors = rows[::-1], slopes.mT.unbind()[::-1]
+    for factor, earlier, row in zip(factors, rows[:-1], rows[1:], strict=True):
+        row.baddbmm_(factor, earlier)
+    return sums
+
+
+def _keep_for_gradients(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], output)
+
+
+def _scan_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    slopes, sums = ctx.saved_tensors
+    of_terms = _scan(slopes, gradient, True)
+    return of_terms[1:] @ sums[:-1].mT, of_terms, None
+
+
+_scan.register_fake(lambda slopes, terms, transposed: terms.new_empty(terms.shape))
+_scan.register_autograd(_scan_gradients, setup_context=_keep_for_gradients)
 
 
 def _decayed_products(query: Tensor, key: Tensor, elapsed: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Frozen experts that stay in MXFP4: blocks of 32 four-bit codes that share a power of two."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,13 +10,19 @@ BLOCK = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
+@cache
+def _pairs(device: torch.device) -> Tensor:
+    """For each scale and then each byte, its two weights in BF16, low bits first, as one 32-bit word."""
+    values = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], device=device)
+    scales = torch.arange(-127, 129, device=device).float().exp2()[:, None, None]
+    pairs = scales * torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
+    return pairs.bfloat16().view(torch.int32).flatten()
+
+
 def dequantize(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """From `[..., rows, cols / 32, 16]` and `[..., rows, cols / 32]` to `[..., rows, cols]`. BF16 holds it exactly."""
-    values = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.bfloat16, device=blocks.device)
-    # A byte's two weights, low bits first, are looked up as one 32-bit word.
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1).view(torch.int32).flatten()
-    weights = pairs.index_select(0, blocks.flatten().int()).view(torch.bfloat16).view(*scales.shape, BLOCK)
-    return weights.mul_((scales.float() - 127).exp2().bfloat16()[..., None]).flatten(-2).to(dtype)
+    places = (blocks + 256 * scales.int()[..., None]).flatten()
+    return _pairs(blocks.device).index_select(0, places).view(torch.bfloat16).view(*scales.shape[:-1], -1).to(dtype)
 
 
 def grouped_product(rows: Tensor, counts: list[int], matrices: Tensor) -> Tensor:
