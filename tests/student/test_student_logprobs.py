@@ -6,8 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from folders import config_of, edited
+from gguf import GGMLQuantizationType as Kind
+from gguf import quants
 from reference import load_student
+from safetensors.torch import load_file, save_file
 
 from models.scoring import (
     EXACT,
@@ -58,6 +62,26 @@ def test_generation_matches_across_the_windows_edge(server, reference, length):
 
 def test_the_default_precision_stays_close(serve, student, reference):
     assert_close(serve(student), reference, random_prompt(200), generate=100)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_quantising_at_load_rounds_the_mixers_and_leaves_mxfp4_experts_alone(
+    serve, lively_students, fresh_students, tmp_path, family
+):
+    stored = load_file(fresh_students[family] / "model.safetensors")
+    lively = load_file(lively_students[family] / "model.safetensors")
+    folder = edited(fresh_students[family], tmp_path / "student")
+    save_file({name: lively.get(name, tensor) for name, tensor in stored.items()}, folder / "model.safetensors")
+    scores = score(serve(folder, EXACT | {"model.quantize": "Q8_0"}), random_prompt(150), generate=20)
+
+    model = load_student(folder)
+    assert scores.errors(reference_logprobs(model, scores.tokens)).max() > 10 * EXACT_TOLERANCE
+    # Routers, and the small second halves of KDA's gates, keep their type.
+    whole = ("router.weight", "f_b_proj.weight", "g_b_proj.weight")
+    for name, weight in model.named_parameters():
+        if name.endswith("weight") and not name.endswith(whole) and weight.dim() == 2:
+            weight.copy_(torch.from_numpy(quants.dequantize(quants.quantize(weight.numpy(), Kind.Q8_0), Kind.Q8_0)))
+    scores.assert_exact(reference_logprobs(model, scores.tokens))
 
 
 @pytest.mark.parametrize("window", [127, 129])
