@@ -1,6 +1,7 @@
 """Trains an adapter to the end, from the start or from its checkpoint, and writes it and the results."""
 
 import time
+from typing import Any
 
 from safetensors.torch import save
 
@@ -21,7 +22,9 @@ def run(job: Job, world: World) -> None:
         raise Refusal(f"expected one process for an adapter, found {world.size}")
     checkpoint = Checkpoint(job)
     saved, trainer = checkpoint.load(), Trainer(job, world)
-    steps, evaluations, seconds = saved["log"] if saved else ([], [], 0.0)
+    steps: list[dict[str, float]] = []
+    evaluations: list[dict[str, Any]] = []
+    seconds, due = 0.0, 0.0
 
     def evaluate(*gatings: str) -> None:
         for gating in gatings:
@@ -29,11 +32,11 @@ def run(job: Job, world: World) -> None:
             emit("evaluated", evaluation=evaluations[-1])
 
     if saved:
+        steps, evaluations, seconds = saved["log"]
         trainer.restore(saved["trainer"])
         say(f"resuming after step {trainer.taken}")
     else:
         evaluate("off")
-    due = 0.0
     for step in range(trainer.taken + 1, job.settings.steps + 1):
         started = time.perf_counter()
         try:
