@@ -9,7 +9,7 @@ model:
   name: null
   # More names for it. Once there are profiles, a name with a colon must be listed here.
   aliases: []
-  # PEFT folders by name, as in {sql: ./sql-lora}. A request picks one as its `model`. CPU only.
+  # PEFT folders by name, as in {sql: ./sql-lora}. A request picks one as its `model`.
   loras: {}
   # cpu, cuda, cuda:N, or auto: the first GPU that can run the model, or else the CPU.
   device: auto

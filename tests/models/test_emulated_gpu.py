@@ -38,7 +38,7 @@ def test_selftest_passes(case):
     assert "selftest: 1 passed, 0 failed" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("family", ["qwen35_moe", "gemma4_moe", "gemma4_edge"])
+@pytest.mark.parametrize("family", ["qwen35", "gemma4_moe", "gemma4_edge"])
 def test_a_family_matches_transformers(emulated, tmp_path, family):
     assert_near(emulated(families.save(source(family), tmp_path / family)), source(family).model)
 

@@ -329,6 +329,8 @@ pub struct BackendOptions {
     pub max_step_tokens: usize,
     /// Bytes for all the pools. None leaves it to the backend.
     pub kv_bytes: Option<u64>,
+    /// Bytes that a GPU keeps free for LoRAs.
+    pub lora_bytes: u64,
     /// The layers that can be read and steered, ascending.
     pub hooked_layers: Vec<usize>,
     /// The largest write to a residual, as a share of its norm.
@@ -345,6 +347,7 @@ impl Default for BackendOptions {
             max_sequences: 16,
             max_step_tokens: 512,
             kv_bytes: None,
+            lora_bytes: 0,
             hooked_layers: Vec::new(),
             max_write_ratio: 0.5,
             workspace: None,
@@ -387,7 +390,7 @@ pub struct GpuInfo {
     pub bytes_used: u64,
     /// Bytes on the card.
     pub bytes_total: u64,
-    /// How many first layers keep their experts in host memory.
+    /// How many layers keep their experts in host memory.
     pub cpu_experts: usize,
 }
 

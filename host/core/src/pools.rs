@@ -44,7 +44,8 @@ impl PoolSizes {
     /// Splits `budget` bytes between the pools.
     ///
     /// The window pool gets twice what the running sequences can hold, the spare half serving the
-    /// prefix cache. No pool takes over half of what is left while another is still to be served.
+    /// prefix cache. No pool takes over half of what is left while another is still to be served,
+    /// unless one sequence's window needs it.
     /// The full pool is no larger than every sequence at its full context, twice over, could fill.
     pub fn plan(
         spec: &ModelSpec,
@@ -55,19 +56,20 @@ impl PoolSizes {
         let [full_bytes, window_bytes, state_bytes] =
             CacheKind::ALL.map(|kind| Self::page_bytes(spec, kind, value_bytes));
         let mut left = budget;
-        let mut take = |page_bytes: u64, others: u64, most: usize| {
-            let share = if others == 0 { left } else { left / 2 };
+        let mut take = |page_bytes: u64, others: u64, least: usize, most: usize| {
+            let needed = (least as u64 * page_bytes).min(left / 10 * 9);
+            let share = if others == 0 { left } else { needed.max(left / 2) };
             let pages = share.checked_div(page_bytes).map_or(0, |fit| (fit as usize).min(most));
             left -= pages as u64 * page_bytes;
             pages
         };
         let sequences = options.max_sequences;
-        let held = sequences * (spec.window.div_ceil(PAGE_TOKENS) + 2)
-            + options.max_step_tokens.div_ceil(PAGE_TOKENS);
+        let one_window = spec.window.div_ceil(PAGE_TOKENS) + 2;
+        let held = sequences * one_window + options.max_step_tokens.div_ceil(PAGE_TOKENS);
         Self {
-            window: take(window_bytes, full_bytes + state_bytes, 2 * held + TEXT_PAGES),
-            state: take(state_bytes, full_bytes, sequences * SEQUENCE_STATES + SPARE_STATES),
-            full: take(full_bytes, 0, 2 * sequences * spec.context_length.div_ceil(PAGE_TOKENS)),
+            window: take(window_bytes, full_bytes + state_bytes, one_window, 2 * held + TEXT_PAGES),
+            state: take(state_bytes, full_bytes, 0, sequences * SEQUENCE_STATES + SPARE_STATES),
+            full: take(full_bytes, 0, 0, 2 * sequences * spec.context_length.div_ceil(PAGE_TOKENS)),
             value_bytes,
         }
     }

@@ -1,5 +1,7 @@
 //! Routed experts, for the CPU's own pass and for a GPU that has no room for them.
 
+use std::collections::HashMap;
+
 use ws_core::{BackendError, ModelSpec};
 use ws_model::{Expert, Layer, Weights};
 
@@ -10,19 +12,21 @@ use crate::simd::Isa;
 /// Runs a model's routed experts alone, reading their weights in place.
 pub struct CpuExperts {
     device: Device,
-    weights: Weights,
+    spec: ModelSpec,
+    layers: HashMap<usize, Layer>,
 }
 
 impl CpuExperts {
-    /// Starts the threads.
-    pub fn new(weights: Weights, cpu: CpuOptions) -> Result<Self, BackendError> {
-        Ok(Self { device: Device::new(cpu, Isa::best())?, weights })
+    /// Starts the threads, and holds on to these layers.
+    pub fn new(weights: &Weights, layers: &[usize], cpu: CpuOptions) -> Result<Self, BackendError> {
+        let layers = layers.iter().map(|&index| (index, weights.layers[index].clone())).collect();
+        Ok(Self { device: Device::new(cpu, Isa::best())?, spec: weights.spec.clone(), layers })
     }
 
     /// A layer's result for `[tokens, hidden]`, given its router's `[tokens, experts]`.
     pub fn run(&self, layer: usize, logits: &[f32], input: &[f32]) -> Vec<f32> {
-        let (Weights { spec, layers, .. }, mut output) = (&self.weights, vec![0.0; input.len()]);
-        add_routed(&self.device, spec, &layers[layer], logits, input, &mut output);
+        let mut output = vec![0.0; input.len()];
+        add_routed(&self.device, &self.spec, &self.layers[&layer], logits, input, &mut output);
         output
     }
 }

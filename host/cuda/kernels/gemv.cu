@@ -32,7 +32,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
     }
     int fetched = DEPTH * Own::STRIDE, left = (DETERMINISTIC ? Own::first(share + 1) - Own::first(share) : share ? 0 : SPLIT_CHUNKS) - fetched;
     if (OWN_PREFETCH && left > 0 && lane == 0) prefetch_range(weights + fetched * CHUNK_BYTES, left * CHUNK_BYTES);
-    if (UPCOMING == 1) prefetch_upcoming(args);
     const float4* own_rows = args.rows + work.item.expert * TILES * 8 + pair;
     float4 rows = EARLY ? *own_rows : __ldg(own_rows);
 
@@ -50,7 +49,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) kernel(Matm
         targets[i] = find_target(args, work, work.item.first + min(lane % 4 * 2 + i, count - 1), pair);
     await_copies<0>();
     __syncthreads();
-    if (UPCOMING == 2) prefetch_upcoming(args);
 
     u32 address = shared_address(columns) + min(lane % 8, count - 1) * COLUMN_BYTES + lane / 8 * 16 + Own::first(share) * CHUNK * 2;
     float sums[2][4] = {};

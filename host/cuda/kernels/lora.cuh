@@ -16,7 +16,18 @@ struct LoraArgs {
     float* ranks;                // [tokens][MAX_STACKED]
     float* addend;               // [tokens][rows]
     u32 update, inputs;
-    u64 rows;
+    u32 rows, token_count;
 };
 
-DEVICE Update own_update(const LoraArgs& args) { return args.loras[blockIdx.x] ? args.loras[blockIdx.x][args.update] : Update{}; }
+// A block takes TOKENS tokens, which in a prompt share one reading of their LoRA.
+DEVICE u32 own_token(const LoraArgs& args, int index) { return min(blockIdx.x * TOKENS + index, args.token_count - 1); }
+
+// Calls `apply(update, a bit for each token that takes it)`. Tokens without a LoRA take an empty one.
+template <class Apply> DEVICE void for_each_lora(const LoraArgs& args, Apply apply) {
+    for (u32 left = (1 << TOKENS) - 1, users; left; left &= ~users) {
+        const Update* lora = args.loras[own_token(args, __ffs(left) - 1)];
+        users = 0;
+        UNROLL for (int i = 0; i < TOKENS; i++) users |= (args.loras[own_token(args, i)] == lora) << i;
+        apply(lora ? lora[args.update] : Update{}, users);
+    }
+}

@@ -1,14 +1,22 @@
-// Grid: (tokens, blocks that take the ranks in turn).
+// Grid: (tokens / TOKENS, blocks that take the ranks in turn).
 
 extern "C" __global__ void __launch_bounds__(256) kernel(LoraArgs args, u64* stamp) {
     launch_dependents();
-    Update update = own_update(args);
     await_inputs(stamp);
-    const f16* input = args.input + (u64)blockIdx.x * args.inputs;
-    for (u32 rank = blockIdx.y; rank < update.stacked; rank += gridDim.y) {
-        float sum = 0.f;
-        _Pragma("unroll 8") for (u32 at = threadIdx.x; at < args.inputs; at += 256) sum += update.a[rank * args.inputs + at] * unpack_f16(input[at]).x;
-        sum = block_reduce(sum, Sum(), 0.f);
-        if (threadIdx.x == 0) args.ranks[blockIdx.x * MAX_STACKED + rank] = sum;
-    }
+    for_each_lora(args, [&](const Update& update, u32 users) {
+        for (u32 rank = blockIdx.y; rank < update.stacked; rank += gridDim.y) {
+            float sums[TOKENS] = {};
+            _Pragma("unroll 4") for (u32 at = 2 * threadIdx.x; at < args.inputs; at += 512) {
+                float2 weights = *(const float2*)(update.a + rank * args.inputs + at);
+                UNROLL for (int i = 0; i < TOKENS; i++) {
+                    float2 input = unpack_f16(*(const u32*)(args.input + (u64)own_token(args, i) * args.inputs + at));
+                    sums[i] += weights.x * input.x + weights.y * input.y;
+                }
+            }
+            UNROLL for (int i = 0; i < TOKENS; i++) {
+                float sum = block_reduce(sums[i], Sum(), 0.f);
+                if (threadIdx.x == 0 && users >> i & 1) args.ranks[own_token(args, i) * MAX_STACKED + rank] = sum;
+            }
+        }
+    });
 }

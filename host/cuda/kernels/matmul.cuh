@@ -24,10 +24,8 @@ struct MatmulArgs {
     f16* cache;               // This layer's pages.
     u32 column_count, pool;
     u32* clamps;
-    const float2* addend;  // What LoRAs add: a row of `addend_stride` for each column. Null for nothing.
+    const float2* addend;  // With ADDS, what LoRAs add: a row of `addend_stride` for each column.
     u64 addend_stride;
-    const u8* upcoming;  // Weights of a later product.
-    u64 upcoming_bytes;
 };
 
 // A gate/up product learns its expert from its predecessor. The down product that follows can know
@@ -59,13 +57,6 @@ DEVICE Work begin_work(const MatmulArgs& args, u32 index, u32 columns, u64* stam
 
 DEVICE void await_input(u64* stamp) {
     if (!LATE_EXPERT) await_inputs(stamp);
-}
-
-// Has the blocks between them bring a later product's weights into L2, while memory would be idle.
-DEVICE void prefetch_upcoming(const MatmulArgs& args) {
-    u32 blocks = gridDim.x * gridDim.y * gridDim.z, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    u32 bytes = (u32)args.upcoming_bytes / blocks / 128 * 128;
-    if (bytes && threadIdx.x == blockDim.x - 1) prefetch_range(args.upcoming + block * bytes, bytes);
 }
 
 // Adds up the sums of COUNT warps, `stride` apart: first within each of GROUPS runs, then those.
@@ -120,7 +111,7 @@ DEVICE Target find_target(const MatmulArgs& args, const Work& work, u32 column, 
 DEVICE void finish_pair(const MatmulArgs& args, const Target& target, u32 pair, float4 rows, float a, float b, u32 split) {
     a = a * rows.x + (split ? 0.f : rows.z);
     b = b * rows.y + (split ? 0.f : rows.w);
-    if (ROUTING == ROUTING_NONE && args.addend && !split) {
+    if (ADDS && !split) {
         float2 more = args.addend[target.row * args.addend_stride + pair];
         a += more.x, b += more.y;
     }

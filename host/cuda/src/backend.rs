@@ -34,7 +34,7 @@ fn no_such(what: &str) -> BackendError {
 impl CudaBackend {
     /// Copies the weights to the devices, and compiles every kernel that a step can need.
     pub fn new(weights: &Weights, options: BackendOptions, cuda: CudaOptions) -> Result<Self> {
-        let parts = placement::split(&weights.spec, &cuda)?;
+        let mut parts = placement::split(&weights.spec, &cuda)?;
         let device =
             parts.iter().map(|part| part.gpu.name.as_str()).collect::<Vec<_>>().join(" + ");
         let mut info = BackendInfo {
@@ -44,14 +44,16 @@ impl CudaBackend {
             device,
             gpu: None,
         };
-        let (pools, offload) = placement::plan(weights, &info, &parts, cuda.cpu_experts)?;
-        info.pools = pools;
-        let experts = (offload.layers > 0).then(|| CpuExperts::new(weights.clone(), cuda.cpu));
+        info.pools = placement::plan(weights, &info, &mut parts, &cuda)?;
+        let offloaded: Vec<_> =
+            parts.iter().flat_map(|part| part.layers.clone().take(part.offload.layers)).collect();
+        let experts =
+            (!offloaded.is_empty()).then(|| CpuExperts::new(weights, &offloaded, cuda.cpu));
         let experts = experts.transpose()?;
         let on_host = cuda.workspace_on_host || parts.len() > 1;
         let shards = parts
             .into_iter()
-            .map(|part| Shard::new(weights, &info, part, offload, cuda.copy_chunk_bytes, on_host));
+            .map(|part| Shard::new(weights, &info, part, cuda.copy_chunk_bytes, on_host));
         let shards = shards.collect::<Result<Vec<_>>>()?;
 
         let (version, mut cards) = (shards[0].gpu.driver_version, HashMap::new());
@@ -64,7 +66,7 @@ impl CudaBackend {
             cuda_version: format!("{}.{}", version / 1000, version % 1000 / 10),
             bytes_used: shards.iter().map(|shard| shard.memory.bytes()).sum(),
             bytes_total: cards.values().sum(),
-            cpu_experts: offload.layers,
+            cpu_experts: offloaded.len(),
         });
         Ok(Self { info, shards, experts, host_outputs: on_host.then(HashMap::new) })
     }

@@ -276,7 +276,13 @@ impl<T: Pod> Pinned<T> {
         let (bytes, mut pointer) = ((length * size_of::<T>()).max(1), null_mut());
         // SAFETY: the memory is written only after it has been allocated, and within its size.
         unsafe {
-            check(sys::cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+            sys::cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)
+                .result()
+                .map_err(|error| {
+                    BackendError::Device(format!(
+                        "cannot pin {bytes} bytes of host memory: {error}"
+                    ))
+                })?;
             pointer.cast::<u8>().write_bytes(0, bytes);
         }
         Ok(Self { gpu: gpu.clone(), pointer: pointer.cast(), length })

@@ -1,13 +1,13 @@
 //! Device copies of LoRAs, each made on its first use and kept for as long as the LoRA lives.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use ws_core::{BatchEntry, Lora, LoraTarget, MAX_LORA_RANK, ModelSpec};
+use ws_core::{BackendInfo, BatchEntry, Lora, LoraTarget, MAX_LORA_RANK, ModelSpec};
 
 use crate::arena::Arena;
-use crate::driver::{Address, Buffer, Gpu, Result};
+use crate::driver::{Address, Gpu, Result};
 use crate::model::heads::input_rows;
 use crate::pack::CHUNK;
 use crate::pass::Planner;
@@ -106,21 +106,60 @@ fn upload(
     })
 }
 
-struct DeviceLora {
-    source: Weak<Lora>,
-    /// Its [`Update`]s.
-    table: Address,
-    _memory: Arena,
+/// The sizes of the kernels' `ranks` and `addend`.
+pub fn scratch_bytes(info: &BackendInfo) -> [usize; 2] {
+    let spec = &info.spec;
+    let widest = 2 * expert_width(spec).max(side_width(spec));
+    [MAX_STACKED, head_rows(spec).max(spec.hidden_size).max(widest)]
+        .map(|floats| info.options.max_step_tokens * floats * 4)
 }
 
-#[derive(Default)]
+/// Returns the address of the LoRA's [`Update`]s.
+fn upload_table(arena: &mut Arena, planner: &Planner, lora: &Lora) -> Result<Address> {
+    let sites = planner.layers.clone().flat_map(|layer| Site::ALL.map(|site| (layer, site)));
+    let updates = sites.map(|(layer, site)| upload(arena, &planner.info.spec, lora, layer, site));
+    let updates = updates.collect::<Result<Vec<_>>>()?;
+    arena.copy_of(&updates)
+}
+
+struct DeviceLora {
+    source: Weak<Lora>,
+    table: Address,
+    memory: Arena,
+}
+
 pub struct DeviceLoras {
     copies: HashMap<u64, DeviceLora>,
-    /// The kernels' `ranks` and `addend`. A server without LoRAs never allocates them.
-    scratch: Option<[Buffer; 2]>,
+    /// A server without LoRAs never allocates it.
+    scratch: Option<Arena>,
+    /// The device memory that these may take.
+    room: u64,
 }
 
 impl DeviceLoras {
+    pub fn new(room: u64) -> Self {
+        Self { copies: HashMap::new(), scratch: None, room }
+    }
+
+    /// Allocates on the device if there is room, and otherwise in host memory, which is slow.
+    fn place<T>(
+        &self,
+        gpu: &Arc<Gpu>,
+        allocate: impl Fn(&mut Arena) -> Result<T>,
+    ) -> Result<(T, Arena)> {
+        let (mut trial, mut memory) = (Arena::dry_run(), Arena::new(gpu, usize::MAX));
+        allocate(&mut trial)?;
+        let held = self.copies.values().map(|copy| &copy.memory).chain(&self.scratch);
+        let left = self.room.saturating_sub(held.map(Arena::bytes).sum());
+        let is_on_host = trial.bytes() > left.min(gpu.memory()?.0);
+        if is_on_host {
+            tracing::warn!(
+                "a LoRA does not fit on the GPU, and is slow until a restart makes room"
+            );
+        }
+        Ok((memory.placing(is_on_host, allocate)?, memory))
+    }
+
     /// Uploads the batch's new LoRAs, and tells the planner where the kernels may work.
     pub fn admit(
         &mut self,
@@ -129,26 +168,19 @@ impl DeviceLoras {
         batch: &[BatchEntry<'_>],
     ) -> Result<()> {
         self.copies.retain(|_, copy| copy.source.strong_count() > 0);
-        let (spec, tokens) = (&planner.info.spec, planner.info.options.max_step_tokens);
         for lora in batch.iter().filter_map(|seq| seq.lora) {
             if self.scratch.is_none() {
-                let widest = 2 * expert_width(spec).max(side_width(spec));
-                let [ranks, addend] =
-                    [MAX_STACKED, head_rows(spec).max(spec.hidden_size).max(widest)]
-                        .map(|floats| Buffer::new(gpu, tokens * floats * 4));
-                let scratch = self.scratch.insert([ranks?, addend?]);
-                planner.lora_scratch = scratch.each_ref().map(|buffer| buffer.address);
+                let [ranks, addend] = scratch_bytes(&planner.info);
+                let (addresses, memory) =
+                    self.place(gpu, |arena| Ok([arena.zeroed(ranks)?, arena.zeroed(addend)?]))?;
+                (planner.lora_scratch, self.scratch) = (addresses, Some(memory));
             }
-            if let Entry::Vacant(entry) = self.copies.entry(lora.id()) {
-                let mut memory = Arena::new(gpu, usize::MAX);
-                let sites =
-                    planner.layers.clone().flat_map(|layer| Site::ALL.map(|it| (layer, it)));
-                let updates =
-                    sites.map(|(layer, site)| upload(&mut memory, spec, lora, layer, site));
-                let updates = updates.collect::<Result<Vec<_>>>()?;
-                let (source, table) = (Arc::downgrade(lora), memory.copy_of(&updates)?);
-                entry.insert(DeviceLora { source, table, _memory: memory });
+            if self.copies.contains_key(&lora.id()) {
+                continue;
             }
+            let (table, memory) = self.place(gpu, |arena| upload_table(arena, planner, lora))?;
+            self.copies
+                .insert(lora.id(), DeviceLora { source: Arc::downgrade(lora), table, memory });
         }
         Ok(())
     }

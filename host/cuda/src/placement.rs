@@ -9,6 +9,7 @@ use ws_model::Weights;
 
 use crate::arena::Arena;
 use crate::driver::{self, Gpu, Identity, Result};
+use crate::loras;
 use crate::model::{DeviceModel, Offload};
 use crate::nvrtc::Nvrtc;
 use crate::pages::KV_VALUE_BYTES;
@@ -22,6 +23,8 @@ const RESERVE_BYTES: u64 = 256 << 20;
 const MIN_KV_BYTES: u64 = 64 << 20;
 /// Experts leave the device until one sequence of this length fits.
 const WANTED_TOKENS: usize = 16_384;
+/// And until there is room for this many recurrent states.
+const WANTED_STATES: usize = 24;
 
 /// Whether a GPU can be used, and for this model if there is one. The error says why not.
 pub fn check_gpu(ordinal: usize, spec: Option<&ModelSpec>) -> Result<()> {
@@ -50,7 +53,9 @@ pub struct CudaOptions {
     pub vram_limit_bytes: Option<u64>,
     /// How many first layers keep their experts in host memory. None takes the fewest that fit.
     pub cpu_experts: Option<usize>,
-    /// How the CPU runs those.
+    /// The longest sequence that will be served, if that is not the model's.
+    pub context_length: Option<usize>,
+    /// How the CPU runs those experts.
     pub cpu: CpuOptions,
     /// Runs probes, slots and projections on the CPU. Several shards always do, since no one of
     /// them sees every hooked layer.
@@ -67,6 +72,7 @@ impl Default for CudaOptions {
             copy_chunk_bytes: 1 << 20,
             vram_limit_bytes: None,
             cpu_experts: Some(0),
+            context_length: None,
             cpu: CpuOptions::default(),
             workspace_on_host: false,
             portable_kernels: false,
@@ -75,11 +81,20 @@ impl Default for CudaOptions {
 }
 
 /// Consecutive layers on one device.
+#[derive(Clone)]
 pub struct ShardPlan {
     pub gpu: Arc<Gpu>,
     pub chip: Chip,
     pub layers: Range<usize>,
+    pub offload: Offload,
     available: u64,
+}
+
+impl ShardPlan {
+    /// What is left for LoRAs, once the model has `taken` its bytes.
+    pub fn spare_bytes(&self, info: &BackendInfo, taken: u64) -> u64 {
+        self.available.saturating_sub(taken + reserve(info))
+    }
 }
 
 pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<ShardPlan>> {
@@ -110,57 +125,81 @@ pub fn split(spec: &ModelSpec, cuda: &CudaOptions) -> Result<Vec<ShardPlan>> {
             chip: if cuda.portable_kernels { gpu.chip.portable() } else { gpu.chip },
             gpu,
             layers: first - count..first,
+            offload: Offload::default(),
             available,
         })
     };
     shards.iter().map(part).collect()
 }
 
-/// Decides which experts stay in host memory, and sizes the pools.
+/// Decides what each device leaves in host memory, and sizes the pools.
 pub fn plan(
     weights: &Weights,
     info: &BackendInfo,
-    parts: &[ShardPlan],
-    cpu_experts: Option<usize>,
-) -> Result<(PoolSizes, Offload)> {
-    let spec = &weights.spec;
-    let most = if spec.experts > 1 { spec.layers.len() } else { 0 };
-    let pools = |layers| plan_pools(weights, info, parts, Offload { layers, is_pinned: false });
-    let layers = match cpu_experts {
-        Some(layers) if layers > most => {
-            return Err(BackendError::Unsupported(format!(
-                "model.cpu_experts: this model has {most} layers with experts, found {layers}"
-            )));
-        }
-        Some(layers) => layers,
-        None => {
-            let tokens = |pools: &PoolSizes| pools.full * PAGE_TOKENS;
-            let wanted = pools(most).map(|roomiest| tokens(&roomiest).min(WANTED_TOKENS))?;
-            let fits = |&layers: &usize| pools(layers).is_ok_and(|pools| tokens(&pools) >= wanted);
-            (0..most).find(fits).unwrap_or(most)
-        }
-    };
+    parts: &mut [ShardPlan],
+    cuda: &CudaOptions,
+) -> Result<PoolSizes> {
+    let most = if weights.spec.experts > 1 { weights.layers.len() } else { 0 };
+    if let Some(layers) = cuda.cpu_experts.filter(|&layers| layers > most) {
+        return Err(BackendError::Unsupported(format!(
+            "model.cpu_experts: this model has {most} layers with experts, found {layers}"
+        )));
+    }
+    let mut arena = Arena::dry_run();
+    for part in parts.iter_mut() {
+        let own = |layers: usize| layers.min(part.layers.end).saturating_sub(part.layers.start);
+        part.offload = match cuda.cpu_experts {
+            Some(layers) => Offload { layers: own(layers), is_pinned: false, tables: layers > 0 },
+            None => least_offload(weights, info, part, own(most), cuda.context_length)?,
+        };
+        let pinned = Offload { is_pinned: true, ..part.offload };
+        DeviceModel::upload(&mut arena, weights, part.layers.clone(), pinned)?;
+    }
     // The CPU rounds in another way, so a deterministic model leaves it every step.
-    let is_pinned = layers > 0 && !info.options.deterministic && can_pin(weights, layers)?;
-    Ok((pools(layers)?, Offload { layers, is_pinned }))
+    let is_pinned = !info.options.deterministic && arena.pinned_bytes() <= host_bytes() / 5 * 2;
+    parts.iter_mut().for_each(|part| part.offload.is_pinned = is_pinned);
+    plan_pools(weights, info, parts)
 }
 
-/// Whether host memory has ample room for a second copy of the offloaded experts.
-fn can_pin(weights: &Weights, layers: usize) -> Result<bool> {
-    let (mut arena, mut system) = (Arena::dry_run(), sysinfo::System::new());
-    DeviceModel::upload(&mut arena, weights, 0..layers, Offload { layers, is_pinned: true })?;
+/// The least that leaves pools large enough to serve with, or else as large as they can be.
+fn least_offload(
+    weights: &Weights,
+    info: &BackendInfo,
+    part: &ShardPlan,
+    most_layers: usize,
+    context_length: Option<usize>,
+) -> Result<Offload> {
+    let pools = |offload| plan_pools(weights, info, &[ShardPlan { offload, ..part.clone() }]);
+    let offloading = |layers| Offload { layers, is_pinned: false, tables: true };
+    let roomiest = pools(offloading(most_layers))?;
+    let tokens = context_length.unwrap_or(weights.spec.context_length).min(WANTED_TOKENS);
+    let windows = 2 * weights.spec.window.min(tokens) + info.options.max_step_tokens;
+    let wanted = [tokens.div_ceil(PAGE_TOKENS), windows.div_ceil(PAGE_TOKENS), WANTED_STATES];
+    let suffices = |pools: PoolSizes| {
+        let mut kinds = CacheKind::ALL.into_iter().zip(wanted);
+        kinds.all(|(kind, wanted)| pools.of(kind) >= wanted.min(roomiest.of(kind)))
+    };
+    let mut choices = [Offload::default()].into_iter().chain((0..most_layers).map(offloading));
+    let least = choices.find(|&offload| pools(offload).is_ok_and(suffices));
+    Ok(least.unwrap_or(offloading(most_layers)))
+}
+
+/// The host memory that this process could still take.
+fn host_bytes() -> u64 {
+    let mut system = sysinfo::System::new();
     system.refresh_memory();
     let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    Ok(arena.pinned_bytes() <= system.available_memory().min(limit) / 5 * 2)
+    system.available_memory().min(limit)
+}
+
+/// What is allocated on first use, besides LoRAs: each output's logit bias is the largest part.
+fn reserve(info: &BackendInfo) -> u64 {
+    let settings = info.options.max_outputs() * (info.spec.vocab_size * 8).next_power_of_two();
+    RESERVE_BYTES + settings as u64
 }
 
 /// Sizes the pools. Every device has every page, for its own layers, so the tightest one decides.
-fn plan_pools(
-    weights: &Weights,
-    info: &BackendInfo,
-    parts: &[ShardPlan],
-    offload: Offload,
-) -> Result<PoolSizes> {
+fn plan_pools(weights: &Weights, info: &BackendInfo, parts: &[ShardPlan]) -> Result<PoolSizes> {
     let (spec, options) = (&weights.spec, &info.options);
     let fit = |part: &ShardPlan, what: &str, needed: u64| match needed <= part.available {
         true => Ok(()),
@@ -170,10 +209,11 @@ fn plan_pools(
     };
     let needs = |part: &ShardPlan, pools| -> Result<u64> {
         let (mut arena, info) = (Arena::dry_run(), BackendInfo { pools, ..info.clone() });
-        Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone(), offload)?;
-        // Each output's settings are allocated on first use. The logit bias is the largest.
-        let settings = options.max_outputs() * (spec.vocab_size * 8).next_power_of_two();
-        Ok(arena.bytes() + RESERVE_BYTES + settings as u64)
+        Planner::new(&mut arena, weights, &info, part.chip, part.layers.clone(), part.offload)?;
+        let scratch: usize = loras::scratch_bytes(&info).iter().sum();
+        let share = options.lora_bytes / spec.layers.len() as u64 * part.layers.len() as u64;
+        let loras = if options.lora_bytes > 0 { share + scratch as u64 } else { 0 };
+        Ok(arena.bytes() + reserve(&info) + loras)
     };
 
     let mut pools =
@@ -182,7 +222,7 @@ fn plan_pools(
     pools.full = pools.full.min(i32::MAX as usize / PAGE_TOKENS / spec.kv_heads);
     for part in parts {
         let mut arena = Arena::dry_run();
-        DeviceModel::upload(&mut arena, weights, part.layers.clone(), offload)?;
+        DeviceModel::upload(&mut arena, weights, part.layers.clone(), part.offload)?;
         fit(part, "the weights", arena.bytes())?;
         if options.kv_bytes.is_none() {
             let own = spec.with_layers(part.layers.clone());

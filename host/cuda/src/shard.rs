@@ -16,7 +16,6 @@ use crate::encoders::Encoders;
 use crate::host_experts;
 use crate::kernels::KernelCache;
 use crate::loras::DeviceLoras;
-use crate::model::Offload;
 use crate::pages::PageRef;
 use crate::pass::{Plan, Planner, metadata_bytes};
 use crate::placement::ShardPlan;
@@ -45,15 +44,14 @@ impl Shard {
         weights: &Weights,
         info: &BackendInfo,
         part: ShardPlan,
-        offload: Offload,
         copy_chunk_bytes: usize,
         workspace_on_host: bool,
     ) -> Result<Self> {
-        let gpu = part.gpu;
+        let gpu = part.gpu.clone();
         gpu.bind()?;
         let mut memory = Arena::new(&gpu, copy_chunk_bytes);
         let mut planner =
-            Planner::new(&mut memory, weights, info, part.chip, part.layers, offload)?;
+            Planner::new(&mut memory, weights, info, part.chip, part.layers.clone(), part.offload)?;
         let readback = Readback::new(&gpu, info)?;
         (planner.sampled, planner.workspace_out, planner.clamps) = readback.addresses();
         planner.on_host = workspace_on_host;
@@ -67,7 +65,7 @@ impl Shard {
             readback,
             taps: Taps::default(),
             encoders: Encoders::default(),
-            loras: DeviceLoras::default(),
+            loras: DeviceLoras::new(part.spare_bytes(info, memory.bytes())),
             gpu,
             memory,
         };

@@ -42,7 +42,6 @@ pub enum File {
     Heads,
     Route,
     Gemv,
-    GemvStream,
     Gemm,
     Experts,
     AttentionDecode,
@@ -82,7 +81,6 @@ impl File {
             Self::Heads => texts!("heads.cu"),
             Self::Route => texts!("routing.cuh", "route.cu"),
             Self::Gemv => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv.cu"),
-            Self::GemvStream => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemv_stream.cu"),
             Self::Gemm => texts!("codec.cuh", "routing.cuh", "matmul.cuh", "gemm.cu"),
             Self::Experts => texts!("codec.cuh", "routing.cuh", "bulk.cuh", "experts.cu"),
             Self::AttentionDecode => {

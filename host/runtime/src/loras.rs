@@ -82,6 +82,12 @@ impl Loras {
     }
 }
 
+/// A bound on what the configured LoRAs take in F32, whose files may hold 16-bit numbers.
+pub(crate) fn most_bytes(model: &ModelConfig) -> u64 {
+    let files = model.loras.values().flat_map(|folder| lora::FILES.map(|name| folder.join(name)));
+    files.filter_map(|file| file.metadata().ok()).map(|file| 2 * file.len()).sum()
+}
+
 fn stamp(folder: &Path) -> Stamp {
     lora::FILES.map(|name| {
         let file = folder.join(name).metadata().ok()?;

@@ -4,12 +4,6 @@
 
 constexpr int WARPS = DIM / 16;
 
-// Two sets of sums, side by side, as the next product's left operand.
-DEVICE void as_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
-    a[0] = pack_f16(left[0], left[1]), a[1] = pack_f16(left[2], left[3]);
-    a[2] = pack_f16(right[0], right[1]), a[3] = pack_f16(right[2], right[3]);
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(RecurrentArgs args, u64* stamp) {
     extern __shared__ ChunkStep stages[];  // [STAGES][CHUNK_TOKENS]
     __shared__ float squares[WARPS][CHUNK_TOKENS];
@@ -41,13 +35,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(RecurrentArgs ar
         float writes[2][4], reads[2][4] = {};  // Their columns are tokens.
         UNROLL for (int n = 0; n < 2; n++)
             UNROLL for (int i = 0; i < 4; i++) writes[n][i] = steps[column(n, i)].value[row(i)];
-        u32 a[4];
+        u32 a[4], first = seq.first_token + chunk * CHUNK_TOKENS;
+        // Two sets of sums, side by side, become the next product's left operand.
+        auto as_operand = [&](const float (&left)[4], const float (&right)[4]) {
+            UNROLL for (int i = 0; i < 2; i++) a[i] = pack_f16(left[2 * i], left[2 * i + 1]), a[i + 2] = pack_f16(right[2 * i], right[2 * i + 1]);
+            UNROLL for (int i = 0; i < 4; i++) checked(args.clamps, a[i], first);
+        };
         UNROLL for (int step = 0; step < DIM / 16; step++) {
-            as_operand(a, state[2 * step], state[2 * step + 1]);
+            as_operand(state[2 * step], state[2 * step + 1]);
             UNROLL for (int n = 0; n < 2; n++)
                 multiply(writes[n], a, steps[8 * n + g].erase + 16 * step), multiply(reads[n], a, steps[8 * n + g].query + 16 * step);
         }
-        as_operand(a, writes[0], writes[1]);
+        as_operand(writes[0], writes[1]);
         UNROLL for (int n = 0; n < 2; n++) multiply(reads[n], a, steps[8 * n + g].overlaps);
         UNROLL for (int n = 0; n < DIM / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) state[n][i] *= steps[1].decay[column(n, i)];
@@ -67,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(RecurrentArgs ar
                 float sum = 0.f;
                 UNROLL for (int other = 0; other < WARPS; other++) sum += squares[other][token];
                 float value = reads[n][i] * rsqrtf(sum / DIM + NORM_EPS) * steps[token].gate[row(i)];
-                write_read(args, seq.first_token + chunk * CHUNK_TOKENS + token, head, row(i), value);
+                write_read(args, first + token, head, row(i), value);
             }
     }
     UNROLL for (int n = 0; n < DIM / 8; n++)

@@ -16,13 +16,15 @@ use crate::arena::Arena;
 use crate::driver::{Address, Result};
 use crate::sizes::recurrence;
 
-/// Which experts stay in host memory.
+/// What one device leaves in host memory.
 #[derive(Clone, Copy, Default)]
 pub struct Offload {
-    /// Those of so many first layers. An embedding that is not the head too stays with them.
+    /// The experts of so many of its first layers.
     pub layers: usize,
-    /// Whether they also get a packed copy there, which kernels can read.
+    /// Whether those also get a packed copy there, which kernels can read.
     pub is_pinned: bool,
+    /// The embeddings that are only looked up.
+    pub tables: bool,
 }
 
 /// A gated block, or one for each expert.
@@ -156,10 +158,10 @@ impl DeviceLayer {
         arena: &mut Arena,
         weights: &Weights,
         index: usize,
-        offload: Offload,
+        is_offloaded: bool,
+        is_pinned: bool,
     ) -> Result<Self> {
         let (spec, layer) = (&weights.spec, &weights.layers[index]);
-        let is_offloaded = index < offload.layers;
         let head_norms = layer.head_norms.as_ref().map(|gains| {
             let stored = gains.concat();
             Vec::from_iter((0..stored.len()).map(|row| stored[heads::stored_row(spec, index, row)]))
@@ -169,7 +171,7 @@ impl DeviceLayer {
         let [first, second] =
             [0, 1].map(|half| copy(layer.post_norms.as_ref().map(|it| &it[half])));
         let factors = layer.dense_branch.as_ref().map_or(&[][..], |own| &own.expert_scales);
-        let experts = (!is_offloaded || offload.is_pinned).then(|| {
+        let experts = (!is_offloaded || is_pinned).then(|| {
             arena.placing(is_offloaded, |arena| FeedForward::upload(arena, &layer.experts, factors))
         });
         let embedding_block = layer.embedding_block.as_ref().map(|block| -> Result<_> {
@@ -206,7 +208,7 @@ impl DeviceModel {
         layers: Range<usize>,
         offload: Offload,
     ) -> Result<Self> {
-        let (spec, is_on_host) = (&weights.spec, offload.layers > 0 && weights.head.is_some());
+        let (spec, is_on_host) = (&weights.spec, offload.tables && weights.head.is_some());
         let embedding = (layers.start == 0)
             .then(|| arena.placing(is_on_host, |arena| upload_plain(arena, &weights.embedding)))
             .transpose()?;
@@ -217,7 +219,7 @@ impl DeviceModel {
         };
         let layer_embeddings = weights.layer_embeddings.as_ref().map(|own| -> Result<_> {
             Ok(LayerEmbeddings {
-                table: upload_plain(arena, &own.table)?,
+                table: arena.placing(offload.tables, |arena| upload_plain(arena, &own.table))?,
                 projection: upload_groups(arena, 1, &own.projection)?,
                 norm: arena.copy_of(&own.norm)?,
             })
@@ -235,7 +237,16 @@ impl DeviceModel {
             frequencies: frequencies.into_iter().collect::<Result<_>>()?,
             ones: arena.copy_of(&vec![1f32; spec.hidden_size])?,
             layers: layers
-                .map(|index| DeviceLayer::upload(arena, weights, index, offload))
+                .enumerate()
+                .map(|(own, index)| {
+                    DeviceLayer::upload(
+                        arena,
+                        weights,
+                        index,
+                        own < offload.layers,
+                        offload.is_pinned,
+                    )
+                })
                 .collect::<Result<_>>()?,
             output_norm: arena.copy_of(&weights.output_norm)?,
         })

@@ -1,43 +1,15 @@
 //! Block shapes for products of at most 8 columns.
 
 use super::Pass;
-use super::matmul::{Items, Role, Routing};
+use super::matmul::{Items, Role};
 use crate::model::DeviceMatrix;
 use crate::pack::{CHUNK, Codec};
 use crate::source::{File, Kernel};
 
-impl Pass<'_> {
-    /// The streaming kernel, if a tuning asks for it and the product suits it. It is no default,
-    /// because it has not been run.
-    pub(super) fn gemv_stream(
-        &self,
-        role: Role,
-        matrix: &DeviceMatrix,
-        items: Items,
-    ) -> Option<(Kernel, [usize; 3])> {
-        let (stage, chip) = (role.stage(), self.planner.chip);
-        let is_whole = items.routing == Routing::None && items.expected == 1;
-        if !(chip.hopper && is_whole) || self.tuned(stage, "stream", 0) == 0 {
-            return None;
-        }
-        let warps = self.tuned(stage, "stream_warps", matrix.chunks.min(16));
-        let warps = self.fixed_order(role, matrix).map_or(warps, |order| order.segments);
-        let per_multiprocessor = self.tuned(stage, "stream_blocks", 1);
-        let rounds = matrix.tiles().div_ceil(per_multiprocessor * chip.multiprocessors);
-        // Half of shared memory is left for the next product, which fills its rings meanwhile.
-        let ring_bytes = self.tuned(stage, "ring_kib", 64) << 10;
-        let stage_bytes = warps * matrix.codec.chunk_bytes();
-        let depth = (ring_bytes / stage_bytes).max(2);
-        let resident = self.tuned(stage, "stream_resident", 2);
-        let defines = [("WARPS", warps), ("DEPTH", depth), ("BLOCKS_PER_SM", resident)];
-        let mut kernel = Kernel::new(File::GemvStream, 32 * warps, &defines);
-        kernel.shared_bytes =
-            items.columns * (matrix.chunks * CHUNK * 2 + 16) + depth * stage_bytes;
-        let partials = 2 * warps * items.columns.div_ceil(2) * 128;
-        let fits = kernel.shared_bytes + partials <= chip.shared_bytes;
-        fits.then_some((kernel, [matrix.tiles().div_ceil(rounds), 1, 1]))
-    }
+/// Prefetching a larger matrix slows the product before it by more than it gains.
+const PREFETCHED_BYTES: usize = 28 << 20;
 
+impl Pass<'_> {
     pub(super) fn gemv(
         &self,
         role: Role,
@@ -99,6 +71,8 @@ impl Pass<'_> {
             ..=7000 => 24,
             _ => 16,
         };
+        // Memory is idle before this product, unless it has to wait for a router.
+        let is_dense_gate_up = role == Role::GateUp && !self.is_routed(role);
         let defines = [
             ("ROW_WARPS", row_warps),
             ("INPUT_WARPS", input_warps),
@@ -107,8 +81,22 @@ impl Pass<'_> {
                 "BLOCKS_PER_SM",
                 self.tuned(stage, "resident", (warps / (row_warps * input_warps)).clamp(1, 8)),
             ),
-            ("EARLY", self.tuned(stage, "early", (small || role == Role::Down).into())),
-            ("OWN_PREFETCH", self.tuned(stage, "own", (small && !follows_experts).into())),
+            (
+                "EARLY",
+                self.tuned(
+                    stage,
+                    "early",
+                    (small || role == Role::Down || is_dense_gate_up).into(),
+                ),
+            ),
+            (
+                "OWN_PREFETCH",
+                self.tuned(
+                    stage,
+                    "own",
+                    (small && !follows_experts && matrix.bytes() <= PREFETCHED_BYTES).into(),
+                ),
+            ),
         ];
         let mut kernel = Kernel::new(File::Gemv, 32 * row_warps * input_warps, &defines);
         kernel.shared_bytes = items.columns * (chunks * CHUNK * 2 + 16);

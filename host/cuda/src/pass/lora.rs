@@ -22,15 +22,17 @@ impl Pass<'_> {
         if let Some(site) = site {
             let update = pair(site.index(self.layer), matrices[0].chunks * CHUNK);
             let input = self.operands(role(0), &matrices[0]).input;
-            let args = vec![self.layout.loras, input, ranks, addend, update, rows as u64];
-            let kernel = |file| Kernel::new(file, 256, &[("MAX_STACKED", MAX_STACKED)]);
-            let blocks = (1024 / tokens).clamp(1, 96);
-            self.push("lora_in", kernel(File::LoraIn), [tokens, blocks, 1], args.clone());
-            self.push("lora_out", kernel(File::LoraOut), [tokens, rows.div_ceil(256), 1], args);
+            let args = vec![self.layout.loras, input, ranks, addend, update, pair(rows, tokens)];
+            let each = if tokens > 128 { 8 } else { 1 };
+            let defines = [("MAX_STACKED", MAX_STACKED), ("TOKENS", each)];
+            let (kernel, groups) = (|file| Kernel::new(file, 256, &defines), tokens.div_ceil(each));
+            let blocks = (2048 / groups).clamp(1, 96);
+            self.push("lora_in", kernel(File::LoraIn), [groups, blocks, 1], args.clone());
+            self.push("lora_out", kernel(File::LoraOut), [groups, rows.div_ceil(256), 1], args);
         }
         let (mut first_row, mut parts) = (0, 0);
         for matrix in matrices {
-            let own = site.map_or([0; 2], |_| [addend + 4 * first_row as u64, rows as u64 / 2]);
+            let own = site.map(|_| [addend + 4 * first_row as u64, rows as u64 / 2]);
             parts = self.matmul_adding(role(first_row), matrix, own);
             first_row += matrix.rows;
         }

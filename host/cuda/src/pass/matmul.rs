@@ -222,7 +222,7 @@ impl Pass<'_> {
 
     /// Plans a product, and returns how many partial outputs it leaves for each token.
     pub(super) fn matmul(&mut self, role: Role, matrix: &DeviceMatrix) -> usize {
-        self.matmul_adding(role, matrix, [0; 2])
+        self.matmul_adding(role, matrix, None)
     }
 
     /// The same, with the address and stride of what LoRAs add.
@@ -230,7 +230,7 @@ impl Pass<'_> {
         &mut self,
         role: Role,
         matrix: &DeviceMatrix,
-        addend: [u64; 2],
+        addend: Option<[u64; 2]>,
     ) -> usize {
         let Planner { info, buffers, .. } = self.planner;
         let (spec, Operands { input, output, epilogue, stride }) =
@@ -243,11 +243,11 @@ impl Pass<'_> {
         };
         let items = self.items(role);
         let (mut kernel, grid) = if items.columns <= 8 {
-            self.gemv_stream(role, matrix, items).unwrap_or_else(|| self.gemv(role, matrix, items))
+            self.gemv(role, matrix, items)
         } else {
             self.gemm(role, matrix, items)
         };
-        let (order, upcoming) = (self.fixed_order(role, matrix), self.upcoming(role));
+        let order = self.fixed_order(role, matrix);
         kernel.defines.extend([
             ("CODEC", matrix.codec as usize),
             ("TILES", matrix.tiles()),
@@ -261,7 +261,7 @@ impl Pass<'_> {
             ("SPLITS", grid[2]),
             ("SEGMENTS", order.map_or(1, |order| order.segments)),
             ("GROUPS", order.map_or(1, |order| order.groups)),
-            ("UPCOMING", if upcoming[1] == 0 { 0 } else { self.tuned("output", "when", 2) }),
+            ("ADDS", addend.is_some().into()),
         ]);
         let tokens = self.columns(role).0;
         let operands = [matrix.weights, matrix.row_info, input, output];
@@ -269,7 +269,8 @@ impl Pass<'_> {
         let rotations = buffers.rotations[usize::from(windowed)];
         let attention = [self.layout.tokens, rotations, cache, pair(tokens, windowed.into())];
         let clamps = [self.planner.clamps];
-        let args = [&operands[..], &routes, &attention, &clamps, &addend, &upcoming].concat();
+        let args =
+            [&operands[..], &routes, &attention, &clamps, &addend.unwrap_or_default()].concat();
         self.push(role.stage(), kernel, grid, args);
         if items.routing == Routing::None { grid[2] } else { spec.active_experts }
     }
@@ -287,25 +288,7 @@ impl Pass<'_> {
         self.is_deterministic().then_some(Order { segments, groups })
     }
 
-    fn is_routed(&self, role: Role) -> bool {
+    pub(super) fn is_routed(&self, role: Role) -> bool {
         matches!(role, Role::GateUp | Role::Down) && self.planner.model.layers[0].router.is_some()
-    }
-
-    /// The weights to bring into L2 while memory waits for attention and the router: their address
-    /// and size.
-    fn upcoming(&self, role: Role) -> [u64; 2] {
-        let model = &self.planner.model;
-        let matrix = match model.layers.get(self.layer + 1) {
-            _ if role != Role::Output => None,
-            _ if !self.is_routed(Role::GateUp) => {
-                model.layers[self.layer].experts.as_ref().map(|own| &own.gate_up)
-            }
-            Some(next) => next.inputs.first(),
-            None => model.head.as_ref(),
-        };
-        matrix.map_or([0; 2], |matrix| {
-            let most = self.tuned("output", "upcoming_mib", 0) << 20;
-            [matrix.weights, matrix.bytes().min(most) as u64]
-        })
     }
 }

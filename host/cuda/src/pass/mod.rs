@@ -186,12 +186,14 @@ impl Planner {
             prefill_spans: usize::from(size > 1 && !self.info.options.deterministic),
             outputs: size.min(largest.outputs),
             workspace: false,
+            loras: false,
             ..largest
         };
         sizes
             .map(shape)
             .flat_map(|shape| [shape, Shape { workspace: largest.workspace, ..shape }])
             .flat_map(|shape| [shape, Shape { taps: false, ..shape }])
+            .flat_map(|shape| [shape, Shape { loras: self.info.options.lora_bytes > 0, ..shape }])
             .collect()
     }
 

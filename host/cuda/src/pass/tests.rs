@@ -23,6 +23,7 @@ fn planner(weights: &Weights, chip: Chip, deterministic: bool) -> Planner {
         hooked_layers: vec![0, 1],
         workspace: Some(workspace.into()),
         deterministic,
+        lora_bytes: 1,
         ..Default::default()
     };
     let info = BackendInfo {
@@ -130,8 +131,7 @@ fn every_kernel_file_and_codec_compiles_for_ampere_and_hopper() {
         (&student, 0, H100, false),
         (&student, 1, A100, false),
     ] {
-        let mut planner = planner(&synth::weights(spec, &recipes[recipe]), chip, deterministic);
-        planner.overrides.insert("head.stream".into(), 1);
+        let planner = planner(&synth::weights(spec, &recipes[recipe]), chip, deterministic);
         let decode = [1, 8, 32].map(|rows| Shape::decode(&planner.info, rows));
         let mut kernels =
             kernels(&planner, decode.into_iter().chain([Shape::largest(&planner.info)]));

@@ -55,14 +55,14 @@ impl Case {
         Self { mixed: true, ..self }
     }
 
-    /// gpt-oss gets the default workspace. The others get one with awkward sizes, two rounds of
-    /// slot attention and a shared projector.
+    /// Models with experts, and wide ones, get the default workspace. The others get one with awkward
+    /// sizes, two rounds of slot attention and a shared projector.
     pub fn options(&self, weights: &Weights) -> BackendOptions {
         let spec = &weights.spec;
         let mut hooked_layers = vec![0, 1, spec.layers.len() - 1];
         hooked_layers.dedup();
         let awkward = WorkspaceShape { probe_dim: 42, slots: 5, slot_dim: 70, iterations: 2 };
-        let (shape, rank, shared) = if spec.experts > 1 {
+        let (shape, rank, shared) = if spec.experts > 1 || spec.hidden_size > 1024 {
             (WorkspaceShape::default(), 8, false)
         } else {
             (awkward, 3, true)

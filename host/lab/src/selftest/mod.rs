@@ -30,8 +30,8 @@ pub struct Args {
     /// auto, cpu, cuda or cuda:N [default: auto]
     #[arg(long)]
     device: Option<String>,
-    /// Run only the cases whose names contain one of these
-    #[arg(long, value_name = "TEXT", value_delimiter = ',')]
+    /// Run only the cases whose names contain this, or else any of its parts between commas
+    #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// Check these weights in place of generated ones: a GGUF file, a Hugging Face folder or a hub id
     #[arg(long, conflicts_with = "only")]
@@ -65,8 +65,12 @@ pub fn run(args: Args) -> Result<()> {
     let tolerance = if gpu.is_some() { Tolerance::GPU } else { Tolerance::CPU };
     let mut cases = cases::all();
     cases.retain(|case| gpu.is_some() || case.variant == Variant::Plain);
-    let is_wanted =
-        |name: &str| args.only.is_empty() || args.only.iter().any(|text| name.contains(text));
+    let parts = args.only.iter().flat_map(|text| {
+        let is_whole = cases.iter().any(|case| case.name.contains(text));
+        text.split(move |letter| letter == ',' && !is_whole)
+    });
+    let parts: Vec<&str> = parts.collect();
+    let is_wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.contains(part));
     cases.retain(|case| is_wanted(&case.name));
     let clamping_gpu = gpu.filter(|_| is_wanted(clamps::NAME));
     let count = cases.len() + usize::from(clamping_gpu.is_some());

@@ -18,7 +18,7 @@ fn updatable<'a>(weights: &Weights, layer: &'a Layer) -> Vec<(LoraTarget, &'a Li
     matrices
 }
 
-/// A LoRA for a model from [`super::weights`], whose updates are about a third of their products.
+/// A LoRA for a model from [`super::weights`], whose updates are about a tenth of their products.
 /// `rank` gives each matrix's, or 0 to leave it alone.
 pub fn lora(weights: &Weights, rank: impl Fn(LoraTarget) -> usize, seed: u64) -> Lora {
     let mut stream = SplitMix64::new(seed, u64::MAX);
@@ -26,7 +26,7 @@ pub fn lora(weights: &Weights, rank: impl Fn(LoraTarget) -> usize, seed: u64) ->
         let matrices = updatable(weights, layer).into_iter().filter(|own| rank(own.0) > 0);
         let updates = matrices.map(|(target, Linear { weight, .. })| {
             let rank = rank(target);
-            let b = stream.vector(rank * weight.rows(), 0.0, 0.5 / (rank as f32).sqrt());
+            let b = stream.vector(rank * weight.rows(), 0.0, 0.15 / (rank as f32).sqrt());
             LowRank { target, a: stream.matrix(rank, weight.cols()), b }
         });
         updates.collect()

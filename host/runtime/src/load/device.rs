@@ -36,6 +36,7 @@ pub fn make_backend_with(
             copy_chunk_bytes: model.copy_chunk_kib << 10,
             vram_limit_bytes: model.vram_limit_mib.map(|mib| mib << 20),
             cpu_experts: model.cpu_experts,
+            context_length: model.context_length,
             cpu,
             workspace_on_host: config.hooks.device == HooksDevice::Cpu,
             ..CudaOptions::default()

@@ -144,6 +144,7 @@ pub fn backend_options(weights: &Weights, config: &Config) -> Result<BackendOpti
         max_sequences: server.max_concurrency,
         max_step_tokens: step_tokens.max(server.max_concurrency),
         kv_bytes: config.kv.pool_mib.map(|mib| mib << 20),
+        lora_bytes: crate::loras::most_bytes(&config.model),
         hooked_layers: workspace.as_ref().map_or_else(Vec::new, |made| made.layers.clone()),
         max_write_ratio: config.hooks.max_write_ratio,
         workspace: workspace.map(Arc::new),
