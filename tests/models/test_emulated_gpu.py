@@ -1,5 +1,6 @@
 """The CUDA backend on an emulated GPU, which runs the kernels' own source on the CPU."""
 
+import json
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emul
 
 # In nats, for a prompt's mean. A router's close call can move a single token further.
 TOLERANCE = 0.02
+# What the backend leaves free.
+RESERVE_MIB = 256
 SMALL = {"kv.pool_mib": 64, "server.max_concurrency": 4, "server.max_step_tokens": 256}
 
 
@@ -32,7 +35,7 @@ def assert_near(server, model, length: int = 150):
     assert scores.errors(reference_logprobs(model, scores.tokens)).mean() < TOLERANCE
 
 
-@pytest.mark.parametrize("case", ["Mxfp4Hf", "awkward sizes"])
+@pytest.mark.parametrize("case", ["tiny gpt-oss, Mxfp4Hf", "awkward sizes"])
 def test_selftest_passes(case):
     result = run("selftest", "--device", "cuda", "--only", case, env=gpu.environment(), timeout=1200)
     assert "selftest: 1 passed, 0 failed" in result.stdout, result.stdout + result.stderr
@@ -53,6 +56,18 @@ def test_loras_in_one_batch_match_peft(emulated, tmp_path):
         list(pool.map(lambda name: assert_near(named(server, name), models[name], 40), models))
 
 
+def test_a_lora_that_comes_after_the_gpu_is_full_is_served_from_host_memory(emulated, tmp_path):
+    base, model = families.save(source("qwen3"), tmp_path / "base"), write_lora("qwen3", tmp_path / "late")
+    limit = (emulated(base).get("/health")["vram_bytes_used"] >> 20) + RESERVE_MIB + 2
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(with_loras()))
+    server = emulated(base, {"model.vram_limit_mib": limit}, config=config)
+    server.save(config, json.dumps(with_loras(late=tmp_path / "late")))
+    eventually(lambda: "the LoRA late was loaded" in server.logs(), "the LoRA")
+    assert_near(named(server, "late"), model, 40)
+    assert "a LoRA does not fit on the GPU" in server.logs()
+
+
 @pytest.fixture(scope="module")
 def sparse(tmp_path_factory):
     """Three layers, whose experts each take 48 MiB on a GPU."""
@@ -65,8 +80,7 @@ def test_the_fewest_experts_that_fit_go_to_host_memory_unless_that_is_forbidden(
     folder, model = sparse
     roomy = emulated(folder).get("/health")
     assert roomy["cpu_experts"] == 0
-    # The backend leaves 256 MiB free.
-    limit = {"model.vram_limit_mib": (roomy["vram_bytes_used"] >> 20) + 256 - 70}
+    limit = {"model.vram_limit_mib": (roomy["vram_bytes_used"] >> 20) + RESERVE_MIB - 70}
 
     server = emulated(folder, limit)
     assert server.get("/health")["cpu_experts"] == 2

@@ -196,3 +196,12 @@ fn heads_that_the_kernels_lack_are_refused() {
     let error = crate::sizes::check(&spec).unwrap_err().to_string();
     assert!(error.contains("heads of 32, 64, 96, 128, 256 or 512, found 80"), "{error}");
 }
+
+#[test]
+fn a_small_budget_still_holds_one_sequences_window() {
+    let layers = [vec![CacheKind::Window; 5], vec![CacheKind::Full]].concat();
+    let spec = ws_core::ModelSpec { layers, window: 1024, ..synth::tiny_gemma3() };
+    let budget = 40 * PoolSizes::page_bytes(&spec, CacheKind::Window, 2);
+    let pools = PoolSizes::plan(&spec, &BackendOptions::default(), budget, 2);
+    assert_eq!((pools.window, pools.full), (34, 30));
+}
