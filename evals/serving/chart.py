@@ -4,7 +4,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 # The table's column behind each bar, with its colour.
-BARS = {"The default request": "#2563eb", "Hooks on": "#0d9488", "llama.cpp": "#9ca3af"}
+BARS = {"The default request": "#2563eb", "Plain": "#0d9488", "llama.cpp": "#9ca3af"}
 LEFT, SPAN, PITCH = 190, 340, 18
 
 

@@ -120,7 +120,7 @@ def test_gemma_writes_html_ends_its_turn_and_needs_no_row_for_its_image_token(se
         ("qwen3_moe", {"norm_topk_prob": False}, "`norm_topk_prob` false"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "experts in every layer"),
         ("qwen3", {"model_type": "llama"}, "k_norm.weight` has no place"),
-        ("qwen35", {"linear_value_head_dim": 32}, "values as wide as the keys"),
+        ("qwen35", {"linear_value_head_dim": 16}, "values as wide as the keys"),
         ("qwen35", {"linear_num_key_heads": 4}, "6 value heads do not divide among 4 key heads"),
         ("qwen35", {"layer_types": ["linear_attention"]}, "should have 5 entries"),
         ("phi35", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "should list 16 numbers"),

@@ -35,7 +35,7 @@ class Published(Vocabulary):
 )
 def test_texts_get_the_ids_that_llama_cpp_expects(serve, tmp_path, name, adds_bos):
     path = required(TOOLS / "llama-convert" / "models" / f"ggml-vocab-{name}.gguf")
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split(SEPARATOR)[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
 

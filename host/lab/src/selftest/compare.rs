@@ -101,24 +101,23 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    fn workspace_output(&mut self, step: &str, index: usize) -> Result<()> {
+    /// Returns the norms of the writes and entries, as found and as expected.
+    fn workspace_output(&mut self, step: &str, index: usize) -> Result<[Vec<f32>; 2]> {
         let found = self.device.workspace_output(index)?;
         let expected = self.reference.workspace_output(index)?;
         for (what, found, expected) in [
             ("probes", found.probes, expected.probes),
             ("slots", found.slots, expected.slots),
             ("clipping", found.write_shares, expected.write_shares),
-            (
-                "norms",
-                [found.write_norms, found.kv_norms].concat(),
-                [expected.write_norms, expected.kv_norms].concat(),
-            ),
         ] {
             self.check_error(relative_error(&found, &expected), self.tolerance.residual, || {
                 format!("{step}, output {index}: the reading of {what}")
             });
         }
-        Ok(())
+        Ok([
+            [found.write_norms, found.kv_norms].concat(),
+            [expected.write_norms, expected.kv_norms].concat(),
+        ])
     }
 
     fn readings(&mut self, step: &Step) -> Result<()> {
@@ -221,7 +220,7 @@ impl Comparison<'_> {
             self.output(&step.name, index, found, expected)?;
         }
         self.readings(step)?;
-        let mut first = 0;
+        let (mut first, mut norms, mut expected_norms) = (0, Vec::new(), Vec::new());
         for (number, entry) in step.batch.iter().filter(|entry| entry.depth.is_none()).enumerate() {
             let last = first + entry.outputs() - 1;
             if (first..last).any(|index| found[index].token != expected[index].token) {
@@ -234,10 +233,16 @@ impl Comparison<'_> {
                 self.sampling(&step.name, last, entry, found[last])?;
             }
             if entry.latent.is_some() {
-                self.workspace_output(&step.name, last)?;
+                let [found, expected] = self.workspace_output(&step.name, last)?;
+                norms.extend(found);
+                expected_norms.extend(expected);
             }
             first = last + 1;
         }
+        // A delta of low rank is a few projections, so among many outputs one can be near 0.
+        self.check_error(relative_error(&norms, &expected_norms), self.tolerance.residual, || {
+            format!("{}: the reading of norms", step.name)
+        });
         Ok(found)
     }
 }
