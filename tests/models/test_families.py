@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import cache
 
 import pytest
 from safetensors.torch import save_file
@@ -11,6 +10,7 @@ from tokenizers import Tokenizer
 
 from memory.remembering import FACTS, QUESTION, recalled, tell, user
 from support import families, run
+from support.families import source
 from support.llama_cpp import convert_tiny
 
 CONVERTED = ["qwen3", "qwen3_moe", "mistral_unwindowed", "ministral3_multimodal"]
@@ -18,11 +18,6 @@ CONVERTED += ["phi3_windowed", "phi35", "phi4_mini", "gemma3", "qwen35", "qwen35
 # GGUF would lose these models' windows or their scale of scores.
 FOLDERS_ONLY = ["qwen3_windowed", "mistral", "ministral", "gemma3_multimodal"]
 CHUNKED = EXACT | {"server.max_step_tokens": 100}
-
-
-@cache
-def source(name: str):
-    return getattr(families, name)()
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import cache
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from tokenizers import Tokenizer
 
 from memory.remembering import FACTS, QUESTION, recalled, tell, user
 from support import families, run
+from support.families import source
 from support.llama_cpp import convert_tiny
 
 NAMES = ["gemma4", "gemma4_moe", "gemma4_edge", "gemma4_multimodal", "gemma4_unified"]
@@ -22,11 +22,6 @@ RELEASED = {
     "gemma4": {"global_head_dim": 512, "num_global_key_value_heads": 1},
     "gemma4_edge": {"global_head_dim": 64, "num_global_key_value_heads": None},
 }
-
-
-@cache
-def source(name: str):
-    return getattr(families, name)()
 
 
 @pytest.fixture(scope="module")

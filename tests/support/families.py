@@ -1,6 +1,7 @@
 """Tiny random checkpoints of the families whose folders transformers writes, and whose GGUF llama.cpp does."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,6 +17,12 @@ WINDOW = 48
 ORIGINAL = 128
 VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
 VISION |= {"image_size": 28, "patch_size": 14}
+
+
+@cache
+def source(name: str) -> Tiny:
+    """The checkpoint that a function here makes, built once."""
+    return globals()[name]()
 
 
 def save(source: Tiny, folder: Path) -> Path:

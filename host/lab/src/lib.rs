@@ -3,6 +3,7 @@
 pub mod activations;
 pub mod bench;
 pub mod calibrate;
+mod curve;
 pub mod direction;
 pub mod eval;
 mod evaluation;
