@@ -1,5 +1,7 @@
 //! The workspace's part in one step of one sequence.
 
+use std::sync::Arc;
+
 use ws_core::{Entries, WorkspaceInput};
 
 use crate::ControlHandle;
@@ -9,7 +11,7 @@ use crate::virtual_kv::Insertion;
 
 /// An owned [`WorkspaceInput`].
 pub(crate) struct WorkspaceStep {
-    slots: Vec<f32>,
+    slots: Arc<Vec<f32>>,
     offers: Vec<f32>,
     entries: Option<Entries>,
     kv_strength: Vec<f32>,

@@ -18,10 +18,6 @@ impl KvCache {
         (0..count).map(|_| pool.allocate()).collect()
     }
 
-    pub fn hold_virtual(&mut self, page: PageId) {
-        self.full.iter_mut().for_each(|pool| pool.hold(page));
-    }
-
     pub fn release_virtual(&mut self, page: PageId) {
         self.full.iter_mut().for_each(|pool| pool.release(page));
     }

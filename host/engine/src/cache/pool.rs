@@ -75,12 +75,8 @@ impl Pool {
         self.pages[id as usize].holders += 1;
     }
 
-    pub fn holders(&self, id: PageId) -> usize {
-        self.pages[id as usize].holders as usize
-    }
-
     pub fn is_shared(&self, id: PageId) -> bool {
-        self.holders(id) > 1
+        self.pages[id as usize].holders > 1
     }
 
     /// Trades a held page for one that may be changed: itself, unpublished, unless it is shared.

@@ -1,7 +1,5 @@
 //! Pages that several branches hold, each of which is copied before one of them writes to it.
 
-use std::collections::BTreeMap;
-
 use ws_core::{CacheKind, PAGE_TOKENS, PageId};
 
 use super::{KvCache, PageTable};
@@ -58,24 +56,20 @@ impl KvCache {
         Ok(true)
     }
 
-    /// The same for virtual pages, given all of a sequence's references to each.
+    /// The same for virtual pages.
     pub fn unshare_virtual<'a>(
         &mut self,
-        references: impl Iterator<Item = &'a mut PageId>,
+        pages: impl IntoIterator<Item = &'a mut PageId>,
     ) -> Result<bool, Error> {
-        let mut by_page = BTreeMap::<PageId, Vec<&mut PageId>>::new();
-        references.for_each(|page| by_page.entry(*page).or_default().push(page));
-        for (shared, references) in by_page {
-            let has_others = |pool: &&mut super::Pool| pool.holders(shared) > references.len();
-            let Some(pool) = self.full.as_mut().filter(has_others) else { continue };
-            let Some(own) = pool.allocate() else { return Ok(false) };
-            for page in references {
-                *page = own;
-                pool.hold(own);
-                pool.release(shared);
+        for page in pages {
+            let shared = *page;
+            let Some(own) = self.full.as_mut().and_then(|pool| pool.make_private(shared)) else {
+                return Ok(false);
+            };
+            *page = own;
+            if own != shared {
+                self.move_pages(CacheKind::Full, &[(shared, own)], 0)?;
             }
-            pool.release(own);
-            self.move_pages(CacheKind::Full, &[(shared, own)], 0)?;
         }
         Ok(true)
     }

@@ -1,6 +1,7 @@
 //! A sequence's workspace state, and the imports that read and change it.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use ws_core::policy::{Fault, Recalled, Strength};
 use ws_core::{MAX_OFFERS, Workspace, WorkspaceOutput};
@@ -58,7 +59,8 @@ impl Default for HookConfig {
 /// The state that one step passes to the next. A rewind restores an earlier one.
 #[derive(Clone, Default)]
 pub(crate) struct CarriedState {
-    pub slots: Vec<f32>,
+    /// Shared with the history, and with the pass that reads them.
+    pub slots: Arc<Vec<f32>>,
     pub strength: Strength,
     /// `[offers, P]`.
     pub offers: Vec<f32>,
@@ -82,7 +84,7 @@ pub(crate) struct WorkspaceState {
 
 impl WorkspaceState {
     pub fn new(workspace: Option<&Workspace>, hooks: &HookConfig) -> Self {
-        let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone());
+        let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone()).into();
         Self {
             carried: CarriedState { slots, strength: hooks.strength, offers: Vec::new() },
             ..Self::default()
@@ -99,7 +101,7 @@ impl WorkspaceState {
         let slots = if output.slots.is_empty() {
             self.carried.slots.clone()
         } else {
-            std::mem::take(&mut output.slots)
+            std::mem::take(&mut output.slots).into()
         };
         let next = CarriedState { slots, strength: self.carried.strength, offers: Vec::new() };
         self.history.push_back(std::mem::replace(&mut self.carried, next));
@@ -277,7 +279,7 @@ impl ControlHandle {
         if proposals.len() == MAX_PROPOSALS {
             return fault(format!("remember: expected at most {MAX_PROPOSALS} episodes in a turn"));
         }
-        let snapshot = state.workspace.carried.slots.clone();
+        let snapshot = state.workspace.carried.slots.to_vec();
         proposals.push(Proposal { goal, decision, outcome, tags, snapshot }.into());
         Ok(())
     }

@@ -62,7 +62,7 @@ impl Lookahead {
         let prediction = if drafts { std::mem::take(&mut request.prediction) } else { Vec::new() };
         Self {
             can_guess,
-            can_defer: options.overlap && request.top_logprobs == 0,
+            can_defer: options.overlap,
             drafter: drafts.then(|| Drafter::new(&prediction, &request.prompt)),
             prediction,
             ..Self::none()
@@ -149,8 +149,12 @@ impl Sequence {
             }
             _ => false,
         };
-        if let Some(draw) = self.draw.as_mut().filter(|_| !will_guess) {
-            (draw.reader, self.is_deferred) = (None, true);
+        // The pass overwrites the logits. A failure to read them comes again when the token is taken.
+        if !will_guess
+            && let Ok(scored) = self.with_top(draw.output, |count| draw.top(count))
+            && let Some(draw) = &mut self.draw
+        {
+            (draw.reader, draw.alternatives, self.is_deferred) = (None, scored.top, true);
         }
     }
 

@@ -17,6 +17,8 @@ pub(crate) struct Draw {
     pub output: Output,
     /// None if nothing will read it.
     pub reader: Option<OutputReader>,
+    /// What [`Self::top`] gives without a reader.
+    pub alternatives: Vec<(Token, f32)>,
     /// The rules that it was sampled under.
     pub sampling: SamplingMetadata,
     stop_tokens: Arc<[Token]>,
@@ -32,7 +34,7 @@ impl Draw {
 
     /// The step's `count` likeliest tokens.
     pub fn top(&self, count: usize) -> Result<Vec<(Token, f32)>, ws_core::BackendError> {
-        self.reader.as_ref().map_or(Ok(Vec::new()), |reader| reader.top(count))
+        self.reader.as_ref().map_or_else(|| Ok(self.alternatives.clone()), |it| it.top(count))
     }
 
     /// The same step with another token.
@@ -227,6 +229,7 @@ impl Sequence {
         self.draw = Some(Draw {
             output,
             reader: Some(reader),
+            alternatives: Vec::new(),
             sampling: chunk.rules.unwrap_or_default(),
             stop_tokens: self.stop_tokens.clone(),
             is_last: self.kv.tokens.num_generated() + 1 == self.max_tokens,

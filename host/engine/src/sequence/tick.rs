@@ -217,7 +217,7 @@ impl Sequence {
             trace: take(&mut state.trace),
             evicted_tokens: state.workspace.evicted,
             proposals,
-            snapshot: take(&mut state.workspace.carried.slots),
+            snapshot: state.workspace.carried.slots.to_vec(),
         })
     }
 }

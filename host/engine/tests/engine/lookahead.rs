@@ -51,6 +51,7 @@ fn observe(engine: &Engine, script: Script, prediction: &[Token]) -> (String, Ve
     let witness = Witness { control: control.clone(), script, seen: Arc::clone(&seen) };
     request.controllers.push(Link { control, controller: Box::new(witness) });
     (request.prediction, request.sampling.frequency_penalty) = (prediction.to_vec(), 0.3);
+    request.top_logprobs = 3;
     let before = engine.stats().steps;
     let Run { reply, outcome, .. } = run(engine, request);
     assert_eq!(engine.stats().pages_used, 0);

@@ -3,10 +3,13 @@
 //! Whether a segment is visible depends only on the step, and its pages are kept until no rewind
 //! can bring it back.
 
+mod synthesised;
+
 use std::collections::VecDeque;
 
 use ws_core::{CacheKind, Entries, PAGE_TOKENS, PageId, Token, VirtualPage};
 
+use self::synthesised::Synthesised;
 use crate::Error;
 use crate::cache::{KvCache, Spilled};
 
@@ -42,6 +45,22 @@ impl Lifetime {
         Self { insertion, entries, until: insertion.step.saturating_add(insertion.ttl_steps) }
     }
 
+    /// Counts its entries as `kept` if `step` would see them and they fit in `cap`, and otherwise
+    /// hides them.
+    fn keep_or_hide(&mut self, step: u32, kept: &mut usize, cap: usize) {
+        match self.until > step && *kept + self.entries <= cap {
+            true => *kept += self.entries,
+            false => self.until = self.until.min(step),
+        }
+    }
+
+    /// Undoes any hiding from `step` on.
+    fn rewind(&mut self, step: u32) {
+        if self.until >= step {
+            *self = Self::new(self.insertion, self.entries);
+        }
+    }
+
     /// Follows the eviction of `count` real tokens from `first` on; returns how far its keys
     /// rotate.
     fn context_shift(&mut self, first: usize, count: usize) -> i64 {
@@ -68,31 +87,6 @@ impl TextSegment {
     }
 }
 
-/// One step's synthesised entries. Consecutive runs share a page, and each holds a reference to it.
-/// Hundreds of these are scanned in every step, so they own no memory.
-#[derive(Clone)]
-struct SynthesisedRun {
-    life: Lifetime,
-    page: PageId,
-    mask: u32,
-}
-
-/// Hides the oldest of what a step would see beyond `cap` entries, and returns how many remain.
-fn keep_newest<'a>(
-    lives: impl DoubleEndedIterator<Item = &'a mut Lifetime>,
-    step: u32,
-    cap: usize,
-) -> usize {
-    let mut kept = 0;
-    for life in lives.rev().filter(|life| life.until > step) {
-        match kept + life.entries <= cap {
-            true => kept += life.entries,
-            false => life.until = step,
-        }
-    }
-    kept
-}
-
 /// An expired text that was spilled to host memory.
 struct SpilledText {
     tokens: Vec<Token>,
@@ -103,7 +97,7 @@ struct SpilledText {
 #[derive(Default)]
 pub(crate) struct VirtualKv {
     recalled: VecDeque<TextSegment>,
-    synthesised: VecDeque<SynthesisedRun>,
+    synthesised: Synthesised,
     spilled_texts: VecDeque<SpilledText>,
     max_entries: usize,
     /// These two shrink under pressure.
@@ -120,7 +114,7 @@ impl VirtualKv {
 
     pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
         let recalled = self.recalled.iter_mut().flat_map(|segment| &mut segment.pages);
-        recalled.map(|page| &mut page.0).chain(self.synthesised.iter_mut().map(|run| &mut run.page))
+        recalled.map(|page| &mut page.0).chain(self.synthesised.pages_mut())
     }
 
     /// A copy that refers to the same pages, and does not hold them yet.
@@ -129,11 +123,9 @@ impl VirtualKv {
         Self { recalled, synthesised, spilled_texts: VecDeque::new(), ..*self }
     }
 
-    /// The references to the page that the next synthesised entries may go to.
-    pub fn open_page_mut(&mut self) -> impl Iterator<Item = &mut PageId> {
-        let last = self.synthesised.back().map(|run| run.page);
-        let pages = self.synthesised.iter_mut().rev().map(|run| &mut run.page);
-        pages.take_while(move |page| Some(**page) == last)
+    /// The page that the next synthesised entries may go to.
+    pub fn open_page_mut(&mut self) -> Option<&mut PageId> {
+        self.synthesised.pages_mut().next_back()
     }
 
     /// A tiny text takes a whole page, and hidden ones keep theirs while they can be rewound to. So
@@ -192,58 +184,37 @@ impl VirtualKv {
         count: usize,
         insertion: Insertion,
     ) -> Option<Entries> {
-        let last = self.synthesised.back();
-        let next = last.map(|run| (run.page, PAGE_TOKENS - run.mask.leading_zeros() as usize));
-        let (page, first) = match next.filter(|&(_, first)| first + count <= PAGE_TOKENS) {
-            Some((page, first)) => {
-                cache.hold_virtual(page);
-                (page, first)
-            }
-            None => (cache.allocate_virtual(1)?[0], 0),
-        };
-        let (life, mask) = (Lifetime::new(insertion, count), entry_mask(first, count));
-        self.synthesised.push_back(SynthesisedRun { life, page, mask });
-        Some(Entries { page, first, count })
+        self.synthesised.add(cache, Lifetime::new(insertion, count))
     }
 
     fn cap_recalled(&mut self, step: u32) -> usize {
         let lives = self.recalled.iter().map(|segment| segment.life);
         let wanted: usize = lives.filter(|life| life.until > step).map(|life| life.entries).sum();
         self.displaced_text |= wanted > self.max_entries;
-        let lives = self.recalled.iter_mut().map(|segment| &mut segment.life);
-        keep_newest(lives, step, self.max_entries)
+        let mut kept = 0;
+        for segment in self.recalled.iter_mut().rev() {
+            segment.life.keep_or_hide(step, &mut kept, self.max_entries);
+        }
+        kept
     }
 
     /// Hides what no longer fits, and returns how many recalled and synthesised entries remain.
     pub fn enforce_caps(&mut self, step: u32) -> (usize, usize) {
         let recalled = self.cap_recalled(step);
         let room = self.max_synthesised.min(self.max_entries - recalled);
-        (recalled, keep_newest(self.synthesised.iter_mut().map(|run| &mut run.life), step, room))
+        (recalled, self.synthesised.keep_newest(step, room))
     }
 
     /// The pages that a step reads, given the layers that see each kind.
     pub fn visible(&self, step: u32, recall_layers: u128, hooked_layers: u128) -> Vec<VirtualPage> {
         let recalled = self.recalled.iter().filter(|segment| segment.life.until > step);
-        let mut pages: Vec<_> = recalled
-            .flat_map(|segment| &segment.pages)
-            .map(|&(page, entries)| VirtualPage {
-                page,
-                entries,
-                layers: recall_layers,
-                synthesised: false,
-            })
-            .collect();
-        for run in self.synthesised.iter().filter(|run| run.life.until > step) {
-            match pages.last_mut().filter(|last| last.page == run.page) {
-                Some(last) => last.entries |= run.mask,
-                None => pages.push(VirtualPage {
-                    page: run.page,
-                    entries: run.mask,
-                    layers: hooked_layers,
-                    synthesised: true,
-                }),
-            }
-        }
+        let of_kind = |layers, synthesised| {
+            move |(page, entries)| VirtualPage { page, entries, layers, synthesised }
+        };
+        let recalled = recalled.flat_map(|segment| segment.pages.iter().copied());
+        let mut pages: Vec<_> = recalled.map(of_kind(recall_layers, false)).collect();
+        pages.reserve(self.synthesised.num_pages());
+        pages.extend(self.synthesised.visible(step).map(of_kind(hooked_layers, true)));
         pages
     }
 
@@ -254,24 +225,14 @@ impl VirtualKv {
         {
             undone.release(cache);
         }
-        while let Some(undone) = self.synthesised.pop_back_if(|run| run.life.insertion.step >= step)
-        {
-            cache.release_virtual(undone.page);
-        }
-        let recalled = self.recalled.iter_mut().map(|segment| &mut segment.life);
-        let lives = recalled.chain(self.synthesised.iter_mut().map(|run| &mut run.life));
-        for life in lives.filter(|life| life.until >= step) {
-            *life = Lifetime::new(life.insertion, life.entries);
-        }
+        self.recalled.iter_mut().for_each(|segment| segment.life.rewind(step));
+        self.synthesised.rewind(cache, step);
     }
 
     /// Frees what was hidden before `committed_step`. Texts move to host memory if there is room.
     pub fn free_expired(&mut self, cache: &mut KvCache, committed_step: u32) -> Result<(), Error> {
+        self.synthesised.free_expired(cache, committed_step);
         let expired = |life: &Lifetime| life.until < committed_step;
-        while let Some(index) = self.synthesised.iter().position(|run| expired(&run.life)) {
-            cache.release_virtual(self.synthesised[index].page);
-            self.synthesised.remove(index);
-        }
         while let Some(index) = self.recalled.iter().position(|segment| expired(&segment.life)) {
             let segment = &self.recalled[index];
             if cache.can_spill([segment.pages.len(), 0, 0]) {
@@ -291,14 +252,11 @@ impl VirtualKv {
     /// Gives up some KV for good: half of the synthesised entries and of `nvirt`, and once those
     /// are gone, the oldest text. False if there is nothing left to give.
     pub fn shrink(&mut self, cache: &mut KvCache) -> bool {
-        if self.synthesised.is_empty() && self.nvirt == 0 {
+        if self.synthesised.num_pages() == 0 && self.nvirt == 0 {
             self.displaced_text |= !self.recalled.is_empty();
             return self.recalled.pop_front().map(|oldest| oldest.release(cache)).is_some();
         }
-        self.synthesised
-            .drain(..self.synthesised.len().div_ceil(2))
-            .for_each(|run| cache.release_virtual(run.page));
-        self.max_synthesised = self.synthesised.iter().map(|run| run.life.entries).sum();
+        self.max_synthesised = self.synthesised.halve(cache);
         self.nvirt = if self.max_synthesised == 0 { 0 } else { self.nvirt.div_ceil(2) };
         true
     }
@@ -316,19 +274,11 @@ impl VirtualKv {
             let pages: Vec<_> = segment.pages.iter().map(|page| page.0).collect();
             cache.rotate_virtual(&pages, shift)?;
         }
-        // Runs that share a page rotate together, by the newest one's shift.
-        let mut rotated = None;
-        for run in self.synthesised.iter_mut().rev() {
-            let shift = run.life.context_shift(first, count);
-            if rotated.replace(run.page) != Some(run.page) {
-                cache.rotate_virtual(&[run.page], shift)?;
-            }
-        }
-        Ok(())
+        self.synthesised.context_shift(cache, first, count)
     }
 
     pub fn release(&mut self, cache: &mut KvCache) {
         self.recalled.drain(..).for_each(|segment| segment.release(cache));
-        self.synthesised.drain(..).for_each(|run| cache.release_virtual(run.page));
+        self.synthesised.retain(cache, |_| false);
     }
 }
