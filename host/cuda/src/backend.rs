@@ -21,8 +21,6 @@ pub struct CudaBackend {
     info: BackendInfo,
     /// At least one.
     pub(crate) shards: Vec<Shard>,
-    /// If any layer keeps its experts in host memory.
-    experts: Option<CpuExperts>,
     /// The last step's workspace outputs by output index, if the workspace is on the host.
     host_outputs: Option<HashMap<usize, WorkspaceOutput>>,
 }
@@ -49,11 +47,11 @@ impl CudaBackend {
             parts.iter().flat_map(|part| part.layers.clone().take(part.offload.layers)).collect();
         let experts =
             (!offloaded.is_empty()).then(|| CpuExperts::new(weights, &offloaded, cuda.cpu));
-        let experts = experts.transpose()?;
+        let experts = experts.transpose()?.map(Arc::new);
         let on_host = cuda.workspace_on_host || parts.len() > 1;
-        let shards = parts
-            .into_iter()
-            .map(|part| Shard::new(weights, &info, part, cuda.copy_chunk_bytes, on_host));
+        let shards = parts.into_iter().map(|part| {
+            Shard::new(weights, &info, part, experts.clone(), cuda.copy_chunk_bytes, on_host)
+        });
         let shards = shards.collect::<Result<Vec<_>>>()?;
 
         let (version, mut cards) = (shards[0].gpu.driver_version, HashMap::new());
@@ -68,7 +66,7 @@ impl CudaBackend {
             bytes_total: cards.values().sum(),
             cpu_experts: offloaded.len(),
         });
-        Ok(Self { info, shards, experts, host_outputs: on_host.then(HashMap::new) })
+        Ok(Self { info, shards, host_outputs: on_host.then(HashMap::new) })
     }
 
     /// The shard that has the LM head.
@@ -94,7 +92,7 @@ impl Backend for CudaBackend {
             if let Some(from) = handed_over.replace(residual) {
                 shard.gpu.copy(from, residual, shape.tokens * self.info.spec.hidden_size * 4)?;
             }
-            shard.forward(shape, self.experts.as_ref())?;
+            shard.forward(shape)?;
             if index < last {
                 shard.gpu.synchronize()?;
             }

@@ -179,9 +179,12 @@ fn least_offload(
         let mut kinds = CacheKind::ALL.into_iter().zip(wanted);
         kinds.all(|(kind, wanted)| pools.of(kind) >= wanted.min(roomiest.of(kind)))
     };
-    let mut choices = [Offload::default()].into_iter().chain((0..most_layers).map(offloading));
-    let least = choices.find(|&offload| pools(offload).is_ok_and(suffices));
-    Ok(least.unwrap_or(offloading(most_layers)))
+    let is_enough = |offload| pools(offload).is_ok_and(suffices);
+    if is_enough(Offload::default()) {
+        return Ok(Offload::default());
+    }
+    let counts: Vec<_> = (0..most_layers).collect();
+    Ok(offloading(counts.partition_point(|&layers| !is_enough(offloading(layers)))))
 }
 
 /// The host memory that this process could still take.

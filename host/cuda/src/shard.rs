@@ -36,6 +36,8 @@ pub struct Shard {
     pub taps: Taps,
     pub encoders: Encoders,
     loras: DeviceLoras,
+    /// If any of its layers keeps its experts in host memory.
+    host_experts: Option<Arc<CpuExperts>>,
     pub memory: Arena,
 }
 
@@ -44,6 +46,7 @@ impl Shard {
         weights: &Weights,
         info: &BackendInfo,
         part: ShardPlan,
+        host_experts: Option<Arc<CpuExperts>>,
         copy_chunk_bytes: usize,
         workspace_on_host: bool,
     ) -> Result<Self> {
@@ -66,6 +69,7 @@ impl Shard {
             taps: Taps::default(),
             encoders: Encoders::default(),
             loras: DeviceLoras::new(part.spare_bytes(info, memory.bytes())),
+            host_experts: host_experts.filter(|_| part.offload.layers > 0),
             gpu,
             memory,
         };
@@ -94,16 +98,14 @@ impl Shard {
         self.gpu.synchronize()
     }
 
-    /// Makes a shape's graph, unless it has one or the CPU takes part in its steps.
+    /// Makes a shape's graph, unless it has one or the CPU can take part in its steps.
     fn capture(&mut self, shape: Shape) -> Result<()> {
-        if self.graphs.contains_key(&shape) {
+        if self.host_experts.is_some() || self.graphs.contains_key(&shape) {
             return Ok(());
         }
-        let Plan { launches, host_layers } = self.planner.plan(shape);
+        let launches = self.planner.plan(shape).launches;
         self.kernels.prepare(&launches)?;
-        if host_layers.is_empty() {
-            self.graphs.insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
-        }
+        self.graphs.insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
         Ok(())
     }
 
@@ -126,7 +128,7 @@ impl Shard {
     }
 
     /// Queues the uploaded batch's forward pass.
-    pub fn forward(&mut self, shape: Shape, experts: Option<&CpuExperts>) -> Result<()> {
+    pub fn forward(&mut self, shape: Shape) -> Result<()> {
         if shape.loras && shape.only_decodes(&self.planner.info) {
             self.capture(shape)?;
         }
@@ -136,10 +138,13 @@ impl Shard {
                 let Plan { launches, host_layers } = self.planner.plan(shape);
                 self.kernels.prepare(&launches)?;
                 let mut queued = 0;
-                for (&(layer, end), experts) in host_layers.iter().zip(experts.iter().cycle()) {
-                    self.queue_with_previews(&launches[std::mem::replace(&mut queued, end)..end])?;
-                    let tokens = self.metadata.live_tokens();
-                    host_experts::run(experts, &self.gpu, &self.planner, layer, tokens)?;
+                if let Some(experts) = self.host_experts.clone() {
+                    for (layer, end) in host_layers {
+                        self.queue_with_previews(&launches[queued..end])?;
+                        queued = end;
+                        let tokens = self.metadata.live_tokens();
+                        host_experts::run(&experts, &self.gpu, &self.planner, layer, tokens)?;
+                    }
                 }
                 self.queue_with_previews(&launches[queued..])?;
             }
