@@ -135,7 +135,7 @@ def document(url: str, request: Request, codes: int) -> tuple[str, int]:
 def add_documents(url: str, path: Path, args: argparse.Namespace) -> None:
     """Adds plain documents. Half begin with a few sentences of people's prose, and half with a heading."""
     generator, total = random.Random(f"documents {args.seed}"), 0
-    sentences = re.split(r"(?<=[.!?])\s+", PROSE.read_text(encoding="utf-8"))
+    sentences = re.split(r"(?<=[.!?])\s+", PROSE.read_text(encoding="utf-8").strip())
 
     def request() -> Request:
         start, fields = generator.randrange(len(sentences)), {"number": generator.randrange(10, 99)}

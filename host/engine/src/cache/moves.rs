@@ -1,14 +1,12 @@
 //! The cache's operations that have the backend move pages: for virtual KV, context shifts and
 //! spilling.
 
-use std::collections::HashMap;
-
 use ws_core::{CacheKind, PAGE_TOKENS, PageId, PoolSizes};
 
 use super::{KvCache, PageTable, Pool, Spilled};
 use crate::Error;
 
-/// A sequence's pages while it is off the device. Its tables then hold indexes into these.
+/// A sequence's pages while it is off the device. The ids in its tables then mean nothing.
 pub(crate) struct Swap([Vec<Spilled>; 3]);
 
 impl KvCache {
@@ -115,34 +113,18 @@ impl KvCache {
         others: impl Iterator<Item = &'a mut PageId>,
     ) -> Option<Swap> {
         let lists = table.held_mut(others);
-        let indexes = lists.each_ref().map(|pages| {
-            let mut indexes = HashMap::new();
-            for page in pages {
-                let next = indexes.len();
-                indexes.entry(**page).or_insert(next);
-            }
-            indexes
-        });
-        if !self.can_spill(indexes.each_ref().map(HashMap::len)) {
+        if !self.can_spill(lists.each_ref().map(Vec::len)) {
             return None;
         }
         let mut swap = Swap(Default::default());
-        for ((kind, pages), (indexes, copies)) in
-            CacheKind::ALL.into_iter().zip(&lists).zip(indexes.iter().zip(&mut swap.0))
-        {
-            for &&mut page in pages {
-                if indexes[&page] == copies.len() {
-                    let warn =
-                        |error: &Error| tracing::warn!(%error, "a page could not be spilled");
-                    copies.push(self.spill(kind, page).inspect_err(warn).ok()?);
-                }
-            }
+        for ((kind, pages), copies) in CacheKind::ALL.into_iter().zip(&lists).zip(&mut swap.0) {
+            let warn = |error: &Error| tracing::warn!(%error, "a page could not be spilled");
+            let spilled = pages.iter().map(|page| self.spill(kind, **page));
+            *copies = spilled.collect::<Result<_, _>>().inspect_err(warn).ok()?;
         }
-        for ((pool, pages), indexes) in self.pools_mut().zip(lists).zip(indexes) {
-            for page in pages.into_iter().rev() {
-                pool.iter_mut().for_each(|pool| pool.release(*page));
-                *page = indexes[page] as PageId;
-            }
+        for (pool, pages) in self.pools_mut().zip(lists) {
+            let Some(pool) = pool else { continue };
+            pages.into_iter().rev().for_each(|page| pool.release(*page));
         }
         Some(swap)
     }
@@ -164,20 +146,19 @@ impl KvCache {
         let mut restores = Vec::new();
         for ((pool, pages), copies) in self.pools_mut().zip(table.held_mut(others)).zip(&swap.0) {
             let Some(pool) = pool else { continue };
-            let ids: Vec<_> = std::iter::from_fn(|| pool.allocate()).take(copies.len()).collect();
-            for page in pages {
-                *page = ids[*page as usize];
-                pool.hold(*page);
+            for ((page, copy), id) in
+                pages.into_iter().zip(copies).zip(std::iter::from_fn(|| pool.allocate()))
+            {
+                *page = id;
+                restores.push((copy, id));
             }
-            ids.iter().for_each(|&id| pool.release(id));
-            restores.extend(copies.iter().zip(ids));
         }
         restores.into_iter().try_for_each(|(copy, id)| self.restore(copy, id))
     }
 }
 
 impl PageTable {
-    /// Every reference to a held page, by pool. `others` are in the full-attention pool.
+    /// The pages that it holds, by pool. `others` are in the full-attention pool.
     pub(super) fn held_mut<'a>(
         &'a mut self,
         others: impl Iterator<Item = &'a mut PageId>,

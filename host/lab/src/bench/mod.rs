@@ -20,6 +20,9 @@ use ws_wasm::Registry;
 
 use self::requests::BenchMode;
 
+/// A longer prompt runs no other kernels, and only takes more time.
+const WARM_UP_DEPTH: u32 = 4096;
+
 /// The flags of `ws-host bench`.
 #[derive(clap::Args)]
 pub struct Args {
@@ -272,7 +275,7 @@ pub fn run(args: Args) -> Result<()> {
         args.depth.iter().flat_map(|depth| args.batch.iter().map(move |batch| (depth, batch)))
     {
         for &hooks in &args.hooks {
-            bench.once(depth, batch, args.tokens.min(8), hooks)?;
+            bench.once(depth.min(WARM_UP_DEPTH), batch, args.tokens.min(8), hooks)?;
             let runs = (0..args.repeats).map(|_| bench.once(depth, batch, args.tokens, hooks));
             let runs = runs.collect::<Result<Vec<_>>>()?;
             let row = Measurement {
