@@ -19,7 +19,8 @@ inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 extern "C" {
-float expf(float), exp2f(float), logf(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float);
+float expf(float), exp2f(float), logf(float), log1pf(float), log2f(float), tanhf(float), sqrtf(float), fabsf(float);
+float fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }
 #define __expf expf

@@ -33,6 +33,12 @@ using Work = std::vector<std::function<void()>>;
 struct Stream {
     Work queued;
     Work* captured = nullptr;
+    size_t done = 0;
+};
+
+struct Event {
+    Stream* stream = nullptr;
+    size_t count = 0;
 };
 
 struct Kernel {
@@ -57,6 +63,14 @@ std::map<char*, Allocation> allocations;
 size_t bytes_used;
 const Kernel* running;
 thread_local void* context;
+
+// Runs a stream's work until `count` pieces of it are done, or all.
+int run_until(Stream* stream, size_t count) {
+    std::lock_guard held(lock);
+    auto next = stream->queued.begin();
+    for (; next != stream->queued.end() && stream->done < count; stream->done++) (*next++)();
+    return stream->queued.erase(stream->queued.begin(), next), OK;
+}
 
 std::string path_of(const Kernel& kernel) { return FOLDER "/" + std::to_string(std::hash<std::string>()(kernel.source)); }
 
@@ -141,12 +155,17 @@ int cuCtxSetCurrent(void* current) { return context = current, OK; }
 int cuCtxSynchronize() { return OK; }
 
 int cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, OK; }
-int cuStreamSynchronize(Stream* stream) {
-    std::lock_guard held(lock);
-    for (auto& work : stream->queued) work();
-    return stream->queued.clear(), OK;
-}
+int cuStreamSynchronize(Stream* stream) { return run_until(stream, -1); }
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, OK; }
+
+// An event is a count of its stream's work. What is queued behind it has not run when it is passed.
+int cuEventCreate(Event** event, unsigned) { return *event = new Event, OK; }
+int cuEventRecord(Event* event, Stream* stream) {
+    std::lock_guard held(lock);
+    return *event = {stream, stream->done + stream->queued.size()}, OK;
+}
+int cuEventSynchronize(Event* event) { return event->stream ? run_until(event->stream, event->count) : OK; }
+int cuEventDestroy_v2(Event* event) { return delete event, OK; }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = DEVICE_BYTES - bytes_used, *total = DEVICE_BYTES, OK; }
 int cuMemAlloc_v2(char** address, size_t bytes) { return context ? allocate(address, bytes, false) : INVALID_VALUE; }

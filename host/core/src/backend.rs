@@ -46,7 +46,7 @@ pub trait Backend: Send {
     fn residual(&mut self, output: usize, hook: usize) -> Result<Vec<f32>, BackendError>;
 
     /// What the workspace did for one of the last step's outputs: the sampled token of a batch
-    /// entry that had a [`BatchEntry::workspace`].
+    /// entry that had a [`BatchEntry::workspace`]. Ask only once for each.
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput, BackendError>;
 
     /// What one of the last step's taps read, token after token. `index` counts the taps that read,
@@ -128,8 +128,9 @@ pub struct Entries {
 pub struct WorkspaceOutput {
     /// `[hooks, P]`.
     pub probes: Vec<f32>,
-    /// `[S, D]`, after this step.
-    pub slots: Vec<f32>,
+    /// `[S, D]`, after this step. A device that is given these very slots in its next step uses its
+    /// own copy.
+    pub slots: Arc<[f32]>,
     /// For each hook, the norm of what was added to the residual, after clipping.
     pub write_norms: Vec<f32>,
     /// For each hook, the share of the write that clipping left; 1 if it was not clipped.

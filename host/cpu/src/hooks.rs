@@ -147,8 +147,9 @@ impl<'a> HookRunner<'a> {
             for (hook, residuals) in self.residuals.iter().enumerate() {
                 probes.extend(workspace.probe(hook, &residuals[output * width..][..width]));
             }
-            let slots =
-                workspace.next_slots(inputs.slots, &[probes.as_slice(), inputs.offers].concat());
+            let slots = workspace
+                .next_slots(inputs.slots, &[probes.as_slice(), inputs.offers].concat())
+                .into();
             let (write_norms, write_shares) =
                 self.writes.iter().map(|all| (all[2 * output], all[2 * output + 1])).unzip();
             let kv_norms = self.kv_norms.iter().map(|norms| norms[token.seq.slot]).collect();

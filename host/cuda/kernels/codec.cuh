@@ -81,7 +81,34 @@ DEVICE u32 fma_f16(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
-DEVICE u32 both_halves(u32 word, int half) { return __byte_perm(word, 0, half ? 0x3232 : 0x1010); }
+// The compiler would spend two instructions on this.
+DEVICE u32 with_bits(u32 base, u32 word, u32 mask) {
+    asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(base) : "r"(word), "r"(mask));
+    return base;
+}
+// In this form it costs no instruction, since F16 arithmetic can pick its operands' halves.
+DEVICE u32 both_halves(u32 word, int half) {
+    u32 both;
+    asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"((f16)(word >> 16 * half)));
+    return both;
+}
+
+// As `decode`, for MXFP4 without its scales. A code's sign at bit 15 and its magnitude at bits 11 to 9
+// make the F16 of its value times 2^-14, subnormals included. Each byte holds one code in that shape
+// and one in the gaps.
+DEVICE void decode_unscaled(u32 (&a)[4], const Packed& packed, int step) {
+    constexpr u32 CODE = 0x8e008e00, SIGNS = 0x80808080;
+    u32 word = packed.low[step], gaps;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(gaps) : "r"(word << 7), "r"(word >> 3), "n"(SIGNS));
+    a[0] = word & CODE, a[1] = word << 8 & CODE, a[2] = gaps & CODE, a[3] = gaps << 8 & CODE;
+}
+
+// Those scales, in a chunk in shared memory: both blocks of the lane's first row, then of its second.
+DEVICE float4 block_scales(const u8* chunk, int lane) {
+    u32 bytes = ((const u32*)(chunk + 512))[lane / 4];
+    float2 first = unpack_f16(bytes << 8 & 0xff00ff00), second = unpack_f16(bytes & 0xff00ff00);
+    return {first.x, first.y, second.x, second.y};
+}
 
 // The operand for inputs 16 * step to 16 * step + 15 of a chunk. Register r belongs to row r % 2.
 DEVICE void decode(u32 (&a)[4], const Packed& packed, int step) {
@@ -95,23 +122,21 @@ DEVICE void decode(u32 (&a)[4], const Packed& packed, int step) {
         a[r] = mul_f16(sub_f16(biased, F16_1024 + 0x00800080), both_halves(packed.scales[block], r % 2));
     }
 #elif CODEC == CODEC_MXFP4
-    // A code's sign at bit 15 and its magnitude at bits 11 to 9 make the F16 of its value times
-    // 2^-14, subnormals included. Each byte holds one code in that shape and one in the gaps.
-    constexpr u32 CODE = 0x8e008e00, SIGNS = 0x80808080;
-    u32 word = packed.low[step], gaps;
-    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(gaps) : "r"(word << 7), "r"(word >> 3), "n"(SIGNS));
-    u32 codes[4] = {word, word << 8, gaps, gaps << 8};
-    UNROLL for (int r = 0; r < 4; r++) {
-        // A scale is the high byte of an F16 power of two.
-        u32 scale = __byte_perm(packed.scales[0], 0, 0x0404 + 0x1010 * (2 * block + r % 2));
-        a[r] = mul_f16(codes[r] & CODE, scale);
-    }
+    decode_unscaled(a, packed, step);
+    // A scale is the high byte of an F16 power of two.
+    UNROLL for (int r = 0; r < 4; r++) a[r] = mul_f16(a[r], __byte_perm(packed.scales[0], 0, 0x0404 + 0x1010 * (2 * block + r % 2)));
 #else
     UNROLL for (int r = 0; r < 4; r++) {
-        u32 bits = (packed.low[step] >> 4 * r & 0x000f000f) | F16_1024;
-        if (CODEC == CODEC_Q5) bits |= (packed.high[0] >> (4 * step + r) & 0x00010001) << 4;
-        if (CODEC == CODEC_Q6) bits |= (packed.high[block] >> 2 * (step % 2 * 4 + r) & 0x00030003) << 4;
-        u32 centred = sub_f16(bits, F16_1024 + (0x00080008 << HIGH_WORDS));
+        // The high nibble of a byte stays in place, where it adds itself to 64.
+        constexpr u32 F16_64 = 0x54005400, BITS = 4 + HIGH_WORDS;
+        int place = r % 2 * 4;
+        u32 bits = with_bits(place ? F16_64 : F16_1024, packed.low[step] >> r / 2 * 8, 0x000f000f << place);
+        if (HIGH_WORDS) {
+            int first = HIGH_WORDS * (4 * step + r), shift = first % 16 - 4 - place;
+            u32 word = packed.high[first / 16];
+            bits = with_bits(bits, shift < 0 ? word << -shift : word >> shift, ((1 << HIGH_WORDS) - 1) * 0x00100010 << place);
+        }
+        u32 centred = sub_f16(bits, (place ? F16_64 : F16_1024) + (0x00010001 << (BITS - 1 + place)));
         u32 affine = packed.scales[2 * block + r % 2];
         a[r] = CODEC == CODEC_Q6 ? mul_f16(centred, both_halves(packed.scales[step], r % 2))
                                  : fma_f16(centred, both_halves(affine, 0), both_halves(affine, 1));

@@ -29,7 +29,7 @@ struct TokenInfo {
 };
 
 // On Hopper a kernel starts while its predecessors still run, so that it can fetch its weights
-// early. Until `await_inputs` it may read only weights and the step's metadata, and write nothing.
+// early. Until `await_inputs` it may rely only on what was there before the step, and write nothing.
 DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

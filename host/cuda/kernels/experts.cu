@@ -33,6 +33,7 @@ struct ExpertsArgs {
     Exchange* exchange;
     u32 token_count, unused;
     u32* clamps;
+    const u8* upcoming;  // The weights of the product after this kernel.
 };
 
 template <int ROWS, int INPUTS, bool IS_DOWN> struct Product {
@@ -46,6 +47,11 @@ using Down = Product<HIDDEN, INTERMEDIATE, true>;
 
 constexpr int ROW_INFO_BYTES = 8 * sizeof(float4);
 constexpr int FINISHER = WARPS, FETCHER = WARPS + 1, THREADS = 32 * (WARPS + 2);
+
+// One token leaves seven columns free. With SPREAD each block of 32 inputs that a warp multiplies gets
+// one to itself, and zeros elsewhere. The tensor cores then sum each block apart, so its scale is
+// applied once to the sum and not to every weight.
+constexpr bool SPREAD = CODEC == CODEC_MXFP4 && COLUMNS == 1 && !DETERMINISTIC;
 
 // The ring of tiles. A block's steps are counted through both products.
 extern __shared__ __align__(128) u8 stages[];  // [STAGES][STAGE_BYTES]: row info, then a tile.
@@ -106,7 +112,7 @@ struct Fetcher {
     u32 step = 0;
 
     DEVICE void await_room() {
-        if (step >= STAGES) emptied[step % STAGES].await(step / STAGES - 1);
+        if (step >= STAGES) emptied[step % STAGES].await(step / STAGES - 1), fence_copies();
         if (step >= FLIGHT) filled[(step - FLIGHT) % STAGES].await((step - FLIGHT) / STAGES);
         __syncwarp();
     }
@@ -115,7 +121,6 @@ struct Fetcher {
         MBarrier& done = filled[step % STAGES];
         if (threadIdx.x % 32 == 0) {
             held[step % STAGES] = tile;
-            fence_copies();
             done.arrive_expecting(tile == NO_TILE ? 0 : ROW_INFO_BYTES + P::TILE_BYTES);
             if (tile != NO_TILE) {
                 copy_bulk(warp_chunk<P>(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
@@ -133,7 +138,8 @@ struct Fetcher {
             await_room();
             ticket = __shfl_sync(ALL_LANES, ticket, 0);
             if (ticket >= chosen.count() * GateUp::TILES) break;
-            order<GateUp>(args.gate_up, chosen[ticket / GateUp::TILES] * GateUp::TILES + ticket % GateUp::TILES);
+            // The experts take turns, so that memory stays busy while prefetched tiles are taken.
+            order<GateUp>(args.gate_up, chosen[ticket % chosen.count()] * GateUp::TILES + ticket / chosen.count());
             if (leads) ticket = step < FLIGHT ? ticket + 1 : atomicAdd(&args.exchange->tickets, 1);
         }
         order<GateUp>(args.gate_up, NO_TILE);
@@ -143,7 +149,12 @@ struct Fetcher {
             await_room();
             order<Down>(args.down, first + tile);
         });
+        launch_dependents();
         if (leads && finished % BLOCKS == BLOCKS - 1) args.exchange->tickets = 0;
+        // Memory would be idle while the last tiles are multiplied.
+        constexpr int SHARE = UPCOMING_BYTES / BLOCKS / 128 * 128;
+        if (SHARE) filled[(step - 1) % STAGES].await((step - 1) / STAGES);
+        if (SHARE && leads) prefetch_range(args.upcoming + blockIdx.x * SHARE, SHARE);
     }
 };
 
@@ -161,27 +172,35 @@ DEVICE void publish(f16* to, f16 activation) {
 // A warp's chunks of the columns, and their products with the tiles.
 template <class P> struct Multiplier {
     static constexpr int ROUNDS = P::Own::ROUNDS, STRIDE = P::Own::STRIDE;
-    u32 b[ROUNDS][8] = {};
+    u32 b[8 * ROUNDS] = {};
 
     static DEVICE bool exists(int round) { return P::CHUNKS % WARPS == 0 || P::Own::has(threadIdx.x / 32, round); }
 
-    // Lanes 4t to 4t + 3 name column t's row, if it has one. Activations are read until all have
-    // come.
-    DEVICE void load(const f16* inputs, int row) {
+    // Reads COUNT pairs of a row's inputs, from `place(i)` or none if that is -1. Activations are
+    // read until all have come.
+    template <int COUNT, class Place> static DEVICE void read(u32* to, const f16* inputs, int row, Place place) {
         int first = P::Own::first(threadIdx.x / 32) * CHUNK + threadIdx.x % 4 * 2;
         const f16* own = inputs + row * P::CHUNKS * CHUNK + first;
         for (bool missing = row >= 0; missing;) {
             u32 least = ~0u;
-            UNROLL for (int round = 0; round < ROUNDS; round++)
-                UNROLL for (int i = 0; i < 8; i++) {
-                    int at = round * STRIDE * CHUNK + 8 * i;
-                    if (!exists(round) || (P::WIDTH % CHUNK && first + at >= P::WIDTH)) continue;
-                    b[round][i] = P::DOWN ? load_fresh(own + at) : *(const u32*)(own + at);
-                    least = __vminu2(least, b[round][i]);
-                }
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                if (place(i) < 0 || (P::WIDTH % CHUNK && first + place(i) >= P::WIDTH)) continue;
+                to[i] = P::DOWN ? load_fresh(own + place(i)) : *(const u32*)(own + place(i));
+                least = __vminu2(least, to[i]);
+            }
             missing = P::DOWN && !(least >> 16 && least << 16);
         }
         __syncwarp();
+    }
+
+    // Lanes 4t to 4t + 3 name token t's row, if it has one.
+    DEVICE void load(const f16* inputs, int row) {
+        if (!SPREAD) return read<8 * ROUNDS>(b, inputs, row, [](int i) { return exists(i / 8) ? i / 8 * STRIDE * CHUNK + i % 8 * 8 : -1; });
+        u32 block = threadIdx.x % 32 / 4, own[4] = {};
+        row = __shfl_sync(ALL_LANES, row, 0);
+        bool has_block = block / 2 < ROUNDS && exists(block / 2);
+        read<4>(own, inputs, has_block ? row : -1, [&](int i) { return (int)(block / 2 * STRIDE * CHUNK + block % 2 * 32 + 8 * i); });
+        UNROLL for (int i = 0; i < 8 * ROUNDS; i++) b[i] = block == i / 4 ? own[i % 4] : 0;
     }
 
     // Returns whether the step held a tile.
@@ -198,18 +217,31 @@ template <class P> struct Multiplier {
                 load_chunk<FromShared>(packed, own + round * STRIDE * CHUNK_BYTES, lane);
                 UNROLL for (int i = 0; i < 4; i++) {
                     u32 a[4];
-                    decode(a, packed, i);
-                    mma(sums[i % 2 * SECOND_CHAIN], a, b[round][2 * i], b[round][2 * i + 1]);
+                    SPREAD ? decode_unscaled(a, packed, i) : decode(a, packed, i);
+                    mma(sums[i % 2 * SECOND_CHAIN], a, b[8 * round + 2 * i], b[8 * round + 2 * i + 1]);
                 }
             }
             // A lane's sums overwrite weights that it alone reads.
-            ((float4*)own)[lane] = join_chains(sums);
+            float4 sum = join_chains(sums);
+            if (SPREAD) {
+                // A lane has the two blocks of one round.
+                int round = lane % 4 < ROUNDS && exists(lane % 4) ? lane % 4 : 0;
+                float4 scales = block_scales(own + round * STRIDE * CHUNK_BYTES, lane);
+                ((float2*)own)[2 * lane] = {sum.x * scales.x + sum.y * scales.y, sum.z * scales.z + sum.w * scales.w};
+            } else {
+                ((float4*)own)[lane] = sum;
+            }
         }
         __syncwarp();
         if (lane == 0) summed[step % STAGES].arrive();
         return holds;
     }
 };
+
+DEVICE float quad_sum(float value) {
+    value += __shfl_xor_sync(ALL_LANES, value, 1);
+    return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}
 
 // Adds up the warps' sums, and writes the results. Returns whether the step held a tile.
 template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations, u32 step) {
@@ -225,6 +257,7 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
     }
     __syncwarp();
     if (lane == 0) emptied[step % STAGES].arrive();
+    if (SPREAD) sum = {quad_sum(sum.x), 0.f, quad_sum(sum.y), 0.f};
     UNROLL for (int i = 0; i < 2; i++) {
         if (tile == NO_TILE || parts[i].row < 0 || pair >= P::PAIRS) continue;
         float a = (i ? sum.y : sum.x) * rows.x + rows.z, b = (i ? sum.w : sum.z) * rows.y + rows.w;
@@ -238,6 +271,19 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
     return tile != NO_TILE;
 }
 
+// Memory is idle from the end of attention until the experts are chosen. So the norm before attention
+// has run the router too, which mostly picks the same experts, and a whole warp of each block brings
+// a share of the likeliest ones' gate/up tiles into L2. These logits may be stale or half rewritten,
+// which can only waste the prefetch.
+DEVICE void prefetch_forecast(const ExpertsArgs& args) {
+    constexpr int EXPERT_BYTES = GateUp::TILES * GateUp::TILE_BYTES, SHARE = ceil_div(EXPERT_BYTES, 128 * BLOCKS) * 128;
+    int rank = threadIdx.x % 32, first = blockIdx.x * SHARE;
+    u32 expert = choose_experts(args.router_logits, rank).expert;
+    if (rank >= ACTIVE_EXPERTS) return;
+    int bytes = min(SHARE, min(EXPERT_BYTES, FORECAST_BYTES - rank * EXPERT_BYTES) - first);
+    if (bytes > 0) prefetch_range(args.gate_up.weights + (u64)expert * EXPERT_BYTES + first, bytes);
+}
+
 // The launch bound limits the kernel to 64 registers, which leaves room for the next norm to start
 // beside it.
 extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64* stamp) {
@@ -246,6 +292,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64*
     if (threadIdx.x < STAGES) filled[threadIdx.x].init(1), summed[threadIdx.x].init(WARPS), emptied[threadIdx.x].init(1);
     fence_copies();
     u32 live = __ballot_sync(ALL_LANES, lane < args.token_count && args.tokens[lane].seq);
+    if (FORECAST_BYTES && warp == FETCHER) prefetch_forecast(args);
     await_inputs(stamp);
     u32 ticket = threadIdx.x == 32 * FETCHER ? atomicAdd(&args.exchange->tickets, FLIGHT) : 0;
     if (threadIdx.x == 32 * FINISHER) side = __ldcg(&args.exchange->finished) / BLOCKS % 2;
@@ -260,7 +307,6 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64*
     f16* activations = args.exchange->activations[side][0];
     if (warp == FETCHER) {
         Fetcher().run(args, chosen, ticket);
-        launch_dependents();
     } else if (warp == FINISHER) {
         uint4* other_side = (uint4*)args.exchange->activations[side ^ 1];
         for (u32 at = blockIdx.x * 32 + lane; at < MAX_CHOICES * padded(INTERMEDIATE) / 8; at += BLOCKS * 32) other_side[at] = {};

@@ -3,7 +3,7 @@
 //
 // With ROUTER_PAIRS it also does the router's product, which saves a launch in small steps. Then
 // the grid is (tokens, groups of that many pairs of experts): each group repeats the norm, and the
-// first writes it.
+// first writes it. With FORECASTS it has a gain of its own, and runs early for `experts.cu`'s prefetch.
 
 #define HOOK_NONE 0
 #define HOOK_STEER 1      // Captures and steers.
@@ -32,6 +32,7 @@ struct NormArgs {
     const u8* router;                   // Packed as F16.
     const float4* router_rows;
     float* router_logits;
+    const float* router_gain;  // With FORECASTS.
     u32* clamps;
 };
 
@@ -111,8 +112,9 @@ struct Router {
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64* stamp) {
     launch_dependents();
     u32 token = args.output_tokens ? args.output_tokens[blockIdx.x] : blockIdx.x;
-    float4 gain[EACH], write[EACH] = {}, x[EACH] = {};
+    float4 gain[EACH], router_gain[EACH], write[EACH] = {}, x[EACH] = {};
     FOR_OWN_QUADS gain[i] = ((const float4*)args.gain)[at];
+    if (FORECASTS) FOR_OWN_QUADS router_gain[i] = ((const float4*)args.router_gain)[at];
     Router router;
     router.fetch(args);
     bool writes = blockIdx.y == 0;
@@ -163,12 +165,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(NormArgs args, u64*
     }
 
     float inverse = rsqrtf(squares / HIDDEN + NORM_EPS);
-    uint2 normed[EACH];
+    uint2 normed[EACH], routed[EACH];
     FOR_OWN_QUADS {
         normed[i] = pack_quad(x[i], gain[i], inverse);
+        routed[i] = FORECASTS ? pack_quad(x[i], router_gain[i], inverse) : normed[i];
         if (writes) ((uint2*)(args.normed + blockIdx.x * padded(HIDDEN)))[at] = normed[i];
         if (writes && !args.output_tokens) ((float4*)args.new_residual)[token * QUADS + at] = x[i];
     }
-    router.multiply(args, normed);
+    router.multiply(args, routed);
     if (writes) FOR_OWN_QUADS checked(args.clamps, normed[i].x, token), checked(args.clamps, normed[i].y, token);
 }

@@ -48,10 +48,19 @@ DEVICE u32 mix(u32 bits) {
     return bits ^ bits >> 16;
 }
 
+DEVICE float fast_log(float x) {
+    float y;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y * (1.f / LOG2_E);
+}
+
 DEVICE float gumbel(u64 noise, u32 token) {
     u32 bits = mix(mix(token + (u32)noise) ^ (u32)(noise >> 32));
     float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 0.99999994f);
-    return -__logf(-log1pf(-uniform));
+    // -log(1 - uniform). Winners have small uniforms, and there the series keeps their precision.
+    float series = 0.f;
+    UNROLL for (int power = 7; power; power--) series = fmaf(series, uniform, 1.f / power);
+    return -fast_log(uniform < 0.125f ? series * uniform : -fast_log(1.f - uniform));
 }
 
 // Orders candidates by score, then by lowest id. 0 is below every candidate.

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(AttendArgs args, u64* 
     launch_dependents();
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, output = blockIdx.x;
     const WorkInfo& work = args.work[output];
-    // The first round's queries need only the metadata, so they overlap the kernels before.
+    // The first round's queries need nothing from this step, so they overlap the kernels before.
     if (args.slots) await_inputs(stamp);
     if (warp < SLOTS) {
         const float* slot = (args.slots ? args.slots + output * SLOTS * SLOT_DIM : work.slots) + warp * SLOT_DIM;

@@ -20,16 +20,18 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(UpdateArgs args, u64* 
     launch_dependents();
     int output = blockIdx.x;
     const WorkInfo& work = args.work[output];
-    bool live = work.live;
+    float* kept = work.kept;
     await_inputs(stamp);
-    if (!live) return;
+    if (!kept) return;
 
     WorkspaceOutput* result = args.workspace_out + output;
     const float* old = args.previous ? args.previous + output * SLOTS * SLOT_DIM : work.slots;
-    float* next = args.workspace_out ? result->slots : args.slots + output * SLOTS * SLOT_DIM;
+    float* next = args.workspace_out ? kept : args.slots + output * SLOTS * SLOT_DIM;
     for (int cell = threadIdx.x; cell < SLOTS * SLOT_DIM; cell += blockDim.x) {
         const float* update = args.updates + (output * SLOTS + cell / SLOT_DIM) * 2 * SLOT_DIM + cell % SLOT_DIM;
-        next[cell] = old[cell] + sigmoid(update[0]) * (tanhf(update[SLOT_DIM]) - old[cell]);
+        float value = old[cell] + sigmoid(update[0]) * (tanhf(update[SLOT_DIM]) - old[cell]);
+        next[cell] = value;
+        if (args.workspace_out) result->slots[cell] = value;
     }
     if (!args.workspace_out) return;
     for (int cell = threadIdx.x; cell < HOOKS * PROBE_DIM; cell += blockDim.x)

@@ -4,12 +4,12 @@ constexpr float WORKSPACE_EPS = 1e-6f;
 
 // The workspace's part in one output's pass, in the step's metadata.
 struct alignas(16) WorkInfo {
-    u32 live;
+    const float* slots;  // [SLOTS][SLOT_DIM], before the step.
+    float* kept;         // Where the new ones stay for the next step; null if the output has no workspace.
     int entry;  // Of the first synthesised entry: page * PAGE_TOKENS + offset.
     u32 entry_count;
     u32 offer_count, offers;  // `offers` indexes the lists.
     float kv_bias[HOOKS], delta_strength[HOOKS];
-    float slots[SLOTS * SLOT_DIM];
 };
 
 // One output's norms, for each hook.

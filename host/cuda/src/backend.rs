@@ -123,10 +123,9 @@ impl Backend for CudaBackend {
     }
 
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput> {
-        let workspace = self.info.options.workspace.as_deref();
-        let found = match &self.host_outputs {
-            Some(outputs) => outputs.get(&output).cloned(),
-            None => workspace.map(|own| self.shards[0].readback.workspace_output(own, output)),
+        let found = match &mut self.host_outputs {
+            Some(outputs) => outputs.remove(&output),
+            None => self.shards[0].workspace_outputs.take(output),
         };
         found.ok_or_else(|| no_such("reading"))
     }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
-use ws_core::{
-    BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, Token, WorkspaceInput, step_depth,
-};
+use ws_core::{BackendInfo, BatchEntry, CacheKind, ModelSpec, PAGE_TOKENS, Token, step_depth};
 
 use crate::driver::{Address, Gpu, Result};
 use crate::loras::DeviceLoras;
+use crate::pass::Planner;
 use crate::sizes::{recurrence, span_group};
 use crate::steering::DeviceSteering;
 use crate::workspace::work_words;
+use crate::workspace_outputs::WorkspaceOutputs;
 
 const PREFILL_WARPS: usize = 4;
 pub const PREFILL_QUERY_TILES: usize = 2;
@@ -84,7 +84,7 @@ pub struct Layout {
     pub loras: Address,
     pub work: Address,
     pub output_tokens: Address,
-    /// Page tables, virtual pages and offers. They come last, because the shape does not fix their
+    /// Page tables, virtual pages, slots and offers. They come last, because the shape does not fix their
     /// length.
     pub lists: Address,
 }
@@ -178,6 +178,8 @@ pub struct BatchMetadata {
     steering: Vec<DeviceSteering>,
     /// For each output that is not padding, as [`BatchEntry::outputs`] gives them.
     pub targets: Vec<Option<Token>>,
+    /// The outputs that have a workspace.
+    pub workspace_outputs: Vec<usize>,
 }
 
 impl BatchMetadata {
@@ -185,10 +187,12 @@ impl BatchMetadata {
     pub fn build(
         &mut self,
         gpu: &Arc<Gpu>,
-        info: &BackendInfo,
+        planner: &Planner,
         batch: &[BatchEntry<'_>],
         loras: &DeviceLoras,
+        slots: &WorkspaceOutputs,
     ) -> Result<Shape> {
+        let info = &planner.info;
         self.steering.resize_with(info.options.max_sequences, DeviceSteering::default);
         self.tokens.clear();
         self.decode_spans.clear();
@@ -197,15 +201,16 @@ impl BatchMetadata {
         self.loras.clear();
         self.work.clear();
         self.targets.clear();
+        self.workspace_outputs.clear();
         self.output_tokens.clear();
         self.lists.clear();
         for (number, seq) in batch.iter().enumerate() {
             self.add_spans(info, seq);
             self.add_tokens(gpu, info, seq, number)?;
             self.loras.resize(self.tokens.len(), seq.lora.map_or(0, |own| loras.address(own)));
-            seq.workspace.iter().for_each(|workspace| self.add_work(info, workspace));
+            self.workspace_outputs.extend(seq.workspace.as_ref().map(|_| self.targets.len() - 1));
         }
-        let workspace = !self.work.is_empty();
+        let workspace = info.options.workspace.is_some() && !self.workspace_outputs.is_empty();
         let loras = batch.iter().any(|seq| seq.lora.is_some());
         let shape = match self.tokens.len() == batch.len() {
             true => Shape { workspace, loras, ..Shape::decode(info, batch.len()) },
@@ -221,7 +226,9 @@ impl BatchMetadata {
                 depth: step_depth(batch, info.spec.layers.len()),
             },
         };
-        self.work.resize(shape.work_words(info), 0);
+        if workspace {
+            self.add_work(planner, shape, batch, slots);
+        }
         self.tokens
             .resize(shape.tokens, TokenInfo { entry: [-1; 2], output: -1, ..TokenInfo::zeroed() });
         self.decode_spans.resize(shape.decode_spans, Span::zeroed());
@@ -255,23 +262,47 @@ impl BatchMetadata {
         ]
     }
 
-    /// Writes the `WorkInfo` of the newest output. Those of outputs without one are zero.
-    fn add_work(&mut self, info: &BackendInfo, input: &WorkspaceInput<'_>) {
-        let Some(workspace) = &info.options.workspace else { return };
-        self.work.resize((self.targets.len() - 1) * work_words(workspace), 0);
-        let (entry, count) = input.entries.map_or((0, 0), |entries| {
-            (entries.page as usize * PAGE_TOKENS + entries.first, entries.count)
-        });
-        self.work.extend(
-            [1, entry, count, input.offers.len() / workspace.shape.probe_dim, self.lists.len()]
-                .map(|word| word as u32),
-        );
-        self.lists.extend_from_slice(cast_slice(input.offers));
-        let hooks = 0..workspace.layers.len();
-        let of_hook = |strengths: &[f32], hook: usize| strengths.get(hook).copied().unwrap_or(0.0);
-        self.work.extend(hooks.clone().map(|hook| of_hook(input.kv_strength, hook).ln().to_bits()));
-        self.work.extend(hooks.map(|hook| of_hook(input.delta_strength, hook).to_bits()));
-        self.work.extend_from_slice(cast_slice(input.slots));
+    /// Writes each output's `WorkInfo`. One without a workspace has valid slots, and zeros.
+    fn add_work(
+        &mut self,
+        planner: &Planner,
+        shape: Shape,
+        batch: &[BatchEntry<'_>],
+        slots: &WorkspaceOutputs,
+    ) {
+        let (info, lists) = (&planner.info, shape.layout(&planner.info, planner.metadata).lists);
+        let Some((workspace, device)) =
+            info.options.workspace.as_ref().zip(planner.workspace.as_ref())
+        else {
+            return;
+        };
+        let (words, hooks) = (work_words(workspace), workspace.layers.len());
+        self.work.resize(shape.work_words(info), 0);
+        for work in self.work.chunks_mut(words) {
+            work[..2].copy_from_slice(cast_slice(&[device.initial]));
+        }
+        let inputs = batch.iter().filter_map(|seq| seq.workspace.as_ref());
+        for (&output, input) in self.workspace_outputs.iter().zip(inputs) {
+            let mut send = |values: &[f32]| {
+                self.lists.extend_from_slice(cast_slice(values));
+                self.lists.len() - values.len()
+            };
+            let offers = send(input.offers);
+            let before =
+                slots.kept(input.slots).unwrap_or_else(|| lists + 4 * send(input.slots) as u64);
+            let (entry, count) = input.entries.map_or((0, 0), |entries| {
+                (entries.page as usize * PAGE_TOKENS + entries.first, entries.count)
+            });
+            let counts = [entry, count, input.offers.len() / workspace.shape.probe_dim, offers];
+            let work = &mut self.work[output * words..][..words];
+            work[..4].copy_from_slice(cast_slice(&[before, slots.destination(output)]));
+            work[4..8].copy_from_slice(&counts.map(|word| word as u32));
+            for hook in 0..hooks {
+                let of_hook = |strengths: &[f32]| strengths.get(hook).copied().unwrap_or(0.0);
+                work[8 + hook] = of_hook(input.kv_strength).ln().to_bits();
+                work[8 + hooks + hook] = of_hook(input.delta_strength).to_bits();
+            }
+        }
     }
 
     fn add_spans(&mut self, info: &BackendInfo, seq: &BatchEntry<'_>) {

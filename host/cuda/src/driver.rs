@@ -12,7 +12,7 @@ use cudarc::driver::result::device;
 use cudarc::driver::sys::{
     self, CUdevice_attribute as Attribute, CUfunction_attribute as FunctionAttribute,
 };
-use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 use ws_core::BackendError;
 
 use crate::source::{Chip, Launch};
@@ -305,6 +305,27 @@ impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         // SAFETY: this owns the allocation.
         self.gpu.free(|| unsafe { sys::cuMemFreeHost(self.pointer.cast()) });
+    }
+}
+
+/// A point in a GPU's stream that the host can wait for.
+pub struct Event {
+    gpu: Arc<Gpu>,
+    event: CudaEvent,
+}
+
+impl Event {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self { gpu: gpu.clone(), event: gpu.context.new_event(None).map_err(failure)? })
+    }
+
+    /// Moves it to the end of the queued work.
+    pub fn record(&self) -> Result<()> {
+        self.event.record(&self.gpu.stream).map_err(failure)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.event.synchronize().map_err(failure)
     }
 }
 

@@ -87,7 +87,7 @@ pub fn read(
                 .flat_map(|(hook, residual)| workspace.probe(hook, residual))
                 .collect();
             let slots = workspace.next_slots(input.slots, &[&probes, input.offers].concat());
-            (output, WorkspaceOutput { probes, slots, ..result })
+            (output, WorkspaceOutput { probes, slots: slots.into(), ..result })
         });
     Ok(results.collect())
 }

@@ -29,6 +29,7 @@ mod source;
 mod steering;
 mod taps;
 mod workspace;
+mod workspace_outputs;
 
 pub use backend::CudaBackend;
 pub use driver::device_count;

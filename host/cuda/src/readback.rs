@@ -6,13 +6,12 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use ws_core::{BackendInfo, Output, Token, Workspace, WorkspaceOutput};
+use ws_core::{BackendInfo, Output, Token};
 
 use crate::driver::{Address, Gpu, Pinned, Result};
 use crate::kernels::KernelCache;
 use crate::pass::Planner;
 use crate::source::{LIST_LENGTH, output_stride};
-use crate::workspace::output_words;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,7 +27,6 @@ pub struct Readback {
     gpu: Arc<Gpu>,
     outputs: usize,
     sampled: Pinned<Sampled>,
-    workspace_out: Pinned<f32>,
     lists: Pinned<[u32; 2]>,
     /// How many of the best tokens the lists are known to hold.
     listed: usize,
@@ -41,12 +39,10 @@ pub struct Readback {
 impl Readback {
     pub fn new(gpu: &Arc<Gpu>, info: &BackendInfo) -> Result<Self> {
         let (outputs, hooks) = (info.options.max_outputs(), info.options.hooked_layers.len());
-        let words = info.options.workspace.as_deref().map_or(0, output_words);
         Ok(Self {
             gpu: gpu.clone(),
             outputs: 0,
             sampled: Pinned::new(gpu, outputs)?,
-            workspace_out: Pinned::new(gpu, outputs * words)?,
             lists: Pinned::new(gpu, outputs * (1 + LIST_LENGTH))?,
             listed: 0,
             residuals: Pinned::new(gpu, hooks * outputs * info.spec.hidden_size)?,
@@ -55,9 +51,9 @@ impl Readback {
         })
     }
 
-    /// Where kernels put the sampled tokens, the workspace outputs and the clamp flags.
-    pub fn addresses(&self) -> (Address, Address, Address) {
-        (self.sampled.address(), self.workspace_out.address(), self.clamps.address())
+    /// Where kernels put the sampled tokens and the clamp flags.
+    pub fn addresses(&self) -> (Address, Address) {
+        (self.sampled.address(), self.clamps.address())
     }
 
     /// The tokens that kernels have flagged since the last call.
@@ -87,19 +83,6 @@ impl Readback {
         let output =
             |&Sampled { token, logprob, entropy, .. }: &Sampled| Output { token, logprob, entropy };
         self.sampled.values()[..self.outputs].iter().map(output).collect()
-    }
-
-    pub fn workspace_output(&mut self, workspace: &Workspace, output: usize) -> WorkspaceOutput {
-        let (hooks, words) = (workspace.layers.len(), output_words(workspace));
-        let mut rest = &self.workspace_out.values()[output * words..][..words];
-        let mut take = |count: usize| rest.split_off(..count).unwrap_or_default().to_vec();
-        WorkspaceOutput {
-            write_norms: take(hooks),
-            kv_norms: take(hooks),
-            write_shares: take(hooks),
-            probes: take(hooks * workspace.shape.probe_dim),
-            slots: take(workspace.initial.len()),
-        }
     }
 
     pub fn top(

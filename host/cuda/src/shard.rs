@@ -23,16 +23,19 @@ use crate::readback::Readback;
 use crate::sampling::SamplingTable;
 use crate::source::{Launch, Target, output_stride};
 use crate::taps::Taps;
+use crate::workspace_outputs::WorkspaceOutputs;
 
 pub struct Shard {
     pub gpu: Arc<Gpu>,
     pub planner: Planner,
-    graphs: HashMap<Shape, Graph>,
+    /// Each with the launches that follow [`Plan::workspace_end`].
+    graphs: HashMap<Shape, (Graph, Vec<Launch>)>,
     pub kernels: KernelCache,
     metadata: BatchMetadata,
     staging: Pinned<u8>,
     sampling: SamplingTable,
     pub readback: Readback,
+    pub workspace_outputs: WorkspaceOutputs,
     pub taps: Taps,
     pub encoders: Encoders,
     loras: DeviceLoras,
@@ -56,7 +59,9 @@ impl Shard {
         let mut planner =
             Planner::new(&mut memory, weights, info, part.chip, part.layers.clone(), part.offload)?;
         let readback = Readback::new(&gpu, info)?;
-        (planner.sampled, planner.workspace_out, planner.clamps) = readback.addresses();
+        (planner.sampled, planner.clamps) = readback.addresses();
+        let workspace_outputs = WorkspaceOutputs::new(&gpu, info, planner.workspace.as_ref())?;
+        planner.workspace_out = workspace_outputs.address();
         planner.on_host = workspace_on_host;
         let mut shard = Self {
             graphs: HashMap::new(),
@@ -66,6 +71,7 @@ impl Shard {
             sampling: SamplingTable::default(),
             planner,
             readback,
+            workspace_outputs,
             taps: Taps::default(),
             encoders: Encoders::default(),
             loras: DeviceLoras::new(part.spare_bytes(info, memory.bytes())),
@@ -103,9 +109,11 @@ impl Shard {
         if self.host_experts.is_some() || self.graphs.contains_key(&shape) {
             return Ok(());
         }
-        let launches = self.planner.plan(shape).launches;
+        let Plan { mut launches, workspace_end, .. } = self.planner.plan(shape);
         self.kernels.prepare(&launches)?;
-        self.graphs.insert(shape, self.gpu.capture(|| self.kernels.queue(&launches, None))?);
+        let rest = launches.split_off(workspace_end.unwrap_or(launches.len()));
+        let graph = self.gpu.capture(|| self.kernels.queue(&launches, None))?;
+        self.graphs.insert(shape, (graph, rest));
         Ok(())
     }
 
@@ -113,7 +121,13 @@ impl Shard {
     pub fn upload_batch(&mut self, batch: &[BatchEntry<'_>]) -> Result<Shape> {
         self.gpu.bind()?;
         self.loras.admit(&self.gpu, &mut self.planner, batch)?;
-        let shape = self.metadata.build(&self.gpu, &self.planner.info, batch, &self.loras)?;
+        let shape = self.metadata.build(
+            &self.gpu,
+            &self.planner,
+            batch,
+            &self.loras,
+            &self.workspace_outputs,
+        )?;
         let (staging, mut length) = (self.staging.values(), 0);
         for part in self.metadata.parts() {
             let room = staging.get_mut(length..length + part.len());
@@ -132,10 +146,10 @@ impl Shard {
         if shape.loras && shape.only_decodes(&self.planner.info) {
             self.capture(shape)?;
         }
-        match self.graphs.get(&shape).filter(|_| !self.taps.needs_previews()) {
-            Some(graph) => graph.launch()?,
+        let rest = match self.graphs.get(&shape).filter(|_| !self.taps.needs_previews()) {
+            Some((graph, rest)) => graph.launch().map(|()| &rest[..])?,
             None => {
-                let Plan { launches, host_layers } = self.planner.plan(shape);
+                let Plan { launches, host_layers, .. } = self.planner.plan(shape);
                 self.kernels.prepare(&launches)?;
                 let mut queued = 0;
                 if let Some(experts) = self.host_experts.clone() {
@@ -146,9 +160,14 @@ impl Shard {
                         host_experts::run(&experts, &self.gpu, &self.planner, layer, tokens)?;
                     }
                 }
-                self.queue_with_previews(&launches[queued..])?;
+                self.queue_with_previews(&launches[queued..]).map(|()| &[][..])?
             }
+        };
+        if shape.workspace {
+            self.workspace_outputs.ready.record()?;
         }
+        self.kernels.queue(rest, None)?;
+        self.workspace_outputs.begin();
         self.readback.begin(self.metadata.targets.len());
         Ok(())
     }
@@ -166,11 +185,23 @@ impl Shard {
 
     /// As [`ws_core::Backend::sample`], on the shard that has the head.
     pub fn sample(&mut self, rules: &[SamplingMetadata]) -> Result<Vec<Output>> {
-        let queued =
-            self.upload_rules(rules).and_then(|launches| self.kernels.queue(&launches, None));
+        let queued = self
+            .upload_rules(rules)
+            .and_then(|launches| self.kernels.queue(&launches, None))
+            .and_then(|()| self.read_workspace());
         // Even after a failure, since the next step rewrites what this pass reads.
         self.gpu.synchronize()?;
         queued.map(|()| self.readback.outputs())
+    }
+
+    fn read_workspace(&mut self) -> Result<()> {
+        let outputs = &self.metadata.workspace_outputs;
+        match &self.planner.info.options.workspace {
+            Some(workspace) if !(self.planner.on_host || outputs.is_empty()) => {
+                self.workspace_outputs.read(workspace, outputs)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Queues a step's launches, and stops before each top-k SAE's clamps to find their floors.

@@ -13,13 +13,7 @@ use crate::source::output_stride;
 
 /// Words in the kernels' `WorkInfo`.
 pub fn work_words(workspace: &Workspace) -> usize {
-    (5 + 2 * workspace.layers.len() + workspace.shape.slots * workspace.shape.slot_dim)
-        .next_multiple_of(4)
-}
-
-/// Words in the kernels' `WorkspaceOutput`.
-pub fn output_words(workspace: &Workspace) -> usize {
-    workspace.layers.len() * (3 + workspace.shape.probe_dim) + workspace.initial.len()
+    (8 + 2 * workspace.layers.len()).next_multiple_of(4)
 }
 
 /// The kernels' files give each buffer's shape.
@@ -34,6 +28,8 @@ pub struct DeviceWorkspace {
     pub update_inputs: Address,
     pub updates: Address,
     pub slots: Address,
+    /// The slots that steps leave, in turn here and there.
+    pub kept: [Address; 2],
     pub norms: Address,
     pub adapter: Option<DeviceAdapter>,
 }
@@ -77,6 +73,7 @@ impl DeviceWorkspace {
         let (shape, hooks) = (workspace.shape, workspace.layers.len());
         let (hidden, outputs) = (info.spec.hidden_size, info.options.max_outputs());
         let joined = shape.probe_dim + shape.slot_dim;
+        let slot_bytes = outputs * workspace.initial.len() * 4;
         Ok(Self {
             shape,
             probes: upload(arena, hooks, &workspace.probes, hidden, None)?,
@@ -87,8 +84,9 @@ impl DeviceWorkspace {
             features: arena.zeroed(hooks * outputs * output_stride(shape.probe_dim) * 4)?,
             update_inputs: arena
                 .zeroed(outputs * shape.slots * joined.next_multiple_of(CHUNK) * 2)?,
-            updates: arena.zeroed(outputs * workspace.initial.len() * 8)?,
-            slots: arena.zeroed(outputs * workspace.initial.len() * 4)?,
+            updates: arena.zeroed(2 * slot_bytes)?,
+            slots: arena.zeroed(slot_bytes)?,
+            kept: [arena.zeroed(slot_bytes)?, arena.zeroed(slot_bytes)?],
             norms: arena.zeroed(outputs * hooks * 12)?,
             adapter: workspace
                 .adapter

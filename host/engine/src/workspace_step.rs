@@ -11,7 +11,7 @@ use crate::virtual_kv::Insertion;
 
 /// An owned [`WorkspaceInput`].
 pub(crate) struct WorkspaceStep {
-    slots: Arc<Vec<f32>>,
+    slots: Arc<[f32]>,
     offers: Vec<f32>,
     entries: Option<Entries>,
     kv_strength: Vec<f32>,

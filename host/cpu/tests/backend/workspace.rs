@@ -212,7 +212,7 @@ fn each_entrys_workspace_output_comes_from_its_own_residuals_slots_and_offers() 
         let candidates = [probes.as_slice(), inputs.offers].concat();
         let found = backend.workspace_output(output).unwrap();
         assert_eq!(found.probes, probes);
-        assert_eq!(found.slots, workspace.next_slots(inputs.slots, &candidates));
+        assert_eq!(*found.slots, workspace.next_slots(inputs.slots, &candidates));
     }
 
     let (quiet, loud) =

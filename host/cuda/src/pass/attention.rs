@@ -13,6 +13,8 @@ const FEW_UNITS: usize = 16;
 /// Past this many units, not all blocks are resident at once, so they are small and prefetch
 /// little.
 const CROWDED_UNITS: usize = 256;
+/// Past this many, they are smaller still.
+const PACKED_UNITS: usize = 512;
 const SPLITS_FOR_FEW_UNITS: usize = 16;
 const SPLITS_FOR_MANY_UNITS: usize = 4;
 
@@ -45,7 +47,12 @@ impl Pass<'_> {
             let (thin, crowded) = (units <= THIN_UNITS, units > CROWDED_UNITS);
             // A deterministic step divides a sequence's pages as if it were alone.
             let alone = self.is_deterministic();
-            let warps = pages.min(if crowded && !alone { 2 } else { 8 });
+            let warps = match units {
+                _ if alone || !crowded => 8,
+                ..=PACKED_UNITS => 4,
+                _ => 2,
+            };
+            let warps = pages.min(warps);
             let warps = self.tuned(stage, "attention_warps", warps);
             let warp_pages = if thin || alone { 1 } else { 24 / warps };
             let pages_per_split = warps * self.tuned(stage, "warp_pages", warp_pages);

@@ -19,7 +19,7 @@ use crate::taps;
 /// chunks, and that padding is never written.
 pub struct Buffers {
     pub residual: Address,
-    /// A norm with a fused router writes the residual here, and the next norm reads it.
+    /// A norm with a fused router moves the residual to whichever of the two it does not read.
     pub spare_residual: Address,
     pub parts: Address,
     pub normed: Address,

@@ -67,18 +67,25 @@ impl Pass<'_> {
     }
 
     fn experts(&mut self, index: usize, layer: &DeviceLayer) -> usize {
-        let Planner { info, chip, buffers, .. } = self.planner;
+        let Planner { info, chip, model, buffers, .. } = self.planner;
         let is_for_gpu = !layer.is_offloaded || self.shape.tokens > STREAMED_TOKENS;
         let Some(block) = layer.experts.as_ref().filter(|_| is_for_gpu) else {
             self.plan.host_layers.push((index, self.plan.launches.len()));
             return 1;
         };
         let is_dense = layer.router.is_none();
-        let Some(kernel) = self.fused_experts(block).filter(|_| !is_dense) else {
+        let Some(mut kernel) = self.fused_experts(block).filter(|_| !is_dense) else {
             self.route();
             self.adapted(is_dense.then_some(Site::GateUp), &[block.gate_up], |_| Role::GateUp);
             return self.adapted(is_dense.then_some(Site::Down), &[block.down], |_| Role::Down);
         };
+        let next = model.layers.get(self.layer + 1).map(|next| &next.inputs[0]);
+        let upcoming = next.or(model.head.as_ref()).filter(|_| self.shape.tokens == 1);
+        let upcoming_bytes = self.tuned("experts", "upcoming_mib", 3) << 20;
+        kernel.defines.extend([
+            ("FORECAST_BYTES", if self.forecasts(layer) { self.forecast_bytes() } else { 0 }),
+            ("UPCOMING_BYTES", upcoming.map_or(0, |it| it.bytes().min(upcoming_bytes))),
+        ]);
         let args = vec![
             block.gate_up.weights,
             block.gate_up.row_info,
@@ -91,13 +98,19 @@ impl Pass<'_> {
             buffers.exchange,
             pair(self.shape.tokens, 0),
             self.planner.clamps,
+            upcoming.map_or(0, |it| it.weights),
         ];
         self.push("experts", kernel, [chip.multiprocessors, 1, 1], args);
         info.spec.active_experts
     }
 
+    /// How much of a layer's likeliest experts the fused kernel fetches before they are chosen.
+    pub(super) fn forecast_bytes(&self) -> usize {
+        self.tuned("experts", "forecast_mib", 9) << 20
+    }
+
     /// The fused MoE kernel, if this step and layer suit it.
-    fn fused_experts(&self, block: &FeedForward) -> Option<Kernel> {
+    pub(super) fn fused_experts(&self, block: &FeedForward) -> Option<Kernel> {
         let Planner { info, chip, .. } = self.planner;
         let (spec, FeedForward { gate_up, down }) = (&info.spec, block);
         let columns = self.shape.tokens.next_power_of_two();

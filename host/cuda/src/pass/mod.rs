@@ -42,9 +42,9 @@ pub type Overrides = HashMap<String, usize>;
 /// An upper bound on the metadata's size. Shared pages are listed once for each batch entry.
 pub fn metadata_bytes(info: &BackendInfo) -> usize {
     let workspace = info.options.workspace.as_ref();
-    let offers = workspace.map_or(0, |workspace| MAX_OFFERS * workspace.shape.probe_dim);
+    let inputs = workspace.map_or(0, |own| own.initial.len() + MAX_OFFERS * own.shape.probe_dim);
     let words_per_seq =
-        info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + offers + 4096;
+        info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + inputs + 4096;
     // Virtual pages take seven words each.
     let virtual_words = 7 * (info.options.max_outputs() * info.pools.full).min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
@@ -57,6 +57,9 @@ pub struct Plan {
     pub launches: Vec<Launch>,
     /// Each layer whose experts the CPU runs, after so many launches.
     pub host_layers: Vec<(usize, usize)>,
+    /// After how many launches the workspace's outputs are written, if there are enough of them to
+    /// read while the rest run. A graph ends there.
+    pub workspace_end: Option<usize>,
 }
 
 /// Everything that one device's launches refer to.
@@ -266,7 +269,7 @@ impl Pass<'_> {
         let mut parts = 0;
         for (index, layer) in (layers.start..layers.end.min(self.shape.depth)).zip(&model.layers) {
             self.layer = index - layers.start;
-            self.norm("attention_norm", layer.attention_norm, parts);
+            self.attention_norm(layer, parts);
             parts = self.mixer(index, layer);
             self.join(parts, None, layer.post_norms[0]);
             self.taps(2 * index, parts, Sites::Both);

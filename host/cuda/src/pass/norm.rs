@@ -5,7 +5,7 @@ use ws_core::BackendOptions;
 use super::matmul::Role;
 use super::{Pass, Planner};
 use crate::driver::Address;
-use crate::model::{DeviceMatrix, Side};
+use crate::model::{DeviceLayer, DeviceMatrix, Side};
 use crate::pack::Codec;
 use crate::source::{File, Kernel, with_float};
 
@@ -25,11 +25,33 @@ pub fn routing_norm_tokens(options: &BackendOptions) -> usize {
 struct Router<'a> {
     matrix: &'a DeviceMatrix,
     pairs: usize,
+    /// In a forecast, the gain of the norm that the router really follows; otherwise null.
+    gain: Address,
 }
 
 impl Pass<'_> {
     pub(super) fn norm(&mut self, stage: &'static str, gain: Address, parts: usize) {
         self.push_norm(stage, gain, parts, None, None);
+    }
+
+    /// The norm before a layer's mixer. For one token it also forecasts the layer's experts.
+    pub(super) fn attention_norm(&mut self, layer: &DeviceLayer, parts: usize) {
+        let router = self.forecaster(layer);
+        self.push_norm("attention_norm", layer.attention_norm, parts, None, router);
+    }
+
+    /// Whether the fused MoE kernel will find a forecast in the router's logits.
+    pub(super) fn forecasts(&self, layer: &DeviceLayer) -> bool {
+        self.forecaster(layer).is_some()
+    }
+
+    fn forecaster<'a>(&self, layer: &'a DeviceLayer) -> Option<Router<'a>> {
+        let suits = self.shape.tokens == 1 && !layer.is_offloaded && self.forecast_bytes() > 0;
+        let block = layer.experts.as_ref().filter(|_| suits)?;
+        let router = self.fused_experts(block).and(self.router_in_norm(layer.router.as_ref()?))?;
+        let own =
+            layer.side.as_ref().and_then(|side| side.norms).map(|[_, of_router, ..]| of_router);
+        Some(Router { gain: own.unwrap_or(layer.expert_norm), ..router })
     }
 
     /// A norm before the feed-forward block, and the router's product if it reads that.
@@ -84,7 +106,7 @@ impl Pass<'_> {
         // Fewer pairs give the same sums, in more blocks.
         let least = if self.is_deterministic() { 0 } else { pairs.ilog2() };
         let pairs = (least..=pairs.ilog2()).rev().map(|power| 1 << power).find(fits)?;
-        Some(Router { matrix, pairs })
+        Some(Router { matrix, pairs, gain: 0 })
     }
 
     fn push_norm(
@@ -105,13 +127,17 @@ impl Pass<'_> {
             buffers.captured + (hook * options.max_outputs() * hidden * 4) as u64
         });
         let (new_residual, groups, pairs, routing) = match router {
-            Some(Router { matrix, pairs }) => (
-                buffers.spare_residual,
+            Some(Router { matrix, pairs, gain }) => (
+                if self.residual == buffers.residual {
+                    buffers.spare_residual
+                } else {
+                    buffers.residual
+                },
                 matrix.rows / (2 * pairs),
                 pairs,
-                [matrix.weights, matrix.row_info, buffers.router_logits],
+                [matrix.weights, matrix.row_info, buffers.router_logits, gain],
             ),
-            None => (buffers.residual, 1, 0, [0; 3]),
+            None => (buffers.residual, 1, 0, [0; 4]),
         };
         let scale = self.scale.take();
         let args = [
@@ -133,6 +159,7 @@ impl Pass<'_> {
             ("PARTS", parts),
             ("HOOK", mode),
             ("ROUTER_PAIRS", pairs),
+            ("FORECASTS", router.is_some_and(|router| router.gain != 0).into()),
             ("SCALES", scale.is_some().into()),
         ];
         let kernel = Kernel::new(File::Norm, threads, &defines);

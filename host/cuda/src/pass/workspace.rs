@@ -115,5 +115,6 @@ impl Pass<'_> {
             ];
             self.push("slots_update", Kernel::new(File::SlotsUpdate, 1024, &[]), grid, args);
         }
+        self.plan.workspace_end = (self.shape.outputs >= 16).then_some(self.plan.launches.len());
     }
 }

@@ -60,7 +60,7 @@ impl Default for HookConfig {
 #[derive(Clone, Default)]
 pub(crate) struct CarriedState {
     /// Shared with the history, and with the pass that reads them.
-    pub slots: Arc<Vec<f32>>,
+    pub slots: Arc<[f32]>,
     pub strength: Strength,
     /// `[offers, P]`.
     pub offers: Vec<f32>,
@@ -84,7 +84,7 @@ pub(crate) struct WorkspaceState {
 
 impl WorkspaceState {
     pub fn new(workspace: Option<&Workspace>, hooks: &HookConfig) -> Self {
-        let slots = workspace.map_or_else(Vec::new, |workspace| workspace.initial.clone()).into();
+        let slots = workspace.map_or_else(Arc::default, |workspace| workspace.initial[..].into());
         Self {
             carried: CarriedState { slots, strength: hooks.strength, offers: Vec::new() },
             ..Self::default()
@@ -101,7 +101,7 @@ impl WorkspaceState {
         let slots = if output.slots.is_empty() {
             self.carried.slots.clone()
         } else {
-            std::mem::take(&mut output.slots).into()
+            std::mem::take(&mut output.slots)
         };
         let next = CarriedState { slots, strength: self.carried.strength, offers: Vec::new() };
         self.history.push_back(std::mem::replace(&mut self.carried, next));

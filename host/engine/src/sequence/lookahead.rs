@@ -189,7 +189,7 @@ impl Sequence {
         }
         if let Some(workspace) = self.control.workspace().filter(|_| self.control.hooks().probes) {
             let before = &self.control.state().workspace.carried.slots;
-            next.workspace.slots = workspace.next_slots(before, &next.workspace.probes);
+            next.workspace.slots = workspace.next_slots(before, &next.workspace.probes).into();
         }
         self.draw_from(next).map(|()| true)
     }

@@ -220,7 +220,7 @@ impl Sequence {
         check_finite(&output)?;
         self.control.note_clipping(&self.steering.current, &workspace.write_shares);
         if !self.control.hooks().probes {
-            (workspace.probes, workspace.slots) = (Vec::new(), Vec::new());
+            (workspace.probes, workspace.slots) = Default::default();
         }
         let mut state = self.control.state();
         chunk.taps.file(readings, &mut state.readouts);

@@ -176,7 +176,8 @@ pub fn all() -> Vec<Case> {
         Case::new("deterministic, 20b widths", real(), gguf),
     ];
     let shapes = [
-        Case::new("gpt-oss, ragged experts", ragged, ragged_types),
+        Case::new("gpt-oss, ragged experts", ragged.clone(), ragged_types),
+        Case::new("gpt-oss, ragged MXFP4 experts", ragged, gguf),
         Case::new("llama, wide dense", dense, q4k),
     ];
     let deterministic = deterministic.map(Case::deterministic);

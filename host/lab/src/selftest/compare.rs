@@ -1,5 +1,7 @@
 //! Runs the script on two backends, and judges the differences.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -49,6 +51,8 @@ struct Comparison<'a> {
     reference: &'a mut dyn Backend,
     tolerance: Tolerance,
     report: Report,
+    /// The slots that the device gave in the last step.
+    slots: Vec<Arc<[f32]>>,
 }
 
 fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
@@ -106,14 +110,15 @@ impl Comparison<'_> {
         let found = self.device.workspace_output(index)?;
         let expected = self.reference.workspace_output(index)?;
         for (what, found, expected) in [
-            ("probes", found.probes, expected.probes),
-            ("slots", found.slots, expected.slots),
-            ("clipping", found.write_shares, expected.write_shares),
+            ("probes", &found.probes[..], &expected.probes[..]),
+            ("slots", &found.slots, &expected.slots),
+            ("clipping", &found.write_shares, &expected.write_shares),
         ] {
-            self.check_error(relative_error(&found, &expected), self.tolerance.residual, || {
+            self.check_error(relative_error(found, expected), self.tolerance.residual, || {
                 format!("{step}, output {index}: the reading of {what}")
             });
         }
+        self.slots.push(found.slots);
         Ok([
             [found.write_norms, found.kv_norms].concat(),
             [expected.write_norms, expected.kv_norms].concat(),
@@ -203,7 +208,12 @@ impl Comparison<'_> {
             script::shuffle_pages(self.device, &step.batch[0])?;
             script::shuffle_pages(self.reference, &step.batch[0])?;
         }
-        let batch: Vec<_> = step.batch.iter().map(OwnedEntry::as_batch_entry).collect();
+        let slots = std::mem::take(&mut self.slots);
+        let mut batch: Vec<_> = step.batch.iter().map(OwnedEntry::as_batch_entry).collect();
+        let inputs = batch.iter_mut().filter_map(|entry| entry.workspace.as_mut());
+        for (input, slots) in inputs.rev().zip(&slots).filter(|_| step.carries_slots) {
+            input.slots = slots;
+        }
         let sampled = step.batch.iter().filter(|entry| entry.depth.is_none());
         let rules: Vec<_> = sampled.map(|entry| entry.sampling.clone()).collect();
         self.device.forward(&batch)?;
@@ -255,8 +265,14 @@ pub fn compare(
 ) -> Result<Report> {
     let workspace =
         reference.info().options.workspace.clone().context("the reference has no workspace")?;
-    let mut comparison =
-        Comparison { weights, device, reference, tolerance, report: Report::default() };
+    let mut comparison = Comparison {
+        weights,
+        device,
+        reference,
+        tolerance,
+        report: Report::default(),
+        slots: Vec::new(),
+    };
     let mut history = Vec::new();
     for step in script::build(weights, &workspace) {
         let outputs = comparison.step(&step)?;

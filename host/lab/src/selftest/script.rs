@@ -20,6 +20,7 @@ pub const NVIRT: usize = 4;
 /// Sequence 0 is long, and sequence 1 crosses the window's edge. The others stay within a page.
 const LONG_TOKENS: usize = 2400;
 const LONG_SEQUENCES: usize = 2;
+const BATCHED: &str = "batched decode";
 const SHUFFLED: &str = "after spilling and moving pages";
 
 /// An owned [`BatchEntry`].
@@ -94,6 +95,8 @@ pub struct Step {
     pub repeats: Option<usize>,
     /// Whether [`shuffle_pages`] comes first.
     pub shuffles: bool,
+    /// Whether its last entries take the slots that the step before left, in place of their own.
+    pub carries_slots: bool,
 }
 
 /// Spills some pages of sequence 1, overwrites them, restores them elsewhere, and moves them back
@@ -264,6 +267,7 @@ impl ScriptBuilder<'_> {
             batch,
             repeats: None,
             shuffles: name == SHUFFLED,
+            carries_slots: name == BATCHED,
         });
     }
 
@@ -335,6 +339,7 @@ pub fn build(weights: &Weights, workspace: &Workspace) -> Vec<Step> {
         batch,
         repeats: Some(before_edge),
         shuffles: false,
+        carries_slots: false,
     });
     builder.lengths[1] -= 3;
     builder.step("prefill after a rewind", [(1, 200)]);
@@ -345,7 +350,7 @@ pub fn build(weights: &Weights, workspace: &Workspace) -> Vec<Step> {
     builder.step("many prompts", (4..100).map(|slot| (slot, 2 + slot % 5)));
     builder.step("deep decode", [(0, 1)]);
     for size in [2, 3, 8, 13, 32, 50, 100, MAX_SEQUENCES] {
-        builder.step("batched decode", (0..size).map(|slot| (slot, 1)));
+        builder.step(BATCHED, (0..size).map(|slot| (slot, 1)));
     }
 
     if !spec.layers.contains(&CacheKind::State) {

@@ -134,7 +134,7 @@ impl Case {
             served.push(Served {
                 slots_before: std::mem::replace(
                     &mut slots,
-                    backend.workspace_output(0).unwrap().slots,
+                    backend.workspace_output(0).unwrap().slots.to_vec(),
                 ),
                 residuals: (0..hooks).flat_map(|hook| backend.residual(0, hook).unwrap()).collect(),
                 top: backend.top(0, 20).unwrap(),
