@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(WriteArgs args, u64* s
 
     float squares = 0.f;
     for (int cell = threadIdx.x; cell < count * KV; cell += blockDim.x) {
-        int entry = cell / KV, head = cell % KV / HALF, pair = cell % HALF;
+        // Neighbouring threads take one dim of each entry, since a page holds those values together.
+        int entry = cell % count, head = cell / count / HALF, pair = cell / count % HALF;
         bool is_key = head < KV_HEADS;
         const float* projection = args.projections + (u64)((output * NVIRT + entry) * PROJECTORS + hook % PROJECTORS) * 2 * KV;
         auto number = [&](int dim) { return projection[head * HEAD_DIM + dim] * scales[head] + biases[entry * 2 * KV + head * HEAD_DIM + dim]; };

@@ -18,13 +18,15 @@ struct alignas(16) Span {
     u32 first_query, query_end;
     u32 cache_index;  // Of that token.
     int pages[2];  // Where each pool's table would have its entry 0 in `lists`.
-    u32 virtual_first, virtual_count;
+    u32 virtual_first, virtual_count;  // Before the pages come the `layers` of them all together.
 };
 
 struct VirtualPage {
     u32 page, entries, synthesised;
     u32 layers[4];
 };
+
+DEVICE bool has_layer(const u32* layers, u32 layer) { return layers[layer / 32] >> layer % 32 & 1; }
 
 struct AttentionArgs {
     const Span* spans;
@@ -57,7 +59,8 @@ struct Keys {
     int virtual_count, first_page, count;
 
     DEVICE Keys(const AttentionArgs& args, const Span& span, u32 first_query, u32 query_end) {
-        virtual_count = args.pool == 0 ? span.virtual_count : 0;
+        bool sees_any = args.pool == 0 && span.virtual_count && has_layer(args.lists + span.virtual_first - 4, args.layer);
+        virtual_count = sees_any ? span.virtual_count : 0;
         first_page = max((int)(span.cache_index + first_query / GROUP + 1) - (int)args.window, 0) / PAGE_TOKENS;
         count = virtual_count + (span.cache_index + (query_end - 1) / GROUP) / PAGE_TOKENS + 1 - first_page;
     }
@@ -76,7 +79,7 @@ DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& k
     if (index < keys.virtual_count) {
         const VirtualPage* own = (const VirtualPage*)(args.lists + span.virtual_first) + index;
         id = own->page;
-        page.entries = own->layers[args.layer / 32] >> args.layer % 32 & 1 ? own->entries : 0;
+        page.entries = has_layer(own->layers, args.layer) ? own->entries : 0;
         if (own->synthesised) page.biases = args.biases + id * PAGE_TOKENS;
     } else {
         int number = keys.first_page + index - keys.virtual_count;

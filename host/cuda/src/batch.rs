@@ -326,11 +326,13 @@ impl BatchMetadata {
             state_from: seq.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
             state_to: seq.state.map_or(0, |state| state.to),
         }));
+        let words = |layers: u128| [0, 32, 64, 96].map(|shift| (layers >> shift) as u32);
+        self.lists.extend(words(seq.virtual_pages.iter().fold(0, |all, page| all | page.layers)));
         let virtual_first = self.lists.len() as u32;
-        for page in seq.virtual_pages {
-            self.lists.extend([page.page, page.entries, page.synthesised.into()]);
-            self.lists.extend([0, 32, 64, 96].map(|shift| (page.layers >> shift) as u32));
-        }
+        self.lists.extend(seq.virtual_pages.iter().flat_map(|page| {
+            let [a, b, c, d] = words(page.layers);
+            [page.page, page.entries, page.synthesised.into(), a, b, c, d]
+        }));
 
         // The prefill kernel sums in another order, so a deterministic step decodes each token.
         let run = if info.options.deterministic { 1 } else { seq.tokens.len() };

@@ -148,12 +148,15 @@ impl Pass<'_> {
         let gemm_max = if self.is_deterministic() { 64 } else { 128 };
 
         if !self.is_routed(role) {
-            // A small matrix costs little to read again for each few columns.
-            let small = matches!(role, Role::Router | Role::Workspace(_));
-            let limit = if small && role.stage() != "project" { 32 * gemv_max } else { gemv_max };
-            // The GEMV's blocks would each copy the columns for too few of a wide matrix's rows.
-            let is_wide = role == Role::GateUp && chip.hopper && spec.intermediate_size >= 8192;
-            let limit = if is_wide { 1 } else { limit };
+            let limit = match role {
+                // A small matrix costs little to read again for each few columns.
+                Role::Router | Role::Workspace(Product { stage: "slots_product", .. }) => {
+                    32 * gemv_max
+                }
+                // The GEMV's blocks would each copy the columns for too few of a wide matrix's rows.
+                Role::GateUp if chip.hopper && spec.intermediate_size >= 8192 => 1,
+                _ => gemv_max,
+            };
             let columns =
                 if class <= limit { class.min(gemv_max) } else { class.clamp(16, gemm_max) };
             let columns = self.tuned(role.stage(), "columns", columns);
