@@ -26,7 +26,7 @@ INSTRUCTIONS = {
     "sub.f16x2": "%0 = ptx::fma(%1, 0xbc00bc00, %0)",
     "fma.rn.f16x2": "%0 = ptx::fma(%0, %1, %2)",
     "lop3.b32 %0, %1, %2, %3, 0xe4": "%0 = %1 & %3 | %2 & ~%3",
-    "lop3.b32 %0, %1, %2, %0, 0xea": "%0 |= %1 & %2",
+    "lop3.b32 %0, %1, %2, %3, 0xea": "%0 = %1 & %2 | %3",
     "mma.sync.aligned.m16n8k16": "unsigned a_[] = {%4, %5, %6, %7}; warp_mma(&%0, a_, %8, %9)",
     "ldmatrix.sync.aligned.m8n8.x4.shared": "*(uint4*)&%0 = ptx::load_matrices(%4)",
     "cp.async.cg.shared.global": "queue_copy(ptx::shared<char>(%0), %1)",

@@ -81,10 +81,11 @@ DEVICE u32 fma_f16(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
-// The compiler would spend two instructions on this.
+// The compiler would spend two instructions on this. Updating `base` in place serialises `wgmma`.
 DEVICE u32 with_bits(u32 base, u32 word, u32 mask) {
-    asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(base) : "r"(word), "r"(mask));
-    return base;
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(word), "r"(mask), "r"(base));
+    return bits;
 }
 // In this form it costs no instruction, since F16 arithmetic can pick its operands' halves.
 DEVICE u32 both_halves(u32 word, int half) {
