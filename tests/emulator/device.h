@@ -24,7 +24,6 @@ float fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }
 #define __expf expf
-#define __logf logf
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }

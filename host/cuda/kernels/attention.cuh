@@ -230,8 +230,5 @@ struct WarpAttention {
     }
 
     // The denominator, which until now is spread over four lanes.
-    DEVICE float whole_total(int tile, int half) const {
-        float sum = total[tile][half] + __shfl_xor_sync(ALL_LANES, total[tile][half], 1);
-        return sum + __shfl_xor_sync(ALL_LANES, sum, 2);
-    }
+    DEVICE float whole_total(int tile, int half) const { return quad_sum(total[tile][half]); }
 };

@@ -139,6 +139,12 @@ template <class T, class Op> DEVICE T warp_reduce(T value, Op op) {
     return value;
 }
 
+// Over the four lanes that hold one row of an `mma`'s sums.
+DEVICE float quad_sum(float value) {
+    value += __shfl_xor_sync(ALL_LANES, value, 1);
+    return value + __shfl_xor_sync(ALL_LANES, value, 2);
+}
+
 // Every thread of the block calls it, and every thread gets the result.
 template <class T, class Op> DEVICE T block_reduce(T value, Op op, T neutral) {
     __shared__ T of_warp[32];

@@ -238,11 +238,6 @@ template <class P> struct Multiplier {
     }
 };
 
-DEVICE float quad_sum(float value) {
-    value += __shfl_xor_sync(ALL_LANES, value, 1);
-    return value + __shfl_xor_sync(ALL_LANES, value, 2);
-}
-
 // Adds up the warps' sums, and writes the results. Returns whether the step held a tile.
 template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations, u32 step) {
     int lane = threadIdx.x % 32;

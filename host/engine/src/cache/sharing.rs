@@ -42,14 +42,8 @@ impl KvCache {
             [(CacheKind::Full, &mut table.full), (CacheKind::Window, &mut table.window)]
         {
             for (number, page) in pages.iter_mut().enumerate().skip(computed / PAGE_TOKENS) {
-                let pool = if kind == CacheKind::Full { &mut self.full } else { &mut self.window };
-                let shared = *page;
-                let Some(own) = pool.as_mut().and_then(|pool| pool.make_private(shared)) else {
+                if !self.unshare_page(kind, page, number * PAGE_TOKENS < computed)? {
                     return Ok(false);
-                };
-                *page = own;
-                if own != shared && number * PAGE_TOKENS < computed {
-                    self.move_pages(kind, &[(shared, own)], 0)?;
                 }
             }
         }
@@ -62,14 +56,28 @@ impl KvCache {
         pages: impl IntoIterator<Item = &'a mut PageId>,
     ) -> Result<bool, Error> {
         for page in pages {
-            let shared = *page;
-            let Some(own) = self.full.as_mut().and_then(|pool| pool.make_private(shared)) else {
+            if !self.unshare_page(CacheKind::Full, page, true)? {
                 return Ok(false);
-            };
-            *page = own;
-            if own != shared {
-                self.move_pages(CacheKind::Full, &[(shared, own)], 0)?;
             }
+        }
+        Ok(true)
+    }
+
+    /// The same for one page, whose contents are copied only if it `is_written`.
+    fn unshare_page(
+        &mut self,
+        kind: CacheKind,
+        page: &mut PageId,
+        is_written: bool,
+    ) -> Result<bool, Error> {
+        let pool = if kind == CacheKind::Full { &mut self.full } else { &mut self.window };
+        let shared = *page;
+        let Some(own) = pool.as_mut().and_then(|pool| pool.make_private(shared)) else {
+            return Ok(false);
+        };
+        *page = own;
+        if own != shared && is_written {
+            self.move_pages(kind, &[(shared, own)], 0)?;
         }
         Ok(true)
     }
