@@ -36,10 +36,18 @@ struct ExpertsArgs {
     const u8* upcoming;  // The weights of the product after this kernel.
 };
 
+// What a stage holds. A block takes its gate/up tiles, then its down tiles, and then an END.
+enum Kind : u32 { GATE_UP, DOWN, END };
+
+struct alignas(16) Tile {
+    Kind kind;
+    u32 expert, index, unused;
+};
+
 template <int ROWS, int INPUTS, bool IS_DOWN> struct Product {
     static constexpr int TILES = ceil_div(ROWS, 16), PAIRS = ROWS / 2, CHUNKS = ceil_div(INPUTS, CHUNK);
     static constexpr int WIDTH = INPUTS, TILE_BYTES = CHUNKS * CHUNK_BYTES;
-    static constexpr bool DOWN = IS_DOWN;
+    static constexpr Kind KIND = IS_DOWN ? DOWN : GATE_UP;
     using Own = Share<CHUNKS, WARPS>;
 };
 using GateUp = Product<2 * INTERMEDIATE, HIDDEN, false>;
@@ -55,9 +63,13 @@ constexpr bool SPREAD = CODEC == CODEC_MXFP4 && COLUMNS == 1 && !DETERMINISTIC;
 
 // The ring of tiles. A block's steps are counted through both products.
 extern __shared__ __align__(128) u8 stages[];  // [STAGES][STAGE_BYTES]: row info, then a tile.
-__shared__ u32 held[STAGES];                   // expert * TILES + tile, or NO_TILE after the last gate/up tile.
-constexpr u32 NO_TILE = ~0u;
+__shared__ Tile held[STAGES];
 __shared__ MBarrier filled[STAGES], summed[STAGES], emptied[STAGES];
+
+DEVICE Tile await_tile(u32 step) {
+    filled[step % STAGES].await(step / STAGES);
+    return held[step % STAGES];
+}
 
 DEVICE u8* stage(u32 step) { return stages + step % STAGES * STAGE_BYTES; }
 template <class P> DEVICE u8* warp_chunk(u32 step, int warp) { return stage(step) + ROW_INFO_BYTES + P::Own::first(warp) * CHUNK_BYTES; }
@@ -91,70 +103,63 @@ struct Chosen {
     }
     DEVICE u32 count() const { return __popc(firsts); }
     DEVICE u32 operator[](u32 index) const {
+        if (COLUMNS == 1) return __shfl_sync(ALL_LANES, own, index);
         u32 lane = threadIdx.x % 32;
         bool holds = firsts >> lane & 1 && __popc(firsts & (1u << lane) - 1) == index;
         return __reduce_max_sync(ALL_LANES, holds ? own : 0);
     }
 };
 
-// A whole warp walks its block's down tiles: `begin(expert)` for each expert, then `take(tile)` for
-// each tile.
-template <class Begin, class Take> DEVICE void walk_down(const Chosen& chosen, Begin begin, Take take) {
-    u32 tiles = chosen.count() * Down::TILES, at = blockIdx.x * tiles / BLOCKS, end = (blockIdx.x + 1) * tiles / BLOCKS;
-    while (at < end) {
-        u32 index = at / Down::TILES, stop = min(end, (index + 1) * Down::TILES);
-        begin(chosen[index]);
-        _Pragma("unroll 1") for (; at < stop; at++) take(at - index * Down::TILES);
-    }
-}
-
 struct Fetcher {
     u32 step = 0;
 
     DEVICE void await_room() {
         if (step >= STAGES) emptied[step % STAGES].await(step / STAGES - 1), fence_copies();
-        if (step >= FLIGHT) filled[(step - FLIGHT) % STAGES].await((step - FLIGHT) / STAGES);
-        __syncwarp();
     }
 
-    template <class P> DEVICE void order(const Matrices& matrices, u32 tile) {
+    template <class P> DEVICE void order(const Matrices& matrices, u32 expert, u32 index) {
+        u32 tile = expert * P::TILES + index;
         MBarrier& done = filled[step % STAGES];
         if (threadIdx.x % 32 == 0) {
-            held[step % STAGES] = tile;
-            done.arrive_expecting(tile == NO_TILE ? 0 : ROW_INFO_BYTES + P::TILE_BYTES);
-            if (tile != NO_TILE) {
-                copy_bulk(warp_chunk<P>(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
-                copy_bulk(stage(step), matrices.rows + tile * 8, ROW_INFO_BYTES, done);
-            }
+            held[step % STAGES] = {P::KIND, expert, index};
+            if (step >= FLIGHT) filled[(step - FLIGHT) % STAGES].await((step - FLIGHT) / STAGES);
+            done.arrive_expecting(ROW_INFO_BYTES + P::TILE_BYTES);
+            copy_bulk(warp_chunk<P>(step, 0), matrices.weights + (u64)tile * P::TILE_BYTES, P::TILE_BYTES, done);
+            copy_bulk(stage(step), matrices.rows + tile * 8, ROW_INFO_BYTES, done);
         }
+        __syncwarp();
         step++;
     }
 
-    // Lane 0 brings the first of FLIGHT tickets. Each later one is claimed before its stage is
-    // free.
-    DEVICE void run(const ExpertsArgs& args, const Chosen& chosen, u32 ticket) {
+    // Lane 0 brings the first of FLIGHT tickets. A claim takes about as long as a tile, so each later
+    // one is made a tile ahead: after the fence, which would wait for it, and with `atomicInc`, since
+    // ptxas shares the result of an `atomicAdd` among the lanes at once.
+    DEVICE void run(const ExpertsArgs& args, const Chosen& chosen, u32 claimed) {
         bool leads = threadIdx.x % 32 == 0;
-        for (;;) {
+        u32 count = chosen.count(), turns = COLUMNS == 1 ? ACTIVE_EXPERTS : count;
+        for (u32 ticket; (ticket = __shfl_sync(ALL_LANES, claimed, 0)) < count * GateUp::TILES;) {
             await_room();
-            ticket = __shfl_sync(ALL_LANES, ticket, 0);
-            if (ticket >= chosen.count() * GateUp::TILES) break;
+            if (step + 1 < FLIGHT) claimed = ticket + 1;
+            else if (leads) claimed = atomicInc(&args.exchange->tickets, ~0u >> 1);
             // The experts take turns, so that memory stays busy while prefetched tiles are taken.
-            order<GateUp>(args.gate_up, chosen[ticket % chosen.count()] * GateUp::TILES + ticket / chosen.count());
-            if (leads) ticket = step < FLIGHT ? ticket + 1 : atomicAdd(&args.exchange->tickets, 1);
+            order<GateUp>(args.gate_up, chosen[ticket % turns], ticket / turns);
         }
-        order<GateUp>(args.gate_up, NO_TILE);
-        u64 finished = leads ? atomicAdd(&args.exchange->finished, 1) : 0;
-        u32 first;
-        walk_down(chosen, [&](u32 expert) { first = expert * Down::TILES; }, [&](u32 tile) {
+        u32 tiles = count * Down::TILES;
+        _Pragma("unroll 1") for (u32 at = blockIdx.x * tiles / BLOCKS; at < (blockIdx.x + 1) * tiles / BLOCKS; at++) {
             await_room();
-            order<Down>(args.down, first + tile);
-        });
+            order<Down>(args.down, chosen[at / Down::TILES], at % Down::TILES);
+        }
         launch_dependents();
-        if (leads && finished % BLOCKS == BLOCKS - 1) args.exchange->tickets = 0;
+        await_room();
+        if (!leads) return;
+        held[step % STAGES] = {END};
+        filled[step % STAGES].arrive();
+        if (atomicAdd(&args.exchange->finished, 1) % BLOCKS == BLOCKS - 1) args.exchange->tickets = 0;
         // Memory would be idle while the last tiles are multiplied.
         constexpr int SHARE = UPCOMING_BYTES / BLOCKS / 128 * 128;
-        if (SHARE) filled[(step - 1) % STAGES].await((step - 1) / STAGES);
-        if (SHARE && leads) prefetch_range(args.upcoming + blockIdx.x * SHARE, SHARE);
+        if (!SHARE || !step) return;
+        filled[(step - 1) % STAGES].await((step - 1) / STAGES);
+        prefetch_range(args.upcoming + blockIdx.x * SHARE, SHARE);
     }
 };
 
@@ -185,10 +190,10 @@ template <class P> struct Multiplier {
             u32 least = ~0u;
             UNROLL for (int i = 0; i < COUNT; i++) {
                 if (place(i) < 0 || (P::WIDTH % CHUNK && first + place(i) >= P::WIDTH)) continue;
-                to[i] = P::DOWN ? load_fresh(own + place(i)) : *(const u32*)(own + place(i));
+                to[i] = P::KIND == DOWN ? load_fresh(own + place(i)) : *(const u32*)(own + place(i));
                 least = __vminu2(least, to[i]);
             }
-            missing = P::DOWN && !(least >> 16 && least << 16);
+            missing = P::KIND == DOWN && !(least >> 16 && least << 16);
         }
         __syncwarp();
     }
@@ -203,47 +208,40 @@ template <class P> struct Multiplier {
         UNROLL for (int i = 0; i < 8 * ROUNDS; i++) b[i] = block == i / 4 ? own[i % 4] : 0;
     }
 
-    // Returns whether the step held a tile.
-    DEVICE bool take(u32 step) {
+    DEVICE void take(u32 step) {
         int lane = threadIdx.x % 32;
-        filled[step % STAGES].await(step / STAGES);
-        bool holds = P::DOWN || held[step % STAGES] != NO_TILE;
-        if (holds) {
-            u8* own = warp_chunk<P>(step, threadIdx.x / 32);
-            float sums[2][4] = {};
-            UNROLL for (int round = 0; round < ROUNDS; round++) {
-                if (!exists(round)) break;
-                Packed packed;
-                load_chunk<FromShared>(packed, own + round * STRIDE * CHUNK_BYTES, lane);
-                UNROLL for (int i = 0; i < 4; i++) {
-                    u32 a[4];
-                    SPREAD ? decode_unscaled(a, packed, i) : decode(a, packed, i);
-                    mma(sums[i % 2 * SECOND_CHAIN], a, b[8 * round + 2 * i], b[8 * round + 2 * i + 1]);
-                }
+        u8* own = warp_chunk<P>(step, threadIdx.x / 32);
+        float sums[2][4] = {};
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            if (!exists(round)) break;
+            Packed packed;
+            load_chunk<FromShared>(packed, own + round * STRIDE * CHUNK_BYTES, lane);
+            UNROLL for (int i = 0; i < 4; i++) {
+                u32 a[4];
+                SPREAD ? decode_unscaled(a, packed, i) : decode(a, packed, i);
+                mma(sums[i % 2 * SECOND_CHAIN], a, b[8 * round + 2 * i], b[8 * round + 2 * i + 1]);
             }
-            // A lane's sums overwrite weights that it alone reads.
-            float4 sum = join_chains(sums);
-            if (SPREAD) {
-                // A lane has the two blocks of one round.
-                int round = lane % 4 < ROUNDS && exists(lane % 4) ? lane % 4 : 0;
-                float4 scales = block_scales(own + round * STRIDE * CHUNK_BYTES, lane);
-                ((float2*)own)[2 * lane] = {sum.x * scales.x + sum.y * scales.y, sum.z * scales.z + sum.w * scales.w};
-            } else {
-                ((float4*)own)[lane] = sum;
-            }
+        }
+        // A lane's sums overwrite weights that it alone reads.
+        float4 sum = join_chains(sums);
+        if (SPREAD) {
+            // A lane has the two blocks of one round.
+            int round = lane % 4 < ROUNDS && exists(lane % 4) ? lane % 4 : 0;
+            float4 scales = block_scales(own + round * STRIDE * CHUNK_BYTES, lane);
+            ((float2*)own)[2 * lane] = {sum.x * scales.x + sum.y * scales.y, sum.z * scales.z + sum.w * scales.w};
+        } else {
+            ((float4*)own)[lane] = sum;
         }
         __syncwarp();
         if (lane == 0) summed[step % STAGES].arrive();
-        return holds;
     }
 };
 
-// Adds up the warps' sums, and writes the results. Returns whether the step held a tile.
-template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations, u32 step) {
+// Adds up the warps' sums, and writes the results.
+template <class P> DEVICE void finish(const ExpertsArgs& args, f16* activations, u32 step, const Tile& tile) {
     int lane = threadIdx.x % 32;
-    filled[step % STAGES].await(step / STAGES);
-    u32 tile = held[step % STAGES], pair = tile % P::TILES * 8 + lane / 4;
-    Part parts[2] = {find_part(lane % 4 * 2, tile / P::TILES), find_part(lane % 4 * 2 + 1, tile / P::TILES)};
+    u32 pair = tile.index * 8 + lane / 4;
+    Part parts[2] = {find_part(lane % 4 * 2, tile.expert), find_part(lane % 4 * 2 + 1, tile.expert)};
     float4 sum = {}, rows = ((const float4*)stage(step))[lane / 4];
     summed[step % STAGES].await(step / STAGES);
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
@@ -254,16 +252,15 @@ template <class P> DEVICE bool finish(const ExpertsArgs& args, f16* activations,
     if (lane == 0) emptied[step % STAGES].arrive();
     if (SPREAD) sum = {quad_sum(sum.x), 0.f, quad_sum(sum.y), 0.f};
     UNROLL for (int i = 0; i < 2; i++) {
-        if (tile == NO_TILE || parts[i].row < 0 || pair >= P::PAIRS) continue;
+        if (parts[i].row < 0 || pair >= P::PAIRS) continue;
         float a = (i ? sum.y : sum.x) * rows.x + rows.z, b = (i ? sum.w : sum.z) * rows.y + rows.w;
-        if (P::DOWN) ((float2*)args.parts)[parts[i].row * P::PAIRS + pair] = {a * parts[i].weight, b * parts[i].weight};
+        if (P::KIND == DOWN) ((float2*)args.parts)[parts[i].row * P::PAIRS + pair] = {a * parts[i].weight, b * parts[i].weight};
         else {
             f16 bits = gated(a, b);
             publish(activations + parts[i].row * padded(INTERMEDIATE) + pair, bits);
             checked(args.clamps, bits, parts[i].row / ACTIVE_EXPERTS);
         }
     }
-    return tile != NO_TILE;
 }
 
 // Memory is idle from the end of attention until the experts are chosen. So the norm before attention
@@ -279,7 +276,7 @@ DEVICE void prefetch_forecast(const ExpertsArgs& args) {
     if (bytes > 0) prefetch_range(args.gate_up.weights + (u64)expert * EXPERT_BYTES + first, bytes);
 }
 
-// The launch bound limits the kernel to 64 registers, which leaves room for the next norm to start
+// The launch bound limits the kernel to 64 registers, which leaves room for a small kernel to start
 // beside it.
 extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64* stamp) {
     __shared__ u32 side;
@@ -297,23 +294,27 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(ExpertsArgs args, u64*
     }
     __syncthreads();
 
-    Chosen chosen(lane);
     u32 step = 0;
+    Tile tile;
     f16* activations = args.exchange->activations[side][0];
     if (warp == FETCHER) {
-        Fetcher().run(args, chosen, ticket);
+        Fetcher().run(args, Chosen(lane), ticket);
     } else if (warp == FINISHER) {
         uint4* other_side = (uint4*)args.exchange->activations[side ^ 1];
         for (u32 at = blockIdx.x * 32 + lane; at < MAX_CHOICES * padded(INTERMEDIATE) / 8; at += BLOCKS * 32) other_side[at] = {};
-        while (finish<GateUp>(args, activations, step++)) {}
+        for (; (tile = await_tile(step)).kind == GATE_UP; step++) finish<GateUp>(args, activations, step, tile);
         launch_dependents();
-        walk_down(chosen, [](u32) {}, [&](u32) { finish<Down>(args, activations, step++); });
+        for (; tile.kind == DOWN; tile = await_tile(++step)) finish<Down>(args, activations, step, tile);
     } else {
         Multiplier<GateUp> gate_up;
         gate_up.load(args.normed, live >> lane / 4 & 1 ? lane / 4 : -1);
-        while (gate_up.take(step++)) {}
+        for (; (tile = await_tile(step)).kind == GATE_UP; step++) gate_up.take(step);
         launch_dependents();
         Multiplier<Down> down;
-        walk_down(chosen, [&](u32 expert) { down.load(activations, find_part(lane / 4, expert).row); }, [&](u32) { down.take(step++); });
+        for (u32 loaded = EXPERTS; tile.kind == DOWN; tile = await_tile(++step)) {
+            if (tile.expert != loaded) down.load(activations, find_part(lane / 4, tile.expert).row);
+            loaded = tile.expert;
+            down.take(step);
+        }
     }
 }
