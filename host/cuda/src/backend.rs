@@ -21,8 +21,6 @@ pub struct CudaBackend {
     info: BackendInfo,
     /// At least one.
     pub(crate) shards: Vec<Shard>,
-    /// The last step's workspace outputs by output index, if the workspace is on the host.
-    host_outputs: Option<HashMap<usize, WorkspaceOutput>>,
 }
 
 fn no_such(what: &str) -> BackendError {
@@ -66,7 +64,7 @@ impl CudaBackend {
             bytes_total: cards.values().sum(),
             cpu_experts: offloaded.len(),
         });
-        Ok(Self { info, shards, host_outputs: on_host.then(HashMap::new) })
+        Ok(Self { info, shards })
     }
 
     /// The shard that has the LM head.
@@ -82,7 +80,8 @@ impl Backend for CudaBackend {
     }
 
     fn forward(&mut self, batch: &[BatchEntry<'_>]) -> Result<()> {
-        let hosted = self.info.options.workspace.as_deref().filter(|_| self.host_outputs.is_some());
+        let hosted =
+            self.info.options.workspace.as_deref().filter(|_| self.shards[0].planner.on_host);
         if let Some(workspace) = hosted {
             host_workspace::send_projections(workspace, batch, &self.shards)?;
         }
@@ -98,7 +97,7 @@ impl Backend for CudaBackend {
             }
         }
         if let Some(workspace) = hosted {
-            self.host_outputs = Some(host_workspace::read(workspace, batch, &mut self.shards)?);
+            host_workspace::read(workspace, batch, &mut self.shards)?;
         }
         Ok(())
     }
@@ -123,11 +122,7 @@ impl Backend for CudaBackend {
     }
 
     fn workspace_output(&mut self, output: usize) -> Result<WorkspaceOutput> {
-        let found = match &mut self.host_outputs {
-            Some(outputs) => outputs.remove(&output),
-            None => self.shards[0].workspace_outputs.take(output),
-        };
-        found.ok_or_else(|| no_such("reading"))
+        self.shards[0].workspace_outputs.take(output).ok_or_else(|| no_such("reading"))
     }
 
     fn reading(&mut self, index: usize) -> Result<&[f32]> {

@@ -1,7 +1,5 @@
 //! The workspace's slots and projections on the CPU, between steps and off the graph.
 
-use std::collections::HashMap;
-
 use rayon::prelude::*;
 use ws_core::{BatchEntry, Workspace, WorkspaceInput, WorkspaceOutput};
 
@@ -53,12 +51,8 @@ pub fn send_projections(
     Ok(())
 }
 
-/// Probes the step's residuals and updates the slots. Returns the results by output index.
-pub fn read(
-    workspace: &Workspace,
-    batch: &[BatchEntry<'_>],
-    shards: &mut [Shard],
-) -> Result<HashMap<usize, WorkspaceOutput>> {
+/// Probes the step's residuals and updates the slots. The first shard keeps the results.
+pub fn read(workspace: &Workspace, batch: &[BatchEntry<'_>], shards: &mut [Shard]) -> Result<()> {
     let (inputs, hooks) = (numbered(batch), workspace.layers.len());
     let mut gathered = vec![(Vec::new(), WorkspaceOutput::default()); inputs.len()];
     let outputs = inputs.last().map_or(0, |last| last.0 + 1);
@@ -89,5 +83,8 @@ pub fn read(
             let slots = workspace.next_slots(input.slots, &[&probes, input.offers].concat());
             (output, WorkspaceOutput { probes, slots: slots.into(), ..result })
         });
-    Ok(results.collect())
+    for (index, output) in results.collect::<Vec<_>>() {
+        shards[0].workspace_outputs.put(index, output);
+    }
+    Ok(())
 }

@@ -33,7 +33,7 @@ pub struct WorkspaceOutputs {
     /// Follows the kernel that writes them.
     pub ready: Event,
     /// By output, until they are taken.
-    outputs: HashMap<usize, WorkspaceOutput>,
+    outputs: Vec<Option<WorkspaceOutput>>,
     /// The last slots that were read, by their address on the host, with their address on the
     /// device. Holding the `Arc` keeps the first from being reused.
     kept: HashMap<usize, (Arc<[f32]>, Address)>,
@@ -53,7 +53,7 @@ impl WorkspaceOutputs {
         Ok(Self {
             written: Pinned::new(gpu, words)?,
             ready: Event::new(gpu)?,
-            outputs: HashMap::new(),
+            outputs: Vec::new(),
             kept: HashMap::new(),
             buffers: device.map_or([0; 2], |device| device.kept),
             slot_bytes: workspace.map_or(0, |workspace| size_of_val(&workspace.initial[..])),
@@ -88,13 +88,18 @@ impl WorkspaceOutputs {
             let output = parse(workspace, &self.written.values()[index * words..][..words]);
             let kept = (output.slots.clone(), self.destination(index));
             self.kept.insert(output.slots.as_ptr().addr(), kept);
-            self.outputs.insert(index, output);
+            self.put(index, output);
         }
         self.buffers.reverse();
         Ok(())
     }
 
-    pub fn take(&mut self, output: usize) -> Option<WorkspaceOutput> {
-        self.outputs.remove(&output)
+    pub fn put(&mut self, index: usize, output: WorkspaceOutput) {
+        self.outputs.resize(self.outputs.len().max(index + 1), None);
+        self.outputs[index] = Some(output);
+    }
+
+    pub fn take(&mut self, index: usize) -> Option<WorkspaceOutput> {
+        self.outputs.get_mut(index)?.take()
     }
 }
