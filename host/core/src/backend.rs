@@ -102,7 +102,7 @@ pub struct WorkspaceInput<'a> {
     /// `[offers, P]`: at most [`crate::MAX_OFFERS`] candidates that follow the probes.
     pub offers: &'a [f32],
     /// Where the adapter's first `count` entries go before the pass, rotated to the token's
-    /// position. The batch entry has one token, which attends to them through its `virtual_pages`.
+    /// position. The batch entry has one token, which attends to them through its `synthesised`.
     /// Hooked window layers get none.
     pub entries: Option<Entries>,
     /// For each hook, from 0 to 1. An entry's own bias is the adapter's plus this one's logarithm.
@@ -162,8 +162,11 @@ pub struct BatchEntry<'a> {
     pub window_pages: &'a [PageId],
     /// Needed if the model has recurrent layers.
     pub state: Option<StatePages>,
-    /// Further keys that all of `tokens` attend to in full-attention layers.
-    pub virtual_pages: &'a [VirtualPage],
+    /// Recalled text, which all of `tokens` attend to.
+    pub recalled: VirtualPages<'a>,
+    /// The same for an adapter's entries, which only hooked layers may see. Each one's score gets the
+    /// bias that it was synthesised with, which may be minus infinity.
+    pub synthesised: VirtualPages<'a>,
     /// Added to the post-attention residual of every token from `steered_from` on, each direction
     /// scaled down to at most [`BackendOptions::max_write_ratio`] of that residual's norm.
     pub steering: &'a [Option<Arc<[f32]>>],
@@ -184,6 +187,11 @@ pub struct BatchEntry<'a> {
 }
 
 impl BatchEntry<'_> {
+    /// Those of both kinds.
+    pub fn virtual_pages(&self) -> impl Iterator<Item = &VirtualPage> {
+        self.recalled.pages.iter().chain(self.synthesised.pages)
+    }
+
     /// For each of its outputs: the target, or none for the sample.
     pub fn outputs(&self) -> impl Iterator<Item = Option<Token>> {
         self.targets.iter().copied().map(Some).chain(self.samples.then_some(None))
@@ -227,11 +235,15 @@ pub struct VirtualPage {
     pub page: PageId,
     /// Bit `i` shows the page's entry `i`.
     pub entries: u32,
-    /// Bit `l` shows the page to layer `l`.
+}
+
+/// Virtual pages of one kind.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VirtualPages<'a> {
+    /// In any order.
+    pub pages: &'a [VirtualPage],
+    /// Bit `l` shows them to layer `l`, if it has full attention.
     pub layers: u128,
-    /// Whether each entry's score gets the bias that it was synthesised with, which may be minus
-    /// infinity. Only hooked layers may then see the page.
-    pub synthesised: bool,
 }
 
 /// How to sample a token.
@@ -358,6 +370,11 @@ impl Default for BackendOptions {
 }
 
 impl BackendOptions {
+    /// Bit `l` is set if layer `l` is hooked.
+    pub fn hooked_mask(&self) -> u128 {
+        self.hooked_layers.iter().filter_map(|&layer| 1u128.checked_shl(layer as u32)).sum()
+    }
+
     /// The most outputs in a step, and the most entries. Those beyond one for each sequence score
     /// prompts and verify drafts.
     pub fn max_outputs(&self) -> usize {

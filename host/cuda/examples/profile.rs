@@ -10,8 +10,8 @@
 use std::error::Error;
 
 use ws_core::{
-    Backend, BackendOptions, BatchEntry, Entries, PAGE_TOKENS, StatePages, VirtualPage, Workspace,
-    WorkspaceInput, WorkspaceShape,
+    Backend, BackendOptions, BatchEntry, Entries, PAGE_TOKENS, StatePages, VirtualPage,
+    VirtualPages, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cuda::{CudaBackend, CudaOptions, Overrides};
 use ws_model::{Checkpoint, LoadOptions, synth};
@@ -36,14 +36,10 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
     let (full, window) = (table(pools.full), table(pools.window));
     let workspace = backend.info().options.workspace.clone().filter(|_| *kind == "hooked");
     let strength = vec![1.0; backend.info().options.hooked_layers.len()];
-    let layers = backend.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
+    let layers = backend.info().options.hooked_mask();
     let shown = if workspace.is_some() { 32 } else { 0 };
-    let page = |index: usize| VirtualPage {
-        page: (pools.full - 1 - index) as u32,
-        entries: u32::MAX,
-        layers,
-        synthesised: true,
-    };
+    let page =
+        |index: usize| VirtualPage { page: (pools.full - 1 - index) as u32, entries: u32::MAX };
     let synthesised: Vec<_> = (0..rows * shown).map(page).collect();
     let rows: Vec<_> = (0..rows)
         .map(|slot| BatchEntry {
@@ -55,7 +51,7 @@ fn run(backend: &mut CudaBackend, line: &str) -> Result<()> {
             window_pages: &window[slot * pages..][..pages],
             state: Some(StatePages { from: Some(2 * slot as u32), to: 2 * slot as u32 + 1 }),
             samples: true,
-            virtual_pages: &synthesised[slot * shown..][..shown],
+            synthesised: VirtualPages { pages: &synthesised[slot * shown..][..shown], layers },
             workspace: workspace.as_ref().map(|workspace| WorkspaceInput {
                 slots: &workspace.initial,
                 offers: &[],

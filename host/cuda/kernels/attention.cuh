@@ -1,7 +1,7 @@
 // Attention of 16 * QUERY_TILES queries over pages, by one warp, with a running softmax in base 2.
 // A query is one (token, head) among the GROUP heads that share a KV head. The sums of a head
 // wider than 128 would not fit in registers, so each of SLICES blocks takes some of its value dims.
-// Every grid begins with (KV_HEADS * SLICES, spans).
+// Every grid begins with (KV_HEADS * SLICES, spans), unless a block takes several spans.
 
 constexpr int GROUP = HEADS / KV_HEADS;
 #define SCORE_SCALE __uint_as_float(SCORE_SCALE_BITS)
@@ -12,18 +12,23 @@ constexpr bool HOLDS_PAGE = SLICES == 1 && !FACTORED;
 // Finite, so that a query that has seen nothing yet never computes infinity minus infinity.
 constexpr float NO_SCORE = -1e30f;
 
-// The queries that one block takes from one batch entry.
+// The queries that one block, or one team of it, takes from one batch entry.
 struct alignas(16) Span {
     u32 first_token;  // The batch entry's first token, within the step.
     u32 first_query, query_end;
     u32 cache_index;  // Of that token.
     int pages[2];  // Where each pool's table would have its entry 0 in `lists`.
-    u32 virtual_first, virtual_count;  // Before the pages come the `layers` of them all together.
+    u32 virtual_first, virtual_count;  // Where its `VirtualPages` are in `lists`, if it has any.
 };
 
 struct VirtualPage {
-    u32 page, entries, synthesised;
-    u32 layers[4];
+    u32 page, entries;
+};
+
+// Followed by the pages: the recalled ones, then the synthesised.
+struct VirtualPages {
+    u32 recall_layers[4], synthesis_layers[4];
+    u32 recalled;
 };
 
 DEVICE bool has_layer(const u32* layers, u32 layer) { return layers[layer / 32] >> layer % 32 & 1; }
@@ -56,39 +61,38 @@ DEVICE u32 first_value_dim() { return blockIdx.x % SLICES * SLICE_DIM; }
 
 // The pages that some queries read: the virtual ones, then their own.
 struct Keys {
-    int virtual_count, first_page, count;
+    u32 first_virtual = 0;  // In `lists`.
+    int recalled = 0, virtual_count = 0, first_page, count;
 
     DEVICE Keys(const AttentionArgs& args, const Span& span, u32 first_query, u32 query_end) {
-        bool sees_any = args.pool == 0 && span.virtual_count && has_layer(args.lists + span.virtual_first - 4, args.layer);
-        virtual_count = sees_any ? span.virtual_count : 0;
+        if (args.pool == 0 && span.virtual_count) {
+            const VirtualPages& all = *(const VirtualPages*)(args.lists + span.virtual_first);
+            recalled = has_layer(all.recall_layers, args.layer) ? all.recalled : 0;
+            virtual_count = recalled + (has_layer(all.synthesis_layers, args.layer) ? span.virtual_count - all.recalled : 0);
+            first_virtual = span.virtual_first + (sizeof(all) + (all.recalled - recalled) * sizeof(VirtualPage)) / 4;
+        }
         first_page = max((int)(span.cache_index + first_query / GROUP + 1) - (int)args.window, 0) / PAGE_TOKENS;
         count = virtual_count + (span.cache_index + (query_end - 1) / GROUP) / PAGE_TOKENS + 1 - first_page;
     }
 };
 
+// It holds no pointers, since two pages are in registers at a time.
 struct Page {
-    const f16* data;
-    int cache_index;  // Of its first entry; -1 for a virtual page.
-    u32 entries;  // Of a virtual page: those that this layer sees.
-    const float* biases;  // Null for none.
+    static constexpr int RECALLED = -1, SYNTHESISED = -2;
+    u32 id;
+    int cache_index;  // Of its first entry, or for a virtual page its kind.
+    u32 entries;      // Of a virtual page: those that are shown.
+
+    DEVICE const f16* data(const AttentionArgs& args) const { return args.cache + (u64)(id * KV_HEADS + own_kv_head()) * HEAD_PAGE; }
 };
 
 DEVICE Page find_page(const AttentionArgs& args, const Span& span, const Keys& keys, int index) {
-    Page page = {args.cache, -1, 0, nullptr};
-    u32 id;
     if (index < keys.virtual_count) {
-        const VirtualPage* own = (const VirtualPage*)(args.lists + span.virtual_first) + index;
-        id = own->page;
-        page.entries = has_layer(own->layers, args.layer) ? own->entries : 0;
-        if (own->synthesised) page.biases = args.biases + id * PAGE_TOKENS;
-    } else {
-        int number = keys.first_page + index - keys.virtual_count;
-        id = args.lists[(args.pool ? span.pages[1] : span.pages[0]) + number];
-        page.cache_index = number * PAGE_TOKENS;
-        page.entries = ALL_LANES;
+        const VirtualPage* own = (const VirtualPage*)(args.lists + keys.first_virtual) + index;
+        return {own->page, index < keys.recalled ? Page::RECALLED : Page::SYNTHESISED, own->entries};
     }
-    page.data += (u64)(id * KV_HEADS + own_kv_head()) * HEAD_PAGE;
-    return page;
+    int number = keys.first_page + index - keys.virtual_count;
+    return {args.lists[(args.pool ? span.pages[1] : span.pages[0]) + number], number * PAGE_TOKENS, 0};
 }
 
 DEVICE u32 query_head(u32 query) { return own_kv_head() * GROUP + query % GROUP; }
@@ -129,7 +133,7 @@ struct WarpAttention {
                 // Dims are taken in the order in which 16-byte loads deliver them, for keys too.
                 const f16* row = args.queries + ((span.first_token + query / GROUP) * HEADS + query_head(query)) * HEAD_DIM;
                 UNROLL for (int piece = 0; piece < DIM_PIECES; piece++) {
-                    uint4 dims = ((const uint4*)row)[4 * piece + lane % 4];
+                    uint4 dims = half < USED_HALVES ? ((const uint4*)row)[4 * piece + lane % 4] : uint4{};
                     q[tile][2 * piece][half] = dims.x, q[tile][2 * piece][half + 2] = dims.y;
                     q[tile][2 * piece + 1][half] = dims.z, q[tile][2 * piece + 1][half + 2] = dims.w;
                 }
@@ -146,15 +150,17 @@ struct WarpAttention {
     }
 
     // A rank's head factors for one of the lane's queries, in the order of its scores.
-    DEVICE void load_factors(u32 (&pairs)[4], const Page& page, int rank, int tile, int half, int lane) const {
-        uint4 bits = ((const uint4*)(page.data + factor_index(0, rank, head[tile][half])))[lane % 4];
+    DEVICE void load_factors(u32 (&pairs)[4], const f16* data, int rank, int tile, int half, int lane) const {
+        uint4 bits = ((const uint4*)(data + factor_index(0, rank, head[tile][half])))[lane % 4];
         pairs[0] = bits.x, pairs[1] = bits.y, pairs[2] = bits.z, pairs[3] = bits.w;
     }
 
-    DEVICE void attend(const Page& page, int window, int lane) {
-        if (page.entries == 0) return;
-        const uint4* stored_keys = (const uint4*)page.data + lane;
-        const uint4* stored_values = (const uint4*)(page.data + value_index(0, first_value_dim())) + lane;
+    DEVICE void attend(const AttentionArgs& args, const Page& page, int lane) {
+        const f16* data = page.data(args);
+        const uint4* stored_keys = (const uint4*)data + lane;
+        const uint4* stored_values = (const uint4*)(data + value_index(0, first_value_dim())) + lane;
+        bool is_biased = page.cache_index == Page::SYNTHESISED;
+        float bias = is_biased ? args.biases[page.id * PAGE_TOKENS + lane] : 0.f;
         uint4 keys[4 * DIM_PIECES], values[DIM_GROUPS];
         if (HOLDS_PAGE) {
             UNROLL for (int i = 0; i < 4 * DIM_PIECES; i++) keys[i] = stored_keys[32 * i];
@@ -163,12 +169,6 @@ struct WarpAttention {
 
         UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
             float scores[4][4] = {};  // [eight entries][as `mma` lays them out]
-            if (page.biases)
-                UNROLL for (int eighth = 0; eighth < 4; eighth++) {
-                    float2 bias = ((const float2*)page.biases)[4 * eighth + lane % 4];
-                    scores[eighth][0] = scores[eighth][2] = bias.x * (1.f / SCORE_SCALE);
-                    scores[eighth][1] = scores[eighth][3] = bias.y * (1.f / SCORE_SCALE);
-                }
             UNROLL for (int rank = 0; rank < KEY_RANK; rank++) {
                 float of_rank[4][4] = {};
                 UNROLL for (int piece = 0; piece < DIM_PIECES; piece++)
@@ -180,7 +180,7 @@ struct WarpAttention {
                     }
                 UNROLL for (int half = 0; FACTORED && half < USED_HALVES; half++) {
                     u32 pairs[4];
-                    load_factors(pairs, page, rank, tile, half, lane);
+                    load_factors(pairs, data, rank, tile, half, lane);
                     UNROLL for (int eighth = 0; eighth < 4; eighth++) {
                         float2 factors = unpack_f16(pairs[eighth]);
                         scores[eighth][2 * half] += of_rank[eighth][2 * half] * factors.x;
@@ -188,9 +188,14 @@ struct WarpAttention {
                     }
                 }
             }
+            if (is_biased)
+                UNROLL for (int i = 0; i < 8; i++) {
+                    float own = __shfl_sync(ALL_LANES, bias, i / 2 * 8 + lane % 4 * 2 + i % 2);
+                    UNROLL for (int half = 0; half < USED_HALVES; half++) scores[i / 2][2 * half + i % 2] += own * (1.f / SCORE_SCALE);
+                }
             u32 weights[2][4] = {};
             UNROLL for (int half = 0; half < USED_HALVES; half++) {
-                u32 seen = visible(page, cache_index[tile][half], window);
+                u32 seen = visible(page, cache_index[tile][half], args.window);
                 if (seen != ALL_LANES) {
                     seen >>= lane % 4 * 2;
                     UNROLL for (int i = 0; i < 8; i++)
@@ -216,12 +221,14 @@ struct WarpAttention {
                 u32 of_rank[2][4] = {};
                 UNROLL for (int half = 0; FACTORED && half < USED_HALVES; half++) {
                     u32 pairs[4];
-                    load_factors(pairs, page, KEY_RANK + rank, tile, half, lane);
+                    load_factors(pairs, data, KEY_RANK + rank, tile, half, lane);
                     UNROLL for (int eighth = 0; eighth < 4; eighth++)
                         of_rank[eighth / 2][eighth % 2 * 2 + half] = mul_f16(weights[eighth / 2][eighth % 2 * 2 + half], pairs[eighth]);
                 }
                 UNROLL for (int group = 0; group < DIM_GROUPS; group++) {
                     uint4 value = HOLDS_PAGE ? values[group] : stored_values[32 * (rank * DIM_GROUPS + group)];
+                    // Zeros need no registers between pages.
+                    if (USED_HALVES == 1) sums[tile][group][2] = sums[tile][group][3] = 0.f;
                     mma(sums[tile][group], FACTORED ? of_rank[0] : weights[0], value.x, value.y);
                     mma(sums[tile][group], FACTORED ? of_rank[1] : weights[1], value.z, value.w);
                 }

@@ -10,5 +10,5 @@ extern "C" __global__ void __launch_bounds__(DIM_PAIRS) kernel(AttentionArgs arg
     int splits = exists ? count_splits(args, Keys(args, span, span.first_query, span.query_end)) : 0;
     float sink = query_sink(args, span.first_query + query);
     await_inputs(stamp);
-    if (splits > 1) write_cell(args, span, query, pair, sink, merge_splits(own_partials(args) + query * PARTIAL, pair, splits));
+    if (splits > 1) write_cell(args, span, query, pair, sink, merge_splits(own_partials(args, blockIdx.y) + query * PARTIAL, pair, splits));
 }

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(AttentionArgs ar
     Page page = find_page(args, span, keys, 0);
     for (int index = 0; index < keys.count; index++) {
         Page next = find_page(args, span, keys, min(index + 1, keys.count - 1));
-        attention.attend(page, args.window, lane);
+        attention.attend(args, page, lane);
         page = next;
     }
 

@@ -47,10 +47,10 @@ DEVICE Merged merge_splits(const float2* partial, int pair, int count) {
 // The blocks that share a sequence's pages.
 DEVICE int count_splits(const AttentionArgs& args, const Keys& keys) { return min(ceil_div(keys.count, args.pages_per_split), SPLITS); }
 
-DEVICE u32 own_unit() { return blockIdx.y * (KV_HEADS * SLICES) + blockIdx.x; }
+DEVICE u32 own_unit(u32 span) { return span * (KV_HEADS * SLICES) + blockIdx.x; }
 
 // [SPLITS][QUERIES][PARTIAL]
-DEVICE float2* own_partials(const AttentionArgs& args) { return (float2*)args.partials + (u64)own_unit() * SPLITS * QUERIES * PARTIAL; }
+DEVICE float2* own_partials(const AttentionArgs& args, u32 span) { return (float2*)args.partials + (u64)own_unit(span) * SPLITS * QUERIES * PARTIAL; }
 
 DEVICE void write_cell(const AttentionArgs& args, const Span& span, int query, int pair, float sink, const Merged& merged) {
     float scale = normaliser(sink, merged.peak, merged.total);

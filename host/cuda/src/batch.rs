@@ -326,13 +326,15 @@ impl BatchMetadata {
             state_from: seq.state.and_then(|state| state.from).map_or(-1, |page| page as i32),
             state_to: seq.state.map_or(0, |state| state.to),
         }));
-        let words = |layers: u128| [0, 32, 64, 96].map(|shift| (layers >> shift) as u32);
-        self.lists.extend(words(seq.virtual_pages.iter().fold(0, |all, page| all | page.layers)));
         let virtual_first = self.lists.len() as u32;
-        self.lists.extend(seq.virtual_pages.iter().flat_map(|page| {
-            let [a, b, c, d] = words(page.layers);
-            [page.page, page.entries, page.synthesised.into(), a, b, c, d]
-        }));
+        let virtual_count = (seq.recalled.pages.len() + seq.synthesised.pages.len()) as u32;
+        if virtual_count > 0 {
+            self.lists.extend(cast_slice::<_, u32>(&[seq.recalled.layers, seq.synthesised.layers]));
+            self.lists.push(seq.recalled.pages.len() as u32);
+            for kind in [seq.recalled, seq.synthesised] {
+                self.lists.extend(kind.pages.iter().flat_map(|page| [page.page, page.entries]));
+            }
+        }
 
         // The prefill kernel sums in another order, so a deterministic step decodes each token.
         let run = if info.options.deterministic { 1 } else { seq.tokens.len() };
@@ -349,7 +351,7 @@ impl BatchMetadata {
                 cache_index: (seq.cache_index + token) as u32,
                 pages,
                 virtual_first,
-                virtual_count: seq.virtual_pages.len() as u32,
+                virtual_count,
             }));
         }
     }

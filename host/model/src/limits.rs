@@ -3,7 +3,7 @@
 use ws_core::files::Fields;
 use ws_core::{CacheKind, Error, ModelSpec, Result};
 
-/// [`ws_core::VirtualPage::layers`] has one bit for each layer.
+/// [`ws_core::VirtualPages::layers`] has one bit for each layer.
 pub(crate) const LAYERS: usize = 128;
 pub(crate) const VOCAB: usize = 1 << 22;
 pub(crate) const WIDTH: usize = 1 << 18;

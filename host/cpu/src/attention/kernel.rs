@@ -81,9 +81,12 @@ impl<'a, E: Element> Attend<'a, E> {
             return;
         }
         let layer_bit = 1u128.checked_shl(self.layer as u32).unwrap_or(0);
-        for shown in self.seq.virtual_pages.iter().filter(|shown| shown.layers & layer_bit != 0) {
+        let kinds = [(self.seq.recalled, false), (self.seq.synthesised, true)];
+        let seen = kinds.into_iter().filter(|(kind, _)| kind.layers & layer_bit != 0);
+        let pages = seen.flat_map(|(kind, biased)| kind.pages.iter().map(move |it| (it, biased)));
+        for (shown, biased) in pages {
             let head = pool.head(shown.page, page_layer, self.kv_head);
-            let (biases, open) = if shown.synthesised {
+            let (biases, open) = if biased {
                 let biases = &pool.biases(shown.page, page_layer).0;
                 (biases, unmasked_entries(biases))
             } else {

@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use ws_core::{BatchEntry, CacheKind, ModelSpec, VirtualPage};
+use ws_core::{BatchEntry, CacheKind, ModelSpec, VirtualPage, VirtualPages};
 use ws_model::synth;
 
 use super::{Heads, empty};
@@ -98,9 +98,10 @@ fn attention_with_a_sink_follows_the_formula_in_full_and_window_layers() {
 #[test]
 fn a_virtual_page_shows_only_its_entries_and_only_to_its_full_layers() {
     let spec = spec();
-    let shown = [VirtualPage { page: 4, entries: 0x8000_000d, layers: 0b011, synthesised: false }];
+    let shown =
+        VirtualPages { pages: &[VirtualPage { page: 4, entries: 0x8000_000d }], layers: 0b011 };
     let writer = [seq(&[0; 32])];
-    let reader = [BatchEntry { full_pages: &[1], virtual_pages: &shown, ..seq(&[0]) }];
+    let reader = [BatchEntry { full_pages: &[1], recalled: shown, ..seq(&[0]) }];
     for device in devices() {
         let mut attention = empty(&spec, device.precision);
         attention.allocate(&spec, &writer);
@@ -162,8 +163,11 @@ fn only_a_synthesised_page_adds_its_entries_biases_and_a_shut_entry_is_never_rea
         for (synthesised, entries, added) in
             [(true, 0x6_0001, [1.5, -0.5]), (false, 0x2_0001, [0.0, 0.0])]
         {
-            let shown = [VirtualPage { page: 3, entries, layers: 0b100, synthesised }];
-            let batch = [BatchEntry { virtual_pages: &shown, ..seq(&[0]) }];
+            let shown = VirtualPages { pages: &[VirtualPage { page: 3, entries }], layers: 0b100 };
+            let batch = [match synthesised {
+                true => BatchEntry { synthesised: shown, ..seq(&[0]) },
+                false => BatchEntry { recalled: shown, ..seq(&[0]) },
+            }];
             attention.allocate(&spec, &batch);
             let found = attention.attend(&device, &spec, &batch, random_heads(2, 1, 4));
             let seen = [(&own, 0, 0.0), (&stored, 0, added[0]), (&stored, 1, added[1])];

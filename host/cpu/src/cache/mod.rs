@@ -144,7 +144,7 @@ impl<E: Element> Pool<E> {
         }
         let own = &page_table(seq, self.kind)[live_pages(spec, seq, self.kind)];
         let full = self.kind == CacheKind::Full;
-        let shown = seq.virtual_pages.iter().filter(|_| full).map(|shown| &shown.page);
+        let shown = seq.virtual_pages().filter(|_| full).map(|shown| &shown.page);
         for &page in own.iter().chain(shown) {
             self.allocate_page(page);
         }

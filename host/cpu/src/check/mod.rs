@@ -157,15 +157,14 @@ fn pages(info: &BackendInfo, seq: &BatchEntry<'_>) -> Result<(), BackendError> {
         let mut ids = found.iter().flat_map(|state| state.from.into_iter().chain([state.to]));
         ids.try_for_each(|id| page(info, CacheKind::State, id))?;
     }
-    let hooked = info.options.hooked_layers.iter();
-    let hooked = hooked.fold(0, |bits, &layer| bits | 1u128.checked_shl(layer as u32).unwrap_or(0));
-    for shown in seq.virtual_pages {
+    let hooked = info.options.hooked_mask();
+    for shown in seq.virtual_pages() {
         index("a virtual page", shown.page as usize, info.pools.full)?;
-        require!(
-            !shown.synthesised || shown.layers & !hooked == 0,
-            "expected a synthesised page within the hooked layers {hooked:#b}, found {:#b}",
-            shown.layers
-        );
     }
+    require!(
+        seq.synthesised.layers & !hooked == 0,
+        "expected synthesised pages within the hooked layers {hooked:#b}, found {:#b}",
+        seq.synthesised.layers
+    );
     Ok(())
 }

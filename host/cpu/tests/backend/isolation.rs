@@ -5,13 +5,14 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use ws_core::{
-    Backend, BatchEntry, Entries, Output, PageId, Token, VirtualPage, Workspace, WorkspaceInput,
+    Backend, BatchEntry, Entries, Output, PageId, Token, VirtualPage, VirtualPages, Workspace,
+    WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, Precision};
 use ws_model::synth;
 
 use crate::support::{
-    ENTRIES, adapted, assert_same, exact, gpt_oss, seq, shown, start_with, synthesis,
+    ENTRIES, adapted, assert_same, exact, gpt_oss, seq, shown, start_with, synthesis, to_hooked,
 };
 
 const CASES: u64 = 8;
@@ -66,7 +67,7 @@ impl Sequence {
         let (len, recalled): (usize, usize) =
             (random.random_range(2..64), random.random_range(1..32));
         let entries = random.random::<u32>() & ((1u32 << recalled) - 1);
-        let text = VirtualPage { page: pages[2], entries, layers: u128::MAX, synthesised: false };
+        let text = VirtualPage { page: pages[2], entries };
         Self {
             tokens: random_tokens(random, len),
             recalled: random_tokens(random, recalled),
@@ -81,6 +82,7 @@ impl Sequence {
     fn entries<'a>(&'a self, slot: usize, workspace: &'a Workspace) -> [BatchEntry<'a>; 3] {
         let last = self.tokens.len() - 1;
         let (own, text) = (&self.pages[..2], &self.pages[2..3]);
+        let recalled = VirtualPages { pages: &self.virtual_pages[..1], layers: u128::MAX };
         let plain =
             BatchEntry { slot, full_pages: own, window_pages: own, ..seq(&self.tokens[..last], 0) };
         let inputs = WorkspaceInput {
@@ -96,12 +98,13 @@ impl Sequence {
                 window_pages: text,
                 ..plain.clone()
             },
-            BatchEntry { virtual_pages: &self.virtual_pages[..1], ..plain.clone() },
+            BatchEntry { recalled, ..plain.clone() },
             BatchEntry {
                 tokens: &self.tokens[last..],
                 cache_index: last,
                 position: last,
-                virtual_pages: &self.virtual_pages,
+                recalled,
+                synthesised: to_hooked(&self.virtual_pages[1..]),
                 workspace: Some(inputs),
                 ..plain
             },

@@ -7,7 +7,7 @@ use ws_model::synth::{self, SynthOptions};
 
 use crate::support::{
     ENTRIES, PAGES, adapted, exact, gap, gpt_oss, logprobs, options, prompt, seq, shown, start,
-    start_with, synthesis, yarn_llama,
+    start_with, synthesis, to_hooked, yarn_llama,
 };
 
 const POOLS: [CacheKind; 2] = [CacheKind::Full, CacheKind::Window];
@@ -85,9 +85,10 @@ fn synthesised_entries_keep_their_biases_when_moved_or_spilled() {
     backend.restore(&spilled, 12).unwrap();
 
     let mut read = |page: PageId, position: usize, synthesised: bool| {
-        let mut pages = shown(page);
-        pages[0].synthesised = synthesised;
-        logprobs(&mut backend, BatchEntry { position, virtual_pages: &pages, ..seq(&[2], 0) })
+        let (pages, mut entry) = (shown(page), BatchEntry { position, ..seq(&[2], 0) });
+        *(if synthesised { &mut entry.synthesised } else { &mut entry.recalled }) =
+            to_hooked(&pages);
+        logprobs(&mut backend, entry)
     };
     let expected = read(ENTRIES.page, 45, true);
     assert!(gap(&read(ENTRIES.page, 45, false), &expected) > 1e-2);

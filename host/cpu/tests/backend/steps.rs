@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ws_core::{Backend, BatchEntry, Output, PageId, SamplingMetadata, Token, VirtualPage};
+use ws_core::{
+    Backend, BatchEntry, Output, PageId, SamplingMetadata, Token, VirtualPage, VirtualPages,
+};
 use ws_cpu::Precision;
 use ws_model::synth;
 
@@ -60,16 +62,12 @@ fn entries_in_a_batch_answer_as_they_do_alone() {
 fn pages_given_as_virtual_read_as_the_sequences_own() {
     let (mut backend, tokens) = (exact(&synth::tiny_llama()), prompt(45, 4));
     let own = backend.step(&[seq(&tokens, 0)]).unwrap();
-    let shown = [(PAGES[0], u32::MAX), (PAGES[1], 0xff)].map(|(page, entries)| VirtualPage {
-        page,
-        entries,
-        layers: u128::MAX,
-        synthesised: false,
-    });
+    let shown = [(PAGES[0], u32::MAX), (PAGES[1], 0xff)]
+        .map(|(page, entries)| VirtualPage { page, entries });
     let rest = BatchEntry {
         position: 40,
         full_pages: &[7],
-        virtual_pages: &shown,
+        recalled: VirtualPages { pages: &shown, layers: u128::MAX },
         ..seq(&tokens[40..], 0)
     };
     assert_same(&backend.step(&[rest]).unwrap(), &own);

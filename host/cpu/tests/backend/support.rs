@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ws_core::{
     Backend, BackendOptions, BatchEntry, CacheKind, Entries, ModelSpec, Output, PageId, Pairing,
-    Rope, Token, VirtualPage, Workspace, WorkspaceInput, WorkspaceShape,
+    Rope, Token, VirtualPage, VirtualPages, Workspace, WorkspaceInput, WorkspaceShape,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::synth::{self, SynthOptions};
@@ -92,9 +92,14 @@ pub fn synthesis<'a>(workspace: &'a Workspace, kv_strength: &'a [f32]) -> Worksp
     }
 }
 
-/// Shows both hooked layers the positions of [`ENTRIES`] in a page.
+/// Shows the positions of [`ENTRIES`] in a page.
 pub fn shown(page: PageId) -> [VirtualPage; 1] {
-    [VirtualPage { page, entries: 0b111 << ENTRIES.first, layers: 0b1001, synthesised: true }]
+    [VirtualPage { page, entries: 0b111 << ENTRIES.first }]
+}
+
+/// Shows pages to both hooked layers.
+pub fn to_hooked(pages: &[VirtualPage]) -> VirtualPages<'_> {
+    VirtualPages { pages, layers: 0b1001 }
 }
 
 /// Runs one batch entry, and returns the logprob of every token in the order of their ids.

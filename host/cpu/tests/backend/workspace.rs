@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use ws_core::{
-    Backend, BatchEntry, Entries, ModelSpec, Pairing, Token, VirtualPage, Workspace, WorkspaceInput,
+    Backend, BatchEntry, Entries, ModelSpec, Pairing, Token, VirtualPages, Workspace,
+    WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Linear, Weights, synth};
 
 use crate::support::{
     ENTRIES, WRITE_RATIO, adapted, exact, gap, gpt_oss, logprobs, norm, options, prompt, seq,
-    shown, start, start_with, synthesis, weights, yarn_llama,
+    shown, start, start_with, synthesis, to_hooked, weights, yarn_llama,
 };
 
 #[test]
@@ -30,9 +31,9 @@ fn a_shut_adapter_or_none_leaves_the_logits_bit_equal_to_the_base_models() {
                 delta_strength: &strengths,
                 ..synthesis(workspace, &strengths)
             };
-            let virtual_pages = &pages[..usize::from(entries.is_some())];
+            let synthesised = to_hooked(&pages[..usize::from(entries.is_some())]);
             let hooked =
-                BatchEntry { workspace: Some(inputs), virtual_pages, ..seq(&tokens[39..], 39) };
+                BatchEntry { workspace: Some(inputs), synthesised, ..seq(&tokens[39..], 39) };
             last(&mut start_with(&spec, precision, workspace), hooked)
         };
 
@@ -128,8 +129,12 @@ fn entries_follow_the_formula_when_made_and_in_a_later_step_under_both_pairings(
 
         let mut backend = start_with(&spec, Precision::F32, &workspace);
         for (position, inputs) in [(9, Some(synthesis(&workspace, &[0.25, 1.0]))), (14, None)] {
-            let lone =
-                BatchEntry { position, virtual_pages: &pages, workspace: inputs, ..seq(&[7], 0) };
+            let lone = BatchEntry {
+                position,
+                synthesised: to_hooked(&pages),
+                workspace: inputs,
+                ..seq(&[7], 0)
+            };
             backend.step(&[lone]).unwrap();
             let found = backend.residual(0, 0).unwrap();
             let error = gap(&found, &formula(&weights, 7, position, &entries, 9, bias));
@@ -197,7 +202,7 @@ fn each_entrys_workspace_output_comes_from_its_own_residuals_slots_and_offers() 
         BatchEntry {
             full_pages: &[5],
             window_pages: &[5],
-            virtual_pages: &pages,
+            synthesised: to_hooked(&pages),
             workspace: Some(writing.clone()),
             ..seq(&[9], 0)
         },
@@ -233,11 +238,11 @@ fn a_workspace_entry_that_breaks_the_contract_gets_an_error_that_names_the_cause
     let good = synthesis(&workspace, &[1.0, 1.0]);
     let with = |inputs| BatchEntry { workspace: Some(inputs), ..seq(&[1], 0) };
     let placed = |entries| with(WorkspaceInput { entries: Some(entries), ..good.clone() });
-    let everywhere = [VirtualPage { layers: u128::MAX, ..shown(0)[0] }];
+    let everywhere = VirtualPages { pages: &shown(0), layers: u128::MAX };
     let cases = [
         (BatchEntry { samples: false, ..with(good.clone()) }, "no draw"),
         (BatchEntry { tokens: &[1, 2], ..with(good.clone()) }, "one token"),
-        (BatchEntry { virtual_pages: &everywhere, ..seq(&[1], 0) }, "hooked layers"),
+        (BatchEntry { synthesised: everywhere, ..seq(&[1], 0) }, "hooked layers"),
         (with(WorkspaceInput { slots: &[0.0], ..good.clone() }), "slots"),
         (with(WorkspaceInput { offers: &[0.0; 9 * 16], ..good.clone() }), "offers"),
         (with(WorkspaceInput { kv_strength: &[1.0, -0.5], ..good.clone() }), "kv_strength"),

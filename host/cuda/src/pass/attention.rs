@@ -1,7 +1,7 @@
 //! Launches of the attention kernels.
 
 use super::{Pass, Planner, pair};
-use crate::batch::{PREFILL_QUERY_TILES, PREFILL_SPAN_QUERIES};
+use crate::batch::{PREFILL_QUERY_TILES, PREFILL_SPAN_QUERIES, decode_spans};
 use crate::sizes::{Heads, span_group};
 use crate::source::{File, Kernel};
 
@@ -15,6 +15,8 @@ const FEW_UNITS: usize = 16;
 const CROWDED_UNITS: usize = 256;
 /// Past this many, they are smaller still.
 const PACKED_UNITS: usize = 512;
+/// The most spans that one block takes.
+const MAX_TEAMS: usize = 4;
 const SPLITS_FOR_FEW_UNITS: usize = 16;
 const SPLITS_FOR_MANY_UNITS: usize = 4;
 
@@ -47,7 +49,17 @@ impl Pass<'_> {
             let (thin, crowded) = (units <= THIN_UNITS, units > CROWDED_UNITS);
             // A deterministic step divides a sequence's pages as if it were alone.
             let alone = self.is_deterministic();
+            let has_long_tpa = spec.student.is_some() && !windowed;
+            let streams = has_long_tpa && chip.sm >= 90;
+            // Wider heads would not fit so large a block's registers or shared memory.
+            let shares = has_long_tpa && heads.head_dim <= 64 && !alone && units > FEW_UNITS;
+            let teams = match decode_spans(spec) {
+                teams @ ..=MAX_TEAMS if shares => teams,
+                _ => 1,
+            };
+            let teams = self.tuned(stage, "teams", teams);
             let warps = match units {
+                _ if teams > 1 => 4,
                 _ if alone || !crowded => 8,
                 ..=PACKED_UNITS => 4,
                 _ => 2,
@@ -55,11 +67,16 @@ impl Pass<'_> {
             let warps = pages.min(warps);
             let warps = self.tuned(stage, "attention_warps", warps);
             let warp_pages = if thin || alone { 1 } else { 24 / warps };
-            let pages_per_split = warps * self.tuned(stage, "warp_pages", warp_pages);
-            let splits = match units <= FEW_UNITS || alone {
+            let pages_per_split = match units <= FEW_UNITS && !alone && !windowed {
+                true => 4,
+                false => warps * warp_pages,
+            };
+            let pages_per_split = self.tuned(stage, "split_pages", pages_per_split);
+            let splits = match units <= FEW_UNITS || alone || (thin && teams > 1) {
                 true => SPLITS_FOR_FEW_UNITS,
                 false => SPLITS_FOR_MANY_UNITS,
             };
+            let splits = self.tuned(stage, "splits", splits);
             let (splits, in_turn) = (splits.min(pages.div_ceil(pages_per_split)), alone && !thin);
             let merged_later =
                 self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());
@@ -69,16 +86,18 @@ impl Pass<'_> {
             let shared = [&shared[..], &heads.defines()].concat();
             let own = [
                 ("WARPS", warps),
+                ("TEAMS", teams),
+                ("STREAMS", self.tuned(stage, "streams", streams.into())),
                 ("MERGED_LATER", merged_later),
-                ("SECOND_EARLY", (!crowded).into()),
+                ("SECOND_EARLY", (!crowded && !streams).into()),
                 ("IN_TURN", in_turn.into()),
             ];
             let defines = [&shared[..], &own].concat();
-            let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps, &defines);
+            let mut kernel = Kernel::new(File::AttentionDecode, 32 * warps * teams, &defines);
             let folded = if in_turn { 2 * slice_dim } else { 0 };
-            kernel.shared_bytes = 8 * halves * (warps * (slice_dim + 2) + folded) * 4;
+            kernel.shared_bytes = 8 * halves * (teams * warps * (slice_dim + 2) + folded) * 4;
             let args = args(self.layout.decode_spans, pages_per_split);
-            let grid = [heads.blocks(), spans, if in_turn { 1 } else { splits }];
+            let grid = [heads.blocks(), spans / teams, if in_turn { 1 } else { splits }];
             self.push(stage, kernel, grid, args.clone());
             if merged_later > 0 {
                 let kernel = Kernel::new(File::AttentionMerge, slice_dim / 2, &shared);

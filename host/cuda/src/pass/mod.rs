@@ -45,8 +45,8 @@ pub fn metadata_bytes(info: &BackendInfo) -> usize {
     let inputs = workspace.map_or(0, |own| own.initial.len() + MAX_OFFERS * own.shape.probe_dim);
     let words_per_seq =
         info.pools.full.min(1 << 15) + info.pools.window.min(1 << 15) + inputs + 4096;
-    // Virtual pages take seven words each.
-    let virtual_words = 7 * (info.options.max_outputs() * info.pools.full).min(1 << 18);
+    // Virtual pages take two words each.
+    let virtual_words = 2 * (info.options.max_outputs() * info.pools.full).min(1 << 18);
     Shape::largest(info).layout(info, 0).lists as usize
         + (info.options.max_outputs() * words_per_seq + virtual_words) * 4
 }

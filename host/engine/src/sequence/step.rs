@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ws_core::{BatchEntry, SamplingMetadata, Token, VirtualPage};
+use ws_core::{BatchEntry, SamplingMetadata, Token, VirtualPage, VirtualPages};
 
 use super::Sequence;
 use crate::Error;
@@ -32,7 +32,8 @@ pub(super) struct Chunk {
     pub samples: bool,
     /// Known only once the pass has begun.
     pub rules: Option<SamplingMetadata>,
-    pub virtual_pages: Vec<VirtualPage>,
+    pub recalled: Vec<VirtualPage>,
+    pub synthesised: Vec<VirtualPage>,
     /// The recalled and the synthesised entries that it sees.
     pub entries: (usize, usize),
     pub workspace: Option<WorkspaceStep>,
@@ -97,9 +98,7 @@ impl Sequence {
         let step = self.step_at(if chunk.is_recall { 0 } else { chunk.range.end });
         let (recalled, synthesised) = self.kv.virtual_kv.enforce_caps(step);
         chunk.entries = (recalled + self.kv.tokens.num_recalled(), synthesised);
-        let hooked = self.control.info().options.hooked_layers.iter().map(|layer| 1 << layer).sum();
-        chunk.virtual_pages =
-            self.kv.virtual_kv.visible(step, self.control.hooks().recall_layers, hooked);
+        (chunk.recalled, chunk.synthesised) = self.kv.virtual_kv.visible(step);
         let (readouts, range) = (&self.control.state().readouts, chunk.range.clone());
         chunk.taps =
             self.taps.plan(readouts, &self.kv.tokens, range, chunk.is_recall, chunk.samples);
@@ -192,13 +191,16 @@ impl Sequence {
 
     fn batch_entry<'a>(&'a self, chunk: &'a Chunk) -> BatchEntry<'a> {
         let (kv, start) = (&self.kv, chunk.range.start);
+        let (recall_layers, options) =
+            (self.control.hooks().recall_layers, &self.control.info().options);
         let shared = BatchEntry {
             slot: chunk.slot,
             lora: self.lora.as_ref(),
             full_pages: &kv.table.full,
             window_pages: &kv.table.window,
             state: kv.table.state_pages(),
-            virtual_pages: &chunk.virtual_pages,
+            recalled: VirtualPages { pages: &chunk.recalled, layers: recall_layers },
+            synthesised: VirtualPages { pages: &chunk.synthesised, layers: options.hooked_mask() },
             taps: &chunk.taps.taps,
             depth: self.depth,
             ..BatchEntry::default()

@@ -205,17 +205,12 @@ impl VirtualKv {
         (recalled, self.synthesised.keep_newest(step, room))
     }
 
-    /// The pages that a step reads, given the layers that see each kind.
-    pub fn visible(&self, step: u32, recall_layers: u128, hooked_layers: u128) -> Vec<VirtualPage> {
+    /// The recalled and the synthesised pages that a step reads.
+    pub fn visible(&self, step: u32) -> (Vec<VirtualPage>, Vec<VirtualPage>) {
         let recalled = self.recalled.iter().filter(|segment| segment.life.until > step);
-        let of_kind = |layers, synthesised| {
-            move |(page, entries)| VirtualPage { page, entries, layers, synthesised }
-        };
-        let recalled = recalled.flat_map(|segment| segment.pages.iter().copied());
-        let mut pages: Vec<_> = recalled.map(of_kind(recall_layers, false)).collect();
-        pages.reserve(self.synthesised.num_pages());
-        pages.extend(self.synthesised.visible(step).map(of_kind(hooked_layers, true)));
-        pages
+        let recalled = recalled.flat_map(|segment| &segment.pages);
+        let recalled = recalled.map(|&(page, entries)| VirtualPage { page, entries }).collect();
+        (recalled, self.synthesised.visible(step))
     }
 
     /// Returns to just before `step` was planned.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use ws_core::{Entries, PAGE_TOKENS, PageId};
+use ws_core::{Entries, PAGE_TOKENS, PageId, VirtualPage};
 
 use super::{Lifetime, entry_mask};
 use crate::Error;
@@ -18,6 +18,7 @@ struct Page {
     runs: Vec<(Lifetime, u32)>,
     /// The entries of all of them.
     mask: u32,
+    count: u32,
     /// The first step that does not see them all.
     whole_until: u32,
 }
@@ -26,6 +27,7 @@ impl Page {
     fn change<T>(&mut self, change: impl FnOnce(&mut Vec<(Lifetime, u32)>) -> T) -> T {
         let result = change(&mut self.runs);
         self.mask = self.runs.iter().map(|run| run.1).sum();
+        self.count = self.mask.count_ones();
         self.whole_until = self.runs.iter().map(|run| run.0.until).min().unwrap_or(0);
         result
     }
@@ -56,7 +58,7 @@ impl Synthesised {
         let (count, free) = (life.entries, |page: &Page| page.mask.leading_zeros() as usize);
         if self.0.back().is_none_or(|last| free(last) < count) {
             let id = cache.allocate_virtual(1)?[0];
-            self.0.push_back(Page { id, runs: Vec::new(), mask: 0, whole_until: 0 });
+            self.0.push_back(Page { id, runs: Vec::new(), mask: 0, count: 0, whole_until: 0 });
         }
         let last = self.0.back_mut()?;
         let first = PAGE_TOKENS - free(last);
@@ -68,8 +70,8 @@ impl Synthesised {
     pub fn keep_newest(&mut self, step: u32, cap: usize) -> usize {
         let mut kept = 0;
         for page in self.0.iter_mut().rev() {
-            match kept + page.visible(step).count_ones() as usize {
-                all if all <= cap => kept = all,
+            match kept + page.count as usize {
+                all if all <= cap && page.whole_until > step => kept = all,
                 _ => page.change(|runs| {
                     runs.iter_mut().rev().for_each(|run| run.0.keep_or_hide(step, &mut kept, cap));
                 }),
@@ -78,9 +80,12 @@ impl Synthesised {
         kept
     }
 
-    /// The pages that a step reads, each with the entries that it sees.
-    pub fn visible(&self, step: u32) -> impl Iterator<Item = (PageId, u32)> {
-        self.0.iter().map(move |page| (page.id, page.visible(step))).filter(|page| page.1 != 0)
+    /// The pages that a step reads.
+    pub fn visible(&self, step: u32) -> Vec<VirtualPage> {
+        let shown = |page: &Page| VirtualPage { page: page.id, entries: page.visible(step) };
+        let mut pages: Vec<_> = self.0.iter().map(shown).collect();
+        pages.retain(|page| page.entries != 0);
+        pages
     }
 
     /// Drops the runs that `keeps` refuses, in the pages that `affects` picks, and then the pages
@@ -125,7 +130,7 @@ impl Synthesised {
         let runs: usize = self.0.iter().map(|page| page.runs.len()).sum();
         let mut older = 0..runs.div_ceil(2);
         self.retain(cache, |_| older.next().is_none());
-        self.0.iter().map(|page| page.mask.count_ones() as usize).sum()
+        self.0.iter().map(|page| page.count as usize).sum()
     }
 
     /// The runs of a page rotate together, by the newest one's shift.

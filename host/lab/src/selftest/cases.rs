@@ -224,10 +224,12 @@ fn families() -> [Case; 14] {
     ]
 }
 
-fn students() -> [Case; 4] {
+fn students() -> [Case; 5] {
     let (usual, bf16) = (StudentSpec::default(), SynthOptions::uniform(DType::BF16));
     let mut awkward = StudentSpec { ranks: [5, 3, 2], taps: 3 }.of(&llama(160, 3, 3, 96));
     awkward.layers[2] = CacheKind::Full;
+    let mut full = usual.of(&llama(128, 64, 8, 32));
+    full.layers[2] = CacheKind::Full;
     let untapped = StudentSpec { taps: 1, ..usual }.of(&llama(256, 2, 2, 128));
     [
         Case::new("tiny student, two shards", usual.of(&synth::tiny_gpt_oss()), bf16)
@@ -236,6 +238,7 @@ fn students() -> [Case; 4] {
             .with_mixed_types(),
         Case::new("tiny student, portable kernels", untapped, SynthOptions::uniform(DType::Q8_0))
             .with_variant(Variant::PortableKernels),
+        Case::new("tiny student, 64 heads, full", full, bf16),
         Case::new("student of 20b widths", usual.of(&synth::gpt_oss_20b(2, 8)), bf16),
     ]
 }

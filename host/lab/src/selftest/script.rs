@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 use ws_core::{
     Backend, BackendError, BatchEntry, CacheKind, Entries, Lora, LoraTarget, MAX_OFFERS, ModelSpec,
     PAGE_TOKENS, PageId, SamplingMetadata, StatePages, Steering, Tap, Token, VirtualPage,
-    Workspace, WorkspaceInput,
+    VirtualPages, Workspace, WorkspaceInput,
 };
 use ws_model::{Weights, synth};
 
@@ -34,7 +34,9 @@ pub struct OwnedEntry {
     lora: Option<Arc<Lora>>,
     pages: Vec<PageId>,
     state: StatePages,
-    virtual_pages: Vec<VirtualPage>,
+    /// Each with the layers that see them.
+    recalled: (Vec<VirtualPage>, u128),
+    synthesised: (Vec<VirtualPage>, u128),
     steering: Steering,
     pub taps: Vec<Tap>,
     /// Set for an entry that only reads its first layers.
@@ -70,7 +72,8 @@ impl OwnedEntry {
             full_pages: &self.pages,
             window_pages: &self.pages,
             state: Some(self.state),
-            virtual_pages: &self.virtual_pages,
+            recalled: VirtualPages { pages: &self.recalled.0, layers: self.recalled.1 },
+            synthesised: VirtualPages { pages: &self.synthesised.0, layers: self.synthesised.1 },
             steering: &self.steering,
             steered_from: length / 2,
             taps: &self.taps,
@@ -220,26 +223,20 @@ impl ScriptBuilder<'_> {
         // Once the long sequence is computed, some entries read its first pages as virtual KV.
         let shown = if self.lengths[0] >= 1024 && self.random.random_bool(0.4) { 3 } else { 0 };
         let recalled = pages_of(0).into_iter().take(if slot > 0 { shown } else { 0 });
-        let mut virtual_pages: Vec<_> = recalled
-            .map(|page| VirtualPage {
-                page,
-                entries: self.random.random(),
-                layers: self.random.random(),
-                synthesised: false,
-            })
-            .collect();
+        let recalled =
+            recalled.map(|page| VirtualPage { page, entries: self.random.random() }).collect();
         let latent = self.random.random_bool(0.7).then(|| self.latent(slot, length));
-        virtual_pages.push(VirtualPage {
-            page: synthesised_page(slot),
-            entries: (1 << self.synthesised[slot]) - 1,
-            layers: self.workspace.layers.iter().map(|layer| 1 << layer).sum(),
-            synthesised: true,
+        let entries = (1 << self.synthesised[slot]) - 1;
+        let synthesised = vec![VirtualPage { page: synthesised_page(slot), entries }];
+        let [recalled, synthesised] = [recalled, synthesised].map(|mut pages| {
+            pages.retain(|page| page.entries != 0 && spec.student.is_none());
+            pages
         });
-        virtual_pages.retain(|page| page.entries != 0 && spec.student.is_none());
         OwnedEntry {
             slot,
             cache_index,
-            virtual_pages,
+            recalled: (recalled, self.random.random()),
+            synthesised: (synthesised, self.workspace.layers.iter().map(|layer| 1 << layer).sum()),
             latent,
             tokens: (0..=length)
                 .map(|_| self.random.random_range(0..spec.vocab_size as Token))
@@ -282,7 +279,7 @@ impl ScriptBuilder<'_> {
             let steering = entries[0].steering.clone();
             for entry in entries {
                 (entry.steering, entry.latent) = (steering.clone(), None);
-                entry.virtual_pages.retain(|page| !page.synthesised);
+                entry.synthesised.0.clear();
             }
         }
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
 use ws_core::{
-    Backend, BackendOptions, BatchEntry, Entries, ModelSpec, Token, VirtualPage, Workspace,
-    WorkspaceInput,
+    Backend, BackendOptions, BatchEntry, Entries, ModelSpec, Token, VirtualPage, VirtualPages,
+    Workspace, WorkspaceInput,
 };
 use ws_cpu::{CpuBackend, CpuOptions, Precision};
 use ws_model::{Weights, synth};
@@ -114,12 +114,10 @@ impl Case {
                 tokens: &seq.tokens[at..=at],
                 cache_index: at,
                 position: at,
-                virtual_pages: &[VirtualPage {
-                    page: 1,
-                    entries,
+                synthesised: VirtualPages {
+                    pages: &[VirtualPage { page: 1, entries }],
                     layers: 0b1011,
-                    synthesised: true,
-                }],
+                },
                 samples: true,
                 workspace: Some(WorkspaceInput {
                     slots: &slots,
