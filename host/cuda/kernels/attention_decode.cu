@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUND) kernel(AttentionArgs 
         for (; index < keys.count; index += stride) {
             Page next = find_page(args, span, keys, min(index + stride, keys.count - 1));
             // Factors are loaded a rank at a time, which alone would leave too little in flight.
-            if (STREAMS && span.first_query == 0 && lane == 0) prefetch_range((const u8*)(STREAMS == 1 ? page : next).data(args), HEAD_PAGE * 2);
+            if (STREAMS && span.first_query == 0 && lane == 0) prefetch_range((const u8*)page.data(args), HEAD_PAGE * 2);
             attention.attend(args, page, lane);
             page = next;
         }

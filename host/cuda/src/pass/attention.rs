@@ -57,9 +57,9 @@ impl Pass<'_> {
                 teams @ ..=MAX_TEAMS if shares => teams,
                 _ => 1,
             };
-            let teams = self.tuned(stage, "teams", teams);
             let warps = match units {
-                _ if teams > 1 => 4,
+                // More pages at a time would spill registers, and crowd L2.
+                _ if teams > 1 => 2,
                 _ if alone || !crowded => 8,
                 ..=PACKED_UNITS => 4,
                 _ => 2,
@@ -72,11 +72,13 @@ impl Pass<'_> {
                 false => warps * warp_pages,
             };
             let pages_per_split = self.tuned(stage, "split_pages", pages_per_split);
-            let splits = match units <= FEW_UNITS || alone || (thin && teams > 1) {
+            let splits = match units <= FEW_UNITS || alone {
                 true => SPLITS_FOR_FEW_UNITS,
+                // One block for each multiprocessor.
+                false if thin && teams > 1 => (chip.multiprocessors * teams / units)
+                    .clamp(SPLITS_FOR_MANY_UNITS, SPLITS_FOR_FEW_UNITS),
                 false => SPLITS_FOR_MANY_UNITS,
             };
-            let splits = self.tuned(stage, "splits", splits);
             let (splits, in_turn) = (splits.min(pages.div_ceil(pages_per_split)), alone && !thin);
             let merged_later =
                 self.tuned(stage, "merged_later", (chip.hopper && thin && splits > 1).into());
@@ -87,7 +89,7 @@ impl Pass<'_> {
             let own = [
                 ("WARPS", warps),
                 ("TEAMS", teams),
-                ("STREAMS", self.tuned(stage, "streams", streams.into())),
+                ("STREAMS", streams.into()),
                 ("MERGED_LATER", merged_later),
                 ("SECOND_EARLY", (!crowded && !streams).into()),
                 ("IN_TURN", in_turn.into()),
