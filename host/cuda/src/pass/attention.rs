@@ -51,7 +51,7 @@ impl Pass<'_> {
             let alone = self.is_deterministic();
             let has_long_tpa = spec.student.is_some() && !windowed;
             let streams = has_long_tpa && chip.sm >= 90;
-            // Wider heads would not fit so large a block's registers or shared memory.
+            // Teams have been timed only with such narrow heads.
             let shares = has_long_tpa && heads.head_dim <= 64 && !alone && units > FEW_UNITS;
             let teams = match decode_spans(spec) {
                 teams @ ..=MAX_TEAMS if shares => teams,

@@ -18,6 +18,7 @@ struct Page {
     runs: Vec<(Lifetime, u32)>,
     /// The entries of all of them.
     mask: u32,
+    /// How many those are. Each step reads it for every page, and not every CPU counts bits at once.
     count: u32,
     /// The first step that does not see them all.
     whole_until: u32,
